@@ -1,0 +1,3 @@
+from benchlib.cli.main import main
+
+main()

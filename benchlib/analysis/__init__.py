@@ -1,0 +1,1 @@
+"""From stored trials to estimates and tables. Nothing here measures."""

@@ -1,0 +1,98 @@
+"""One row of results for each case."""
+
+import math
+from statistics import fmean, median
+from typing import Any
+
+from benchlib.analysis import stats
+from benchlib.spec.cases import groups
+from benchlib.spec.records import Pilot, Trial
+from benchlib.store import History, Manifest
+
+Row = dict[str, Any]
+
+_WIDE = 1.5  # an interval whose ends differ by more than this factor earns a warning
+_DRIFT = "The time never settled: it kept {}. Look for state that calls change, and reset it."
+
+
+def rows(manifest: Manifest, history: History) -> list[Row]:
+    cases, compare = manifest["cases"], manifest["settings"]["compare"]
+    result = [_case_row(history, index, axes) for index, axes in enumerate(cases)]
+    for baseline, *others in groups(cases, compare) if compare else ():
+        for index in others:
+            _add_comparison(result[index], index, baseline, history, manifest["settings"]["check"])
+        if others and result[baseline]["status"] == "ok":
+            result[baseline]["speedup"] = 1.0
+    for row in result:
+        notes = row["warnings"] + (manifest["warnings"] if row["status"] == "ok" else [])
+        row["warnings"] = " ".join(dict.fromkeys(notes))
+    return result
+
+
+def _case_row(history: History, case: int, axes: Row) -> Row:
+    pilot, latest = history.pilots.get(case), history.latest.get(case)
+    trials = list(history.good_trials(case).values())
+    row: Row = {**axes, "warnings": [], "rounds": len(trials), "traceback": ""}
+    if pilot is None or latest is None or (latest.status == "ok" and not trials):
+        return row | {"status": "pending", "reason": "The run stopped before this case was timed."}
+    row = pilot.details | row
+    row |= {"status": latest.status, "reason": latest.reason, "traceback": latest.traceback}
+    row |= {"max_error": pilot.max_error, "relative_error": pilot.relative_error}
+    if latest.status == "ok":
+        row |= _times(trials) | {"peak_bytes": pilot.peak_bytes, "held_bytes": pilot.held_bytes}
+        for name in ("flops", "bytes", "items"):
+            if (amount := getattr(pilot, name)) is not None:
+                row |= {name: amount, f"{name}_per_s": amount / row["median_s"]}
+        row["apart"] = history.rounds(case)[-1].apart
+        row["warnings"] = _warnings(row, pilot, trials)
+    return row
+
+
+def _times(trials: list[Trial]) -> Row:
+    time = stats.over_rounds([median(trial.seconds) for trial in trials])
+    samples = [seconds for trial in trials for seconds in trial.seconds]
+    mean = fmean(samples)
+    squares = sum((seconds - mean) ** 2 for seconds in samples)
+    faults = [trial.page_faults for trial in trials if trial.page_faults is not None]
+    firsts = [trial.first_call_s for trial in trials if trial.first_call_s is not None]
+    row = {
+        "median_s": time.value,
+        "low_s": time.low,
+        "high_s": time.high,
+        "mean_s": mean,
+        "std_s": math.sqrt(squares / (len(samples) - 1)) if len(samples) > 1 else None,
+        "first_call_s": median(firsts) if firsts else None,
+        "page_faults": median(faults) if faults else None,
+    }
+    for name in trials[0].phases:
+        medians = [median(trial.phases[name]) for trial in trials if name in trial.phases]
+        row[f"{name}_s"] = stats.over_rounds(medians).value
+    return row
+
+
+def _warnings(row: Row, pilot: Pilot, trials: list[Trial]) -> list[str]:
+    found = [*pilot.warnings, *(warning for trial in trials for warning in trial.warnings)]
+    if direction := pilot.drift or stats.trend(trials):
+        found.append(_DRIFT.format("rising" if direction > 0 else "falling"))
+    if row["low_s"] is None:
+        found.append("One round gives no interval. Raise rounds.")
+    elif row["high_s"] > row["low_s"] * _WIDE:
+        found.append("The rounds disagree widely. Raise rounds, or quieten the machine.")
+    return found
+
+
+def _add_comparison(row: Row, case: int, baseline: int, history: History, check: bool) -> None:
+    if row["status"] == "mismatch":
+        row["verdict"] = "mismatch"
+    if row["status"] != "ok":
+        return
+    reference = history.latest.get(baseline)
+    ratio = stats.speedup(history.good_trials(baseline), history.good_trials(case))
+    unchecked = check and not history.pilots[case].checked
+    if reference is None or reference.status != "ok" or ratio is None or unchecked:
+        row["warnings"].append("The baseline has no result, so there is no speed-up.")
+        return
+    row |= {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
+    row["verdict"] = stats.verdict(ratio)
+    if not check:
+        row["warnings"].append("The outputs were not checked.")

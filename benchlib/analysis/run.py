@@ -1,0 +1,103 @@
+"""A run's results, as tables."""
+
+import copy
+import os
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchlib import store
+from benchlib.analysis.rows import Row, rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TEXT = ("status", "reason", "warnings")
+_TIMES = ("median_s", "low_s", "high_s", "mean_s", "std_s")
+_COMPARISON = ("speedup", "speedup_low", "speedup_high", "verdict", "max_error", "relative_error")
+_RATES = ("flops_per_s", "bytes", "bytes_per_s", "items", "items_per_s", "held_bytes")
+_TAIL = ("rounds", "first_call_s", "page_faults")
+
+
+class Run:
+    """What `measure` or `load` returns. Reading it never measures."""
+
+    def __init__(
+        self, manifest: store.Manifest, history: store.History, folder: Path | None
+    ) -> None:
+        self.folder = folder
+        self._manifest = manifest
+        self._history = history
+
+    @property
+    def manifest(self) -> store.Manifest:
+        """The settings, environment and cases, as in `manifest.json`."""
+        return copy.deepcopy(self._manifest)
+
+    @cached_property
+    def axes(self) -> list[str]:
+        """The names of the axes, without `benchmark`."""
+        names = dict.fromkeys(name for case in self._manifest["cases"] for name in case)
+        return [name for name in names if name != "benchmark"]
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return rows(self._manifest, self._history)
+
+    @cached_property
+    def _phases(self) -> list[str]:
+        trials = (self._history.good_trials(case) for case in range(len(self._rows)))
+        names = (name for found in trials for trial in found.values() for name in trial.phases)
+        return [f"{name}_s" for name in dict.fromkeys(names)]
+
+    def table(self) -> "pd.DataFrame":
+        """One row a case. Times are seconds per call; what is unknown is missing, never 0."""
+        import pandas as pd
+
+        compared = self._manifest["settings"]["compare"] is not None
+        known = {name for row in self._rows for name, value in row.items() if value is not None}
+        details = (name for pilot in self._history.pilots.values() for name in pilot.details)
+        numbers = [*_TIMES, *self._phases, *(_COMPARISON if compared else ())]
+        numbers += ["flops", "peak_bytes", *(name for name in _RATES if name in known), *_TAIL]
+        columns = ["benchmark", *self.axes, *_TEXT, *numbers, *details]
+        columns += ["apart", "traceback"] if compared else ["traceback"]
+        table = pd.DataFrame(self._rows, columns=list(dict.fromkeys(columns)))
+        floats = [name for name in numbers if name not in ("verdict", "rounds")]
+        return self._with_exact_axes(table.astype(dict.fromkeys(floats, float)), self._rows)
+
+    def samples(self) -> "pd.DataFrame":
+        """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round."""
+        import pandas as pd
+
+        found: list[Row] = []
+        for case, axes in enumerate(self._manifest["cases"]):
+            for number, trial in self._history.good_trials(case).items():
+                common = {**axes, "round": number, "loops": trial.loops}
+                found += (
+                    common
+                    | {"turn": trial.turns[i], "time_s": seconds}
+                    | {f"{name}_s": times[i] for name, times in trial.phases.items()}
+                    for i, seconds in enumerate(trial.seconds)
+                )
+        columns = ["benchmark", *self.axes, "round", "turn", "loops", "time_s", *self._phases]
+        return self._with_exact_axes(pd.DataFrame(found, columns=columns), found)
+
+    def _with_exact_axes(self, table: "pd.DataFrame", source: list[Row]) -> "pd.DataFrame":
+        """pandas would turn an integer axis that some cases lack into floats."""
+        for name in self.axes:
+            values = [row.get(name) for row in source] if table[name].dtype == float else []
+            if values and all(type(value) in (int, type(None)) for value in values):
+                table[name] = table[name].astype("Int64")
+        return table
+
+    def __repr__(self) -> str:
+        counts = Counter(row["status"] for row in self._rows)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"<Run: {tally}{f', in {self.folder}' if self.folder else ''}>"
+
+
+def load(folder: str | os.PathLike[Any]) -> Run:
+    """The run stored in that folder, also a partial one."""
+    path = Path(folder).expanduser()
+    return Run(*store.read(path), path)

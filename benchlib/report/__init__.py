@@ -1,0 +1,1 @@
+"""From tables to sentences, files and pages."""

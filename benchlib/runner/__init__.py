@@ -1,0 +1,1 @@
+"""The caller's side of measuring: starts workers, schedules rounds and records the trials."""

@@ -1,0 +1,145 @@
+"""Digests of code and data that stay the same from one interpreter to the next.
+
+Pickled bytes don't: they hold cell numbers, line numbers and object ids.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchlib.runner.shipping import is_library
+
+_BOOKKEEPING = (
+    *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__"),
+    *("__slotnames__", "__annotations__", "_abc_impl"),
+)
+
+
+def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
+    """A digest for each value, and for each helper, global and input file that it uses."""
+    walker = _Walker()
+    for name, value in values.items():
+        walker.note(name, value)
+    return walker.digests
+
+
+def _hash(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _file_hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.digests: dict[str, str] = {}
+        self._noted: set[tuple[str, int]] = set()
+        self._open: list[int] = []
+
+    def note(self, name: str, value: Any) -> None:
+        if (name, id(value)) not in self._noted:
+            self._noted.add((name, id(value)))
+            outer, self._open = self._open, []
+            text = self._text(value)
+            self._open = outer
+            self.digests[name] = _hash((self.digests.get(name, "") + text).encode())
+
+    def _text(self, value: Any) -> str:
+        if id(value) in self._open:
+            return "cycle"
+        self._open.append(id(value))
+        try:
+            return self._describe(value)
+        finally:
+            self._open.pop()
+
+    def _describe(self, value: Any) -> str:
+        if isinstance(value, str | os.PathLike):
+            self._note_file(f"the file {Path(value).name}", value)
+            return repr(os.fspath(value))
+        if value is None or isinstance(value, int | float | complex | bytes | torch.dtype):
+            return repr(value)
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(self._text, value))}]"
+        if isinstance(value, set | frozenset):
+            return f"{{{','.join(sorted(map(self._text, value)))}}}"
+        if isinstance(value, Mapping):
+            return self._text(list(value.items()))
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value.detach().cpu())
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype}{value.shape}{_hash(value.tobytes())}"
+        if isinstance(value, types.ModuleType):
+            return self._module(value.__name__)
+        if isinstance(value, types.CodeType):
+            return self._text([value.co_code.hex(), value.co_names, value.co_consts])
+        if isinstance(value, types.FunctionType | type) and is_library(value.__module__):
+            return f"{self._module(value.__module__)}.{value.__qualname__}"
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
+            return self._text([value.__qualname__, value.__bases__, members])
+        if isinstance(value, property):
+            return self._text(value.fget)
+        if wrapped := getattr(value, "__wrapped__", None):
+            return self._text(wrapped)
+        try:
+            parts = value.__reduce_ex__(4)
+        except Exception:
+            return type(value).__qualname__
+        return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
+
+    def _function(self, function: types.FunctionType) -> str:
+        for name in sorted(set(_names(function.__code__)) & function.__globals__.keys()):
+            self.note(name, function.__globals__[name])
+        captured = []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                captured.append(cell.cell_contents)
+        return self._text(
+            [function.__code__, function.__defaults__, function.__kwdefaults__, captured]
+        )
+
+    def _module(self, name: str) -> str:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and (name.startswith("benchlib.") or not is_library(name)):
+            self._note_file(f"the module {name}", file)
+        package = sys.modules.get(name.partition(".")[0])
+        return f"{name} {getattr(package, '__version__', '')}"
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        if tensor.layout != torch.strided:
+            coo = tensor.to_sparse_coo().coalesce()
+            return self._text([str(tensor.layout), list(coo.shape), coo.indices(), coo.values()])
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
+        data = plain.flatten().contiguous().view(torch.uint8).numpy()
+        return f"{tensor.dtype}{tuple(tensor.shape)}{_hash(data)}"
+
+    def _note_file(self, name: str, text: Any) -> None:
+        if (key := (os.fspath(text), 0)) in self._noted:
+            return
+        self._noted.add(key)
+        with contextlib.suppress(OSError, ValueError):
+            if Path(text).is_file():
+                self.digests[name] = self.digests.get(name, "") + _file_hash(Path(text))

@@ -1,0 +1,80 @@
+"""Runs each case's pilot in a fresh process, and has surprising findings confirmed."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from benchlib.runner.pool import Pool
+from benchlib.runner.processes import Lost
+from benchlib.spec.records import Pilot
+from benchlib.spec.settings import Settings
+from benchlib.worker.bench import SLOW_CALL_S
+from benchlib.worker.job import Task
+from benchlib.worker.pilot import PilotOrders
+
+_CHEAP_WARM_UP_S = 0.01
+
+
+class Pilots:
+    def __init__(
+        self, pool: Pool, tasks: Sequence[Task], threads: Sequence[int], settings: Settings
+    ) -> None:
+        self._pool = pool
+        self._tasks = tasks
+        self._threads = threads
+        self._settings = settings
+        self._scouting = PilotOrders(scout_s=min(2 * settings.seconds, 5.0))
+        self._reference = pool.scratch / "baseline-output"
+        self._printed: set[str] = set()
+
+    def run(self, case: int, is_baseline: bool, check: bool) -> Pilot:
+        """With `check`, a baseline keeps its output, and the variants after it are held to it."""
+        orders = replace(
+            self._scouting,
+            memory=self._settings.memory,
+            details=True,
+            save_to=self._reference if check and is_baseline else None,
+            check_against=self._reference if check and not is_baseline else None,
+        )
+        pilot = self._fly(case, orders)
+        if pilot.status != "ok":
+            return pilot
+        # The memory meter distorts times, and this much slowness may be its doing.
+        if orders.memory and pilot.call_s < 2 * SLOW_CALL_S:
+            if (again := self.scout(case)).status != "ok":
+                return again
+            pilot.call_s, pilot.warmup_calls = again.call_s, again.warmup_calls
+            pilot.setup_s, pilot.first_call_s = again.setup_s, again.first_call_s
+            pilot.drift = again.drift
+        # A real warm-up or drift shows in every process; a neighbour's burst of work does not.
+        if pilot.drift or pilot.warmup_calls * pilot.call_s > _CHEAP_WARM_UP_S:
+            if (again := self.scout(case)).status != "ok":
+                return again
+            pilot.warmup_calls = min(pilot.warmup_calls, again.warmup_calls)
+            pilot.call_s = min(pilot.call_s, again.call_s)
+            pilot.drift *= pilot.drift == again.drift
+        return pilot
+
+    def scout(self, case: int) -> Pilot:
+        """The case's time alone."""
+        return self._fly(case, self._scouting)
+
+    def _fly(self, case: int, orders: PilotOrders) -> Pilot:
+        try:
+            worker = self._pool.worker(self._threads[case], self._settings.timeout)
+            with contextlib.closing(worker):
+                pilot: Pilot = worker.call("pilot", self._tasks[case], orders)
+                imports = worker.call("slow_imports")
+        except Lost as lost:
+            return Pilot(case=case, **lost.failure)
+        self._pool.preload(imports)
+        self._relay(worker.close())
+        return pilot
+
+    def _relay(self, output: str) -> None:
+        """Shows what the user's code printed, each line once."""
+        for line in output.splitlines():
+            if line not in self._printed and len(self._printed) < 200:
+                self._printed.add(line)
+                print(line, file=sys.stderr)

@@ -1,0 +1,201 @@
+"""The order of work: every pilot, then passes in which each unfinished group gets one round."""
+
+import contextlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+from tqdm import tqdm
+
+from benchlib.runner.pilots import Pilots
+from benchlib.runner.plan import disturbance, plan_rounds, reason_to_part, round_cost
+from benchlib.runner.pool import Pool
+from benchlib.runner.rounds import Entrant, RoundOrders, run_apart, run_together
+from benchlib.spec.records import Round, Trial
+from benchlib.spec.settings import Settings
+from benchlib.store import Journal
+from benchlib.worker.job import Task
+from benchlib.worker.warmup import Scouting, typical
+
+_FINAL = ("unsupported", "mismatch")  # trying again would change nothing
+_BAR = "{desc} {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
+
+
+@dataclass
+class _Group:
+    cases: list[int]  # the baseline first
+    rounds: int = 0
+    round_s: float = 0.0
+    apart: str = ""
+    may_share: bool = False
+
+
+class Schedule:
+    """Does whatever the journal still lacks, so a new run and a resumed one are the same."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        journal: Journal,
+        tasks: Sequence[Task],
+        threads: Sequence[int],
+        settings: Settings,
+    ) -> None:
+        self._pool = pool
+        self._journal = journal
+        self._history = journal.history
+        self._tasks = tasks
+        self._threads = threads
+        self._settings = settings
+        self._pilots = Pilots(pool, tasks, threads, settings)
+        self._failed: set[int] = set()
+        # Not from `seed`: runs that shared their layouts and orders would share their luck too.
+        self._rng = random.Random()
+
+    def run(self, groups: list[list[int]], progress: bool) -> None:
+        with self._bar("Checking", len(self._tasks), progress) as bar:
+            for cases in groups:
+                self._run_pilots(cases)
+                bar.update(len(cases))
+        waiting = [group for group in map(self._plan, groups) if self._entrants(group)]
+        costs = {id(group): self._cost(group) for group in waiting}
+        total = sum(costs[id(group)] * self._rounds_left(group) for group in waiting)
+        with self._bar("Timing  ", total, progress) as bar:
+            # In passes, so that a case's rounds span the run and its interval sees the drift.
+            while waiting:
+                self._rng.shuffle(waiting)
+                for group in waiting:
+                    before = self._rounds_left(group)
+                    self._run_round(group)
+                    done = costs[id(group)] * (before - self._rounds_left(group))
+                    bar.update(min(done, total - bar.n))
+                waiting = [group for group in waiting if self._entrants(group)]
+
+    @staticmethod
+    def _bar(title: str, total: float, shown: bool) -> "tqdm[None]":
+        return tqdm(
+            desc=title, total=total, bar_format=_BAR, disable=not (shown and total),
+            mininterval=1, miniters=0, smoothing=0, delay=3,
+        )  # fmt: skip
+
+    def _run_pilots(self, cases: list[int]) -> None:
+        pilots, (baseline, *others) = self._history.pilots, cases
+
+        def lacks_pilot(case: int) -> bool:
+            return case not in pilots or pilots[case].status not in ("ok", *_FINAL)
+
+        def has_reference() -> bool:
+            return self._settings.check and bool(others) and pilots[baseline].status == "ok"
+
+        def needs_pilot(case: int) -> bool:
+            unchecked = case in pilots and pilots[case].status == "ok" and not pilots[case].checked
+            return lacks_pilot(case) or (unchecked and has_reference())
+
+        if lacks_pilot(baseline) or (has_reference() and any(map(needs_pilot, others))):
+            check = self._settings.check and bool(others)
+            self._journal.add(self._pilots.run(baseline, is_baseline=True, check=check))
+        for case in filter(needs_pilot, others):
+            self._journal.add(self._pilots.run(case, is_baseline=False, check=has_reference()))
+
+    def _plan(self, cases: list[int]) -> _Group:
+        group = _Group(cases)
+        if pilots := [self._history.pilots[case] for case in self._live(group)]:
+            group.rounds = plan_rounds(pilots, self._settings)
+            group.round_s = self._settings.seconds / group.rounds
+            earlier = [found for case in cases for found in self._history.rounds(case)]
+            group.apart = next(
+                (found.apart for found in earlier if found.apart),
+                reason_to_part(pilots, self._settings),
+            )
+            group.may_share = any(len(found.trials) == len(pilots) for found in earlier)
+        return group
+
+    def _live(self, group: _Group) -> list[int]:
+        return [
+            case
+            for case in group.cases
+            if self._history.pilots[case].status == "ok"
+            and self._history.latest[case].status not in _FINAL
+            and case not in self._failed
+        ]
+
+    def _owed(self, group: _Group) -> dict[int, int]:
+        """Rounds that each live case lacks. A variant's count only if the baseline was in them."""
+        live = self._live(group)
+        done = {case: self._history.good_trials(case).keys() for case in live}
+        baseline = done.get(group.cases[0])
+        owed = {
+            case: group.rounds - len(done[case] if baseline is None else done[case] & baseline)
+            for case in live
+        }
+        return {case: max(n, self._history.latest[case].status != "ok") for case, n in owed.items()}
+
+    def _rounds_left(self, group: _Group) -> int:
+        return max([0, *self._owed(group).values()])
+
+    def _entrants(self, group: _Group) -> list[int]:
+        owed = self._owed(group)
+        if not any(count > 0 for count in owed.values()):
+            return []
+        return [case for case, count in owed.items() if count > 0 or case == group.cases[0]]
+
+    def _cost(self, group: _Group) -> float:
+        return sum(round_cost(self._history.pilots[c], group.round_s) for c in self._live(group))
+
+    def _run_round(self, group: _Group) -> None:
+        numbers = [found.number for case in group.cases for found in self._history.rounds(case)]
+        number = max(numbers, default=-1) + 1
+        orders = RoundOrders(group.round_s, self._settings.timeout, number == 0, self._rng)
+        entrants = [self._entrant(case) for case in self._entrants(group)]
+        trials = None if group.apart else self._try_sharing(group, entrants, orders)
+        if trials is None:
+            trials = run_apart(self._pool, entrants, orders)
+        self._failed |= {trial.case for trial in trials if trial.status != "ok"}
+        load = None
+        with contextlib.suppress(OSError):
+            load = round(psutil.getloadavg()[0], 2)
+        self._journal.add(Round(number=number, trials=trials, apart=group.apart, load=load))
+
+    def _entrant(self, case: int) -> Entrant:
+        pilot = self._history.pilots[case]
+        found = Scouting(pilot.call_s, pilot.warmup_calls, pilot.drift)
+        return Entrant(self._tasks[case], self._threads[case], found)
+
+    def _try_sharing(
+        self, group: _Group, entrants: list[Entrant], orders: RoundOrders
+    ) -> list[Trial] | None:
+        """The trials from one shared process, or None after setting the group apart."""
+        trials = run_together(self._pool, entrants, orders)
+        if len(entrants) == 1 or self._settings.in_process:
+            return trials
+        if not _all_ok(trials):
+            # Alone, each failure has one owner, and none is the price of sharing.
+            group.apart = "one of them failed in a shared process"
+            return None
+        if not group.may_share:
+            alone = {entrant.task.case: entrant.found.call_s for entrant in entrants}
+            if suspects := _disturbed(trials, alone):
+                # Noise can fake this once, so both times are taken again.
+                scouts = [self._pilots.scout(case) for case, _ in suspects]
+                alone = {scout.case: scout.call_s for scout in scouts if scout.status == "ok"}
+                trials = run_together(self._pool, entrants, orders)
+                if not _all_ok(trials) or suspects & _disturbed(trials, alone):
+                    group.apart = "they disturb each other in one process"
+                    return None
+            group.may_share = True
+        return trials
+
+
+def _all_ok(trials: list[Trial] | None) -> bool:
+    return trials is not None and all(trial.status == "ok" for trial in trials)
+
+
+def _disturbed(trials: list[Trial] | None, alone: dict[int, float]) -> set[tuple[int, int]]:
+    """The cases whose time in turns is off, each with the direction."""
+    return {
+        (trial.case, direction)
+        for trial in trials or ()
+        if trial.case in alone
+        and (direction := disturbance(typical(trial.seconds), alone[trial.case]))
+    }

@@ -1,0 +1,108 @@
+"""Sends functions from a notebook cell, a script or a test to the workers."""
+
+import contextlib
+import functools
+import io
+import linecache
+import pickle
+import pkgutil
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from benchlib.spec.errors import InputError
+
+_LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is installed, as against the user's own work in progress."""
+    if module_name is None or module_name == "__main__" or module_name not in sys.modules:
+        return False
+    if module_name.partition(".")[0] in ("benchlib", "torch", "numpy"):
+        return True
+    file = getattr(sys.modules[module_name], "__file__", None)
+    return file is None or file.startswith(_LIBRARY_FOLDERS)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, shipment: "Shipment") -> None:
+        super().__init__(file)
+        self._shipment = shipment
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            self._shipment.imports.add(value.__name__)
+            # torch.backends.cudnn and its kin are subclasses, which cloudpickle would take apart.
+            if type(value) is not types.ModuleType:
+                return pkgutil.resolve_name, (value.__name__,)
+        elif isinstance(value, types.CodeType):
+            if (name := value.co_filename) not in self._shipment.sources:
+                self._shipment.sources[name] = linecache.getlines(name)
+        elif isinstance(value, types.FunctionType | type):
+            self._shipment.imports.add(value.__module__)
+        return super().reducer_override(value)
+
+
+class Shipment:
+    """Pickles values, and notes the modules and source lines that they rely on."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        """The roots' own modules travel by value: importing a script or a test would rerun it."""
+        self.imports: set[str] = set()
+        self.sources: dict[str, list[str]] = {}
+        names = {getattr(_innermost(root), "__module__", None) for root in roots}
+        self._by_value = {n for n in names if n in sys.modules and n and not is_library(n)}
+
+    def pack(self, value: Any, what: str) -> bytes:
+        file = io.BytesIO()
+        try:
+            with self._modules_by_value():
+                _Pickler(file, self).dump(value)
+        except Exception as error:
+            raise InputError(
+                f"Can't send {what} to a worker process: {error}. "
+                "Create that object inside the set-up function."
+            ) from None
+        return file.getvalue()
+
+    def write_code(self, packed_setups: bytes, path: Path) -> None:
+        path.write_bytes(pickle.dumps(self.sources) + packed_setups)
+
+    def preloads(self) -> tuple[str, ...]:
+        """Modules that every worker would import, and that the base template lacks."""
+        names = self.imports - self._by_value - {"__main__", "torch", "numpy", "benchlib"}
+        return tuple(
+            sorted(
+                name
+                for name in names
+                if name in sys.modules
+                and name.partition(".")[0] not in (*sys.stdlib_module_names, "cloudpickle")
+                and not name.startswith("benchlib.spec")
+            )
+        )
+
+    @contextlib.contextmanager
+    def _modules_by_value(self) -> Iterator[None]:
+        names = self._by_value - cloudpickle.list_registry_pickle_by_value()
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            yield
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function

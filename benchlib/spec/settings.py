@@ -1,0 +1,73 @@
+"""The settings of a measurement, and their checks."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from benchlib.spec.errors import InputError, suggestion
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not a yes or no")
+    return value
+
+
+def _device_name(text: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name := text.strip().lower()):
+        raise ValueError("Input should be cpu, cuda, cuda:N or mps")
+    return name
+
+
+Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
+Threads = Annotated[Count, Field(le=1024)]
+Seconds = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, le=1e6)]
+
+
+class Settings(BaseModel):
+    """See `benchlib.measure` for what each means."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    compare: str | None = None
+    rounds: Annotated[Count, Field(le=10_000)] | None = None
+    seconds: Seconds = 0.5
+    threads: Threads | None = None
+    device: Annotated[str, AfterValidator(_device_name)] = "cpu"
+    timeout: Seconds = 600.0
+    seed: Annotated[int, BeforeValidator(_no_bool), Field(ge=0, lt=2**32 - 1)] = 0
+    memory: bool = False
+    check: bool = True
+    apart: bool = False
+    cold_cache: bool = False
+    in_process: bool = False
+
+
+def problem(name: str, error: ValidationError) -> str:
+    """One sentence on the first thing that is wrong with a value."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"Bad value {first['input']!r} for {name!r}: {message}{'.' * (message[-1] != '?')}"
+
+
+def checked_settings(**given: Any) -> Settings:
+    for name in given.keys() - Settings.model_fields.keys():
+        known = [*Settings.model_fields, "out", "resume", "progress"]
+        raise InputError(f"There is no setting {name!r}. {suggestion(name, known)}")
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise InputError(problem(str(error.errors()[0]["loc"][0]), error)) from None
+    if settings.cold_cache and not settings.device.startswith("cuda"):
+        raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
+    if settings.in_process and (settings.memory or settings.apart):
+        raise InputError("memory and apart need fresh processes, so they exclude in_process.")
+    return settings

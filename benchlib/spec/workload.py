@@ -1,0 +1,93 @@
+"""What a set-up function returns."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+from benchlib.spec.records import COLUMNS
+
+Setup = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The thing to time, when a bare callable is not enough. Give `call` or `phases`.
+
+    Attributes:
+        call: Timed as a whole.
+        phases: Named steps, timed apart and in total. A step that requires an argument gets the
+            result of the step before it.
+        reset: Runs untimed before every call.
+        output: Gives what to check after a call. By default, the last result that is not None.
+        flops, bytes, items: The work in one call, for rates.
+        rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
+        details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
+    """
+
+    call: Callable[[], Any] | None = None
+    _: KW_ONLY
+    phases: Mapping[str, Callable[..., Any]] | None = None
+    reset: Callable[[], Any] | None = None
+    output: Callable[[], Any] | None = None
+    flops: float | None = None
+    bytes: float | None = None
+    items: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    details: Callable[[], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.call is None) == (not self.phases):
+            raise TypeError("A Workload takes either a callable or phases={name: callable}.")
+        if self.phases is not None and not isinstance(self.phases, Mapping):
+            raise TypeError("A Workload's phases are a dict of names and callables.")
+        hooks = {name: getattr(self, name) for name in ("call", "reset", "output", "details")}
+        given = [(name, hook) for name, hook in hooks.items() if hook is not None]
+        for name, step in [*given, *(self.phases or {}).items()]:
+            if not callable(step):
+                raise TypeError(f"Workload: {name} must be callable, not {type(step).__name__}.")
+        for name in self.phases or ():
+            if not isinstance(name, str) or f"{name}_s" in COLUMNS:
+                raise ValueError(f"Workload: a phase can't be named {name!r}.")
+        for name in ("flops", "bytes", "items", "rtol", "atol"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and _is_amount(value)):
+                raise ValueError(f"Workload: {name} must be a number from 0 up, not {value!r}.")
+
+
+def _is_amount(value: numbers.Real) -> bool:
+    return 0 <= float(value) < math.inf
+
+
+def as_workload(returned: Any) -> Workload:
+    if isinstance(returned, Workload):
+        return returned
+    if not callable(returned):
+        raise TypeError(
+            f"The set-up returned {type(returned).__name__}. It must return the thing to time: "
+            "a callable such as `lambda: a @ b`, or a benchlib.Workload."
+        )
+    return Workload(returned)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The set-up behind `compare`: either function, applied to its own copy of the inputs."""
+
+    baseline: Callable[..., Any]
+    candidate: Callable[..., Any]
+    inputs: Callable[[], Any] | None
+    rtol: float | None
+    atol: float | None
+
+    def __call__(self, variant: str) -> Workload:
+        call = getattr(self, variant)
+        if self.inputs is not None:
+            arguments = self.inputs()
+            # Unpacking a lone tensor would pass its rows.
+            spread = arguments if isinstance(arguments, tuple | list) else (arguments,)
+            call = partial(call, *spread)
+        return Workload(call, rtol=self.rtol, atol=self.atol)

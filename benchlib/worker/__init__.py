@@ -1,0 +1,1 @@
+"""Code that runs in the measuring processes. It imports no pandas, plotting or Jupyter."""

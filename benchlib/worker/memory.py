@@ -1,0 +1,85 @@
+"""Peak memory, and the cap that turns a runaway allocation into a row."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchlib.worker.limits import usable_memory
+
+_M_MMAP_THRESHOLD = -3
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+
+
+def _status_bytes(field: str) -> int:
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith(f"{field}:"):
+            return int(line.split()[1]) * 1024
+    raise OSError(f"/proc/self/status has no {field}")
+
+
+def cap_memory(limit_data: bool) -> None:
+    """Makes this process the first that the kernel kills, and lets it fail before that."""
+    if sys.platform != "linux":
+        return
+    import resource
+
+    with contextlib.suppress(OSError, ValueError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if limit_data:
+        # Not RLIMIT_AS: the imports alone reserve gigabytes of address space.
+        with contextlib.suppress(OSError, ValueError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            cap = _status_bytes("VmData") + int(0.95 * usable_memory())
+            if soft == resource.RLIM_INFINITY or cap < soft:
+                resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+
+
+class HostMeter:
+    """Resident memory on Linux. It slows allocation for good, so never time after making one."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
+        self._libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+        _CLEAR_REFS.write_text("5")
+
+    def held(self) -> int:
+        gc.collect()
+        self._libc.malloc_trim(0)
+        return _status_bytes("RssAnon")
+
+    def peak(self, call: Callable[[], Any]) -> int:
+        _CLEAR_REFS.write_text("5")
+        start = _status_bytes("VmRSS")
+        call()
+        return max(0, _status_bytes("VmHWM") - start)
+
+
+class CudaMeter:
+    """Tensor memory in torch's allocator."""
+
+    def held(self) -> int:
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    def peak(self, call: Callable[[], Any]) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - start
+
+
+def open_meter(device: str) -> HostMeter | CudaMeter | None:
+    """None where the platform keeps no peak that can be reset."""
+    if device.startswith("cuda"):
+        return CudaMeter()
+    if device == "cpu" and sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            return HostMeter()
+    return None
