@@ -25,7 +25,8 @@ def rows(manifest: Manifest, history: History) -> list[Row]:
             result[baseline]["speedup"] = 1.0
     for row in result:
         notes = row["warnings"] + (manifest["warnings"] if row["status"] == "ok" else [])
-        row["warnings"] = " ".join(dict.fromkeys(notes))
+        row["warning_list"] = list(dict.fromkeys(notes))
+        row["warnings"] = " ".join(row["warning_list"])
     return result
 
 

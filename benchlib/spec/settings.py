@@ -15,7 +15,7 @@ from pydantic import (
 from benchlib.spec.errors import InputError, suggestion
 
 
-def _no_bool(value: Any) -> Any:
+def no_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number, not a yes or no")
     return value
@@ -27,9 +27,9 @@ def _device_name(text: str) -> str:
     return name
 
 
-Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
+Count = Annotated[int, BeforeValidator(no_bool), Field(ge=1)]
 Threads = Annotated[Count, Field(le=1024)]
-Seconds = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, le=1e6)]
+Seconds = Annotated[float, BeforeValidator(no_bool), Field(gt=0, le=1e6)]
 
 
 class Settings(BaseModel):
@@ -43,7 +43,7 @@ class Settings(BaseModel):
     threads: Threads | None = None
     device: Annotated[str, AfterValidator(_device_name)] = "cpu"
     timeout: Seconds = 600.0
-    seed: Annotated[int, BeforeValidator(_no_bool), Field(ge=0, lt=2**32 - 1)] = 0
+    seed: Annotated[int, BeforeValidator(no_bool), Field(ge=0, lt=2**32 - 1)] = 0
     memory: bool = False
     check: bool = True
     apart: bool = False

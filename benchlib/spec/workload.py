@@ -10,6 +10,7 @@ from typing import Any
 from benchlib.spec.records import COLUMNS
 
 Setup = Callable[..., Any]
+Amount = float | Callable[[], float] | None
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Workload:
             result of the step before it.
         reset: Runs untimed before every call.
         output: Gives what to check after a call. By default, the last result that is not None.
-        flops, bytes, items: The work in one call, for rates.
+        flops, bytes, items: The work in one call, for rates. Give a function where counting is
+            slow: it runs once, untimed.
         rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """
@@ -32,9 +34,9 @@ class Workload:
     phases: Mapping[str, Callable[..., Any]] | None = None
     reset: Callable[[], Any] | None = None
     output: Callable[[], Any] | None = None
-    flops: float | None = None
-    bytes: float | None = None
-    items: float | None = None
+    flops: Amount = None
+    bytes: Amount = None
+    items: Amount = None
     rtol: float | None = None
     atol: float | None = None
     details: Callable[[], Mapping[str, Any]] | None = None
@@ -54,12 +56,10 @@ class Workload:
                 raise ValueError(f"Workload: a phase can't be named {name!r}.")
         for name in ("flops", "bytes", "items", "rtol", "atol"):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Real) and _is_amount(value)):
+            if value is None or (callable(value) and not name.endswith("tol")):
+                continue
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise ValueError(f"Workload: {name} must be a number from 0 up, not {value!r}.")
-
-
-def _is_amount(value: numbers.Real) -> bool:
-    return 0 <= float(value) < math.inf
 
 
 def as_workload(returned: Any) -> Workload:

@@ -25,7 +25,13 @@ from benchlib.worker.turns import take_turns
 from benchlib.worker.warmup import Scouting
 
 # Slow to import, often imported lazily, and harmless to import ahead of a set-up.
-_WORTH_PRELOADING = ("torch._dynamo", "torchvision", "scipy.linalg", "scipy.sparse", "scipy.special")
+_WORTH_PRELOADING = (
+    "torch._dynamo",
+    "torchvision",
+    "scipy.linalg",
+    "scipy.sparse",
+    "scipy.special",
+)
 
 
 class Host:

@@ -56,7 +56,9 @@ def _copy(leaf: Any) -> Any:
         coo = leaf.tocoo()
         indices = torch.from_numpy(np.array([coo.row, coo.col], dtype=np.int64))
         values = torch.from_numpy(coo.data.copy())
-        return torch.sparse_coo_tensor(indices, values, coo.shape, check_invariants=False).coalesce()
+        return torch.sparse_coo_tensor(
+            indices, values, coo.shape, check_invariants=False
+        ).coalesce()
     if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
         array = np.array(leaf, order="C")
         return torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist()

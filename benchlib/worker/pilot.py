@@ -29,7 +29,9 @@ class PilotOrders:
     check_against: Path | None = None
 
 
-def fly_pilot(case: int, set_up: Callable[[], Stopwatch], device: str, orders: PilotOrders) -> Pilot:
+def fly_pilot(
+    case: int, set_up: Callable[[], Stopwatch], device: str, orders: PilotOrders
+) -> Pilot:
     pilot = Pilot(case=case)
     meter = open_meter(device) if orders.memory else None
     if orders.memory and meter is None:
@@ -43,9 +45,6 @@ def fly_pilot(case: int, set_up: Callable[[], Stopwatch], device: str, orders: P
     sample, output = watch.call()
     pilot.first_call_s = sum(sample)
     pilot.flags = effective_flags()
-    for name in ("flops", "bytes", "items"):
-        if (amount := getattr(workload, name)) is not None:
-            setattr(pilot, name, float(amount))
 
     kept = None
     if orders.save_to or orders.check_against:
@@ -67,9 +66,17 @@ def fly_pilot(case: int, set_up: Callable[[], Stopwatch], device: str, orders: P
         pilot.call_s, pilot.warmup_calls = found.call_s, found.warmup_calls
         pilot.drift = found.drift
         _settle(pilot, workload, kept, orders)
-    if orders.details and workload.details:
-        pilot.details = _plain(workload.details())
+    if orders.details:
+        _describe(pilot, workload)
     return pilot
+
+
+def _describe(pilot: Pilot, workload: Workload) -> None:
+    if workload.details:
+        pilot.details = _plain(workload.details())
+    for name in ("flops", "bytes", "items"):
+        if (amount := getattr(workload, name)) is not None:
+            setattr(pilot, name, float(amount() if callable(amount) else amount))
 
 
 def _settle(pilot: Pilot, workload: Workload, kept: Snapshot | None, orders: PilotOrders) -> None:

@@ -1,0 +1,123 @@
+"""Image classifiers with random weights, and inference and training steps that time correctly."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+from torchvision.models.resnet import Bottleneck, ResNet
+
+from benchlib import flops
+from benchlib.spec.errors import InputError, Unsupported, suggestion
+from benchlib.spec.workload import Workload
+
+__all__ = ["build", "classification_loss", "images", "inference", "known_name", "training"]
+
+CLASSES = 1000
+
+
+def known_name(name: str) -> str:
+    """The model's name as torchvision spells it: "ResNet-50" gives "resnet50"."""
+    names = [*torchvision.models.list_models(torchvision.models), "resnet200"]
+    for known in names:
+        if _letters(known) == _letters(name):
+            return str(known)
+    raise InputError(f"There is no classifier {name!r}. {suggestion(name, names)}")
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def build(name: str, device: str = "cpu") -> nn.Module:
+    """Any torchvision classifier, or resnet200, with random weights from torch's generator."""
+    name = known_name(name)
+    if name == "resnet200":
+        model = ResNet(Bottleneck, [3, 24, 36, 3])
+    else:
+        # These two default to an initialisation that is slow and warns.
+        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+        model = torchvision.models.get_model(name, weights=None, **options)
+    return model.to(device)
+
+
+def images(
+    batch: int, size: int | str = 224, device: str = "cpu"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random images of a size such as 224 or "240x320" (height first), and their labels."""
+    sides = [int(side) for side in str(size).lower().split("x")]
+    pixels = torch.randn(batch, 3, sides[0], sides[-1])
+    return pixels.to(device), torch.randint(CLASSES, (batch,)).to(device)
+
+
+def classification_loss(output: Any, labels: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy, summed over the auxiliary heads that Inception and GoogLeNet also train."""
+    heads = output if isinstance(output, tuple) else (output,)
+    losses = [nn.functional.cross_entropy(head, labels) for head in heads if head is not None]
+    return sum(losses[1:], losses[0])
+
+
+def inference(model: nn.Module, batch: torch.Tensor) -> Workload:
+    """The forward pass, in eval mode and without autograd."""
+    model.eval()
+
+    def forward() -> Any:
+        with torch.no_grad():
+            return model(batch)
+
+    return Workload(
+        phases={"forward": forward}, items=len(batch), flops=lambda: flops.count(model, batch)
+    )
+
+
+def training(
+    model: nn.Module,
+    batch: torch.Tensor,
+    target: torch.Tensor,
+    loss: Callable[[Any, torch.Tensor], torch.Tensor] = classification_loss,
+    lr: float = 0.01,
+) -> Workload:
+    """One SGD step in train mode: forward (with the loss), backward and update.
+
+    Every step starts from the same weights, so that none drifts to inf or denormals. The output
+    to check is the loss and the gradients.
+    """
+    model.train()
+    parameters = dict(model.named_parameters())
+    optimizer = torch.optim.SGD(parameters.values(), lr=lr)
+    last: dict[str, torch.Tensor | None] = {}
+
+    def forward() -> torch.Tensor:
+        with _batch_norm_limit():
+            value = loss(model(batch), target)
+        last["loss"] = value.detach()
+        return value
+
+    @torch.no_grad()
+    def undo_step() -> None:
+        # Stepping back needs no second copy of the weights, which would count as memory.
+        for parameter in parameters.values():
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad, alpha=lr)
+        optimizer.zero_grad()
+        batch.grad = None
+
+    return Workload(
+        phases={"forward": forward, "backward": torch.Tensor.backward, "update": optimizer.step},
+        reset=undo_step,
+        output=lambda: last | {"input": batch.grad} | {n: p.grad for n, p in parameters.items()},
+        items=len(batch),
+        flops=lambda: flops.count(model, batch, backward=True),
+    )
+
+
+@contextlib.contextmanager
+def _batch_norm_limit() -> Any:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise Unsupported("Batch norm can't train on one value a channel. Raise batch.") from None

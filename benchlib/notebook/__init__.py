@@ -1,0 +1,26 @@
+"""What the notebooks share: checked parameters, and the standard parts of a report."""
+
+from benchlib.notebook.parameters import Parameters
+from benchlib.notebook.phrases import names, spread, throughput
+from benchlib.notebook.sections import findings, footer, results, table
+from benchlib.notebook.types import Count, ImageSize, ModelName, choice
+from benchlib.report.units import duration, number, rate, size
+
+__all__ = [
+    "Count",
+    "ImageSize",
+    "ModelName",
+    "Parameters",
+    "choice",
+    "duration",
+    "findings",
+    "footer",
+    "names",
+    "number",
+    "rate",
+    "results",
+    "size",
+    "spread",
+    "table",
+    "throughput",
+]

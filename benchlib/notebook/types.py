@@ -1,0 +1,49 @@
+"""Types for notebook parameters, which take values as papermill and YAML deliver them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from benchlib.spec.errors import suggestion
+from benchlib.spec.settings import no_bool
+
+MAX_SIDE = 16_384
+
+
+def _whole(value: Any) -> Any:
+    """Lets "1e6" be a count."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?[eE]\+?\d{1,2}\s*", value):
+        return float(value)
+    return no_bool(value)
+
+
+def _model_name(name: str) -> str:
+    from benchlib.models import known_name
+
+    return known_name(name)
+
+
+def _image_size(value: Any) -> int | str:
+    found = re.fullmatch(r"(\d{1,9})(?:\s*[x×*]\s*(\d{1,9}))?", str(value).strip().lower())
+    if not found or not all(0 < int(side) <= MAX_SIDE for side in found.groups(found[1])):
+        raise ValueError(f"Input should be a size such as 224 or 240x320, up to {MAX_SIDE}")
+    height, width = map(int, found.groups(found[1]))
+    return height if height == width else f"{height}x{width}"
+
+
+def choice(*names: str) -> Any:
+    """The type of one of these words, in any letter case."""
+    by_lower = {name.lower(): name for name in names}
+
+    def pick(value: Any) -> str:
+        if (word := str(value).strip().lower().replace("-", "_")) not in by_lower:
+            raise ValueError(f"It is no known choice. {suggestion(word, names)}")
+        return by_lower[word]
+
+    return Annotated[str, BeforeValidator(pick)]
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+ModelName = Annotated[str, AfterValidator(_model_name)]
+ImageSize = Annotated[int | str, BeforeValidator(_image_size)]

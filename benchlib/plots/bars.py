@@ -1,0 +1,79 @@
+"""One bar a case: where its time goes, and how much memory it needs."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from benchlib.analysis.run import Run
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, Names, Plot
+from benchlib.report import units
+from benchlib.report.summary import case_names
+
+
+def _bar_panels(
+    run: Run, table: pd.DataFrame, by: Names, title: str
+) -> tuple[Plot, list[tuple[Axes, pd.DataFrame]]]:
+    axes = canvas.listed(by, table)
+    parts = canvas.split(table, axes)
+    naming = canvas.telling_axes(run, table, axes) or ["benchmark", *run.axes][:2][-1:]
+    height = 0.8 + 0.26 * max(len(rows) for _, rows in parts)
+    figure, panels = canvas.panels(title, len(parts), height)
+    for panel, (name, rows) in zip(panels, parts, strict=True):
+        panel.set_title(name, loc="left", fontsize=10)
+        panel.set_yticks(range(len(rows)), map(canvas.plain, case_names(rows, naming)))
+        panel.set_ylim(len(rows) - 0.4, -0.6)
+        panel.tick_params(axis="y", length=0)
+    return figure, [(panel, rows) for panel, (_, rows) in zip(panels, parts, strict=True)]
+
+
+def _stack(panel: Axes, parts: pd.DataFrame) -> None:
+    left = pd.Series(0.0, parts.index)
+    for number, name in enumerate(parts):
+        if parts[name].notna().any():
+            widths, colour = parts[name].fillna(0), COLOURS[number % len(COLOURS)]
+            panel.barh(range(len(parts)), widths, 0.7, left, color=colour, label=canvas.plain(name))
+            left = left + widths
+
+
+def _annotate(panel: Axes, ends: pd.Series, texts: list[str]) -> None:
+    for position, (end, text) in enumerate(zip(ends, texts, strict=True)):
+        panel.annotate(
+            text, (end, position), (5, 0), textcoords="offset points", va="center", size=9
+        )
+    panel.set_xlim(0, (ends.max() or 1) * 1.25)
+
+
+def phases(run: Run, by: Names = None) -> Plot | None:
+    """Time per call, split by phase, in a panel for each value of the `by` axes."""
+    if (table := canvas.timed(run)).empty:
+        return None
+    figure, panels = _bar_panels(run, table, by, "Time per call by phase, with 95% intervals")
+    for panel, rows in panels:
+        time, parts = rows["median_s"], rows[run._phases].rename(columns=lambda name: name[:-2])
+        parts["whole call"] = time.where(parts.isna().all(axis=1))
+        _stack(panel, parts)
+        errors = canvas.whiskers(time, rows["low_s"], rows["high_s"])
+        panel.errorbar(time, range(len(rows)), xerr=errors, fmt="none", color="black", capsize=2)
+        _annotate(panel, rows["high_s"].fillna(time), [units.duration(value) for value in time])
+        canvas.with_units(panel.xaxis, "median_s")
+    canvas.legend(figure)
+    return figure
+
+
+def memory(run: Run, by: Names = None) -> Plot | None:
+    """What the set-up holds, and what one call adds at its peak."""
+    table = canvas.timed(run)
+    if (table := table[table["peak_bytes"].notna()]).empty:
+        return None
+    figure, panels = _bar_panels(run, table, by, "Memory")
+    names = {"held_bytes": "held between calls", "peak_bytes": "added by a call, at its peak"}
+    for panel, rows in panels:
+        parts = rows[list(names)].rename(columns=names)
+        total = parts.sum(axis=1)
+        factor, unit = (2**30, "GiB") if total.max() >= 2**31 else (2**20, "MiB")
+        _stack(panel, parts / factor)
+        _annotate(panel, total / factor, [units.size(value) for value in total])
+        panel.set_xlabel(unit, size=9)
+        panel.xaxis.grid(True, color="#e4e7eb")
+    canvas.legend(figure)
+    return figure

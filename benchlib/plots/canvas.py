@@ -1,0 +1,147 @@
+"""The look that all plots share: panels, palette and axes with units."""
+
+import base64
+import io
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+import seaborn as sns
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from benchlib.analysis.run import Run
+from benchlib.report import units
+from benchlib.report.summary import case_names
+from benchlib.spec.errors import InputError, suggestion
+
+COLOURS = sns.color_palette("colorblind")
+MARKERS = "osD^vPX"
+WIDTH = 10.5
+_DPI = 140
+
+Names = str | Sequence[str] | None
+
+
+class Plot(Figure):
+    """A figure that shows itself in any notebook, without pyplot's global state."""
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=_DPI)
+        data = {"image/png": base64.b64encode(file.getvalue()).decode()}
+        width = round(self.get_figwidth() * 100)
+        return data | {"text/plain": self.get_suptitle()}, {"image/png": {"width": width}}
+
+
+def plain(text: object) -> str:
+    """matplotlib would read dollar signs as mathematics, and hide a label that starts with _."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def listed(names: Names, table: pd.DataFrame) -> list[str]:
+    found = [names] if isinstance(names, str) else list(names or ())
+    for name in found:
+        if name not in table:
+            raise InputError(f"The run has no column {name!r}. {suggestion(name, table.columns)}")
+    return found
+
+
+def timed(run: Run, where: dict[str, Any] | None = None) -> pd.DataFrame:
+    """The rows with a time, narrowed to those axis values."""
+    table = run.table()
+    for name in listed(list(where or ()), table):
+        wanted = (where or {})[name]
+        table = table[table[name].isin(wanted if isinstance(wanted, list) else [wanted])]
+    return table[table["status"] == "ok"]
+
+
+def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
+    """The rows for each value of those axes, in the grid's order, with a title."""
+    if not by:
+        return [("", table)]
+    parts = [rows for _, rows in table.groupby(by, sort=False, dropna=False)]
+    return [(plain(case_names(rows.head(1), by)[0]), rows) for rows in parts]
+
+
+def telling_axes(run: Run, table: pd.DataFrame, used: Iterable[str] = ()) -> list[str]:
+    """The axes that it takes, beside those used, to tell these rows apart."""
+    axes, found = list(used), []
+    distinct = len(table[axes].drop_duplicates()) if axes else 1
+    for axis in ["benchmark", *run.axes]:
+        if axis not in axes and (count := len(table[[*axes, axis]].drop_duplicates())) > distinct:
+            axes.append(axis)
+            found.append(axis)
+            distinct = count
+    return found
+
+
+def panels(
+    title: str, count: int, height: float, columns: int = 2, **sharing: Any
+) -> tuple[Plot, list[Axes]]:
+    """`count` panels of that height in inches."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Plot(figsize=(WIDTH, rows * height + 0.7), layout="constrained")
+    figure.suptitle(plain(title), x=0.01, ha="left", fontweight="bold", fontsize=12)
+    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for panel in axes[:count]:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.set_axisbelow(True)
+        panel.tick_params(labelsize=9, labelbottom=True)
+    return figure, axes[:count]
+
+
+def legend(figure: Plot, columns: int = 6) -> None:
+    entries: dict[str, Any] = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(entries) / columns))
+        figure.legend(
+            entries.values(), entries.keys(), loc="outside lower center", ncols=columns,
+            frameon=False, fontsize=9,
+        )  # fmt: skip
+
+
+def tick_text(column: str) -> Callable[[float], str]:
+    if column.endswith("_bytes"):
+        return lambda value: units.size(value, trim=True)
+    if column.endswith("_s") and not column.endswith("_per_s"):
+        return lambda value: units.duration(value, trim=True)
+    unit = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s"}.get(column, "")
+    return lambda value: units.rate(value, unit, trim=True)
+
+
+def with_units(axis: Axis, column: str, decades: float | None = None) -> None:
+    """Labels the ticks. `decades` is the span of a log axis."""
+    text = tick_text(column)
+    if decades is None:
+        axis.set_major_locator(ticker.MaxNLocator(5))
+    elif column.endswith("_bytes"):
+        axis.set_major_locator(ticker.LogLocator(base=2 if decades < 1.5 else 4, numticks=8))
+    elif decades < 0.6:
+        axis.set_major_locator(ticker.MaxNLocator(5))
+    else:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1,)))
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: text(value)))
+    axis.grid(True, color="#e4e7eb")
+
+
+def span(values: pd.Series) -> float:
+    """In decades, over the positive values."""
+    positive = values[values > 0]
+    return math.log10(positive.max() / positive.min()) if len(positive) else 0.0
+
+
+def whiskers(values: pd.Series, low: pd.Series, high: pd.Series) -> list[pd.Series]:
+    """Distances for errorbar. A missing interval draws nothing."""
+    return [(values - low).clip(lower=0), (high - values).clip(lower=0)]

@@ -1,0 +1,46 @@
+"""The raw samples, for judging whether the estimates can be believed."""
+
+import numpy as np
+from matplotlib import ticker
+
+from benchlib.analysis.run import Run
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, Plot
+from benchlib.report.summary import case_names
+
+_MOST = 40
+
+
+def samples(run: Run) -> Plot | None:
+    """Every sample over its case's estimate. Of a large grid, the least certain cases."""
+    if (table := canvas.timed(run)).empty:
+        return None
+    naming = canvas.telling_axes(run, table) or ["benchmark"]
+    title = "Raw samples, one colour a round"
+    if len(table) > _MOST:
+        title += f": the {_MOST} cases of {len(table):,} with the widest intervals"
+        width = (table["high_s"] / table["low_s"]).fillna(0)
+        table = table.loc[width.nlargest(_MOST).index].sort_index()
+    figure, (panel,) = canvas.panels(title, 1, 0.7 + 0.27 * len(table))
+    for position, (case, estimate) in enumerate(table["median_s"].items()):
+        trials = list(run._history.good_trials(case).values())
+        for number, trial in enumerate(trials):
+            height = position + 0.6 * ((number + 0.5) / len(trials) - 0.5)
+            ratios = np.array(trial.seconds) / estimate
+            panel.plot(
+                ratios, np.full(len(ratios), height), ".", color=COLOURS[number % len(COLOURS)],
+                markersize=5 if len(ratios) < 10 else 3, alpha=0.8, markeredgewidth=0,
+            )  # fmt: skip
+    panel.set_yticks(range(len(table)), map(canvas.plain, case_names(table, naming)))
+    panel.set_ylim(len(table) - 0.4, -0.6)
+    panel.tick_params(axis="y", length=0)
+    panel.set_yticks(np.arange(len(table) - 1) + 0.5, minor=True)
+    panel.tick_params(which="minor", length=0)
+    panel.yaxis.grid(True, which="minor", color="#eef0f3")
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set_xscale("log")
+    low, high = panel.get_xlim()
+    canvas.with_units(panel.xaxis, "ratio", np.log10(high / low))
+    panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))
+    panel.set_xlabel("a sample's time over the case's estimate", size=9)
+    return figure

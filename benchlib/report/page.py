@@ -1,0 +1,152 @@
+"""An executed notebook as one HTML file that needs no network and runs no script."""
+
+import base64
+import html
+import mimetypes
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import jinja2
+import nbformat
+from bs4 import BeautifulSoup
+from nbconvert.filters import markdown2html, strip_ansi
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from benchlib.spec.errors import InputError
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
+)
+_PROGRESS = re.compile(r".* gone, \S+ left\s*")
+_ACTIVE = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
+
+Notebook = Any
+
+
+def read_notebook(path: Path) -> Notebook:
+    try:
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        for cell in notebook.cells:
+            cell.metadata.setdefault("tags", [])
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise InputError(f"{path} is not a Jupyter notebook: {cause}") from None
+    return notebook
+
+
+def render(notebook: Notebook, folder: Path) -> str:
+    """The title, then the findings or the failure, then the rest. Images come from `folder`."""
+    # The failure itself is shown instead of papermill's pointers to it.
+    cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
+    blocks, lead = [], []
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            blocks.append(_markdown(cell))
+        elif cell.cell_type == "code" and cell.source.strip():
+            code = highlight(cell.source, PythonLexer(), HtmlFormatter())
+            injected = "injected-parameters" in cell.metadata.tags
+            name = "Given parameters" if injected else _caption(cell)
+            blocks.append(f"<details><summary>{name}</summary>{code}</details>")
+            for output in _merged(cell.outputs):
+                shown = _output(output)
+                leads = output.output_type == "error" or 'class="benchlib-findings"' in shown
+                (lead if leads else blocks).append(shown)
+    opening = 1 if cells and cells[0].cell_type == "markdown" else 0
+    body = _offline("\n".join([*blocks[:opening], *lead, *blocks[opening:]]), folder)
+    return TEMPLATES.get_template("page.html").render(
+        title=body.h1.get_text() if body.h1 else "benchlib report",
+        body=str(body),
+        extra_style="\n".join(HtmlFormatter().get_token_style_defs(".highlight")),
+    )
+
+
+def headline(page: str) -> str:
+    """A rendered page's failure, or else its first finding."""
+    first = BeautifulSoup(page, "html.parser").select_one(".failure b, .benchlib-findings li")
+    return first.get_text() if first else ""
+
+
+def _caption(cell: Any) -> str:
+    if "parameters" in cell.metadata.tags:
+        return "Default parameters"
+    defined = re.findall(r"^(?:def|class) (\w+)", cell.source, re.MULTILINE)
+    return f"Code: {', '.join(defined)}" if defined else "Code"
+
+
+def _markdown(cell: Any) -> str:
+    source = cell.source
+    for name, formats in cell.get("attachments", {}).items():
+        for kind, data in formats.items():
+            source = source.replace(f"attachment:{name}", f"data:{kind};base64,{data}")
+    return str(markdown2html(source))
+
+
+def _merged(outputs: list[Any]) -> list[Any]:
+    """Joins the pieces in which one stream arrived."""
+    merged: list[Any] = []
+    for output in outputs:
+        if merged and output.output_type == "stream" and merged[-1].get("name") == output.name:
+            merged[-1] = nbformat.from_dict({**output, "text": merged[-1].text + output.text})
+        else:
+            merged.append(output)
+    return merged
+
+
+def _pre(text: str) -> str:
+    return f"<pre>{html.escape(strip_ansi(text))}</pre>"
+
+
+def _output(output: Any) -> str:
+    if output.output_type == "error":
+        message = html.escape(f"{output.ename}: {output.evalue}")
+        frames = _pre("\n".join(output.traceback))
+        return (
+            f'<pre class="failure"><b>{message}</b></pre>'
+            f"<details><summary>Traceback</summary>{frames}</details>"
+        )
+    if output.output_type == "stream":
+        lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.text.split("\n")]
+        text = "\n".join(line for line in lines if not _PROGRESS.fullmatch(line)).strip("\n")
+        if text.strip() and output.name == "stderr":
+            return f"<details><summary>Messages</summary>{_pre(text)}</details>"
+        return _pre(text) if text.strip() else ""
+    return f'<div class="output">{_rich(output.data, output.metadata)}</div>'
+
+
+def _rich(data: Any, metadata: Any) -> str:
+    for kind in ("image/png", "image/jpeg"):
+        if kind in data:
+            width = metadata.get(kind, {}).get("width")
+            size = f' width="{int(width)}"' if width else ""
+            source, text = (html.escape(data.get(key, "").strip()) for key in (kind, "text/plain"))
+            return f'<img src="data:{kind};base64,{source}" alt="{text}"{size}>'
+    if "text/markdown" in data:
+        return str(markdown2html(data["text/markdown"]))
+    return str(
+        data.get("text/html") or data.get("image/svg+xml") or _pre(data.get("text/plain", ""))
+    )
+
+
+def _offline(markup: str, folder: Path) -> BeautifulSoup:
+    """Embeds local images, turns remote ones into links, and drops all else that loads or runs."""
+    soup = BeautifulSoup(markup, "html.parser")
+    for tag in [*soup.find_all(_ACTIVE), *soup.select("a.anchor-link")]:
+        tag.decompose()
+    for image in soup.find_all("img"):
+        source = str(image.get("src", ""))
+        if source.startswith("data:"):
+            continue
+        kind, path = mimetypes.guess_type(source)[0] or "", folder / unquote(source)
+        if kind.startswith("image/") and "//" not in source and path.is_file():
+            image["src"] = f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        else:
+            link = soup.new_tag("a", href=source)
+            link.string = str(image.get("alt") or source)
+            image.replace_with(link)
+    return soup

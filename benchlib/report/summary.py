@@ -1,0 +1,91 @@
+"""What every report says of its run: how the cases ended, what to distrust, and the machine."""
+
+import re
+from collections import defaultdict
+
+import pandas as pd
+
+from benchlib.analysis.run import Run
+from benchlib.store import conditions
+
+_NAMED = 3
+
+
+def varying_axes(run: Run, table: pd.DataFrame) -> list[str]:
+    """The axes that tell these rows apart; all of them if there is one row."""
+    axes = ["benchmark", *run.axes]
+    return [a for a in axes if table[a].nunique(dropna=False) > 1] or run.axes or axes
+
+
+def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
+    """Such as "resnet18, batch 8, training": a bare number or yes/no needs its axis."""
+
+    def part(axis: str, value: object) -> str:
+        speaks = isinstance(value, str) and not value[:1].isdigit()
+        return str(value) if speaks else f"{axis} {value}"
+
+    return [
+        ", ".join(part(axis, row[axis]) for axis in axes if not pd.isna(row[axis]))
+        for row in table.to_dict("records")
+    ]
+
+
+def tally(table: pd.DataFrame) -> str:
+    counts = table["status"].value_counts()
+    total = f"{len(table):,} case{'s' * (len(table) != 1)}"
+    return f"{total}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}."
+
+
+def _some(names: list[str]) -> str:
+    more = f"; and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return "; ".join(names[:_NAMED]) + more
+
+
+def problems(run: Run) -> list[tuple[str, str]]:
+    """A sentence and a traceback for each distinct way in which cases gave no time."""
+    table = run.table()
+    table["name"] = case_names(table, varying_axes(run, table))
+    bad = table[table["status"] != "ok"]
+    # Reasons that differ only in their numbers are one problem.
+    kinds = bad["reason"].map(lambda reason: re.sub(r"\d[\d.,e+-]*", "#", reason))
+    return [
+        (
+            f"{status}: {rows['reason'].iloc[0]} ({_some(list(rows['name']))})",
+            rows["traceback"].iloc[0],
+        )
+        for (status, _), rows in bad.groupby([bad["status"], kinds], sort=False)
+    ]
+
+
+def cautions(run: Run) -> list[str]:
+    """Each distinct warning, with the cases that have it."""
+    table = run.table()
+    names = case_names(table, varying_axes(run, table))
+    cases = defaultdict(list)
+    for name, row in zip(names, run._rows, strict=True):
+        for warning in row["warning_list"]:
+            cases[warning].append(name)
+    return [f"{warning} ({_some(names)})" for warning, names in cases.items()]
+
+
+def machine(run: Run) -> dict[str, str]:
+    manifest = run.manifest
+    facts, environment = conditions(manifest), manifest["environment"]
+    hardware = [
+        f"{facts['cpu']} ({facts['instructions']})",
+        f"{facts['usable_cores']:g} of {facts['logical_cores']} logical cores",
+        f"{facts['memory_gib']} GiB",
+        facts.get("gpu"),
+    ]
+    when = [manifest["created"], manifest["git_commit"] and f"commit {manifest['git_commit']}"]
+
+    def listed(values: dict[str, object]) -> str:
+        return ", ".join(f"{k} {v}" for k, v in values.items() if v is not None)
+
+    return {
+        "Machine": ", ".join(filter(None, hardware)),
+        "Software": listed(environment["software"]),
+        "Settings": listed({k: v for k, v in manifest["settings"].items() if v is not False}),
+        "Switches": listed(environment["flags"] | environment["variables"]),
+        "Started": ", ".join(filter(None, when)),
+    }

@@ -1,0 +1,118 @@
+"""A run's table as text. In every format, the user's text stays text."""
+
+import html
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from benchlib.analysis.run import Run
+from benchlib.report import units
+
+_RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
+_TITLES = {
+    "median_s": "time",
+    "flops_per_s": "FLOP rate",
+    "bytes_per_s": "data rate",
+    "items_per_s": "items/s",
+    "peak_bytes": "peak memory",
+    "held_bytes": "held memory",
+    "speedup": "speed-up",
+}
+_LEFT_OUT = (
+    *("low_s", "high_s", "mean_s", "std_s", "speedup_low", "speedup_high", "max_error"),
+    *("flops", "bytes", "items", "first_call_s", "page_faults", "apart", "traceback"),
+)
+
+
+def _formatter(column: str) -> Callable[[Any], str]:
+    if column in _RATE_UNITS:
+        return lambda value: units.rate(value, _RATE_UNITS[column])
+    if column.endswith("_s") and not column.endswith("_per_s"):
+        return units.duration
+    if column.endswith("_bytes"):
+        return units.size
+    if column.startswith("speedup"):
+        return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
+    if column.endswith("_error"):
+        return "{:.1g}".format
+    return lambda value: f"{value:,.0f}" if value == int(value) else units.number(value)
+
+
+def _texts(values: pd.Series, plain: bool = False) -> list[str]:
+    show = str if plain or values.dtype != float else _formatter(str(values.name))
+    return ["" if pd.isna(value) else show(value) for value in values]
+
+
+def readable(run: Run, table: pd.DataFrame | None = None) -> pd.DataFrame:
+    """The columns that a reader wants, as strings with units. Empty columns are dropped."""
+    table = run.table() if table is None else table
+    shown: dict[str, list[str]] = {}
+    for column in table:
+        if column in _LEFT_OUT or (column == "benchmark" and table[column].nunique() == 1):
+            continue
+        is_axis = column in run.axes
+        title = column if is_axis else _TITLES.get(column, column.removesuffix("_s"))
+        title = column if title in shown or title in run.axes else title.replace("_", " ")
+        shown[title] = _texts(table[column], plain=is_axis)
+        ends = {"median_s": ("low_s", "high_s"), "speedup": ("speedup_low", "speedup_high")}
+        if column in ends and set(ends[column]) <= set(table):
+            pairs = zip(*(_texts(table[end]) for end in ends[column]), strict=True)
+            shown[f"{title}, 95%"] = [f"{low} – {high}" if low else "" for low, high in pairs]
+    order = sorted(shown, key=lambda title: title in ("reason", "warnings"))
+    return pd.DataFrame({title: shown[title] for title in order if any(shown[title])})
+
+
+def _one_line(text: str) -> str:
+    """Control characters could move a terminal's cursor, or end a table's row."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
+    rows: Sequence[Sequence[Any]] = [frame.columns, *frame.to_numpy()]
+    return [[escape(_one_line(str(cell))) for cell in row] for row in rows]
+
+
+def as_text(frame: pd.DataFrame) -> str:
+    rows = _cells(frame, str)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def as_markdown(frame: pd.DataFrame) -> str:
+    def escape(text: str) -> str:
+        marks = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])"
+        return html.escape(re.sub(marks, r"\\\g<0>", text), quote=False)
+
+    header, *rows = _cells(frame, escape)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def as_html(frame: pd.DataFrame) -> str:
+    header, *rows = _cells(frame, html.escape)
+    lines = [f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows]
+    return (
+        f"<table><thead><tr><th>{'</th><th>'.join(header)}</th></tr></thead>"
+        f"<tbody>{''.join(lines)}</tbody></table>"
+    )
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """A spreadsheet would run text that starts like a formula, so such text gets an apostrophe."""
+
+    def inert(value: Any) -> Any:
+        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if risky else value
+
+    safe = frame.astype(object).apply(
+        lambda column: pd.Series(map(inert, column), column.index, dtype=object)
+    )
+    # With this line end, a lone carriage return inside a cell is quoted too.
+    return str(safe.rename(columns=inert).to_csv(index=False, lineterminator="\r\n"))
+
+
+def as_json(frame: pd.DataFrame) -> str:
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return json.dumps(records, indent=1)
