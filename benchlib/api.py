@@ -36,7 +36,7 @@ def measure(
         progress: Show a progress bar once the work has taken a few seconds.
 
     Settings:
-        seconds (0.5): Timed work for each case, over all its rounds.
+        seconds (0.4): Timed work for each case, over all its rounds.
         rounds (None): Fresh processes for each case. By default 3 to 100, to fit `seconds`.
         threads (None): For torch, BLAS and numba. By default the usable physical cores.
         device ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.

@@ -140,9 +140,9 @@ def _check_flat(text: str) -> None:
             is_mapping = isinstance(event, yaml.MappingStartEvent)
             if (depth > 1 and not isinstance(event, yaml.ScalarEvent)) or (depth and is_mapping):
                 problem = "a config is flat: each value is a scalar or a list of scalars"
-            if isinstance(event, yaml.ScalarEvent) and event.style is None:
-                if re.fullmatch(r"0\d+", event.value):
-                    problem = f"YAML would read {event.value} as octal; drop the leading zeros"
+            bare = isinstance(event, yaml.ScalarEvent) and event.style is None and event.value
+            if bare and re.fullmatch(r"0\d+", bare):
+                problem = f"YAML would read {bare} as octal; drop the leading zeros"
             depth += opens
         if problem:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

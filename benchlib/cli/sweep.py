@@ -50,7 +50,7 @@ class Entry:
 
 
 def run_sweep(configs: list[Config], root: Path, own_folders: bool, resume: bool) -> bool:
-    """True if nothing failed. With `own_folders`, a config's `out` overrides its place in `root`."""
+    """True if nothing failed. With `own_folders`, a config's `out` beats its place in `root`."""
     folders = [_folder(config, root, own_folders) for config in configs]
     for folder, count in Counter(folders).items():
         if count > 1:

@@ -124,11 +124,11 @@ def with_units(axis: Axis, column: str, decades: float | None = None) -> None:
     """Labels the ticks. `decades` is the span of a log axis."""
     text = tick_text(column)
     if decades is None:
-        axis.set_major_locator(ticker.MaxNLocator(5))
+        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
         axis.set_major_locator(ticker.LogLocator(base=2 if decades < 1.5 else 4, numticks=8))
     elif decades < 0.6:
-        axis.set_major_locator(ticker.MaxNLocator(5))
+        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1,)))
     axis.set_minor_locator(ticker.NullLocator())

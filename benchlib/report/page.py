@@ -44,19 +44,26 @@ def render(notebook: Notebook, folder: Path) -> str:
     """The title, then the findings or the failure, then the rest. Images come from `folder`."""
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
-    blocks, lead = [], []
+    blocks: list[str] = []
+    lead: list[str] = []
+    folded: list[Any] = []  # neighbouring code cells share one fold
+
+    def add(shown: str) -> None:
+        blocks.extend([_fold(folded), shown] if folded else [shown])
+        folded.clear()
+
     for cell in cells:
         if cell.cell_type == "markdown":
-            blocks.append(_markdown(cell))
+            add(_markdown(cell))
         elif cell.cell_type == "code" and cell.source.strip():
-            code = highlight(cell.source, PythonLexer(), HtmlFormatter())
-            injected = "injected-parameters" in cell.metadata.tags
-            name = "Given parameters" if injected else _caption(cell)
-            blocks.append(f"<details><summary>{name}</summary>{code}</details>")
+            folded.append(cell)
             for output in _merged(cell.outputs):
                 shown = _output(output)
-                leads = output.output_type == "error" or 'class="benchlib-findings"' in shown
-                (lead if leads else blocks).append(shown)
+                if output.output_type == "error" or 'class="benchlib-findings"' in shown:
+                    lead.append(shown)
+                elif shown:
+                    add(shown)
+    add("")
     opening = 1 if cells and cells[0].cell_type == "markdown" else 0
     body = _offline("\n".join([*blocks[:opening], *lead, *blocks[opening:]]), folder)
     return TEMPLATES.get_template("page.html").render(
@@ -72,11 +79,11 @@ def headline(page: str) -> str:
     return first.get_text() if first else ""
 
 
-def _caption(cell: Any) -> str:
-    if "parameters" in cell.metadata.tags:
-        return "Default parameters"
-    defined = re.findall(r"^(?:def|class) (\w+)", cell.source, re.MULTILINE)
-    return f"Code: {', '.join(defined)}" if defined else "Code"
+def _fold(cells: list[Any]) -> str:
+    has_parameters = any("parameters" in cell.metadata.tags for cell in cells)
+    code = "".join(highlight(cell.source, PythonLexer(), HtmlFormatter()) for cell in cells)
+    caption = "Parameters" if has_parameters else "Code"
+    return f"<details><summary>{caption}</summary>{code}</details>"
 
 
 def _markdown(cell: Any) -> str:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from benchlib.runner.plan import plan_rounds
 from benchlib.runner.pool import Pool
 from benchlib.runner.processes import Lost
 from benchlib.spec.records import Pilot
@@ -12,8 +13,9 @@ from benchlib.spec.settings import Settings
 from benchlib.worker.bench import SLOW_CALL_S
 from benchlib.worker.job import Task
 from benchlib.worker.pilot import PilotOrders
+from benchlib.worker.warmup import SAMPLE_S, SCOUT_SAMPLES
 
-_CHEAP_WARM_UP_S = 0.01
+_SECOND_OPINIONS = 2
 
 
 class Pilots:
@@ -42,23 +44,27 @@ class Pilots:
             return pilot
         # The memory meter distorts times, and this much slowness may be its doing.
         if orders.memory and pilot.call_s < 2 * SLOW_CALL_S:
-            if (again := self.scout(case)).status != "ok":
+            if (again := self._fly(case, self._scouting)).status != "ok":
                 return again
             pilot.call_s, pilot.warmup_calls = again.call_s, again.warmup_calls
             pilot.setup_s, pilot.first_call_s = again.setup_s, again.first_call_s
             pilot.drift = again.drift
         # A real warm-up or drift shows in every process; a neighbour's burst of work does not.
-        if pilot.drift or pilot.warmup_calls * pilot.call_s > _CHEAP_WARM_UP_S:
-            if (again := self.scout(case)).status != "ok":
+        for _ in range(_SECOND_OPINIONS):
+            if not (pilot.drift or self._warm_up_is_dear(pilot)):
+                break
+            if (again := self._fly(case, self._scouting)).status != "ok":
                 return again
             pilot.warmup_calls = min(pilot.warmup_calls, again.warmup_calls)
             pilot.call_s = min(pilot.call_s, again.call_s)
             pilot.drift *= pilot.drift == again.drift
         return pilot
 
-    def scout(self, case: int) -> Pilot:
-        """The case's time alone."""
-        return self._fly(case, self._scouting)
+    def _warm_up_is_dear(self, pilot: Pilot) -> bool:
+        """Whether it costs the rounds more than another look would."""
+        watching = min(self._scouting.scout_s, SCOUT_SAMPLES * max(SAMPLE_S, pilot.call_s))
+        warming = plan_rounds([pilot], self._settings) * pilot.warmup_calls * pilot.call_s
+        return warming > pilot.setup_s + pilot.first_call_s + watching
 
     def _fly(self, case: int, orders: PilotOrders) -> Pilot:
         try:

@@ -28,7 +28,7 @@ class RoundOrders:
     rng: random.Random
 
 
-def _prepare(worker: Worker, entrant: Entrant, orders: RoundOrders) -> bool:
+def prepare(worker: Worker, entrant: Entrant, orders: RoundOrders) -> bool:
     arguments = (entrant.task, entrant.found, orders.seconds, orders.watch_decay)
     return bool(worker.call("prepare", *arguments, orders.rng.getrandbits(32)))
 
@@ -39,7 +39,7 @@ def run_together(pool: Pool, entrants: list[Entrant], orders: RoundOrders) -> li
         timeout = orders.timeout * len(entrants)
         with contextlib.closing(pool.worker(entrants[0].threads, timeout)) as worker:
             for entrant in orders.rng.sample(entrants, len(entrants)):
-                _prepare(worker, entrant, orders)
+                prepare(worker, entrant, orders)
             worker.call("take_turns", orders.seconds, orders.rng.getrandbits(32))
             return [worker.call("trial", entrant.task.case) for entrant in entrants]
     except Lost as lost:
@@ -71,7 +71,7 @@ def run_apart(pool: Pool, entrants: list[Entrant], orders: RoundOrders) -> list[
             try:
                 workers[case] = pool.worker(entrant.threads, orders.timeout)
                 stack.callback(workers[case].close)
-                if _prepare(workers[case], entrant, orders):
+                if prepare(workers[case], entrant, orders):
                     players[case] = functools.partial(visit, case)
                 workers[case].suspend()
             except Lost as lost:

@@ -9,14 +9,15 @@ import psutil
 from tqdm import tqdm
 
 from benchlib.runner.pilots import Pilots
-from benchlib.runner.plan import disturbance, plan_rounds, reason_to_part, round_cost
+from benchlib.runner.plan import plan_rounds, round_cost
 from benchlib.runner.pool import Pool
 from benchlib.runner.rounds import Entrant, RoundOrders, run_apart, run_together
+from benchlib.runner.sharing import disturb_each_other, reason_to_part
 from benchlib.spec.records import Round, Trial
 from benchlib.spec.settings import Settings
 from benchlib.store import Journal
 from benchlib.worker.job import Task
-from benchlib.worker.warmup import Scouting, typical
+from benchlib.worker.warmup import Scouting
 
 _FINAL = ("unsupported", "mismatch")  # trying again would change nothing
 _BAR = "{desc} {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
@@ -169,33 +170,10 @@ class Schedule:
         trials = run_together(self._pool, entrants, orders)
         if len(entrants) == 1 or self._settings.in_process:
             return trials
-        if not _all_ok(trials):
+        if trials is None or any(trial.status != "ok" for trial in trials):
             # Alone, each failure has one owner, and none is the price of sharing.
             group.apart = "one of them failed in a shared process"
-            return None
-        if not group.may_share:
-            alone = {entrant.task.case: entrant.found.call_s for entrant in entrants}
-            if suspects := _disturbed(trials, alone):
-                # Noise can fake this once, so both times are taken again.
-                scouts = [self._pilots.scout(case) for case, _ in suspects]
-                alone = {scout.case: scout.call_s for scout in scouts if scout.status == "ok"}
-                trials = run_together(self._pool, entrants, orders)
-                if not _all_ok(trials) or suspects & _disturbed(trials, alone):
-                    group.apart = "they disturb each other in one process"
-                    return None
-            group.may_share = True
-        return trials
-
-
-def _all_ok(trials: list[Trial] | None) -> bool:
-    return trials is not None and all(trial.status == "ok" for trial in trials)
-
-
-def _disturbed(trials: list[Trial] | None, alone: dict[int, float]) -> set[tuple[int, int]]:
-    """The cases whose time in turns is off, each with the direction."""
-    return {
-        (trial.case, direction)
-        for trial in trials or ()
-        if trial.case in alone
-        and (direction := disturbance(typical(trial.seconds), alone[trial.case]))
-    }
+        elif not group.may_share and disturb_each_other(self._pool, entrants, trials, orders):
+            group.apart = "they disturb each other in one process"
+        group.may_share = not group.apart
+        return trials if group.may_share else None

@@ -39,7 +39,7 @@ class Settings(BaseModel):
 
     compare: str | None = None
     rounds: Annotated[Count, Field(le=10_000)] | None = None
-    seconds: Seconds = 0.5
+    seconds: Seconds = 0.4
     threads: Threads | None = None
     device: Annotated[str, AfterValidator(_device_name)] = "cpu"
     timeout: Seconds = 600.0

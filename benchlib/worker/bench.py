@@ -1,5 +1,6 @@
 """One case in one process, from its first call to its trial."""
 
+from statistics import median
 from typing import Any
 
 from benchlib.spec.records import Trial
@@ -62,6 +63,12 @@ class Bench:
         self.turn(number)
         while self._watch.clock() < deadline:
             self.turn(number)
+
+    def forget(self) -> float:
+        """Drops the samples so far, and returns their median."""
+        middle = median(map(sum, self._samples))
+        self._samples, self._turns, self._faults = [], [], 0
+        return _rounded(middle)
 
     def trial(self) -> Trial:
         names = list(self._watch.workload.phases or ())

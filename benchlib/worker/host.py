@@ -88,6 +88,12 @@ class Host:
         }
         take_turns(players, round_s, random.Random(order_seed))
 
+    def rehearse(self, seconds: float, order_seed: int) -> dict[int, float]:
+        """Each case's time in a short spell of turns, of which nothing is kept."""
+        self.take_turns(seconds, order_seed)
+        live = self._benches.keys() - self._failed.keys()
+        return {case: self._benches[case].forget() for case in live}
+
     def visit(self, case: int, number: int) -> bool:
         return self._attempt(case, self._benches[case].visit, number)
 

@@ -59,17 +59,12 @@ def scout(watch: Stopwatch, seconds: float) -> Scouting:
     while len(times) < SCOUT_SAMPLES and watch.clock() + loops * times[-1] < deadline:
         times.append(sum(watch.sample(loops)))
         calls_after.append(watch.calls)
-        loops = max(loops, min(int(SAMPLE_S / 2 / max(times[-1], 1e-9)), _cap(watch, loops)))
     settled = settling_index(times)
     return Scouting(
         call_s=typical(times[settled:]),
         warmup_calls=calls_after[settled - 1] if settled else 0,
         drift=drift(times),
     )
-
-
-def _cap(watch: Stopwatch, loops: int) -> int:
-    return loops if watch.reads_every_call else loops * 20
 
 
 def typical(times: Sequence[float]) -> float:
