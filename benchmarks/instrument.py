@@ -57,9 +57,13 @@ def empty_function() -> None:
     def nothing() -> None:
         pass
 
-    ours = benchlib.measure(lambda: nothing).table()["median_s"][0]
-    theirs = statistics.median(timeit.repeat(nothing, number=10**6, repeat=21)) / 10**6
-    print(f"empty function: {ours * 1e9:.1f} ns, and {theirs * 1e9:.1f} ns by timeit")
+    # In turns, and summed up alike: a shared core runs this loop at two quite different speeds.
+    ours, theirs = [], []
+    for _ in range(20):
+        ours.append(benchlib.measure(lambda: nothing).table()["median_s"][0])
+        theirs += (seconds / 10**6 for seconds in timeit.repeat(nothing, number=10**6, repeat=8))
+    mean_ns = [statistics.geometric_mean(times) * 1e9 for times in (ours, theirs)]
+    print("empty function: {:.1f} ns, and {:.1f} ns by timeit".format(*mean_ns))
 
 
 if __name__ == "__main__":

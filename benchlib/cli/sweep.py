@@ -1,5 +1,6 @@
 """Runs configs through papermill, and gathers their reports under one index."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -82,6 +83,7 @@ def _execute(config: Config, folder: Path, resume: bool) -> None:
         parameters["resume"] = True
     # A refused resume must not replace the report that is there.
     draft = folder / ".running.ipynb"
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     store.write_whole(draft, config.notebook.read_text(encoding="utf-8-sig"))
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
@@ -98,6 +100,9 @@ def _execute(config: Config, folder: Path, resume: bool) -> None:
     except papermill.PapermillExecutionError as error:
         if error.ename == InputError.__name__:
             draft.unlink()
+            with contextlib.suppress(OSError):
+                for path in made:
+                    path.rmdir()
             raise InputError(f"{config.path}: {error.evalue}") from None
     except DeadKernelError:
         print(

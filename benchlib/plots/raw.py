@@ -29,7 +29,7 @@ def samples(run: Run) -> Plot | None:
             ratios = np.array(trial.seconds) / estimate
             panel.plot(
                 ratios, np.full(len(ratios), height), ".", color=COLOURS[number % len(COLOURS)],
-                markersize=5 if len(ratios) < 10 else 3, alpha=0.8, markeredgewidth=0,
+                markersize=9 if len(ratios) < 10 else 4, alpha=0.8, markeredgewidth=0,
             )  # fmt: skip
     panel.set_yticks(range(len(table)), map(canvas.plain, case_names(table, naming)))
     panel.set_ylim(len(table) - 0.4, -0.6)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import linecache
+import marshal
 import pickle
 import pkgutil
 import site
@@ -49,6 +50,8 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(value, types.CodeType):
             if (name := value.co_filename) not in self._shipment.sources:
                 self._shipment.sources[name] = linecache.getlines(name)
+            # cloudpickle may drop the file name, by which a traceback finds those lines.
+            return marshal.loads, (marshal.dumps(value),)
         elif isinstance(value, types.FunctionType | type):
             self._shipment.imports.add(value.__module__)
         return super().reducer_override(value)

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# `make report TORCH_INDEX=URL` takes torch from there: the README names the CPU-only index.
+TORCH_INDEX ?=
+
+.PHONY: report test lint lab
+
+report: .venv/installed
+	$(BIN)/benchlib run $(wildcard params/*/quick.yaml)
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab notebooks
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "benchlib needs Python 3.10 or later: try make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(BIN)/pip install torch torchvision --index-url "$(TORCH_INDEX)")
+	$(BIN)/pip install -e '.[dev]'
+	touch $@

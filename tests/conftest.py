@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from hypothesis import settings
+
+import benchlib
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def measure():
+    """`benchlib.measure` with the least work that still gives an interval."""
+
+    def quick(*arguments, **options):
+        return benchlib.measure(*arguments, **{"rounds": 2, "seconds": 0.004} | options)
+
+    return quick
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def call(*arguments, cwd=None, env=None):
+        command = [sys.executable, "-m", "benchlib", *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True
+        )
+
+    return call
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder, with a space in its name, that holds one small notebook and its config."""
+    folder = tmp_path / "my project"
+    (folder / "notebooks").mkdir(parents=True)
+    (folder / "params/tiny").mkdir(parents=True)
+    (folder / "params/tiny/quick.yaml").write_text("n: 1,2\n")
+    code = nbformat.v4.new_code_cell
+    cells = [
+        nbformat.v4.new_markdown_cell("# Tiny"),
+        code(
+            "n = 1\nnote = 'plain'\nsource = None\nout = None\nresume = False\n"
+            "rounds = 2\nseconds = 0.004",
+            metadata={"tags": ["parameters"]},
+        ),
+        code(
+            "import pathlib, sys\nimport benchlib\nfrom benchlib import notebook\n"
+            "kinds = {'n': list[notebook.Count], 'note': str}\n"
+            "parameters = notebook.Parameters('tiny', globals(), **kinds)\n"
+            "if source:\n    note = pathlib.Path(source).read_text()"
+        ),
+        code("def tiny(n, note):\n    step = 1 / (n - 13)\n    return lambda: step"),
+        code(
+            "run = benchlib.measure(tiny, benchlib.grid(n=n, note=note), **parameters.settings())"
+        ),
+        code("notebook.findings(run, [f'Ran {note} on {sys.executable}.'])"),
+        code("notebook.table(run)"),
+        code("notebook.footer(run, parameters)"),
+    ]
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+    nbformat.write(notebook, folder / "notebooks/tiny.ipynb")
+    return folder

@@ -1,0 +1,120 @@
+import os
+import time
+from collections import defaultdict
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import benchlib
+from benchlib import InputError, Workload, grid
+
+QUICK = {"rounds": 2, "seconds": 0.004}
+
+
+def test_a_much_shorter_sleep_is_faster():
+    result = benchlib.compare(
+        lambda x: time.sleep(0.05) or x, lambda x: time.sleep(0.001) or x, lambda: (1.5,),
+        rounds=5, seconds=0.05,
+    )  # fmt: skip
+    assert result.verdict == "faster"
+    assert 1 < result.low <= result.speedup <= result.high
+    assert "x faster [" in repr(result)
+    assert "outputs agree" in repr(result)
+
+
+def test_a_wrong_candidate_gets_no_speedup_unless_the_check_is_off():
+    arguments = (torch.sin, torch.cos, lambda: torch.randn(9))
+    result = benchlib.compare(*arguments, **QUICK)
+    assert (result.verdict, result.speedup, result.low) == ("mismatch", None, None)
+    assert result.run.table().status.tolist() == ["ok", "mismatch"]
+    unchecked = benchlib.compare(*arguments, check=False, **QUICK)
+    assert unchecked.speedup > 0
+    assert "not checked" in repr(unchecked)
+
+
+def test_in_place_and_random_functions_are_checked_on_equal_terms():
+    def in_place(x):
+        return x.add_(torch.rand(5))
+
+    result = benchlib.compare(
+        lambda x: x + torch.rand(5), in_place, lambda: torch.randn(5), **QUICK
+    )
+    assert result.run.table().max_error[1] == 0
+
+
+def test_functions_that_return_nothing_earn_a_warning():
+    assert "shows little" in repr(benchlib.compare(lambda: None, lambda: None, **QUICK))
+
+
+def test_a_failing_candidate_raises_with_its_source():
+    with pytest.raises(RuntimeError, match=r"(?s)candidate gave no time.*lambda: 1 / 0"):
+        benchlib.compare(lambda: 1, lambda: 1 / 0, **QUICK)
+    with pytest.raises(InputError, match="inputs must be a function"):
+        benchlib.compare(abs, abs, (1,))
+
+
+def test_without_a_baseline_there_is_no_speedup(measure):
+    def setup(variant):
+        if variant == "a":
+            raise benchlib.Unsupported("not here")
+        return lambda: 1
+
+    table = measure(setup, grid(variant=["a", "b", "c"]), compare="variant").table()
+    assert table.status.tolist() == ["unsupported", "ok", "ok"]
+    assert table.speedup.isna().all()
+
+
+def test_harmless_variants_share_a_process(measure, tmp_path):
+    def setup(variant):
+        with (tmp_path / "log").open("a") as log:
+            print(os.getpid(), variant, file=log)
+        return lambda: time.sleep(0.01)
+
+    measure(setup, grid(variant=["a", "b"]), compare="variant", rounds=3)
+    by_process = defaultdict(set)
+    for pid, variant in map(str.split, (tmp_path / "log").read_text().splitlines()):
+        by_process[pid].add(variant)
+    assert {"a", "b"} in by_process.values()
+
+
+def test_variants_that_slow_each_other_are_moved_apart(measure):
+    def setup(variant):
+        np.guests = [*getattr(np, "guests", []), variant]
+        return lambda: time.sleep(0.05 if len(np.guests) > 1 else 0.002)
+
+    table = measure(setup, grid(variant=["a", "b"]), compare="variant").table()
+    assert set(table.apart) == {"they disturb each other in one process"}
+    assert (table.median_s < 0.05).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*threads share")
+@pytest.mark.parametrize(("axis", "values"), [("threads", [1, 2]), ("onednn", [True, False])])
+def test_variants_with_their_own_global_state_keep_it(measure, axis, values):
+    def setup(threads=None, onednn=True):
+        torch.backends.mkldnn.enabled = onednn
+
+        def call():
+            assert torch.backends.mkldnn.enabled == onednn
+            assert threads in (None, torch.get_num_threads())
+
+        return call
+
+    table = measure(setup, grid(**{axis: values}), compare=axis).table()
+    assert table.status.tolist() == ["ok", "ok"]
+    assert table.apart[1].startswith("they differ in")
+
+
+def test_a_waiting_worker_is_suspended(measure, tmp_path):
+    def setup(variant):
+        def note_the_others():
+            time.sleep(0.02)
+            others = [p for p in psutil.Process().parent().children() if p.pid != os.getpid()]
+            with (tmp_path / "log").open("a") as log:
+                log.writelines(f"{p.status()}\n" for p in others if p.status() != "zombie")
+
+        return Workload(note_the_others)
+
+    measure(setup, grid(variant=["a", "b"]), compare="variant", apart=True)
+    assert set((tmp_path / "log").read_text().split()) == {"stopped"}

@@ -1,0 +1,99 @@
+import math
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from benchlib.worker.outputs import agreement, snapshot
+
+
+def judge(expected, actual, rtol=None, atol=None):
+    return agreement(snapshot(expected), snapshot(actual), rtol, atol)
+
+
+FORMS = st.sampled_from(
+    [
+        lambda a: a,
+        np.asfortranarray,
+        torch.from_numpy,
+        scipy.sparse.csr_array,
+        lambda a: torch.from_numpy(a).to_sparse(),
+        lambda a: torch.from_numpy(a).to_sparse_csr(),
+        lambda a: torch.from_numpy(a).to_sparse_bsr((1, 1)),
+    ]
+)
+MATRICES = arrays.arrays(
+    np.float64, arrays.array_shapes(min_dims=2, max_dims=2), elements=st.integers(-2, 2)
+)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@given(MATRICES, FORMS, FORMS, st.integers(0))
+def test_any_two_forms_agree_until_one_value_changes(matrix, first, second, place):
+    assert not judge(first(matrix), second(matrix)).problem
+    changed = matrix.copy()
+    changed.flat[place % matrix.size] += 1
+    found = judge(first(matrix), second(changed))
+    assert " 1 of " in found.problem
+    assert found.max_error == 1
+
+
+def test_another_order_of_summation_agrees():
+    a, b = torch.randn(2, 200, 2000, generator=torch.Generator().manual_seed(0))
+    assert not judge(a.double() @ b.double().T, a @ b.T).problem
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "words"),
+    [
+        (torch.full((3,), 1e-12), torch.full((3,), 2e-12), "3 of 3"),
+        (torch.tensor([1.0, 1.0, 1e30]), torch.tensor([1.0, 2.0, 1e30]), "1 of 3"),
+        (torch.ones(3), torch.ones(3, 1), "shape"),
+        (torch.ones(1), torch.tensor([math.nan]), "1 of 1"),
+        (math.inf, -math.inf, "1 of 1"),
+        (2**60, 2**60 + 1, "1 of 1"),
+        (2**80, 2**80 + 1, "baseline's is"),
+        ({"a": (1, 2)}, {"a": (1, 3)}, "output['a'][1]"),
+        ((1, 2), (1,), "only the baseline has output[1]"),
+        (torch.ones(1), None, "None"),
+        ("a", "b", "'b'"),
+        (torch.tensor([1j]), torch.tensor([-1j]), "1 of 1"),
+    ],
+)
+def test_differences_are_found_and_named(expected, actual, words):
+    assert words in judge(expected, actual).problem
+
+
+def test_tolerances_can_be_given():
+    assert not judge(1.0, 1.05, rtol=0.1).problem
+    assert not judge(0.0, 0.05, atol=0.1).problem
+    assert judge(1.0, 1.05, rtol=0.01, atol=0).problem
+
+
+@pytest.mark.parametrize("empty", [None, torch.zeros(3), torch.tensor([math.nan, math.inf])])
+def test_agreement_on_nothing_is_not_informative(empty):
+    found = judge(empty, empty)
+    assert (found.problem, found.informative) == ("", False)
+
+
+def test_a_huge_sparse_output_is_not_made_dense():
+    def one_at(place):
+        return scipy.sparse.coo_array(([1.0], ([place], [place])), shape=(10**6, 10**6))
+
+    assert "2 of 2" in judge(one_at(5), one_at(6)).problem
+
+
+def test_a_snapshot_outlives_later_calls():
+    buffer = np.ones(3)
+    kept = snapshot(buffer)
+    buffer[:] = 0
+    assert not agreement(kept, snapshot(np.ones(3)), None, None).problem
+
+
+def test_an_output_that_has_no_equality_is_refused():
+    with pytest.raises(TypeError, match="check=False"):
+        snapshot(object())

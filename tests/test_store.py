@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benchlib
+from benchlib import InputError, grid, store
+from benchlib.runner.fingerprint import fingerprints
+
+
+def setup(n):
+    return lambda: n
+
+
+@pytest.fixture(scope="module")
+def finished(measure, tmp_path_factory):
+    return measure(setup, grid(n=[1, 2]), out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished.folder, tmp_path / "run")
+
+
+def test_a_loaded_run_equals_the_measured_one(finished):
+    loaded = benchlib.load(finished.folder)
+    pd.testing.assert_frame_equal(loaded.table(), finished.table(), check_exact=True)
+    pd.testing.assert_frame_equal(loaded.samples(), finished.samples(), check_exact=True)
+
+
+def test_a_run_in_format_1_opens_whole(root):
+    run = benchlib.load(root / "tests/runs/format-1")
+    table = run.table()
+    assert table.status.tolist() == ["ok", "ok", "mismatch", "error"]
+    assert table.verdict[1] == "slower"
+    assert table.loc[1, ["first_s", "second_s", "peak_bytes", "flops"]].notna().all()
+    assert run.samples()["round"].nunique() == 3
+
+
+@given(st.floats(0, 1))
+def test_a_file_cut_anywhere_gives_every_whole_round(finished, tmp_path_factory, share):
+    folder = shutil.copytree(finished.folder, tmp_path_factory.mktemp("cut") / "run")
+    data = (folder / store.TRIALS).read_bytes()
+    kept = int(len(data) * share)
+    (folder / store.TRIALS).write_bytes(data[:kept])
+    whole = data[: kept + 1].rpartition(b"\n")[0]
+    table = benchlib.load(folder).table()
+    assert table.rounds.sum() == whole.count(b'"kind":"round"')
+    assert table.status.tolist() == ["ok" if count else "pending" for count in table.rounds]
+
+
+@pytest.mark.parametrize("lost_bytes", [1, 20])
+def test_resume_mends_a_torn_last_line(measure, folder, lost_bytes):
+    path = folder / store.TRIALS
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1])[:-lost_bytes])
+    measure(setup, grid(n=[1, 2]), out=folder, resume=True)
+    assert benchlib.load(folder).table().rounds.tolist() == [2, 2]
+
+
+def test_a_run_is_never_overwritten_or_written_twice_at_once(measure, finished, folder):
+    with pytest.raises(InputError, match="already holds a run"):
+        measure(setup, grid(n=[1, 2]), out=folder)
+    with (
+        store.open_run(folder, finished.manifest, True),
+        pytest.raises(InputError, match="Another"),
+    ):
+        measure(setup, grid(n=[1, 2]), out=folder, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"setup": {"setup": lambda n: lambda: n + 1}}, "changed: setup"),
+        ({"cases": grid(n=[1, 3])}, r"n: \[1, 2\] → \[1, 3\]"),
+        ({"seed": 1}, r"seed \(0 → 1\)"),
+    ],
+)
+def test_resume_refuses_and_says_what_changed(measure, folder, change, words):
+    before = (folder / store.TRIALS).read_bytes()
+    with pytest.raises(InputError, match=words):
+        measure(**{"setup": setup, "cases": grid(n=[1, 2])} | change, out=folder, resume=True)
+    assert (folder / store.TRIALS).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("section", "name"), [("flags", "cudnn.allow_tf32"), ("software", "torch"), ("hardware", "cpu")]
+)
+def test_two_runs_tell_how_their_environments_differ(finished, section, name):
+    other = finished.manifest
+    was, other["environment"][section][name] = other["environment"][section][name], "other"
+    assert store.differences(finished.manifest, other) == [f"{name} ({was} → other)"]
+
+
+def test_a_fingerprint_follows_meaning_and_not_position(tmp_path):
+    def digest(source, **names):
+        namespace = {"scale": 2, "weights": torch.ones(2), "path": str(tmp_path / "a.txt")} | names
+        exec(compile(source, f"cell {len(source)}", "exec"), namespace)
+        return fingerprints({"f": namespace["f"]})
+
+    def changed(other):
+        return {name for name in first if first[name] != other[name]}
+
+    (tmp_path / "a.txt").write_text("one")
+    source = (
+        "def helper(): return scale, path\ndef f(): return helper(), f, weights, 1 in {'a', 'b'}"
+    )
+    first = digest(source)
+    assert not changed(digest(f"# a comment\n\n{source}"))
+    assert changed(digest(source, scale=3)) == {"scale"}
+    assert changed(digest(source, weights=torch.zeros(2))) == {"weights"}
+    assert changed(digest(source.replace("return scale", "return -scale"))) == {"helper"}
+    (tmp_path / "a.txt").write_text("two")
+    assert changed(digest(source)) == {"the file a.txt"}
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "words"),
+    [
+        (store.MANIFEST, lambda text: text[:20], "damaged"),
+        (store.MANIFEST, lambda text: "[]", "damaged"),
+        (store.MANIFEST, lambda text: json.dumps(json.loads(text) | {"format": 99}), "Upgrade"),
+        (store.TRIALS, lambda text: "oops\n" + text, "line 1"),
+        (store.TRIALS, lambda text: text.replace('"case":1', '"case":7'), "no case 7"),
+    ],
+)
+def test_damage_is_named(folder, name, damage, words):
+    (folder / name).write_text(damage((folder / name).read_text()))
+    with pytest.raises(InputError, match=words):
+        benchlib.load(folder)

@@ -1,0 +1,126 @@
+"""The timing loop, on a clock that only the workload moves."""
+
+import gc
+import itertools
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from benchlib import Workload
+from benchlib.worker import devices
+from benchlib.worker.bench import Bench
+from benchlib.worker.devices import Device
+from benchlib.worker.timing import Stopwatch
+from benchlib.worker.turns import take_turns
+from benchlib.worker.warmup import calibrate, scout
+
+
+class FakeDevice(Device):
+    """Returns from `launch` at once, and finishes the work when it is waited for."""
+
+    def __init__(self, sync_s=0.0):
+        self.now = self.queued = 0.0
+        self.sync_s = sync_s
+        self.evictions = 0
+
+    def launch(self, seconds):
+        self.queued += seconds
+
+    def synchronize(self):
+        self.now += self.queued + self.sync_s
+        self.queued = 0.0
+
+    def evict_cache(self):
+        self.evictions += 1
+        self.launch(5.0)
+
+    def watch(self, workload, **options):
+        return Stopwatch(workload, self, clock=lambda: self.now, **options)
+
+
+def scripted(times):
+    device, times = FakeDevice(), iter(times)
+    return device.watch(Workload(lambda: device.launch(next(times))))
+
+
+def test_asynchronous_work_is_waited_for_and_earlier_work_is_not_counted():
+    device = FakeDevice()
+    device.launch(9.0)
+    assert device.watch(Workload(lambda: device.launch(0.02))).sample(3) == pytest.approx([0.02])
+
+
+def test_every_phase_waits_and_reset_and_eviction_are_untimed():
+    device = FakeDevice()
+    phases = {"a": lambda: device.launch(0.02), "b": lambda: device.launch(0.03)}
+    workload = Workload(phases=phases, reset=lambda: device.launch(7.0))
+    assert device.watch(workload, cold_cache=True).sample(4) == pytest.approx([0.02, 0.03])
+    assert device.evictions == 4
+
+
+def test_a_phase_gets_the_previous_result_only_if_it_requires_one():
+    phases = {"a": lambda: 2, "b": lambda x: x * 3, "c": lambda closure=None: closure}
+    assert FakeDevice().watch(Workload(phases=phases)).call()[1] == 6
+
+
+@pytest.mark.parametrize(
+    ("call_s", "sync_s"), [(3e-8, 5e-8), (1e-6, 2e-5), (1e-4, 1e-3), (1.0, 1e-3)]
+)
+def test_calibration_keeps_the_sync_within_a_hundredth(call_s, sync_s):
+    device = FakeDevice(sync_s)
+    watch = device.watch(Workload(lambda: device.launch(call_s)))
+    loops, _ = calibrate(watch, 0.05)
+    assert watch.sample(loops) == pytest.approx([call_s], rel=0.0103)
+
+
+def test_a_plateau_of_slow_calls_is_warmed_away_and_the_first_call_is_kept():
+    def times():
+        return itertools.chain([0.013] * 30, itertools.repeat(0.010))
+
+    found = scout(scripted(times()), seconds=0.8)
+    bench = Bench(0, scripted(times()))
+    bench.warm_up(found.call_s, found.warmup_calls, 0.05, watch_decay=False)
+    for turn in range(5):
+        bench.turn(turn)
+    assert bench.trial().seconds == pytest.approx([0.010] * 5)
+    assert bench.trial().first_call_s == pytest.approx(0.013)
+    assert found.drift == 0
+
+
+@pytest.mark.parametrize(("factor", "direction"), [(1.005, 1), (0.995, -1), (1.0, 0)])
+def test_endless_drift_is_noticed(factor, direction):
+    assert scout(scripted(0.01 * factor**n for n in itertools.count()), 0.8).drift == direction
+
+
+def test_a_burst_of_other_work_is_no_warm_up():
+    found = scout(scripted([0.001] * 20 + [0.003] * 15 + [0.001] * 40), 0.8)
+    assert (found.warmup_calls, found.drift) == (0, 0)
+
+
+def test_the_collector_rests_only_during_a_sample():
+    seen = []
+    FakeDevice().watch(Workload(lambda: seen.append(gc.isenabled()))).sample(1)
+    assert seen == [False]
+    assert gc.isenabled()
+
+
+def test_players_get_equal_turns_in_changing_order_and_a_failed_one_leaves():
+    log = []
+
+    def player(name):
+        return lambda turn: log.append((turn, name)) or name != 2
+
+    take_turns({n: player(n) for n in range(3)}, 20, random.Random(0), clock=lambda: len(log))
+    counts = Counter(name for _, name in log)
+    assert counts[0] == counts[1] > 20
+    assert counts[2] == 1
+    assert {name for (_, name) in log[3::2]} == {0, 1}
+
+
+def test_a_gpu_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
+    waits = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: waits.append("cuda"))
+    devices.open_device("cpu").synchronize()
+    assert waits == ["cuda"]
