@@ -43,6 +43,8 @@ def measure(
         timeout (600): Seconds for one case's round.
         seed (0): Seeds torch, NumPy and `random` before each set-up.
         memory (False): Also measure peak memory, in a process of its own.
+        ceilings (False): Also measure the machine's limits, and each case's share of them.
+        cold_compile (False): Give each case an empty torch.compile cache.
         check (True): Hold each variant's output to the baseline's.
         apart (False): Give each variant its own process even if they could share one.
         cold_cache (False): Empty the GPU's L2 cache before each call.

@@ -1,16 +1,31 @@
-"""Counts a model's floating-point operations, without computing anything."""
+"""Counts a model's work, without computing anything."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchlib.worker.outputs import leaves
 
-__all__ = ["count"]
+__all__ = ["Work", "count"]
+
+_aten = torch.ops.aten
+_PRODUCTS = (
+    *(_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm),
+    *(_aten.convolution, _aten.convolution_backward),
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int  # in matrix products and convolutions, two for each multiply-add
+    bytes: int  # of their operands and results, each tensor once
+    operators: int  # of any kind, views aside
 
 
 def _convolution_backward(
@@ -22,24 +37,42 @@ def _convolution_backward(
     return 2 * image[0] * math.prod(positions) * math.prod(weight) * sum(wanted[:2])
 
 
+class _Operands(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators = 0
+        self.storages: dict[int, torch.UntypedStorage] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.operators += not func.is_view
+        if func.overloadpacket in _PRODUCTS:
+            for _, leaf in leaves([args, result]):
+                if isinstance(leaf, torch.Tensor):
+                    self.storages[leaf.untyped_storage()._cdata] = leaf.untyped_storage()
+        return result
+
+
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
 
 
-def count(model: torch.nn.Module, *inputs: torch.Tensor, backward: bool = False) -> int:
-    """FLOPs in the matrix products and convolutions of one call: two for each multiply-add.
+def count(model: torch.nn.Module, *inputs: torch.Tensor, backward: bool = False) -> Work:
+    """The work in one call. `backward` adds the gradient of all that requires one.
 
-    With `backward`, adds the gradients of every parameter and input that requires one. Activations,
-    normalisation, the loss and the update are not counted.
+    Activations, normalisation, the loss and the update add no FLOPs.
     """
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     # On the meta device an LSTM falls apart into matrix products, which the counter knows.
     tensors = itertools.chain(model.named_parameters(), model.named_buffers())
     state = {name: _on_meta(tensor) for name, tensor in tensors}
-    mapping = {torch.ops.aten.convolution_backward: _convolution_backward}
-    counter = FlopCounterMode(display=False, custom_mapping=mapping)
-    with torch.inference_mode(False), torch.set_grad_enabled(True), counter:
-        output = torch.func.functional_call(model, state, tuple(map(_on_meta, inputs)))
+    arguments = tuple(map(_on_meta, inputs))
+    mapping = {_aten.convolution_backward: _convolution_backward}
+    counter, operands = FlopCounterMode(display=False, custom_mapping=mapping), _Operands()
+    with torch.enable_grad(), operands, counter:
+        output = torch.func.functional_call(model, state, arguments)
         if backward:
             results = [leaf for _, leaf in leaves(output) if getattr(leaf, "requires_grad", False)]
             torch.autograd.backward(results, [torch.empty_like(result) for result in results])
-    return int(counter.get_total_flops())
+    moved = sum(storage.nbytes() for storage in operands.storages.values())
+    return Work(int(counter.get_total_flops()), moved, operands.operators)

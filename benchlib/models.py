@@ -1,7 +1,8 @@
 """Image classifiers with random weights, and inference and training steps that time correctly."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,9 +68,18 @@ def inference(model: nn.Module, batch: torch.Tensor) -> Workload:
         with torch.no_grad():
             return model(batch)
 
-    return Workload(
-        phases={"forward": forward}, items=len(batch), flops=lambda: flops.count(model, batch)
-    )
+    return Workload(phases={"forward": forward}, **_work(model, batch, backward=False))
+
+
+def _work(model: nn.Module, batch: torch.Tensor, backward: bool) -> dict[str, Any]:
+    work = functools.cache(lambda: flops.count(model, batch, backward=backward))
+    return {
+        "items": len(batch),
+        "dtype": batch.dtype if batch.is_floating_point() else torch.float32,
+        "flops": lambda: work().flops,
+        "bytes": lambda: work().bytes,
+        "operators": lambda: work().operators,
+    }
 
 
 def training(
@@ -82,12 +92,12 @@ def training(
     """One SGD step in train mode: forward (with the loss), backward and update.
 
     Every step starts from the same weights, so that none drifts to inf or denormals. The output
-    to check is the loss and the gradients.
+    to check is the loss and the norm of each gradient.
     """
     model.train()
-    parameters = dict(model.named_parameters())
-    optimizer = torch.optim.SGD(parameters.values(), lr=lr)
-    last: dict[str, torch.Tensor | None] = {}
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=lr)
+    last: dict[str, torch.Tensor] = {}
 
     def forward() -> torch.Tensor:
         with _batch_norm_limit():
@@ -98,23 +108,27 @@ def training(
     @torch.no_grad()
     def undo_step() -> None:
         # Stepping back needs no second copy of the weights, which would count as memory.
-        for parameter in parameters.values():
+        for parameter in parameters:
             if parameter.grad is not None:
                 parameter.add_(parameter.grad, alpha=lr)
         optimizer.zero_grad()
         batch.grad = None
 
+    def output() -> dict[str, torch.Tensor]:
+        # Single entries can't be compared: rounding flips a few ReLUs, and each flip shows whole.
+        gradients = [t.grad for t in (*parameters, batch) if t.grad is not None]
+        return last | {"gradient_norms": torch.stack([g.norm() for g in gradients])}
+
     return Workload(
         phases={"forward": forward, "backward": torch.Tensor.backward, "update": optimizer.step},
         reset=undo_step,
-        output=lambda: last | {"input": batch.grad} | {n: p.grad for n, p in parameters.items()},
-        items=len(batch),
-        flops=lambda: flops.count(model, batch, backward=True),
+        output=output,
+        **_work(model, batch, backward=True),
     )
 
 
 @contextlib.contextmanager
-def _batch_norm_limit() -> Any:
+def _batch_norm_limit() -> Iterator[None]:
     try:
         yield
     except ValueError as error:

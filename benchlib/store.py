@@ -1,4 +1,4 @@
-"""A run on disk: `manifest.json`, and `trials.jsonl` with one pilot or round a line."""
+"""A run on disk: `manifest.json`, and `trials.jsonl` with one record a line."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 
 from benchlib.spec.errors import InputError
-from benchlib.spec.records import Outcome, Pilot, Round, Trial
+from benchlib.spec.records import Ceilings, Outcome, Pilot, Record, Round, Trial
 
 FORMAT = 1
 MANIFEST, TRIALS = "manifest.json", "trials.jsonl"
@@ -24,11 +24,15 @@ class History:
 
     def __init__(self) -> None:
         self.pilots: dict[int, Pilot] = {}
+        self.ceilings: list[Ceilings] = []
         self.latest: dict[int, Outcome] = {}
         self._rounds: dict[int, list[Round]] = defaultdict(list)
         self._good: dict[int, dict[int, Trial]] = defaultdict(dict)
 
-    def add(self, record: Pilot | Round) -> None:
+    def add(self, record: Record) -> None:
+        if isinstance(record, Ceilings):
+            self.ceilings.append(record)
+            return
         if isinstance(record, Pilot):
             self.pilots[record.case] = self.latest[record.case] = record
             return
@@ -53,7 +57,7 @@ class Journal:
         self.history = history
         self._path = path
 
-    def add(self, record: Pilot | Round) -> None:
+    def add(self, record: Record) -> None:
         if self._path is not None:
             fields = {"kind": type(record).__name__.lower(), **vars(record)}
             line = json.dumps(fields, default=vars, separators=(",", ":"))
@@ -86,8 +90,10 @@ def read(folder: Path) -> tuple[Manifest, History]:
     return manifest, history
 
 
-def _record(fields: dict[str, Any], cases: int) -> Pilot | Round:
-    if fields.pop("kind") == "pilot":
+def _record(fields: dict[str, Any], cases: int) -> Record:
+    if (kind := fields.pop("kind")) == "ceilings":
+        return Ceilings(**fields)
+    if kind == "pilot":
         record: Pilot | Round = Pilot(**fields)
     else:
         record = Round(**{**fields, "trials": [Trial(**trial) for trial in fields["trials"]]})

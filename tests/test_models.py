@@ -29,7 +29,7 @@ def test_every_training_step_is_the_same_step():
     first = workload.output()
     assert model.training
     assert list(workload.phases) == ["forward", "backward", "update"]
-    torch.testing.assert_close(model[3].weight, start - 0.01 * first["3.weight"])
+    torch.testing.assert_close(model[3].weight, start - 0.01 * model[3].weight.grad)
     watch.sample(200)
     torch.testing.assert_close(workload.output(), first, rtol=1e-4, atol=1e-5)
 

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, median
 from typing import Any
 
-from benchlib.analysis import stats
+from benchlib.analysis import limits, stats
 from benchlib.spec.cases import groups
 from benchlib.spec.records import Pilot, Trial
 from benchlib.store import History, Manifest
@@ -15,12 +15,19 @@ _WIDE = 1.5  # an interval whose ends differ by more than this factor earns a wa
 _DRIFT = "The time never settled: it kept {}. Look for state that calls change, and reset it."
 
 
-def rows(manifest: Manifest, history: History) -> list[Row]:
+def rows(manifest: Manifest, history: History, baseline_name: Any = None) -> list[Row]:
+    """`baseline_name` picks another value of the compared axis than the first."""
     cases, compare = manifest["cases"], manifest["settings"]["compare"]
     result = [_case_row(history, index, axes) for index, axes in enumerate(cases)]
-    for baseline, *others in groups(cases, compare) if compare else ():
+    _add_limits(result, history, manifest["settings"]["threads"])
+    for group in groups(cases, compare) if compare else ():
+        baseline, *others = sorted(
+            group,
+            key=lambda case: baseline_name is not None and cases[case][compare] != baseline_name,
+        )
         for index in others:
             _add_comparison(result[index], index, baseline, history, manifest["settings"]["check"])
+            _add_break_even(result[index], result[baseline])
         if others and result[baseline]["status"] == "ok":
             result[baseline]["speedup"] = 1.0
     for row in result:
@@ -44,6 +51,7 @@ def _case_row(history: History, case: int, axes: Row) -> Row:
         for name in ("flops", "bytes", "items"):
             if (amount := getattr(pilot, name)) is not None:
                 row |= {name: amount, f"{name}_per_s": amount / row["median_s"]}
+        row |= {n: getattr(pilot, n) for n in ("traffic", "compile_s", "graphs", "graph_breaks")}
         row["apart"] = history.rounds(case)[-1].apart
         row["warnings"] = _warnings(row, pilot, trials)
     return row
@@ -89,7 +97,9 @@ def _add_comparison(row: Row, case: int, baseline: int, history: History, check:
         return
     reference = history.latest.get(baseline)
     ratio = stats.speedup(history.good_trials(baseline), history.good_trials(case))
-    unchecked = check and not history.pilots[case].checked
+    unchecked = check and not all(
+        history.pilots[c].checked for c in (case, baseline) if c in history.pilots
+    )
     if reference is None or reference.status != "ok" or ratio is None or unchecked:
         row["warnings"].append("The baseline has no result, so there is no speed-up.")
         return
@@ -97,3 +107,19 @@ def _add_comparison(row: Row, case: int, baseline: int, history: History, check:
     row["verdict"] = stats.verdict(ratio)
     if not check:
         row["warnings"].append("The outputs were not checked.")
+
+
+def _add_break_even(row: Row, baseline: Row) -> None:
+    """Missing unless it is clearly faster: otherwise no number of calls repays compiling."""
+    if row.get("verdict") == "faster" and row["compile_s"] is not None:
+        saved_s = baseline["median_s"] * (1 - 1 / row["speedup"])
+        row["break_even_calls"] = math.ceil(row["compile_s"] / saved_s)
+
+
+def _add_limits(result: list[Row], history: History, threads: int) -> None:
+    best = limits.best_ceilings(history.ceilings)
+    for case, row in enumerate(result):
+        if row["status"] == "ok" and (ceilings := best.get(int(row.get("threads", threads)))):
+            row |= limits.against_limits(history.pilots[case], row["median_s"], ceilings)
+            if row.get("limit_share", 0) > limits.ABOVE:
+                row["warnings"].append(limits.excess_warning(row["bound"]))

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchlib import store
+from benchlib.analysis.limits import best_ceilings
 from benchlib.analysis.rows import Row, rows
+from benchlib.spec.errors import InputError
+from benchlib.spec.records import Ceilings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,7 +19,10 @@ if TYPE_CHECKING:
 _TEXT = ("status", "reason", "warnings")
 _TIMES = ("median_s", "low_s", "high_s", "mean_s", "std_s")
 _COMPARISON = ("speedup", "speedup_low", "speedup_high", "verdict", "max_error", "relative_error")
-_RATES = ("flops_per_s", "bytes", "bytes_per_s", "items", "items_per_s", "held_bytes")
+_WHERE_KNOWN = (
+    *("limit_share", "bound", "flops_per_s", "bytes", "traffic", "bytes_per_s", "items"),
+    *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
+)
 _TAIL = ("rounds", "first_call_s", "page_faults")
 
 
@@ -42,6 +48,11 @@ class Run:
         return [name for name in names if name != "benchmark"]
 
     @cached_property
+    def ceilings(self) -> dict[int, Ceilings]:
+        """The machine's limits by thread count; empty unless they were measured."""
+        return best_ceilings(self._history.ceilings)
+
+    @cached_property
     def _rows(self) -> list[Row]:
         return rows(self._manifest, self._history)
 
@@ -51,20 +62,33 @@ class Run:
         names = (name for found in trials for trial in found.values() for name in trial.phases)
         return [f"{name}_s" for name in dict.fromkeys(names)]
 
-    def table(self) -> "pd.DataFrame":
-        """One row a case. Times are seconds per call; what is unknown is missing, never 0."""
+    def table(self, baseline: Any = None) -> "pd.DataFrame":
+        """One row a case. Times are seconds per call; what is unknown is missing, never 0.
+
+        `baseline` gives the speed-ups over another value of the compared axis than its first.
+        """
         import pandas as pd
 
-        compared = self._manifest["settings"]["compare"] is not None
-        known = {name for row in self._rows for name, value in row.items() if value is not None}
+        axis = self._manifest["settings"]["compare"]
+        compared, found = axis is not None, self._rows
+        if baseline is not None:
+            if not any(compared and case[axis] == baseline for case in self._manifest["cases"]):
+                raise InputError(f"{baseline!r} is no value of a compared axis.")
+            found = rows(self._manifest, self._history, baseline)
+        known = {name for row in found for name, value in row.items() if value is not None}
         details = (name for pilot in self._history.pilots.values() for name in pilot.details)
         numbers = [*_TIMES, *self._phases, *(_COMPARISON if compared else ())]
-        numbers += ["flops", "peak_bytes", *(name for name in _RATES if name in known), *_TAIL]
+        numbers += [
+            "flops",
+            "peak_bytes",
+            *(name for name in _WHERE_KNOWN if name in known),
+            *_TAIL,
+        ]
         columns = ["benchmark", *self.axes, *_TEXT, *numbers, *details]
         columns += ["apart", "traceback"] if compared else ["traceback"]
-        table = pd.DataFrame(self._rows, columns=list(dict.fromkeys(columns)))
-        floats = [name for name in numbers if name not in ("verdict", "rounds")]
-        return self._with_exact_axes(table.astype(dict.fromkeys(floats, float)), self._rows)
+        table = pd.DataFrame(found, columns=list(dict.fromkeys(columns)))
+        floats = [name for name in numbers if name not in ("verdict", "bound", "rounds")]
+        return self._with_exact_axes(table.astype(dict.fromkeys(floats, float)), found)
 
     def samples(self) -> "pd.DataFrame":
         """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round."""

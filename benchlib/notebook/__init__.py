@@ -1,7 +1,7 @@
 """What the notebooks share: checked parameters, and the standard parts of a report."""
 
 from benchlib.notebook.parameters import Parameters
-from benchlib.notebook.phrases import names, spread, throughput
+from benchlib.notebook.phrases import limits, names, speedup, spread, throughput, verdicts
 from benchlib.notebook.sections import findings, footer, results, table
 from benchlib.notebook.types import Count, ImageSize, ModelName, choice
 from benchlib.report.units import duration, number, rate, size
@@ -15,12 +15,15 @@ __all__ = [
     "duration",
     "findings",
     "footer",
+    "limits",
     "names",
     "number",
     "rate",
     "results",
     "size",
+    "speedup",
     "spread",
     "table",
     "throughput",
+    "verdicts",
 ]

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from benchlib.analysis.comparison import speedup_text
 from benchlib.analysis.run import Run
 from benchlib.report import units
 from benchlib.report.summary import case_names, varying_axes
@@ -28,3 +29,50 @@ def throughput(row: pd.Series, things: str) -> str:
 def spread(values: pd.Series, style: str) -> str:
     """Such as "55% to 64%", or "55%" when the ends read the same."""
     return " to ".join(dict.fromkeys(format(end, style) for end in (values.min(), values.max())))
+
+
+def speedup(row: pd.Series) -> str:
+    """Such as "1.31x faster [1.27, 1.35]"."""
+    return speedup_text(row["speedup"], row["speedup_low"], row["speedup_high"], row["verdict"])
+
+
+def verdicts(run: Run, variant: str, baseline: str) -> list[str]:
+    """How often a variant wins, and its clearest win and loss. No extreme is picked by luck."""
+    table, axis = run.table(), run.manifest["settings"]["compare"]
+    rows = table[(table[axis] == variant) & table["speedup"].notna() & table["verdict"].notna()]
+    if rows.empty:
+        return []
+    counts = rows["verdict"].value_counts()
+    faster, slower, same, unclear = (
+        counts.get(verdict, 0) for verdict in ("faster", "slower", "same", "inconclusive")
+    )
+    sentences = [
+        f"Of {len(rows):,} comparisons with {baseline}, {variant} is faster in {faster:,}, slower "
+        f"in {slower:,} and the same in {same:,}; {unclear:,} are inconclusive."
+    ]
+    rows = rows.assign(name=names(run, rows, without=axis))
+    if faster:
+        win = rows.loc[rows["speedup_low"].idxmax()]
+        sentences.append(f"Its clearest win is {win['name']}: {speedup(win)}.")
+    if slower:
+        loss = rows.loc[rows["speedup_high"].idxmin()]
+        sentences.append(f"Its clearest loss is {loss['name']}: {speedup(loss)}.")
+    return sentences
+
+
+def limits(run: Run) -> str:
+    """The share of the machine's limit that the cases reach, and what bounds them."""
+    table = run.table()
+    if "limit_share" not in table:
+        return ""
+    ceilings = run.ceilings[max(run.ceilings)]
+    size, rate = ceilings.bytes_per_s[-1]
+    figures = [f"{units.rate(v, 'FLOP/s')} in {k}" for k, v in ceilings.flops_per_s.items()]
+    figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
+    bounds = table["bound"].replace("overhead", "call overhead").value_counts()
+    shares = table["limit_share"].dropna()
+    reach = " to ".join(dict.fromkeys(map(units.share, (shares.min(), shares.max()))))
+    return (
+        f"The cases reach {reach} of this machine's limit ({', '.join(figures)}). What bounds "
+        f"them: {', '.join(f'{name} in {count:,}' for name, count in bounds.items())}."
+    )

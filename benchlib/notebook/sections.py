@@ -62,13 +62,18 @@ def findings(run: Run, sentences: list[str]) -> Section:
     return Section(markup, "\n".join(text for text, _ in [*found, (tally, ""), *notes]))
 
 
-def table(run: Run, rows: pd.DataFrame | None = None, name: str = "results") -> Section:
+def table(
+    run: Run, rows: pd.DataFrame | None = None, name: str = "results", caption: str = ""
+) -> Section | None:
     """The run's table, or other rows about it, with units and a link to the same as CSV."""
     rows = run.table() if rows is None else rows
+    if rows.empty:
+        return None
     shown = tables.readable(run, rows)
     data = base64.b64encode(tables.as_csv(rows.drop(columns="traceback", errors="ignore")).encode())
     markup = (
-        f'<div style="max-height:34rem;overflow:auto">{tables.as_html(shown)}</div>'
+        (f"<p><b>{escape(caption)}</b></p>" if caption else "")
+        + f'<div style="max-height:34rem;overflow:auto">{tables.as_html(shown)}</div>'
         f'<a download="{escape(name)}.csv" href="data:text/csv;base64,{data.decode()}">'
         f"Save as CSV</a>"
     )

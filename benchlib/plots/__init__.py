@@ -1,7 +1,18 @@
 """Plots of a run. Each returns a matplotlib Figure, or None when the run has nothing for it."""
 
 from benchlib.plots.bars import memory, phases
+from benchlib.plots.limits import bandwidth, roofline
 from benchlib.plots.lines import scaling
+from benchlib.plots.ratios import heat_map, speedups
 from benchlib.plots.raw import samples
 
-__all__ = ["memory", "phases", "samples", "scaling"]
+__all__ = [
+    "bandwidth",
+    "heat_map",
+    "memory",
+    "phases",
+    "roofline",
+    "samples",
+    "scaling",
+    "speedups",
+]

@@ -20,9 +20,7 @@ def _bar_panels(
     figure, panels = canvas.panels(title, len(parts), height)
     for panel, (name, rows) in zip(panels, parts, strict=True):
         panel.set_title(name, loc="left", fontsize=10)
-        panel.set_yticks(range(len(rows)), map(canvas.plain, case_names(rows, naming)))
-        panel.set_ylim(len(rows) - 0.4, -0.6)
-        panel.tick_params(axis="y", length=0)
+        canvas.name_rows(panel, case_names(rows, naming))
     return figure, [(panel, rows) for panel, (_, rows) in zip(panels, parts, strict=True)]
 
 

@@ -51,13 +51,23 @@ def listed(names: Names, table: pd.DataFrame) -> list[str]:
     return found
 
 
-def timed(run: Run, where: dict[str, Any] | None = None) -> pd.DataFrame:
-    """The rows with a time, narrowed to those axis values."""
-    table = run.table()
-    for name in listed(list(where or ()), table):
-        wanted = (where or {})[name]
+def narrowed(table: pd.DataFrame, where: dict[str, Any] | None) -> pd.DataFrame:
+    """The rows that have, on each axis named, that value or one of those values."""
+    for name, wanted in (where or {}).items():
+        listed(name, table)
         table = table[table[name].isin(wanted if isinstance(wanted, list) else [wanted])]
-    return table[table["status"] == "ok"]
+    return table
+
+
+def timed(run: Run, where: dict[str, Any] | None = None) -> pd.DataFrame:
+    return narrowed(run.table(), {"status": "ok"} | (where or {}))
+
+
+def short(value: Any) -> str:
+    """An axis value for a tick: 1000000 gives "1 M"."""
+    return (
+        units.rate(value, trim=True) if isinstance(value, int) and value >= 10_000 else str(value)
+    )
 
 
 def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
@@ -126,8 +136,8 @@ def with_units(axis: Axis, column: str, decades: float | None = None) -> None:
     if decades is None:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
-        axis.set_major_locator(ticker.LogLocator(base=2 if decades < 1.5 else 4, numticks=8))
-    elif decades < 0.6:
+        axis.set_major_locator(ticker.LogLocator(base=2 if decades < 2.5 else 8, numticks=12))
+    elif decades < 0.8:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1,)))
@@ -145,3 +155,19 @@ def span(values: pd.Series) -> float:
 def whiskers(values: pd.Series, low: pd.Series, high: pd.Series) -> list[pd.Series]:
     """Distances for errorbar. A missing interval draws nothing."""
     return [(values - low).clip(lower=0), (high - values).clip(lower=0)]
+
+
+def name_rows(panel: Axes, names: list[str]) -> None:
+    """One row for each name, from the top down, with faint lines between."""
+    panel.set_yticks(range(len(names)), map(plain, names))
+    panel.set_yticks([row + 0.5 for row in range(len(names) - 1)], minor=True)
+    panel.set_ylim(len(names) - 0.45, -0.55)
+    panel.tick_params(axis="y", which="both", length=0)
+    panel.yaxis.grid(True, which="minor", color="#eef0f3")
+
+
+def as_ratio(panel: Axes) -> None:
+    """Labels a logarithmic x axis as factors."""
+    low, high = panel.get_xlim()
+    with_units(panel.xaxis, "ratio", math.log10(high / low))
+    panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))

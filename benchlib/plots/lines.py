@@ -26,14 +26,27 @@ def scaling(
     by: Names = None,
     title: str = "",
     where: dict[str, Any] | None = None,
+    lone_points: bool = True,
 ) -> Plot | None:
-    """Column `y` against axis `x`: a panel for each value of `by`, a line for the other axes."""
+    """Column `y` against axis `x`: a panel for each value of `by`, a line for the other axes.
+
+    `lone_points=False` leaves out each line that has only one value of `x`.
+    """
     table = canvas.timed(run, where)
     if y not in table or (table := table[table[y].notna()]).empty:
         return None
     axes = canvas.listed(by, table)
-    parts = canvas.split(table, axes)
     series = canvas.telling_axes(run, table, [*axes, *canvas.listed(x, table)])
+    if not lone_points:
+        points = (
+            table.groupby(series, dropna=False)[x].transform("nunique")
+            if series
+            else table[x].nunique()
+        )
+        if (table := table[pd.Series(points, table.index) > 1]).empty:
+            return None
+        series = canvas.telling_axes(run, table, [*axes, x])
+    parts = canvas.split(table, axes)
     styles = {name: number for number, (name, _) in enumerate(canvas.split(table, series))}
     heading = f"{title or y} against {x}, with 95% intervals"
     figure, panels = canvas.panels(heading, len(parts), 3.2, 3 if len(parts) % 3 == 0 else 2)

@@ -1,7 +1,6 @@
 """The raw samples, for judging whether the estimates can be believed."""
 
 import numpy as np
-from matplotlib import ticker
 
 from benchlib.analysis.run import Run
 from benchlib.plots import canvas
@@ -31,16 +30,9 @@ def samples(run: Run) -> Plot | None:
                 ratios, np.full(len(ratios), height), ".", color=COLOURS[number % len(COLOURS)],
                 markersize=9 if len(ratios) < 10 else 4, alpha=0.8, markeredgewidth=0,
             )  # fmt: skip
-    panel.set_yticks(range(len(table)), map(canvas.plain, case_names(table, naming)))
-    panel.set_ylim(len(table) - 0.4, -0.6)
-    panel.tick_params(axis="y", length=0)
-    panel.set_yticks(np.arange(len(table) - 1) + 0.5, minor=True)
-    panel.tick_params(which="minor", length=0)
-    panel.yaxis.grid(True, which="minor", color="#eef0f3")
+    canvas.name_rows(panel, case_names(table, naming))
     panel.axvline(1, color="black", linewidth=0.8)
     panel.set_xscale("log")
-    low, high = panel.get_xlim()
-    canvas.with_units(panel.xaxis, "ratio", np.log10(high / low))
-    panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))
+    canvas.as_ratio(panel)
     panel.set_xlabel("a sample's time over the case's estimate", size=9)
     return figure

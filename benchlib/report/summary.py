@@ -21,8 +21,9 @@ def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
     """Such as "resnet18, batch 8, training": a bare number or yes/no needs its axis."""
 
     def part(axis: str, value: object) -> str:
-        speaks = isinstance(value, str) and not value[:1].isdigit()
-        return str(value) if speaks else f"{axis} {value}"
+        if isinstance(value, str) and not value[:1].isdigit() and value != "all":
+            return value
+        return f"{axis} {value:,}" if type(value) is int and value > 9999 else f"{axis} {value}"
 
     return [
         ", ".join(part(axis, row[axis]) for axis in axes if not pd.isna(row[axis]))

@@ -20,10 +20,12 @@ _TITLES = {
     "peak_bytes": "peak memory",
     "held_bytes": "held memory",
     "speedup": "speed-up",
+    "limit_share": "of limit",
+    "relative_error": "error",
 }
 _LEFT_OUT = (
     *("low_s", "high_s", "mean_s", "std_s", "speedup_low", "speedup_high", "max_error"),
-    *("flops", "bytes", "items", "first_call_s", "page_faults", "apart", "traceback"),
+    *("flops", "bytes", "traffic", "items", "first_call_s", "page_faults", "apart", "traceback"),
 )
 
 
@@ -36,6 +38,8 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return units.size
     if column.startswith("speedup"):
         return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
+    if column == "limit_share":
+        return units.share
     if column.endswith("_error"):
         return "{:.1g}".format
     return lambda value: f"{value:,.0f}" if value == int(value) else units.number(value)

@@ -34,3 +34,7 @@ def rate(value: float | None, unit: str = "", trim: bool = False) -> str:
 
 def number(value: float | None) -> str:
     return "–" if value is None or math.isnan(value) else _digits(value) if value else "0"
+
+
+def share(value: float) -> str:
+    return f"{value:.0%}" if value >= 0.0095 else f"{value:.1%}" if value >= 0.001 else "under 0.1%"

@@ -101,6 +101,7 @@ class Measurement:
             threads=self._default_threads,
             device=settings.device,
             cold_cache=settings.cold_cache,
+            cold_compile=settings.cold_compile,
             seed=settings.seed,
         )
 

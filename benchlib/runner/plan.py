@@ -8,7 +8,7 @@ from benchlib.spec.settings import Settings
 from benchlib.worker.bench import SLOW_CALL_S
 
 ROUND_S = 0.05
-MIN_ROUNDS, MAX_ROUNDS = 3, 100
+MIN_ROUNDS, USUAL_ROUNDS, MAX_ROUNDS = 3, 8, 100
 PATIENCE = 6  # a case's wall time may be this many times its `seconds`
 
 
@@ -23,6 +23,7 @@ def plan_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
     """Many short rounds for a quick call, three for a slow one."""
     if settings.rounds is not None:
         return settings.rounds
-    cost = sum(round_cost(pilot, ROUND_S) for pilot in pilots) / len(pilots)
-    affordable = min(settings.seconds / ROUND_S, PATIENCE * settings.seconds / cost)
+    round_s = min(ROUND_S, settings.seconds / USUAL_ROUNDS)
+    cost = sum(round_cost(pilot, round_s) for pilot in pilots) / len(pilots)
+    affordable = min(settings.seconds / round_s, PATIENCE * settings.seconds / cost)
     return max(MIN_ROUNDS, min(MAX_ROUNDS, math.floor(affordable + 1e-9)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 from tqdm import tqdm
 
+from benchlib.runner.ceilings import CeilingWatch
 from benchlib.runner.pilots import Pilots
 from benchlib.runner.plan import plan_rounds, round_cost
 from benchlib.runner.pool import Pool
@@ -62,16 +63,22 @@ class Schedule:
         waiting = [group for group in map(self._plan, groups) if self._entrants(group)]
         costs = {id(group): self._cost(group) for group in waiting}
         total = sum(costs[id(group)] * self._rounds_left(group) for group in waiting)
+        ceilings = CeilingWatch(self._pool, self._journal, self._threads)
+        wants_ceilings = self._settings.ceilings and bool(waiting)
         with self._bar("Timing  ", total, progress) as bar:
             # In passes, so that a case's rounds span the run and its interval sees the drift.
             while waiting:
                 self._rng.shuffle(waiting)
                 for group in waiting:
+                    if wants_ceilings:
+                        ceilings.measure_if_due()
                     before = self._rounds_left(group)
                     self._run_round(group)
                     done = costs[id(group)] * (before - self._rounds_left(group))
                     bar.update(min(done, total - bar.n))
                 waiting = [group for group in waiting if self._entrants(group)]
+        if wants_ceilings:
+            ceilings.measure()
 
     @staticmethod
     def _bar(title: str, total: float, shown: bool) -> "tqdm[None]":

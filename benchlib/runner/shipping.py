@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import linecache
 import marshal
@@ -36,6 +37,14 @@ def is_library(module_name: str | None) -> bool:
     return file is None or file.startswith(_LIBRARY_FOLDERS)
 
 
+def _compiler_of(function: types.FunctionType) -> Any:
+    """The context that torch.compile wrapped this function in, if it did."""
+    if "_torchdynamo_orig_callable" not in vars(function):
+        return None
+    captured = inspect.getclosurevars(function).nonlocals.values()
+    return next((value for value in captured if type(value).__name__ == "OptimizeContext"), None)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, shipment: "Shipment") -> None:
         super().__init__(file)
@@ -52,6 +61,9 @@ class _Pickler(cloudpickle.Pickler):
                 self._shipment.sources[name] = linecache.getlines(name)
             # cloudpickle may drop the file name, by which a traceback finds those lines.
             return marshal.loads, (marshal.dumps(value),)
+        elif isinstance(value, types.FunctionType) and (compiler := _compiler_of(value)):
+            # torch.compile's wrapper can't be pickled, but its options can: compile anew there.
+            return type(compiler).__call__, (compiler, vars(value)["_torchdynamo_orig_callable"])
         elif isinstance(value, types.FunctionType | type):
             self._shipment.imports.add(value.__module__)
         return super().reducer_override(value)

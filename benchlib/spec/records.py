@@ -13,6 +13,8 @@ COLUMNS = frozenset(
         *("flops", "bytes", "items", "flops_per_s", "bytes_per_s", "items_per_s"),
         *("peak_bytes", "held_bytes", "max_error", "relative_error", "apart"),
         *("speedup", "speedup_low", "speedup_high", "verdict"),
+        *("traffic", "limit_share", "bound"),
+        *("compile_s", "graphs", "graph_breaks", "break_even_calls"),
         *("round", "turn", "loops", "time_s"),
     }
 )
@@ -42,6 +44,12 @@ class Pilot(Outcome):
     flops: float | None = None
     bytes: float | None = None
     items: float | None = None
+    traffic: float | None = None
+    operators: float | None = None
+    dtype: str = "float32"
+    compile_s: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
     peak_bytes: int | None = None
     held_bytes: int | None = None
     checked: bool = False
@@ -70,3 +78,17 @@ class Round:
     trials: list[Trial]
     apart: str = ""
     load: float | None = None
+
+
+@dataclass(kw_only=True)
+class Ceilings:
+    """The machine's limits at one thread count, as seen at one moment."""
+
+    threads: int
+    call_s: float  # an operator on one element
+    flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
+    kernels: dict[str, str] = field(default_factory=dict)  # the one that reached each
+    bytes_per_s: list[tuple[int, float]] = field(default_factory=list)  # by working-set size
+
+
+Record = Pilot | Round | Ceilings

@@ -45,6 +45,8 @@ class Settings(BaseModel):
     timeout: Seconds = 600.0
     seed: Annotated[int, BeforeValidator(no_bool), Field(ge=0, lt=2**32 - 1)] = 0
     memory: bool = False
+    ceilings: bool = False
+    cold_compile: bool = False
     check: bool = True
     apart: bool = False
     cold_cache: bool = False
@@ -68,6 +70,6 @@ def checked_settings(**given: Any) -> Settings:
         raise InputError(problem(str(error.errors()[0]["loc"][0]), error)) from None
     if settings.cold_cache and not settings.device.startswith("cuda"):
         raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
-    if settings.in_process and (settings.memory or settings.apart):
-        raise InputError("memory and apart need fresh processes, so they exclude in_process.")
+    if settings.in_process and (settings.memory or settings.apart or settings.cold_compile):
+        raise InputError("in_process excludes memory, apart and cold_compile.")
     return settings

@@ -12,6 +12,9 @@ from benchlib.spec.records import COLUMNS
 Setup = Callable[..., Any]
 Amount = float | Callable[[], float] | None
 
+AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -25,6 +28,9 @@ class Workload:
         output: Gives what to check after a call. By default, the last result that is not None.
         flops, bytes, items: The work in one call, for rates. Give a function where counting is
             slow: it runs once, untimed.
+        traffic, operators, dtype: For the machine's limits: the bytes in the cache lines that a
+            call touches (by default `bytes`), the operators that it launches (1), and the type of
+            its arithmetic.
         rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """
@@ -37,6 +43,9 @@ class Workload:
     flops: Amount = None
     bytes: Amount = None
     items: Amount = None
+    traffic: Amount = None
+    operators: Amount = None
+    dtype: Any = "float32"
     rtol: float | None = None
     atol: float | None = None
     details: Callable[[], Mapping[str, Any]] | None = None
@@ -54,7 +63,11 @@ class Workload:
         for name in self.phases or ():
             if not isinstance(name, str) or f"{name}_s" in COLUMNS:
                 raise ValueError(f"Workload: a phase can't be named {name!r}.")
-        for name in ("flops", "bytes", "items", "rtol", "atol"):
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        if dtype not in DTYPES:
+            raise ValueError(f"Workload: dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
+        object.__setattr__(self, "dtype", dtype)
+        for name in (*AMOUNTS, "rtol", "atol"):
             value = getattr(self, name)
             if value is None or (callable(value) and not name.endswith("tol")):
                 continue

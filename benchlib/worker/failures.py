@@ -23,6 +23,9 @@ def failure(error: BaseException) -> Failure:
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
     if isinstance(error, Unsupported | NotImplementedError):
         return Failure(status="unsupported", reason=first_line or reason, traceback="")
+    if "No working C++ compiler" in text:
+        reason = "torch.compile needs a C++ compiler, and none was found."
+        return Failure(status="unsupported", reason=reason, traceback="")
     exhausted = isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(words in text.lower() for words in _OUT_OF_MEMORY)
     )

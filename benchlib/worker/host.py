@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from benchlib.spec.errors import InputError, Unsupported
-from benchlib.spec.records import Pilot, Trial
+from benchlib.spec.records import Ceilings, Pilot, Trial
 from benchlib.spec.workload import Setup, as_workload
 from benchlib.worker.bench import Bench
+from benchlib.worker.ceilings import measure_ceilings
+from benchlib.worker.compiling import use_private_cache
 from benchlib.worker.devices import open_device
 from benchlib.worker.environment import environment
 from benchlib.worker.failures import failure
@@ -59,6 +61,10 @@ class Host:
             return bool(torch.ones(1 << 17).add(1).to(self._job.device).any())
         except RuntimeError:
             return False
+
+    def ceilings(self, dtypes: list[str], most_bytes: float) -> Ceilings:
+        device = self._job.device
+        return measure_ceilings(device, open_device(device), dtypes, most_bytes)
 
     def slow_imports(self) -> list[str]:
         return [name for name in _WORTH_PRELOADING if name in sys.modules]
@@ -114,6 +120,8 @@ class Host:
         job = self._job
         device = open_device(job.device)
         setup = self._own_setup(task) if self._own_setup else self._shipped_setup(task)
+        if job.cold_compile:
+            use_private_cache(job.code.with_name(f"compiled-{task.case}"))
         seed_everything(job.seed)
         workload = as_workload(setup())
         # Variants draw different amounts in set-up, yet must see the same dropout masks.

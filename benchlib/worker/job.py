@@ -16,6 +16,7 @@ class Job:
     threads: int
     device: str
     cold_cache: bool
+    cold_compile: bool
     seed: int
 
 

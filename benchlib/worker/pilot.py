@@ -12,7 +12,8 @@ import cloudpickle
 
 from benchlib.spec.cases import label
 from benchlib.spec.records import COLUMNS, Pilot
-from benchlib.spec.workload import Workload
+from benchlib.spec.workload import AMOUNTS, Workload
+from benchlib.worker import compiling
 from benchlib.worker.memory import open_meter
 from benchlib.worker.outputs import Snapshot, agreement, snapshot
 from benchlib.worker.state import effective_flags
@@ -38,11 +39,15 @@ def fly_pilot(
         pilot.warnings.append("Peak memory is measured only for CUDA, and for the CPU on Linux.")
     held_before = meter.held() if meter else 0
 
+    at_start = compiling.activity()
     start = time.perf_counter()
     watch = set_up()
     pilot.setup_s = time.perf_counter() - start
     workload = watch.workload
+    after_setup = compiling.activity()
     sample, output = watch.call()
+    first_call = compiling.activity() - after_setup
+    compiling.require_graph(compiling.activity() - at_start)
     pilot.first_call_s = sum(sample)
     pilot.flags = effective_flags()
 
@@ -66,6 +71,7 @@ def fly_pilot(
         pilot.call_s, pilot.warmup_calls = found.call_s, found.warmup_calls
         pilot.drift = found.drift
         _settle(pilot, workload, kept, orders)
+    compiling.record(pilot, first_call, compiling.activity() - at_start)
     if orders.details:
         _describe(pilot, workload)
     return pilot
@@ -74,7 +80,8 @@ def fly_pilot(
 def _describe(pilot: Pilot, workload: Workload) -> None:
     if workload.details:
         pilot.details = _plain(workload.details())
-    for name in ("flops", "bytes", "items"):
+    pilot.dtype = workload.dtype
+    for name in AMOUNTS:
         if (amount := getattr(workload, name)) is not None:
             setattr(pilot, name, float(amount() if callable(amount) else amount))
 

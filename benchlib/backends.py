@@ -1,0 +1,93 @@
+"""The ways in which torch can run a convolution, and which of them it really took."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib.spec.errors import Unsupported
+from benchlib.spec.workload import Workload
+
+__all__ = ["CPU", "GPU", "apply", "kernels", "reporting_kernels"]
+
+_SHARED = ("channels_last", "bfloat16", "compile")
+CPU = ("im2col", "onednn", *_SHARED)
+GPU = ("cudnn_off", "cudnn", "cudnn_autotuned", "tf32", *_SHARED)
+
+# These only choose a kernel.
+_DISPATCHERS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "thnn_conv2d")
+
+
+def apply(
+    backend: str, model: nn.Module, batch: torch.Tensor, emulate: bool = False
+) -> tuple[nn.Module, torch.Tensor]:
+    """Switches this process to a backend; gives the model and the input to use with it.
+
+    Each differs in one thing from plain float32 on oneDNN or cuDNN. `emulate` allows bfloat16 on
+    a CPU that has no instructions for it.
+    """
+    if backend not in (GPU if batch.is_cuda else CPU if batch.is_cpu else _SHARED):
+        raise Unsupported(f"The backend {backend} does not exist on {batch.device.type}.")
+    torch.backends.cudnn.enabled = backend != "cudnn_off"
+    torch.backends.cudnn.benchmark = backend == "cudnn_autotuned"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = backend == "tf32"
+    # With only oneDNN off, batches of 16 and more would run on NNPACK.
+    torch.backends.mkldnn.set_flags(backend != "im2col")
+    torch.backends.nnpack.set_flags(backend != "im2col")
+    if backend == "onednn" and not torch.backends.mkldnn.is_available():
+        raise Unsupported("This torch was built without oneDNN.")
+    if backend == "channels_last":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        batch = batch.contiguous(memory_format=torch.channels_last)
+    if backend == "bfloat16":
+        if batch.is_cpu and not (emulate or _has_bfloat16()):
+            raise Unsupported("This CPU has no bfloat16 kernels, and emulation is very slow.")
+        model = _Autocast(model, batch.device.type)
+    if backend == "compile":
+        # Dropout must draw what the eager model draws, or the outputs could not be compared.
+        model = torch.compile(model, options={"fallback_random": True})  # type: ignore[assignment]
+    return model, batch
+
+
+def _has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class _Autocast(nn.Module):
+    def __init__(self, model: nn.Module, device: str) -> None:
+        super().__init__()
+        self.model = model
+        self.device = device
+
+    def forward(self, batch: torch.Tensor) -> Any:
+        with torch.autocast(self.device, torch.bfloat16):
+            return self.model(batch)
+
+
+def kernels(call: Callable[[], Any]) -> str:
+    """The convolution operators that one call runs, by torch's profiler, the commonest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+
+    def is_kernel(event: Any) -> bool:
+        space, _, name = event.name.partition("::")
+        is_convolution = "conv" in name.replace("convert", "") and name not in _DISPATCHERS
+        return space in ("aten", "mkldnn") and is_convolution
+
+    def is_nested(event: Any) -> bool:
+        parent = event.cpu_parent
+        return parent is not None and (is_kernel(parent) or is_nested(parent))
+
+    names = [e.name for e in profile.events() if is_kernel(e) and not is_nested(e)]
+    return ", ".join(
+        f"{name.removeprefix('aten::').lstrip('_')} ×{names.count(name)}"
+        for name in sorted(set(names), key=lambda name: (-names.count(name), name))
+    )
+
+
+def reporting_kernels(workload: Workload) -> Workload:
+    """The same workload, with a `kernels` column for its first phase."""
+    first = workload.call or next(iter((workload.phases or {}).values()))
+    return dataclasses.replace(workload, details=lambda: {"kernels": kernels(first)})

@@ -1,0 +1,127 @@
+"""Speed-ups over the baseline: intervals for a few cases, a heat map for many."""
+
+import math
+from typing import Any
+
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm
+from matplotlib.patches import Patch, Rectangle
+
+from benchlib.analysis.run import Run
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
+from benchlib.report.summary import case_names
+
+_SCALE = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")
+_UNDECIDED: dict[str, dict[str, Any]] = {
+    "same": {"facecolor": "#d9dde2"},
+    "inconclusive": {"facecolor": "white", "hatch": "////", "edgecolor": "#d0d5db"},
+}
+_FAILED = {"facecolor": "#ffd9d0"}
+
+
+def _candidates(run: Run, where: dict[str, Any] | None) -> tuple[pd.DataFrame, str, str]:
+    """The rows that have a baseline, the compared axis, and the baseline's name."""
+    table, axis = canvas.narrowed(run.table(), where), run.manifest["settings"]["compare"]
+    if axis is None or "verdict" not in table or table["verdict"].isna().all():
+        return table[:0], "", ""
+    baselines = table[table["verdict"].isna() & (table["speedup"] == 1)][axis].unique()
+    failed = ~table["status"].isin(["ok", "unsupported"]) & ~table[axis].isin(baselines)
+    return table[table["verdict"].notna() | failed], axis, " or ".join(map(str, baselines))
+
+
+def speedups(run: Run, by: Names = None, where: dict[str, Any] | None = None) -> Plot | None:
+    """Each variant's speed-up with its interval, in a panel for each value of the `by` axes."""
+    table, axis, baseline = _candidates(run, where)
+    if table.empty or (table := table[table["speedup"].notna()]).empty:
+        return None
+    axes = canvas.listed(by, table)
+    naming = canvas.telling_axes(run, table, [*axes, axis]) or run.axes[:1]
+    table = table.assign(name=case_names(table, naming))
+    names, variants = (list(table[column].unique()) for column in ("name", axis))
+    parts = canvas.split(table, axes)
+    title = f"Speed-up over {baseline}, with 95% intervals; hollow where not clearly different"
+    height = 0.9 + len(names) * (0.16 + 0.11 * len(variants))
+    figure, panels = canvas.panels(title, len(parts), height, sharex=True, sharey=True)
+    for panel, (heading, rows) in zip(panels, parts, strict=True):
+        for row in rows.to_dict("records"):
+            number = variants.index(row[axis])
+            y = names.index(row["name"]) + 0.7 * ((number + 0.5) / len(variants) - 0.5)
+            colour, marker = COLOURS[number % len(COLOURS)], MARKERS[number % len(MARKERS)]
+            face = colour if row["verdict"] in ("faster", "slower") else "white"
+            panel.plot([row["speedup_low"], row["speedup_high"]], [y, y], color=colour)
+            panel.plot(row["speedup"], y, marker, color=colour, markerfacecolor=face)
+            panel.plot([], [], marker, color=colour, label=canvas.plain(row[axis]))
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set_title(heading, loc="left", fontsize=10)
+        panel.set_xscale("log")
+        canvas.name_rows(panel, names)
+    for panel in panels:
+        canvas.as_ratio(panel)
+    canvas.legend(figure)
+    return figure
+
+
+def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
+    value, ink = row["speedup"], "black"
+    if pd.isna(value):
+        style, text = _FAILED, "×"
+    elif row["verdict"] in _UNDECIDED:
+        style, ink = _UNDECIDED[row["verdict"]], "#47525f"
+        text = "=" if row["verdict"] == "same" else f"{value:.2g}?"
+    else:
+        style, text = {"facecolor": _SCALE.to_rgba(value)}, f"{value:.{2 + (value >= 99.5)}g}"
+        ink = "white" if abs(math.log2(value)) > 2.3 else "black"
+    panel.add_patch(Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, **style))
+    panel.text(x, y, text, ha="center", va="center", size=8, color=ink)
+
+
+def heat_map(
+    run: Run, rows: Names, columns: Names, where: dict[str, Any] | None = None
+) -> Plot | None:
+    """Speed-ups on a grid of those axes, with a panel for each value of the other axes."""
+    table, axis, baseline = _candidates(run, where)
+    if table.empty:
+        return None
+    down, across = canvas.listed(rows, table), canvas.listed(columns, table)
+    rest = canvas.telling_axes(run, table, [*down, *across])
+    table = table.assign(
+        y=case_names(table, down),
+        x=[
+            "\n".join(map(canvas.short, values)).replace("_", "\n")
+            for values in table[across].to_numpy()
+        ],
+    )
+    ys, xs = list(table["y"].unique()), list(table["x"].unique())
+    parts = canvas.split(table, rest)
+    variants = " and ".join(map(str, table[axis].unique()))
+    title = f"Speed-up of {variants} over {baseline}"
+    height = 0.8 + 0.17 * len(across) + 0.25 * len(ys)
+    figure, panels = canvas.panels(title, len(parts), height, 1 if len(xs) > 6 else 2)
+    for panel, (heading, part) in zip(panels, parts, strict=True):
+        for row in part.to_dict("records"):
+            _draw_cell(panel, xs.index(row["x"]), ys.index(row["y"]), row)
+        panel.set_title(heading, loc="left", fontsize=10)
+        panel.set_xticks(range(len(xs)), map(canvas.plain, xs), size=8 if len(xs) <= 12 else 7)
+        panel.set_xlim(-0.5, len(xs) - 0.5)
+        panel.set_xlabel(canvas.plain(" / ".join(across)), size=9)
+        canvas.name_rows(panel, ys)
+        panel.spines[:].set_visible(False)
+        panel.tick_params(length=0)
+    bar = figure.colorbar(_SCALE, ax=panels, fraction=0.02, pad=0.01, aspect=30, extend="both")
+    bar.set_ticks([1 / 16, 1 / 4, 1, 4, 16], labels=["1/16", "1/4", "1", "4", "16"], size=8)
+    bar.ax.yaxis.set_minor_locator(ticker.NullLocator())
+    keys = [
+        Patch(label=f"{variants} faster", facecolor=_SCALE.to_rgba(4.0)),
+        Patch(label=f"{variants} slower", facecolor=_SCALE.to_rgba(0.25)),
+        Patch(label="= same", **_UNDECIDED["same"]),
+        Patch(label="? inconclusive", **_UNDECIDED["inconclusive"]),
+        Patch(label="× failed", **_FAILED),
+    ]
+    for key in keys:
+        key.set_label(canvas.plain(key.get_label()))
+    figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    return figure
