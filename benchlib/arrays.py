@@ -1,61 +1,62 @@
 """Three-dimensional inputs that NumPy and torch see with the same values and strides."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-__all__ = ["LAYOUTS", "as_tensor", "cube", "describe", "near_one", "traffic", "uniform"]
+__all__ = ["LAYOUTS", "as_tensor", "describe", "shared_cube", "traffic"]
 
 Array = NDArray[Any]
-Values = Callable[[int], Array]
+Values = tuple[float, float] | Literal["near_one", "zeros"]
 
-LAYOUTS = {
-    "contiguous": (False, False),
-    "transposed": (False, True),
-    "strided": (True, False),
-    "strided_transposed": (True, True),
-}
+LAYOUTS = ("contiguous", "transposed", "strided", "strided_transposed")
 _LINE_BYTES = 64
 _PERIOD = 65_521  # a prime, so that the values repeat along no axis
 
 
-def uniform(low: float, high: float) -> Values:
-    return lambda count: np.random.uniform(low, high, count)
-
-
-def near_one(count: int) -> Array:
-    """Values whose product is 1, so that `prod` neither underflows nor overflows."""
-    logarithms = np.random.uniform(-1e-3, 1e-3, count)
-    return np.exp(logarithms - logarithms.mean())
-
-
-def cube(
-    elements: int,
-    dtype: str,
-    layout: str = "contiguous",
-    stride: int = 18,
-    values: Values | None = None,
-) -> Array:
-    """A cube of about that many elements. Without `values` it is an output, filled with zeros.
+def shared_cube(elements: int, dtype: str, layout: str, stride: int, values: Values) -> Array:
+    """A cube of about that many elements. Variants in one process get the very same memory.
 
     A strided layout has `stride` elements from one to the next; a transposed one has its first two
-    axes swapped.
+    axes swapped. `values` is a range to draw from, "zeros", or "near_one": values whose product is
+    close to 1, so that `prod` neither underflows nor overflows.
     """
-    strided, transposed = LAYOUTS[layout]
-    stride = stride if strided else 1
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
     side = max(1, round(elements ** (1 / 3)))
-    flat = np.empty(side**3 * stride, dtype)[::stride]
+    step = stride if layout.startswith("strided") else 1
+    array = _flat(side**3, dtype, step, values, torch.initial_seed()).reshape(side, side, side)
+    return array.swapaxes(0, 1) if layout.endswith("transposed") else array
+
+
+@functools.lru_cache(maxsize=2)
+def _flat(count: int, dtype: str, step: int, values: Values, seed: int) -> Array:
     # Repeating a block is several times quicker than drawing ten million values in every round.
-    period = min(_PERIOD, len(flat))
-    block = np.zeros(period, dtype) if values is None else values(period).astype(dtype)
-    whole = len(flat) // period * period
-    flat[:whole].reshape(-1, period)[:] = block
-    flat[whole:] = block[: len(flat) - whole]
-    array = flat.reshape(side, side, side)
-    return array.swapaxes(0, 1) if transposed else array
+    block = _draw(min(_PERIOD, count), values, np.random.default_rng(seed)).astype(dtype)
+    flat = np.empty(count * step, dtype)[::step]
+    whole = count // len(block) * len(block)
+    flat[whole:] = block[: count - whole]
+    rows = flat[:whole].reshape(-1, len(block))
+    if len(rows) == 1:
+        rows[:] = block
+        return flat
+    # The time goes into faulting in gigabytes of pages, which threads can share.
+    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        list(pool.map(lambda part: np.copyto(part, block), np.array_split(rows, threads)))
+    return flat
+
+
+def _draw(count: int, values: Values, rng: np.random.Generator) -> Array:
+    if values == "zeros":
+        return np.zeros(count)
+    if values == "near_one":
+        logarithms = rng.uniform(-1e-3, 1e-3, count)
+        return np.exp(logarithms - logarithms.mean())
+    return rng.uniform(*values, count)
 
 
 def as_tensor(array: Array, device: str = "cpu") -> torch.Tensor:

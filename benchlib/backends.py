@@ -1,6 +1,7 @@
 """The ways in which torch can run a convolution, and which of them it really took."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,7 @@ class _Autocast(nn.Module):
 
 def kernels(call: Callable[[], Any]) -> str:
     """The convolution operators that one call runs, by torch's profiler, the commonest first."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
 

@@ -12,7 +12,7 @@ from benchlib.store import History, Manifest
 Row = dict[str, Any]
 
 _WIDE = 1.5  # an interval whose ends differ by more than this factor earns a warning
-_DRIFT = "The time never settled: it kept {}. Look for state that calls change, and reset it."
+_DRIFT = "The time never settled: it kept {}. Reset what calls change, or raise seconds."
 
 
 def rows(manifest: Manifest, history: History, baseline_name: Any = None) -> list[Row]:

@@ -145,4 +145,5 @@ def _check_flat(text: str) -> None:
                 problem = f"YAML would read {bare} as octal; drop the leading zeros"
             depth += opens
         if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)

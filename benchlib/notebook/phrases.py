@@ -37,7 +37,7 @@ def speedup(row: pd.Series) -> str:
 
 
 def verdicts(run: Run, variant: str, baseline: str) -> list[str]:
-    """How often a variant wins, and its clearest win and loss. No extreme is picked by luck."""
+    """How often a variant wins, and the win and the loss whose intervals lie furthest out."""
     table, axis = run.table(), run.manifest["settings"]["compare"]
     rows = table[(table[axis] == variant) & table["speedup"].notna() & table["verdict"].notna()]
     if rows.empty:
@@ -48,7 +48,7 @@ def verdicts(run: Run, variant: str, baseline: str) -> list[str]:
     )
     sentences = [
         f"Of {len(rows):,} comparisons with {baseline}, {variant} is faster in {faster:,}, slower "
-        f"in {slower:,} and the same in {same:,}; {unclear:,} are inconclusive."
+        f"in {slower:,} and the same in {same:,}; inconclusive: {unclear:,}."
     ]
     rows = rows.assign(name=names(run, rows, without=axis))
     if faster:

@@ -17,7 +17,7 @@ def _scatter(panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: 
     size = 6 if len(table) < 100 else 4
     for number, (name, rows) in enumerate(canvas.split(table, canvas.listed(colour, table))):
         ink = COLOURS[number % len(COLOURS)]
-        panel.plot([], [], "s", color=ink, label=name)
+        panel.plot([], [], color=ink, linewidth=7, label=name)
         for index, (_, shaped) in enumerate(shapes):
             both = rows.loc[rows.index.intersection(shaped.index)]
             scale = both[y] * both["median_s"]
@@ -49,7 +49,7 @@ def roofline(run: Run, colour: Names = None, marker: Names = None) -> Plot | Non
     if (table := _with(run, "flops_per_s", "bytes")).empty:
         return None
     table = table.assign(x=table["flops"] / table["bytes"])
-    figure, (panel,) = canvas.panels("Roofline, with 95% intervals", 1, 4)
+    figure, (panel,) = canvas.panels("Roofline", 1, 4)
     _scatter(panel, table, colour, marker, "flops_per_s")
     ceilings = run.ceilings[max(run.ceilings)]
     size, rate = ceilings.bytes_per_s[-1]

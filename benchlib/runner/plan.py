@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchlib.spec.records import Pilot
 from benchlib.spec.settings import Settings
-from benchlib.worker.bench import SLOW_CALL_S
+from benchlib.worker.bench import first_call_suffices
 
 ROUND_S = 0.05
 MIN_ROUNDS, USUAL_ROUNDS, MAX_ROUNDS = 3, 8, 100
@@ -15,7 +15,7 @@ PATIENCE = 6  # a case's wall time may be this many times its `seconds`
 def round_cost(pilot: Pilot, round_s: float) -> float:
     """The expected wall time of one trial."""
     warm_up = pilot.first_call_s + pilot.warmup_calls * pilot.call_s
-    extra_calls = pilot.call_s if pilot.call_s < SLOW_CALL_S else 0
+    extra_calls = 0 if first_call_suffices(pilot.call_s, round_s) else pilot.call_s
     return 0.02 + pilot.setup_s + warm_up + extra_calls + max(round_s, pilot.call_s)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import psutil
 from tqdm import tqdm
@@ -81,7 +82,7 @@ class Schedule:
             ceilings.measure()
 
     @staticmethod
-    def _bar(title: str, total: float, shown: bool) -> "tqdm[None]":
+    def _bar(title: str, total: float, shown: bool) -> "tqdm[NoReturn]":
         return tqdm(
             desc=title, total=total, bar_format=_BAR, disable=not (shown and total),
             mininterval=1, miniters=0, smoothing=0, delay=3,

@@ -76,9 +76,14 @@ def _confirmed(
         ratios: dict[int, list[float]] = {case: [] for case in solos}
         for _ in range(_BURSTS):
             together = burst(shared)
-            for case, solo in solos.items():
+            for case, solo in list(solos.items()):
                 alone = burst(solo)
                 if case not in together or case not in alone:
                     return True
                 ratios[case].append(together[case] / alone[case])
-    return any(_is_off(median(found)) for found in ratios.values())
+                # A real disturbance shows in nearly every burst.
+                if sum(not _is_off(ratio) for ratio in ratios[case]) == 2:
+                    del solos[case]
+            if not solos:
+                break
+    return any(_is_off(median(ratios[case])) for case in solos)

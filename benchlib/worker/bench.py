@@ -13,9 +13,14 @@ try:
 except ImportError:  # Windows
     resource = None  # type: ignore[assignment]
 
-SLOW_CALL_S = 0.25  # from here on, the first call is warm-up enough
+SLOW_CALL_S = 0.25
 _COLD_MATTERS_S = 0.02
 _VISIT_S = 0.004
+
+
+def first_call_suffices(call_s: float, round_s: float) -> bool:
+    """Whether a call is so long that, unless the pilot saw more, one is warm-up enough."""
+    return call_s >= min(SLOW_CALL_S, max(_COLD_MATTERS_S, 2 * round_s))
 
 
 def _page_faults() -> int:
@@ -45,7 +50,7 @@ class Bench:
         if watch_decay:
             self._health = health(self._watch.workload, output)
         del output
-        if call_s < SLOW_CALL_S or calls:
+        if calls or not first_call_suffices(call_s, round_s):
             self._loops, self._call_s = warm_up(self._watch, calls, round_s)
 
     def turn(self, number: int) -> None:

@@ -91,7 +91,7 @@ def _movers(data: torch.Tensor) -> Iterator[Kernel]:
 def measure_ceilings(place: str, device: Device, dtypes: list[str], most_bytes: float) -> Ceilings:
     """Bandwidth is measured at each power of two up to `most_bytes`."""
     one = torch.ones(1, device=place)
-    call_s = max(_best_time(kernel, device, 0.01) for kernel in (one.sum, one.neg))
+    call_s = _best_time(one.neg, device, 0.02)
     found = Ceilings(threads=torch.get_num_threads(), call_s=call_s)
     largest = int(min(max(most_bytes, SMALLEST_BYTES), LARGEST_BYTES))
     # NumPy asks for huge pages, which raise the limit.

@@ -129,8 +129,9 @@ def _compare_tensors(
         error, size = _errors(a, b)
         if len(size):
             into.informative = into.informative or bool(size.any())
-            wrong += int((error > slack + rtol * size).sum())
-            largest = max(largest, float(error.max()))
+            largest = max(largest, worst := float(error.max()))
+            if worst > slack:
+                wrong += int((error > slack + rtol * size).sum())
             relative = max(relative, float((error / (size + (scale or 1.0))).max()))
     into.max_error = max(into.max_error or 0.0, largest)
     into.relative_error = max(into.relative_error or 0.0, relative)
@@ -152,12 +153,13 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
 
 def _errors(want: torch.Tensor, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Absolute errors and expected magnitudes. NaN and infinity agree only with themselves."""
-    a, b = _widened(want), _widened(got)
+    native = want.dtype == got.dtype == torch.float32  # a near difference is exact in it
+    a, b = (want, got) if native else (_widened(want), _widened(got))
     error = (a - b).abs()
     if want.dtype == got.dtype == torch.int64:
         # float64 can't tell large neighbouring integers apart.
         error = torch.maximum(error, (want != got).double())
-    if not error.isfinite().all():
+    if len(error) and not error.max().isfinite():
         error = error.nan_to_num(torch.inf, torch.inf)
         error[(a == b) | (a.isnan() & b.isnan())] = 0
     return error, a.abs().nan_to_num_(0, 0)

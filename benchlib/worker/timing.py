@@ -53,7 +53,7 @@ class Stopwatch:
         self._preparations = [workload.reset] if workload.reset else []
         if cold_cache:
             self._preparations.append(device.evict_cache)
-        steps = [workload.call] if workload.call is not None else []
+        steps: list[Callable[..., Any]] = [workload.call] if workload.call is not None else []
         steps += (workload.phases or {}).values()
         self._steps = [(step, i > 0 and _requires_argument(step)) for i, step in enumerate(steps)]
         # With phases or a reset the clock is read around every call, and no loop can hide its cost.
