@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# `make report TORCH_INDEX=URL` takes torch from there: the README names the CPU-only index.
+# `make report TORCH_INDEX=URL` takes torch from another index, such as the CPU-only one.
 TORCH_INDEX ?=
 
 .PHONY: report test lint lab

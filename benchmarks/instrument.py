@@ -66,8 +66,30 @@ def empty_function() -> None:
     print("empty function: {:.1f} ns, and {:.1f} ns by timeit".format(*mean_ns))
 
 
+def torch_against_numpy() -> None:
+    """In one process, each library's idle threads would slow the other several times over."""
+
+    def product(library: str) -> Callable[[], object]:
+        a = torch.randn(384, 384)
+        operand = a if library == "torch" else a.numpy()
+        return lambda: operand @ operand
+
+    cases = benchlib.grid(library=["torch", "numpy"])
+    ratios = []
+    for _ in range(10):
+        compared = benchlib.measure(product, cases, compare="library", progress=False).table()
+        alone = benchlib.measure(product, cases, progress=False).table()
+        ratios.append((compared["median_s"] / alone["median_s"]).tolist())
+    for library, found in zip(("torch", "numpy"), zip(*ratios, strict=True), strict=True):
+        print(
+            f"384×384 in {library}, compared over alone: median {statistics.median(found):.2f}, "
+            f"{min(found):.2f} to {max(found):.2f}"
+        )
+
+
 if __name__ == "__main__":
     empty_function()
+    torch_against_numpy()
     side = side_for_a_millisecond()
     for count in (20, 21):
         planted(side, count, repeats=int(sys.argv[1]) if sys.argv[1:] else 40)

@@ -1,12 +1,15 @@
 """The shipped notebooks, at their smallest."""
 
 import os
+import platform
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 import benchlib
 
@@ -79,3 +82,47 @@ def test_sources_are_clean_and_take_the_common_parameters(root):
             "seed",
             "resume",
         } <= defaults.keys()
+
+
+def test_lstm_with_unequal_widths(smallest):
+    table, _ = smallest("lstm", batch=2, length=3, hidden=5, input_size=7, extra_shapes="1x2x3x4")
+    forward = 8 * 3 * 2 * 5 * (7 + 5)
+    assert table.status.tolist() == ["ok"] * 4
+    assert table.flops[:2].tolist() == [forward, 2 * forward + 8 * 2 * 2 * 5 * 5]
+    assert table["items"].tolist() == [2, 2, 1, 1]
+
+
+def test_every_unary_function_agrees_with_numpy(smallest):
+    options = {"elements": 1000, "layouts": "strided_transposed", "rounds": 1, "seconds": 0.002}
+    table, page = smallest("unary", functions="all", **options)
+    assert table.status.tolist() == ["ok"] * 46
+    assert table.speedup[table.library == "torch"].notna().sum() == 22
+    assert not table.warnings.str.contains("shows little").any()
+    assert "Speed-up of torch over numpy" in page
+
+
+def test_reductions(smallest):
+    table, _ = smallest("reductions", elements=1000, layouts="strided")
+    assert table.status.tolist() == ["ok"] * 12
+    assert set(table.strides) == {"1800, 180, 18"}
+
+
+@pytest.mark.parametrize(("axis", "shape"), [("all", ()), ("0", (10, 10))])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_axis_0_is_an_axis(root, axis, shape, library):
+    cells = nbformat.read(root / "notebooks/reductions.ipynb", as_version=4).cells
+    names = {"benchlib": benchlib, "arrays": benchlib.arrays, "torch": torch, "partial": partial}
+    names |= {"stride": 18, "device": "cpu"}
+    exec(next(c.source for c in cells if "benchmark" in c.metadata.get("tags", ())), names)
+    assert names["reduction"]("sum", axis, 1000, "contiguous", "float32", library).call().shape == shape
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels differ by architecture")
+def test_conv_backends_name_the_kernel_that_ran(smallest):
+    options = {"models": "squeezenet1_1", "batch": 16, "size": 32, "modes": "training"}
+    table, page = smallest("conv_backends", input_gradient=True, emulate_bfloat16=True, rounds=1, **options)
+    assert table.status.tolist() == ["ok"] * 4
+    # At this batch, NNPACK would take over if only oneDNN were off.
+    assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]
+    assert table.relative_error[3] > table.relative_error[1]
+    assert 'download="wide.csv"' in page

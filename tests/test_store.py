@@ -110,6 +110,7 @@ def test_a_fingerprint_follows_meaning_and_not_position(tmp_path):
     )
     first = digest(source)
     assert not changed(digest(f"# a comment\n\n{source}"))
+    assert digest("def f(x): return x.scale").keys() == {"f"}
     assert changed(digest(source, scale=3)) == {"scale"}
     assert changed(digest(source, weights=torch.zeros(2))) == {"weights"}
     assert changed(digest(source.replace("return scale", "return -scale"))) == {"helper"}

@@ -4,6 +4,7 @@ Pickled bytes don't: they hold cell numbers, line numbers and object ids.
 """
 
 import contextlib
+import dis
 import hashlib
 import os
 import sys
@@ -44,7 +45,10 @@ def _file_hash(path: Path) -> str:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    """The globals that the code reads; `co_names` would also give its attribute names."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)

@@ -1,0 +1,102 @@
+"""torch.compile, mostly with its eager backend, which traces alike and builds no C++."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import benchlib
+from benchlib import Workload, grid
+from benchlib.analysis.rows import rows
+from benchlib.spec.records import Pilot, Round, Trial
+from benchlib.store import History
+
+
+class WithLstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 2)
+
+    def forward(self, x):
+        return self.lstm(x.sin())[0].cos()
+
+
+def traced(function):
+    return torch.compile(function, backend="eager", dynamic=False)
+
+
+def test_twelve_shapes_each_get_a_graph_in_cases_of_their_own(measure):
+    def setup(n):
+        function, x = traced(lambda x: x + 1), torch.ones(n)
+        return lambda: function(x)
+
+    table = measure(setup, grid(n=range(2, 14)), rounds=1).table()
+    assert table[["graphs", "graph_breaks"]].values.tolist() == [[1, 0]] * 12
+
+
+def test_breaks_limits_and_missing_graphs_are_reported(measure):
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    def setup(kind):
+        x = torch.ones(2, 2)
+        function, inputs = {
+            "break": (broken, [x]),
+            "shapes": (lambda x: x + 1, [torch.ones(n) for n in range(2, 14)]),
+            "sparse": (lambda x: x * 2, [x.to_sparse()]),
+            "lstm": (WithLstm(), [x]),
+        }[kind]
+        function = traced(function)
+        return lambda: [function(x) for x in inputs]
+
+    table = measure(setup, grid(kind=["break", "shapes", "sparse", "lstm"]), rounds=1).table()
+    split, shapes, *others = table.to_dict("records")
+    assert (split["graphs"], split["graph_breaks"]) == (2, 1)
+    assert shapes["graphs"] == 8
+    assert "recompile limit" in shapes["warnings"]
+    # Which of the two it is depends on torch's version; it is never a clean compile.
+    assert all("no graph" in row["reason"] or row["graph_breaks"] > 0 for row in others)
+
+
+def test_a_compiled_function_can_be_compared():
+    def function(x):
+        return x.sin() + 1
+
+    result = benchlib.compare(function, traced(function), lambda: torch.ones(3), rounds=1, seconds=0.01)
+    assert result.run.table().graphs.fillna(0).tolist() == [0, 1]
+
+
+def test_without_a_compiler_the_row_is_unsupported(measure, monkeypatch):
+    def setup():
+        function = torch.compile(lambda x: x.sin() + 1)
+        return lambda: function(torch.ones(3))
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    row = measure(setup, cold_compile=True).table().iloc[0]
+    assert (row.status, "C++ compiler" in row.reason) == ("unsupported", True)
+
+
+def test_each_case_starts_with_its_own_empty_cache(measure):
+    def setup(n):
+        found = {"cache": os.environ["TORCHINDUCTOR_CACHE_DIR"], "headers": os.environ["TMPDIR"]}
+        return Workload(int, details=lambda: found)
+
+    table = measure(setup, grid(n=[1, 2]), cold_compile=True).table()
+    assert table.cache.nunique() == table.headers.nunique() == 2
+
+
+@pytest.mark.parametrize(("baseline", "calls"), [(None, 10), ("quick", None)])
+def test_the_calls_that_repay_compiling(baseline, calls):
+    times = {"slow": 4.0, "quick": 0.5, "compiled": 1.0}
+    history = History()
+    for case in range(3):
+        history.add(Pilot(case=case, checked=True, compile_s=29.0 if case == 2 else None))
+    for number in range(3):
+        trials = [Trial(case=i, seconds=[s], turns=[0]) for i, s in enumerate(times.values())]
+        history.add(Round(number=number, trials=trials))
+    settings = {"compare": "v", "check": True, "threads": 1}
+    manifest = {"cases": grid(v=times.keys()), "settings": settings, "warnings": []}
+    assert rows(manifest, history, baseline)[2].get("break_even_calls") == calls
