@@ -10,15 +10,23 @@ from torch import nn
 
 from benchlib.spec.errors import Unsupported
 from benchlib.spec.workload import Workload
+from benchlib.worker.compiling import compile_or_refuse
 
-__all__ = ["CPU", "GPU", "apply", "kernels", "reporting_kernels"]
+__all__ = ["ALL", "DEFAULTS", "apply", "available", "kernels", "reporting_kernels"]
 
 _SHARED = ("channels_last", "bfloat16", "compile")
-CPU = ("im2col", "onednn", *_SHARED)
-GPU = ("cudnn_off", "cudnn", "cudnn_autotuned", "tf32", *_SHARED)
+_CPU = ("im2col", "onednn", *_SHARED)
+_GPU = ("cudnn_off", "cudnn", "cudnn_autotuned", "tf32", *_SHARED)
+_BY_DEVICE = {"cpu": _CPU, "cuda": _GPU, "mps": ("plain", *_SHARED)}
+ALL = tuple(dict.fromkeys(name for names in _BY_DEVICE.values() for name in names))
+DEFAULTS = ("onednn", "cudnn", "plain")  # torch's own choice on each device
 
 # These only choose a kernel.
 _DISPATCHERS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "thnn_conv2d")
+
+
+def available(device: str) -> tuple[str, ...]:
+    return _BY_DEVICE[device.partition(":")[0]]
 
 
 def apply(
@@ -29,7 +37,7 @@ def apply(
     Each differs in one thing from plain float32 on oneDNN or cuDNN. `emulate` allows bfloat16 on
     a CPU that has no instructions for it.
     """
-    if backend not in (GPU if batch.is_cuda else CPU if batch.is_cpu else _SHARED):
+    if backend not in available(batch.device.type):
         raise Unsupported(f"The backend {backend} does not exist on {batch.device.type}.")
     torch.backends.cudnn.enabled = backend != "cudnn_off"
     torch.backends.cudnn.benchmark = backend == "cudnn_autotuned"
@@ -48,7 +56,7 @@ def apply(
         model = _Autocast(model, batch.device.type)
     if backend == "compile":
         # Dropout must draw what the eager model draws, or the outputs could not be compared.
-        model = torch.compile(model, options={"fallback_random": True})  # type: ignore[assignment]
+        model = compile_or_refuse(model, options={"fallback_random": True})
     return model, batch
 
 

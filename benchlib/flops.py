@@ -1,6 +1,6 @@
 """Counts a model's work, without computing anything."""
 
-import itertools
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,13 +64,14 @@ def count(model: torch.nn.Module, *inputs: torch.Tensor, backward: bool = False)
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     # On the meta device an LSTM falls apart into matrix products, which the counter knows.
-    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
-    state = {name: _on_meta(tensor) for name, tensor in tensors}
+    twins = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
+    twins |= {id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()}
+    twin = copy.deepcopy(model, twins)
     arguments = tuple(map(_on_meta, inputs))
     mapping = {_aten.convolution_backward: _convolution_backward}
     counter, operands = FlopCounterMode(display=False, custom_mapping=mapping), _Operands()
     with torch.enable_grad(), operands, counter:
-        output = torch.func.functional_call(model, state, arguments)
+        output = twin(*arguments)
         if backward:
             results = [leaf for _, leaf in leaves(output) if getattr(leaf, "requires_grad", False)]
             torch.autograd.backward(results, [torch.empty_like(result) for result in results])

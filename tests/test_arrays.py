@@ -17,7 +17,11 @@ def test_both_libraries_see_the_same_layout(layout, stride, side):
     step = stride if "strided" in layout else 1
     outer = [step * side * side, step * side][:: -1 if "transposed" in layout else 1]
     assert 1 <= array.min() < array.max() <= 2
-    assert arrays.as_tensor(array).stride() == arrays.as_tensor(array, "meta").stride() == (*outer, step)
+    assert (
+        arrays.as_tensor(array).stride()
+        == arrays.as_tensor(array, "meta").stride()
+        == (*outer, step)
+    )
     assert arrays.traffic(array) == side**3 * min(4 * step, 64)
 
 

@@ -59,6 +59,10 @@ def test_objects_are_stored_by_name():
     ]
 
 
+def test_a_numpy_dtype_is_stored_by_name():
+    assert labelled(grid(dtype=np.dtype("float32"))) == [{"dtype": "float32"}]
+
+
 def test_the_first_value_is_the_baseline_in_every_group():
     cases = [{"n": 1, "v": "a"}, {"n": 1, "v": "b"}, {"n": 2, "v": "b"}, {"n": 2, "v": "a"}]
     assert groups(cases, "v") == [[0, 1], [3, 2]]

@@ -55,15 +55,40 @@ def test_a_failing_candidate_raises_with_its_source():
         benchlib.compare(abs, abs, (1,))
 
 
-def test_without_a_baseline_there_is_no_speedup(measure):
+def test_without_a_baseline_the_next_variant_is_the_reference_until_it_is_mended(measure, tmp_path):
     def setup(variant):
-        if variant == "a":
-            raise benchlib.Unsupported("not here")
+        if variant == "a" and not (tmp_path / "mended").exists():
+            raise MemoryError
+        return lambda: {"a": 0, "b": 1, "c": 1, "d": 2}[variant]
+
+    options = {"cases": grid(variant=list("abcd")), "compare": "variant", "out": tmp_path / "run"}
+    run = measure(setup, **options)
+    assert run.table().status.tolist() == ["out_of_memory", "ok", "ok", "mismatch"]
+    assert run.table().speedup.isna().all()
+    assert run.table(baseline="b").speedup.notna().tolist() == [False, True, True, False]
+    (tmp_path / "mended").touch()
+    assert (
+        measure(setup, resume=True, **options).table().status.tolist() == ["ok"] + ["mismatch"] * 3
+    )
+
+
+def test_the_larger_tolerance_holds_whichever_is_the_baseline(measure):
+    def setup(variant):
+        return Workload(lambda: 1 + variant, rtol=variant * 2)
+
+    assert measure(setup, grid(variant=[0.1, 0]), compare="variant").table().status[1] == "ok"
+
+
+def test_variants_that_do_not_fit_together_meet_the_baseline_in_pairs(measure):
+    def setup(variant):
+        os.environ["VARIANT"] = variant
+        if sum(p.status() != "zombie" for p in psutil.Process().parent().children()) > 2:
+            raise MemoryError
         return lambda: 1
 
-    table = measure(setup, grid(variant=["a", "b", "c"]), compare="variant").table()
-    assert table.status.tolist() == ["unsupported", "ok", "ok"]
-    assert table.speedup.isna().all()
+    table = measure(setup, grid(variant=list("abc")), compare="variant").table()
+    assert table.rounds.tolist() == [4, 2, 2]
+    assert table.apart[1] == "they differ in environment variables"
 
 
 def test_harmless_variants_share_a_process(measure, tmp_path):

@@ -65,7 +65,13 @@ def test_a_compiled_function_can_be_compared():
     def function(x):
         return x.sin() + 1
 
-    result = benchlib.compare(function, traced(function), lambda: torch.ones(3), rounds=1, seconds=0.01)
+    result = benchlib.compare(
+        function,
+        torch.compile(function, backend="eager", fullgraph=True),
+        lambda: torch.ones(3),
+        rounds=1,
+        seconds=0.01,
+    )
     assert result.run.table().graphs.fillna(0).tolist() == [0, 1]
 
 
@@ -93,7 +99,7 @@ def test_the_calls_that_repay_compiling(baseline, calls):
     times = {"slow": 4.0, "quick": 0.5, "compiled": 1.0}
     history = History()
     for case in range(3):
-        history.add(Pilot(case=case, checked=True, compile_s=29.0 if case == 2 else None))
+        history.add(Pilot(case=case, reference=0, compile_s=29.0 if case == 2 else None))
     for number in range(3):
         trials = [Trial(case=i, seconds=[s], turns=[0]) for i, s in enumerate(times.values())]
         history.add(Round(number=number, trials=trials))

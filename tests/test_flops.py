@@ -19,7 +19,9 @@ def test_lstm(n, t, d, h):
     training = 2 * forward + 8 * (t - 1) * n * h * h
     assert flops.count(layer, x).flops == forward
     assert flops.count(layer, x, backward=True).flops == training
-    assert flops.count(layer, x.requires_grad_(), backward=True).flops == training + 8 * t * n * h * d
+    assert (
+        flops.count(layer, x.requires_grad_(), backward=True).flops == training + 8 * t * n * h * d
+    )
 
 
 @given(groups=small, inputs=small, outputs=small, stride=st.integers(1, 2), batch=small)

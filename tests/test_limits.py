@@ -25,6 +25,8 @@ MACHINE = Ceilings(
         ({"bytes": 1e7, "traffic": 1e9}, 0.2, 0.5, "memory"),
         ({"bytes": 1e7}, 1e-2, 0.01, "compute"),
         ({"bytes": 100}, 2e-6, 0.0005, "overhead"),
+        ({"bytes": 100}, 1e-5, 0.0001, "overhead"),
+        ({"bytes": 8000}, 1e-5, 0.008, "compute"),
         ({"flops": 1e7, "operators": 500}, 1e-3, 0.1, "overhead"),
     ],
 )
@@ -45,14 +47,14 @@ def test_the_best_of_repeated_measurements_is_kept():
 
 
 def test_limits_are_stored_and_an_impossible_rate_is_explained(measure, tmp_path):
-    def setup(flops):
-        return Workload(lambda: None, flops=flops, bytes=1 << 14, dtype=torch.float64)
+    def setup(work):
+        return Workload(lambda: None, flops=work, bytes=1 << 14, dtype=torch.float64)
 
-    measure(setup, grid(flops=[1, 1e18]), ceilings=True, threads=1, out=tmp_path)
+    measure(setup, grid(work=[1, 1e18]), ceilings=True, threads=1, out=tmp_path)
     run = benchlib.load(tmp_path)
     assert list(run.ceilings[1].flops_per_s) == ["float64"]
     assert [size for size, _ in run.ceilings[1].bytes_per_s] == [4096, 8192, 16384]
     assert "Winograd" in run.table().warnings[1]
     assert "FLOP/s in float64" in notebook.limits(run)
-    for plot in (plots.roofline(run), plots.bandwidth(run, colour="flops")):
+    for plot in (plots.roofline(run), plots.bandwidth(run, colour="work")):
         assert plot._repr_mimebundle_()[0]["image/png"]

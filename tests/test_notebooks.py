@@ -114,13 +114,18 @@ def test_axis_0_is_an_axis(root, axis, shape, library):
     names = {"benchlib": benchlib, "arrays": benchlib.arrays, "torch": torch, "partial": partial}
     names |= {"stride": 18, "device": "cpu"}
     exec(next(c.source for c in cells if "benchmark" in c.metadata.get("tags", ())), names)
-    assert names["reduction"]("sum", axis, 1000, "contiguous", "float32", library).call().shape == shape
+    assert (
+        names["reduction"]("sum", axis, 1000, "contiguous", "float32", library).call().shape
+        == shape
+    )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels differ by architecture")
 def test_conv_backends_name_the_kernel_that_ran(smallest):
     options = {"models": "squeezenet1_1", "batch": 16, "size": 32, "modes": "training"}
-    table, page = smallest("conv_backends", input_gradient=True, emulate_bfloat16=True, rounds=1, **options)
+    table, page = smallest(
+        "conv_backends", input_gradient=True, emulate_bfloat16=True, rounds=1, **options
+    )
     assert table.status.tolist() == ["ok"] * 4
     # At this batch, NNPACK would take over if only oneDNN were off.
     assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]

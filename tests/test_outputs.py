@@ -68,6 +68,11 @@ def test_differences_are_found_and_named(expected, actual, words):
     assert words in judge(expected, actual).problem
 
 
+def test_an_item_keeps_the_precision_that_it_came_from():
+    assert not judge(torch.tensor(0.1).item(), 0.1).problem
+    assert judge(0.1, 0.1000001).problem
+
+
 def test_tolerances_can_be_given():
     assert not judge(1.0, 1.05, rtol=0.1).problem
     assert not judge(0.0, 0.05, atol=0.1).problem

@@ -55,7 +55,7 @@ def test_a_wrong_value_names_its_parameter(value, kind):
 
 
 def injected(line, **values):
-    cells = ["", "batch = 1\nmine = 2", f"# Parameters\n{line}\n"]
+    cells = ["", "batch = 1\nmine = 2\nout = None", f"# Parameters\n{line}\n"]
     return {"In": cells, "batch": 1, "mine": 2} | values
 
 
@@ -65,6 +65,12 @@ def test_a_misspelt_name_is_caught_and_the_users_own_is_not():
     namespace = injected("mine = 3\nBatch = 32", mine=3, Batch=32)
     Parameters("n", namespace, batch=list[Count])
     assert namespace["batch"] == [32]
+
+
+def test_the_notebooks_own_cell_may_be_headed_like_papermills():
+    namespace = {"In": ["", "# Parameters\nbatch = 4\nextra = 1"], "batch": 4}
+    Parameters("n", namespace, batch=list[Count])
+    assert namespace["batch"] == [4]
 
 
 def test_the_command_repeats_the_parameters_and_keeps_text_as_text():

@@ -118,6 +118,22 @@ def test_a_fingerprint_follows_meaning_and_not_position(tmp_path):
     assert changed(digest(source)) == {"the file a.txt"}
 
 
+def test_a_fingerprint_reaches_the_modules_behind_an_import(tmp_path, monkeypatch):
+    def setup():
+        import outer_helper
+
+        return outer_helper.run
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "outer_helper.py").write_text("from inner_helper import run")
+    (tmp_path / "inner_helper.py").write_text("run = int")
+    first = fingerprints({"setup": setup})
+    (tmp_path / "inner_helper.py").write_text("run = float")
+    assert dict(first.items() - fingerprints({"setup": setup}).items()).keys() == {
+        "the module inner_helper"
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [

@@ -1,12 +1,13 @@
 """Sets a time against the machine's limits: the roofline model, with a floor for call overhead."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from benchlib.spec.records import Ceilings, Pilot
 
 ABOVE = 1.1
-_UNEXPLAINED = 3
+_UNEXPLAINED, _DEAR_CALL, _FEW = 3, 20, 100
 
 
 def best_ceilings(measured: Iterable[Ceilings]) -> dict[int, Ceilings]:
@@ -42,13 +43,16 @@ def against_limits(pilot: Pilot, seconds: float, ceilings: Ceilings) -> dict[str
     floors = {}
     if pilot.flops and (peak := peak_flops(ceilings, pilot.dtype)):
         floors["compute"] = pilot.flops / peak
-    if traffic := pilot.traffic or pilot.bytes:
+    if traffic := pilot.bytes if pilot.traffic is None else pilot.traffic:
         floors["memory"] = traffic / bandwidth(ceilings, traffic)
     if not floors:
         return {}
     share = max(floors.values()) / seconds
     floors["overhead"] = (pilot.operators or 1) * ceilings.call_s
     bound = max(floors, key=lambda name: floors[name])
+    # A few elements take no time to compute, however dear the function.
+    if floors.get("memory", math.inf) * _FEW < floors["overhead"] > seconds / _DEAR_CALL:
+        return {"limit_share": share, "bound": "overhead"}
     # With no FLOP count (sin has none), arithmetic is what remains when nothing else explains it.
     if pilot.flops is None and seconds > _UNEXPLAINED * floors[bound]:
         bound = "compute"

@@ -97,11 +97,12 @@ def _add_comparison(row: Row, case: int, baseline: int, history: History, check:
         return
     reference = history.latest.get(baseline)
     ratio = stats.speedup(history.good_trials(baseline), history.good_trials(case))
-    unchecked = check and not all(
-        history.pilots[c].checked for c in (case, baseline) if c in history.pilots
-    )
+    held_to = {history.pilots[c].reference for c in (case, baseline) if c in history.pilots}
+    unchecked = check and (None in held_to or len(held_to) > 1)
     if reference is None or reference.status != "ok" or ratio is None or unchecked:
-        row["warnings"].append("The baseline has no result, so there is no speed-up.")
+        row["warnings"].append(
+            "There is no speed-up: the baseline has no result to set it against."
+        )
         return
     row |= {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
     row["verdict"] = stats.verdict(ratio)

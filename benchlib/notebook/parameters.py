@@ -153,8 +153,12 @@ def _misspelt(cells: list[str], declared: list[str]) -> dict[str, str]:
     injected = [i for i, cell in enumerate(cells) if cell.startswith(_INJECTED)]
     if not injected:
         return {}
-    known = [*declared, *(name for cell in cells[: injected[-1]] for name in assigned_names(cell))]
+    earlier = [name for cell in cells[: injected[-1]] for name in assigned_names(cell)]
     given = list(assigned_names(cells[injected[-1]]))
+    # The notebook's own cell may bear that heading too; it is the one that sets every default.
+    if set(earlier) & set(declared) <= set(given):
+        return {}
+    known = [*declared, *earlier]
     meant = {name: spelling(name, known) for name in given if name not in known}
     for name, right in meant.items():
         if right in given:

@@ -70,7 +70,9 @@ def bandwidth(run: Run, colour: Names = None, marker: Names = None) -> Plot | No
     if (table := _with(run, "bytes")).empty:
         return None
     moved = table["traffic"].fillna(table["bytes"]) if "traffic" in table else table["bytes"]
-    table = table.assign(x=moved, moved_per_s=moved / table["median_s"])
+    table = table.assign(x=moved, moved_per_s=moved / table["median_s"])[moved > 0]
+    if (moved := table["x"]).empty:
+        return None
     figure, (panel,) = canvas.panels("Memory traffic against the machine's limit", 1, 4)
     _scatter(panel, table, colour, marker, "moved_per_s")
     ceilings = run.ceilings[max(run.ceilings)]
@@ -80,5 +82,5 @@ def bandwidth(run: Run, colour: Names = None, marker: Names = None) -> Plot | No
     panel.step(sizes, rates, "k-", where="post", label=f"limit on {ceilings.threads} threads")
     panel.set_xlabel("data in the cache lines that one call touches", size=9)
     _label_axes(panel, "moved_bytes", "bytes_per_s")
-    canvas.legend(figure)
+    canvas.legend(figure, columns=7)
     return figure

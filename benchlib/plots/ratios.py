@@ -15,12 +15,12 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.report.summary import case_names
 
-_SCALE = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")
+_SCALE: Any = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")
 _UNDECIDED: dict[str, dict[str, Any]] = {
     "same": {"facecolor": "#d9dde2"},
     "inconclusive": {"facecolor": "white", "hatch": "////", "edgecolor": "#d0d5db"},
 }
-_FAILED = {"facecolor": "#ffd9d0"}
+_FAILED: dict[str, Any] = {"facecolor": "#ffd9d0"}
 
 
 def _candidates(run: Run, where: dict[str, Any] | None) -> tuple[pd.DataFrame, str, str]:
@@ -65,15 +65,19 @@ def speedups(run: Run, by: Names = None, where: dict[str, Any] | None = None) ->
     return figure
 
 
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 9.95 else f"{value:#.2g}"
+
+
 def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
     value, ink = row["speedup"], "black"
     if pd.isna(value):
         style, text = _FAILED, "×"
     elif row["verdict"] in _UNDECIDED:
         style, ink = _UNDECIDED[row["verdict"]], "#47525f"
-        text = "=" if row["verdict"] == "same" else f"{value:.2g}?"
+        text = "=" if row["verdict"] == "same" else f"{_figure(value)}?"
     else:
-        style, text = {"facecolor": _SCALE.to_rgba(value)}, f"{value:.{2 + (value >= 99.5)}g}"
+        style, text = {"facecolor": _SCALE.to_rgba(value)}, _figure(value)
         ink = "white" if abs(math.log2(value)) > 2.3 else "black"
     panel.add_patch(Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, **style))
     panel.text(x, y, text, ha="center", va="center", size=8, color=ink)
@@ -105,7 +109,7 @@ def heat_map(
         for row in part.to_dict("records"):
             _draw_cell(panel, xs.index(row["x"]), ys.index(row["y"]), row)
         panel.set_title(heading, loc="left", fontsize=10)
-        panel.set_xticks(range(len(xs)), map(canvas.plain, xs), size=8 if len(xs) <= 12 else 7)
+        panel.set_xticks(range(len(xs)), map(canvas.plain, xs), size=8 if len(xs) <= 12 else 6.5)
         panel.set_xlim(-0.5, len(xs) - 0.5)
         panel.set_xlabel(canvas.plain(" / ".join(across)), size=9)
         canvas.name_rows(panel, ys)

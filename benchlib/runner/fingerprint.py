@@ -6,6 +6,7 @@ Pickled bytes don't: they hold cell numbers, line numbers and object ids.
 import contextlib
 import dis
 import hashlib
+import importlib.util
 import os
 import sys
 import types
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchlib.runner.shipping import is_library
+from benchlib.runner.shipping import LIBRARY_FOLDERS, is_library
 
 _BOOKKEEPING = (
     *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__"),
@@ -44,14 +45,14 @@ def _file_hash(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals that the code reads; `co_names` would also give its attribute names."""
+def _names(code: types.CodeType, *operations: str) -> Iterator[str]:
+    """The names that those instructions use; `co_names` would also give every attribute."""
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if instruction.opname in operations:
             yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _names(constant, *operations)
 
 
 class _Walker:
@@ -115,7 +116,10 @@ class _Walker:
         return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
 
     def _function(self, function: types.FunctionType) -> str:
-        for name in sorted(set(_names(function.__code__)) & function.__globals__.keys()):
+        for name in _names(function.__code__, "IMPORT_NAME"):
+            self._note_source(name)
+        used = set(_names(function.__code__, "LOAD_GLOBAL", "LOAD_NAME"))
+        for name in sorted(used & function.__globals__.keys()):
             self.note(name, function.__globals__[name])
         captured = []
         for cell in function.__closure__ or ():
@@ -127,10 +131,29 @@ class _Walker:
 
     def _module(self, name: str) -> str:
         file = getattr(sys.modules.get(name), "__file__", None)
-        if file and (name.startswith("benchlib.") or not is_library(name)):
+        if file and name.startswith("benchlib."):
             self._note_file(f"the module {name}", file)
+        elif not is_library(name):
+            self._note_source(name)
         package = sys.modules.get(name.partition(".")[0])
         return f"{name} {getattr(package, '__version__', '')}"
+
+    def _note_source(self, name: str) -> None:
+        """A module of the user's and those that it imports, found without importing any."""
+        top = name.partition(".")[0]
+        if (top, 1) in self._noted or not top or (top in sys.modules and is_library(top)):
+            return
+        self._noted.add((top, 1))
+        with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError):
+            spec = importlib.util.find_spec(top)
+            if spec is None or (spec.origin or "").startswith(LIBRARY_FOLDERS):
+                return
+            folders = map(Path, spec.submodule_search_locations or ())
+            files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+            for file in files or [Path(spec.origin or "")]:
+                self._note_file(f"the module {top}", file)
+                for imported in _names(compile(file.read_bytes(), file, "exec"), "IMPORT_NAME"):
+                    self._note_source(imported)
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         if tensor.layout != torch.strided:

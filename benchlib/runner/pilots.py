@@ -30,16 +30,16 @@ class Pilots:
         self._reference = pool.scratch / "baseline-output"
         self._printed: set[str] = set()
 
-    def run(self, case: int, is_baseline: bool, check: bool) -> Pilot:
-        """With `check`, a baseline keeps its output, and the variants after it are held to it."""
+    def run(self, case: int, reference: int | None) -> Pilot:
+        """A case that is its own `reference` keeps its output, for those after it to be held to."""
         orders = replace(
             self._scouting,
             memory=self._settings.memory,
             details=True,
-            save_to=self._reference if check and is_baseline else None,
-            check_against=self._reference if check and not is_baseline else None,
+            save_to=self._reference if reference == case else None,
+            check_against=self._reference if reference not in (None, case) else None,
         )
-        pilot = self._fly(case, orders)
+        pilot = replace(self._fly(case, orders), reference=reference)
         if pilot.status != "ok":
             return pilot
         # The memory meter distorts times, and this much slowness may be its doing.

@@ -32,6 +32,7 @@ class _Group:
     round_s: float = 0.0
     apart: str = ""
     may_share: bool = False
+    in_pairs: bool = False
 
 
 class Schedule:
@@ -89,23 +90,24 @@ class Schedule:
         )  # fmt: skip
 
     def _run_pilots(self, cases: list[int]) -> None:
-        pilots, (baseline, *others) = self._history.pilots, cases
-
-        def lacks_pilot(case: int) -> bool:
-            return case not in pilots or pilots[case].status not in ("ok", *_FINAL)
-
-        def has_reference() -> bool:
-            return self._settings.check and bool(others) and pilots[baseline].status == "ok"
-
-        def needs_pilot(case: int) -> bool:
-            unchecked = case in pilots and pilots[case].status == "ok" and not pilots[case].checked
-            return lacks_pilot(case) or (unchecked and has_reference())
-
-        if lacks_pilot(baseline) or (has_reference() and any(map(needs_pilot, others))):
-            check = self._settings.check and bool(others)
-            self._journal.add(self._pilots.run(baseline, is_baseline=True, check=check))
-        for case in filter(needs_pilot, others):
-            self._journal.add(self._pilots.run(case, is_baseline=False, check=has_reference()))
+        """The first variant that works is the reference for the others' outputs."""
+        pilots = self._history.pilots
+        check = self._settings.check and len(cases) > 1
+        reference, output_kept = None, False
+        for case in cases:
+            settled = case in pilots and pilots[case].status in ("ok", *_FINAL)
+            if reference is None:
+                stale = settled and pilots[case].status == "ok" and pilots[case].reference != case
+                if not settled or (check and stale):
+                    self._journal.add(self._pilots.run(case, case if check else None))
+                    output_kept = pilots[case].status == "ok"
+                reference = case if check and pilots[case].status == "ok" else None
+            elif not settled or (
+                pilots[case].status == "ok" and pilots[case].reference != reference
+            ):
+                # Not recorded: a passing failure here must not undo the reference's results.
+                output_kept = output_kept or self._pilots.run(reference, reference).status == "ok"
+                self._journal.add(self._pilots.run(case, reference if output_kept else None))
 
     def _plan(self, cases: list[int]) -> _Group:
         group = _Group(cases)
@@ -147,7 +149,8 @@ class Schedule:
         owed = self._owed(group)
         if not any(count > 0 for count in owed.values()):
             return []
-        return [case for case, count in owed.items() if count > 0 or case == group.cases[0]]
+        entrants = [case for case, count in owed.items() if count > 0 or case == group.cases[0]]
+        return entrants[:2] if group.in_pairs else entrants
 
     def _cost(self, group: _Group) -> float:
         return sum(round_cost(self._history.pilots[c], group.round_s) for c in self._live(group))
@@ -160,6 +163,10 @@ class Schedule:
         trials = None if group.apart else self._try_sharing(group, entrants, orders)
         if trials is None:
             trials = run_apart(self._pool, entrants, orders)
+        if len(trials) > 2 and any(trial.status == "out_of_memory" for trial in trials):
+            # Each fitted alone in its pilot, so it may be the waiting ones that fill the memory.
+            group.in_pairs = True
+            return
         self._failed |= {trial.case for trial in trials if trial.status != "ok"}
         load = None
         with contextlib.suppress(OSError):

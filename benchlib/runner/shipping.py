@@ -20,7 +20,7 @@ import cloudpickle
 
 from benchlib.spec.errors import InputError
 
-_LIBRARY_FOLDERS = (
+LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
@@ -34,7 +34,7 @@ def is_library(module_name: str | None) -> bool:
     if module_name.partition(".")[0] in ("benchlib", "torch", "numpy"):
         return True
     file = getattr(sys.modules[module_name], "__file__", None)
-    return file is None or file.startswith(_LIBRARY_FOLDERS)
+    return file is None or file.startswith(LIBRARY_FOLDERS)
 
 
 def _compiler_of(function: types.FunctionType) -> Any:

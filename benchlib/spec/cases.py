@@ -61,7 +61,7 @@ def _axis_values(name: str, given: Any) -> list[Any]:
 
 def label(value: Any) -> str | int | float | bool | None:
     """How an axis value is stored and shown: scalars as they are, other objects by name."""
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)

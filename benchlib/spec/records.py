@@ -52,7 +52,7 @@ class Pilot(Outcome):
     graph_breaks: int | None = None
     peak_bytes: int | None = None
     held_bytes: int | None = None
-    checked: bool = False
+    reference: int | None = None  # the case whose output this one's was held to
     max_error: float | None = None
     relative_error: float | None = None
     details: dict[str, Any] = field(default_factory=dict)

@@ -5,6 +5,9 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from benchlib.spec.errors import Unsupported
 from benchlib.spec.records import Pilot
@@ -34,13 +37,20 @@ def activity() -> Counter[str]:
     )
 
 
+def compile_or_refuse(function: Any, **options: Any) -> Any:
+    """torch.compile, which would hand back eager code if it is switched off."""
+    if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
+        raise Unsupported("An environment variable switches torch.compile off.")
+    return torch.compile(function, **options)
+
+
 def require_graph(done: Counter[str]) -> None:
     if done["frames"] and not done["graphs"]:
         raise Unsupported("torch.compile captured no graph, so this would time eager code.")
 
 
 def record(pilot: Pilot, first_call: Counter[str], all_calls: Counter[str]) -> None:
-    if not all_calls["frames"]:
+    if not all_calls["graphs"]:
         return
     pilot.graphs, pilot.graph_breaks = all_calls["graphs"], all_calls["breaks"]
     if first_call["graphs"]:

@@ -40,6 +40,8 @@ def _reachable(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         inner = [(f"{name}[{i}]", item) for i, item in enumerate(value[:_MAX_ARRAYS])]
     elif isinstance(value, dict):
         inner = [(f"{name}[{key!r}]", value[key]) for key in list(value)[:_MAX_ARRAYS]]
+    elif not isinstance(value, types.ModuleType | type):
+        inner = [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
     for key, item in inner if depth else ():
         yield from _reachable(item, key, depth - 1)
 

@@ -61,6 +61,9 @@ def _copy(leaf: Any) -> Any:
         ).coalesce()
     if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
         array = np.array(leaf, order="C")
+        # A float that float32 holds exactly most likely came from `.item()`, with its precision.
+        if type(leaf) is float and abs(leaf) < 1e38 and float(np.float32(leaf)) == leaf:
+            array = array.astype(np.float32)
         return torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist()
     if not isinstance(leaf, torch.Tensor):
         if leaf is not None and type(leaf).__eq__ is object.__eq__:

@@ -91,17 +91,16 @@ def _settle(pilot: Pilot, workload: Workload, kept: Snapshot | None, orders: Pil
     if orders.save_to:
         with orders.save_to.open("wb") as file:
             cloudpickle.dump((kept, workload.rtol, workload.atol), file)
-        pilot.checked = True
     if orders.check_against and kept is not None:
         with orders.check_against.open("rb") as file:
             expected, rtol, atol = pickle.load(file)
         found = agreement(
             expected,
             kept,
-            rtol if workload.rtol is None else workload.rtol,
-            atol if workload.atol is None else workload.atol,
+            # The less precise of the two decides, whichever is the baseline.
+            max((value for value in (rtol, workload.rtol) if value is not None), default=None),
+            max((value for value in (atol, workload.atol) if value is not None), default=None),
         )
-        pilot.checked = True
         pilot.max_error = _finite(found.max_error)
         pilot.relative_error = _finite(found.relative_error)
         if found.problem:

@@ -4,6 +4,8 @@ import contextlib
 import operator
 import os
 import random
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,9 @@ THREAD_VARIABLES = (
     *("VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"),
 )
 
+# torch.compile and its private cache set these; they change no other variant's speed.
+_COMPILERS_OWN = ("TORCHINDUCTOR_", "TRITON_", "TMPDIR")
+
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -24,6 +29,13 @@ def _backend_switch(path: str) -> _Switch:
     return (
         lambda: operator.attrgetter(path)(torch.backends),
         lambda value: setattr(operator.attrgetter(owner)(torch.backends), name, value),
+    )
+
+
+def _attention_switch(kind: str) -> _Switch:
+    return (
+        lambda: getattr(torch.backends.cuda, f"{kind}_sdp_enabled")(),
+        lambda value: getattr(torch.backends.cuda, f"enable_{kind}_sdp")(value),
     )
 
 
@@ -48,7 +60,13 @@ _SWITCHES: dict[str, _Switch] = {
         for path in (
             *("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
             *("cudnn.allow_tf32", "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision"),
+            "cuda.matmul.allow_fp16_reduced_precision_reduction",
+            "cuda.matmul.allow_bf16_reduced_precision_reduction",
         )
+    },
+    **{
+        f"attention.{kind}": _attention_switch(kind)
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
     },
 }
 
@@ -64,15 +82,31 @@ def read_flags() -> dict[str, Any]:
 
 
 def apply_flags(flags: dict[str, Any]) -> None:
+    current = read_flags()
     for name, value in flags.items():
-        if read_flags().get(name) != value:
+        if current.get(name) != value:
             _SWITCHES[name][1](value)
+            current = read_flags()  # one switch may move another
 
 
 def effective_flags() -> dict[str, Any]:
     """All that a set-up may have changed for the whole process."""
     tiny = 5e-324
-    return {**read_flags(), "threads": torch.get_num_threads(), "flush_denormal": tiny * 1.0 == 0}
+    threads = {
+        torch.get_num_threads(),
+        *(p["num_threads"] for p in threadpoolctl.threadpool_info()),
+    }
+    if getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False):
+        threads.add(sys.modules["numba"].get_num_threads())
+    variables = sorted(
+        item for item in os.environ.items() if not item[0].startswith(_COMPILERS_OWN)
+    )
+    return read_flags() | {
+        "threads": sorted(threads),
+        "flush_denormal": tiny * 1.0 == 0,
+        # Sixteen bits tell two environments apart, and give away no secret in them.
+        "environment variables": zlib.crc32(repr(variables).encode()) & 0xFFFF,
+    }
 
 
 def set_threads(count: int) -> None:
