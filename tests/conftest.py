@@ -19,6 +19,13 @@ def root():
 
 
 @pytest.fixture(scope="session")
+def data():
+    if not (folder := os.environ.get("BENCHLIB_TEST_DATA")):
+        pytest.skip("BENCHLIB_TEST_DATA does not name a folder of real matrices")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def measure():
     """`benchlib.measure` with the least work that still gives an interval."""
 

@@ -8,6 +8,7 @@ ALLOWED = {
     "store": {"spec"},
     "worker": {"spec"},
     "runner": {"spec", "store", "worker"},
+    "sparse": {"spec", "worker"},
     "analysis": {"spec", "store"},
     "report": {"spec", "store", "analysis"},
     "plots": {"spec", "analysis", "report"},

@@ -131,3 +131,41 @@ def test_conv_backends_name_the_kernel_that_ran(smallest):
     assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]
     assert table.relative_error[3] > table.relative_error[1]
     assert 'download="wide.csv"' in page
+
+
+def test_every_sparse_kernel_on_a_rectangular_file(smallest, tmp_path):
+    path = tmp_path / "a b.mtx"
+    path.write_text("%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 3 4\n2 1 5\n")
+    kernels = "nop,add,elt_mul,matmul,matvec,sddmm"
+    table, page = smallest("sparse", matrix=path, kernels=kernels, backends="torch,scipy", rounds=1)
+    assert set(table.status) <= {"ok", "unsupported"}
+    ran = table[table.status == "ok"]
+    assert ran[ran.variant.str.startswith("scipy")].kernel.nunique() == 6
+    assert "torch_sampled csr·dense·dense" in set(ran.variant)
+    assert set(ran.nonzeros) == {2}
+    assert "matvec on a b.mtx" in page
+
+
+def test_scipy_is_the_reference_where_dense_does_not_fit(smallest):
+    options = {"size": 10**6, "sparsity": 1 - 1e-9, "kernels": "add,matvec", "backends": "torch"}
+    table, page = smallest("sparse", **options)
+    dense = table[table.variant == "torch dense"]
+    assert dense.reason.str.contains("dense form").all()
+    checked = table[table.variant.isin(["torch csr", "torch csr·csr"])]
+    assert checked.max_error.notna().tolist() == checked.speedup.notna().tolist() == [True, True]
+    assert "does not fit" in page
+
+
+def test_sparse_models(smallest):
+    table, _ = smallest(
+        "sparse_models",
+        size=16,
+        sparsity=0.5,
+        lif_shapes="2x3x4x4",
+        backends="torch,scipy",
+        rounds=1,
+    )
+    assert table[["benchmark", "status"]].values.tolist() == [
+        *[["gcn", "ok"]] * 3, *[["lif", "ok"]] * 2, ["resnet20", "ok"], ["resnet20", "unsupported"],
+    ]  # fmt: skip
+    assert table.firing_rate.dropna().between(0.05, 0.95).tolist() == [True] * 3

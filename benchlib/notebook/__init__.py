@@ -1,9 +1,9 @@
 """What the notebooks share: checked parameters, and the standard parts of a report."""
 
-from benchlib.notebook.parameters import Parameters
+from benchlib.notebook.parameters import Parameters, by_name
 from benchlib.notebook.phrases import limits, names, speedup, spread, throughput, verdicts
 from benchlib.notebook.sections import findings, footer, results, table
-from benchlib.notebook.types import Count, ImageSize, ModelName, choice
+from benchlib.notebook.types import Count, ImageSize, ModelName, Share, choice, shape_of
 from benchlib.report.units import duration, number, rate, size
 
 __all__ = [
@@ -11,6 +11,8 @@ __all__ = [
     "ImageSize",
     "ModelName",
     "Parameters",
+    "Share",
+    "by_name",
     "choice",
     "duration",
     "findings",
@@ -20,6 +22,7 @@ __all__ = [
     "number",
     "rate",
     "results",
+    "shape_of",
     "size",
     "speedup",
     "spread",

@@ -1,6 +1,7 @@
 """Checks a notebook's parameters before any timing, under plain papermill too."""
 
 import ast
+import os
 import re
 import shlex
 import types
@@ -101,6 +102,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if type(None) in options and _is_nothing(value):
         return None
     several = any(typing.get_origin(option) is list for option in options)
+    if list[Path] in options:
+        value = _paths(value)
     if several and not (value := _several(name, value)):
         raise InputError(f"{name!r} needs at least one value.")
     try:
@@ -126,6 +129,27 @@ def _several(name: str, value: Any) -> list[Any]:
         text = text[1:-1]
     text = re.sub(r"(?<=\d)\s+([x×])\s+(?=\d)", r"\1", text)
     return ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,;]+)""", text)]
+
+
+def _paths(value: Any) -> Any:
+    """Only commas part paths, since they may hold blanks; and not if the whole is a file's name."""
+    if isinstance(value, str):
+        text = value.strip()
+        if os.path.exists(text):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+            parts = [text]
+        else:
+            listed = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+            found = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,;]+))""", listed)
+            parts = ["".join(groups).strip() for groups in found]
+        value = [part for part in parts if part]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [Path(i).expanduser().absolute() if isinstance(i, str | Path) else i for i in items]
+
+
+def by_name(paths: list[Path] | None) -> dict[str, Path]:
+    """Each file under its name, or under its whole path where two names are the same."""
+    names = [path.name for path in paths or ()]
+    return {path.name if names.count(path.name) == 1 else str(path): path for path in paths or ()}
 
 
 def assigned_names(source: str) -> Iterator[str]:

@@ -44,6 +44,26 @@ def choice(*names: str) -> Any:
     return Annotated[str, BeforeValidator(pick)]
 
 
+def shape_of(axes: int) -> Any:
+    """The type of a shape with that many axes, written as 8x3x32x32."""
+
+    def read(value: Any) -> str:
+        sides = re.split(r"\s*[x×]\s*", str(value).strip().lower())
+        if len(sides) != axes or not all(re.fullmatch(r"[1-9]\d{0,8}", side) for side in sides):
+            raise ValueError(f"Input should be a shape such as {'x'.join(['8'] * axes)}")
+        return "x".join(sides)
+
+    return Annotated[str, BeforeValidator(read)]
+
+
+def _fraction(value: Any) -> Any:
+    """Lets "99%" be 0.99."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
+        return float(f"{value[:-1]}e-2")
+    return no_bool(value)
+
+
+Share = Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
 ImageSize = Annotated[int | str, BeforeValidator(_image_size)]

@@ -5,10 +5,12 @@ from benchlib.plots.limits import bandwidth, roofline
 from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import heat_map, speedups
 from benchlib.plots.raw import samples
+from benchlib.plots.spy import matrices
 
 __all__ = [
     "bandwidth",
     "heat_map",
+    "matrices",
     "memory",
     "phases",
     "roofline",

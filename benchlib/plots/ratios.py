@@ -101,7 +101,7 @@ def heat_map(
     )
     ys, xs = list(table["y"].unique()), list(table["x"].unique())
     parts = canvas.split(table, rest)
-    variants = " and ".join(map(str, table[axis].unique()))
+    variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
     title = f"Speed-up of {variants} over {baseline}"
     height = 0.8 + 0.17 * len(across) + 0.25 * len(ys)
     figure, panels = canvas.panels(title, len(parts), height, 1 if len(xs) > 6 else 2)
@@ -119,13 +119,11 @@ def heat_map(
     bar.set_ticks([1 / 16, 1 / 4, 1, 4, 16], labels=["1/16", "1/4", "1", "4", "16"], size=8)
     bar.ax.yaxis.set_minor_locator(ticker.NullLocator())
     keys = [
-        Patch(label=f"{variants} faster", facecolor=_SCALE.to_rgba(4.0)),
-        Patch(label=f"{variants} slower", facecolor=_SCALE.to_rgba(0.25)),
+        Patch(label="faster", facecolor=_SCALE.to_rgba(4.0)),
+        Patch(label="slower", facecolor=_SCALE.to_rgba(0.25)),
         Patch(label="= same", **_UNDECIDED["same"]),
         Patch(label="? inconclusive", **_UNDECIDED["inconclusive"]),
         Patch(label="× failed", **_FAILED),
     ]
-    for key in keys:
-        key.set_label(canvas.plain(key.get_label()))
     figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return figure

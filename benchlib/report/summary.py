@@ -21,7 +21,7 @@ def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
     """Such as "resnet18, batch 8, training": a bare number or yes/no needs its axis."""
 
     def part(axis: str, value: object) -> str:
-        if isinstance(value, str) and not value[:1].isdigit() and value != "all":
+        if isinstance(value, str) and not re.fullmatch(r"all|[\d.x]+", value):
             return value
         return f"{axis} {value:,}" if type(value) is int and value > 9999 else f"{axis} {value}"
 

@@ -20,6 +20,7 @@ _TITLES = {
     "peak_bytes": "peak memory",
     "held_bytes": "held memory",
     "speedup": "speed-up",
+    "storage_bytes": "storage",
     "limit_share": "of limit",
     "relative_error": "error",
 }

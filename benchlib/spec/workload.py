@@ -31,6 +31,7 @@ class Workload:
         traffic, operators, dtype: For the machine's limits: the bytes in the cache lines that a
             call touches (by default `bytes`), the operators that it launches (1), and the type of
             its arithmetic.
+        compile_s: How long the set-up compiled, if not through torch.compile.
         rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """
@@ -46,6 +47,7 @@ class Workload:
     traffic: Amount = None
     operators: Amount = None
     dtype: Any = "float32"
+    compile_s: float | None = None
     rtol: float | None = None
     atol: float | None = None
     details: Callable[[], Mapping[str, Any]] | None = None
@@ -67,9 +69,9 @@ class Workload:
         if dtype not in DTYPES:
             raise ValueError(f"Workload: dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
         object.__setattr__(self, "dtype", dtype)
-        for name in (*AMOUNTS, "rtol", "atol"):
+        for name in (*AMOUNTS, "compile_s", "rtol", "atol"):
             value = getattr(self, name)
-            if value is None or (callable(value) and not name.endswith("tol")):
+            if value is None or (callable(value) and name in AMOUNTS):
                 continue
             if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise ValueError(f"Workload: {name} must be a number from 0 up, not {value!r}.")

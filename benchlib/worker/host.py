@@ -67,7 +67,10 @@ class Host:
         return measure_ceilings(device, open_device(device), dtypes, most_bytes)
 
     def slow_imports(self) -> list[str]:
-        return [name for name in _WORTH_PRELOADING if name in sys.modules]
+        # As it loads, the compiler fixes the folder of its headers, and may start GPU helpers.
+        may_share_compiler = self._job.device == "cpu" and not self._job.cold_compile
+        names = [*_WORTH_PRELOADING, *["torch._inductor.compile_fx"] * may_share_compiler]
+        return [name for name in names if name in sys.modules]
 
     def pilot(self, task: Task, orders: PilotOrders) -> Pilot:
         try:

@@ -81,6 +81,8 @@ def _describe(pilot: Pilot, workload: Workload) -> None:
     if workload.details:
         pilot.details = _plain(workload.details())
     pilot.dtype = workload.dtype
+    if workload.compile_s is not None:
+        pilot.compile_s = workload.compile_s
     for name in AMOUNTS:
         if (amount := getattr(workload, name)) is not None:
             setattr(pilot, name, float(amount() if callable(amount) else amount))

@@ -1,0 +1,93 @@
+"""Reads a matrix from a file, which it knows by its content and not by its name."""
+
+import bz2
+import gzip
+import io
+import os
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import scipy.sparse
+import torch
+
+from benchlib.sparse import edge_list, matrix_market
+from benchlib.sparse.layouts import from_scipy
+from benchlib.sparse.text import Malformed, check_shape, decoded
+from benchlib.spec.errors import InputError
+
+MAX_BYTES = 2 << 30
+_TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
+
+
+def read(path: str | os.PathLike[str]) -> torch.Tensor:
+    """A CSR tensor from Matrix Market, a SciPy `.npz` or an edge list; text may be gzipped.
+
+    Duplicate entries are summed, and explicit zeros dropped. A pattern's entries are 1.
+    """
+    file = Path(path).expanduser()
+    try:
+        return from_scipy(_parse(file))
+    except Malformed as error:
+        cause = str(error)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        cause = "its compressed data is truncated or damaged"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    raise InputError(f"Can't read {file}: {cause}.")
+
+
+def _parse(file: Path) -> Any:
+    if file.stat().st_size > MAX_BYTES:
+        raise Malformed(_TOO_LARGE)
+    data = file.read_bytes()
+    if data.startswith(b"PK\x03\x04"):
+        return _parse_npz(data)
+    if data.startswith((b"\x1f\x8b", b"BZh9")):
+        data = _unpacked(data)
+    if data[257:262] == b"ustar":
+        raise Malformed("it is a tar archive. Unpack it, and give the matrix inside")
+    text = decoded(data)
+    if matrix_market.is_matrix_market(text):
+        matrix = matrix_market.parse(text)
+        if not text[-1].isspace():
+            message = f"{file} has no line end after its last entry, which may have been cut short."
+            warnings.warn(message, stacklevel=3)
+        return matrix
+    # Its line of sizes would pass for an edge.
+    if {".mtx", ".mm"} & {suffix.lower() for suffix in file.suffixes} or "%%matrixm" in text[
+        :9999
+    ].lower():
+        raise Malformed("its first line must begin with %%MatrixMarket")
+    return edge_list.parse(text)
+
+
+def _unpacked(data: bytes) -> bytes:
+    opener = gzip.open if data.startswith(b"\x1f") else bz2.open
+    whole = bytearray()
+    with opener(io.BytesIO(data)) as stream:
+        while part := stream.read(1 << 24):
+            whole += part
+            if len(whole) > MAX_BYTES:
+                raise Malformed(_TOO_LARGE)
+    return bytes(whole)
+
+
+def _parse_npz(data: bytes) -> Any:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+                raise Malformed(_TOO_LARGE)
+        matrix = scipy.sparse.load_npz(io.BytesIO(data))
+        rows, columns = matrix.shape
+        check_shape(rows, columns)
+        # Loading does not look at the indices, and one out of range would crash a kernel.
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+    except zipfile.BadZipFile:
+        raise Malformed("its archive is truncated or damaged") from None
+    except (ValueError, KeyError, TypeError, NotImplementedError) as error:
+        raise Malformed(f"it is no matrix from scipy.sparse.save_npz ({error})") from None
+    return matrix

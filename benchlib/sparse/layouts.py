@@ -1,0 +1,152 @@
+"""Conversions between layouts. None passes through the dense form unless asked for it."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import scipy.sparse
+import torch
+
+from benchlib.spec.errors import InputError, Unsupported, suggestion
+
+TORCH_LAYOUTS = {
+    "dense": torch.strided,
+    "csr": torch.sparse_csr,
+    "coo": torch.sparse_coo,
+    "csc": torch.sparse_csc,
+    "bsr": torch.sparse_bsr,
+}
+LAYOUTS = tuple(TORCH_LAYOUTS)
+_DENSE_COPIES = 16  # operands, results and checked outputs of several variants
+
+
+@contextlib.contextmanager
+def without_beta_notice() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (.* support is in beta|invariant checks)")
+        yield
+
+
+def fits_dense(shape: Sequence[int], itemsize: int = 8) -> bool:
+    """Whether a dense tensor of that shape takes at most a sixteenth of the machine's memory."""
+    return math.prod(shape) * itemsize * _DENSE_COPIES <= psutil.virtual_memory().total
+
+
+def require_dense_fits(shape: Sequence[int], itemsize: int = 8) -> None:
+    if not fits_dense(shape, itemsize):
+        raise Unsupported(
+            f"The dense form of {'×'.join(f'{side:,}' for side in shape)} would take "
+            f"{math.prod(shape) * itemsize / 2**30:,.1f} GiB, over a sixteenth of the memory."
+        )
+
+
+def convert(
+    tensor: torch.Tensor, layout: str, block: tuple[int, int] | None = None
+) -> torch.Tensor:
+    """The same values in another layout. BSR's `block` is by default the one that fits them."""
+    if layout not in TORCH_LAYOUTS:
+        raise InputError(f"There is no layout {layout!r}. {suggestion(layout, LAYOUTS)}")
+    if layout == "dense":
+        require_dense_fits(tensor.shape, tensor.dtype.itemsize)
+        return tensor.to_dense()
+    if layout != "coo" and tensor.ndim != 2:
+        raise Unsupported(f"{layout.upper()} holds matrices, and this has {tensor.ndim} axes.")
+    with without_beta_notice():
+        if tensor.layout == torch.sparse_bsr:
+            tensor = from_scipy(to_scipy(tensor).tocsr()).to(tensor.device)
+        if layout == "coo":
+            return tensor.to_sparse_coo().coalesce()
+        if layout == "bsr":
+            return tensor.to_sparse_bsr(block or fitting_block(tensor))
+        return tensor.to_sparse(layout=TORCH_LAYOUTS[layout])
+
+
+def fitting_block(matrix: torch.Tensor) -> tuple[int, int]:
+    """The largest of 2, 4, 8 and 16 whose blocks are half full, cut down to divide the shape."""
+    rows, columns = convert(matrix, "coo").indices().cpu().numpy()
+
+    def dividing(size: int) -> tuple[int, int]:
+        height, width = (
+            max(n for n in range(1, size + 1) if side % n == 0) for side in matrix.shape
+        )
+        return height, width
+
+    best = dividing(2)
+    for height, width in map(dividing, (4, 8, 16)):
+        blocks = np.sort(rows // height * matrix.shape[1] + columns // width)
+        if (np.count_nonzero(np.diff(blocks)) + 1) * height * width > 2 * len(rows):
+            break
+        best = height, width
+    return best
+
+
+def from_scipy(matrix: Any) -> torch.Tensor:
+    """A CSR tensor with duplicates summed and explicit zeros dropped."""
+    csr = scipy.sparse.csr_array(matrix)
+    csr.sum_duplicates()
+    csr.eliminate_zeros()
+    starts, columns = (torch.from_numpy(part).long() for part in (csr.indptr, csr.indices))
+    with without_beta_notice():
+        return torch.sparse_csr_tensor(
+            starts, columns, torch.from_numpy(csr.data), csr.shape, check_invariants=False
+        )
+
+
+def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The values, then the indices."""
+    if tensor.layout == torch.strided:
+        return [tensor]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._values(), *tensor._indices()]
+    if tensor.layout == torch.sparse_csc:
+        return [tensor.values(), tensor.row_indices(), tensor.ccol_indices()]
+    return [tensor.values(), tensor.col_indices(), tensor.crow_indices()]
+
+
+def to_scipy(tensor: torch.Tensor) -> Any:
+    """The SciPy array of the same layout; for a dense tensor, the NumPy array."""
+    values, *indices = (part.cpu().numpy() for part in _parts(tensor))
+    if tensor.layout == torch.strided:
+        return values
+    # SciPy's own constructors pick 32-bit indices wherever they suffice.
+    if max(*tensor.shape, values.size) < 2**31:
+        indices = [part.astype(np.int32) for part in indices]
+    if tensor.layout == torch.sparse_coo:
+        return scipy.sparse.coo_array((values, tuple(indices)), shape=tensor.shape)
+    return scipy_class(layout_name(tensor))((values, *indices), shape=tensor.shape)
+
+
+def scipy_class(layout: str) -> Any:
+    return getattr(scipy.sparse, f"{layout}_array")
+
+
+def layout_name(value: Any) -> str:
+    if scipy.sparse.issparse(value):
+        return str(value.format)
+    names = {layout: name for name, layout in TORCH_LAYOUTS.items()}
+    return names.get(getattr(value, "layout", torch.strided), "bsc")
+
+
+def nonzeros(tensor: torch.Tensor) -> int:
+    """The true count: zeros that are stored, as in BSR's blocks, are left out."""
+    return int(_parts(tensor)[0].count_nonzero())
+
+
+def sparsity(tensor: torch.Tensor) -> float:
+    """The share of zeros, to as many digits as give the density three."""
+    density = nonzeros(tensor) / max(1, tensor.numel())
+    return round(1 - float(f"{density:.3g}"), 15)
+
+
+def storage_bytes(value: Any) -> int:
+    """Bytes in the values and indices of a tensor, or of a NumPy or SciPy array."""
+    if isinstance(value, torch.Tensor):
+        return sum(part.nbytes for part in _parts(value))
+    if not scipy.sparse.issparse(value):
+        return int(value.nbytes)
+    indices = (value.row, value.col) if value.format == "coo" else (value.indices, value.indptr)
+    return sum(part.nbytes for part in (value.data, *indices))

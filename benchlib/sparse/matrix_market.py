@@ -1,0 +1,146 @@
+"""Matrix Market files. SciPy's reader would take "1,5" for 1 and pass over surplus fields."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from benchlib.sparse.text import Malformed, check_shape, number
+
+_FIELDS = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+
+Table = NDArray[Any]
+
+
+def is_matrix_market(text: str) -> bool:
+    return re.match(r"""[\s"]*%+\s*MatrixMarket""", text[:1000], re.IGNORECASE) is not None
+
+
+def _split(line: str, expected: int) -> list[str]:
+    fields = line.partition("%")[0].replace(";", " ").replace('"', " ").split()
+    # Only where blanks don't give the right count can a comma be a separator.
+    if len(fields) == expected and not any(field.endswith(",") for field in fields):
+        return fields
+    return " ".join(fields).replace(",", " ").split()
+
+
+def _content(lines: io.StringIO, start: int, expected: int) -> Iterator[tuple[int, list[str]]]:
+    for line_number, line in enumerate(lines, start):
+        if not line.lstrip(' \t"').startswith(("%", "#")) and (fields := _split(line, expected)):
+            yield line_number, fields
+
+
+def parse(text: str) -> Any:
+    banner = re.match(r"\s*(.*)", text)
+    assert banner is not None
+    words = re.split(r"""[\s,;"%]+""", banner[1].lower().strip(' \t",;%'))[1:]
+    if len(words) != 4 or words[0] != "matrix" or words[1] not in ("coordinate", "array"):
+        raise Malformed(
+            "its first line must be %%MatrixMarket matrix coordinate|array FIELD SYMMETRY"
+        )
+    _, form, field, symmetry = words
+    symmetry = symmetry.replace("_", "-")
+    if field not in _FIELDS or symmetry not in _SYMMETRIES or (form, field) == ("array", "pattern"):
+        raise Malformed(f"{form} {field} {symmetry} is no kind of Matrix Market file")
+    lines, places = io.StringIO(text), 2 * (form == "coordinate")
+    at, sizes = next(_content(lines, 1, 2 + bool(places)), (0, []))
+    if len(sizes) != 2 + bool(places) or not all(re.fullmatch(r"\d{1,18}", s) for s in sizes):
+        wanted = "rows, columns and entries" if places else "rows and columns"
+        raise Malformed(f"line {at} must give the {wanted}" if at else "it ends before its sizes")
+    rows, columns, *declared = map(int, sizes)
+    check_shape(rows, columns)
+    if symmetry != "general" and rows != columns:
+        raise Malformed(f"it is {symmetry}, but {rows}×{columns} is not square")
+
+    table = _table(lines, at + 1, places, field)
+    skew = symmetry == "skew-symmetric"
+    triangle = rows * (rows + 1) // 2 - rows * skew
+    expected = declared[0] if declared else rows * columns if symmetry == "general" else triangle
+    if len(table) != expected:
+        cut = ": it is truncated" * (len(table) < expected)
+        raise Malformed(f"it declares {expected:,} entries and holds {len(table):,}{cut}")
+    if places:
+        row, column = _positions(table, rows, columns)
+    elif symmetry == "general":
+        column, row = np.divmod(np.arange(expected), max(rows, 1))
+    else:
+        column, row = np.triu_indices(rows, skew)
+    values = _values(table, places, field)
+    if symmetry != "general":
+        row, column, values = _mirrored(row, column, values, symmetry, rows)
+    return scipy.sparse.coo_array((values, (row, column)), shape=(rows, columns))
+
+
+def _table(lines: io.StringIO, first: int, places: int, field: str) -> Table:
+    kinds = [np.int64] * places + [np.int64 if "integer" in field else np.float64] * _FIELDS[field]
+    dtype, start = np.dtype([("", kind) for kind in kinds]), lines.tell()
+    try:
+        with warnings.catch_warnings():
+            # No data at all is fine; an older NumPy only warns as it cuts 1.5 down to 1.
+            warnings.simplefilter("ignore", UserWarning)
+            warnings.simplefilter("error", DeprecationWarning)
+            return np.loadtxt(lines, dtype, comments="%", ndmin=1)
+    except (ValueError, OverflowError, DeprecationWarning):
+        lines.seek(start)
+    entries = []
+    for at, fields in _content(lines, first, len(kinds)):
+        if len(fields) != len(kinds):
+            raise Malformed(f"line {at} has {len(fields)} fields where {len(kinds)} belong")
+        entries.append(tuple(_field(*pair, at) for pair in zip(fields, kinds, strict=True)))
+    return np.array(entries, dtype)
+
+
+def _field(text: str, kind: type, line: int) -> float:
+    value = int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else number(text, line)
+    if kind is np.int64 and not (abs(value) < 2**63 and value == int(value)):
+        raise Malformed(f"line {line}: {text[:40]} is no 64-bit integer")
+    return value
+
+
+def _positions(table: Table, rows: int, columns: int) -> tuple[Table, Table]:
+    row, column = table["f0"], table["f1"]
+    outside = np.flatnonzero((row < 1) | (row > rows) | (column < 1) | (column > columns))
+    if len(outside):
+        entry = outside[0]
+        raise Malformed(
+            f"entry {entry + 1:,} is at ({row[entry]}, {column[entry]}), outside {rows}×{columns}; "
+            "rows and columns count from 1"
+        )
+    return row - 1, column - 1
+
+
+def _values(table: Table, places: int, field: str) -> Table:
+    if field == "pattern":
+        return np.ones(len(table))
+    values = (
+        table[f"f{places}"].astype(np.complex128) if field == "complex" else table[f"f{places}"]
+    )
+    if field == "complex":
+        values.imag = table[f"f{places + 1}"]
+    return np.ascontiguousarray(values)
+
+
+def _mirrored(
+    row: Table, column: Table, values: Table, symmetry: str, side: int
+) -> tuple[Table, Table, Table]:
+    upper, lower = row < column, row > column
+    if (
+        upper.any()
+        and np.isin(column[upper] * side + row[upper], (row * side + column)[lower]).any()
+    ):
+        raise Malformed(f"it is {symmetry}, yet gives an entry on both sides of the diagonal")
+    off = upper | lower
+    if symmetry == "skew-symmetric" and values[~off].any():
+        raise Malformed("it is skew-symmetric, yet has a non-zero on the diagonal")
+    mirror = -values[off] if symmetry == "skew-symmetric" else values[off]
+    return (
+        np.concatenate([row, column[off]]),
+        np.concatenate([column, row[off]]),
+        np.concatenate([values, mirror.conj() if symmetry == "hermitian" else mirror]),
+    )

@@ -1,0 +1,44 @@
+"""Text as people and spreadsheets save it, and the numbers in it."""
+
+import codecs
+import re
+
+MAX_SIDE = 200_000_000  # a CSR matrix has a pointer for every row, full or empty
+
+
+class Malformed(Exception):
+    """The cause, to which the caller adds the file's name."""
+
+
+def decoded(data: bytes) -> str:
+    """With any byte-order mark gone, and every line ended by a line feed."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise Malformed("it is binary, and no Matrix Market file, SciPy .npz or edge list")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def number(field: str, line: int) -> float:
+    """Takes a decimal comma, Fortran's D exponent and a typographic minus."""
+    try:
+        if "_" not in field:
+            return float(field)
+    except ValueError:
+        pass
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", field):
+        raise Malformed(f"line {line}: the comma in {field} may mark decimals or thousands")
+    plain = re.sub(r"(?<=[\d.])[dD](?=[-+\d])", "e", field).replace("−", "-").replace(",", ".")
+    if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", plain):
+        raise Malformed(f"line {line}: {field[:40]!r} is no number")
+    return float(plain)
+
+
+def check_shape(rows: int, columns: int) -> None:
+    if max(rows, columns) > MAX_SIDE:
+        raise Malformed(f"{rows:,}×{columns:,} is over the limit of {MAX_SIDE:,} a side")

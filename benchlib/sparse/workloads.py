@@ -1,0 +1,119 @@
+"""Runs one function under several libraries and layouts."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchlib.sparse import layouts as forms
+from benchlib.sparse import mpact_backend
+from benchlib.spec.errors import Unsupported
+from benchlib.spec.workload import Workload
+from benchlib.worker.compiling import compile_or_refuse
+from benchlib.worker.devices import open_device
+from benchlib.worker.failures import failure
+from benchlib.worker.timing import Stopwatch
+
+BACKENDS = ("scipy", "torch", "compile", "mpact")
+BASELINE = "torch dense"
+_JOIN = "·"
+
+
+def variants(
+    backends: Sequence[str], layouts: Sequence[str], matrices: int = 1, operands: str = "first"
+) -> list[str]:
+    """Names such as "torch csr·dense": a backend, and a layout for each of the leading `matrices`.
+
+    Dense eager torch comes first, then SciPy with the most sparse operands, which is the baseline
+    where nothing dense fits. `operands` says which are sparse: the "first", also "all", or "each"
+    combination.
+    """
+    masks = [mask for mask in itertools.product((True, False), repeat=matrices) if any(mask)]
+    if operands != "each":
+        masks = [m for m in masks if not any(m[1:]) or (operands == "all" and all(m))]
+    names = [BASELINE]
+    for backend in sorted(backends, key=lambda name: not name.startswith("scipy")):
+        names += [f"{backend} dense"] * (backend in ("compile", "mpact"))
+        names += (
+            f"{backend} {_JOIN.join(layout if sparse else 'dense' for sparse in mask)}"
+            for layout in layouts
+            for mask in masks
+        )
+    return list(dict.fromkeys(names))
+
+
+def workload(
+    function: Callable[..., Any],
+    variant: str,
+    operands: Sequence[torch.Tensor],
+    device: str = "cpu",
+    rtol: float = 1e-5,
+    details: Callable[[], dict[str, Any]] = dict,
+) -> Workload:
+    """`function(*operands)` as that variant. Operands for which it names no layout are dense.
+
+    The table gains `storage_bytes` of the operands, `convert_s` to make the sparse ones from their
+    dense form, and the layout of the `result`.
+    """
+    backend, _, named = variant.partition(" ")
+    library = backend.partition("_")[0]
+    layouts = [*named.split(_JOIN), *["dense"] * len(operands)][: len(operands)]
+    if library == "mpact":
+        mpact_backend.require(device)
+    place = "cpu" if library == "scipy" else device
+    tensors = [forms.convert(*pair).to(place) for pair in zip(operands, layouts, strict=True)]
+    arguments = list(map(forms.to_scipy, tensors)) if library == "scipy" else tensors
+    compile_s, finish = None, lambda result: result
+    if library == "compile":
+        function = compile_or_refuse(function)
+    if library == "mpact":
+        start = time.perf_counter()
+        function, finish = mpact_backend.compiled(function, tensors)
+        compile_s = time.perf_counter() - start
+    call = _guarded(function, arguments, sparse=set(layouts) != {"dense"})
+
+    def describe() -> dict[str, Any]:
+        sparse = [tensor for tensor in tensors if tensor.layout != torch.strided]
+        return details() | {
+            "storage_bytes": sum(map(forms.storage_bytes, arguments)),
+            "convert_s": _conversion_time(sparse, library == "scipy", place),
+            "result": forms.layout_name(finish(call())),
+        }
+
+    output = (lambda: finish(call())) if library == "mpact" else None
+    return Workload(call, output=output, rtol=rtol, compile_s=compile_s, details=describe)
+
+
+def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -> Callable[[], Any]:
+    def call() -> Any:
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            # torch words a missing pair of layouts in a dozen ways, all as a plain RuntimeError.
+            if sparse and (found := failure(error))["status"] != "out_of_memory":
+                raise Unsupported(found["reason"].removeprefix("RuntimeError: ")[:160]) from None
+            raise
+
+    return call
+
+
+def _conversion_time(tensors: list[torch.Tensor], by_scipy: bool, device: str) -> float | None:
+    """The median of a few calls, without an interval. None where there is no dense form."""
+    if not tensors or not all(forms.fits_dense(t.shape, t.dtype.itemsize) for t in tensors):
+        return None
+    total = 0.0
+    for tensor in tensors:
+        layout, dense = forms.layout_name(tensor), tensor.to_dense()
+        block = {"blocksize": tuple(tensor.values().shape[1:])} if layout == "bsr" else {}
+        if by_scipy:
+            conversion = partial(forms.scipy_class(layout), dense.numpy(), **block)
+        else:
+            conversion = partial(dense.to_sparse, layout=tensor.layout, **block)
+        watch = Stopwatch(Workload(conversion), open_device(device))
+        first = watch.sample(1)[0]
+        total += first if first > 0.25 else median(watch.sample(1)[0] for _ in range(5))
+    return total

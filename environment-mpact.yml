@@ -1,0 +1,35 @@
+# MPACT needs Python 3.10, torch 2.4 and NumPy 1, on Linux x86-64:
+# micromamba create -f environment-mpact.yml && micromamba activate benchlib-mpact
+name: benchlib-mpact
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.10
+  - pytorch-cpu=2.4.1
+  - torchvision=0.19
+  - jupyterlab>=4.0
+  - papermill>=2.6
+  - matplotlib-base>=3.8
+  - seaborn-base>=0.13
+  - pandas>=2.1
+  - beautifulsoup4>=4.12
+  - click>=8.1
+  - cloudpickle>=3.0
+  - filelock>=3.12
+  - nbconvert-core>=7.10
+  - numpy>=1.26,<2
+  - psutil>=5.9
+  - pydantic>=2.6
+  - pyyaml>=6.0
+  - scipy>=1.12
+  - threadpoolctl>=3.5
+  - tqdm>=4.66
+  - hatchling
+  - hypothesis
+  - pytest
+  - python-build
+  - pip
+  - pip:
+      - mpact
+      - -e .
