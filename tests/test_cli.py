@@ -62,6 +62,13 @@ def test_failed_cases_give_status_1_and_still_a_report(cli, project):
     assert text_of(project / "o/index.html").count("failed") == 2
 
 
+def test_a_killed_kernel_is_a_failure(cli, project):
+    path = project / "notebooks/tiny.ipynb"
+    path.write_text(path.read_text().replace("notebook.table(run)", "import os; os._exit(1)"))
+    assert cli("run", "params", "--out", "o", cwd=project).returncode == 1
+    assert "The kernel died" in text_of(project / "o/index.html")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` is quick."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -44,7 +45,13 @@ def run(
     if resume and out is None and not all(config.parameters.get("out") for config in loaded):
         raise InputError("--resume needs --out, the folder of the runs to continue.")
     root = (out or new_folder()).absolute()
-    sys.exit(0 if run_sweep(loaded, root, own_folders=out is None, resume=resume) else 1)
+    try:
+        passed = run_sweep(loaded, root, own_folders=out is None, resume=resume)
+    except KeyboardInterrupt:
+        flags = shlex.join(["--out", str(root), "--resume"])
+        click.echo(f"\nStopped. Finished trials are kept; to continue, add: {flags}", err=True)
+        sys.exit(130)
+    sys.exit(0 if passed else 1)
 
 
 @commands.command()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
@@ -85,13 +86,15 @@ def _execute(config: Config, folder: Path, resume: bool) -> None:
     draft = folder / ".running.ipynb"
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     store.write_whole(draft, config.notebook.read_text(encoding="utf-8-sig"))
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # Failures reach the report; these would add tracebacks of their own after Ctrl-C.
+    for name in ("papermill", "asyncio", "traitlets"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         papermill.execute_notebook(
             draft, draft, parameters, kernel_name="python3", cwd=config.path.parent,
             progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
             extra_arguments=[
-                "--log-level=ERROR",
+                "--log-level=CRITICAL",
                 # As in JupyterLab, a notebook can import its neighbours.
                 f"--InteractiveShellApp.exec_lines=__import__('sys').path.append("
                 f"{str(config.notebook.parent)!r})",
@@ -105,17 +108,27 @@ def _execute(config: Config, folder: Path, resume: bool) -> None:
                     path.rmdir()
             raise InputError(f"{config.path}: {error.evalue}") from None
     except DeadKernelError:
-        print(
-            "The notebook's kernel died. Finished trials are kept; use --resume.", file=sys.stderr
-        )
+        _note_death(draft)
     draft.replace(folder / NOTEBOOK)
     notebook = page.read_notebook(folder / NOTEBOOK)
     store.write_whole(folder / REPORT, page.render(notebook, config.notebook.parent))
 
 
+def _note_death(path: Path) -> None:
+    """papermill would leave a notebook that looks as if it had ended well."""
+    notebook = page.read_notebook(path)
+    cause = "The kernel died. Finished trials are kept; continue with --resume."
+    error = nbformat.v4.new_output("error", ename="DeadKernelError", evalue=cause, traceback=[])
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    started = [cell for cell in code if cell.metadata.get("papermill", {}).get("start_time")]
+    (started or code)[-1].outputs.append(error)
+    store.write_whole(path, nbformat.writes(notebook))
+
+
 def _entry(folder: Path, root: Path) -> Entry:
     cells = page.read_notebook(folder / NOTEBOOK).cells
-    failed = any(cell.metadata.get("papermill", {}).get("status") != "completed" for cell in cells)
+    outputs = (output for cell in cells for output in cell.get("outputs", ()))
+    failed = any(output.output_type == "error" for output in outputs)
     cases = ""
     if (folder / store.MANIFEST).exists():
         table = load(folder).table()
