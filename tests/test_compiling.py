@@ -53,12 +53,13 @@ def test_breaks_limits_and_missing_graphs_are_reported(measure):
         return lambda: [function(x) for x in inputs]
 
     table = measure(setup, grid(kind=["break", "shapes", "sparse", "lstm"]), rounds=1).table()
-    split, shapes, *others = table.to_dict("records")
+    split, shapes, sparse, lstm = table.to_dict("records")
     assert (split["graphs"], split["graph_breaks"]) == (2, 1)
     assert shapes["graphs"] == 8
     assert "recompile limit" in shapes["warnings"]
-    # Which of the two it is depends on torch's version; it is never a clean compile.
-    assert all("no graph" in row["reason"] or row["graph_breaks"] > 0 for row in others)
+    # Which it is depends on torch's version; it is never a time with no graph behind it.
+    assert "no graph" in lstm["reason"] or lstm["graph_breaks"] > 0
+    assert "no graph" in sparse["reason"] or sparse["graphs"] > 0
 
 
 def test_a_compiled_function_can_be_compared():

@@ -61,8 +61,22 @@ def convert(
         if layout == "coo":
             return tensor.to_sparse_coo().coalesce()
         if layout == "bsr":
-            return tensor.to_sparse_bsr(block or fitting_block(tensor))
+            return _to_bsr(tensor, block or fitting_block(tensor))
         return tensor.to_sparse(layout=TORCH_LAYOUTS[layout])
+
+
+def _to_bsr(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """Through SciPy: torch 2.4 visits every block of the shape, full or empty."""
+    if any(size < 1 or side % size for side, size in zip(matrix.shape, block, strict=True)):
+        raise InputError(f"A block of {block} does not divide the shape {tuple(matrix.shape)}.")
+    if matrix.dtype in (torch.float16, torch.bfloat16):  # SciPy has neither
+        return _to_bsr(matrix.float(), block).to(matrix.dtype)
+    bsr = to_scipy(convert(matrix, "csr")).tobsr(block)
+    bsr.sort_indices()
+    starts, columns = (torch.from_numpy(part).long() for part in (bsr.indptr, bsr.indices))
+    values = torch.from_numpy(bsr.data)
+    made = torch.sparse_bsr_tensor(starts, columns, values, bsr.shape, check_invariants=False)
+    return made.to(matrix.device)
 
 
 def fitting_block(matrix: torch.Tensor) -> tuple[int, int]:
