@@ -17,7 +17,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 lab: .venv/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "benchlib needs Python 3.10 or later: try make PYTHON=python3.12")'

@@ -39,6 +39,7 @@ def test_a_run_in_format_1_opens_whole(root):
     assert table.verdict[1] == "slower"
     assert table.loc[1, ["first_s", "second_s", "peak_bytes", "flops"]].notna().all()
     assert run.samples()["round"].nunique() == 3
+    assert table.limit_share[:2].notna().all()
 
 
 @given(st.floats(0, 1))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from benchlib.analysis.rows import WIDE_TIME
 from benchlib.analysis.run import Run
 
 
@@ -28,8 +29,7 @@ class Comparison:
                     f"{row['traceback']}".strip()
                 )
         row = run._rows[1]
-        figures = (row.get(name) for name in ("speedup", "speedup_low", "speedup_high"))
-        speedup, low, high = figures
+        speedup, low, high = map(row.get, ("speedup", "speedup_low", "speedup_high"))
         return cls(speedup, low, high, row["verdict"], run)
 
     def __repr__(self) -> str:
@@ -39,7 +39,10 @@ class Comparison:
         parts = [speedup_text(self.speedup, self.low, self.high, self.verdict)]
         if (error := row["max_error"]) is not None:
             parts.append(f"outputs agree (largest error {error:.1g})")
-        notes = [f"{r['variant']}: {r['warnings']}" for r in (baseline, row) if r["warnings"]]
+        # The times may wander together and leave the ratio sharp, which has its own interval.
+        notes = dict.fromkeys(
+            note for side in (baseline, row) for note in side["warning_list"] if note != WIDE_TIME
+        )
         return "\n".join([", ".join(parts), *notes])
 
 

@@ -12,6 +12,7 @@ from benchlib.store import History, Manifest
 Row = dict[str, Any]
 
 _WIDE = 1.5  # an interval whose ends differ by more than this factor earns a warning
+WIDE_TIME = "The rounds disagree widely on this time. Raise rounds, or quieten the machine."
 _DRIFT = "The time never settled: it kept {}. Reset what calls change, or raise seconds."
 
 
@@ -86,7 +87,7 @@ def _warnings(row: Row, pilot: Pilot, trials: list[Trial]) -> list[str]:
     if row["low_s"] is None:
         found.append("One round gives no interval. Raise rounds.")
     elif row["high_s"] > row["low_s"] * _WIDE:
-        found.append("The rounds disagree widely. Raise rounds, or quieten the machine.")
+        found.append(WIDE_TIME)
     return found
 
 
