@@ -62,6 +62,14 @@ def test_failed_cases_give_status_1_and_still_a_report(cli, project):
     assert text_of(project / "o/index.html").count("failed") == 2
 
 
+def test_a_later_configs_mistake_stops_the_command_before_any_run(cli, project):
+    (project / "params/tiny/second.yaml").write_text("n: none at all")
+    done = cli("run", "params", cwd=project)
+    assert done.returncode == 2
+    assert "second.yaml: Bad value 'none' for 'n'" in done.stderr
+    assert not (project / "reports").exists()
+
+
 def test_a_killed_kernel_is_a_failure(cli, project):
     path = project / "notebooks/tiny.ipynb"
     path.write_text(path.read_text().replace("notebook.table(run)", "import os; os._exit(1)"))

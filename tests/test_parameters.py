@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib import InputError
-from benchlib.cli.config import load_config, read_values
+from benchlib.cli.config import check_values, load_config, read_values
 from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice
 from benchlib.notebook.parameters import convert
 
@@ -123,5 +123,7 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, words):
 
 def test_every_shipped_config_fits_its_notebook(root):
     configs = [load_config(path, None, []) for path in root.glob("params/*/*.yaml")]
+    for config in configs:
+        check_values(config)
     notebooks = {path.stem for path in root.glob("notebooks/*.ipynb")}
     assert {f"{name}/quick" for name in notebooks} <= {config.name for config in configs}

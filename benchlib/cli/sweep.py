@@ -18,7 +18,7 @@ from traitlets import default
 
 from benchlib import store
 from benchlib.analysis.run import load
-from benchlib.cli.config import Config
+from benchlib.cli.config import Config, check_values
 from benchlib.report import page, summary
 from benchlib.spec.errors import InputError
 from benchlib.spec.records import FAILURES
@@ -60,6 +60,9 @@ def run_sweep(configs: list[Config], root: Path, own_folders: bool, resume: bool
     for config, folder in zip(configs, folders, strict=True):
         if not (resume or config.parameters.get("resume")):
             store.check_vacant(folder)
+    # The first checks its own values as it starts; a later one's mistake must not wait for hours.
+    for config in configs[1:]:
+        check_values(config)
     passed = True
     for number, (config, folder) in enumerate(zip(configs, folders, strict=True), 1):
         print(f"[{number}/{len(configs)}] {config.name}", file=sys.stderr)

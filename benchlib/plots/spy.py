@@ -21,7 +21,7 @@ def matrices(named: Mapping[str, Any]) -> Plot | None:
         rows, columns = matrix.shape
         places = matrix.to_sparse_coo().coalesce().indices().numpy()
         bins = (min(rows, _PIXELS), min(columns, _PIXELS))
-        counts = np.histogram2d(*places, bins=bins, range=((0, rows), (0, columns)))[0]
+        counts = np.histogram2d(places[0], places[1], bins, [[0, rows], [0, columns]])[0]
         panel.imshow(
             np.ma.masked_equal(counts, 0), "Blues", LogNorm(0.03, max(1, counts.max())),
             extent=(0, columns, rows, 0), interpolation="nearest",

@@ -117,7 +117,7 @@ def random(
     del places
     entries = _values(rng, count, values, dtype)
     coo = torch.sparse_coo_tensor(
-        indices, entries, shape, is_coalesced=True, check_invariants=False
+        indices, entries, tuple(shape), is_coalesced=True, check_invariants=False
     )
     return convert(coo, layout)
 

@@ -53,6 +53,7 @@ def compiled(
         *indices, values = map(torch.tensor, result)
         if layout == torch.sparse_coo:
             return torch.sparse_coo_tensor(torch.stack(indices[1:]), values, shape)
-        return torch.sparse_compressed_tensor(*indices, values, shape, layout=layout)
+        starts, places = indices
+        return torch.sparse_compressed_tensor(starts, places, values, shape, layout=layout)
 
     return lambda *arguments: mpact_jit_run(invoker, entry, *arguments), finish
