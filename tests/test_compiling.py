@@ -1,6 +1,8 @@
 """torch.compile, mostly with its eager backend, which traces alike and builds no C++."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -107,3 +109,19 @@ def test_the_calls_that_repay_compiling(baseline, calls):
     settings = {"compare": "v", "check": True, "threads": 1}
     manifest = {"cases": grid(v=times.keys()), "settings": settings, "warnings": []}
     assert rows(manifest, history, baseline)[2].get("break_even_calls") == calls
+
+
+def test_a_helper_from_a_script_can_be_traced_through():
+    script = (
+        "import benchlib, torch\n"
+        "def helper(x): return torch.sin(x)\n"
+        "def setup():\n"
+        "    def function(x): return helper(x) + 1\n"
+        "    model = torch.nn.Sequential(torch.nn.Identity())\n"
+        "    model[0].forward = function\n"
+        "    compiled = torch.compile(model, backend='eager', fullgraph=True)\n"
+        "    return lambda: compiled(torch.ones(2))\n"
+        "print(benchlib.measure(setup, rounds=1, seconds=0.01))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "<Run: 1 ok>\n", done.stderr

@@ -64,6 +64,7 @@ def test_intervals_cover_the_truth_when_each_process_has_its_own_luck():
     [
         ((1.31, 1.27, 1.35), "1.31x faster [1.27, 1.35]"),
         ((0.5, 0.4, 0.625), "2.00x slower [1.60, 2.50]"),
+        ((333.9, 312.3, 357.0), "334x faster [312, 357]"),
         ((1.003, 1.001, 1.005), "same: speed-up 1.003x [1.001, 1.005]"),
         ((1.04, 0.97, 1.11), "inconclusive: speed-up 1.04x [0.97, 1.11]"),
     ],

@@ -50,9 +50,9 @@ def speedup_text(value: float, low: float | None, high: float | None, verdict: s
     """Such as "1.31x faster [1.27, 1.35]". A slowdown is turned round, so as to exceed 1."""
     if low is None or high is None or math.isnan(low):
         return f"inconclusive: speed-up {value:.2f}x, no interval"
-    digits = 3 if high - low < 0.02 * value and 0.5 < value < 2 else 2
     if verdict == "slower":
         value, low, high = 1 / value, 1 / high, 1 / low
+    digits = 3 if high - low < 0.02 * value and value < 2 else 2 - (value >= 10) - (value >= 100)
     interval = f"[{low:.{digits}f}, {high:.{digits}f}]"
     if verdict in ("faster", "slower"):
         return f"{value:.{digits}f}x {verdict} {interval}"

@@ -16,7 +16,7 @@ def _bar_panels(
     axes = canvas.listed(by, table)
     parts = canvas.split(table, axes)
     naming = canvas.telling_axes(run, table, axes) or ["benchmark", *run.axes][:2][-1:]
-    height = 0.8 + 0.26 * max(len(rows) for _, rows in parts)
+    height = [0.8 + 0.26 * len(rows) for _, rows in parts]
     figure, panels = canvas.panels(title, len(parts), height)
     for panel, (name, rows) in zip(panels, parts, strict=True):
         panel.set_title(name, loc="left", fontsize=10)

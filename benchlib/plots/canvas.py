@@ -91,14 +91,18 @@ def telling_axes(run: Run, table: pd.DataFrame, used: Iterable[str] = ()) -> lis
 
 
 def panels(
-    title: str, count: int, height: float, columns: int = 2, **sharing: Any
+    title: str, count: int, height: float | list[float], columns: int = 2, **sharing: Any
 ) -> tuple[Plot, list[Axes]]:
-    """`count` panels of that height in inches."""
+    """`count` panels of that height in inches, or each of its own."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Plot(figsize=(WIDTH, rows * height + 0.7), layout="constrained")
+    wanted = height if isinstance(height, list) else [height] * count
+    heights = [max(wanted[row * columns : (row + 1) * columns]) for row in range(rows)]
+    figure = Plot(figsize=(WIDTH, sum(heights) + 0.7), layout="constrained")
     figure.suptitle(plain(title), x=0.01, ha="left", fontweight="bold", fontsize=12)
-    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    # Ratios size the drawing area, which is what remains beside a title and ticks.
+    ratios = [max(0.2, inches - 0.7) for inches in heights]
+    axes = list(figure.subplots(rows, columns, squeeze=False, height_ratios=ratios, **sharing).flat)
     for unused in axes[count:]:
         unused.remove()
     for panel in axes[:count]:

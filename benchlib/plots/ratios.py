@@ -1,5 +1,6 @@
 """Speed-ups over the baseline: intervals for a few cases, a heat map for many."""
 
+import itertools
 import math
 from typing import Any
 
@@ -66,7 +67,7 @@ def speedups(run: Run, by: Names = None, where: dict[str, Any] | None = None) ->
 
 
 def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 9.95 else f"{value:#.2g}"
+    return f"{value:.0f}" if value >= 9.95 else f"{value:#.2g}" if value >= 0.1 else f"{value:.1g}"
 
 
 def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
@@ -83,6 +84,20 @@ def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
     panel.text(x, y, text, ha="center", va="center", size=8, color=ink)
 
 
+def _name_columns(panel: Axes, columns: list[tuple[str, ...]]) -> None:
+    """The last axis under each column, and the others once above each block of columns."""
+    labels = [canvas.plain(column[-1].replace("_", "\n")) for column in columns]
+    panel.set_xticks(range(len(columns)), labels, size=8 if len(columns) <= 12 else 6.5)
+    start = 0
+    for outer, block in itertools.groupby(columns, key=lambda column: column[:-1]):
+        end = start + len(list(block))
+        name = canvas.plain(", ".join(outer))
+        panel.text((start + end - 1) / 2, -0.6, name, ha="center", va="bottom", size=9)
+        if start:
+            panel.axvline(start - 0.5, color="#47525f", linewidth=0.8)
+        start = end
+
+
 def heat_map(
     run: Run, rows: Names, columns: Names, where: dict[str, Any] | None = None
 ) -> Plot | None:
@@ -94,12 +109,9 @@ def heat_map(
     rest = canvas.telling_axes(run, table, [*down, *across])
     table = table.assign(
         y=case_names(table, down),
-        x=[
-            "\n".join(map(canvas.short, values)).replace("_", "\n")
-            for values in table[across].to_numpy()
-        ],
+        x=[tuple(map(canvas.short, values)) for values in table[across].to_numpy(object)],
     )
-    ys, xs = list(table["y"].unique()), list(table["x"].unique())
+    ys, xs = list(table["y"].unique()), list(dict.fromkeys(table["x"]))
     parts = canvas.split(table, rest)
     variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
     title = f"Speed-up of {variants} over {baseline}"
@@ -108,8 +120,8 @@ def heat_map(
     for panel, (heading, part) in zip(panels, parts, strict=True):
         for row in part.to_dict("records"):
             _draw_cell(panel, xs.index(row["x"]), ys.index(row["y"]), row)
-        panel.set_title(heading, loc="left", fontsize=10)
-        panel.set_xticks(range(len(xs)), map(canvas.plain, xs), size=8 if len(xs) <= 12 else 6.5)
+        panel.set_title(heading or " ", loc="left", fontsize=10, pad=16)
+        _name_columns(panel, xs)
         panel.set_xlim(-0.5, len(xs) - 0.5)
         panel.set_xlabel(canvas.plain(" / ".join(across)), size=9)
         canvas.name_rows(panel, ys)

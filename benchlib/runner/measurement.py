@@ -90,7 +90,7 @@ class Measurement:
             packed = b"" if settings.in_process else shipment.pack(self._arguments[index], what)
             tasks.append(Task(index, case["benchmark"], packed))
         if not settings.in_process:
-            shipment.write_code(shipment.pack(self._setups, "the benchmark"), scratch / "code")
+            shipment.write_code(self._setups, scratch / "code")
         return Job(
             code=scratch / "code",
             imports=shipment.preloads(),

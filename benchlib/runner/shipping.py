@@ -91,8 +91,11 @@ class Shipment:
             ) from None
         return file.getvalue()
 
-    def write_code(self, packed_setups: bytes, path: Path) -> None:
-        path.write_bytes(pickle.dumps(self.sources) + packed_setups)
+    def write_code(self, setups: Any, path: Path) -> None:
+        # Functions from one module arrive sharing their globals, so this one leads to them all.
+        anchor = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
+        packed = self.pack((setups, anchor), "the benchmark")
+        path.write_bytes(pickle.dumps(self.sources) + packed)
 
     def preloads(self) -> tuple[str, ...]:
         """Modules that every worker would import, and that the base template lacks."""

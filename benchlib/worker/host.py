@@ -137,7 +137,10 @@ class Host:
             sources: Mapping[str, list[str]] = pickle.load(file)
             for name, lines in sources.items():
                 linecache.cache[name] = (0, None, lines, name)
-            setups = pickle.load(file)
+            setups, anchor = pickle.load(file)
+        # torch.compile may look a function's globals up in the module that it names.
+        for name, value in anchor.__globals__.items():
+            vars(sys.modules["__main__"]).setdefault(name, value)
         return functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
 
     def _shift_heap(self, rng: random.Random) -> None:
