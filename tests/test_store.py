@@ -38,7 +38,8 @@ def test_a_run_in_format_1_opens_whole(root):
     assert table.status.tolist() == ["ok", "ok", "mismatch", "error"]
     assert table.verdict[1] == "slower"
     assert table.loc[1, ["first_s", "second_s", "peak_bytes", "flops"]].notna().all()
-    assert run.samples()["round"].nunique() == 3
+    assert run.samples().groupby("round").size().tolist() == [4, 2, 4]
+    assert (table.median_s[0], table.speedup[1]) == pytest.approx((0.005162, 0.06332), rel=1e-3)
     assert table.limit_share[:2].notna().all()
 
 

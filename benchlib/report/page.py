@@ -41,7 +41,7 @@ def read_notebook(path: Path) -> Notebook:
 
 
 def render(notebook: Notebook, folder: Path) -> str:
-    """The title, then the findings or the failure, then the rest. Images come from `folder`."""
+    """The title, then any failure, then the findings, then the rest. Images come from `folder`."""
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
     blocks: list[str] = []
@@ -59,7 +59,9 @@ def render(notebook: Notebook, folder: Path) -> str:
             folded.append(cell)
             for output in _merged(cell.outputs):
                 shown = _output(output)
-                if output.output_type == "error" or 'class="benchlib-findings"' in shown:
+                if output.output_type == "error":
+                    lead.insert(0, shown)
+                elif 'class="benchlib-findings"' in shown:
                     lead.append(shown)
                 elif shown:
                     add(shown)
