@@ -4,15 +4,14 @@ import contextlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 import psutil
-from tqdm import tqdm
 
 from benchlib.runner.ceilings import CeilingWatch
 from benchlib.runner.pilots import Pilots
 from benchlib.runner.plan import plan_rounds, round_cost
 from benchlib.runner.pool import Pool
+from benchlib.runner.progress import progress_bar
 from benchlib.runner.rounds import Entrant, RoundOrders, run_apart, run_together
 from benchlib.runner.sharing import disturb_each_other, reason_to_part
 from benchlib.spec.records import Round, Trial
@@ -22,7 +21,6 @@ from benchlib.worker.job import Task
 from benchlib.worker.warmup import Scouting
 
 _FINAL = ("unsupported", "mismatch")  # trying again would change nothing
-_BAR = "{desc} {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
 
 
 @dataclass
@@ -58,7 +56,7 @@ class Schedule:
         self._rng = random.Random()
 
     def run(self, groups: list[list[int]], progress: bool) -> None:
-        with self._bar("Checking", len(self._tasks), progress) as bar:
+        with progress_bar("Checking", len(self._tasks), progress) as bar:
             for cases in groups:
                 self._run_pilots(cases)
                 bar.update(len(cases))
@@ -67,7 +65,7 @@ class Schedule:
         total = sum(costs[id(group)] * self._rounds_left(group) for group in waiting)
         ceilings = CeilingWatch(self._pool, self._journal, self._threads)
         wants_ceilings = self._settings.ceilings and bool(waiting)
-        with self._bar("Timing  ", total, progress) as bar:
+        with progress_bar("Timing  ", total, progress) as bar:
             # In passes, so that a case's rounds span the run and its interval sees the drift.
             while waiting:
                 self._rng.shuffle(waiting)
@@ -81,13 +79,6 @@ class Schedule:
                 waiting = [group for group in waiting if self._entrants(group)]
         if wants_ceilings:
             ceilings.measure()
-
-    @staticmethod
-    def _bar(title: str, total: float, shown: bool) -> "tqdm[NoReturn]":
-        return tqdm(
-            desc=title, total=total, bar_format=_BAR, disable=not (shown and total),
-            mininterval=1, miniters=0, smoothing=0, delay=3,
-        )  # fmt: skip
 
     def _run_pilots(self, cases: list[int]) -> None:
         """The first variant that works is the reference for the others' outputs."""
