@@ -58,6 +58,8 @@ def _work(channel: Channel, job: Job, log: str) -> None:
         faulthandler.register(signal.SIGUSR1, all_threads=False)
     # GPU drivers map far more than they use, so the cap would stop them from starting.
     cap_memory(limit_data=job.device == "cpu" and not os.access("/dev/nvidiactl", os.F_OK))
+    # Every fresh process would repeat this notice, into the report.
+    warnings.filterwarnings("ignore", "Sparse .* support is in beta")
     host = Host(job)
     with contextlib.suppress(EOFError):
         while True:
