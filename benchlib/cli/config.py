@@ -1,6 +1,5 @@
 """Config files: flat YAML of parameters, each belonging to one notebook."""
 
-import codecs
 import datetime
 import os
 import re
@@ -12,6 +11,7 @@ import yaml
 
 from benchlib.notebook.parameters import assigned_names, spelling
 from benchlib.report.page import read_notebook
+from benchlib.spec.encoding import decoded
 from benchlib.spec.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -120,8 +120,8 @@ def read_values(path: Path) -> dict[str, Any]:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than a config's limit of 1 MiB.")
-    # YAML forbids tabs and no-break spaces where editors put them.
-    text = _decoded(data).replace("\xa0", " ").expandtabs(4)
+    # YAML forbids tabs where editors put them.
+    text = decoded(data).expandtabs(4)
     try:
         _check_flat(text)
         values = yaml.safe_load(text) or {}
@@ -135,14 +135,6 @@ def read_values(path: Path) -> dict[str, Any]:
             f"{path} must hold lines such as `batch: 32`, with a space after the colon."
         )
     return {str(k): str(v) if isinstance(v, datetime.date) else v for k, v in values.items()}
-
-
-def _decoded(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _check_flat(text: str) -> None:

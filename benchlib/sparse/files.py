@@ -15,7 +15,8 @@ import torch
 
 from benchlib.sparse import edge_list, matrix_market
 from benchlib.sparse.layouts import from_scipy
-from benchlib.sparse.text import Malformed, check_shape, decoded
+from benchlib.sparse.text import Malformed, check_shape
+from benchlib.spec.encoding import decoded
 from benchlib.spec.errors import InputError
 
 MAX_BYTES = 2 << 30
@@ -50,6 +51,8 @@ def _parse(file: Path) -> Any:
     if data[257:262] == b"ustar":
         raise Malformed("it is a tar archive. Unpack it, and give the matrix inside")
     text = decoded(data)
+    if "\0" in text:
+        raise Malformed("it is binary, and no Matrix Market file, SciPy .npz or edge list")
     if matrix_market.is_matrix_market(text):
         matrix = matrix_market.parse(text)
         if not text[-1].isspace():

@@ -1,6 +1,5 @@
-"""Text as people and spreadsheets save it, and the numbers in it."""
+"""What the matrix parsers share: numbers as people type them, and the limit on a shape."""
 
-import codecs
 import re
 
 MAX_SIDE = 200_000_000  # a CSR matrix has a pointer for every row, full or empty
@@ -8,20 +7,6 @@ MAX_SIDE = 200_000_000  # a CSR matrix has a pointer for every row, full or empt
 
 class Malformed(Exception):
     """The cause, to which the caller adds the file's name."""
-
-
-def decoded(data: bytes) -> str:
-    """With any byte-order mark gone, and every line ended by a line feed."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise Malformed("it is binary, and no Matrix Market file, SciPy .npz or edge list")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
 
 
 def number(field: str, line: int) -> float:
