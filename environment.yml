@@ -18,6 +18,7 @@ dependencies:
   - cloudpickle>=3.0
   - filelock>=3.12
   - nbconvert-core>=7.10
+  - numba>=0.61
   - numpy>=1.26
   - psutil>=5.9
   - pydantic>=2.6

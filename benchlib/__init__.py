@@ -16,7 +16,17 @@ __all__ = ["InputError", "Run", "Unsupported", "Workload", "compare", "grid", "l
 
 # Imported on first use, because workers import this package and must stay free of pandas.
 _HOMES = {"Run": "analysis.run", "load": "analysis.run", "compare": "api", "measure": "api"}
-_SUBMODULES = ("arrays", "backends", "flops", "models", "notebook", "plots", "sparse", "spiking")
+_SUBMODULES = (
+    "arrays",
+    "backends",
+    "binary",
+    "flops",
+    "models",
+    "notebook",
+    "plots",
+    "sparse",
+    "spiking",
+)
 
 
 def __getattr__(name: str) -> Any:

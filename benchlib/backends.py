@@ -51,7 +51,7 @@ def apply(
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         batch = batch.contiguous(memory_format=torch.channels_last)
     if backend == "bfloat16":
-        if batch.is_cpu and not (emulate or _has_bfloat16()):
+        if batch.is_cpu and not (emulate or has_bfloat16()):
             raise Unsupported("This CPU has no bfloat16 kernels, and emulation is very slow.")
         model = _Autocast(model, batch.device.type)
     if backend == "compile":
@@ -60,7 +60,7 @@ def apply(
     return model, batch
 
 
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 

@@ -21,7 +21,7 @@ def root():
 @pytest.fixture(scope="session")
 def data():
     if not (folder := os.environ.get("BENCHLIB_TEST_DATA")):
-        pytest.skip("BENCHLIB_TEST_DATA does not name a folder of real matrices")
+        pytest.skip("BENCHLIB_TEST_DATA does not name a folder of real data")
     return Path(folder)
 
 

@@ -169,3 +169,13 @@ def test_sparse_models(smallest):
         *[["gcn", "ok"]] * 3, *[["lif", "ok"]] * 2, ["resnet20", "ok"], ["resnet20", "unsupported"],
     ]  # fmt: skip
     assert table.firing_rate.dropna().between(0.05, 0.95).tolist() == [True] * 3
+
+
+def test_binary_on_synthetic_images(smallest, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    options = {"size": 70, "hidden": "16,24", "emulate_16bit": True, "download": False}
+    table, page = smallest("binary", rounds=1, **options)
+    assert table.status.tolist() == ["ok"] * 7
+    assert table.max_error.dropna().tolist() == [0] * 5
+    assert table.accuracy.isna().all()
+    assert "10,000 synthetic images" in page

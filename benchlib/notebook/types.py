@@ -44,12 +44,13 @@ def choice(*names: str) -> Any:
     return Annotated[str, BeforeValidator(pick)]
 
 
-def shape_of(axes: int) -> Any:
-    """The type of a shape with that many axes, written as 8x3x32x32."""
+def shape_of(axes: int, or_more: bool = False) -> Any:
+    """The type of a shape with that many axes, written as 8x3x32x32 or 8,3,32,32."""
 
     def read(value: Any) -> str:
-        sides = re.split(r"\s*[x×]\s*", str(value).strip().lower())
-        if len(sides) != axes or not all(re.fullmatch(r"[1-9]\d{0,8}", side) for side in sides):
+        sides = re.split(r"\s*[x×,;]\s*|\s+", str(value).strip("[]() ").lower())
+        fits = len(sides) == axes or (or_more and len(sides) > axes)
+        if not (fits and all(re.fullmatch(r"[1-9]\d{0,8}", side) for side in sides)):
             raise ValueError(f"Input should be a shape such as {'x'.join(['8'] * axes)}")
         return "x".join(sides)
 

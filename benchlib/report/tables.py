@@ -21,6 +21,7 @@ _TITLES = {
     "held_bytes": "held memory",
     "speedup": "speed-up",
     "storage_bytes": "storage",
+    "weight_bytes": "weights",
     "limit_share": "of limit",
     "relative_error": "error",
 }
@@ -41,6 +42,8 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
     if column == "limit_share":
         return units.share
+    if column == "accuracy":
+        return "{:.1%}".format
     if column.endswith("_error"):
         return "{:.1g}".format
     return lambda value: f"{value:,.0f}" if value == int(value) else units.number(value)

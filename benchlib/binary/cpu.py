@@ -1,0 +1,125 @@
+"""Packs and multiplies CPU tensors: picks the kernel for this CPU, and the threads."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding
+from numba.core.registry import cpu_target
+
+from benchlib.binary import loops
+
+_FLOATS_A_THREAD, _WORD_PAIRS_A_THREAD = 1 << 15, 1 << 17  # less is not worth waking one for
+_HUGE_BYTES = 1 << 25  # from here on, glibc maps every block anew
+
+_PROBE = """
+declare <16 x i32> @llvm.ctpop.v16i32(<16 x i32>)
+define <16 x i32> @probe(<16 x i32> %x) {
+  %count = call <16 x i32> @llvm.ctpop.v16i32(<16 x i32> %x)
+  ret <16 x i32> %count
+}"""
+
+# Row 16·second + first holds, for each nibble, its distances from those two.
+_TABLES = np.array(
+    [
+        [
+            (pair % 16 ^ nibble).bit_count() + 16 * (pair // 16 ^ nibble).bit_count()
+            for nibble in range(16)
+        ]
+        for pair in range(256)
+    ],
+    np.uint8,
+)
+
+# One of numba's thread pools aborts the process if it is entered twice at once.
+_one_at_a_time = threading.Lock()
+
+# This takes most of a second, which every forked worker would pay at its first call.
+cpu_target.target_context.refresh()
+
+
+def kernel_for(triple: str, cpu: str, features: str) -> str:
+    """Asks LLVM how it counts bits there: a CPU's name implies features that no list shows."""
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
+    code = machine.emit_assembly(binding.parse_assembly(_PROBE))
+    if "vpopcntd" in code and "zmm" in code:
+        return "avx512"
+    if "vpshufb" in code and ("vpsadbw\t%ymm" in code or "zmm" in code):
+        return "avx2"
+    return "neon" if triple.startswith(("aarch64", "arm64")) else "portable"
+
+
+@functools.cache
+def kernel() -> str:
+    """The kernel in use: avx512, avx2, neon or portable."""
+    return kernel_for(*cpu_target.target_context.codegen().magic_tuple())
+
+
+@functools.cache
+def _pool_owner() -> int:
+    # Starting numba's pool resets the OpenMP thread count, which is torch's too.
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    torch.set_num_threads(threads)
+    return os.getpid()
+
+
+def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
+    threads = min(shares, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    # The pool does not survive a fork.
+    if threads < 2 or _pool_owner() != os.getpid():
+        serial(0, 1, *arguments)
+        return
+    with _one_at_a_time:
+        before = numba.get_num_threads()
+        # The whole team, since OpenMP ends and restarts threads when a team's size changes.
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        try:
+            threaded(threads, *arguments)
+        finally:
+            numba.set_num_threads(before)
+
+
+def _unsigned(words: torch.Tensor) -> Any:
+    return words.numpy().view(np.uint32)
+
+
+def pack(x: torch.Tensor, words: torch.Tensor) -> None:
+    """Fills `words` from the rows of `x`."""
+    if x.dtype != torch.float32:
+        x = x.sign().float()  # a plain cast would round tiny negative doubles to zero
+    if 1 not in x.stride():
+        x = x.contiguous()
+    (lines, depth), strides = x.shape, x.stride()
+    flat = x.as_strided([(lines - 1) * strides[0] + (depth - 1) * strides[1] + 1], [1]).numpy()
+    along = strides[1] == 1 or (strides[0] != 1 and depth == 1)
+    pair = (
+        (loops.pack_along, loops.pack_along_threaded)
+        if along
+        else (loops.pack_across, loops.pack_across_threaded)
+    )
+    shares = x.numel() // _FLOATS_A_THREAD
+    _run(*pair, shares, flat, strides[not along], (lines, depth), _unsigned(words))
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) -> None:
+    shares = max(len(out), 8) * b.numel() // _WORD_PAIRS_A_THREAD
+    arguments = (_unsigned(a), _unsigned(b), depth, out.numpy())
+    if kernel() == "avx2":
+        _run(loops.multiply_by_lookup, loops.lookup_threaded, shares, *arguments, _TABLES)
+    else:
+        wide = kernel() == "avx512"
+        _run(loops.multiply_by_popcount, loops.popcount_threaded, shares, *arguments, wide)
+
+
+def empty(rows: int, columns: int) -> torch.Tensor:
+    """A result. NumPy asks for huge pages; faults on small ones can outlast the product."""
+    if 4 * rows * columns < _HUGE_BYTES:
+        return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+    block = np.empty(rows * columns + 16, np.float32)
+    skipped = -block.ctypes.data % 64 // 4
+    return torch.from_numpy(block[skipped : skipped + rows * columns].reshape(rows, columns))

@@ -1,0 +1,112 @@
+"""A linear layer of signs, and the MLP built from it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib.binary.product import Packed, matmul, pack
+from benchlib.spec.errors import InputError
+
+
+class _Sign(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(x)
+        return (x < 0).to(x.dtype).mul_(-2).add_(1)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient * (context.saved_tensors[0].abs() <= 1)
+
+
+def sign(x: torch.Tensor) -> torch.Tensor:
+    """−1 below zero and +1 elsewhere. The gradient passes straight through where |x| ≤ 1."""
+    return _Sign.apply(x)
+
+
+class Linear(nn.Linear):
+    """(sign(x) @ sign(weight).T + sign(bias)) / √in_features.
+
+    The scale keeps sums in the range where the next sign passes a gradient. Where no gradient is
+    needed, the weights' signs are kept between calls: as bits, or with `xnor=False` as floats.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, xnor: bool = True
+    ) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.xnor = xnor
+        self._kept: tuple[Any, Packed | torch.Tensor] | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.shape[-1:] != (self.in_features,):
+            raise InputError(f"The layer takes {self.in_features} features, not {tuple(x.shape)}.")
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
+            self._kept = None  # a fused optimiser's step leaves no trace on the weight
+            sums = sign(x) @ sign(self.weight).T
+        elif isinstance(signs := self.signs(), Packed):
+            sums = matmul(x.reshape(-1, self.in_features), signs.T).to(x.dtype)
+            sums = sums.view(*x.shape[:-1], self.out_features)
+        else:
+            sums = sign(x) @ signs.T
+        if self.bias is not None:
+            sums += sign(self.bias)
+        return sums.mul_(self.in_features**-0.5)
+
+    def signs(self) -> Packed | torch.Tensor:
+        """The weights as inference reads them. After a write through `.data`, call `eval()`."""
+        weight = self.weight
+        version = None if weight.is_inference() else weight._version
+        state = (id(weight), weight.data_ptr(), version, weight.dtype, self.xnor)
+        if self._kept is None or self._kept[0] != state:
+            self._kept = state, pack(weight, 1) if self.xnor else sign(weight.detach())
+        return self._kept[1]
+
+    def train(self, mode: bool = True) -> "Linear":
+        self._kept = None
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._kept = None
+        super()._load_from_state_dict(*arguments, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kept": None}
+
+
+class MLP(nn.Module):
+    """A float layer, a binary one between each two hidden sizes, and a float one, with hardtanh."""
+
+    def __init__(
+        self, hidden: Sequence[int] = (4096, 4096, 4096), inputs: int = 784, classes: int = 10
+    ) -> None:
+        super().__init__()
+        if len(hidden) < 2:
+            raise InputError("hidden needs two sizes or more: a binary layer joins each two.")
+        inner = itertools.starmap(Linear, itertools.pairwise(hidden))
+        self.layers = nn.ModuleList(
+            [nn.Linear(inputs, hidden[0]), *inner, nn.Linear(hidden[-1], classes)]
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        *hidden, last = self.layers
+        x = x.flatten(1)
+        for layer in hidden:
+            x = nn.functional.hardtanh(layer(x), inplace=not torch.is_grad_enabled())
+        return last(x)
+
+    def use_xnor(self, on: bool) -> "MLP":
+        """Switches between the XNOR form and the dense one, which share their weights."""
+        for layer in self.layers:
+            if isinstance(layer, Linear):
+                layer.xnor = on
+        return self
+
+    def weight_bytes(self) -> int:
+        """What inference reads, in the present form."""
+        total = sum(parameter.nbytes for parameter in self.parameters())
+        binary = [layer for layer in self.layers if isinstance(layer, Linear)]
+        return total + sum(layer.signs().nbytes - layer.weight.nbytes for layer in binary)

@@ -1,0 +1,259 @@
+"""The compiled loops around the tiles: packing, cache blocking and threads.
+
+Packed words have the shape (panels, words, 64). Every loop does the tasks from `first` in steps of
+`step`, and has a twin that runs one such share on each thread.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit, prange, types
+from numba.extending import intrinsic
+
+from benchlib.binary import tiles
+from benchlib.binary.tiles import BYTE_STEPS, LOOKUP_STEPS, PANEL, TILE_ROWS
+
+Array = Any
+
+_BLOCK_PANELS = 8  # of rows: their words stay in L2 while the columns pass
+_POPCOUNT_WORDS = 128  # of one panel of columns: 32 KiB, for L1
+_LOOKUP_WORDS = 15  # 120 nibbles of two panels: 15 KiB, and two runs of LOOKUP_STEPS
+_SHORT_WORDS = 136 * _LOOKUP_WORDS  # a 16-bit count holds this many
+_PACKED_COLUMNS = 2048
+
+_serial = njit(cache=True, nogil=True, error_model="numpy")
+_threaded = njit(cache=True, nogil=True, parallel=True)
+
+
+def _callable(emit: Callable[..., None]) -> Any:
+    """An emitter as a function of a tuple of integers, for compiled code."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        count = len(signature.args[0])
+        emit(builder, *(builder.extract_value(values[0], i) for i in range(count)))
+
+    return intrinsic(lambda _, arguments: (types.none(arguments), generate))
+
+
+_sign_word, _spread_nibbles = _callable(tiles.sign_word), _callable(tiles.spread_nibbles)
+_wide_tile, _narrow_tile = _callable(tiles.wide_tile), _callable(tiles.narrow_tile)
+_lookup_tile = _callable(tiles.lookup_tile)
+
+
+@_serial
+def _address(array: Array) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@_serial
+def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+    """For floats whose packed axis is contiguous. `shape` is (lines, depth)."""
+    lines, depth = shape
+    source, target, width = _address(x), _address(words), words.shape[1]
+    for start in range(first * 16, len(words) * PANEL, step * 16):  # a cache line of words each
+        for line in range(start, start + 16):
+            panel, place = divmod(line, PANEL)
+            if line >= lines:
+                words[panel, :, place] = 0
+                continue
+            into = target + 4 * (panel * width * PANEL + place)
+            for word in range(depth // 32):
+                _sign_word((source + 4 * (line * stride + 32 * word), into + 4 * PANEL * word))
+            if depth % 32:
+                bits = 0
+                for k in range(depth // 32 * 32, depth):
+                    bits |= (x[line * stride + k] < 0) << (k % 32)
+                words[panel, width - 1, place] = bits
+
+
+@_serial
+def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+    """For floats whose other axis is contiguous."""
+    lines, depth = shape
+    width, bits = words.shape[1], np.empty(_PACKED_COLUMNS, np.uint32)
+    for task in range(first, width * -(-lines // _PACKED_COLUMNS), step):
+        start, word = task // width * _PACKED_COLUMNS, task % width
+        count = min(_PACKED_COLUMNS, lines - start)
+        bits[:] = 0
+        for k in range(32 * word, min(32 * word + 32, depth)):
+            values, bit = x[k * stride + start :], np.uint32(1 << (k % 32))
+            for i in range(count):
+                bits[i] |= bit if values[i] < 0 else np.uint32(0)
+        for offset in range(0, count, PANEL):
+            into, some = words[(start + offset) // PANEL, word], bits[offset:]
+            for i in range(PANEL):
+                into[i] = some[i]
+
+
+@njit(inline="always")
+def _write(out: Array, row: int, column: int, counts: Array, depth: int, is_first: bool) -> None:
+    """Each differing bit takes 2 off the sum."""
+    into = out[row, column : column + len(counts)]
+    if is_first:
+        for i in range(len(into)):
+            into[i] = np.float32(depth) - np.float32(2) * np.float32(np.int32(counts[i]))
+    else:
+        for i in range(len(into)):
+            into[i] -= np.float32(2) * np.float32(np.int32(counts[i]))
+
+
+@_serial
+def multiply_by_popcount(
+    first: int, step: int, a: Array, b: Array, depth: int, out: Array, wide: bool
+) -> None:
+    width = a.shape[1]
+    counts = np.empty((TILE_ROWS, PANEL), np.int32)
+    rows = np.empty((_BLOCK_PANELS * PANEL // TILE_ROWS, _POPCOUNT_WORDS, TILE_ROWS), np.uint32)
+    into, all_rows, all_columns = _address(counts), _address(rows), _address(b)
+    upper, lower, left, right = _share(first, step, len(a), len(b), 1)
+    for top in range(upper, lower, _BLOCK_PANELS):
+        bottom = min(top + _BLOCK_PANELS, lower)
+        tile_count = -(-(min(bottom * PANEL, len(out)) - top * PANEL) // TILE_ROWS)
+        for start in range(0, width, _POPCOUNT_WORDS):
+            words = min(_POPCOUNT_WORDS, width - start)
+            for tile in range(tile_count):
+                panel, place = divmod(top * PANEL + tile * TILE_ROWS, PANEL)
+                for word in range(words):
+                    for i in range(TILE_ROWS):
+                        rows[tile, word, i] = a[panel, start + word, place + i]
+            for panel in range(left, right):
+                columns = all_columns + 4 * PANEL * (panel * width + start)
+                for tile in range(tile_count):
+                    counts[:] = 0
+                    own = all_rows + tile * rows.strides[0]
+                    if wide:
+                        _wide_tile((own, columns, into, words))
+                    else:
+                        _narrow_tiles(own, columns, into, words)
+                    row = top * PANEL + tile * TILE_ROWS
+                    for i in range(min(TILE_ROWS, len(out) - row)):
+                        _write(out, row + i, panel * PANEL, counts[i], depth, start == 0)
+    _keep(counts, rows)
+
+
+@_serial
+def _narrow_tiles(rows: int, columns: int, counts: int, words: int) -> None:
+    for word in range(0, words, BYTE_STEPS):
+        own, theirs = rows + 4 * TILE_ROWS * word, columns + 4 * PANEL * word
+        for offset in range(0, 4 * PANEL, 64):
+            _narrow_tile((own, theirs + offset, counts + offset, min(BYTE_STEPS, words - word)))
+
+
+@_serial
+def multiply_by_lookup(
+    first: int, step: int, a: Array, b: Array, depth: int, out: Array, tables: Array
+) -> None:
+    width, half = a.shape[1], PANEL // 2
+    counts = np.empty((min(len(a), _BLOCK_PANELS) * PANEL, 2 * PANEL), np.uint16)
+    nibbles = _aligned(8 * _LOOKUP_WORDS * 2 * PANEL)
+    into, columns, lookups = _address(counts), _address(nibbles), _address(tables)
+    upper, lower, left, right = _share(first, step, len(a), len(b), 2)
+    for top in range(upper, lower, _BLOCK_PANELS):
+        bottom = min(top + _BLOCK_PANELS, lower)
+        height = min(bottom * PANEL, len(out)) - top * PANEL
+        for outer in range(0, width, _SHORT_WORDS):
+            end = min(width, outer + _SHORT_WORDS)
+            pairs = _paired_nibbles(a[top:bottom], outer, end)
+            all_pairs = _address(pairs)
+            for panel in range(left, right, 2):
+                counts[:height] = 0
+                for start in range(outer, end, _LOOKUP_WORDS):
+                    words = min(_LOOKUP_WORDS, end - start)
+                    _spread(b, panel, start, words, nibbles)
+                    for pair in range(-(-height // 2)):
+                        own = all_pairs + pair // half * pairs.strides[0] + pair % half
+                        own += 8 * (start - outer) * half
+                        _lookup_tiles(own, columns, lookups, into + 8 * PANEL * pair, words)
+                        if start + words == end:
+                            for i in range(2 * pair, min(2 * pair + 2, height)):
+                                row = top * PANEL + i
+                                _write(out, row, panel * PANEL, counts[i], depth, outer == 0)
+            _keep(pairs, nibbles)
+
+
+@njit(inline="always")
+def _lookup_tiles(pairs: int, nibbles: int, tables: int, counts: int, words: int) -> None:
+    """Not a loop, across which LLVM would keep the counts in registers, and spill them."""
+    steps = (8 * words + 2) // 3
+    _lookup_tile((pairs, nibbles, tables, counts, min(steps, LOOKUP_STEPS)))
+    if steps > LOOKUP_STEPS:
+        pairs, nibbles = pairs + 3 * LOOKUP_STEPS * PANEL // 2, nibbles + 6 * LOOKUP_STEPS * PANEL
+        _lookup_tile((pairs, nibbles, tables, counts, steps - LOOKUP_STEPS))
+
+
+@_serial
+def _paired_nibbles(a: Array, start: int, end: int) -> Array:
+    """For each nibble, a byte for each two rows. Two more, of zeros, fill the last step."""
+    pairs = np.empty((len(a), 8 * (end - start) + 2, PANEL // 2), np.uint8)
+    pairs[:, -2:] = 0
+    for panel in range(len(a)):
+        for word in range(end - start):
+            both = a[panel, start + word].view(np.uint64)
+            for nibble in range(8):
+                into, shift = pairs[panel, 8 * word + nibble], np.uint64(4 * nibble)
+                for i in range(PANEL // 2):
+                    moved = both[i] >> shift
+                    into[i] = moved & np.uint64(15) | moved >> np.uint64(28) & np.uint64(240)
+    return pairs
+
+
+@_serial
+def _spread(b: Array, panel: int, start: int, words: int, nibbles: Array) -> None:
+    source, target = _address(b), _address(nibbles)
+    for side in range(2):
+        # A last panel with no partner is taken twice; the second result is never written.
+        own = source + 4 * PANEL * (min(panel + side, len(b) - 1) * b.shape[1] + start)
+        for word in range(words):
+            _spread_nibbles((own + 4 * PANEL * word, target + 16 * PANEL * word + PANEL * side))
+    nibbles[16 * PANEL * words : 16 * PANEL * words + 4 * PANEL] = 0
+
+
+@_serial
+def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
+    """This thread's rectangle of panels. Threads part the longer side, in `unit`s if columns."""
+    top, bottom, left, right = 0, rows, 0, columns
+    units = (columns + unit - 1) // unit
+    if units > rows // 2:
+        left, right = first * units // step * unit, min(columns, (first + 1) * units // step * unit)
+    else:
+        top, bottom = first * rows // step, (first + 1) * rows // step
+    return top, bottom if left < right else top, left, right
+
+
+@_serial
+def _aligned(size: int) -> Array:
+    block = np.empty(size + 64, np.uint8)
+    skipped = -_address(block) % 64
+    return block[skipped : skipped + size]
+
+
+@_serial
+def _keep(first: Array, second: Array) -> None:
+    """numba frees an array after its last use by name, even if its address is still in use."""
+
+
+@_threaded
+def pack_along_threaded(threads: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+    for thread in prange(threads):
+        pack_along(np.int64(thread), threads, x, stride, shape, words)
+
+
+@_threaded
+def pack_across_threaded(threads: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+    for thread in prange(threads):
+        pack_across(np.int64(thread), threads, x, stride, shape, words)
+
+
+@_threaded
+def popcount_threaded(threads: int, a: Array, b: Array, depth: int, out: Array, wide: bool) -> None:
+    for thread in prange(threads):
+        multiply_by_popcount(np.int64(thread), threads, a, b, depth, out, wide)
+
+
+@_threaded
+def lookup_threaded(
+    threads: int, a: Array, b: Array, depth: int, out: Array, tables: Array
+) -> None:
+    for thread in prange(threads):
+        multiply_by_lookup(np.int64(thread), threads, a, b, depth, out, tables)

@@ -1,0 +1,142 @@
+"""MNIST from a folder or torchvision's download, and training on it."""
+
+import contextlib
+import gzip
+import io
+import math
+import os
+import re
+import socket
+import struct
+import zlib
+from dataclasses import dataclass, replace
+from http.client import HTTPException
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchlib.spec.errors import InputError
+
+MAX_IMAGES = 1_000_000
+MEAN, DEVIATION = 0.1307, 0.3081
+_HELD_OUT = 0.2
+_NAME = re.compile(r"(train|t10k)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(\.gz)?", re.IGNORECASE)
+
+Labelled = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Digits:
+    """`images` are timed. Those from `unseen` on are scored; without labels, none is."""
+
+    source: str
+    images: torch.Tensor
+    labels: torch.Tensor | None = None
+    training: Labelled | None = None
+    unseen: int = 0
+
+    def for_scoring(self) -> "Digits":
+        """Without the training set, which a worker would be sent for nothing."""
+        return replace(self, training=None)
+
+    def accuracy(self, logits: torch.Tensor) -> float | None:
+        if self.labels is None:
+            return None
+        right = logits.argmax(1).cpu() == self.labels
+        return right[self.unseen :].double().mean().item()
+
+
+def load(folder: str | os.PathLike[str] | None = None, download: bool = True) -> Digits:
+    """From that folder; else torchvision's copy, downloaded if need be; else random images."""
+    if folder is not None:
+        return _from_folder(Path(folder).expanduser())
+    if cached := _torchvision_folder(download):
+        return _from_folder(cached)
+    noise = torch.randn(10_000, 28, 28, generator=torch.Generator().manual_seed(0))
+    return Digits("10,000 synthetic images, since MNIST is not at hand", noise)
+
+
+def _torchvision_folder(download: bool) -> Path | None:
+    from torchvision.datasets import MNIST
+
+    patience = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(10)  # a firewall may drop packets without an answer
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return Path(MNIST(Path(torch.hub.get_dir()) / "data", download=download).raw_folder)
+    except (RuntimeError, OSError, HTTPException):
+        return None
+    finally:
+        socket.setdefaulttimeout(patience)
+
+
+def _from_folder(folder: Path) -> Digits:
+    if not folder.is_dir():
+        raise InputError(f"mnist must name the folder of MNIST's files, and {folder} is no folder.")
+    files = {}
+    for pattern in ("*/*/*", "*/*", "*"):  # as deep as torchvision's MNIST/raw; the nearest wins
+        for path in sorted(folder.glob(pattern)):
+            if (found := _NAME.fullmatch(path.name)) and path.is_file():
+                files[found[1].lower(), found[2].lower()] = path
+    images, labels = _pair(folder, files, "t10k")
+    if any(part == "train" for part, _ in files):
+        source = f"the {len(images):,} MNIST test images"
+        return Digits(source, images, labels, _pair(folder, files, "train"))
+    if (split := len(images) - math.ceil(len(images) * _HELD_OUT)) < 1:
+        raise InputError(f"{folder} holds one image, which can't be both trained on and scored.")
+    source = (
+        f"the {len(images):,} MNIST test images; with no training files at hand, it trained on the "
+        f"first {split:,} and is scored on the other {len(images) - split:,}"
+    )
+    return Digits(source, images, labels, (images[:split], labels[:split]), split)
+
+
+def _pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Labelled:
+    for kind, name in (("images", "images-idx3"), ("labels", "labels-idx1")):
+        if (part, kind) not in files:
+            raise InputError(f"{folder} has no {part}-{name}-ubyte, plain or gzipped.")
+    images, labels = _read(files[part, "images"], (28, 28)), _read(files[part, "labels"], ())
+    if len(images) != len(labels):
+        raise InputError(f"{folder} has {len(images):,} {part} images and {len(labels):,} labels.")
+    if labels.max() > 9:
+        raise InputError(f"{files[part, 'labels']} holds labels above 9.")
+    return (images / 255 - MEAN) / DEVIATION, labels.long()
+
+
+def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
+    """An IDX file of bytes. A browser may unpack it and keep the name, so the content decides."""
+    try:
+        with path.open("rb") as file:
+            is_gzip = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if is_gzip else path.open("rb") as stream:
+            magic, count, *sides = struct.unpack(
+                f">{len(item) + 2}I", stream.read(8 + 4 * len(item))
+            )
+            if (magic, tuple(sides)) != (0x801 + len(item), item):
+                raise ValueError(f"it is no IDX file of {'28×28 images' if item else 'labels'}")
+            if not 0 < count <= MAX_IMAGES:
+                raise ValueError(f"it declares {count:,} items; the limit is 1 to {MAX_IMAGES:,}")
+            size = count * math.prod(item)
+            if len(data := stream.read(size + 1)) != size:
+                raise ValueError(f"its length does not fit the {count:,} items that it declares")
+    except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
+        cause = "it is cut short" if isinstance(error, struct.error | EOFError) else error
+        raise InputError(f"Can't read {path}: {cause}.") from None
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).view(count, *item)
+
+
+def train(model: nn.Module, digits: Digits, steps: int, batch: int = 100, lr: float = 1e-4) -> None:
+    """Adam on cross-entropy, in an order from torch's generator. Synthetic images teach nothing."""
+    if digits.training is not None:
+        device = next(model.parameters()).device
+        images, labels = (tensor.to(device) for tensor in digits.training)
+        optimizer = torch.optim.Adam(model.train().parameters(), lr, fused=device.type != "mps")
+        batches: list[torch.Tensor] = []
+        for _ in range(steps):
+            batches = batches or list(torch.randperm(len(images)).split(batch))
+            chosen = batches.pop()
+            nn.functional.cross_entropy(model(images[chosen]), labels[chosen]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    model.eval()

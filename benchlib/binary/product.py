@@ -1,0 +1,118 @@
+"""The product of two matrices' signs, computed on bits."""
+
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from benchlib.binary import cpu
+from benchlib.binary.tiles import PANEL
+from benchlib.spec.errors import InputError, Unsupported
+
+MAX_DEPTH = 1 << 24  # float32 holds every whole number up to here
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """What `pack` returns: a matrix's signs, one bit each, packed along `dim`."""
+
+    shape: tuple[int, int]
+    dim: int
+    _words: torch.Tensor = field(repr=False)
+
+    @property
+    def T(self) -> "Packed":
+        """The transpose, which shares these bits."""
+        return replace(self, shape=(self.shape[1], self.shape[0]), dim=1 - self.dim)
+
+    @property
+    def device(self) -> torch.device:
+        return self._words.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._words.nbytes
+
+
+def _backend(device: torch.device) -> ModuleType:
+    if device.type == "cpu":
+        return cpu
+    try:
+        from benchlib.binary import cuda
+    except ImportError as error:
+        raise Unsupported(f"The XNOR product on a GPU needs Triton: {error}.") from None
+    return cuda
+
+
+def _check(name: str, x: Any) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise InputError(f"{name} must be a torch tensor, not {type(x).__name__}.")
+    if x.layout != torch.strided or x.is_nested:
+        raise InputError(f"{name} must be a plain dense tensor, not a sparse or nested one.")
+    if x.ndim != 2:
+        raise InputError(f"{name} must be a matrix, and its shape is {tuple(x.shape)}.")
+    if x.dtype not in _FLOATS:
+        raise InputError(f"{name} must hold floats of 16 to 64 bits, not {x.dtype}. Use .float().")
+    if x.device.type not in ("cpu", "cuda"):
+        raise InputError(f"{name} is on {x.device}, and the XNOR product runs on cpu and cuda.")
+
+
+def pack(x: torch.Tensor, dim: int) -> Packed:
+    """The signs of `x`, along the axis that a product sums over: 1 on the left, 0 on the right."""
+    _check("x", x)
+    if dim not in (0, 1, -1, -2):
+        raise InputError(f"dim must be 1 for a left operand or 0 for a right one, not {dim!r}.")
+    lines = x.detach().resolve_neg() if dim % 2 else x.detach().resolve_neg().T
+    count, depth = lines.shape
+    if depth > MAX_DEPTH:
+        raise InputError(f"Sums of {depth:,} signs exceed the limit of {MAX_DEPTH:,} in float32.")
+    shape = (-(-count // PANEL), -(-depth // 32), PANEL)
+    words = torch.empty(shape, dtype=torch.int32, device=x.device)
+    if x.numel():
+        _backend(x.device).pack(lines, words)
+    return Packed((x.shape[0], x.shape[1]), dim % 2, words)
+
+
+def matmul(
+    a: torch.Tensor | Packed, b: torch.Tensor | Packed, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Exactly sign(a) @ sign(b) in float32, where all that is not below zero counts as +1.
+
+    Either operand may be packed already. No gradient flows through it.
+    """
+    for name, operand, dim in (("a", a, 1), ("b", b, 0)):
+        if not isinstance(operand, Packed):
+            _check(name, operand)
+        elif operand.dim != dim:
+            raise InputError(f"{name} is packed along the wrong axis. Use pack({name}, dim={dim}).")
+    (rows, depth), columns = a.shape, b.shape[1]
+    if depth != b.shape[0]:
+        raise InputError(f"The shapes {tuple(a.shape)} and {tuple(b.shape)} can't be multiplied.")
+    if a.device != b.device:
+        raise InputError(f"a is on {a.device} and b on {b.device}. Move them to one device.")
+    if out is not None:
+        _check_out(out, (rows, columns), a.device)
+    left = a if isinstance(a, Packed) else pack(a, 1)
+    right = b if isinstance(b, Packed) else pack(b, 0)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    elif a.device.type == "cpu":
+        out = cpu.empty(rows, columns)
+    else:
+        out = torch.empty(rows, columns, dtype=torch.float32, device=a.device)
+    if not (depth and rows and columns):
+        return out.zero_()
+    _backend(a.device).multiply(left._words, right._words, depth, out)
+    return out
+
+
+def _check_out(out: torch.Tensor, shape: tuple[int, int], device: torch.device) -> None:
+    _check("out", out)
+    fits = (out.shape, out.dtype, out.device) == (shape, torch.float32, device)
+    if not (fits and out.is_contiguous()) or out.requires_grad:
+        raise InputError(
+            f"out must be a contiguous float32 tensor of shape {shape} on {device}, "
+            "with no gradient."
+        )

@@ -1,0 +1,165 @@
+"""The innermost loops of the CPU product, as LLVM vector code.
+
+Each emitter takes an IRBuilder and integer arguments, of which the first few are addresses.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+PANEL = 64  # rows or columns whose words lie side by side
+TILE_ROWS = 4
+BYTE_STEPS = 31  # a byte holds this many counts of up to 8
+LOOKUP_STEPS = 20  # and at most 21 counts of up to 12
+
+Value = Any
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+
+
+def _at(builder: Any, address: Value, offset: int, kind: Any) -> Value:
+    start = builder.inttoptr(address, I8.as_pointer())
+    return builder.bitcast(builder.gep(start, [I64(offset)]), kind.as_pointer())
+
+
+def _load(builder: Any, address: Value, offset: int, kind: Any) -> Value:
+    return builder.load(_at(builder, address, offset, kind), align=1, typ=kind)
+
+
+def _store(builder: Any, value: Value, address: Value, offset: int) -> None:
+    builder.store(value, _at(builder, address, offset, value.type), align=1)
+
+
+def _advanced(builder: Any, address: Value, index: Value, stride: int) -> Value:
+    return builder.add(address, builder.mul(index, I64(stride)))
+
+
+def _filled(like: Value, number: int) -> Value:
+    return like.type([number] * like.type.count)
+
+
+def _pick(builder: Any, vector: Value, places: list[int]) -> Value:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(places))(places))
+
+
+def _call(builder: Any, name: str, *arguments: Value) -> Value:
+    kind = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _add_into(builder: Any, total: Value, value: Value) -> None:
+    builder.store(builder.add(builder.load(total), value), total)
+
+
+def sign_word(builder: Any, source: Value, target: Value) -> None:
+    """One bit for each of 32 floats, set where it is negative."""
+    values = _load(builder, source, 0, ir.VectorType(ir.FloatType(), 32))
+    negative = builder.fcmp_ordered("<", values, values.type(None))
+    _store(builder, builder.bitcast(negative, I32), target, 0)
+
+
+def _popcount_tile(
+    lanes: int, bytewise: bool, builder: Any, a: Value, b: Value, counts: Value, words: Value
+) -> None:
+    """Adds the differing bits of 4 rows and 4 vectors of columns to `counts`, in 16 registers."""
+    vector = ir.VectorType(I32, lanes)
+    counted = ir.VectorType(I8, 4 * lanes) if bytewise else vector
+    cells = [(row, column) for row in range(TILE_ROWS) for column in range(4)]
+    totals = {cell: cgutils.alloca_once_value(builder, counted(None)) for cell in cells}
+    with cgutils.for_range(builder, words) as loop:
+        a_word = _advanced(builder, a, loop.index, 4 * TILE_ROWS)
+        b_word = _advanced(builder, b, loop.index, 4 * PANEL)
+        columns = [_load(builder, b_word, 4 * lanes * i, vector) for i in range(4)]
+        for row in range(TILE_ROWS):
+            word = _load(builder, a_word, 4 * row, ir.VectorType(I32, 1))
+            repeated = _pick(builder, word, [0] * lanes)
+            for i, column in enumerate(columns):
+                differing = builder.bitcast(builder.xor(repeated, column), counted)
+                name = f"llvm.ctpop.v{counted.count}{counted.element}"
+                _add_into(builder, totals[row, i], _call(builder, name, differing))
+    for (row, column), cell in totals.items():
+        total = builder.load(cell)
+        while total.type != vector:  # neighbours are added pairwise, which NEON does in one step
+            half = ir.VectorType(ir.IntType(2 * total.type.element.width), total.type.count // 2)
+            even, odd = (_pick(builder, total, list(range(i, 2 * half.count, 2))) for i in (0, 1))
+            total = builder.add(builder.zext(even, half), builder.zext(odd, half))
+        offset = 4 * (row * PANEL + column * lanes)
+        _store(builder, builder.add(total, _load(builder, counts, offset, vector)), counts, offset)
+
+
+# AVX-512 counts the bits of whole words. NEON counts those of bytes, for up to BYTE_STEPS words.
+wide_tile: Callable[..., None] = partial(_popcount_tile, 16, False)
+narrow_tile: Callable[..., None] = partial(_popcount_tile, 4, True)
+
+
+def spread_nibbles(builder: Any, source: Value, target: Value) -> None:
+    """A panel's 64 words as 8 rows of one nibble a byte, 128 bytes apart.
+
+    Even bytes take the first 16 of each 32 columns, as `lookup_tile` parts them again.
+    """
+    for half in range(2):
+        words = _load(builder, source, 128 * half, ir.VectorType(I8, 128))
+        for byte in range(4):
+            both = _pick(builder, words, [4 * (i // 2 + i % 2 * 16) + byte for i in range(32)])
+            low, high = builder.and_(both, _filled(both, 15)), builder.lshr(both, _filled(both, 4))
+            _store(builder, low, target, 256 * byte + 32 * half)
+            _store(builder, high, target, 256 * byte + 32 * half + 128)
+
+
+def lookup_tile(
+    builder: Any, pairs: Value, nibbles: Value, tables: Value, counts: Value, steps: Value
+) -> None:
+    """Two rows against 128 columns on AVX2, which has no vector popcount.
+
+    A nibble of each row picks a table, and one byte shuffle looks 32 columns' nibbles up in it.
+    That does the XOR and the count for both rows, one in each half of a byte. Three lookups add up
+    to at most 12, so the halves need parting only after every third: 8 instructions for 768 bits.
+    """
+    bytes_, shorts = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
+    plain, shifted = (
+        [cgutils.alloca_once_value(builder, bytes_(None)) for _ in range(4)] for _ in range(2)
+    )
+    with cgutils.for_range(builder, steps) as loop:
+        choices = _advanced(builder, pairs, loop.index, 3 * PANEL // 2)
+        columns = _advanced(builder, nibbles, loop.index, 3 * 128)
+        chosen = []
+        for i in range(3):
+            choice = builder.zext(_load(builder, choices, i * PANEL // 2, I8), I64)
+            table = _load(builder, _advanced(builder, tables, choice, 16), 0, ir.VectorType(I8, 16))
+            chosen.append(_pick(builder, table, [*range(16)] * 2))
+        for column in range(4):
+            first, second, third = (
+                _call(
+                    builder,
+                    "llvm.x86.avx2.pshuf.b",
+                    table,
+                    _load(builder, columns, 128 * i + 32 * column, bytes_),
+                )
+                for i, table in enumerate(chosen)
+            )
+            found = builder.add(builder.add(first, second), third)
+            moved = builder.lshr(builder.bitcast(found, shorts), shorts([4] * 16))
+            _add_into(builder, plain[column], found)
+            _add_into(builder, shifted[column], builder.bitcast(moved, bytes_))
+    for column in range(4):
+        sums = (builder.bitcast(builder.load(each[column]), shorts) for each in (plain, shifted))
+        for (row, odd), count in _parted(builder, *sums).items():
+            offset = 2 * (128 * row + 32 * column + 16 * odd)
+            total = builder.add(count, _load(builder, counts, offset, shorts))
+            _store(builder, total, counts, offset)
+
+
+def _parted(builder: Any, plain: Value, shifted: Value) -> dict[tuple[int, int], Value]:
+    """Nothing was masked, so each byte holds its own count plus 16 times its upper neighbour's."""
+
+    def less(byte: Value, neighbour: Value) -> Value:
+        own = builder.sub(byte, builder.shl(neighbour, _filled(byte, 4)))
+        return builder.and_(own, _filled(byte, 255))
+
+    odd_second = builder.lshr(shifted, _filled(plain, 8))
+    odd_first = less(builder.lshr(plain, _filled(plain, 8)), odd_second)
+    even_second = less(shifted, odd_first)
+    even_first = less(plain, even_second)
+    return {(0, 0): even_first, (0, 1): odd_first, (1, 0): even_second, (1, 1): odd_second}

@@ -1,0 +1,67 @@
+"""The ways to multiply two matrices of ±1, each on the best kernel that torch has for it here."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchlib.backends import has_bfloat16
+from benchlib.binary.cpu import kernel
+from benchlib.binary.product import matmul, pack
+from benchlib.spec.errors import InputError, Unsupported, suggestion
+from benchlib.spec.workload import Workload
+
+VARIANTS = ("float32", "bfloat16", "float16", "int8", "xnor", "xnor_packed")
+
+
+def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = False) -> Workload:
+    """Only `xnor` converts its operands inside the timed call.
+
+    `emulate` allows a 16-bit type on a CPU that has no kernels for it.
+    """
+    rtol, name = 0.0, "torch.mm"
+    if variant == "int8":
+        call, name = _int8(a, b)
+    elif variant in ("xnor", "xnor_packed"):
+        if a.device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"The XNOR product does not exist on {a.device.type}.")
+        operands = (a, b) if variant == "xnor" else (pack(a, 1), pack(b, 0))
+        call, name = partial(matmul, *operands), kernel() if a.is_cpu else "triton"
+    elif variant in VARIANTS:
+        dtype = getattr(torch, variant)
+        if a.is_cpu and not (emulate or _has_kernels(dtype)):
+            raise Unsupported(f"This CPU has no {variant} kernels, and emulation is very slow.")
+        # 16-bit floats round large sums; the others are exact.
+        rtol = torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
+        call = partial(torch.mm, a.to(dtype), b.to(dtype))
+    else:
+        raise InputError(f"There is no variant {variant!r}. {suggestion(variant, VARIANTS)}")
+    products = a.numel() * b.shape[1]
+    return Workload(call, flops=2 * products, rtol=rtol, details=lambda: {"kernel": name})
+
+
+def _has_kernels(dtype: torch.dtype) -> bool:
+    if dtype == torch.float16:
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32 or has_bfloat16()
+
+
+def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor], str]:
+    columns = b.T.contiguous().to(torch.int8)
+    has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
+    try:
+        if not a.is_cpu or has_vnni:
+            call, name = partial(torch._int_mm, a.to(torch.int8), columns.T), "torch._int_mm"
+        else:
+            # Without VNNI, torch._int_mm is a scalar loop that anything would beat.
+            weights = torch.ops.onednn.qlinear_prepack(columns, None)
+            unit = (torch.ones(1), torch.zeros(1, dtype=torch.long))
+            output = (None, 1.0, 0, torch.float32, "none", [], "")
+            linear, shifted = torch.ops.onednn.qlinear_pointwise, (a + 1).to(torch.uint8)
+            call, name = partial(linear, shifted, 1.0, 1, weights, *unit, *output), "oneDNN qlinear"
+        call()
+    except (AttributeError, RuntimeError) as error:
+        if "memory" in str(error):
+            raise
+        raise Unsupported(f"torch has no int8 product for this: {error}") from None
+    return call, name
