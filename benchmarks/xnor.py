@@ -11,7 +11,7 @@ import numba
 import numkong
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 
 import benchlib
 from benchlib import binary, notebook
@@ -20,19 +20,28 @@ SIDE = 4096
 
 # Each kernel's own instructions, on registers alone, and the pairs of bits that they compare.
 INNER_LOOPS = {
-    "avx512": ("vpxord %zmm0,%zmm1,%zmm2; vpopcntd %zmm2,%zmm2; vpaddd %zmm2,%zmm3,%zmm4", 512),
+    "avx512": (
+        "vpxord %zmm0,%zmm1,%zmm2; vpternlogd $$202,%zmm0,%zmm1,%zmm2; vpopcntd %zmm2,%zmm2;"
+        "vpaddd %zmm2,%zmm3,%zmm4",
+        1024,
+    ),
     "avx2": (
         "vpshufb %ymm0,%ymm1,%ymm2; vpshufb %ymm0,%ymm1,%ymm3; vpaddb %ymm2,%ymm3,%ymm3;"
         "vpshufb %ymm0,%ymm1,%ymm2; vpaddb %ymm2,%ymm3,%ymm3; vpaddb %ymm3,%ymm0,%ymm4;"
         "vpsrlw $$4,%ymm3,%ymm3; vpaddb %ymm3,%ymm0,%ymm4",
         768,
     ),
-    "neon": ("eor v2.16b,v0.16b,v1.16b\ncnt v2.16b,v2.16b\nadd v4.16b,v2.16b,v3.16b", 128),
+    "neon": (
+        "eor v2.16b,v0.16b,v1.16b\nbsl v2.16b,v0.16b,v1.16b\ncnt v2.16b,v2.16b\n"
+        "add v4.16b,v2.16b,v3.16b",
+        256,
+    ),
 }
 
 
 def instructions_alone() -> benchlib.Workload:
     """As many of those as the product needs, with no memory to wait for."""
+    binding.initialize_native_asmparser()
     code, bits = INNER_LOOPS[binary.kernel()]
     register = "v" if binary.kernel() == "neon" else "xmm"
     changed = ",".join(f"~{{{register}{number}}}" for number in (2, 3, 4))
@@ -77,7 +86,7 @@ def product(side: int, variant: str) -> benchlib.Workload:
 
 
 def show(title: str, setup: Any, cases: Any, axis: str = "variant", **settings: Any) -> Any:
-    settings = {"rounds": 6, "seconds": 3, "progress": False, "apart": True} | settings
+    settings = {"rounds": 6, "seconds": 1.5, "progress": False, "apart": True} | settings
     table = benchlib.measure(setup, cases, compare=axis, **settings).table()
     print(title)
     for _, row in table.iterrows():

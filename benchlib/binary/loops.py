@@ -38,7 +38,8 @@ def _callable(emit: Callable[..., None]) -> Any:
 
 _sign_word, _spread_nibbles = _callable(tiles.sign_word), _callable(tiles.spread_nibbles)
 _wide_tile, _narrow_tile = _callable(tiles.wide_tile), _callable(tiles.narrow_tile)
-_lookup_tile = _callable(tiles.lookup_tile)
+_lookup_tile, _count_bits = _callable(tiles.lookup_tile), _callable(tiles.count_bits)
+_prefetch, _write_row = _callable(tiles.prefetch), _callable(tiles.write_row)
 
 
 @_serial
@@ -102,42 +103,72 @@ def _write(out: Array, row: int, column: int, counts: Array, depth: int, is_firs
 def multiply_by_popcount(
     first: int, step: int, a: Array, b: Array, depth: int, out: Array, wide: bool
 ) -> None:
-    width = a.shape[1]
-    counts = np.empty((TILE_ROWS, PANEL), np.int32)
-    rows = np.empty((_BLOCK_PANELS * PANEL // TILE_ROWS, _POPCOUNT_WORDS, TILE_ROWS), np.uint32)
-    into, all_rows, all_columns = _address(counts), _address(rows), _address(b)
+    width, most_tiles = a.shape[1], min(len(a), _BLOCK_PANELS) * PANEL // TILE_ROWS
+    counts = _aligned(4 * TILE_ROWS * PANEL).view(np.int32).reshape(TILE_ROWS, PANEL)
+    columns = _aligned(4 * _POPCOUNT_WORDS * PANEL).view(np.uint32).reshape(-1, PANEL)
+    rows = np.empty((most_tiles, _POPCOUNT_WORDS, TILE_ROWS), np.uint32)
+    row_terms, column_terms = np.empty(most_tiles * TILE_ROWS, np.int32), np.empty(PANEL, np.int32)
+    into, all_rows, theirs = _address(counts), _address(rows), _address(columns)
     upper, lower, left, right = _share(first, step, len(a), len(b), 1)
     for top in range(upper, lower, _BLOCK_PANELS):
         bottom = min(top + _BLOCK_PANELS, lower)
         tile_count = -(-(min(bottom * PANEL, len(out)) - top * PANEL) // TILE_ROWS)
         for start in range(0, width, _POPCOUNT_WORDS):
-            words = min(_POPCOUNT_WORDS, width - start)
-            for tile in range(tile_count):
-                panel, place = divmod(top * PANEL + tile * TILE_ROWS, PANEL)
-                for word in range(words):
-                    for i in range(TILE_ROWS):
-                        rows[tile, word, i] = a[panel, start + word, place + i]
+            pairs = (min(_POPCOUNT_WORDS, width - start) + 1) // 2
+            for panel in range(top, bottom):
+                place = (panel - top) * PANEL
+                _pair_words(a[panel, start:], pairs, False, columns, row_terms[place:])
+                for tile in range(min(PANEL // TILE_ROWS, tile_count - place // TILE_ROWS)):
+                    for word in range(2 * pairs):
+                        for i in range(TILE_ROWS):
+                            value = columns[word, tile * TILE_ROWS + i]
+                            rows[place // TILE_ROWS + tile, word, i] = value
             for panel in range(left, right):
-                columns = all_columns + 4 * PANEL * (panel * width + start)
+                _pair_words(b[panel, start:], pairs, True, columns, column_terms)
+                column, count = panel * PANEL, min(PANEL, out.shape[1] - panel * PANEL)
                 for tile in range(tile_count):
-                    counts[:] = 0
+                    row = top * PANEL + tile * TILE_ROWS
+                    for i in range(TILE_ROWS):
+                        _prefetch((_address(out) + (row + i) * out.strides[0] + 4 * column,))
+                        for j in range(PANEL):
+                            counts[i, j] = 0
                     own = all_rows + tile * rows.strides[0]
                     if wide:
-                        _wide_tile((own, columns, into, words))
+                        _wide_tile((own, theirs, into, pairs))
                     else:
-                        _narrow_tiles(own, columns, into, words)
-                    row = top * PANEL + tile * TILE_ROWS
+                        _narrow_tiles(own, theirs, into, pairs)
                     for i in range(min(TILE_ROWS, len(out) - row)):
-                        _write(out, row + i, panel * PANEL, counts[i], depth, start == 0)
+                        # The columns' terms count ~r, so r is what they leave of all the bits.
+                        base = 2 * (row_terms[tile * TILE_ROWS + i] - 32 * pairs)
+                        base += depth if start == 0 else 0
+                        target = _address(out) + (row + i) * out.strides[0] + 4 * column
+                        sources = (into + 4 * PANEL * i, _address(column_terms))
+                        _write_row((*sources, target, base, count, np.int64(start > 0)))
     _keep(counts, rows)
+    _keep(columns, column_terms)
 
 
 @_serial
-def _narrow_tiles(rows: int, columns: int, counts: int, words: int) -> None:
-    for word in range(0, words, BYTE_STEPS):
-        own, theirs = rows + 4 * TILE_ROWS * word, columns + 4 * PANEL * word
+def _pair_words(words: Array, pairs: int, are_columns: bool, into: Array, terms: Array) -> None:
+    """A panel's words as `tiles.wide_tile` takes them, and the set bits of each line's p or ~r."""
+    terms[:PANEL] = 0
+    flip = np.uint32(0xFFFFFFFF * are_columns)
+    for pair in range(pairs):
+        present = np.uint32(0xFFFFFFFF * (2 * pair + 1 < len(words)))  # an odd word pairs with 0
+        one, other = words[2 * pair], words[min(2 * pair + 1, len(words) - 1)]
+        kept, mixed = into[2 * pair], into[2 * pair + 1]
+        for i in range(PANEL):
+            second = other[i] & present
+            kept[i], mixed[i] = one[i] if are_columns else second, one[i] ^ second ^ flip
+        _count_bits((_address(mixed), _address(terms)))
+
+
+@_serial
+def _narrow_tiles(rows: int, columns: int, counts: int, pairs: int) -> None:
+    for pair in range(0, pairs, BYTE_STEPS):
+        own, theirs = rows + 8 * TILE_ROWS * pair, columns + 8 * PANEL * pair
         for offset in range(0, 4 * PANEL, 64):
-            _narrow_tile((own, theirs + offset, counts + offset, min(BYTE_STEPS, words - word)))
+            _narrow_tile((own, theirs + offset, counts + offset, min(BYTE_STEPS, pairs - pair)))
 
 
 @_serial

@@ -60,25 +60,50 @@ def sign_word(builder: Any, source: Value, target: Value) -> None:
     _store(builder, builder.bitcast(negative, I32), target, 0)
 
 
+def count_bits(builder: Any, source: Value, total: Value) -> None:
+    """Adds the set bits of each of 64 words to 64 totals."""
+    vector = ir.VectorType(I32, PANEL)
+    counted = _call(builder, f"llvm.ctpop.v{PANEL}i32", _load(builder, source, 0, vector))
+    _store(builder, builder.add(counted, _load(builder, total, 0, vector)), total, 0)
+
+
+def prefetch(builder: Any, address: Value) -> None:
+    """A panel's width of results, which will soon be written."""
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for offset in range(0, 4 * PANEL, 64):
+        builder.call(function, [_at(builder, address, offset, I8), I32(0), I32(2), I32(1)])
+
+
 def _popcount_tile(
-    lanes: int, bytewise: bool, builder: Any, a: Value, b: Value, counts: Value, words: Value
+    lanes: int, bytewise: bool, builder: Any, a: Value, b: Value, counts: Value, pairs: Value
 ) -> None:
-    """Adds the differing bits of 4 rows and 4 vectors of columns to `counts`, in 16 registers."""
+    """4 rows against 4 vectors of columns, in 16 registers, with one count for two words.
+
+    With p = a1 ^ a2 and r = b1 ^ b2, the differing bits (a1 ^ b1) + (a2 ^ b2) are 2g - p + r, where
+    g is ~r if a2 ^ b1, and else p. This adds the count of g to `counts`, from (a2, p) and (b1, ~r).
+    """
     vector = ir.VectorType(I32, lanes)
     counted = ir.VectorType(I8, 4 * lanes) if bytewise else vector
     cells = [(row, column) for row in range(TILE_ROWS) for column in range(4)]
     totals = {cell: cgutils.alloca_once_value(builder, counted(None)) for cell in cells}
-    with cgutils.for_range(builder, words) as loop:
-        a_word = _advanced(builder, a, loop.index, 4 * TILE_ROWS)
-        b_word = _advanced(builder, b, loop.index, 4 * PANEL)
-        columns = [_load(builder, b_word, 4 * lanes * i, vector) for i in range(4)]
+    with cgutils.for_range(builder, pairs) as loop:
+        a_pair = _advanced(builder, a, loop.index, 8 * TILE_ROWS)
+        b_pair = _advanced(builder, b, loop.index, 8 * PANEL)
+        columns = [
+            [_load(builder, b_pair, 4 * (half * PANEL + lanes * i), vector) for half in range(2)]
+            for i in range(4)
+        ]
         for row in range(TILE_ROWS):
-            word = _load(builder, a_word, 4 * row, ir.VectorType(I32, 1))
-            repeated = _pick(builder, word, [0] * lanes)
-            for i, column in enumerate(columns):
-                differing = builder.bitcast(builder.xor(repeated, column), counted)
+            places = (4 * row, 4 * (TILE_ROWS + row))
+            words = (_load(builder, a_pair, place, ir.VectorType(I32, 1)) for place in places)
+            a2, p = (_pick(builder, word, [0] * lanes) for word in words)
+            for i, (b1, not_r) in enumerate(columns):
+                g = builder.xor(p, builder.and_(builder.xor(a2, b1), builder.xor(p, not_r)))
                 name = f"llvm.ctpop.v{counted.count}{counted.element}"
-                _add_into(builder, totals[row, i], _call(builder, name, differing))
+                _add_into(
+                    builder, totals[row, i], _call(builder, name, builder.bitcast(g, counted))
+                )
     for (row, column), cell in totals.items():
         total = builder.load(cell)
         while total.type != vector:  # neighbours are added pairwise, which NEON does in one step
@@ -89,9 +114,39 @@ def _popcount_tile(
         _store(builder, builder.add(total, _load(builder, counts, offset, vector)), counts, offset)
 
 
-# AVX-512 counts the bits of whole words. NEON counts those of bytes, for up to BYTE_STEPS words.
+# AVX-512 counts the bits of whole words. NEON counts those of bytes, for up to BYTE_STEPS pairs.
 wide_tile: Callable[..., None] = partial(_popcount_tile, 16, False)
 narrow_tile: Callable[..., None] = partial(_popcount_tile, 4, True)
+
+
+def write_row(
+    builder: Any, counts: Value, terms: Value, target: Value, base: Value, count: Value, adds: Value
+) -> None:
+    """Writes `count` floats of base + 2 × terms − 4 × counts, or `adds` them to what is there."""
+    whole, floats = ir.VectorType(I32, PANEL), ir.VectorType(ir.FloatType(), PANEL)
+
+    def repeated(value: Value) -> Value:
+        one = ir.VectorType(I32, 1)(None)
+        return _pick(
+            builder, builder.insert_element(one, builder.trunc(value, I32), I32(0)), [0] * PANEL
+        )
+
+    g, not_r = (_load(builder, source, 0, whole) for source in (counts, terms))
+    half = builder.sub(not_r, builder.add(g, g))
+    values = builder.sitofp(builder.add(repeated(base), builder.add(half, half)), floats)
+    inside = builder.icmp_signed("<", whole(list(range(PANEL))), repeated(count))
+    old = builder.and_(inside, builder.icmp_signed("!=", repeated(adds), whole(None)))
+    place = _at(builder, target, 0, floats)
+    load = ir.FunctionType(floats, [place.type, I32, old.type, floats])
+    store = ir.FunctionType(ir.VoidType(), [floats, place.type, I32, old.type])
+    get = partial(cgutils.get_or_insert_function, builder.module)
+    before = builder.call(
+        get(load, f"llvm.masked.load.v{PANEL}f32.p0"), [place, I32(4), old, floats(None)]
+    )
+    builder.call(
+        get(store, f"llvm.masked.store.v{PANEL}f32.p0"),
+        [builder.fadd(before, values), place, I32(4), inside],
+    )
 
 
 def spread_nibbles(builder: Any, source: Value, target: Value) -> None:

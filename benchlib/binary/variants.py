@@ -56,7 +56,7 @@ def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor],
             # Without VNNI, torch._int_mm is a scalar loop that anything would beat.
             weights = torch.ops.onednn.qlinear_prepack(columns, None)
             unit = (torch.ones(1), torch.zeros(1, dtype=torch.long))
-            output = (None, 1.0, 0, torch.float32, "none", [], "")
+            output: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
             linear, shifted = torch.ops.onednn.qlinear_pointwise, (a + 1).to(torch.uint8)
             call, name = partial(linear, shifted, 1.0, 1, weights, *unit, *output), "oneDNN qlinear"
         call()
