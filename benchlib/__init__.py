@@ -20,6 +20,7 @@ _SUBMODULES = (
     "arrays",
     "backends",
     "binary",
+    "calibration",
     "flops",
     "models",
     "notebook",

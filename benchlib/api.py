@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.analysis.comparison import Comparison
+from benchlib.analysis.precision import StoppingRule
 from benchlib.analysis.run import Run
 from benchlib.runner.measurement import Measurement
-from benchlib.spec.cases import grid, label
+from benchlib.spec.cases import Case, grid, label
+from benchlib.spec.environments import AXIS, named_environments
 from benchlib.spec.errors import InputError
 from benchlib.spec.settings import checked_settings
 from benchlib.spec.workload import Pair, Setup, Workload
@@ -22,6 +24,8 @@ def measure(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = True,
+    environments: Mapping[str, Any] | Iterable[Any] | None = None,
+    only: str | Iterable[str] | None = None,
     **settings: Any,
 ) -> Run:
     """Times what `setup(**case)` returns, for each case, in rounds of fresh processes.
@@ -34,10 +38,15 @@ def measure(
         out: A folder to store the run in. Without one, it lives in memory only.
         resume: Continue the run in `out`: what is missing, and what failed.
         progress: Show a progress bar once the work has taken a few seconds.
+        environments: Compare each case under these, the first as the baseline. Each is "current",
+            another Python or its folder, `NAME=VALUE` variables, or both. A dict names them.
+        only: Measure the cases that fit this pattern, such as "model=resnet*,batch=32".
 
     Settings:
-        seconds (0.4): Timed work for each case, over all its rounds.
+        seconds (0.4; 0.25 without variants): Timed work for each case, over all its rounds.
         rounds (None): Fresh processes for each case. By default 3 to 100, to fit `seconds`.
+        precision (None): Such as "1%": add rounds until each speed-up, or each time that has no
+            baseline, is known to within this. `rounds` is then the most that it may take.
         threads (None): For torch, BLAS and numba. By default the usable physical cores.
         device ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
         timeout (600): Seconds for one case's round.
@@ -50,10 +59,31 @@ def measure(
         cold_cache (False): Empty the GPU's L2 cache before each call.
         in_process (False): Run here, for a debugger. Exceptions pass through.
     """
-    setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
-    request = Measurement(setups, cases, checked_settings(compare=compare, **settings))
+    request = _request(setup, cases, environments, only, compare=compare, **settings)
     folder = None if out is None else Path(out).expanduser().absolute()
-    return Run(*request.run(folder, resume, progress), folder)
+    rule = StoppingRule(request.precision) if request.precision else None
+    return Run(*request.run(folder, resume, progress, rule), folder)
+
+
+def _request(
+    setup: Any, cases: Any, environments: Any = None, only: Any = None, **settings: Any
+) -> Measurement:
+    setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
+    named = {} if environments is None else named_environments(environments)
+    if named:
+        if settings.get("in_process") or settings.get("compare") not in (None, AXIS):
+            raise InputError(
+                "environments are the variants, so they exclude compare and in_process."
+            )
+        settings["compare"] = AXIS
+    patterns = [only] if isinstance(only, str) else list(only or ())
+    return Measurement(setups, cases, checked_settings(**settings), named, patterns)
+
+
+def cases_of(setup: Any, cases: Any, options: Mapping[str, Any]) -> list[Case]:
+    """What `measure` would time, after all the checks that need no worker."""
+    settings = {k: v for k, v in options.items() if k not in ("out", "resume", "progress")}
+    return _request(setup, cases, **settings).labels
 
 
 def compare(

@@ -1,14 +1,16 @@
 """A run on disk: `manifest.json`, and `trials.jsonl` with one record a line."""
 
 import contextlib
+import gc
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pydantic_core
 
 from benchlib.spec.errors import InputError
 from benchlib.spec.records import Ceilings, Outcome, Pilot, Record, Round, Trial
@@ -25,6 +27,7 @@ class History:
     def __init__(self) -> None:
         self.pilots: dict[int, Pilot] = {}
         self.ceilings: list[Ceilings] = []
+        self.all_rounds: list[Round] = []
         self.latest: dict[int, Outcome] = {}
         self._rounds: dict[int, list[Round]] = defaultdict(list)
         self._good: dict[int, dict[int, Trial]] = defaultdict(dict)
@@ -36,6 +39,7 @@ class History:
         if isinstance(record, Pilot):
             self.pilots[record.case] = self.latest[record.case] = record
             return
+        self.all_rounds.append(record)
         for trial in record.trials:
             self.latest[trial.case] = trial
             self._rounds[trial.case].append(record)
@@ -73,21 +77,40 @@ class Journal:
 
 
 def read(folder: Path) -> tuple[Manifest, History]:
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     history, path = History(), folder / TRIALS
     if not path.exists():
         return manifest, history
-    with path.open("rb") as lines:
+    with path.open("rb") as lines, uncollected():
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
             try:
-                history.add(_record(json.loads(line), len(manifest["cases"])))
+                history.add(_record(_parsed(line), len(manifest["cases"])))
             except (ValueError, TypeError, KeyError, AttributeError) as error:
                 # Only a last line with no end is what a kill leaves behind.
                 if line.endswith(b"\n"):
                     raise InputError(f"{path}, line {number}, is damaged: {error}") from None
     return manifest, history
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For building many objects with no cycles, which the collector would walk again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(line)
+    except ValueError:  # it is quicker, but refuses the lone surrogates of odd file names
+        return json.loads(line)
 
 
 def _record(fields: dict[str, Any], cases: int) -> Record:
@@ -103,7 +126,7 @@ def _record(fields: dict[str, Any], cases: int) -> Record:
     return record
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         below = sorted(found.parent for found in folder.glob(f"*/*/{MANIFEST}"))
@@ -188,18 +211,24 @@ def conditions(manifest: Manifest) -> dict[str, Any]:
     flat = dict(manifest["settings"])
     for section in manifest["environment"].values():
         flat |= section
+    for name, sections in list(manifest.get("environments", {}).items())[1:]:
+        flat |= {f"{k} in {name}": v for section in sections.values() for k, v in section.items()}
     return flat
+
+
+def changed_conditions(old: Manifest, new: Manifest, ignored: Collection[str]) -> list[str]:
+    before, after = conditions(old), conditions(new)
+    return [
+        f"{name} ({before.get(name)} → {after.get(name)})"
+        for name in before | after
+        if before.get(name) != after.get(name) and name not in ignored
+    ]
 
 
 def differences(old: Manifest, new: Manifest) -> list[str]:
     """All that forbids adding the new measurement's trials to the old one's."""
-    before, after = conditions(old), conditions(new)
-    changes = [
-        f"{name} ({before.get(name)} → {after.get(name)})"
-        for name in before | after
-        # A longer timeout is the usual cure for a case that hung.
-        if before.get(name) != after.get(name) and name != "timeout"
-    ]
+    # A longer timeout is the usual cure for a case that hung.
+    changes = changed_conditions(old, new, ["timeout"])
     digests = old["fingerprints"], new["fingerprints"]
     changed = [n for n in digests[0] | digests[1] if digests[0].get(n) != digests[1].get(n)]
     if old["cases"] != new["cases"]:

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib import InputError
-from benchlib.cli.config import check_values, load_config, read_values
 from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice
+from benchlib.notebook.config import load_config, read_values
 from benchlib.notebook.parameters import convert
+from benchlib.notebook.rehearsal import check_values
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from statistics import fmean, median
 from typing import Any
 
 from benchlib.analysis import limits, stats
+from benchlib.analysis.precision import is_within
 from benchlib.spec.cases import groups
 from benchlib.spec.records import Pilot, Trial
 from benchlib.store import History, Manifest
@@ -32,6 +33,7 @@ def rows(manifest: Manifest, history: History, baseline_name: Any = None) -> lis
         if others and result[baseline]["status"] == "ok":
             result[baseline]["speedup"] = 1.0
     for row in result:
+        _add_shortfall(row, manifest["settings"].get("precision"))
         notes = row["warnings"] + (manifest["warnings"] if row["status"] == "ok" else [])
         row["warning_list"] = list(dict.fromkeys(notes))
         row["warnings"] = " ".join(row["warning_list"])
@@ -111,6 +113,16 @@ def _add_comparison(row: Row, case: int, baseline: int, history: History, check:
         row["warnings"].append("The outputs were not checked.")
 
 
+def _add_shortfall(row: Row, precision: float | None) -> None:
+    if not precision or row["status"] != "ok" or (row.get("speedup") and "verdict" not in row):
+        return
+    ends = ("speedup_low", "speedup_high") if "verdict" in row else ("low_s", "high_s")
+    if not is_within(row[ends[0]], row[ends[1]], precision):
+        row["warnings"].append(
+            f"The interval is wider than the precision of {100 * precision:g}%. Raise rounds."
+        )
+
+
 def _add_break_even(row: Row, baseline: Row) -> None:
     """Missing unless it is clearly faster: otherwise no number of calls repays compiling."""
     if row.get("verdict") == "faster" and row["compile_s"] is not None:
@@ -120,7 +132,7 @@ def _add_break_even(row: Row, baseline: Row) -> None:
 
 def _add_limits(result: list[Row], history: History, threads: int) -> None:
     best = limits.best_ceilings(history.ceilings)
-    for case, row in enumerate(result):
+    for case, row in enumerate(result if best else ()):
         if row["status"] == "ok" and (ceilings := best.get(int(row.get("threads", threads)))):
             row |= limits.against_limits(history.pilots[case], row["median_s"], ceilings)
             if row.get("limit_share", 0) > limits.ABOVE:

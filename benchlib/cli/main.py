@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` is quick."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -7,9 +8,17 @@ from pathlib import Path
 import click
 
 import benchlib
+from benchlib.spec.cases import describe
 from benchlib.spec.errors import InputError
 
 PATH = click.Path(path_type=Path)
+FORMAT = click.option(
+    "--format",
+    "style",
+    type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
+    default="table",
+    show_default=True,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -17,7 +26,7 @@ PATH = click.Path(path_type=Path)
 def commands() -> None:
     """PyTorch benchmarks that can be trusted.
 
-    Exit status: 0 done, 1 a case failed, 2 bad input.
+    Exit status: 0 done, 1 a case failed or a regression was found, 2 bad input.
     """
 
 
@@ -29,29 +38,56 @@ def commands() -> None:
 )
 @click.option("--notebook", type=PATH, help="[default: notebooks/NAME.ipynb for params/NAME/]")
 @click.option("--resume", is_flag=True, help="Continue the runs in --out.")
+@click.option("--dry-run", is_flag=True, help="Check the configs and list their cases.")
+@click.option(
+    "--only", multiple=True, metavar="PATTERN", help="Only cases like 'model=resnet*,batch=32'."
+)
+@click.option("--slurm", is_flag=True, help="Send each config to an exclusive Slurm node.")
+@click.option("--partition", help="With --slurm. [default: the cluster's]")
+@click.option("--gpus", type=click.IntRange(0), help="With --slurm: GPUs for each job.")
+@click.option("--time-limit", help="With --slurm: such as 90m or 8h. [default: the partition's]")
 def run(
     configs: tuple[Path, ...],
     out: Path | None,
     overrides: tuple[tuple[str, str], ...],
     notebook: Path | None,
     resume: bool,
+    dry_run: bool,
+    only: tuple[str, ...],
+    slurm: bool,
+    partition: str | None,
+    gpus: int | None,
+    time_limit: str | None,
 ) -> None:
     """Run each config's notebook, and write its HTML report."""
-    from benchlib.cli.config import expand, load_config
-    from benchlib.cli.sweep import run_sweep
-    from benchlib.notebook.parameters import new_folder
+    from benchlib.cli import sweep
+    from benchlib.cli.slurm import Cluster, minutes
+    from benchlib.notebook.config import expand, load_config
+    from benchlib.notebook.parameters import ONLY, new_folder
 
+    if not slurm and (partition, gpus, time_limit) != (None, None, None):
+        raise InputError("--partition, --gpus and --time-limit need --slurm.")
+    limit = None if time_limit is None else minutes(time_limit)
     loaded = [load_config(path, notebook, list(overrides)) for path in expand(list(configs))]
     if resume and out is None and not all(config.parameters.get("out") for config in loaded):
         raise InputError("--resume needs --out, the folder of the runs to continue.")
+    if only:
+        os.environ[ONLY] = "\n".join(pattern or " " for pattern in only)
+    listed = sweep.listed(loaded, bool(only)) if only or dry_run else [(c, []) for c in loaded]
     root = (out or new_folder()).absolute()
+    orders = sweep.plan([config for config, _ in listed], root, out is None, resume)
+    if dry_run:
+        for config, cases in listed:
+            click.echo(f"{config.name}: {len(cases):,} case{'s' * (len(cases) != 1)}")
+            click.echo("".join(f"  {describe(case)}\n" for case in cases), nl=False)
+        return
+    executor = Cluster(root / "slurm", partition, gpus, limit).run if slurm else sweep.run_here
     try:
-        passed = run_sweep(loaded, root, own_folders=out is None, resume=resume)
+        sys.exit(sweep.run_sweep(orders, root, executor))
     except KeyboardInterrupt:
         flags = shlex.join(["--out", str(root), "--resume"])
         click.echo(f"\nStopped. Finished trials are kept; to continue, add: {flags}", err=True)
         sys.exit(130)
-    sys.exit(0 if passed else 1)
 
 
 @commands.command()
@@ -74,13 +110,7 @@ def export(notebook: Path, output: Path | None) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="RUN", type=PATH)
-@click.option(
-    "--format",
-    "style",
-    type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
-    default="table",
-    show_default=True,
-)
+@FORMAT
 def show(folder: Path, style: str) -> None:
     """Print a stored run's table, without measuring."""
     from benchlib.report import tables
@@ -95,11 +125,50 @@ def show(folder: Path, style: str) -> None:
         click.echo(write(tables.readable(stored)))
 
 
+def _percentage(text: str) -> float:
+    return float(text.strip().removesuffix("%").replace(",", "."))
+
+
+@commands.command()
+@click.argument("old", type=PATH)
+@click.argument("new", type=PATH)
+@click.option(
+    "--fail-over",
+    type=_percentage,
+    metavar="PERCENT",
+    help="Exit with 1 if a case is surely this much slower, or newly fails.",
+)
+@FORMAT
+def diff(old: Path, new: Path, fail_over: float | None, style: str) -> None:
+    """Compare two stored runs, or two folders that `run` wrote."""
+    from benchlib.analysis import diff as diffs
+    from benchlib.report.changes import render
+    from benchlib.store import uncollected
+
+    with uncollected():
+        percent = 5.0 if fail_over is None else fail_over
+        found = diffs.diff(diffs.load_runs(old), diffs.load_runs(new), percent)
+        click.echo(render(found, style).encode(errors="replace"), nl=style != "csv")
+    sys.exit(int(fail_over is not None and found.failed))
+
+
+@commands.command("import")
+@click.argument("path", type=PATH)
+@click.option("--out", type=PATH, required=True, help="Folder for the run.")
+def import_(path: Path, out: Path) -> None:
+    """Turn a cnn-benchmarks result file, or a folder of them, into a run."""
+    from benchlib.cli.importing import import_results
+
+    files, cases = import_results(path, out)
+    click.echo(f"Files read: {files:,}. Cases: {cases:,}.", err=True)
+    click.echo(out.absolute())
+
+
 @commands.command()
 @click.argument("folder", metavar="DIR", type=PATH)
 def init(folder: Path) -> None:
     """Copy the notebooks and configs into a folder. Overwrites nothing."""
-    from benchlib.cli.starter import copy_starter
+    from benchlib.shipped import copy_starter
 
     written, kept = copy_starter(folder)
     for path in kept:

@@ -1,28 +1,57 @@
 """What the notebooks share: checked parameters, and the standard parts of a report."""
 
+from benchlib.notebook.lineup import line_up
 from benchlib.notebook.parameters import Parameters, by_name
-from benchlib.notebook.phrases import limits, names, speedup, spread, throughput, verdicts
-from benchlib.notebook.sections import findings, footer, results, table
-from benchlib.notebook.types import Count, ImageSize, ModelName, Share, choice, shape_of
+from benchlib.notebook.phrases import (
+    environment_differences,
+    limits,
+    names,
+    speedup,
+    spread,
+    throughput,
+    verdicts,
+)
+from benchlib.notebook.rehearsal import benchmark_of
+from benchlib.notebook.sections import findings, footer, opening, results, table
+from benchlib.notebook.types import (
+    Count,
+    Environments,
+    ImageSize,
+    ModelName,
+    Percent,
+    Share,
+    choice,
+    shape_of,
+)
 from benchlib.report.units import duration, number, rate, size
+from benchlib.shipped import shipped
+from benchlib.spec.settings import Precision
 
 __all__ = [
     "Count",
+    "Environments",
     "ImageSize",
     "ModelName",
     "Parameters",
+    "Percent",
+    "Precision",
     "Share",
+    "benchmark_of",
     "by_name",
     "choice",
     "duration",
+    "environment_differences",
     "findings",
     "footer",
     "limits",
+    "line_up",
     "names",
     "number",
+    "opening",
     "rate",
     "results",
     "shape_of",
+    "shipped",
     "size",
     "speedup",
     "spread",

@@ -18,6 +18,7 @@ from benchlib.spec.settings import checked_settings, problem
 
 _SETTINGS = ("device", "threads", "rounds", "seconds", "timeout", "seed")
 _INJECTED = "# Parameters\n"  # how papermill's cell begins
+ONLY = "BENCHLIB_ONLY"  # the patterns of `benchlib run --only`, one a line
 _NOTHING = ("", "none", "null", "auto")
 
 
@@ -41,6 +42,11 @@ class Parameters:
             namespace[parameter] = convert(parameter, namespace[parameter], kind)
         namespace.update(self._checked_settings())
 
+    @property
+    def only_listing(self) -> bool:
+        """True while the cases are checked or listed: a dear preparation can then be skipped."""
+        return bool(self._namespace.get("_only_listing"))
+
     def settings(self) -> dict[str, Any]:
         """Keywords for `measure`. Unless `out` is set, every call names a new folder."""
         settings = self._checked_settings()
@@ -50,6 +56,8 @@ class Parameters:
             raise InputError(f"Bad value {out!r} for 'out': Input should be a folder's path.")
         if out in (None, ""):
             out = None if resume else new_folder(self._name)
+        if patterns := os.environ.get(ONLY):
+            settings["only"] = patterns.splitlines()
         return {**settings, "resume": resume, "out": out if out is None else str(out)}
 
     def command(self) -> str:
@@ -59,7 +67,8 @@ class Parameters:
             value = self._namespace.get(name)
             if value is not None or name in self._kinds:
                 words += ["-p", name, _as_argument(value)]
-        return shlex.join(words)
+        patterns = os.environ.get(ONLY)
+        return (f"{ONLY}={shlex.quote(patterns)} " if patterns else "") + shlex.join(words)
 
     def _checked_settings(self) -> dict[str, Any]:
         given = {name: self._namespace[name] for name in _SETTINGS if name in self._namespace}

@@ -6,6 +6,7 @@ from benchlib.analysis.comparison import speedup_text
 from benchlib.analysis.run import Run
 from benchlib.report import units
 from benchlib.report.summary import case_names, varying_axes
+from benchlib.store import changed_conditions
 
 
 def names(run: Run, rows: pd.DataFrame, without: str | list[str] | None = None) -> list[str]:
@@ -76,3 +77,14 @@ def limits(run: Run) -> str:
         f"The cases reach {reach} of this machine's limit ({', '.join(figures)}). What bounds "
         f"them: {', '.join(f'{name} in {count:,}' for name, count in bounds.items())}."
     )
+
+
+def environment_differences(run: Run) -> list[str]:
+    """The versions and switches in which each compared environment differs from the first."""
+    (baseline, first), *others = run.manifest["environments"].items()
+    alike = {"settings": {}, "environment": first}
+    return [
+        f"From {baseline} to {name}, this differs: {'; '.join(found)}."
+        for name, other in others
+        if (found := changed_conditions(alike, alike | {"environment": other}, ()))
+    ]

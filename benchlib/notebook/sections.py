@@ -1,6 +1,7 @@
 """The parts that every report has. All text is escaped."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -40,7 +41,7 @@ def results(run: Run) -> pd.DataFrame:
     return rows[rows["status"] == "ok"].reset_index(drop=True)
 
 
-def _items(entries: list[tuple[str, str]], limit: int) -> str:
+def _items(entries: Sequence[tuple[str, str]], limit: int) -> str:
     def item(text: str, trace: str) -> str:
         folded = f"<details><summary>Traceback</summary><pre>{escape(trace)}</pre></details>"
         return f"<li>{escape(text)}{folded if trace else ''}</li>"
@@ -52,9 +53,13 @@ def _items(entries: list[tuple[str, str]], limit: int) -> str:
 def findings(run: Run, sentences: list[str]) -> Section:
     """Those sentences, then how the cases ended. The HTML report opens with this."""
     results(run)
-    found = [(sentence, "") for sentence in sentences if sentence]
     notes = [*summary.problems(run), *((text, "") for text in summary.cautions(run))]
-    tally = summary.tally(run.table())
+    return opening(sentences, summary.tally(run.table()), notes)
+
+
+def opening(sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = ()) -> Section:
+    """Findings that rest on no single run. A note is a sentence and its traceback."""
+    found = [(sentence, "") for sentence in sentences if sentence]
     markup = (
         f'<div class="benchlib-findings"><h2>Findings</h2>{_items(found, len(found))}'
         f"<p><b>{escape(tally)}</b></p><small>{_items(notes, _LISTED)}</small></div>"
@@ -63,11 +68,11 @@ def findings(run: Run, sentences: list[str]) -> Section:
 
 
 def table(
-    run: Run, rows: pd.DataFrame | None = None, name: str = "results", caption: str = ""
+    run: Run | None, rows: pd.DataFrame | None = None, name: str = "results", caption: str = ""
 ) -> Section | None:
     """The run's table, or other rows about it, with units and a link to the same as CSV."""
-    rows = run.table() if rows is None else rows
-    if rows.empty:
+    rows = run.table() if run and rows is None else rows
+    if rows is None or rows.empty:
         return None
     shown = tables.readable(run, rows)
     data = base64.b64encode(tables.as_csv(rows.drop(columns="traceback", errors="ignore")).encode())
@@ -82,8 +87,11 @@ def table(
 
 def footer(run: Run, parameters: Parameters) -> Section:
     """The machine, and the command that repeats the measurement."""
-    facts = summary.machine(run)
-    rows = "".join(f"<tr><th>{k}</th><td>{escape(v)}</td></tr>" for k, v in facts.items())
+    return closing(summary.machine(run), parameters)
+
+
+def closing(facts: dict[str, str], parameters: Parameters) -> Section:
+    rows = "".join(f"<tr><th>{escape(k)}</th><td>{escape(v)}</td></tr>" for k, v in facts.items())
     markup = (
         f'<footer class="benchlib-footer"><table>{rows}</table>'
         f"To repeat it:<pre>{escape(parameters.command())}</pre></footer>"

@@ -1,10 +1,13 @@
 """Types for notebook parameters, which take values as papermill and YAML deliver them."""
 
+import contextlib
 import re
 from typing import Annotated, Any
 
+import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from benchlib.spec.environments import named_environments
 from benchlib.spec.errors import suggestion
 from benchlib.spec.settings import no_bool
 
@@ -68,3 +71,27 @@ Share = Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
 ImageSize = Annotated[int | str, BeforeValidator(_image_size)]
+
+
+def _percent(value: Any) -> Any:
+    return value.removesuffix("%") if isinstance(value, str) else no_bool(value)
+
+
+def _entries(value: Any) -> Any:
+    """Only commas outside quotes part them, since an entry may hold blanks."""
+    if not isinstance(value, str):
+        return value
+    if value[:1] + value[-1:] == "[]":
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.safe_load(value)
+    parts = re.findall(r"""(?:'[^']*'|"[^"]*"|[^,])+""", value)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _usable(entries: list[str]) -> list[str]:
+    named_environments(entries)
+    return entries
+
+
+Percent = Annotated[float, BeforeValidator(_percent), Field(ge=0, le=1e6)]
+Environments = Annotated[list[str], BeforeValidator(_entries), AfterValidator(_usable)]

@@ -5,16 +5,19 @@ from benchlib.plots.limits import bandwidth, roofline
 from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import heat_map, speedups
 from benchlib.plots.raw import samples
+from benchlib.plots.sources import history, side_by_side
 from benchlib.plots.spy import matrices
 
 __all__ = [
     "bandwidth",
     "heat_map",
+    "history",
     "matrices",
     "memory",
     "phases",
     "roofline",
     "samples",
     "scaling",
+    "side_by_side",
     "speedups",
 ]

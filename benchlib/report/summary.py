@@ -71,6 +71,8 @@ def cautions(run: Run) -> list[str]:
 
 def machine(run: Run) -> dict[str, str]:
     manifest = run.manifest
+    if "imported_from" in manifest:
+        return {"Source": f"imported from {manifest['imported_from']}"}
     facts, environment = conditions(manifest), manifest["environment"]
     hardware = [
         f"{facts['cpu']} ({facts['instructions']})",
@@ -86,6 +88,10 @@ def machine(run: Run) -> dict[str, str]:
     return {
         "Machine": ", ".join(filter(None, hardware)),
         "Software": listed(environment["software"]),
+        **{
+            f"In {name}": listed(found["software"] | found["variables"])
+            for name, found in manifest.get("environments", {}).items()
+        },
         "Settings": listed({k: v for k, v in manifest["settings"].items() if v is not False}),
         "Switches": listed(environment["flags"] | environment["variables"]),
         "Started": ", ".join(filter(None, when)),

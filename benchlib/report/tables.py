@@ -54,16 +54,18 @@ def _texts(values: pd.Series, plain: bool = False) -> list[str]:
     return ["" if pd.isna(value) else show(value) for value in values]
 
 
-def readable(run: Run, table: pd.DataFrame | None = None) -> pd.DataFrame:
+def readable(run: Run | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
     """The columns that a reader wants, as strings with units. Empty columns are dropped."""
-    table = run.table() if table is None else table
+    if table is None:
+        table = run.table() if run else pd.DataFrame()
+    axes = run.axes if run else []
     shown: dict[str, list[str]] = {}
     for column in table:
         if column in _LEFT_OUT or (column == "benchmark" and table[column].nunique() == 1):
             continue
-        is_axis = column in run.axes
+        is_axis = column in axes
         title = column if is_axis else _TITLES.get(column, column.removesuffix("_s"))
-        title = column if title in shown or title in run.axes else title.replace("_", " ")
+        title = column if title in shown or title in axes else title.replace("_", " ")
         shown[title] = _texts(table[column], plain=is_axis)
         ends = {"median_s": ("low_s", "high_s"), "speedup": ("speedup_low", "speedup_high")}
         if column in ends and set(ends[column]) <= set(table):
@@ -73,14 +75,14 @@ def readable(run: Run, table: pd.DataFrame | None = None) -> pd.DataFrame:
     return pd.DataFrame({title: shown[title] for title in order if any(shown[title])})
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Control characters could move a terminal's cursor, or end a table's row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
 def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
     rows: Sequence[Sequence[Any]] = [frame.columns, *frame.to_numpy()]
-    return [[escape(_one_line(str(cell))) for cell in row] for row in rows]
+    return [[escape(one_line(str(cell))) for cell in row] for row in rows]
 
 
 def as_text(frame: pd.DataFrame) -> str:
@@ -89,12 +91,13 @@ def as_text(frame: pd.DataFrame) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def as_markdown(frame: pd.DataFrame) -> str:
-    def escape(text: str) -> str:
-        marks = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])"
-        return html.escape(re.sub(marks, r"\\\g<0>", text), quote=False)
+def markdown_text(text: str) -> str:
+    marks = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])"
+    return html.escape(re.sub(marks, r"\\\g<0>", one_line(text)), quote=False)
 
-    header, *rows = _cells(frame, escape)
+
+def as_markdown(frame: pd.DataFrame) -> str:
+    header, *rows = _cells(frame, markdown_text)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 

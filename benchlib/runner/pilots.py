@@ -8,6 +8,7 @@ from dataclasses import replace
 from benchlib.runner.plan import plan_rounds
 from benchlib.runner.pool import Pool
 from benchlib.runner.processes import Lost
+from benchlib.spec.environments import Venue
 from benchlib.spec.records import Pilot
 from benchlib.spec.settings import Settings
 from benchlib.worker.bench import SLOW_CALL_S
@@ -20,11 +21,11 @@ _SECOND_OPINIONS = 2
 
 class Pilots:
     def __init__(
-        self, pool: Pool, tasks: Sequence[Task], threads: Sequence[int], settings: Settings
+        self, pool: Pool, tasks: Sequence[Task], venues: Sequence[Venue], settings: Settings
     ) -> None:
         self._pool = pool
         self._tasks = tasks
-        self._threads = threads
+        self._venues = venues
         self._settings = settings
         self._scouting = PilotOrders(scout_s=min(2 * settings.seconds, 5.0))
         self._reference = pool.scratch / "baseline-output"
@@ -68,7 +69,7 @@ class Pilots:
 
     def _fly(self, case: int, orders: PilotOrders) -> Pilot:
         try:
-            worker = self._pool.worker(self._threads[case], self._settings.timeout)
+            worker = self._pool.worker(self._venues[case], self._settings.timeout)
             with contextlib.closing(worker):
                 pilot: Pilot = worker.call("pilot", self._tasks[case], orders)
                 imports = worker.call("slow_imports")

@@ -19,7 +19,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from benchlib.runner.processes import Lost, Peer, fork_from, start_interpreter
+from benchlib.runner.interpreters import start_interpreter, users_folders
+from benchlib.runner.processes import Lost, Peer, fork_from
+from benchlib.spec.environments import Environment, Venue
 from benchlib.spec.workload import Setup
 from benchlib.worker.host import Host
 from benchlib.worker.job import Job, Task
@@ -44,10 +46,12 @@ class Worker(Protocol):
 
 
 class _Base:
-    def __init__(self) -> None:
+    def __init__(self, environment: Environment) -> None:
         self.surroundings = _surroundings()
         self.scratch = Path(tempfile.mkdtemp(prefix="benchlib-"))
-        self.peer = start_interpreter("template_main", str(self.scratch), self.scratch / "log")
+        self.peer = start_interpreter(
+            "template_main", str(self.scratch), self.scratch / "log", environment
+        )
         atexit.register(self.close)
 
     def fits(self) -> bool:
@@ -74,7 +78,7 @@ def _base_template() -> _Base:
     if _base is None or not _base.fits():
         if _base is not None:
             _base.close()
-        _base = _Base()
+        _base = _Base(Environment())
     return _base
 
 
@@ -87,8 +91,8 @@ class Pool:
         self._numbers = itertools.count()
         self._open: list[Peer] = []
 
-    def worker(self, threads: int, timeout: float) -> Worker:
-        worker = self._start(threads, self.scratch / f"{next(self._numbers)}.log")
+    def worker(self, venue: Venue, timeout: float) -> Worker:
+        worker = self._start(venue, self.scratch / f"{next(self._numbers)}.log")
         worker.timeout = timeout
         self._open = [peer for peer in self._open if peer.alive()] + [worker]
         return worker
@@ -100,17 +104,27 @@ class Pool:
         for peer in self._open:
             peer.close(descendants=True)
 
-    def _start(self, threads: int, log: Path) -> Peer:
-        worker = start_interpreter("worker_main", str(os.getpid()), log)
+    def _job_at(self, venue: Venue) -> Job:
+        job = dataclasses.replace(self.job, threads=venue.threads)
+        if venue.environment == Environment():
+            return job
+        environ = job.environ | dict(venue.environment.variables)
+        return dataclasses.replace(
+            job, environ=environ, sys_path=tuple(users_folders()), keeps_own_path=True
+        )
+
+    def _start(self, venue: Venue, log: Path) -> Peer:
+        worker = start_interpreter("worker_main", str(os.getpid()), log, venue.environment)
         self._open.append(worker)
-        worker.call(dataclasses.replace(self.job, threads=threads), str(log))
+        worker.call(self._job_at(venue), str(log))
         return worker
 
 
 class _ForkPool(Pool):
     def __init__(self, job: Job, scratch: Path) -> None:
         super().__init__(job, scratch)
-        self._templates: dict[int, Peer] = {}
+        self._templates: dict[Venue, Peer] = {}
+        self._other_bases: dict[Environment, _Base] = {}
         self._may_preload = True
 
     def preload(self, names: list[str]) -> None:
@@ -123,30 +137,39 @@ class _ForkPool(Pool):
         for template in self._templates.values():
             template.close(descendants=True)
         self._templates.clear()
+        for base in self._other_bases.values():
+            base.close()
         super().close()
 
-    def _start(self, threads: int, log: Path) -> Peer:
-        known = self._templates.get(threads)
+    def _start(self, venue: Venue, log: Path) -> Peer:
+        known = self._templates.get(venue)
         if known is None or not known.alive():
-            self._adopt(threads)
-            if self.job.imports and not self._forks_work(threads, log):
+            self._adopt(venue)
+            if self.job.imports and not self._forks_work(venue, log):
                 self._may_preload = False
                 self.job = dataclasses.replace(self.job, imports=())
-                self._adopt(threads)
-        return fork_from(self._templates[threads], log)
+                self._adopt(venue)
+        return fork_from(self._templates[venue], log)
 
-    def _adopt(self, threads: int) -> None:
-        if threads in self._templates:
-            self._templates.pop(threads).close(descendants=True)
-        template = self._templates[threads] = fork_from(_base_template().peer, None)
+    def _base_of(self, environment: Environment) -> _Base:
+        if environment == Environment():
+            return _base_template()
+        if environment not in self._other_bases:
+            self._other_bases[environment] = _Base(environment)
+        return self._other_bases[environment]
+
+    def _adopt(self, venue: Venue) -> None:
+        if venue in self._templates:
+            self._templates.pop(venue).close(descendants=True)
+        template = self._templates[venue] = fork_from(self._base_of(venue.environment).peer, None)
         # An import that kills the template is caught by the check that follows.
         with contextlib.suppress(Lost):
-            template.call("adopt", dataclasses.replace(self.job, threads=threads))
+            template.call("adopt", self._job_at(venue))
 
-    def _forks_work(self, threads: int, log: Path) -> bool:
+    def _forks_work(self, venue: Venue, log: Path) -> bool:
         """A module that computes as it is imported leaves a template whose forks hang."""
         with contextlib.suppress(Lost):
-            canary = fork_from(self._templates[threads], log)
+            canary = fork_from(self._templates[venue], log)
             canary.timeout = _CANARY_S if self.job.device == "cpu" else _CUDA_START_S
             with contextlib.closing(canary):
                 return bool(canary.call("can_compute"))
@@ -177,8 +200,8 @@ class _InProcessPool(Pool):
         super().__init__(job, scratch)
         self._host = functools.partial(Host, job, own_setup)
 
-    def worker(self, threads: int, timeout: float) -> Worker:
-        return _OwnProcess(self._host(), threads)
+    def worker(self, venue: Venue, timeout: float) -> Worker:
+        return _OwnProcess(self._host(), venue.threads)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -40,13 +38,20 @@ class Peer:
     """A process that answers commands. All its answers together may take `timeout` seconds."""
 
     def __init__(
-        self, pid: int, channel: Channel, reap: Callable[[], int], log: Path | None = None
+        self,
+        pid: int,
+        channel: Channel,
+        reap: Callable[[], int],
+        log: Path | None = None,
+        bury: Callable[[], None] | None = None,
     ) -> None:
+        """`bury` is `reap` for a process whose exit code nobody needs, and does not wait."""
         self.pid = pid
         self.timeout = float("inf")
         self.in_step = True  # False after an interrupted command, whose answer may yet come
         self._channel = channel
         self._reap = reap
+        self._bury = bury
         self._log = log
         self._process = psutil.Process(pid)
         self._spent = 0.0
@@ -88,7 +93,7 @@ class Peer:
         self._signal_group("SIGCONT", self._process.resume)
 
     def close(self, descendants: bool = False) -> str:
-        """Ends the process and waits until it is gone. Returns the end of what it printed."""
+        """Ends the process. Returns the end of what it printed."""
         if self._exit_code is None:
             others = []
             if descendants:
@@ -99,7 +104,11 @@ class Peer:
                     process.kill()
             self._signal_group("SIGKILL", self._process.kill)
             self._channel.close()
-            self._exit_code = self._reap()
+            if self._bury and self.in_step and not descendants:
+                self._exit_code = -signal.SIGKILL
+                self._bury()
+            else:
+                self._exit_code = self._reap()
             _wait_until_dead(others)
             self._output = self._take_log()
         return self._output
@@ -165,34 +174,6 @@ def _with_source(log: str) -> str:
     return "\n".join(lines)
 
 
-def start_interpreter(entry: str, argument: str, log: Path) -> Peer:
-    """A new Python that runs a function of `worker.serve`, and never the caller's `__main__`."""
-    ours, theirs = socket.socketpair()
-    # The caller's search path, less the working folder, where a file may shadow a library.
-    path = [folder for folder in sys.path if folder and Path(folder) != Path.cwd()]
-    code = (
-        f"import sys; sys.path[:] = {[*path, str(_PACKAGE.parent)]!r}; "
-        f"from benchlib.worker.serve import {entry}; {entry}(sys.argv[1])"
-    )
-    with theirs, log.open("ab") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code, argument],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=() if sys.platform == "win32" else (theirs.fileno(),),
-            # Out of reach of the terminal's Ctrl-C, which the caller handles.
-            start_new_session=entry == "template_main",
-        )
-        assert process.stdin is not None
-        with process.stdin:
-            if sys.platform == "win32":
-                process.stdin.write(theirs.share(process.pid))
-            else:
-                process.stdin.write(str(theirs.fileno()).encode())
-    return Peer(process.pid, Channel(ours), process.wait, log)
-
-
 def fork_from(template: Peer, log: Path | None) -> Peer:
     """A worker that writes to `log`; without one, a further template."""
     ours, theirs = socket.socketpair()
@@ -205,4 +186,9 @@ def fork_from(template: Peer, log: Path | None) -> Peer:
                 return int(template.call("reap", pid))
         return -signal.SIGKILL
 
-    return Peer(pid, Channel(ours), reap, log)
+    def bury() -> None:
+        if template.in_step:
+            with contextlib.suppress(Lost):
+                template.call("bury", pid)
+
+    return Peer(pid, Channel(ours), reap, log, bury)

@@ -1,19 +1,18 @@
 """The order of work: every pilot, then passes in which each unfinished group gets one round."""
 
-import contextlib
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import psutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from benchlib.runner.ceilings import CeilingWatch
+from benchlib.runner.gauges import MemoryGauge, load
 from benchlib.runner.pilots import Pilots
-from benchlib.runner.plan import plan_rounds, round_cost
+from benchlib.runner.plan import plan, round_cost
 from benchlib.runner.pool import Pool
 from benchlib.runner.progress import progress_bar
 from benchlib.runner.rounds import Entrant, RoundOrders, run_apart, run_together
 from benchlib.runner.sharing import disturb_each_other, reason_to_part
+from benchlib.spec.environments import Venue
 from benchlib.spec.records import Round, Trial
 from benchlib.spec.settings import Settings
 from benchlib.store import Journal
@@ -21,6 +20,9 @@ from benchlib.worker.job import Task
 from benchlib.worker.warmup import Scouting
 
 _FINAL = ("unsupported", "mismatch")  # trying again would change nothing
+
+# Given a case's trials and its baseline's, by round: whether it needs no more.
+Rule = Callable[[Mapping[int, Trial], Mapping[int, Trial] | None], bool]
 
 
 @dataclass
@@ -31,6 +33,8 @@ class _Group:
     apart: str = ""
     may_share: bool = False
     in_pairs: bool = False
+    sharp: bool = False
+    lineup: list[int] = field(default_factory=list)
 
 
 class Schedule:
@@ -41,16 +45,19 @@ class Schedule:
         pool: Pool,
         journal: Journal,
         tasks: Sequence[Task],
-        threads: Sequence[int],
+        venues: Sequence[Venue],
         settings: Settings,
+        rule: Rule | None,
     ) -> None:
+        self._rule = rule
         self._pool = pool
         self._journal = journal
         self._history = journal.history
         self._tasks = tasks
-        self._threads = threads
+        self._venues = venues
         self._settings = settings
-        self._pilots = Pilots(pool, tasks, threads, settings)
+        self._pilots = Pilots(pool, tasks, venues, settings)
+        self._memory = MemoryGauge()
         self._failed: set[int] = set()
         # Not from `seed`: runs that shared their layouts and orders would share their luck too.
         self._rng = random.Random()
@@ -63,7 +70,7 @@ class Schedule:
         waiting = [group for group in map(self._plan, groups) if self._entrants(group)]
         costs = {id(group): self._cost(group) for group in waiting}
         total = sum(costs[id(group)] * self._rounds_left(group) for group in waiting)
-        ceilings = CeilingWatch(self._pool, self._journal, self._threads)
+        ceilings = CeilingWatch(self._pool, self._journal, self._venues)
         wants_ceilings = self._settings.ceilings and bool(waiting)
         with progress_bar("Timing  ", total, progress) as bar:
             # In passes, so that a case's rounds span the run and its interval sees the drift.
@@ -103,15 +110,23 @@ class Schedule:
     def _plan(self, cases: list[int]) -> _Group:
         group = _Group(cases)
         if pilots := [self._history.pilots[case] for case in self._live(group)]:
-            group.rounds = plan_rounds(pilots, self._settings)
-            group.round_s = self._settings.seconds / group.rounds
+            group.rounds, group.round_s = plan(pilots, self._settings)
+            group.sharp = self._is_sharp(group)
             earlier = [found for case in cases for found in self._history.rounds(case)]
             group.apart = next(
                 (found.apart for found in earlier if found.apart),
-                reason_to_part(pilots, self._settings),
+                reason_to_part(pilots, self._venues, self._settings),
             )
             group.may_share = any(len(found.trials) == len(pilots) for found in earlier)
         return group
+
+    def _is_sharp(self, group: _Group) -> bool:
+        if (rule := self._rule) is None:
+            return False
+        live, trials = self._live(group), self._history.good_trials
+        if len(live) > 1 and live[0] == group.cases[0]:
+            return all(rule(trials(case), trials(live[0])) for case in live[1:])
+        return all(rule(trials(case), None) for case in live)
 
     def _live(self, group: _Group) -> list[int]:
         return [
@@ -131,6 +146,7 @@ class Schedule:
             case: group.rounds - len(done[case] if baseline is None else done[case] & baseline)
             for case in live
         }
+        owed = dict.fromkeys(owed, 0) if group.sharp else owed
         return {case: max(n, self._history.latest[case].status != "ok") for case, n in owed.items()}
 
     def _rounds_left(self, group: _Group) -> int:
@@ -149,7 +165,11 @@ class Schedule:
     def _run_round(self, group: _Group) -> None:
         numbers = [found.number for case in group.cases for found in self._history.rounds(case)]
         number = max(numbers, default=-1) + 1
-        orders = RoundOrders(group.round_s, self._settings.timeout, number == 0, self._rng)
+        # Being set up first can cost a few percent, so each order is followed by its reverse.
+        drawn = self._rng.sample(group.cases, len(group.cases))
+        group.lineup = group.lineup[::-1] if number % 2 and group.lineup else drawn
+        timeout = self._settings.timeout
+        orders = RoundOrders(group.round_s, timeout, number == 0, self._rng, group.lineup)
         entrants = [self._entrant(case) for case in self._entrants(group)]
         trials = None if group.apart else self._try_sharing(group, entrants, orders)
         if trials is None:
@@ -158,16 +178,17 @@ class Schedule:
             # Each fitted alone in its pilot, so it may be the waiting ones that fill the memory.
             group.in_pairs = True
             return
+        for trial in trials:
+            trial.place = group.lineup.index(trial.case)
         self._failed |= {trial.case for trial in trials if trial.status != "ok"}
-        load = None
-        with contextlib.suppress(OSError):
-            load = round(psutil.getloadavg()[0], 2)
-        self._journal.add(Round(number=number, trials=trials, apart=group.apart, load=load))
+        state = {"load": load(), "copy_s": self._memory.read_if_due()}
+        self._journal.add(Round(number=number, trials=trials, apart=group.apart, **state))
+        group.sharp = self._is_sharp(group)
 
     def _entrant(self, case: int) -> Entrant:
         pilot = self._history.pilots[case]
         found = Scouting(pilot.call_s, pilot.warmup_calls, pilot.drift)
-        return Entrant(self._tasks[case], self._threads[case], found)
+        return Entrant(self._tasks[case], self._venues[case], found)
 
     def _try_sharing(
         self, group: _Group, entrants: list[Entrant], orders: RoundOrders

@@ -7,6 +7,7 @@ from statistics import median
 from benchlib.runner.pool import Pool, Worker
 from benchlib.runner.processes import Lost
 from benchlib.runner.rounds import Entrant, RoundOrders, prepare
+from benchlib.spec.environments import Venue
 from benchlib.spec.records import Pilot, Trial
 from benchlib.spec.settings import Settings
 from benchlib.worker.bench import SLOW_CALL_S
@@ -16,12 +17,14 @@ DISTURBED = 1.2
 _BURSTS, _BURST_S = 5, 0.005
 
 
-def reason_to_part(pilots: Sequence[Pilot], settings: Settings) -> str:
+def reason_to_part(pilots: Sequence[Pilot], venues: Sequence[Venue], settings: Settings) -> str:
     """Why these variants need a process each; empty if they may try sharing one."""
     if len(pilots) < 2 or settings.in_process:
         return ""
     if settings.apart:
         return "asked for"
+    if len({venues[pilot.case].environment for pilot in pilots}) > 1:
+        return "they run in different environments"
     first = pilots[0].flags
     names = {name for pilot in pilots for name in first.keys() | pilot.flags.keys()}
     if differing := sorted(n for n in names if any(p.flags.get(n) != first.get(n) for p in pilots)):
@@ -58,7 +61,7 @@ def _confirmed(
     with contextlib.ExitStack() as stack:
 
         def start(members: list[Entrant]) -> Worker:
-            worker = pool.worker(members[0].threads, orders.timeout * len(members) * _BURSTS)
+            worker = pool.worker(members[0].venue, orders.timeout * len(members) * _BURSTS)
             stack.callback(worker.close)
             for member in members:
                 prepare(worker, member, orders)
@@ -81,8 +84,10 @@ def _confirmed(
                 if case not in together or case not in alone:
                     return True
                 ratios[case].append(together[case] / alone[case])
-                # A real disturbance shows in nearly every burst.
-                if sum(not _is_off(ratio) for ratio in ratios[case]) == 2:
+                # A real disturbance shows in nearly every burst, and always the same way.
+                slower = sum(ratio > DISTURBED for ratio in ratios[case])
+                faster = sum(ratio < 1 / DISTURBED for ratio in ratios[case])
+                if len(ratios[case]) - max(slower, faster) == 2:
                     del solos[case]
             if not solos:
                 break

@@ -68,6 +68,9 @@ class Trial(Outcome):
     phases: dict[str, list[float]] = field(default_factory=dict)
     first_call_s: float | None = None
     page_faults: float | None = None
+    place: int | None = None  # among the round's set-ups
+    pace_s: float | None = None  # a fixed loop, timed between the samples
+    waiting: float | None = None  # the share of the time that a thread waited for a core
 
 
 @dataclass(kw_only=True)
@@ -78,6 +81,7 @@ class Round:
     trials: list[Trial]
     apart: str = ""
     load: float | None = None
+    copy_s: float | None = None  # a fixed copy, timed after some rounds
 
 
 @dataclass(kw_only=True)

@@ -27,6 +27,20 @@ def _device_name(text: str) -> str:
     return name
 
 
+def _share(value: Any) -> Any:
+    """Lets "1%" be 0.01."""
+    if isinstance(value, str) and (text := value.strip().replace(",", ".")).endswith("%"):
+        return float(text[:-1]) / 100
+    return no_bool(value)
+
+
+def _sharp_enough(value: float) -> float:
+    if not 0.0005 <= value <= 0.5:
+        raise ValueError("Input should be from 0.05% to 50%; write 1% or 0.01")
+    return value
+
+
+Precision = Annotated[float, BeforeValidator(_share), AfterValidator(_sharp_enough)] | None
 Count = Annotated[int, BeforeValidator(no_bool), Field(ge=1)]
 Threads = Annotated[Count, Field(le=1024)]
 Seconds = Annotated[float, BeforeValidator(no_bool), Field(gt=0, le=1e6)]
@@ -40,6 +54,7 @@ class Settings(BaseModel):
     compare: str | None = None
     rounds: Annotated[Count, Field(le=10_000)] | None = None
     seconds: Seconds = 0.4
+    precision: Precision = None
     threads: Threads | None = None
     device: Annotated[str, AfterValidator(_device_name)] = "cpu"
     timeout: Seconds = 600.0
@@ -62,7 +77,7 @@ def problem(name: str, error: ValidationError) -> str:
 
 def checked_settings(**given: Any) -> Settings:
     for name in given.keys() - Settings.model_fields.keys():
-        known = [*Settings.model_fields, "out", "resume", "progress"]
+        known = [*Settings.model_fields, "out", "resume", "progress", "environments", "only"]
         raise InputError(f"There is no setting {name!r}. {suggestion(name, known)}")
     try:
         settings = Settings(**given)

@@ -5,8 +5,10 @@ from typing import Any
 
 from benchlib.spec.records import Trial
 from benchlib.worker.decay import Health, decay_warnings, health
+from benchlib.worker.gauges import Gauges
+from benchlib.worker.placement import settle
 from benchlib.worker.timing import Sample, Stopwatch
-from benchlib.worker.warmup import warm_up
+from benchlib.worker.warmup import SAMPLE_S, warm_up
 
 try:
     import resource
@@ -39,31 +41,38 @@ class Bench:
         self._samples: list[Sample] = []
         self._turns: list[int] = []
         self._loops = 1
+        self.turn_s = SAMPLE_S  # as the pilot would have it
         self._call_s = self._first_call_s = 0.0
         self._faults = 0
         self._health: Health | None = None
+        self._gauges: Gauges | None = None
 
     def warm_up(self, call_s: float, calls: int, round_s: float, watch_decay: bool) -> None:
         """`call_s` and `calls` are what the pilot found."""
         sample, output = self._watch.call()
+        settle()
         self._first_call_s, self._call_s = sum(sample), call_s
         if watch_decay:
             self._health = health(self._watch.workload, output)
         del output
         if calls or not first_call_suffices(call_s, round_s):
             self._loops, self._call_s = warm_up(self._watch, calls, round_s)
+        self.turn_s = max(SAMPLE_S, self._loops * call_s)
 
     def turn(self, number: int) -> None:
+        self._gauges = self._gauges or Gauges()
         faults = _page_faults()
         sample = self._watch.sample(self._loops)
         self._faults += _page_faults() - faults
         self._samples.append(sample)
         self._turns.append(number)
+        self._gauges.read()
 
     def visit(self, number: int) -> None:
         """A turn in a process that has just been woken: its caches and threads are cold."""
         if self._call_s < _COLD_MATTERS_S:
             self._watch.sample(self._loops)
+            settle()
         deadline = self._watch.clock() + _VISIT_S
         self.turn(number)
         while self._watch.clock() < deadline:
@@ -78,7 +87,10 @@ class Bench:
     def trial(self) -> Trial:
         names = list(self._watch.workload.phases or ())
         calls = self._loops * len(self._samples)
+        gauges = self._gauges or Gauges()
         return Trial(
+            pace_s=_rounded(gauges.pace_s()),
+            waiting=gauges.waiting(),
             case=self._case,
             warnings=self._warnings(),
             loops=self._loops,

@@ -1,7 +1,9 @@
 """The commands that a worker obeys. In-process mode calls the same ones directly."""
 
 import functools
+import importlib
 import linecache
+import math
 import pickle
 import random
 import sys
@@ -21,6 +23,7 @@ from benchlib.worker.environment import environment
 from benchlib.worker.failures import failure
 from benchlib.worker.job import Job, Task
 from benchlib.worker.pilot import PilotOrders, fly_pilot
+from benchlib.worker.placement import Seating, settle
 from benchlib.worker.state import seed_everything
 from benchlib.worker.timing import Stopwatch
 from benchlib.worker.turns import take_turns
@@ -47,6 +50,7 @@ class Host:
         self._benches: dict[int, Bench] = {}
         self._failed: dict[int, Trial] = {}
         self._padding: list[Any] = []
+        self._seating = None if own_setup else Seating()
 
     def describe(self) -> dict[str, dict[str, Any]] | InputError:
         try:
@@ -54,6 +58,15 @@ class Host:
         except InputError as error:
             return error
         return environment(self._job.device)
+
+    def lacking(self, modules: list[str]) -> str:
+        """Why one of these can't be imported here; empty if all can."""
+        try:
+            for name in modules:
+                importlib.import_module(name)
+        except Exception as error:
+            return failure(error)["reason"]
+        return ""
 
     def can_compute(self) -> bool:
         """Hangs or fails if an import started thread pools or CUDA before the fork."""
@@ -95,7 +108,10 @@ class Host:
             case: functools.partial(self._attempt, case, bench.turn)
             for case, bench in self._benches.items()
         }
-        take_turns(players, round_s, random.Random(order_seed))
+        # Only a comparison is worth waiting for: a lone case's time would be off all the same.
+        turns = [bench.turn_s for bench in self._benches.values()]
+        turn_s = max(turns) if len(turns) > 1 else math.inf
+        take_turns(players, round_s, random.Random(order_seed), turn_s=turn_s)
 
     def rehearse(self, seconds: float, order_seed: int) -> dict[int, float]:
         """Each case's time in a short spell of turns, of which nothing is kept."""
@@ -103,8 +119,10 @@ class Host:
         live = self._benches.keys() - self._failed.keys()
         return {case: self._benches[case].forget() for case in live}
 
-    def visit(self, case: int, number: int) -> bool:
-        return self._attempt(case, self._benches[case].visit, number)
+    def visit(self, case: int, number: int, core: int | None) -> tuple[bool, int | None]:
+        """Starts on `core`. Gives whether it worked, and the core on which it ended."""
+        settle(core)
+        return self._attempt(case, self._benches[case].visit, number), settle()
 
     def trial(self, case: int) -> Trial:
         try:
@@ -125,11 +143,15 @@ class Host:
         setup = self._own_setup(task) if self._own_setup else self._shipped_setup(task)
         if job.cold_compile:
             use_private_cache(job.code.with_name(f"compiled-{task.case}"))
+        hooks: dict[str, Any] = {}
+        if self._seating:
+            self._seating.before_set_up()
+            hooks["before_sample"] = self._seating.before_sample
         seed_everything(job.seed)
         workload = as_workload(setup())
         # Variants draw different amounts in set-up, yet must see the same dropout masks.
         seed_everything(job.seed + 1)
-        return Stopwatch(workload, device, cold_cache=job.cold_cache)
+        return Stopwatch(workload, device, cold_cache=job.cold_cache, **hooks)
 
     def _shipped_setup(self, task: Task) -> Setup:
         """Unpickled for each case, so that variants share no captured data."""

@@ -18,6 +18,7 @@ class Job:
     cold_cache: bool
     cold_compile: bool
     seed: int
+    keeps_own_path: bool = False  # another environment: `sys_path` only adds the user's folders
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""Peak memory, and the cap that turns a runaway allocation into a row."""
+"""A worker's memory: its peak, its cap, and the heap that it inherits."""
 
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from benchlib.worker.limits import usable_memory
 
 _M_MMAP_THRESHOLD = -3
+_MADV_COLLAPSE, _HUGE = 25, 1 << 21
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 
@@ -23,7 +25,17 @@ def _status_bytes(field: str) -> int:
     raise OSError(f"/proc/self/status has no {field}")
 
 
-def cap_memory(limit_data: bool) -> None:
+def data_cap() -> int | None:
+    """How far a worker's data segment may grow: by most of the memory that is free."""
+    # GPU drivers map far more than they use, so a cap would stop them from starting.
+    if sys.platform != "linux" or os.access("/dev/nvidiactl", os.F_OK):
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        return _status_bytes("VmData") + int(0.95 * usable_memory())
+    return None
+
+
+def cap_memory(cap: int | None) -> None:
     """Makes this process the first that the kernel kills, and lets it fail before that."""
     if sys.platform != "linux":
         return
@@ -31,11 +43,10 @@ def cap_memory(limit_data: bool) -> None:
 
     with contextlib.suppress(OSError, ValueError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    if limit_data:
+    if cap is not None:
         # Not RLIMIT_AS: the imports alone reserve gigabytes of address space.
         with contextlib.suppress(OSError, ValueError):
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-            cap = _status_bytes("VmData") + int(0.95 * usable_memory())
             if soft == resource.RLIM_INFINITY or cap < soft:
                 resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
 
@@ -83,3 +94,16 @@ def open_meter(device: str) -> HostMeter | CudaMeter | None:
         with contextlib.suppress(OSError, AttributeError):
             return HostMeter()
     return None
+
+
+def collapse_heap() -> None:
+    """Puts what the imports left on huge pages, which halves the cost of a fork and of its end."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            span, rights, _, _, _, *name = line.split()
+            if rights == "rw-p" and name in ([], ["[heap]"]):
+                start, end = (int(address, 16) for address in span.split("-"))
+                for page in range(start + -start % _HUGE, end - _HUGE + 1, _HUGE):
+                    madvise(page, _HUGE, _MADV_COLLAPSE)  # refused where nothing is resident

@@ -16,6 +16,7 @@ from benchlib.spec.workload import AMOUNTS, Workload
 from benchlib.worker import compiling
 from benchlib.worker.memory import open_meter
 from benchlib.worker.outputs import Snapshot, agreement, snapshot
+from benchlib.worker.placement import settle
 from benchlib.worker.state import effective_flags
 from benchlib.worker.timing import Stopwatch
 from benchlib.worker.warmup import scout
@@ -49,6 +50,7 @@ def fly_pilot(
     first_call = compiling.activity() - after_setup
     compiling.require_graph(compiling.activity() - at_start)
     pilot.first_call_s = sum(sample)
+    settle()
     pilot.flags = effective_flags()
 
     kept = None
@@ -57,7 +59,7 @@ def fly_pilot(
     del output
 
     if meter:
-        _settle(pilot, workload, kept, orders)
+        _check(pilot, workload, kept, orders)
         del kept
         if workload.reset:
             workload.reset()
@@ -70,7 +72,7 @@ def fly_pilot(
         found = scout(watch, orders.scout_s)
         pilot.call_s, pilot.warmup_calls = found.call_s, found.warmup_calls
         pilot.drift = found.drift
-        _settle(pilot, workload, kept, orders)
+        _check(pilot, workload, kept, orders)
     compiling.record(pilot, first_call, compiling.activity() - at_start)
     if orders.details:
         _describe(pilot, workload)
@@ -88,7 +90,7 @@ def _describe(pilot: Pilot, workload: Workload) -> None:
             setattr(pilot, name, float(amount() if callable(amount) else amount))
 
 
-def _settle(pilot: Pilot, workload: Workload, kept: Snapshot | None, orders: PilotOrders) -> None:
+def _check(pilot: Pilot, workload: Workload, kept: Snapshot | None, orders: PilotOrders) -> None:
     """Leaves the baseline's output for the others, or holds this one against it."""
     if orders.save_to:
         with orders.save_to.open("wb") as file:

@@ -22,19 +22,21 @@ import psutil
 from benchlib.worker.channel import Channel
 from benchlib.worker.host import Host
 from benchlib.worker.job import Job
-from benchlib.worker.memory import cap_memory
-from benchlib.worker.state import THREAD_VARIABLES, apply_flags, set_threads
+from benchlib.worker.memory import cap_memory, collapse_heap, data_cap
+from benchlib.worker.state import THREAD_VARIABLES, apply_flags, seed_everything, set_threads
 
 _PR_SET_PDEATHSIG = 1
+_CAP_HOLDS_S = 1.0
 
 
 def _adopt(job: Job) -> None:
     """Takes on the caller's surroundings."""
     os.chdir(job.cwd)
-    sys.path[:] = job.sys_path
+    sys.path[:] = [*sys.path, *job.sys_path] if job.keeps_own_path else job.sys_path
     os.environ.clear()
     os.environ.update(job.environ | dict.fromkeys(THREAD_VARIABLES, str(job.threads)))
     importlib.invalidate_caches()
+    seed_everything(job.seed)  # it imports and reads files, which each worker would do again
     _preload(job.imports)
     set_threads(job.threads)
     apply_flags(job.flags)
@@ -49,15 +51,14 @@ def _preload(names: Iterable[str]) -> None:
     gc.freeze()
 
 
-def _work(channel: Channel, job: Job, log: str) -> None:
+def _work(channel: Channel, job: Job, log: str, cap: int | None) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     faulthandler.enable(all_threads=False)
     if hasattr(faulthandler, "register"):
         faulthandler.register(signal.SIGUSR1, all_threads=False)
-    # GPU drivers map far more than they use, so the cap would stop them from starting.
-    cap_memory(limit_data=job.device == "cpu" and not os.access("/dev/nvidiactl", os.F_OK))
+    cap_memory(cap if job.device == "cpu" else None)
     # Every fresh process would repeat this notice, into the report.
     warnings.filterwarnings("ignore", "Sparse .* support is in beta")
     host = Host(job)
@@ -79,6 +80,9 @@ class _Template:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._job: Job | None = None
+        self._prctl = ctypes.CDLL(None).prctl
+        self._cap: tuple[float, int | None] = (-_CAP_HOLDS_S, None)
+        self._dying: list[int] = []
 
     def serve(self) -> None:
         parent = os.getppid()
@@ -99,10 +103,14 @@ class _Template:
 
     def preload(self, names: list[str]) -> None:
         _preload(names)
+        self._cap = (-_CAP_HOLDS_S, None)
 
     def fork(self, log: str | None) -> int:
         """Starts a worker that writes to `log`, or without one, a further template."""
         _, descriptors, _, _ = socket.recv_fds(self._channel.socket, 1, 1)
+        if time.monotonic() - self._cap[0] >= _CAP_HOLDS_S:
+            self._await_the_dying()
+            self._cap = time.monotonic(), data_cap()
         with socket.socket(fileno=descriptors[0]) as end:
             end.set_inheritable(False)
             with warnings.catch_warnings():
@@ -113,7 +121,16 @@ class _Template:
                 self._become_child(Channel(end), log)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
+        self._await_the_dying()
         return pid
+
+    def bury(self, pid: int) -> None:
+        """A killed worker takes as long to vanish as the next one to fork, so those overlap."""
+        self._dying.append(pid)
+
+    def _await_the_dying(self) -> None:
+        while self._dying:
+            self.reap(self._dying.pop())
 
     def reap(self, pid: int) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -122,11 +139,11 @@ class _Template:
         try:
             self._channel.close()
             os.setpgid(0, 0)
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            self._prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
             if log is None or self._job is None:
                 _Template(channel).serve()
             else:
-                _work(channel, self._job, log)
+                _work(channel, self._job, log, self._cap[1])
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -152,6 +169,7 @@ def _inherited_channel() -> Channel:
 def template_main(scratch: str) -> None:
     channel = _inherited_channel()
     gc.freeze()
+    collapse_heap()
     _Template(channel).serve()
     # A killed caller can't tidy up after itself.
     shutil.rmtree(scratch, ignore_errors=True)
@@ -168,4 +186,4 @@ def worker_main(parent: str) -> None:
     job, (log,) = channel.receive()
     _adopt(job)
     channel.send(None)
-    _work(channel, job, log)
+    _work(channel, job, log, data_cap())

@@ -45,10 +45,12 @@ class Stopwatch:
         *,
         cold_cache: bool = False,
         clock: Clock = time.perf_counter,
+        before_sample: Callable[[], None] = lambda: None,
     ) -> None:
         self.workload = workload
         self.clock = clock
         self.calls = 0
+        self._before_sample = before_sample
         self._wait = device.synchronize
         self._preparations = [workload.reset] if workload.reset else []
         if cold_cache:
@@ -84,6 +86,7 @@ class Stopwatch:
 
     def sample(self, loops: int) -> Sample:
         """The mean of `loops` calls. As in timeit, the garbage collector waits meanwhile."""
+        self._before_sample()
         collecting = gc.isenabled()
         gc.disable()
         try:

@@ -1,7 +1,6 @@
 """Config files: flat YAML of parameters, each belonging to one notebook."""
 
 import datetime
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,27 +54,6 @@ def load_config(path: Path, notebook: Path | None, overrides: list[tuple[str, st
         raise InputError(f"{path} gives one parameter twice, in different spellings.")
     parameters |= {spelling(name, known): _argument(name, text) for name, text in overrides}
     return Config(path, notebook, parameters)
-
-
-def check_values(config: Config) -> None:
-    """Runs the notebook's opening cells here, up to the one that checks its parameters."""
-    cells = [cell for cell in read_notebook(config.notebook).cells if cell.cell_type == "code"]
-    last = next((i for i, cell in enumerate(cells) if "Parameters(" in cell.source), -1)
-    namespace: dict[str, Any] = {}
-    here = Path.cwd()
-    try:
-        os.chdir(config.path.parent)
-        for cell in cells[: last + 1]:
-            exec(cell.source, namespace)
-            if "parameters" in cell.metadata.tags:
-                namespace |= config.parameters
-    except InputError as error:
-        raise InputError(f"{config.path}: {error}") from None
-    except Exception:
-        # A magic, say, which only a kernel can run. The notebook's own run will tell.
-        return
-    finally:
-        os.chdir(here)
 
 
 def _notebook_of(config: Path) -> Path:
