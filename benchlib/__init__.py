@@ -24,6 +24,7 @@ _SUBMODULES = (
     "flops",
     "models",
     "notebook",
+    "own_model",
     "plots",
     "sparse",
     "spiking",
@@ -40,3 +41,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, *_SUBMODULES]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext benchlib` adds the `%%compare` cell magic."""
+    import_module("benchlib.notebook.magic").register(shell)

@@ -1,13 +1,16 @@
-"""Counts a model's work, without computing anything."""
+"""Counts a model's work, without computing anything where it can."""
 
 import copy
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchlib.worker.outputs import leaves
@@ -57,23 +60,40 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
 
 
-def count(model: torch.nn.Module, *inputs: torch.Tensor, backward: bool = False) -> Work:
+def count(
+    model: torch.nn.Module,
+    *inputs: Any,
+    backward: bool = False,
+    keywords: Mapping[str, Any] | None = None,
+) -> Work:
     """The work in one call. `backward` adds the gradient of all that requires one.
 
     Activations, normalisation, the loss and the update add no FLOPs.
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    arguments = (inputs, dict(keywords or {}))
     # On the meta device an LSTM falls apart into matrix products, which the counter knows.
     twins = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
     twins |= {id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()}
-    twin = copy.deepcopy(model, twins)
-    arguments = tuple(map(_on_meta, inputs))
+    try:
+        on_meta = tree_map_only(torch.Tensor, _on_meta, arguments)
+        return _counted(copy.deepcopy(model, twins), on_meta, backward)
+    except (RuntimeError, NotImplementedError):
+        # The model looks at its data, so a copy really runs, on kernels that the counter knows.
+        backends = torch.backends
+        with sdpa_kernel(SDPBackend.MATH), backends.cudnn.flags(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with backends.mkldnn.flags(enabled=False):
+                return _counted(*copy.deepcopy((model, arguments)), backward)
+
+
+def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
     mapping = {_aten.convolution_backward: _convolution_backward}
     counter, operands = FlopCounterMode(display=False, custom_mapping=mapping), _Operands()
     with torch.enable_grad(), operands, counter:
-        output = twin(*arguments)
+        output = model(*arguments[0], **arguments[1])
         if backward:
             results = [leaf for _, leaf in leaves(output) if getattr(leaf, "requires_grad", False)]
-            torch.autograd.backward(results, [torch.empty_like(result) for result in results])
+            torch.autograd.backward(results, [torch.ones_like(result) for result in results])
     moved = sum(storage.nbytes() for storage in operands.storages.values())
     return Work(int(counter.get_total_flops()), moved, operands.operators)

@@ -1,8 +1,9 @@
 """Image classifiers with random weights, and inference and training steps that time correctly."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -94,6 +95,17 @@ def training(
     Every step starts from the same weights, so that none drifts to inf or denormals. The output
     to check is the loss and the norm of each gradient.
     """
+    step = sgd_step(model, lambda: loss(model(batch), target), lr, [batch])
+    return dataclasses.replace(step, **_work(model, batch, backward=True))
+
+
+def sgd_step(
+    model: nn.Module,
+    loss: Callable[[], torch.Tensor],
+    lr: float,
+    inputs: Sequence[torch.Tensor] = (),
+) -> Workload:
+    """`training`, for any way to reach a loss. `inputs` are those that may get a gradient."""
     model.train()
     parameters = list(model.parameters())
     optimizer = torch.optim.SGD(parameters, lr=lr)
@@ -101,7 +113,7 @@ def training(
 
     def forward() -> torch.Tensor:
         with _batch_norm_limit():
-            value = loss(model(batch), target)
+            value = loss()
         last["loss"] = value.detach()
         return value
 
@@ -112,18 +124,18 @@ def training(
             if parameter.grad is not None:
                 parameter.add_(parameter.grad, alpha=lr)
         optimizer.zero_grad()
-        batch.grad = None
+        for tensor in inputs:
+            tensor.grad = None
 
     def output() -> dict[str, torch.Tensor]:
         # Single entries can't be compared: rounding flips a few ReLUs, and each flip shows whole.
-        gradients = [t.grad for t in (*parameters, batch) if t.grad is not None]
-        return last | {"gradient_norms": torch.stack([g.norm() for g in gradients])}
+        gradients = [t.grad for t in (*parameters, *inputs) if t.grad is not None]
+        return last | {"gradient_norms": torch.stack([g.to_dense().norm() for g in gradients])}
 
     return Workload(
         phases={"forward": forward, "backward": torch.Tensor.backward, "update": optimizer.step},
         reset=undo_step,
         output=output,
-        **_work(model, batch, backward=True),
     )
 
 

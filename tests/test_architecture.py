@@ -9,6 +9,9 @@ ALLOWED = {
     "worker": {"spec"},
     "runner": {"spec", "store", "worker"},
     "sparse": {"spec", "worker"},
+    "binary": {"spec", "worker", "backends"},
+    "calibration": {"spec", "store", "worker", "runner"},
+    "own_model": {"spec", "store", "worker", "runner", "models", "flops", "backends"},
     "analysis": {"spec", "store"},
     "report": {"spec", "store", "analysis"},
     "plots": {"spec", "analysis", "report"},
@@ -30,7 +33,7 @@ def test_measuring_needs_no_jupyter_pandas_or_plotting():
     banned = ["IPython", "papermill", "nbformat", "pandas", "matplotlib", "seaborn"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({banned}))\n"
-        "import benchlib.worker.serve, benchlib.models, benchlib\n"
+        "import benchlib.worker.serve, benchlib.own_model, benchlib\n"
         "print(benchlib.compare(lambda: 1, lambda: 2, rounds=1, seconds=0.001).verdict)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

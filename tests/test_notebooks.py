@@ -73,6 +73,8 @@ def test_sources_are_clean_and_take_the_common_parameters(root):
         (tagged,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", ())]
         defaults = {}
         exec(tagged.source, defaults)
+        if path.stem == "compare":  # which measures nothing
+            continue
         assert {
             "out",
             "device",

@@ -32,6 +32,9 @@ class Comparison:
         speedup, low, high = map(row.get, ("speedup", "speedup_low", "speedup_high"))
         return cls(speedup, low, high, row["verdict"], run)
 
+    def _repr_html_(self) -> str:
+        return self.run._repr_html_(repr(self))
+
     def __repr__(self) -> str:
         baseline, row = self.run._rows
         if self.speedup is None:

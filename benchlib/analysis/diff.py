@@ -96,14 +96,12 @@ def _drift(old: Run, new: Run) -> tuple[drift.Drift, bool]:
     return drift.machine_drift(paces, copies), True
 
 
-def _verdict(
-    bounds: tuple[float, float] | None, found: drift.Shift, percent: float
-) -> tuple[str, str]:
-    if bounds is None:
+def _verdict(found: drift.Shift, percent: float) -> tuple[str, str]:
+    if found.bounds is None:
         return "inconclusive", "One round gives no interval."
     if found.crowded:
         return "inconclusive", "Its threads waited for cores."
-    limit, (low, high) = math.log1p(percent / 100), bounds
+    limit, (low, high) = math.log1p(percent / 100), found.bounds
     if low > limit or high < -limit:
         return "slower" if low > limit else "faster", ""
     return "same" if -limit <= low and high <= limit else "inconclusive", ""
@@ -132,7 +130,7 @@ def diff(old: Runs, new: Runs, percent: float = 5.0) -> Diff:
     rows, drifts = [], {}
     differences: dict[str, None] = {}
     same_machine, total = True, 0
-    pending: list[tuple[str, bool, list[tuple[dict[str, Any], drift.Shift]]]] = []
+    pending: list[tuple[str, bool, list[tuple[dict[str, Any], drift.Sides]]]] = []
     for place in old | new:
         before, after = (cases(side[place]) if place in side else {} for side in (old, new))
         shifts, alike = [], True
@@ -149,9 +147,7 @@ def diff(old: Runs, new: Runs, percent: float = 5.0) -> Diff:
             if ending := _unmatched(a, b):
                 row["verdict"], row["reason"] = ending
             elif a and b:
-                shifts.append(
-                    (row, drift.shift(a.trials, b.trials, drifts[place].pace is not None))
-                )
+                shifts.append((row, (a.trials, b.trials)))
             rows.append(row)
         pending.append((place, alike, shifts))
         same_machine, total = same_machine and alike, total + len(shifts)
@@ -159,12 +155,12 @@ def diff(old: Runs, new: Runs, percent: float = 5.0) -> Diff:
         raise InputError("The two runs have no measured case in common: names or axes differ.")
     for place, alike, shifts in pending:
         if shifts:
-            bounds = drift.intervals([found for _, found in shifts], drifts[place], alike, total)
-            for (row, found), ends in zip(shifts, bounds, strict=True):
+            changed = drift.shifts([sides for _, sides in shifts], drifts[place], alike, total)
+            for (row, _), found in zip(shifts, changed, strict=True):
                 row["change"] = math.expm1(found.value)
-                if ends:
+                if ends := found.bounds:
                     row["change_low"], row["change_high"] = (math.expm1(min(e, 50)) for e in ends)
-                row["verdict"], row["reason"] = _verdict(ends, found, percent)
+                row["verdict"], row["reason"] = _verdict(found, percent)
     labels = (
         case for side in (old, new) for run in side.values() for case in run._manifest["cases"]
     )

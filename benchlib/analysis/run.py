@@ -4,6 +4,7 @@ import copy
 import os
 from collections import Counter
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,10 @@ class Run:
             if values and all(type(value) in (int, type(None)) for value in values):
                 table[name] = table[name].astype("Int64")
         return table
+
+    def _repr_html_(self, heading: str = "") -> str:
+        # Looked up only when a notebook asks, so that statistics need no plotting.
+        return str(import_module("benchlib.notebook.display").as_html(self, heading))
 
     def __repr__(self) -> str:
         counts = Counter(row["status"] for row in self._rows)

@@ -1,6 +1,15 @@
 """Comparisons whose true answer is known, to see how often a timer gives it."""
 
-from benchlib.calibration.trials import LOADS, Answer, Trial, ask_benchlib, conduct, rates, schedule
+from benchlib.calibration.trials import (
+    LOADS,
+    Answer,
+    Trial,
+    ask_benchlib,
+    conditions,
+    conduct,
+    rates,
+    schedule,
+)
 from benchlib.calibration.workloads import UNITS, WORKLOADS, planted
 
 __all__ = [
@@ -10,6 +19,7 @@ __all__ = [
     "Answer",
     "Trial",
     "ask_benchlib",
+    "conditions",
     "conduct",
     "planted",
     "rates",

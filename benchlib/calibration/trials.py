@@ -74,16 +74,23 @@ def ask_benchlib(trial: Trial, **settings: Any) -> Answer:
     return Answer(1 / row["speedup"], row["verdict"], low, high)
 
 
+def conditions(run: "benchlib.Run") -> dict[str, Any]:
+    """The settings, software and machine of a run, which resumed trials must share."""
+    return {k: v for k, v in store.conditions(run._manifest).items() if k != "timeout"}
+
+
 def conduct(
     trials: list[Trial],
     ask: Callable[[Trial], Answer],
-    folder: Path,
+    folder: Path | None,
     conditions: Mapping[str, Any],
     resume: bool = False,
 ) -> "pd.DataFrame":
     """A row for each trial. Each is stored as it ends; resuming needs the same `conditions`."""
     import pandas as pd
 
+    if folder is None:
+        raise InputError("resume needs out, the folder of the run to continue.")
     rows = _stored(folder / ANSWERS, conditions, resume)
     done = {Trial(*map(row.get, Trial.__annotations__)): row for row in rows}
     missing = [trial for trial in trials if trial not in done]

@@ -15,11 +15,13 @@ from benchlib.notebook.rehearsal import benchmark_of
 from benchlib.notebook.sections import findings, footer, opening, results, table
 from benchlib.notebook.types import (
     Count,
+    Duration,
     Environments,
     ImageSize,
     ModelName,
     Percent,
     Share,
+    Size,
     choice,
     shape_of,
 )
@@ -29,6 +31,7 @@ from benchlib.spec.settings import Precision
 
 __all__ = [
     "Count",
+    "Duration",
     "Environments",
     "ImageSize",
     "ModelName",
@@ -36,6 +39,7 @@ __all__ = [
     "Percent",
     "Precision",
     "Share",
+    "Size",
     "benchmark_of",
     "by_name",
     "choice",

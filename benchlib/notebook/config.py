@@ -83,6 +83,8 @@ def _argument(name: str, text: str) -> Any:
 
 
 def _absolute(text: str) -> str:
+    if named := re.fullmatch(r"(.+\.py)(:[\w.]+)", text.strip()):
+        return f"{Path(named[1]).expanduser().absolute()}{named[2]}"
     try:
         is_path = bool(re.search(r"[./]", text)) and Path(text.strip()).exists()
     except (OSError, ValueError):

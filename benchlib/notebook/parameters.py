@@ -63,7 +63,7 @@ class Parameters:
     def command(self) -> str:
         """The shell command that measures the same again."""
         words = ["papermill", f"notebooks/{self._name}.ipynb", "out.ipynb"]
-        for name in [*self._kinds, *_SETTINGS]:
+        for name in dict.fromkeys([*self._kinds, *_SETTINGS]):
             value = self._namespace.get(name)
             if value is not None or name in self._kinds:
                 words += ["-p", name, _as_argument(value)]
@@ -72,6 +72,8 @@ class Parameters:
 
     def _checked_settings(self) -> dict[str, Any]:
         given = {name: self._namespace[name] for name in _SETTINGS if name in self._namespace}
+        if "threads" in self._kinds and isinstance(given["threads"], list):
+            del given["threads"]  # the notebook makes it an axis
         checked = checked_settings(**{k: v for k, v in given.items() if not _is_nothing(v)})
         return {name: getattr(checked, name) for name in given}
 
@@ -90,7 +92,7 @@ def new_folder(name: str = "") -> Path:
 
 def _as_argument(value: Any) -> str:
     if not isinstance(value, list):
-        return str(value)
+        return getattr(value, "__name__", None) or str(value).partition("\n")[0]
     items = [str(item) for item in value]
     return (
         repr(items) if not items or any(re.search(r"[\s,;]", i) for i in items) else ",".join(items)

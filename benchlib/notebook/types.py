@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from benchlib.spec.environments import named_environments
 from benchlib.spec.errors import suggestion
@@ -51,7 +51,7 @@ def shape_of(axes: int, or_more: bool = False) -> Any:
     """The type of a shape with that many axes, written as 8x3x32x32 or 8,3,32,32."""
 
     def read(value: Any) -> str:
-        sides = re.split(r"\s*[x×,;]\s*|\s+", str(value).strip("[]() ").lower())
+        sides = re.split(r"\s*[x×,;]\s*|\s+", str(value).strip("[](), ").lower())
         fits = len(sides) == axes or (or_more and len(sides) > axes)
         if not (fits and all(re.fullmatch(r"[1-9]\d{0,8}", side) for side in sides)):
             raise ValueError(f"Input should be a shape such as {'x'.join(['8'] * axes)}")
@@ -93,5 +93,32 @@ def _usable(entries: list[str]) -> list[str]:
     return entries
 
 
+class _Seconds(float):
+    """Keeps its unit in the command that repeats a run, and passes the check a second time."""
+
+    def __str__(self) -> str:
+        return f"{float(self):g}s"
+
+
+class _Bytes(int):
+    def __str__(self) -> str:
+        return f"{int(self)}B"
+
+
+def _seconds(value: Any) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d*)?(?:e-?\d+)?)\s*(s|ms|[uµμ]s)", str(value).strip().lower())
+    if not found:
+        raise ValueError("Input should be a time with its unit, such as 50ms or 2s")
+    return float(found[1]) * {"s": 1, "ms": 1e-3}.get(found[2], 1e-6)
+
+
+def _with_unit(value: Any) -> Any:
+    if not re.fullmatch(r"\d+(\.\d*)?\s*[kmgt]?i?b", str(value).strip().lower()):
+        raise ValueError("Input should be a size with its unit, such as 500MB or 2GiB")
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0), AfterValidator(_Seconds)]
+Size = Annotated[ByteSize, BeforeValidator(_with_unit), AfterValidator(_Bytes)]
 Percent = Annotated[float, BeforeValidator(_percent), Field(ge=0, le=1e6)]
 Environments = Annotated[list[str], BeforeValidator(_entries), AfterValidator(_usable)]

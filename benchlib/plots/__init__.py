@@ -5,8 +5,10 @@ from benchlib.plots.limits import bandwidth, roofline
 from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import heat_map, speedups
 from benchlib.plots.raw import samples
+from benchlib.plots.shares import shares
 from benchlib.plots.sources import history, side_by_side
 from benchlib.plots.spy import matrices
+from benchlib.plots.truth import planted
 
 __all__ = [
     "bandwidth",
@@ -15,9 +17,11 @@ __all__ = [
     "matrices",
     "memory",
     "phases",
+    "planted",
     "roofline",
     "samples",
     "scaling",
+    "shares",
     "side_by_side",
     "speedups",
 ]

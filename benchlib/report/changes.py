@@ -85,7 +85,7 @@ def notable(diff: Diff) -> pd.DataFrame:
                 | {"old": units.duration(row["old_s"]), "new": units.duration(row["new_s"])}
                 | {
                     "change": _percent(row["change"]),
-                    "95% for all": " to ".join(filter(None, ends)),
+                    "bounds": " to ".join(filter(None, ends)),
                 }
                 | {"reason": row["reason"]}
             )

@@ -40,10 +40,12 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return units.size
     if column.startswith("speedup"):
         return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
-    if column == "limit_share":
+    if column in ("limit_share", "share"):
         return units.share
-    if column == "accuracy":
+    if column in ("accuracy", "coverage", "false_alarms", "detection"):
         return "{:.1%}".format
+    if column in ("error_median", "error_p90"):
+        return "{:.2%}".format
     if column.endswith("_error"):
         return "{:.1g}".format
     return lambda value: f"{value:,.0f}" if value == int(value) else units.number(value)

@@ -95,7 +95,10 @@ class Shipment:
         # Functions from one module arrive sharing their globals, so this one leads to them all.
         anchor = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
         packed = self.pack((setups, anchor), "the benchmark")
-        path.write_bytes(pickle.dumps(self.sources) + packed)
+        try:
+            path.write_bytes(pickle.dumps(self.sources) + packed)
+        except OSError as error:
+            raise InputError(f"Can't write {path}: {error.strerror}. Set TMPDIR.") from None
 
     def preloads(self) -> tuple[str, ...]:
         """Modules that every worker would import, and that the base template lacks."""

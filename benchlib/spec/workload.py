@@ -10,7 +10,7 @@ from typing import Any
 from benchlib.spec.records import COLUMNS
 
 Setup = Callable[..., Any]
-Amount = float | Callable[[], float] | None
+Amount = float | Callable[[], float | None] | None
 
 AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -33,6 +33,7 @@ class Workload:
             its arithmetic.
         compile_s: How long the set-up compiled, if not through torch.compile.
         rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
+        singly: Each call is a sample of its own, however short, so that slow calls show.
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """
 
@@ -51,6 +52,7 @@ class Workload:
     rtol: float | None = None
     atol: float | None = None
     details: Callable[[], Mapping[str, Any]] | None = None
+    singly: bool = False
 
     def __post_init__(self) -> None:
         if (self.call is None) == (not self.phases):

@@ -37,10 +37,14 @@ def activity() -> Counter[str]:
     )
 
 
-def compile_or_refuse(function: Any, **options: Any) -> Any:
-    """torch.compile, which would hand back eager code if it is switched off."""
+def require_compiler() -> None:
+    """Switched off, torch.compile would hand back eager code."""
     if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
         raise Unsupported("An environment variable switches torch.compile off.")
+
+
+def compile_or_refuse(function: Any, **options: Any) -> Any:
+    require_compiler()
     return torch.compile(function, **options)
 
 

@@ -86,8 +86,9 @@ def _describe(pilot: Pilot, workload: Workload) -> None:
     if workload.compile_s is not None:
         pilot.compile_s = workload.compile_s
     for name in AMOUNTS:
-        if (amount := getattr(workload, name)) is not None:
-            setattr(pilot, name, float(amount() if callable(amount) else amount))
+        amount = getattr(workload, name)
+        if (amount := amount() if callable(amount) else amount) is not None:
+            setattr(pilot, name, float(amount))
 
 
 def _check(pilot: Pilot, workload: Workload, kept: Snapshot | None, orders: PilotOrders) -> None:

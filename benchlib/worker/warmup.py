@@ -24,7 +24,7 @@ def calibrate(watch: Stopwatch, round_s: float) -> tuple[int, float]:
         call_s = sum(watch.sample(loops))
         # Wall time, so that a slow reset is not repeated a thousand times a sample.
         elapsed = max(watch.clock() - start, 1e-9)
-        if elapsed >= max(0.6 * target, hidden):
+        if watch.workload.singly or elapsed >= max(0.6 * target, hidden):
             return loops, call_s
         wanted = math.ceil(loops * max(target, 1.2 * hidden) / elapsed)
         loops = min(wanted, loops * 20)

@@ -1,0 +1,75 @@
+"""Inference and a training step for any model, whatever it takes and returns."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib import flops, models
+from benchlib.spec.errors import Unsupported
+from benchlib.spec.workload import DTYPES, Workload
+from benchlib.worker.outputs import leaves
+
+_RTOL = 1e-3  # a deep network piles up more rounding than one kernel
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    batch: int
+
+    def through(self, model: nn.Module) -> Any:
+        return model(*self.args, **self.keywords)
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    """Less what can't be compared, such as a decoder's cache."""
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _loss(output: Any) -> torch.Tensor:
+    """The model's own, or else the mean square of all that has a gradient."""
+    own = output.get("loss") if isinstance(output, Mapping) else None
+    if isinstance(own, torch.Tensor):
+        return own.mean()
+    squares = [t.float().square().mean() for t in tensors(output) if t.requires_grad]
+    if not squares:
+        raise Unsupported("No output has a gradient, so there is nothing to train.")
+    return sum(squares[1:], squares[0])
+
+
+def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = None) -> Workload:
+    """`mode` is inference or training. Each call is a sample, so that the slow ones show."""
+    if mode == "training":
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise Unsupported("The model has no weights to train.")
+        step = models.sgd_step(model, lambda: _loss(inputs.through(model)), lr=1e-4)
+    else:
+        model.eval()
+        forward = torch.no_grad()(functools.partial(inputs.through, model))
+        step = Workload(phases={"forward": forward}, output=lambda: tensors(forward()))
+
+    @functools.cache
+    def work() -> flops.Work | None:
+        with contextlib.suppress(Exception):  # an unknown count must not cost the times
+            backward = mode == "training"
+            return flops.count(model, *inputs.args, keywords=inputs.keywords, backward=backward)
+        return None
+
+    dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
+    return dataclasses.replace(
+        step,
+        items=inputs.batch,
+        flops=lambda: getattr(work(), "flops", None) or None,
+        bytes=lambda: getattr(work(), "bytes", None) or None,
+        operators=lambda: getattr(work(), "operators", None),
+        dtype=dtype if dtype in DTYPES else "float32",
+        rtol=rtol or (_RTOL if dtype == "float32" else None),
+        singly=True,
+    )

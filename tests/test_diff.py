@@ -1,0 +1,144 @@
+"""The gate, on invented runs: no test here depends on this machine's speed."""
+
+import json
+import math
+import random
+import shutil
+
+import pytest
+
+import benchlib
+from benchlib import InputError, store
+from benchlib.analysis.diff import diff, load_runs
+from benchlib.report import changes
+from benchlib.spec.records import Pilot, Round, Trial
+
+
+def invented(seed, factors, slow_share=0.3, torch="2.14", gauged=True, rounds=10, folder=None):
+    """`factors` gives each case's work, or its status. The machine is slow in some rounds."""
+    rng = random.Random(seed)
+    manifest = {
+        "format": 1,
+        "created": f"2026-01-{seed % 28 + 1:02}T00:00:00+00:00",
+        "git_commit": None,
+        "settings": {"compare": None, "threads": 1, "check": True, "device": "cpu"},
+        "environment": {
+            "hardware": {"cpu": "c", "instructions": "i", "memory_gib": 1}
+            | {"usable_cores": 1, "logical_cores": 1},
+            "software": {"torch": torch},
+            "flags": {},
+            "variables": {},
+        },
+        "warnings": [],
+        "fingerprints": {},
+        "cases": [{"benchmark": "b", "n": name} for name in factors],
+    }
+    records = []
+    for case, factor in enumerate(factors.values()):
+        if isinstance(factor, str):
+            records.append(Pilot(case=case, status=factor, reason="<why>"))
+            continue
+        records.append(Pilot(case=case))
+        for number in range(rounds):
+            pace = (2 if rng.random() < slow_share else 1) * math.exp(rng.gauss(0, 0.02))
+            time = 1e-3 * factor * pace ** (0.5 + case % 5 / 10) * math.exp(rng.gauss(0, 0.02))
+            gauges = {"pace_s": 3e-5 * pace, "waiting": 0.0} if gauged else {}
+            trial = Trial(case=case, loops=1, seconds=[time] * 3, turns=[0, 1, 2], **gauges)
+            records.append(Round(number=number, trials=[trial]))
+    if folder:
+        with store.open_run(folder, manifest, False) as (_, journal):
+            for record in records:
+                journal.add(record)
+        return folder
+    history = store.History()
+    for record in records:
+        history.add(record)
+    return {"": benchlib.Run(manifest, history, None)}
+
+
+EVEN = dict.fromkeys(range(100), 1.0)
+
+
+def named(found, verdict):
+    return [row["n"] for row in found.rows if row["verdict"] == verdict]
+
+
+def test_a_slower_machine_raises_no_alarm_and_hides_no_regression():
+    alarms = caught = 0
+    for seed in range(20):
+        old = invented(seed, EVEN, slow_share=0.2)
+        alarms += diff(old, invented(seed + 100, EVEN, slow_share=0.7)).failed
+        found = diff(old, invented(seed + 200, EVEN | {seed: 1.3}, slow_share=0.7))
+        caught += named(found, "slower") == [seed]
+    assert alarms <= 1
+    assert caught >= 18
+
+
+def test_a_slowdown_of_every_case_is_no_drift():
+    found = diff(invented(0, EVEN), invented(1, dict.fromkeys(EVEN, 1.3)))
+    assert len(named(found, "slower")) >= 95
+
+
+def test_without_gauges_a_shared_change_is_inconclusive():
+    old = invented(0, EVEN, slow_share=0, gauged=False)
+    found = diff(old, invented(1, dict.fromkeys(EVEN, 1.3) | {7: 2.0}, slow_share=0))
+    assert named(found, "slower") == [7]
+    assert len(named(found, "inconclusive")) == 99
+
+
+def test_one_round_is_inconclusive_however_large_the_change():
+    found = diff(invented(0, {1: 1.0}, rounds=1), invented(1, {1: 9.0}, rounds=1))
+    assert named(found, "inconclusive") == [1]
+
+
+def test_cases_without_a_partner_are_listed_and_a_new_failure_fails_the_gate():
+    old = {1: 1.0, 2: 1.0, 3: 1.0, 4: "error", 5: "error", 6: 1.0}
+    new = {7: 1.0, 6: "unsupported", 5: 1.0, 4: "timeout", 3: "crashed", 1.0: 1.0}
+    found = diff(invented(0, old, slow_share=0), invented(1, new, slow_share=0), 20)
+    assert [row["verdict"] for row in found.rows] == [
+        *("same", "missing", "newly failing", "still failing"),
+        *("newly working", "newly unsupported", "added"),
+    ]
+    assert found.failed
+
+
+def test_markdown_says_what_differs_and_keeps_text_as_text():
+    name = "<img>|*a*"
+    found = diff(invented(0, {name: 1.0, "b": 1.0}), invented(1, {name: 2.0, "b": 1.0}, torch="3"))
+    text = changes.render(found, "markdown")
+    assert "torch (2.14 → 3)" in text
+    assert r"| &lt;img&gt;\|\*a\* | slower |" in text
+
+
+def test_runs_with_nothing_in_common_are_refused():
+    with pytest.raises(InputError, match="no measured case in common"):
+        diff(invented(0, {1: 1.0}), invented(0, {2: 1.0}))
+
+
+def test_sweeps_are_matched_report_by_report(tmp_path):
+    for sweep, factor in (("old", 1.0), ("new", 2.0)):
+        invented(0, {1: 1.0}, folder=tmp_path / sweep / "a/quick")
+        invented(1, {1: factor}, folder=tmp_path / sweep / "b/quick")
+    found = diff(load_runs(tmp_path / "old"), load_runs(tmp_path / "new"))
+    assert [row["report"] for row in found.rows if row["verdict"] == "slower"] == ["b/quick"]
+
+
+def test_the_commands_status_is_the_gate(cli, tmp_path):
+    old = invented(0, {1: 1.0, 2: 1.0}, folder=tmp_path / "old")
+    new = invented(1, {1: 1.0, 2: 1.5}, folder=tmp_path / "new")
+    done = cli("diff", old, new, "--fail-over", "5%", "--format", "json")
+    assert (done.returncode, json.loads(done.stdout)[0]["n"]) == (1, 2)
+    assert cli("diff", old, new, "--fail-over", "80").returncode == 0
+    assert cli("diff", old, new, "--fail-over", "-1").returncode == 2
+
+
+def test_the_compare_notebook_shows_a_history(cli, root, tmp_path):
+    for day, factor in enumerate((1.0, 1.0, 1.6)):
+        invented(day, {1: 1.0, 2: factor}, folder=tmp_path / f"runs/<day {day}>")
+    invented(0, {9: 1.0}, folder=tmp_path / "runs/unrelated")
+    (tmp_path / "weekly.yaml").write_text("runs: runs\n")
+    shutil.copy(root / "notebooks/compare.ipynb", tmp_path)
+    done = cli("run", "weekly.yaml", "--notebook", "compare.ipynb", "--out", "o", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "From <day 0> to <day 2>: 1 of 2 cases is surely more than 5% slower." in done.stderr
+    assert (tmp_path / "o/compare/weekly/report.html").read_text().count("<img") == 2

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchlib import InputError
+from benchlib.notebook.magic import compare_cell
+
+QUICK = "rounds=2 seconds = 0.004"
+
+
+def compared(cell, line=QUICK):
+    return compare_cell(line, cell, {"__name__": "__main__", "torch": torch, "x": torch.ones(4)})
+
+
+def test_the_extension_loads_in_ipython_and_sees_its_variables():
+    cell = f"get_ipython().run_cell_magic('compare', {QUICK!r}, 'n + 1\\nn + 2')"
+    code = f"%load_ext benchlib\nn = 1\nprint({cell}.verdict)"
+    command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.strip().endswith("mismatch"), done.stdout + done.stderr
+
+
+def test_blocks_may_assign_the_notebooks_variables_and_show_as_a_table_and_a_plot():
+    result = compared("x = x * 2  # doubled\nx.sum()\n---\ny = (x < 2).sum() * 2.0")
+    assert result.speedup is not None
+    page = result._repr_html_()
+    assert "<td>y = (x &lt; 2).sum() * 2.0</td>" in page
+    assert "outputs agree" in page
+    assert page.count("<img") == 1
+
+
+def test_three_statements_give_a_run():
+    run = compared("x + x\nx * 2\nx + x")
+    assert run.table().variant.tolist() == ["x + x", "x * 2", "x + x #3"]
+    assert "3 cases: 3 ok." in run._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "words"),
+    [
+        ("", "x + 1", "two or more"),
+        ("", "x +\nx", "Can't read"),
+        ("", "y = x\ny + 1\nx + 1", "line of ---"),
+        ("-n 10", "x\nx", "settings such as"),
+        ("thraeds=1", "x\nx", "Did you mean 'threads'"),
+        ("rtol=big", "x\nx", "rtol must be a number"),
+    ],
+)
+def test_a_bad_cell_is_explained(line, cell, words):
+    with pytest.raises(InputError, match=words):
+        compared(cell, line)

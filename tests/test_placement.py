@@ -1,0 +1,52 @@
+import os
+import sys
+
+import pytest
+
+import benchlib
+from benchlib.worker import placement
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux places threads")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Three threads at work on four cores, two of them on one. Gives their places and masks."""
+    places, masks = {1: 0, 2: 0, 3: 1}, {thread: {0, 1, 2, 3} for thread in (1, 2, 3)}
+
+    def set_mask(thread, cores):
+        masks[thread or 1] = set(cores)
+        if places[thread or 1] not in cores:
+            places[thread or 1] = min(cores)
+
+    monkeypatch.setattr(placement, "_running", lambda: dict(places))
+    monkeypatch.setattr(placement.threading, "get_native_id", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda thread: masks[thread or 1])
+    monkeypatch.setattr(os, "sched_setaffinity", set_mask)
+    return places, masks
+
+
+def test_threads_on_one_core_are_parted_and_stay_free(machine):
+    places, masks = machine
+    assert placement.settle(1) == 1
+    assert places == {1: 1, 2: 0, 3: 2}
+    assert all(len(mask) == 4 for mask in masks.values())
+
+
+@pytest.mark.parametrize(("crowded", "sizes"), [(True, [1, 1, 1]), (False, [4, 4, 4])])
+def test_threads_are_pinned_only_in_a_crowd_and_never_for_a_set_up(
+    machine, monkeypatch, crowded, sizes
+):
+    monkeypatch.setattr(placement, "_is_crowded", lambda *_: crowded)
+    seating, masks = placement.Seating(), machine[1]
+    seating.before_sample()
+    seating.before_sample()
+    assert [len(mask) for mask in masks.values()] == sizes
+    seating.before_set_up()
+    assert len(masks[1]) == 4
+
+
+def test_each_order_of_set_ups_is_followed_by_its_reverse(measure):
+    run = measure(lambda v: int, benchlib.grid(v=[1, 2, 3]), compare="v", rounds=4)
+    orders = [[trial.place for trial in found.trials] for found in run._history.all_rounds]
+    assert [[2 - place for place in order] for order in orders[::2]] == orders[1::2]

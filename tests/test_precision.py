@@ -1,0 +1,72 @@
+"""The stopping rule and the estimates of a round, on invented data."""
+
+import math
+import random
+
+import pytest
+
+import benchlib
+from benchlib import InputError
+from benchlib.analysis import stats
+from benchlib.analysis.precision import FEWEST_ROUNDS, sharp_enough
+from benchlib.spec.records import Trial
+from benchlib.spec.settings import checked_settings
+from benchlib.worker.turns import take_turns
+
+
+@pytest.mark.parametrize(("scatter", "order_effect"), [(0.01, 0), (0.02, 0), (0.02, 0.03)])
+def test_an_interval_that_was_sharpened_still_covers(scatter, order_effect):
+    rng, covered, runs = random.Random(0), 0, 1000
+    for _ in range(runs):
+        values, orders = [], []
+        while not sharp_enough(values, orders, 0.01):
+            orders.append(len(orders) % 2 == 0)
+            values.append(math.exp(rng.gauss(order_effect * (orders[-1] - 0.5), scatter)))
+        found = stats.over_orders(values, orders)
+        assert found.high / found.low <= 1.01**2
+        covered += found.low <= 1 <= found.high
+    assert 0.925 <= covered / runs <= 0.97
+
+
+def test_the_order_of_set_ups_cancels_even_when_unbalanced():
+    found = stats.over_orders([1.1] * 5 + [1 / 1.1] * 3, [True] * 5 + [False] * 3)
+    assert (found.low, found.value, found.high) == pytest.approx((1, 1, 1))
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(0.5, 1 / 1.05), (0.0, 1 / 5.05)])
+def test_only_a_crowded_round_passes_over_its_interrupted_turns(waiting, expected):
+    turns = list(range(5))
+    baseline = Trial(case=0, seconds=[1, 1, 1, 1, 5], turns=turns, waiting=waiting)
+    candidate = Trial(case=1, seconds=[1.05, 5.05, 5.05, 5.05, 1.05], turns=turns)
+    assert stats.round_speedup(baseline, candidate) == pytest.approx(expected)
+
+
+def test_a_round_robbed_of_its_turns_goes_on():
+    now, turns = [0.0], []
+
+    def player(turn):
+        turns.append(turn)
+        now[0] += 0.1 if turn == 0 else 0.001
+        return True
+
+    take_turns({0: player}, 0.05, random.Random(0), lambda: now[0], turn_s=0.001)
+    assert len(turns) == 16
+
+
+def test_rounds_stop_at_the_precision_or_warn_at_their_limit():
+    options = {"seconds": 0.01, "progress": False}
+    loose = benchlib.compare(int, int, precision="50%", rounds=200, **options).run.table()
+    assert FEWEST_ROUNDS <= loose.rounds[1] < 200
+    tight = benchlib.measure(lambda: int, precision=0.0005, rounds=1, **options).table()
+    assert "wider than the precision of 0.05%" in tight.warnings[0]
+
+
+@pytest.mark.parametrize("given", ["1%", " 1,0 %", 0.01, "0.01"])
+def test_a_precision_is_a_share_or_a_percentage(given):
+    assert checked_settings(precision=given).precision == 0.01
+
+
+@pytest.mark.parametrize("given", [1, 0, True, "x%", math.nan])
+def test_an_unclear_precision_is_refused(given):
+    with pytest.raises(InputError, match="'precision'"):
+        checked_settings(precision=given)
