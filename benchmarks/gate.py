@@ -45,7 +45,7 @@ def suite(slowed: dict[str, object] | None) -> Callable[..., Callable[[], None]]
 def main(root: Path, threads: int) -> None:
     def run(name: str, slowed: dict[str, object] | None = None) -> dict[str, benchlib.Run]:
         if not (root / name).exists():
-            options = {"threads": threads, "rounds": 10, "seconds": 0.1, "progress": False}
+            options = {"threads": threads, "rounds": 16, "seconds": 0.08, "progress": False}
             benchlib.measure(suite(slowed), CASES, out=root / name, **options)
         return {"": benchlib.load(root / name)}
 

@@ -9,7 +9,10 @@ from hypothesis import settings
 
 import benchlib
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+EXAMPLES = int(os.environ.get("BENCHLIB_TEST_EXAMPLES", 60))  # raise it to fuzz for longer
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None
+)
 settings.load_profile("seeded")
 
 

@@ -62,13 +62,15 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
             return flops.count(model, *inputs.args, keywords=inputs.keywords, backward=backward)
         return None
 
+    # The count takes a recurrent layer apart, into operators that a real call never launches.
+    is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
     dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
     return dataclasses.replace(
         step,
         items=inputs.batch,
         flops=lambda: getattr(work(), "flops", None) or None,
         bytes=lambda: getattr(work(), "bytes", None) or None,
-        operators=lambda: getattr(work(), "operators", None),
+        operators=None if is_fused else lambda: getattr(work(), "operators", None),
         dtype=dtype if dtype in DTYPES else "float32",
         rtol=rtol or (_RTOL if dtype == "float32" else None),
         singly=True,

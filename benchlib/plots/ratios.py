@@ -45,11 +45,13 @@ def speedups(run: Run, by: Names = None, where: dict[str, Any] | None = None) ->
     names, variants = (list(table[column].unique()) for column in ("name", axis))
     parts = canvas.split(table, axes)
     title = f"Speed-up over {baseline}, with 95% intervals; hollow where not clearly different"
+    if own_rows := naming == [axis]:  # the rows name the variants
+        variants = [None]
     height = 0.9 + len(names) * (0.16 + 0.11 * len(variants))
     figure, panels = canvas.panels(title, len(parts), height, sharex=True, sharey=True)
     for panel, (heading, rows) in zip(panels, parts, strict=True):
         for row in rows.to_dict("records"):
-            number = variants.index(row[axis])
+            number = 0 if own_rows else variants.index(row[axis])
             y = names.index(row["name"]) + 0.7 * ((number + 0.5) / len(variants) - 0.5)
             colour, marker = COLOURS[number % len(COLOURS)], MARKERS[number % len(MARKERS)]
             face = colour if row["verdict"] in ("faster", "slower") else "white"
@@ -62,7 +64,8 @@ def speedups(run: Run, by: Names = None, where: dict[str, Any] | None = None) ->
         canvas.name_rows(panel, names)
     for panel in panels:
         canvas.as_ratio(panel)
-    canvas.legend(figure)
+    if not own_rows:
+        canvas.legend(figure)
     return figure
 
 

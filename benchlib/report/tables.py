@@ -24,6 +24,9 @@ _TITLES = {
     "weight_bytes": "weights",
     "limit_share": "of limit",
     "relative_error": "error",
+    "own_s": "own time",
+    "one_off_s": "one-off cost",
+    "wall_s": "wall time",
 }
 _LEFT_OUT = (
     *("low_s", "high_s", "mean_s", "std_s", "speedup_low", "speedup_high", "max_error"),
