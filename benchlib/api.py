@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from benchlib.analysis.comparison import Comparison
@@ -12,6 +11,7 @@ from benchlib.runner.measurement import Measurement
 from benchlib.spec.cases import Case, grid, label
 from benchlib.spec.environments import AXIS, named_environments
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.spec.settings import checked_settings
 from benchlib.spec.workload import Pair, Setup, Workload
 
@@ -60,7 +60,7 @@ def measure(
         in_process (False): Run here, for a debugger. Exceptions pass through.
     """
     request = _request(setup, cases, environments, only, compare=compare, **settings)
-    folder = None if out is None else Path(out).expanduser().absolute()
+    folder = None if out is None else expanded(out).absolute()
     rule = StoppingRule(request.precision) if request.precision else None
     return Run(*request.run(folder, resume, progress, rule), folder)
 

@@ -14,6 +14,7 @@ import pydantic_core
 
 from benchlib.spec.errors import InputError
 from benchlib.spec.records import Ceilings, Outcome, Pilot, Record, Round, Trial
+from benchlib.spec.validation import as_record, check_manifest
 
 FORMAT = 1
 MANIFEST, TRIALS = "manifest.json", "trials.jsonl"
@@ -86,8 +87,8 @@ def read(folder: Path) -> tuple[Manifest, History]:
             if not line.strip():
                 continue
             try:
-                history.add(_record(_parsed(line), len(manifest["cases"])))
-            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                history.add(as_record(_parsed(line), len(manifest["cases"])))
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
                 # Only a last line with no end is what a kill leaves behind.
                 if line.endswith(b"\n"):
                     raise InputError(f"{path}, line {number}, is damaged: {error}") from None
@@ -113,19 +114,6 @@ def _parsed(line: bytes) -> Any:
         return json.loads(line)
 
 
-def _record(fields: dict[str, Any], cases: int) -> Record:
-    if (kind := fields.pop("kind")) == "ceilings":
-        return Ceilings(**fields)
-    if kind == "pilot":
-        record: Pilot | Round = Pilot(**fields)
-    else:
-        record = Round(**{**fields, "trials": [Trial(**trial) for trial in fields["trials"]]})
-    for outcome in record.trials if isinstance(record, Round) else [record]:
-        if not 0 <= outcome.case < cases:
-            raise ValueError(f"the manifest has no case {outcome.case}")
-    return record
-
-
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
@@ -140,11 +128,10 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is in format {version}, and this benchlib reads up to {FORMAT}. "
                 "Upgrade benchlib."
             )
-        if missing := {"cases", "settings", "environment", "fingerprints"} - manifest.keys():
-            raise KeyError(min(missing))
+        check_manifest(manifest)
     except InputError:
         raise
-    except (OSError, ValueError, TypeError, KeyError) as error:
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{path} is damaged or not benchlib's: {error!r}") from None
     return dict(manifest)
 

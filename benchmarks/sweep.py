@@ -1,4 +1,4 @@
-"""What a large sweep costs beside its workloads: `python benchmarks/sweep.py [CASES]`, when idle."""
+"""A large sweep's time, and its overhead: `python benchmarks/sweep.py [CASES]`, when idle."""
 
 import os
 import sys

@@ -133,4 +133,4 @@ def test_an_mnist_file(tmp_path, place, byte, lost):
     (tmp_path / "t10k-images-idx3-ubyte").write_bytes(images[: len(images) - lost])
     (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x0a" + bytes(10))
     with contextlib.suppress(InputError):
-        assert mnist.load(tmp_path).images.shape == (10, 784)
+        assert mnist.load(tmp_path).images.shape == (10, 28, 28)

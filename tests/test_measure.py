@@ -243,3 +243,13 @@ def test_bad_input_stops_before_any_set_up(tmp_path, cases, options, message):
     with pytest.raises(InputError, match=message):
         benchlib.measure(setup, cases, out=tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="host memory is measured on Linux")
+def test_weights_that_are_mapped_from_a_file_count_as_held(measure, tmp_path):
+    torch.save(torch.ones(8 << 20), tmp_path / "weights.pt")
+
+    def setup():
+        return torch.load(tmp_path / "weights.pt", mmap=True, weights_only=True).sum
+
+    assert measure(setup, memory=True).table().held_bytes[0] == pytest.approx(32 << 20, rel=0.1)

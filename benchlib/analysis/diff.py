@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -12,6 +11,7 @@ from benchlib.analysis import drift
 from benchlib.analysis.run import Run, load
 from benchlib.spec.cases import Case
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.spec.records import FAILURES, Trial
 
 GATED = ("slower", "newly failing")
@@ -57,7 +57,7 @@ class Diff:
 
 def load_runs(folder: str | os.PathLike[str]) -> Runs:
     """A run, or those in a folder that `benchlib run` wrote."""
-    path = Path(folder).expanduser()
+    path = expanded(folder)
     if path.is_file() and path.name in (store.MANIFEST, store.TRIALS, "report.html", "index.html"):
         path = path.parent
     below = [] if (path / store.MANIFEST).exists() else sorted(path.glob(f"*/*/{store.MANIFEST}"))

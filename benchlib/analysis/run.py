@@ -12,6 +12,7 @@ from benchlib import store
 from benchlib.analysis.limits import best_ceilings
 from benchlib.analysis.rows import Row, rows
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.spec.records import Ceilings
 
 if TYPE_CHECKING:
@@ -128,5 +129,5 @@ class Run:
 
 def load(folder: str | os.PathLike[Any]) -> Run:
     """The run stored in that folder, also a partial one."""
-    path = Path(folder).expanduser()
+    path = expanded(folder)
     return Run(*store.read(path), path)

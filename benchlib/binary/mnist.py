@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 
 MAX_IMAGES = 1_000_000
 MEAN, DEVIATION = 0.1307, 0.3081
@@ -50,7 +51,7 @@ class Digits:
 def load(folder: str | os.PathLike[str] | None = None, download: bool = True) -> Digits:
     """From that folder; else torchvision's copy, downloaded if need be; else random images."""
     if folder is not None:
-        return _from_folder(Path(folder).expanduser())
+        return _from_folder(expanded(folder))
     if cached := _torchvision_folder(download):
         return _from_folder(cached)
     noise = torch.randn(10_000, 28, 28, generator=torch.Generator().manual_seed(0))

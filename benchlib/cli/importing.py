@@ -1,7 +1,6 @@
 """Turns result files of jcjohnson/cnn-benchmarks into a run."""
 
 import json
-import math
 import re
 from datetime import datetime, timezone
 from pathlib import Path, PurePosixPath
@@ -19,7 +18,7 @@ from benchlib.spec.settings import Count, no_bool
 
 MAX_BYTES, MAX_FILES = 1 << 24, 100_000
 
-_Time = Annotated[float, BeforeValidator(no_bool), Field(gt=0, lt=math.inf)]
+_Time = Annotated[float, BeforeValidator(no_bool), Field(ge=1e-12, le=1e9)]
 _Times = Annotated[list[_Time], Field(min_length=1)]
 
 

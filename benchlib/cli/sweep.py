@@ -13,6 +13,7 @@ from benchlib.notebook.config import Config
 from benchlib.notebook.rehearsal import check_values, rehearse
 from benchlib.spec.cases import Case
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.spec.patterns import NoMatch
 
 REFUSED = "refused"
@@ -44,7 +45,7 @@ def plan(configs: list[Config], root: Path, own_folders: bool, resume: bool) -> 
 
 def _folder(config: Config, root: Path, own_folders: bool) -> Path:
     if own_folders and (out := config.parameters.get("out")):
-        return config.path.parent / Path(str(out)).expanduser()
+        return config.path.parent / expanded(str(out))
     return root / config.name
 
 

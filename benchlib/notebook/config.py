@@ -12,6 +12,7 @@ from benchlib.notebook.parameters import assigned_names, spelling
 from benchlib.report.page import read_notebook
 from benchlib.spec.encoding import decoded
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 
 MAX_BYTES = 1 << 20
 _SUFFIXES = (".yaml", ".yml")
@@ -84,7 +85,7 @@ def _argument(name: str, text: str) -> Any:
 
 def _absolute(text: str) -> str:
     if named := re.fullmatch(r"(.+\.py)(:[\w.]+)", text.strip()):
-        return f"{Path(named[1]).expanduser().absolute()}{named[2]}"
+        return f"{expanded(named[1]).absolute()}{named[2]}"
     try:
         is_path = bool(re.search(r"[./]", text)) and Path(text.strip()).exists()
     except (OSError, ValueError):

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from benchlib.spec.errors import InputError, suggestion
+from benchlib.spec.paths import expanded
 from benchlib.spec.settings import checked_settings, problem
 
 _SETTINGS = ("device", "threads", "rounds", "seconds", "timeout", "seed")
@@ -154,7 +155,7 @@ def _paths(value: Any) -> Any:
             parts = ["".join(groups).strip() for groups in found]
         value = [part for part in parts if part]
     items = value if isinstance(value, list | tuple) else [value]
-    return [Path(i).expanduser().absolute() if isinstance(i, str | Path) else i for i in items]
+    return [expanded(i).absolute() if isinstance(i, str | Path) else i for i in items]
 
 
 def by_name(paths: list[Path] | None) -> dict[str, Path]:

@@ -12,6 +12,7 @@ import benchlib
 from benchlib.notebook.sections import NothingMeasured, results
 from benchlib.own_model.profile import BREAKDOWN, OUTSIDE, TRACE
 from benchlib.report import units
+from benchlib.spec.paths import expanded
 
 _FAITHFUL = 0.15
 
@@ -19,7 +20,7 @@ _FAITHFUL = 0.15
 def beside(settings: Mapping[str, Any], name: str, **changes: Any) -> dict[str, Any]:
     """Settings for a further run, in a folder inside the main one's."""
     kept = {key: value for key, value in settings.items() if key != "only"}
-    return kept | {"out": Path(settings["out"]).expanduser().absolute() / name} | changes
+    return kept | {"out": expanded(settings["out"]).absolute() / name} | changes
 
 
 @dataclass(frozen=True)

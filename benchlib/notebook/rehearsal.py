@@ -19,6 +19,7 @@ from benchlib.notebook.config import Config, load_config
 from benchlib.report.page import read_notebook
 from benchlib.spec.cases import labelled
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.spec.patterns import matching
 
 
@@ -110,7 +111,7 @@ def benchmark_of(
     config: str | os.PathLike[str], only: str | None = None, **overrides: Any
 ) -> Benchmark:
     """What that config's notebook would measure with those parameters, where it fits `only`."""
-    loaded = load_config(Path(config).expanduser().absolute(), None, [])
+    loaded = load_config(expanded(config).absolute(), None, [])
     loaded.parameters.update(overrides)
     if (found := rehearse(loaded, listing=False)) is None:
         raise InputError(f"{loaded.notebook} never calls {benchlib.__name__}.measure.")

@@ -15,6 +15,7 @@ import torch
 
 from benchlib.runner.shipping import LIBRARY_FOLDERS
 from benchlib.spec.errors import InputError, suggestion
+from benchlib.spec.paths import expanded
 
 _NOT_THE_USERS = (*LIBRARY_FOLDERS, str(Path(__file__).parents[1]), "<frozen")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
@@ -41,7 +42,7 @@ def resolve(text: str) -> Any:
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"Write {text!r} as file.py:function or package.module:function.")
     if source.lower().endswith(".py") or "/" in source or "\\" in source:
-        found: Any = _from_file(Path(source).expanduser().absolute())
+        found: Any = _from_file(expanded(source).absolute())
     else:
         with blaming(f"Can't import {source}"):
             found = importlib.import_module(source)

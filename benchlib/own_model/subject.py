@@ -15,6 +15,7 @@ from benchlib import models
 from benchlib.own_model.sources import blaming, load_checkpoint, resolve
 from benchlib.own_model.steps import Inputs, tensors
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 from benchlib.worker.devices import open_device
 
 MAX_ELEMENTS = 10**9  # in one example
@@ -60,7 +61,7 @@ class Subject:
         if math.prod(self._shape) > MAX_ELEMENTS:
             raise InputError(f"input_shape exceeds the limit of {MAX_ELEMENTS:,} values.")
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._checkpoint = checkpoint and checkpoint.expanduser().absolute()
+        self._checkpoint = checkpoint and expanded(checkpoint).absolute()
         self._device = device
         self._tokens = 2
         self._modules: list[Any] = []

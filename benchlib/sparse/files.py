@@ -18,6 +18,7 @@ from benchlib.sparse.layouts import from_scipy
 from benchlib.sparse.text import Malformed, check_shape
 from benchlib.spec.encoding import decoded
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 
 MAX_BYTES = 2 << 30
 _TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
@@ -28,7 +29,7 @@ def read(path: str | os.PathLike[str]) -> torch.Tensor:
 
     Duplicate entries are summed, and explicit zeros dropped. A pattern's entries are 1.
     """
-    file = Path(path).expanduser()
+    file = expanded(path)
     try:
         return from_scipy(_parse(file))
     except Malformed as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.spec.errors import InputError
+from benchlib.spec.paths import expanded
 
 AXIS, CURRENT = "environment", "current"
 MAX_ENVIRONMENTS = 16
@@ -72,7 +73,7 @@ def _parsed(given: Any) -> Environment:
 
 
 def _interpreter(text: str) -> str:
-    path = Path(text).expanduser()
+    path = expanded(text)
     for candidate in (path / "bin/python", path / "Scripts/python.exe", path / "python.exe", path):
         if found := shutil.which(str(candidate)):
             # Not resolved: a virtual environment's python is a link out of it.

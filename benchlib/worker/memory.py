@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import gc
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,19 @@ def cap_memory(cap: int | None) -> None:
                 resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
 
 
+def _mapped_data() -> int:
+    """Resident bytes of mapped files that hold no code, such as a checkpoint's weights."""
+    resident: Counter[bytes] = Counter()
+    code, file = {b""}, b""
+    for line in Path("/proc/self/smaps").read_bytes().splitlines():
+        if mapping := re.match(rb"\w+-\w+ (\S+) \S+ \S+ \S+ +(/.*)?", line):
+            file = mapping[2] or b""
+            code |= {file} if b"x" in mapping[1] else set()
+        elif line.startswith((b"Rss:", b"Anonymous:")):  # the second is in RssAnon already
+            resident[file] += int(line.split()[1]) * (1024 if line[:1] == b"R" else -1024)
+    return sum(size for file, size in resident.items() if file not in code)
+
+
 class HostMeter:
     """Resident memory on Linux. It slows allocation for good, so never time after making one."""
 
@@ -63,7 +78,7 @@ class HostMeter:
     def held(self) -> int:
         gc.collect()
         self._libc.malloc_trim(0)
-        return _status_bytes("RssAnon")
+        return _status_bytes("RssAnon") + _mapped_data()
 
     def peak(self, call: Callable[[], Any]) -> int:
         _CLEAR_REFS.write_text("5")
