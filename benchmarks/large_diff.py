@@ -4,7 +4,6 @@ One case is measured twice with the default settings, and its records are copied
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,14 @@ import time
 from pathlib import Path
 
 import benchlib
+
+# A child's ru_maxrss starts from its parent's, so the command reports its own peak.
+COMMAND = """
+import atexit, benchlib.cli.main
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+atexit.register(lambda: print(peak()))
+benchlib.cli.main.main()
+"""
 
 
 def multiplied(run: benchlib.Run, count: int) -> Path:
@@ -28,10 +35,9 @@ def multiplied(run: benchlib.Run, count: int) -> Path:
 with tempfile.TemporaryDirectory() as scratch:
     runs = [benchlib.measure(lambda: int, out=Path(scratch, name)) for name in ("old", "new")]
     for count in (1, 1_500, 15_000):
-        command = [sys.executable, "-m", "benchlib", "diff", *(multiplied(r, count) for r in runs)]
+        command = [sys.executable, "-c", COMMAND, "diff", *(multiplied(r, count) for r in runs)]
         start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        seconds = time.perf_counter() - start
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
         print(
-            f"{count:,} cases: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB, status {status}"
+            f"{count:,} cases: {time.perf_counter() - start:.1f} s, {done.stdout.split()[-1]} MiB"
         )

@@ -142,3 +142,20 @@ def test_the_compare_notebook_shows_a_history(cli, root, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "From <day 0> to <day 2>: 1 of 2 cases is surely more than 5% slower." in done.stderr
     assert (tmp_path / "o/compare/weekly/report.html").read_text().count("<img") == 2
+
+
+@pytest.mark.parametrize(("waiting", "verdict"), [([7], "slower"), (EVEN, "inconclusive")])
+def test_a_case_that_crowds_itself_is_judged_and_one_on_a_crowded_machine_is_not(waiting, verdict):
+    new = invented(1, EVEN | {7: 10.0})
+    for case in waiting:
+        for trial in new[""]._history.good_trials(case).values():
+            trial.waiting = 0.5
+    assert diff(invented(0, EVEN), new).rows[7]["verdict"] == verdict
+
+
+def test_side_by_side_keeps_two_configs_with_the_same_cases_apart(tmp_path):
+    invented(0, {1: 100.0}, folder=tmp_path / "a/net/cpu")
+    for sweep in ("a", "b"):
+        invented(0, {1: 1.0}, folder=tmp_path / sweep / "net/gpu")
+    times = benchlib.notebook.line_up([tmp_path / "a", tmp_path / "b"], None, 5).times
+    assert times.total_s[0] == times.total_s[1]

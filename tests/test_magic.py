@@ -11,7 +11,9 @@ QUICK = "rounds=2 seconds = 0.004"
 
 
 def compared(cell, line=QUICK):
-    return compare_cell(line, cell, {"__name__": "__main__", "torch": torch, "x": torch.ones(4)})
+    return compare_cell(
+        line, cell, {"__name__": "__main__", "torch": torch, "x": torch.ones(4), "_": sys.stdin}
+    )
 
 
 def test_the_extension_loads_in_ipython_and_sees_its_variables():
@@ -23,7 +25,9 @@ def test_the_extension_loads_in_ipython_and_sees_its_variables():
 
 
 def test_blocks_may_assign_the_notebooks_variables_and_show_as_a_table_and_a_plot():
-    result = compared("x = x * 2  # doubled\nx.sum()\n---\ny = (x < 2).sum() * 2.0")
+    result = compared(
+        "for _ in [1]:\n  x = x * 2  # doubled\nx.sum()\n---\ny = (x < 2).sum() * 2.0"
+    )
     assert result.speedup is not None
     page = result._repr_html_()
     assert "<td>y = (x &lt; 2).sum() * 2.0</td>" in page
@@ -43,6 +47,7 @@ def test_three_statements_give_a_run():
         ("", "x + 1", "two or more"),
         ("", "x +\nx", "Can't read"),
         ("", "y = x\ny + 1\nx + 1", "line of ---"),
+        ("", "y = x.clone()\ny.sum()", "set-up in a cell above"),
         ("-n 10", "x\nx", "settings such as"),
         ("thraeds=1", "x\nx", "Did you mean 'threads'"),
         ("rtol=big", "x\nx", "rtol must be a number"),

@@ -9,7 +9,9 @@ from torch import nn
 
 import benchlib
 from benchlib import InputError, notebook, own_model
+from benchlib.cli.sweep import listed
 from benchlib.notebook import costs, tuning
+from benchlib.notebook.config import load_config
 from benchlib.notebook.parameters import convert
 from benchlib.own_model import Subject
 from benchlib.own_model.profile import OUTSIDE, breakdown
@@ -142,7 +144,7 @@ def test_a_layer_is_charged_with_its_backward_and_the_parts_make_the_whole():
     assert sum(own.values()) == pytest.approx(call.cpu_time_total / 1e6)
     assert min(own.values()) >= 0
     assert OUTSIDE in own
-    assert not model[0]._forward_hooks
+    assert "forward" not in vars(model[0])
 
 
 def test_the_recipe_is_what_gets_applied():
@@ -216,3 +218,36 @@ def test_a_budget_needs_its_unit_and_keeps_it(text, kind, value):
     assert found == convert("p", found, kind) == convert("p", str(found), kind) == value
     with pytest.raises(InputError, match="with its unit"):
         convert("p", 50, kind)
+
+
+def test_two_configs_may_each_have_a_file_of_one_name(root, folder):
+    for name, width in (("a", 3), ("b", 5)):
+        (folder / name).mkdir()
+        (folder / name / "net.py").write_text(
+            "import torch\nclass Net(torch.nn.Linear):\n"
+            f"    def __init__(self): super(Net, self).__init__({width}, 1)\n"
+            f"def make(batch): return torch.ones(batch, {width})"
+        )
+        (folder / name / "c.yaml").write_text("model: net:Net\ninputs: net.py:make\nbatch: 1")
+    paths = [folder / "a/c.yaml", folder / "b/c.yaml"]
+    configs = [
+        load_config(path, root / "notebooks/model.ipynb", [("threads", "1")]) for path in paths
+    ]
+    assert [len(cases) for _, cases in listed(configs, False)] == [2, 2]
+
+
+def test_a_checkpoint_keeps_a_prefix_that_is_the_models_own(folder):
+    def build():
+        return nn.ModuleDict({"model": nn.Linear(1, 1)})
+
+    trained = build()
+    torch.save(nn.DataParallel(trained).state_dict(), "w.pt")
+    loaded = Subject(build, shape="1", checkpoint=folder / "w.pt").build()
+    assert torch.equal(loaded.model.weight, trained.model.weight.cpu())
+
+
+def test_profiling_leaves_a_fused_layer_fused():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with torch.no_grad(), own_model.profile._marked(layer), torch.profiler.profile() as found:
+        layer(torch.ones(1, 2, 8))
+    assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in found.events()}

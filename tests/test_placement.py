@@ -1,7 +1,9 @@
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import benchlib
 from benchlib.worker import placement
@@ -23,6 +25,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(placement.threading, "get_native_id", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda thread: masks[thread or 1])
     monkeypatch.setattr(os, "sched_setaffinity", set_mask)
+    monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
+    monkeypatch.setattr(placement.threading, "settrace", lambda _: None)
     return places, masks
 
 
@@ -50,3 +54,18 @@ def test_each_order_of_set_ups_is_followed_by_its_reverse(measure):
     run = measure(lambda v: int, benchlib.grid(v=[1, 2, 3]), compare="v", rounds=4)
     orders = [[trial.place for trial in found.trials] for found in run._history.all_rounds]
     assert [[2 - place for place in order] for order in orders[::2]] == orders[1::2]
+
+
+def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
+    def setup():
+        placement._is_crowded = lambda *_: True
+        data, cores = torch.ones(1 << 18), os.sched_getaffinity(0)
+
+        def call():
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(os.sched_getaffinity, 0).result() == cores
+            data.add_(1)
+
+        return call
+
+    assert measure(setup, seconds=0.05).table().status.tolist() == ["ok"]

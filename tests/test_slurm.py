@@ -33,7 +33,7 @@ def test_an_unclear_time_limit_is_refused(text):
 
 
 def facts_of(folder):
-    job = (folder / ".slurm-job").read_text()
+    job = (folder / ".slurm-job").read_text().split()[0]
     text = subprocess.check_output(["scontrol", "show", "job", job], text=True)
     return dict(re.findall(r"(\w+)=(\S+)", text))
 

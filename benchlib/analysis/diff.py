@@ -133,7 +133,8 @@ def diff(old: Runs, new: Runs, percent: float = 5.0) -> Diff:
     pending: list[tuple[str, bool, list[tuple[dict[str, Any], drift.Sides]]]] = []
     for place in old | new:
         before, after = (cases(side[place]) if place in side else {} for side in (old, new))
-        shifts, alike = [], True
+        shifts: list[tuple[dict[str, Any], drift.Sides]] = []
+        alike = True
         if place in old and place in new:
             drifts[place], alike = _drift(old[place], new[place])
             changes = store.changed_conditions(

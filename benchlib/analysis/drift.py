@@ -21,6 +21,7 @@ _CALM = math.log(1.25)  # a pace this near the machine's best
 _SCATTER = 0.015  # what sets whole runs apart, case by case
 _UNGAUGED = math.log(2)
 _BORROWED_ROUNDS = 4
+_SELDOM = 0.05
 
 Array = Any
 Sides = tuple[Sequence[Trial], Sequence[Trial]]  # a case's trials in the old run and the new
@@ -113,6 +114,10 @@ def _fitted(cases: list[Sequence[Sequence[Trial]]], gauged: bool) -> _Fit:
 def shifts(cases: Sequence[Sides], drift: Drift, same_machine: bool, total: int) -> list[Shift]:
     """Each of the two bounds holds for `total` cases at once, 95 times in 100."""
     kept, crowded = zip(*map(_uncrowded, cases), strict=True)
+    waits = [[(t.waiting or 0) >= CROWDED for side in sides for t in side] for sides in cases]
+    # Other work would have met the other cases too. Where it did not, a case crowds itself.
+    if np.median([fmean(some) for some in waits]) < _SELDOM:
+        crowded = (False,) * len(cases)
     fit = _fitted(list(kept), drift.pace is not None)
     enough = np.array([min(map(len, sides)) > 1 for sides in kept])
     # A few rounds may agree by luck, so a variance below the usual one is drawn towards it.

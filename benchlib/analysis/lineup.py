@@ -46,9 +46,13 @@ def times(sources: dict[str, Runs]) -> list[dict[str, Any]]:
     """A row for each source of each case that two sources timed. `axes` holds the case."""
     published = any(map(is_imported, sources.values()))
     rows: dict[tuple[Key, str], dict[str, Any]] = {}
+    # Two configs of one sweep may have the same cases, say on two devices.
+    keys = ([name for run in runs.values() for name in cases(run)] for runs in sources.values())
+    by_report = not published and any(len(set(names)) < len(names) for names in keys)
     for name, runs in sources.items():
-        for run in runs.values():
+        for place, run in runs.items():
             for row in _rows(name, run, published):
+                row["axes"] = ({"report": place} if by_report else {}) | row["axes"]
                 rows.setdefault((key(row["axes"]), row["source"]), row)
     counts = Counter(case for case, _ in rows)
     own = {case for (case, _), row in rows.items() if row["created"]} or counts.keys()

@@ -1,6 +1,7 @@
 """Sends each config to a Slurm node of its own, and watches the jobs."""
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -18,7 +19,7 @@ from benchlib.cli.sweep import REFUSED, Ending
 from benchlib.notebook.rehearsal import check_values
 from benchlib.spec.errors import InputError
 
-_JOB = ".slurm-job"  # in a run's folder: the id of its latest job
+_JOB = ".slurm-job"  # in a run's folder: the id of its latest job, and where its logs are
 _FORGOTTEN = "FORGOTTEN"
 _STOPPED = {
     "CANCELLED": "cancelled",
@@ -90,11 +91,11 @@ class Cluster:
     def _job(self, submitit: Any, order: Order) -> Any:
         """The job that a killed command left running, or else a new one."""
         with contextlib.suppress(OSError):
-            job_id = (order.folder / _JOB).read_text().strip()
+            job_id, _, logs = (order.folder / _JOB).read_text().partition("\n")
             if job_id.isdigit() and _state(job_id)[0] not in _STOPPED:
                 if not order.resume:
                     raise InputError(f"Job {job_id} is to write {order.folder}. Add --resume.")
-                return submitit.SlurmJob(self.logs, job_id)
+                return submitit.SlurmJob(order.folder / logs, job_id)
         executor = submitit.SlurmExecutor(self.logs)
         executor.update_parameters(
             job_name=re.sub(r"[^\w.]+", "-", f"benchlib-{order.config.name}"),
@@ -111,7 +112,8 @@ class Cluster:
             job = executor.submit(_on_the_node, order)
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"Slurm refused the job: {' '.join(str(error).split())}") from None
-        store.write_whole(order.folder / _JOB, job.job_id)
+        logs = os.path.relpath(self.logs, order.folder)
+        store.write_whole(order.folder / _JOB, f"{job.job_id}\n{logs}")
         return job
 
     def _watch(self, orders: list[Order], jobs: dict[Path, Any]) -> Iterator[Ending]:

@@ -10,7 +10,7 @@ from benchlib import api, store
 from benchlib.cli.execution import REPORT, Order, execute
 from benchlib.cli.index import DONE, Index
 from benchlib.notebook.config import Config
-from benchlib.notebook.rehearsal import check_values, rehearse
+from benchlib.notebook.rehearsal import check_values, forgetting_imports, rehearse
 from benchlib.spec.cases import Case
 from benchlib.spec.errors import InputError
 from benchlib.spec.paths import expanded
@@ -55,7 +55,10 @@ def listed(configs: list[Config], filtered: bool) -> list[tuple[Config, list[Cas
     misses = []
     for config in configs:
         try:
-            if (benchmark := rehearse(config, listing=True)) is None:
+            with forgetting_imports():
+                benchmark = rehearse(config, listing=True)
+            if benchmark is None:
+                check_values(config)
                 found += [] if filtered else [(config, [])]
                 continue
             if filtered and "only" not in benchmark.settings:

@@ -37,11 +37,12 @@ class Lineup:
         self.times = self.times.astype(dict.fromkeys(_TIMES, float))
         self.times.insert(0, "case", summary.case_names(axes, naming or list(axes)))
         self._diffs: dict[str, Diff] = {}
+        self._notes: list[tuple[str, str]] = []
         for name in self._own[1:][-_DIFFED:]:
             try:
                 self._diffs[name] = diff(sources[self._own[0]], sources[name], percent)
             except InputError as error:
-                raise InputError(f"{self._own[0]} and {name}: {error}") from None
+                self._notes.append((f"{self._own[0]} and {name}: {error}", ""))
 
     def findings(self) -> Section:
         found = []
@@ -51,7 +52,7 @@ class Lineup:
             found = [f"From {self._own[0]} to {name}: {first}", *rest]
         counts = f"{self.times['source'].nunique()} sources; matched cases: "
         tally = f"{counts}{self.times['case'].nunique():,}."
-        return sections.opening([*found, *self._ranking()], tally)
+        return sections.opening([*found, *self._ranking()], tally, self._notes)
 
     def _ranking(self) -> list[str]:
         """The fastest and the slowest source against the first, over the cases that they share."""

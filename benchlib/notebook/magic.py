@@ -82,11 +82,40 @@ def _blocks(cell: str) -> list[list[ast.stmt]]:
         raise InputError(f"Can't read {(error.text or '').strip()!r}: {error.msg}.") from None
     if len(blocks) == 1:
         blocks = [[statement] for statement in blocks[0]]
-        if len(blocks) > 2 and not all(isinstance(block[0], ast.Expr) for block in blocks):
-            raise InputError("Put a line of --- between the blocks to compare.")
+        prepares = (
+            len(blocks) == 2 and _uses(blocks[1])[0] & _uses(blocks[0])[1] - _uses(blocks[0])[0]
+        )
+        if prepares or (len(blocks) > 2 and not all(isinstance(b[0], ast.Expr) for b in blocks)):
+            raise InputError(
+                "Put a line of --- between the blocks to compare, and set-up in a cell above."
+            )
     if len(blocks := [block for block in blocks if block]) < 2:
         raise InputError(_USAGE)
     return blocks
+
+
+def _uses(block: list[ast.stmt]) -> tuple[set[str], set[str]]:
+    """The variables that it reads before it assigns them, and all that it assigns."""
+    read: set[str] = set()
+    written: set[str] = set()
+
+    def visit(node: ast.AST) -> None:
+        if isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Store):
+                written.add(node.id)
+            elif node.id not in written:
+                read.add(node.id)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            visit(ast.Name(node.target.id, ast.Load()))
+        first = ("value", "iter", "generators")  # which run before what is written ahead of them
+        for _, field in sorted(ast.iter_fields(node), key=lambda item: item[0] not in first):
+            for child in field if isinstance(field, list) else [field]:
+                if isinstance(child, ast.AST):
+                    visit(child)
+
+    for statement in block:
+        visit(statement)
+    return read, written
 
 
 def _function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], Any]:
@@ -97,10 +126,8 @@ def _function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], 
     elif isinstance(last, ast.Assign | ast.AugAssign):
         target = last.targets[0] if isinstance(last, ast.Assign) else last.target
         lines.append(f"return ({ast.unparse(target)})")
-    names = (
-        node for statement in block for node in ast.walk(statement) if isinstance(node, ast.Name)
-    )
-    assigned = sorted({n.id for n in names if isinstance(n.ctx, ast.Store)} & namespace.keys())
+    read, written = _uses(block)
+    assigned = sorted(read & written & namespace.keys())
     body = textwrap.indent("\n".join(lines), "    ")
     source = f"def statement({', '.join(f'{name}={name}' for name in assigned)}):\n{body}\n"
     file = f"<compare-{abs(hash(source))}>"

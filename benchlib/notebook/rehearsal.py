@@ -17,6 +17,7 @@ import benchlib
 from benchlib import api
 from benchlib.notebook.config import Config, load_config
 from benchlib.report.page import read_notebook
+from benchlib.runner.shipping import is_library
 from benchlib.spec.cases import labelled
 from benchlib.spec.errors import InputError
 from benchlib.spec.paths import expanded
@@ -43,8 +44,8 @@ def _stop(setup: Any, cases: Any = ({},), **settings: Any) -> None:
 @contextlib.contextmanager
 def _in_place_of_a_kernel(config: Config) -> Iterator[None]:
     here = Path.cwd()
-    if str(config.notebook.parent) not in sys.path:
-        sys.path.append(str(config.notebook.parent))
+    folders = dict.fromkeys(map(str, (config.path.parent, config.notebook.parent)))
+    sys.path += [folder for folder in folders if folder not in sys.path]
     try:
         os.chdir(config.path.parent)
         with mock.patch.object(api, "measure", _stop), contextlib.redirect_stdout(io.StringIO()):
@@ -77,6 +78,22 @@ def _code_cells(config: Config) -> list[Any]:
     return [cell for cell in read_notebook(config.notebook).cells if cell.cell_type == "code"]
 
 
+@contextlib.contextmanager
+def forgetting_imports() -> Iterator[None]:
+    """Two configs may each have a `model.py` of their own."""
+    path, known = list(sys.path), set(sys.modules)
+    try:
+        yield
+    finally:
+        added = tuple(os.path.join(folder, "") for folder in sys.path if folder not in path)  # noqa: PTH118
+        sys.path[:] = path
+        for name in sys.modules.keys() - known:
+            if not is_library(name) and str(getattr(sys.modules[name], "__file__", "")).startswith(
+                added
+            ):
+                del sys.modules[name]
+
+
 def check_values(config: Config) -> None:
     """Up to the last cell that is tagged `check` or calls `Parameters`."""
     cells = _code_cells(config)
@@ -84,7 +101,8 @@ def check_values(config: Config) -> None:
         i for i, c in enumerate(cells) if "Parameters(" in c.source or "check" in c.metadata.tags
     ]
     try:
-        _run(config, cells[: max(checking, default=-1) + 1], listing=True)
+        with forgetting_imports():
+            _run(config, cells[: max(checking, default=-1) + 1], listing=True)
     except InputError:
         raise
     except (Exception, _Reached):

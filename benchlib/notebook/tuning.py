@@ -14,6 +14,7 @@ from benchlib.notebook.profiling import beside
 from benchlib.notebook.sections import Section
 from benchlib.own_model.changes import JOINT, UNCHANGED, recipe
 from benchlib.report import units
+from benchlib.spec.records import FAILURES
 
 _PROMISING = 1.05  # an unclear gain this large is worth the fresh rounds
 _SHOWN = [
@@ -52,9 +53,16 @@ class Tuning:
                 f"{best['changes']} makes {case} {speedup(best)}, confirmed on fresh rounds"
                 f"{compiling}. The outputs' largest relative error is {best['relative_error']:.1g}."
             ]
+        if self.tried is not None and self.tried["status"] != "ok":
+            return [f"{self.tried['changes']} could not be confirmed. {self.tried['reason']}"]
         timed = rows[1:].dropna(subset="speedup")
-        names = ", ".join(timed["changes"]) or "none applies"
-        sentences = [f"Nothing helps {case}, of the changes tried: {names}."]
+        sentences = [
+            f"Nothing helps {case}, of the changes timed: {', '.join(timed['changes'])}."
+            if len(timed)
+            else f"No change could be timed on {case}."
+        ]
+        if failed := ", ".join(rows["changes"][rows["status"].isin(FAILURES)]):
+            sentences.append(f"These failed, for the reasons in the table of trials: {failed}.")
         if self.tried is not None and pd.notna(self.tried["speedup"]):
             sentences.append(
                 f"On fresh rounds, {self.tried['changes']} gave: {speedup(self.tried)}."

@@ -7,8 +7,10 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -58,22 +60,19 @@ def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) ->
 
 @contextlib.contextmanager
 def _marked(model: nn.Module) -> Iterator[None]:
-    """Puts each module's call in a range that bears its name."""
-    ranges: list[Any] = []
+    """Puts each module's call in a range that bears its name. Hooks would undo fused layers."""
 
-    def leave(*_: Any) -> None:
-        ranges.pop().__exit__(None, None, None)
+    def labelled(label: str, forward: Any, /, *args: Any, **keywords: Any) -> Any:
+        with record_function(label):
+            return forward(*args, **keywords)
 
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
-
-            def enter(*_: Any, label: str = _MODULE + (name or ROOT)) -> None:
-                ranges.append(record_function(label))
-                ranges[-1].__enter__()
-
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+            if not isinstance(module, torch.jit.ScriptModule):
+                wrapper = partial(labelled, _MODULE + (name or ROOT), module.forward)
+                stack.enter_context(
+                    mock.patch.object(module, "forward", wraps(module.forward)(wrapper))
+                )
         yield
 
 

@@ -1,7 +1,6 @@
 """Finds what `file.py:name` or `package.module:name` stands for, and reads checkpoints."""
 
 import contextlib
-import functools
 import importlib
 import pickle
 import sys
@@ -20,6 +19,8 @@ from benchlib.spec.paths import expanded
 _NOT_THE_USERS = (*LIBRARY_FOLDERS, str(Path(__file__).parents[1]), "<frozen")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # as DataParallel, compile and Lightning add them
+
+_imported_as: dict[Path, bytes] = {}
 
 
 @contextlib.contextmanager
@@ -71,7 +72,12 @@ def _from_file(path: Path) -> ModuleType:
         module = known or importlib.import_module(name)
         if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
             raise InputError(f"Another module is already called {name!r}. Rename {path.name}.")
-        return importlib.reload(module) if known else module
+        # In JupyterLab the file may have been edited. A needless reload would orphan its classes.
+        source = path.read_bytes()
+        if known and _imported_as.get(path, source) != source:
+            module = importlib.reload(module)
+        _imported_as[path] = source
+        return module
 
 
 def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
@@ -89,7 +95,8 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
     if not isinstance(state, Mapping):
         raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
     state = next((state[key] for key in _WRAPPERS if isinstance(state.get(key), Mapping)), state)
-    if state.keys().isdisjoint(model.state_dict()):
-        state = {functools.reduce(str.removeprefix, _PREFIXES, str(k)): v for k, v in state.items()}
+    for prefix in 2 * _PREFIXES:
+        if state.keys().isdisjoint(model.state_dict()):
+            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
     with blaming(f"The checkpoint {path.name} does not fit the model"):
         model.load_state_dict(state)

@@ -58,13 +58,17 @@ def sentences(diff: Diff) -> list[str]:
         _drift_sentence(diff),
         f"What differs: {differences}.",
     ]
-    unclear = [row for row in diff.rows if row["verdict"] == "inconclusive"]
+    unclear = [row for row in diff.rows if row["verdict"] == "inconclusive" and not row["reason"]]
     if reach := [
         (1 + r["change"]) / (1 + r["change_low"]) for r in unclear if r.get("change_low", -1) > -1
     ]:
         found.append(
             "In a typical inconclusive case, noise and drift would hide a slowdown of up to "
             f"{median(reach) * (1 + diff.percent / 100) - 1:.0%}. More rounds narrow that."
+        )
+    if blind := sum(row["verdict"] == "inconclusive" for row in diff.rows) - len(unclear):
+        found.append(
+            f"Cases with one round or a crowded machine, which could hide any change: {blind:,}."
         )
     return found
 

@@ -59,7 +59,16 @@ def _parsed(given: Any) -> Environment:
         words = shlex.split(given or "", posix=os.name == "posix")
     except ValueError as error:
         raise InputError(f"Can't read the environment {given!r}: {error}.") from None
-    variables = {found[1]: found[2] for word in words if (found := _ASSIGNMENT.fullmatch(word))}
+    words = [os.path.expandvars(word) for word in words]
+    variables = {
+        found[1]: ":".join(os.path.expanduser(part) for part in found[2].split(":"))  # noqa: PTH111
+        for word in words
+        if (found := _ASSIGNMENT.fullmatch(word))
+    }
+    # The loader would pass over a missing library, and both sides would be the same.
+    for library in re.split(r"[: ]", variables.get("LD_PRELOAD", "")):
+        if "/" in library and not os.path.isfile(library):  # noqa: PTH113
+            raise InputError(f"LD_PRELOAD names {library}, which is no file.")
     rest = [w for w in words if not _ASSIGNMENT.fullmatch(w) and w.lower() != CURRENT]
     if len(rest) > 1:
         raise InputError(

@@ -82,9 +82,15 @@ class Seating:
             if self._was_crowded and (was_crowded or self._pinned):
                 self._pin()
 
+    def _set_free(self, *_: object) -> None:
+        """For a thread or a fork that a call starts, which would inherit the one core."""
+        sys.settrace(None)
+        os.sched_setaffinity(0, self._cores)
+
     def _pin(self) -> None:
         if len(_running()) < 2:
             return
+        self._cores = os.sched_getaffinity(0)  # a set-up may have chosen them
         with contextlib.suppress(OSError):
             while self._pinned:
                 os.sched_setaffinity(self._pinned.pop(), self._cores)
@@ -92,6 +98,8 @@ class Seating:
             places = _running()
             if 1 < len(places) == len(set(places.values())):
                 self._is_seated = True
+                threading.settrace(self._set_free)
+                os.register_at_fork(after_in_child=self._set_free)
                 for thread, core in places.items():
                     self._pinned.append(thread)
                     os.sched_setaffinity(thread, {core})

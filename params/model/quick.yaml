@@ -1,5 +1,5 @@
-# A first look: small images, and no compiling.
-model: resnet18
+# A first look: a small model, small images, and no compiling.
+model: mobilenet_v3_small
 input_shape: 3x128x128
 batch: [1, 4]
 changes: [channels_last, bfloat16, threads, allocator]
