@@ -9,7 +9,7 @@ report: .venv/installed
 	$(BIN)/benchlib run $(wildcard params/*/quick.yaml)
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ dependencies:
   - hatchling
   - hypothesis
   - pytest
+  - pytest-xdist
   - python-build
   - pip
   - pip:

@@ -83,14 +83,14 @@ def read(folder: Path) -> tuple[Manifest, History]:
     if not path.exists():
         return manifest, history
     with path.open("rb") as lines, uncollected():
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate((p for whole in lines for p in whole.splitlines(True)), 1):
             if not line.strip():
                 continue
             try:
                 history.add(as_record(_parsed(line), len(manifest["cases"])))
             except (ValueError, TypeError, KeyError, RecursionError) as error:
                 # Only a last line with no end is what a kill leaves behind.
-                if line.endswith(b"\n"):
+                if line.endswith((b"\n", b"\r")):
                     raise InputError(f"{path}, line {number}, is damaged: {error}") from None
     return manifest, history
 
@@ -183,7 +183,7 @@ def write_whole(path: Path, text: str) -> None:
 
 def _mend_last_line(path: Path) -> None:
     data = path.read_bytes() if path.exists() else b""
-    if tail := data[data.rfind(b"\n") + 1 :]:
+    if tail := data[max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 :]:
         try:
             json.loads(tail)
         except ValueError:

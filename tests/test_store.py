@@ -150,3 +150,12 @@ def test_damage_is_named(folder, name, damage, words):
     (folder / name).write_text(damage((folder / name).read_text()))
     with pytest.raises(InputError, match=words):
         benchlib.load(folder)
+
+
+@pytest.mark.parametrize("end", [b"\r\n", b"\r"])
+def test_other_line_ends_lose_no_trial(measure, folder, end):
+    path = folder / store.TRIALS
+    path.write_bytes(saved := path.read_bytes().replace(b"\n", end))
+    assert benchlib.load(folder).table().rounds.tolist() == [2, 2]
+    measure(setup, grid(n=[1, 2]), out=folder, resume=True)
+    assert path.read_bytes() == saved

@@ -33,7 +33,7 @@ class _Result(BaseModel):
     forward_times: _Times
     backward_times: _Times
     total_times: _Times
-    gpu_name: str
+    gpu_name: Annotated[str, Field(pattern=r"\S")]
     cudnn_version: Annotated[int, BeforeValidator(no_bool)] | str
     opt: _Options
 

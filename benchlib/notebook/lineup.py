@@ -63,8 +63,12 @@ class Lineup:
         ends = dict.fromkeys([means.idxmin(), means.idxmax()]) if len(means) else {}
         return [
             f"In raw times, {name} is {units.number(max(means[name], 1 / means[name]))}x "
-            f"{'faster' if means[name] < 1 else 'slower'} than {first} "
-            f"(geometric mean; cases: {ratios[name].count():,})."
+            f"{'faster' if means[name] < 1 else 'slower'} than {first}"
+            + (
+                f", in the geometric mean of {n:,} cases."
+                if (n := ratios[name].count()) > 1
+                else "."
+            )
             for name in ends
         ]
 
@@ -76,7 +80,8 @@ class Lineup:
             markup += f"<h3>{escape(name)}</h3><ul>{lines}</ul>"
             markup += "" if rows.empty else tables.as_html(rows)
             text += [name, changes.render(found, "table")]
-        return Section(markup, "\n".join(text)) if markup else None
+        heading = f"<h2>Changes since {escape(self._own[0])}</h2>" if markup else ""
+        return Section(heading + markup, "\n".join(text)) if markup else None
 
     def table(self) -> Section | None:
         rows = self.times.drop(columns="created").sort_values("case", kind="stable")

@@ -47,7 +47,8 @@ class Tuning:
         if rows["status"][0] != "ok":
             return [f"No change could be tried on {case}. {rows['reason'][0]}"]
         if (best := self.winner) is not None:
-            cost = best.get("compile_s")
+            # The trial's, since the confirmation found torch's cache warm.
+            cost = rows["compile_s"].max() if pd.notna(best.get("compile_s")) else None
             compiling = f", after {units.duration(cost)} of compiling" if pd.notna(cost) else ""
             return [
                 f"{best['changes']} makes {case} {speedup(best)}, confirmed on fresh rounds"

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from benchlib.spec.records import Ceilings, Pilot, Record, Round, Trial
+from benchlib.spec.records import FAILURES, Ceilings, Pilot, Record, Round, Trial
 
 _LEAST, _MOST = 1e-15, 1e30  # of any time or rate
 _KINDS: dict[str, TypeAdapter[Any]] = {
@@ -64,6 +64,8 @@ def as_record(fields: Any, cases: int) -> Record:
     for outcome in record.trials if isinstance(record, Round) else [record]:
         if not 0 <= outcome.case < cases:
             raise ValueError(f"the manifest has no case {outcome.case}")
+        if outcome.status not in ("ok", "unsupported", *FAILURES):
+            raise ValueError(f"{outcome.status!r} is no status")
         if isinstance(outcome, Trial) and outcome.status == "ok":
             _check_samples(outcome)
     if isinstance(record, Round) and record.copy_s is not None:
