@@ -69,7 +69,7 @@ def test_what_scipy_writes_reads_back(read, parts, symmetry, dtype, as_array):
     [
         MARKET.encode("utf-8-sig"),
         MARKET.encode("utf-16"),
-        gzip.compress(MARKET.encode()),
+        gzip.compress(MARKET.encode(), mtime=0),
         MARKET.replace("\n", "\r\n\r\n"),
         MARKET.replace("\n", "\r"),
         MARKET.upper(),
@@ -139,7 +139,7 @@ def test_npz(read, layout):
         (HEAD, "ends before its sizes"),
         (f"{HEAD}999999999999 1 0\n", "limit"),
         (f"A title\n{MARKET}", "first line"),
-        (gzip.compress(MARKET.encode())[:-9], "truncated"),
+        (gzip.compress(MARKET.encode(), mtime=0)[:-9], "truncated"),
         (npz(np.savez, a=np.ones(2)), "save_npz"),
         (npz(np.savez, a=np.ones(2))[:-9], "truncated"),
         (
@@ -173,7 +173,7 @@ def test_a_last_number_that_may_be_cut_warns(read):
 def test_a_file_that_unpacks_too_far_is_refused(read, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
-        read(gzip.compress(b"1 2\n" * 1000))
+        read(gzip.compress(b"1 2\n" * 1000, mtime=0))
 
 
 @pytest.mark.filterwarnings("ignore:.*cut short")
