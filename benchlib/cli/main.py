@@ -178,6 +178,8 @@ def init(folder: Path) -> None:
 
 
 def main() -> None:
+    # jsonschema would spend 3 s loading this optional checker, for a format that no notebook uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         commands(prog_name="benchlib")
     except InputError as error:

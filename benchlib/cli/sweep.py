@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchlib import api, store
+from benchlib import store
 from benchlib.cli.execution import REPORT, Order, execute
 from benchlib.cli.index import DONE, Index
 from benchlib.notebook.config import Config
@@ -51,6 +51,8 @@ def _folder(config: Config, root: Path, own_folders: bool) -> Path:
 
 def listed(configs: list[Config], filtered: bool) -> list[tuple[Config, list[Case]]]:
     """Each config with its cases, less the configs in which the filter leaves none."""
+    from benchlib import api  # and with it torch, which running one config does not need here
+
     found: list[tuple[Config, list[Case]]] = []
     misses = []
     for config in configs:

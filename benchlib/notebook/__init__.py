@@ -1,5 +1,7 @@
 """What the notebooks share: checked parameters, and the standard parts of a report."""
 
+from typing import Any
+
 from benchlib.notebook.lineup import line_up
 from benchlib.notebook.parameters import Parameters, by_name
 from benchlib.notebook.phrases import (
@@ -11,7 +13,6 @@ from benchlib.notebook.phrases import (
     throughput,
     verdicts,
 )
-from benchlib.notebook.rehearsal import benchmark_of
 from benchlib.notebook.sections import findings, footer, opening, results, table
 from benchlib.notebook.types import (
     Count,
@@ -63,3 +64,12 @@ __all__ = [
     "throughput",
     "verdicts",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # It reads notebooks, and importing nbformat takes seconds.
+    if name == "benchmark_of":
+        from benchlib.notebook.rehearsal import benchmark_of
+
+        return benchmark_of
+    raise AttributeError(f"module 'benchlib.notebook' has no attribute {name!r}")

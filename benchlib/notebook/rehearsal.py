@@ -14,7 +14,6 @@ from unittest import mock
 from IPython.core.inputtransformer2 import TransformerManager
 
 import benchlib
-from benchlib import api
 from benchlib.notebook.config import Config, load_config
 from benchlib.report.page import read_notebook
 from benchlib.runner.shipping import is_library
@@ -48,7 +47,7 @@ def _in_place_of_a_kernel(config: Config) -> Iterator[None]:
     sys.path += [folder for folder in folders if folder not in sys.path]
     try:
         os.chdir(config.path.parent)
-        with mock.patch.object(api, "measure", _stop), contextlib.redirect_stdout(io.StringIO()):
+        with mock.patch("benchlib.api.measure", _stop), contextlib.redirect_stdout(io.StringIO()):
             yield
     except InputError as error:
         raise type(error)(f"{config.path}: {error}") from None

@@ -42,8 +42,6 @@ class Subject:
         checkpoint: Path | None = None,
         device: str = "cpu",
     ) -> None:
-        if inputs is not None and shape is not None:
-            raise InputError("Give either inputs or input_shape, not both.")
         if isinstance(model, str) and ":" not in model and not model.endswith(".py"):
             self.name = models.known_name(model)
             self._factory: Any = self.name
