@@ -101,7 +101,7 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
         "Timer": (ask_timer, [0, 5], 0.5),
         "pytest-benchmark, median": (partial(ask_pytest, scratch, "median"), [0, 5], 0.5),
         "pytest-benchmark, min": (partial(ask_pytest, scratch, "min"), [0, 5], 0.5),
-        "pyperf": (partial(ask_pyperf, scratch), [0, 5], 0.15),
+        "pyperf": (partial(ask_pyperf, scratch), [0, 5], 0.1),
     }
     calibration.ask_benchlib(Trial("idle", "model", 0, 0), rounds=1)  # starts the template
     answers = {}

@@ -185,7 +185,7 @@ def test_only_fresh_rounds_can_confirm_a_winner(tmp_path, helps):
 
     tuned = tuning.tune(setup, ["allocator"], {"out": tmp_path, "progress": False}, 2)
     assert (tuned.recipe("inference", "cpu") is not None) == helps
-    assert tuned.sentences("it")[0].startswith("allocator makes it" if helps else "Nothing helps")
+    assert tuned.sentences("it")[0].startswith("For it, allocator" if helps else "Nothing helps")
     assert tuned.tried["rounds"] == 4
 
 

@@ -51,7 +51,7 @@ class Tuning:
             cost = rows["compile_s"].max() if pd.notna(best.get("compile_s")) else None
             compiling = f", after {units.duration(cost)} of compiling" if pd.notna(cost) else ""
             return [
-                f"{best['changes']} makes {case} {speedup(best)}, confirmed on fresh rounds"
+                f"For {case}, {best['changes']} is {speedup(best)}, confirmed on fresh rounds"
                 f"{compiling}. The outputs' largest relative error is {best['relative_error']:.1g}."
             ]
         if self.tried is not None and self.tried["status"] != "ok":
