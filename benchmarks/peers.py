@@ -24,6 +24,7 @@ from benchlib import calibration
 from benchlib.calibration import LOADS, WORKLOADS, Answer, Trial, planted
 
 WALL_S = 1.8  # no less than benchlib takes with its defaults
+BRIEF = "benchlib, rounds=6, seconds=0.24"  # to stay under 2 s on a slow day too
 HALFWAY = 1.025  # for tools that give no verdict: between no change and the planted 5%
 
 PYTEST_FILE = """
@@ -98,6 +99,7 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
     tools = {
         "benchlib": (calibration.ask_benchlib, [0, 5], 1),
         "benchlib, seconds=1": (partial(calibration.ask_benchlib, seconds=1), [2], 1),
+        BRIEF: (partial(calibration.ask_benchlib, rounds=6, seconds=0.24), [5], 1),
         "Timer": (ask_timer, [0, 5], 0.5),
         "pytest-benchmark, median": (partial(ask_pytest, scratch, "median"), [0, 5], 0.5),
         "pytest-benchmark, min": (partial(ask_pytest, scratch, "min"), [0, 5], 0.5),
@@ -107,7 +109,12 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
     answers = {}
     for done in range(2, repeats + 1, 2):  # in turns, so that all meet the same machine
         for tool, (ask, percents, share) in tools.items():
-            trials = calibration.schedule([*LOADS], [*WORKLOADS], percents, math.ceil(done * share))
+            trials = calibration.schedule(
+                ["idle"] if tool == BRIEF else [*LOADS],
+                [*WORKLOADS],
+                percents,
+                math.ceil(done * share),
+            )
             found = calibration.conduct(trials, ask, root / tool, {}, resume=True)
             answers[tool] = found.assign(tool=tool)
     answers["pytest-benchmark, min"]["wall_s"] = answers["pytest-benchmark, median"]["wall_s"]
