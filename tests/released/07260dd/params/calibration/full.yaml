@@ -1,0 +1,2 @@
+# 102 trials for each load and slowdown.
+repeats: 34
