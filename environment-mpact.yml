@@ -26,6 +26,7 @@ dependencies:
   - scipy>=1.12
   - threadpoolctl>=3.5
   - tqdm>=4.66
+  - typing-extensions>=4.8
   - hatchling
   - hypothesis
   - pytest

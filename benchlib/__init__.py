@@ -3,20 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from benchlib.spec.cases import grid
-from benchlib.spec.errors import InputError, Unsupported
-from benchlib.spec.workload import Workload
+from benchlib._version import __version__ as __version__
+from benchlib.errors import InputError, Unsupported
+from benchlib.timing.spec.cases import grid
+from benchlib.timing.spec.workload import Workload
 
 if TYPE_CHECKING:
-    from benchlib.analysis.run import Run, load
     from benchlib.api import compare, measure
+    from benchlib.results import Run, load
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "Run", "Unsupported", "Workload", "compare", "grid", "load", "measure"]
 
-# Imported on first use, because workers import this package and must stay free of pandas.
-_HOMES = {"Run": "analysis.run", "load": "analysis.run", "compare": "api", "measure": "api"}
-_SUBMODULES = (
+# Python runs this file before any other module of the package, in the workers too. So these names
+# are imported on first use: a worker must not load pandas, and `benchlib show` need not load torch.
+_LAZY_NAMES = {"Run": "results", "load": "results", "compare": "api", "measure": "api"}
+_LAZY_MODULES = (
     "arrays",
     "backends",
     "binary",
@@ -32,17 +33,19 @@ _SUBMODULES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"benchlib.{_HOMES[name]}"), name)
-    if name in _SUBMODULES:
+    if name in _LAZY_NAMES:
+        return getattr(import_module(f"benchlib.{_LAZY_NAMES[name]}"), name)
+    if name in _LAZY_MODULES:
         return import_module(f"benchlib.{name}")
     raise AttributeError(f"module 'benchlib' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    return [*__all__, *_LAZY_MODULES]
 
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext benchlib` adds the `%%compare` cell magic."""
-    import_module("benchlib.notebook.magic").register(shell)
+    from benchlib.notebook import magic
+
+    magic.register(shell)

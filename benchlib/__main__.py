@@ -1,3 +1,3 @@
-from benchlib.cli.main import main
+from benchlib.cli import main
 
 main()

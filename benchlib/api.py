@@ -4,16 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from benchlib.analysis.comparison import Comparison
-from benchlib.analysis.precision import StoppingRule
-from benchlib.analysis.run import Run
-from benchlib.runner.measurement import Measurement
-from benchlib.spec.cases import Case, grid, label
-from benchlib.spec.environments import AXIS, named_environments
-from benchlib.spec.errors import InputError
-from benchlib.spec.paths import expanded
-from benchlib.spec.settings import checked_settings
-from benchlib.spec.workload import Pair, Setup, Workload
+from benchlib.errors import InputError
+from benchlib.files import expand_user
+from benchlib.results import Comparison, Run
+from benchlib.timing.analysis.precision import PrecisionRule
+from benchlib.timing.runner.measurement import run_measurement
+from benchlib.timing.runner.request import check_request
+from benchlib.timing.spec.cases import grid
+from benchlib.timing.spec.workload import FunctionPair, Setup, check_tolerances
 
 
 def measure(
@@ -54,36 +52,17 @@ def measure(
         memory (False): Also measure peak memory, in a process of its own.
         ceilings (False): Also measure the machine's limits, and each case's share of them.
         cold_compile (False): Give each case an empty torch.compile cache.
-        check (True): Hold each variant's output to the baseline's.
+        check (True): Compare each variant's output with the baseline's.
         apart (False): Give each variant its own process even if they could share one.
         cold_cache (False): Empty the GPU's L2 cache before each call.
         in_process (False): Run here, for a debugger. Exceptions pass through.
     """
-    request = _request(setup, cases, environments, only, compare=compare, **settings)
-    folder = None if out is None else expanded(out).absolute()
-    rule = StoppingRule(request.precision) if request.precision else None
-    return Run(*request.run(folder, resume, progress, rule), folder)
-
-
-def _request(
-    setup: Any, cases: Any, environments: Any = None, only: Any = None, **settings: Any
-) -> Measurement:
-    setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
-    named = {} if environments is None else named_environments(environments)
-    if named:
-        if settings.get("in_process") or settings.get("compare") not in (None, AXIS):
-            raise InputError(
-                "environments are the variants, so they exclude compare and in_process."
-            )
-        settings["compare"] = AXIS
-    patterns = [only] if isinstance(only, str) else list(only or ())
-    return Measurement(setups, cases, checked_settings(**settings), named, patterns)
-
-
-def cases_of(setup: Any, cases: Any, options: Mapping[str, Any]) -> list[Case]:
-    """What `measure` would time, after all the checks that need no worker."""
-    settings = {k: v for k, v in options.items() if k not in ("out", "resume", "progress")}
-    return _request(setup, cases, **settings).labels
+    request = check_request(setup, cases, environments, only, compare=compare, **settings)
+    folder = None if out is None else expand_user(out).absolute()
+    precision = request.settings.precision
+    stopping_rule = PrecisionRule(precision) if precision else None
+    manifest, history = run_measurement(request, folder, resume, progress, stopping_rule)
+    return Run(manifest, history, folder)
 
 
 def compare(
@@ -106,10 +85,7 @@ def compare(
             raise InputError(f"The {name} must be a function, not {type(function).__name__}.")
     if inputs is not None and not callable(inputs):
         raise InputError("inputs must be a function that makes the arguments: `lambda: (x, y)`.")
-    try:
-        Workload(baseline, rtol=rtol, atol=atol)
-    except ValueError as error:
-        raise InputError(str(error).removeprefix("Workload: ")) from None
-    setups = {"compare": Pair(baseline, candidate, inputs, rtol, atol)}
+    check_tolerances(rtol, atol)
+    setups = {"compare": FunctionPair(baseline, candidate, inputs, rtol, atol)}
     cases = grid(variant=["baseline", "candidate"])
     return Comparison.of(measure(setups, cases, compare="variant", check=check, **settings))

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from benchlib.timing.worker.ceilings import CACHE_LINE_BYTES
+
 __all__ = ["LAYOUTS", "as_tensor", "describe", "shared_cube", "traffic"]
 
 Array = NDArray[Any]
 Values = tuple[float, float] | Literal["near_one", "zeros"]
 
 LAYOUTS = ("contiguous", "transposed", "strided", "strided_transposed")
-_LINE_BYTES = 64
-_PERIOD = 65_521  # a prime, so that the values repeat along no axis
+_PERIOD = 65_521  # the values repeat after this many; it is prime, so no axis sees them repeat
 
 
 def shared_cube(elements: int, dtype: str, layout: str, stride: int, values: Values) -> Array:
@@ -60,7 +61,7 @@ def _draw(count: int, values: Values, rng: np.random.Generator) -> Array:
 
 
 def as_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
-    """On the CPU it shares the array's memory. `Tensor.to` would close the gaps of a stride."""
+    """A tensor with the same strides, which `Tensor.to` would not keep. On the CPU it is a view."""
     tensor = torch.from_numpy(array)
     if device == "cpu":
         return tensor
@@ -70,7 +71,7 @@ def as_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
 
 def traffic(array: Array) -> int:
     """Bytes in the cache lines that the elements lie in: memory moves whole lines."""
-    return int(array.size * min(min(array.strides), _LINE_BYTES))
+    return int(array.size * min(min(array.strides), CACHE_LINE_BYTES))
 
 
 def describe(array: Array) -> dict[str, str]:

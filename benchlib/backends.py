@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchlib.spec.errors import Unsupported
-from benchlib.spec.workload import Workload
-from benchlib.worker.compiling import compile_or_refuse
+from benchlib.errors import Unsupported
+from benchlib.timing.spec.workload import Workload
+from benchlib.timing.worker.compiling import compile_or_refuse
 
 __all__ = ["ALL", "DEFAULTS", "apply", "available", "kernels", "reporting_kernels"]
 
@@ -21,7 +21,7 @@ _BY_DEVICE = {"cpu": _CPU, "cuda": _GPU, "mps": ("plain", *_SHARED)}
 ALL = tuple(dict.fromkeys(name for names in _BY_DEVICE.values() for name in names))
 DEFAULTS = ("onednn", "cudnn", "plain")  # torch's own choice on each device
 
-# These only choose a kernel.
+# These operators only choose a kernel, and compute nothing themselves.
 _DISPATCHERS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "thnn_conv2d")
 
 
@@ -32,10 +32,10 @@ def available(device: str) -> tuple[str, ...]:
 def apply(
     backend: str, model: nn.Module, batch: torch.Tensor, emulate: bool = False
 ) -> tuple[nn.Module, torch.Tensor]:
-    """Switches this process to a backend; gives the model and the input to use with it.
+    """Switches this process to a backend, and returns the model and the input to use with it.
 
-    Each differs in one thing from plain float32 on oneDNN or cuDNN. `emulate` allows bfloat16 on
-    a CPU that has no instructions for it.
+    Each backend differs in one thing from plain float32 on oneDNN or cuDNN. `emulate` allows
+    bfloat16 on a CPU that has no instructions for it.
     """
     if backend not in available(batch.device.type):
         raise Unsupported(f"The backend {backend} does not exist on {batch.device.type}.")
@@ -75,9 +75,14 @@ class _Autocast(nn.Module):
             return self.model(batch)
 
 
+def silence_profiler() -> None:
+    """Otherwise torch's profiler logs every start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
 def kernels(call: Callable[[], Any]) -> str:
-    """The convolution operators that one call runs, by torch's profiler, the commonest first."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
+    """The convolution operators that torch's profiler sees in one call, the most frequent first."""
+    silence_profiler()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchlib.worker.outputs import leaves
+from benchlib.timing.worker.outputs import leaves
 
 __all__ = ["Work", "count"]
 
@@ -31,7 +31,7 @@ class Work:
     operators: int  # of any kind, views aside
 
 
-def _convolution_backward(
+def _convolution_backward_flops(
     grad_output: Sequence[int], image: Sequence[int], weight: Sequence[int], *rest: Any, **_: Any
 ) -> int:
     """Each of the two gradients costs what the forward pass does; torch's count ignores groups."""
@@ -41,6 +41,8 @@ def _convolution_backward(
 
 
 class _Operands(TorchDispatchMode):
+    """Counts operators, and collects the storage that products read and write."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operators = 0
@@ -73,22 +75,23 @@ def count(
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     arguments = (inputs, dict(keywords or {}))
     # On the meta device an LSTM falls apart into matrix products, which the counter knows.
-    twins = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
-    twins |= {id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()}
+    on_meta_by_id = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
+    on_meta_by_id |= {
+        id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()
+    }
     try:
         on_meta = tree_map_only(torch.Tensor, _on_meta, arguments)
-        return _counted(copy.deepcopy(model, twins), on_meta, backward)
+        return _counted(copy.deepcopy(model, on_meta_by_id), on_meta, backward)
     except (RuntimeError, NotImplementedError):
         # The model looks at its data, so a copy really runs, on kernels that the counter knows.
-        backends = torch.backends
-        with sdpa_kernel(SDPBackend.MATH), backends.cudnn.flags(), warnings.catch_warnings():
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with backends.mkldnn.flags(enabled=False):
+            with torch.backends.mkldnn.flags(enabled=False):
                 return _counted(*copy.deepcopy((model, arguments)), backward)
 
 
 def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
-    mapping = {_aten.convolution_backward: _convolution_backward}
+    mapping = {_aten.convolution_backward: _convolution_backward_flops}
     counter, operands = FlopCounterMode(display=False, custom_mapping=mapping), _Operands()
     with torch.enable_grad(), operands, counter:
         output = model(*arguments[0], **arguments[1])

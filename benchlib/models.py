@@ -12,12 +12,12 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
 from benchlib import flops
-from benchlib.spec.errors import InputError, Unsupported, suggestion
-from benchlib.spec.workload import Workload
+from benchlib.errors import InputError, Unsupported, suggestion
+from benchlib.timing.spec.workload import Workload
 
 __all__ = ["build", "classification_loss", "images", "inference", "known_name", "training"]
 
-CLASSES = 1000
+CLASSES = 1000  # those of ImageNet, which torchvision's classifiers default to
 
 
 def known_name(name: str) -> str:
@@ -128,7 +128,7 @@ def sgd_step(
             tensor.grad = None
 
     def output() -> dict[str, torch.Tensor]:
-        # Single entries can't be compared: rounding flips a few ReLUs, and each flip shows whole.
+        # Single entries can't be compared: rounding flips a few ReLUs, which changes them fully.
         gradients = [t.grad for t in (*parameters, *inputs) if t.grad is not None]
         return last | {"gradient_norms": torch.stack([g.to_dense().norm() for g in gradients])}
 
@@ -141,6 +141,7 @@ def sgd_step(
 
 @contextlib.contextmanager
 def _batch_norm_limit() -> Iterator[None]:
+    """Turns batch norm's refusal of a single value into an `unsupported` case."""
     try:
         yield
     except ValueError as error:

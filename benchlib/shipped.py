@@ -3,24 +3,24 @@
 import shutil
 from pathlib import Path
 
-from benchlib.spec.errors import InputError
+from benchlib.errors import InputError
 
 _PACKAGE = Path(__file__).parent
 
 
 def starter_folder() -> Path:
-    """A wheel carries the notebooks inside the package; in a checkout they stand beside it."""
+    """A wheel has the notebooks inside the package. In a checkout, they stand beside it."""
     return _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent
 
 
 def shipped(name: str) -> Path:
-    """Such as "params/lstm/quick.yaml": the user's copy, here or above, or else the package's."""
+    """The user's copy of a file such as "params/lstm/quick.yaml", or else the package's own."""
     copies = (root / name for root in (Path.cwd(), *Path.cwd().parents))
     return next((path for path in copies if path.exists()), starter_folder() / name)
 
 
 def copy_starter(target: Path) -> tuple[list[Path], list[Path]]:
-    """The files that were written, and those that were already there and stay as they are."""
+    """Returns the files that it wrote, and those that it kept because they existed already."""
     source = starter_folder()
     written, kept = [], []
     for file in sorted([*source.glob("notebooks/*.ipynb"), *source.glob("params/*/*.y*ml")]):

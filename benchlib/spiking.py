@@ -7,7 +7,8 @@ from torch import nn
 
 __all__ = ["SpikingResNet", "fire"]
 
-DECAY, THRESHOLD = 0.5, 1.0
+DECAY = 0.5  # the share of its potential that a neuron keeps from one step to the next
+THRESHOLD = 1.0  # at this potential, it fires and is reset to zero
 
 
 def fire(currents: Iterable[torch.Tensor]) -> list[torch.Tensor]:

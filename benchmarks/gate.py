@@ -1,4 +1,4 @@
-"""How often `benchlib diff` cries wolf or misses one: `python benchmarks/gate.py DIR [THREADS]`.
+"""How often `benchlib diff` is wrong: `python benchmarks/gate.py DIR [THREADS]`.
 
 Measures 21 runs of 100 cases into DIR, when idle. Every second run has one case, another each time,
 with 30% more work. Runs that are already there are used again.
@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 import benchlib
-from benchlib.analysis.diff import diff
+from benchlib.timing.analysis.diff import diff
 
 PAIRS = 10
 CASES = benchlib.grid(kind=["matmul", "add", "sum", "exp", "mlp"], side=range(32, 192, 8))
@@ -51,14 +51,14 @@ def main(root: Path, threads: int) -> None:
 
     old, alarms, found, drifts = run("same-0"), 0, 0, []
     for pair, case in enumerate(random.Random(0).sample(CASES, PAIRS), 1):
-        rows = diff(old, run(f"slowed-{pair}", case)).rows
-        (planted,) = [row for row in rows if case.items() <= row.items()]
+        changes = diff(old, run(f"slowed-{pair}", case)).cases
+        (planted,) = [change for change in changes if case.items() <= change.axes.items()]
         unchanged = diff(old, new := run(f"same-{pair}"))
-        found, alarms = found + (planted["verdict"] == "slower"), alarms + unchanged.failed
-        drifts.append(median(row["new_s"] / row["old_s"] for row in unchanged.rows) - 1)
+        found, alarms = found + (planted.verdict == "slower"), alarms + unchanged.failed
+        drifts.append(median(c.new_s / c.old_s for c in unchanged.cases) - 1)
         print(
-            f"{case}: {planted['verdict']}, {planted['change']:+.0%} "
-            f"[{planted['change_low']:+.0%}, {planted['change_high']:+.0%}]; unchanged pair "
+            f"{case}: {planted.verdict}, {planted.change:+.0%} "
+            f"[{planted.change_low:+.0%}, {planted.change_high:+.0%}]; unchanged pair "
             f"{'fails' if unchanged.failed else 'passes'}, its raw times {drifts[-1]:+.0%}",
             flush=True,
         )

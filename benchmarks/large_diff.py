@@ -14,10 +14,10 @@ import benchlib
 
 # A child's ru_maxrss starts from its parent's, so the command reports its own peak.
 COMMAND = """
-import atexit, benchlib.cli.main
+import atexit, benchlib.cli
 peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
 atexit.register(lambda: print(peak()))
-benchlib.cli.main.main()
+benchlib.cli.main()
 """
 
 

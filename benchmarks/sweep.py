@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 
 import benchlib
-from benchlib.worker import timing
+from benchlib.timing.worker.stopwatch import Stopwatch
 
 
 def main(count: int, scratch: Path) -> None:
     def work(kind: str, side: int) -> Callable[[], object]:
         # Each worker logs the time of its calls, in the pilot and the warm-up too.
-        log, loop = os.open(scratch / "inside", os.O_WRONLY | os.O_APPEND), timing.Stopwatch.sample
+        log, loop = os.open(scratch / "inside", os.O_WRONLY | os.O_APPEND), Stopwatch.sample
 
-        def logged(watch: timing.Stopwatch, loops: int) -> list[float]:
+        def logged(watch: Stopwatch, loops: int) -> list[float]:
             sample = loop(watch, loops)
             os.write(log, b"%r\n" % (loops * sum(sample)))
             return sample
 
-        timing.Stopwatch.sample = logged
+        Stopwatch.sample = logged
         a = torch.randn(side, side)
         return {"matmul": lambda: a @ a, "add": lambda: a + a, "sum": a.sum, "exp": a.exp}[kind]
 

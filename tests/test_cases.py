@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib import InputError, Workload, grid
-from benchlib.spec.cases import groups, labelled
+from benchlib.timing.spec.cases import group_variants, label_cases
 
 
 @given(
@@ -43,8 +43,8 @@ def test_coupled_axes_vary_together():
         (lambda: grid([1, 2]), "list of dicts"),
         (lambda: grid(a=range(10**4), b=range(10**4)), "100,000,000 cases"),
         (lambda: grid(a=range(10**12)), "limit"),
-        (lambda: labelled(grid(f=[lambda: 1, lambda: 2])), "appears twice"),
-        (lambda: groups([{"library": 1}], "libary"), "Did you mean 'library'"),
+        (lambda: label_cases(grid(f=[lambda: 1, lambda: 2])), "appears twice"),
+        (lambda: group_variants([{"library": 1}], "libary"), "Did you mean 'library'"),
     ],
 )
 def test_bad_grids_are_refused(make, message):
@@ -54,18 +54,18 @@ def test_bad_grids_are_refused(make, message):
 
 def test_objects_are_stored_by_name():
     case = {"f": torch.sin, "dtype": torch.int8, "shape": (2, 3), "x": np.int64(4), "y": math.inf}
-    assert labelled([case]) == [
+    assert label_cases([case]) == [
         {"f": "sin", "dtype": "torch.int8", "shape": "(2, 3)", "x": 4, "y": "inf"}
     ]
 
 
 def test_a_numpy_dtype_is_stored_by_name():
-    assert labelled(grid(dtype=np.dtype("float32"))) == [{"dtype": "float32"}]
+    assert label_cases(grid(dtype=np.dtype("float32"))) == [{"dtype": "float32"}]
 
 
 def test_the_first_value_is_the_baseline_in_every_group():
     cases = [{"n": 1, "v": "a"}, {"n": 1, "v": "b"}, {"n": 2, "v": "b"}, {"n": 2, "v": "a"}]
-    assert groups(cases, "v") == [[0, 1], [3, 2]]
+    assert group_variants(cases, "v") == [[0, 1], [3, 2]]
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from torch import nn
 
 import benchlib
 from benchlib import Workload, grid
-from benchlib.analysis.rows import rows
-from benchlib.spec.records import Pilot, Round, Trial
-from benchlib.store import History
+from benchlib.timing.analysis.case_results import case_results
+from benchlib.timing.spec.records import Pilot, Round, Trial
+from benchlib.timing.store import History
 
 
 class WithLstm(nn.Module):
@@ -108,7 +108,7 @@ def test_the_calls_that_repay_compiling(baseline, calls):
         history.add(Round(number=number, trials=trials))
     settings = {"compare": "v", "check": True, "threads": 1}
     manifest = {"cases": grid(v=times.keys()), "settings": settings, "warnings": []}
-    assert rows(manifest, history, baseline)[2].get("break_even_calls") == calls
+    assert case_results(manifest, history, baseline)[2].break_even_calls == calls
 
 
 def test_a_helper_from_a_script_can_be_traced_through():

@@ -8,10 +8,11 @@ import shutil
 import pytest
 
 import benchlib
-from benchlib import InputError, store
-from benchlib.analysis.diff import diff, load_runs
-from benchlib.report import changes
-from benchlib.spec.records import Pilot, Round, Trial
+from benchlib import InputError
+from benchlib.report.diff import render
+from benchlib.timing import store
+from benchlib.timing.analysis.diff import diff, load_sweep
+from benchlib.timing.spec.records import Pilot, Round, Trial
 
 
 def invented(seed, factors, slow_share=0.3, torch="2.14", gauged=True, rounds=10, folder=None):
@@ -60,7 +61,7 @@ EVEN = dict.fromkeys(range(100), 1.0)
 
 
 def named(found, verdict):
-    return [row["n"] for row in found.rows if row["verdict"] == verdict]
+    return [case.axes["n"] for case in found.cases if case.verdict == verdict]
 
 
 def test_a_slower_machine_raises_no_alarm_and_hides_no_regression():
@@ -95,7 +96,7 @@ def test_cases_without_a_partner_are_listed_and_a_new_failure_fails_the_gate():
     old = {1: 1.0, 2: 1.0, 3: 1.0, 4: "error", 5: "error", 6: 1.0}
     new = {7: 1.0, 6: "unsupported", 5: 1.0, 4: "timeout", 3: "crashed", 1.0: 1.0}
     found = diff(invented(0, old, slow_share=0), invented(1, new, slow_share=0), 20)
-    assert [row["verdict"] for row in found.rows] == [
+    assert [case.verdict for case in found.cases] == [
         *("same", "missing", "newly failing", "still failing"),
         *("newly working", "newly unsupported", "added"),
     ]
@@ -105,7 +106,7 @@ def test_cases_without_a_partner_are_listed_and_a_new_failure_fails_the_gate():
 def test_markdown_says_what_differs_and_keeps_text_as_text():
     name = "<img>|*a*"
     found = diff(invented(0, {name: 1.0, "b": 1.0}), invented(1, {name: 2.0, "b": 1.0}, torch="3"))
-    text = changes.render(found, "markdown")
+    text = render(found, "markdown")
     assert "torch (2.14 → 3)" in text
     assert r"| &lt;img&gt;\|\*a\* | slower |" in text
 
@@ -119,8 +120,8 @@ def test_sweeps_are_matched_report_by_report(tmp_path):
     for sweep, factor in (("old", 1.0), ("new", 2.0)):
         invented(0, {1: 1.0}, folder=tmp_path / sweep / "a/quick")
         invented(1, {1: factor}, folder=tmp_path / sweep / "b/quick")
-    found = diff(load_runs(tmp_path / "old"), load_runs(tmp_path / "new"))
-    assert [row["report"] for row in found.rows if row["verdict"] == "slower"] == ["b/quick"]
+    found = diff(load_sweep(tmp_path / "old"), load_sweep(tmp_path / "new"))
+    assert [case.axes["report"] for case in found.cases if case.verdict == "slower"] == ["b/quick"]
 
 
 def test_the_commands_status_is_the_gate(cli, tmp_path):
@@ -150,7 +151,7 @@ def test_a_case_that_crowds_itself_is_judged_and_one_on_a_crowded_machine_is_not
     for case in waiting:
         for trial in new[""]._history.good_trials(case).values():
             trial.waiting = 0.5
-    assert diff(invented(0, EVEN), new).rows[7]["verdict"] == verdict
+    assert diff(invented(0, EVEN), new).cases[7].verdict == verdict
 
 
 def test_side_by_side_keeps_two_configs_with_the_same_cases_apart(tmp_path):

@@ -6,8 +6,8 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid, notebook
-from benchlib.notebook.parameters import convert
-from benchlib.spec.environments import named_environments
+from benchlib.notebook.values import convert
+from benchlib.timing.spec.environments import parse_environments
 
 
 def test_each_environment_has_its_variables_from_the_start(measure):
@@ -56,7 +56,7 @@ def test_another_kind_of_python_is_refused(measure, tmp_path, script, words):
 )
 def test_a_bad_environment_is_named(given, words):
     with pytest.raises(InputError, match=words):
-        named_environments(given)
+        parse_environments(given)
 
 
 def test_a_parameter_is_parted_at_commas_outside_quotes():

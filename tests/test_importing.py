@@ -4,7 +4,7 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid, notebook
-from benchlib.cli.importing import import_results
+from benchlib.side_by_side.importing import import_results
 
 RESULT = {
     "forward_times": [0.1, 0.3],

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import benchlib
-from benchlib import Workload, grid, notebook, plots
-from benchlib.analysis import limits
-from benchlib.spec.records import Ceilings, Pilot
+from benchlib import Workload, grid, notebook
+from benchlib.timing.analysis import roofline
+from benchlib.timing.spec.records import Ceilings, Pilot
 
 MACHINE = Ceilings(
     threads=1,
@@ -31,8 +31,8 @@ MACHINE = Ceilings(
     ],
 )
 def test_the_share_of_the_limit_and_the_bound(work, seconds, share, bound):
-    found = limits.against_limits(Pilot(case=0, **work), seconds, MACHINE)
-    assert found == {"limit_share": pytest.approx(share), "bound": bound}
+    found = roofline.position(Pilot(case=0, **work), seconds, MACHINE)
+    assert found == (pytest.approx(share), bound)
 
 
 def test_the_best_of_repeated_measurements_is_kept():
@@ -42,7 +42,7 @@ def test_the_best_of_repeated_measurements_is_kept():
             bytes_per_s=list(zip((1, 2), bandwidths, strict=True)),
         )  # fmt: skip
 
-    best = limits.best_ceilings([seen(1, 5, "a", (9, 3)), seen(2, 6, "b", (8, 4))])
+    best = roofline.best_ceilings([seen(1, 5, "a", (9, 3)), seen(2, 6, "b", (8, 4))])
     assert best == {2: seen(1, 6, "b", (9, 4))}
 
 
@@ -56,5 +56,3 @@ def test_limits_are_stored_and_an_impossible_rate_is_explained(measure, tmp_path
     assert [size for size, _ in run.ceilings[1].bytes_per_s] == [4096, 8192, 16384]
     assert "Winograd" in run.table().warnings[1]
     assert "FLOP/s in float64" in notebook.limits(run)
-    for plot in (plots.roofline(run), plots.bandwidth(run, colour="work")):
-        assert plot._repr_mimebundle_()[0]["image/png"]

@@ -14,9 +14,9 @@ import torch
 
 import benchlib
 from benchlib import InputError, Workload, grid
-from benchlib.runner import pool
-from benchlib.worker import limits
-from benchlib.worker.state import read_flags
+from benchlib.timing.runner import pool
+from benchlib.timing.worker import quotas
+from benchlib.timing.worker.global_state import read_flags
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -103,14 +103,14 @@ def test_the_default_threads_follow_quota_and_affinity(tmp_path, monkeypatch, me
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert limits.usable_cores(tmp_path) == 1.5
-    assert limits.default_threads(1.5) == 1
+    assert quotas.usable_cores(tmp_path) == 1.5
+    assert quotas.default_threads(1.5) == 1
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(1))
-    assert limits.usable_cores(tmp_path) == 1
+    assert quotas.usable_cores(tmp_path) == 1
 
 
 def test_more_threads_than_cores_warns(measure, monkeypatch):
-    monkeypatch.setattr("benchlib.runner.measurement.usable_cores", lambda: 1.5)
+    monkeypatch.setattr("benchlib.timing.runner.request.usable_cores", lambda: 1.5)
     assert measure(nothing).manifest["settings"]["threads"] == 1
     with pytest.warns(UserWarning, match="2 threads share the 1.5 cores"):
         assert "Lower threads" in measure(nothing, threads=2).table().warnings[0]

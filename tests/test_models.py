@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from benchlib import Unsupported, models
-from benchlib.worker.devices import Device
-from benchlib.worker.timing import Stopwatch
+from benchlib.timing.worker.devices import Device
+from benchlib.timing.worker.stopwatch import Stopwatch
 
 
 def small():

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from benchlib.worker.outputs import agreement, snapshot
+from benchlib.timing.worker.outputs import compare_outputs, snapshot
 
 
 def judge(expected, actual, rtol=None, atol=None):
-    return agreement(snapshot(expected), snapshot(actual), rtol, atol)
+    return compare_outputs(snapshot(expected), snapshot(actual), rtol, atol)
 
 
 FORMS = st.sampled_from(
@@ -96,7 +96,7 @@ def test_a_snapshot_outlives_later_calls():
     buffer = np.ones(3)
     kept = snapshot(buffer)
     buffer[:] = 0
-    assert not agreement(kept, snapshot(np.ones(3)), None, None).problem
+    assert not compare_outputs(kept, snapshot(np.ones(3)), None, None).problem
 
 
 def test_an_output_that_has_no_equality_is_refused():

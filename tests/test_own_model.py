@@ -9,12 +9,11 @@ from torch import nn
 
 import benchlib
 from benchlib import InputError, notebook, own_model
-from benchlib.cli.sweep import listed
-from benchlib.notebook import costs, tuning
-from benchlib.notebook.config import load_config
-from benchlib.notebook.parameters import convert
-from benchlib.own_model import Subject
-from benchlib.own_model.profile import OUTSIDE, breakdown
+from benchlib.notebook.values import convert
+from benchlib.own_model import Subject, costs, tuning
+from benchlib.own_model.breakdown import OUTSIDE, attribute_times, marking_modules
+from benchlib.sweep.config import load_config
+from benchlib.sweep.orchestration import list_cases
 
 NET = """
 import torch
@@ -133,12 +132,10 @@ class SlowBackward(nn.Module):
 
 def test_a_layer_is_charged_with_its_backward_and_the_parts_make_the_whole():
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(SlowBackward(), nn.ReLU()))
-    with own_model.profile._marked(model), torch.profiler.profile() as found:  # noqa: SIM117
+    with marking_modules(model), torch.profiler.profile() as found:  # noqa: SIM117
         with torch.profiler.record_function("call"):
             model(torch.ones(1, 4)).sum().backward()
-    own = {
-        row["module"]: row["own_s"] for row in breakdown(found.events(), model, False)["modules"]
-    }
+    own = {row["module"]: row["own_s"] for row in attribute_times(found.events(), model, False)[0]}
     (call,) = [event for event in found.events() if event.name == "call"]
     assert own["1.0"] >= 0.2
     assert sum(own.values()) == pytest.approx(call.cpu_time_total / 1e6)
@@ -233,7 +230,7 @@ def test_two_configs_may_each_have_a_file_of_one_name(root, folder):
     configs = [
         load_config(path, root / "notebooks/model.ipynb", [("threads", "1")]) for path in paths
     ]
-    assert [len(cases) for _, cases in listed(configs, False)] == [2, 2]
+    assert [len(cases) for _, cases in list_cases(configs, False)] == [2, 2]
 
 
 def test_a_checkpoint_keeps_a_prefix_that_is_the_models_own(folder):
@@ -248,6 +245,6 @@ def test_a_checkpoint_keeps_a_prefix_that_is_the_models_own(folder):
 
 def test_profiling_leaves_a_fused_layer_fused():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    with torch.no_grad(), own_model.profile._marked(layer), torch.profiler.profile() as found:
+    with torch.no_grad(), marking_modules(layer), torch.profiler.profile() as found:
         layer(torch.ones(1, 2, 8))
     assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in found.events()}

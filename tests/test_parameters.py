@@ -1,14 +1,15 @@
 import shlex
+from typing import Optional
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib import InputError
-from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice
-from benchlib.notebook.config import load_config, read_values
-from benchlib.notebook.parameters import convert
-from benchlib.notebook.rehearsal import check_values
+from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice, read_parameters
+from benchlib.notebook.values import convert
+from benchlib.sweep.config import load_config, read_values
+from benchlib.sweep.dry_run import check_values
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,45 @@ def test_the_notebooks_own_cell_may_be_headed_like_papermills():
     namespace = {"In": ["", "# Parameters\nbatch = 4\nextra = 1"], "batch": 4}
     Parameters("n", namespace, batch=list[Count])
     assert namespace["batch"] == [4]
+
+
+CELL = "n: list[Count] = 1\nm: 'Optional[Count]' = None\nout = None\nprecision = None"
+
+
+def after_running(*cells):
+    namespace = {"In": list(cells), "Count": Count, "Optional": Optional}
+    for cell in cells:
+        exec(f"from __future__ import annotations\n{cell}", namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+def test_annotations_declare_the_types(is_script):
+    namespace = after_running(CELL, "# Parameters\nn = '2,3'\nm = '4'\nprecision = '1%'\n")
+    if is_script:
+        del namespace["In"]
+    assert read_parameters("x", namespace).settings()["precision"] == 0.01
+    assert (namespace["n"], namespace["m"]) == ([2, 3], 4)
+
+
+def test_annotated_variables_of_other_cells_are_no_parameters():
+    namespace = after_running("n: int = 1\nout = None", "mine: Count = 'a'\nprecision = 'fp16'")
+    assert "precision" not in read_parameters("x", namespace).settings()
+    assert namespace["mine"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        ([CELL, "# Parameters\nn = 0\n"], "Bad value 0 for 'n'"),
+        ([CELL, "# Parameters\nprecison = 0.01\n"], "Did you mean 'precision'"),
+        (["n: int = 1\nout = None", "# Parameters\nprecision = 0.1\n"], "no parameter 'precision'"),
+        (["n: Cuont = 1\nout = None"], "type of 'n' is unknown.*Cuont"),
+    ],
+)
+def test_a_mistake_in_annotated_parameters_is_named(cells, words):
+    with pytest.raises(InputError, match=words):
+        read_parameters("x", after_running(*cells))
 
 
 def test_the_command_repeats_the_parameters_and_keeps_text_as_text():

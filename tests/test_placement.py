@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import benchlib
-from benchlib.worker import placement
+from benchlib.timing.worker import threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux places threads")
 
@@ -21,18 +21,18 @@ def machine(monkeypatch):
         if places[thread or 1] not in cores:
             places[thread or 1] = min(cores)
 
-    monkeypatch.setattr(placement, "_running", lambda: dict(places))
-    monkeypatch.setattr(placement.threading, "get_native_id", lambda: 1)
+    monkeypatch.setattr(threads, "_running_threads", lambda: dict(places))
+    monkeypatch.setattr(threads.threading, "get_native_id", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda thread: masks[thread or 1])
     monkeypatch.setattr(os, "sched_setaffinity", set_mask)
     monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
-    monkeypatch.setattr(placement.threading, "settrace", lambda _: None)
+    monkeypatch.setattr(threads.threading, "settrace", lambda _: None)
     return places, masks
 
 
 def test_threads_on_one_core_are_parted_and_stay_free(machine):
     places, masks = machine
-    assert placement.settle(1) == 1
+    assert threads.spread_threads(1) == 1
     assert places == {1: 1, 2: 0, 3: 2}
     assert all(len(mask) == 4 for mask in masks.values())
 
@@ -41,12 +41,12 @@ def test_threads_on_one_core_are_parted_and_stay_free(machine):
 def test_threads_are_pinned_only_in_a_crowd_and_never_for_a_set_up(
     machine, monkeypatch, crowded, sizes
 ):
-    monkeypatch.setattr(placement, "_is_crowded", lambda *_: crowded)
-    seating, masks = placement.Seating(), machine[1]
-    seating.before_sample()
-    seating.before_sample()
+    monkeypatch.setattr(threads, "_machine_is_crowded", lambda *_: crowded)
+    pinner, masks = threads.ThreadPinner(), machine[1]
+    pinner.before_sample()
+    pinner.before_sample()
     assert [len(mask) for mask in masks.values()] == sizes
-    seating.before_set_up()
+    pinner.before_set_up()
     assert len(masks[1]) == 4
 
 
@@ -58,7 +58,7 @@ def test_each_order_of_set_ups_is_followed_by_its_reverse(measure):
 
 def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
     def setup():
-        placement._is_crowded = lambda *_: True
+        threads._machine_is_crowded = lambda *_: True
         data, cores = torch.ones(1 << 18), os.sched_getaffinity(0)
 
         def call():

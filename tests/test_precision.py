@@ -7,11 +7,11 @@ import pytest
 
 import benchlib
 from benchlib import InputError
-from benchlib.analysis import stats
-from benchlib.analysis.precision import FEWEST_ROUNDS, sharp_enough
-from benchlib.spec.records import Trial
-from benchlib.spec.settings import checked_settings
-from benchlib.worker.turns import take_turns
+from benchlib.timing.analysis import stats
+from benchlib.timing.analysis.precision import MIN_ROUNDS, is_precise
+from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.settings import check_settings
+from benchlib.timing.worker.turns import take_turns
 
 
 @pytest.mark.parametrize(("scatter", "order_effect"), [(0.01, 0), (0.02, 0), (0.02, 0.03)])
@@ -19,17 +19,17 @@ def test_an_interval_that_was_sharpened_still_covers(scatter, order_effect):
     rng, covered, runs = random.Random(0), 0, 1000
     for _ in range(runs):
         values, orders = [], []
-        while not sharp_enough(values, orders, 0.01):
+        while not is_precise(values, orders, 0.01):
             orders.append(len(orders) % 2 == 0)
             values.append(math.exp(rng.gauss(order_effect * (orders[-1] - 0.5), scatter)))
-        found = stats.over_orders(values, orders)
+        found = stats.mean_over_orders(values, orders)
         assert found.high / found.low <= 1.01**2
         covered += found.low <= 1 <= found.high
     assert 0.925 <= covered / runs <= 0.97
 
 
 def test_the_order_of_set_ups_cancels_even_when_unbalanced():
-    found = stats.over_orders([1.1] * 5 + [1 / 1.1] * 3, [True] * 5 + [False] * 3)
+    found = stats.mean_over_orders([1.1] * 5 + [1 / 1.1] * 3, [True] * 5 + [False] * 3)
     assert (found.low, found.value, found.high) == pytest.approx((1, 1, 1))
 
 
@@ -44,29 +44,29 @@ def test_only_a_crowded_round_passes_over_its_interrupted_turns(waiting, expecte
 def test_a_round_robbed_of_its_turns_goes_on():
     now, turns = [0.0], []
 
-    def player(turn):
+    def take_turn(turn):
         turns.append(turn)
         now[0] += 0.1 if turn == 0 else 0.001
         return True
 
-    take_turns({0: player}, 0.05, random.Random(0), lambda: now[0], turn_s=0.001)
+    take_turns({0: take_turn}, 0.05, random.Random(0), lambda: now[0], expected_turn_s=0.001)
     assert len(turns) == 16
 
 
 def test_rounds_stop_at_the_precision_or_warn_at_their_limit():
     options = {"seconds": 0.01, "progress": False}
     loose = benchlib.compare(int, int, precision="50%", rounds=200, **options).run.table()
-    assert FEWEST_ROUNDS <= loose.rounds[1] < 200
+    assert MIN_ROUNDS <= loose.rounds[1] < 200
     tight = benchlib.measure(lambda: int, precision=0.0005, rounds=1, **options).table()
     assert "wider than the precision of 0.05%" in tight.warnings[0]
 
 
 @pytest.mark.parametrize("given", ["1%", " 1,0 %", 0.01, "0.01"])
 def test_a_precision_is_a_share_or_a_percentage(given):
-    assert checked_settings(precision=given).precision == 0.01
+    assert check_settings(precision=given).precision == 0.01
 
 
 @pytest.mark.parametrize("given", [1, 0, True, "x%", math.nan])
 def test_an_unclear_precision_is_refused(given):
     with pytest.raises(InputError, match="'precision'"):
-        checked_settings(precision=given)
+        check_settings(precision=given)

@@ -10,10 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nbconvert.filters import markdown2html
 
-from benchlib import Run, Workload, grid, notebook, plots
+from benchlib import Workload, grid, notebook
 from benchlib.report import page, tables, units
-from benchlib.spec.records import Pilot, Round, Trial
-from benchlib.store import History
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"$\bad{$", "_a|*b*"]
 
@@ -53,15 +51,6 @@ def test_csv_keeps_text_and_numbers_and_holds_no_formula(text):
 def test_json_has_null_for_what_is_unknown(run):
     rows = json.loads(tables.as_json(run.table()))
     assert [row["median_s"] for row in rows[:2]] == [run.table().median_s[0], None]
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [plots.phases, plots.memory, plots.samples, lambda r: plots.scaling(r, "n", "items_per_s")],
-)
-def test_plots_draw_any_label_and_skip_a_run_without_times(run, measure, draw):
-    assert draw(run)._repr_mimebundle_()[0]["image/png"].startswith("iVBOR")
-    assert draw(measure(lambda n: 1 / 0, grid(n=1))) is None
 
 
 @pytest.mark.parametrize(
@@ -105,24 +94,3 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
     assert all(code.find_parent("details") for code in soup.select(".highlight"))
     assert "gone" not in text
     assert page.headline(text) == "First."
-
-
-def test_the_heat_map_marks_every_kind_of_cell():
-    ratios = {"wins": [3, 3], "ties": [1, 1], "wavers": [0.5, 2], "fails": []}
-    cases = grid(benchmark="b", function=list(ratios), n=10**6, library=["old", "new"])
-    history = History()
-    for row, found in enumerate(ratios.values()):
-        history.add(Pilot(case=2 * row, reference=2 * row))
-        history.add(
-            Pilot(case=2 * row + 1, reference=2 * row, status="ok" if found else "mismatch")
-        )
-        for number, ratio in enumerate(found):
-            trials = [
-                Trial(case=2 * row + i, seconds=[s], turns=[0]) for i, s in enumerate((ratio, 1))
-            ]
-            history.add(Round(number=number, trials=trials))
-    settings = {"compare": "library", "check": True, "threads": 1}
-    made = Run({"cases": cases, "settings": settings, "warnings": []}, history, None)
-    panel = plots.heat_map(made, "function", "n").axes[0]
-    assert [text.get_text() for text in panel.texts[:4]] == ["3.0", "=", "1.0?", "×"]
-    assert len({(cell.get_facecolor(), cell.get_hatch()) for cell in panel.patches}) == 4

@@ -11,8 +11,9 @@ import time
 import pytest
 
 import benchlib
-from benchlib import InputError, store
-from benchlib.cli.slurm import minutes
+from benchlib import InputError
+from benchlib.sweep.slurm import parse_minutes
+from benchlib.timing import store
 
 needs_slurm = pytest.mark.skipif(
     not os.environ.get("BENCHLIB_TEST_SLURM"), reason="run the tests under .ci/with-slurm"
@@ -23,13 +24,13 @@ needs_slurm = pytest.mark.skipif(
     ("text", "expected"), [("90", 90), ("8H", 480), ("2d", 2880), ("1-02:00:30", 1561)]
 )
 def test_a_time_limit_is_read_in_minutes(text, expected):
-    assert minutes(text) == expected
+    assert parse_minutes(text) == expected
 
 
 @pytest.mark.parametrize("text", ["", "0", "8:00", "soon"])
 def test_an_unclear_time_limit_is_refused(text):
     with pytest.raises(InputError, match="Bad time limit"):
-        minutes(text)
+        parse_minutes(text)
 
 
 def facts_of(folder):

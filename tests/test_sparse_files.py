@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import io
 
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -182,6 +181,12 @@ def test_a_file_that_unpacks_too_far_is_refused(read, monkeypatch):
     st.integers(0, 80),
     st.text(' \n,;"%#-.019ex', max_size=4),
 )
+@example(MARKET, 999, "")
+@example("a,b\n1,2\n2,3\n", 999, "")
 def test_any_damage_gives_a_matrix_or_a_message(read, text, at, inserted):
-    with contextlib.suppress(InputError):
-        assert read(text[:at] + inserted + text[at + 1 :]).ndim == 2
+    damaged = text[:at] + inserted + text[at + 1 :]
+    try:
+        assert read(damaged).ndim == 2
+    except InputError as error:
+        assert damaged != text
+        assert "my matrix" in str(error)

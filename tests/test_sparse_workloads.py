@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchlib import grid, sparse
-from benchlib.notebook import crossover
+from benchlib.sparse import crossover
 from benchlib.spiking import SpikingResNet, fire
 
 HAS_MPACT = importlib.util.find_spec("mpact") is not None

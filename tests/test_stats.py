@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchlib.analysis import stats
-from benchlib.analysis.comparison import speedup_text
-from benchlib.analysis.stats import Estimate
-from benchlib.runner.plan import plan_rounds
-from benchlib.spec.records import Pilot, Trial
-from benchlib.spec.settings import Settings
+from benchlib.report import units
+from benchlib.timing.analysis import stats
+from benchlib.timing.analysis.stats import Estimate
+from benchlib.timing.runner.plan import count_rounds
+from benchlib.timing.spec.records import Pilot, Trial
+from benchlib.timing.spec.settings import Settings
 
 times = st.lists(st.floats(1e-9, 1e3), min_size=2, max_size=12)
 
@@ -20,7 +20,7 @@ def trial(seconds, turns=None):
 
 
 def test_the_interval_is_students_on_logarithms():
-    found = stats.over_rounds([math.e, math.e**2, math.e**3])
+    found = stats.mean_over_rounds([math.e, math.e**2, math.e**3])
     margin = 4.302653 / math.sqrt(3)
     assert [math.log(x) for x in (found.low, found.value, found.high)] == pytest.approx(
         [2 - margin, 2, 2 + margin]
@@ -28,7 +28,7 @@ def test_the_interval_is_students_on_logarithms():
 
 
 def test_one_round_gives_no_interval_and_no_verdict():
-    found = stats.over_rounds([2.0])
+    found = stats.mean_over_rounds([2.0])
     assert (found.low, found.high, stats.verdict(found)) == (None, None, "inconclusive")
 
 
@@ -70,7 +70,7 @@ def test_intervals_cover_the_truth_when_each_process_has_its_own_luck():
     ],
 )
 def test_verdicts(figures, text):
-    assert speedup_text(*figures, stats.verdict(Estimate(*figures))) == text
+    assert units.speedup(*figures, stats.verdict(Estimate(*figures))) == text
 
 
 def test_a_trend_must_repeat_to_count():
@@ -84,4 +84,4 @@ def test_a_trend_must_repeat_to_count():
 )
 def test_rounds_fit_the_budget(call_s, seconds, rounds):
     pilot = Pilot(case=0, call_s=call_s, first_call_s=call_s)
-    assert plan_rounds([pilot], Settings(seconds=seconds)) == rounds
+    assert count_rounds([pilot], Settings(seconds=seconds)) == rounds

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import benchlib
-from benchlib import InputError, grid, store
-from benchlib.runner.fingerprint import fingerprints
+from benchlib import InputError, grid
+from benchlib.timing import store
+from benchlib.timing.runner.fingerprint import fingerprints
+from benchlib.timing.store.resume import obstacles_to_resuming
 
 
 def setup(n):
@@ -94,7 +96,7 @@ def test_resume_refuses_and_says_what_changed(measure, folder, change, words):
 def test_two_runs_tell_how_their_environments_differ(finished, section, name):
     other = finished.manifest
     was, other["environment"][section][name] = other["environment"][section][name], "other"
-    assert store.differences(finished.manifest, other) == [f"{name} ({was} → other)"]
+    assert obstacles_to_resuming(finished.manifest, other) == [f"{name} ({was} → other)"]
 
 
 def test_a_fingerprint_follows_meaning_and_not_position(tmp_path):

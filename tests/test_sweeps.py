@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 import benchlib
-from benchlib import InputError, grid, store
-from benchlib.runner import lock
-from benchlib.spec.patterns import matching
+from benchlib import InputError, grid
+from benchlib.timing import store
+from benchlib.timing.runner import lock
+from benchlib.timing.spec.patterns import select_cases
 
 LABELS = grid(model=["ResNet18", "vgg11"], batch=[1, 32], way=["old", "new"])
 
@@ -25,12 +26,12 @@ LABELS = grid(model=["ResNet18", "vgg11"], batch=[1, 32], way=["old", "new"])
     ],
 )
 def test_a_pattern_picks_cases(patterns, kept):
-    assert matching(LABELS, patterns, "way") == kept
+    assert select_cases(LABELS, patterns, "way") == kept
 
 
 def test_a_pattern_that_fits_nothing_suggests_an_axis():
     with pytest.raises(InputError, match="Did you mean 'batch'"):
-        matching(LABELS, ["bacth=1"], None)
+        select_cases(LABELS, ["bacth=1"], None)
 
 
 def test_a_dry_run_lists_the_filtered_cases_and_writes_nothing(cli, project):
@@ -41,9 +42,9 @@ def test_a_dry_run_lists_the_filtered_cases_and_writes_nothing(cli, project):
 
 
 def test_a_second_run_waits_and_says_so():
-    code = "from benchlib.runner import lock\nwith lock.holding(lock.OUTER): print('in')"
+    code = "from benchlib.timing.runner import lock\nwith lock.holding(lock.MACHINE): print('in')"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with lock.holding(lock.OUTER):
+    with lock.holding(lock.MACHINE):
         second = subprocess.Popen([sys.executable, "-c", code], **pipes)
         assert "Waiting" in second.stderr.readline()
         assert second.poll() is None

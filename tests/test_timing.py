@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from benchlib import Workload
-from benchlib.worker import devices
-from benchlib.worker.bench import Bench
-from benchlib.worker.devices import Device
-from benchlib.worker.timing import Stopwatch
-from benchlib.worker.turns import take_turns
-from benchlib.worker.warmup import calibrate, scout
+from benchlib.timing.worker import devices
+from benchlib.timing.worker.devices import Device
+from benchlib.timing.worker.stopwatch import Stopwatch
+from benchlib.timing.worker.trial import TrialRecorder
+from benchlib.timing.worker.turns import take_turns
+from benchlib.timing.worker.warmup import calibrate, estimate_warmup
 
 
 class FakeDevice(Device):
@@ -78,24 +78,27 @@ def test_a_plateau_of_slow_calls_is_warmed_away_and_the_first_call_is_kept():
     def times():
         return itertools.chain([0.013] * 30, itertools.repeat(0.010))
 
-    found = scout(scripted(times()), seconds=0.8)
-    bench = Bench(0, scripted(times()))
-    bench.warm_up(found.call_s, found.warmup_calls, 0.05, watch_decay=False)
+    found = estimate_warmup(scripted(times()), seconds=0.8)
+    recorder = TrialRecorder(0, scripted(times()))
+    recorder.warm_up(found, 0.05, check_decay=False)
     for turn in range(5):
-        bench.turn(turn)
-    assert bench.trial().seconds == pytest.approx([0.010] * 5)
-    assert bench.trial().first_call_s == pytest.approx(0.013)
-    assert found.drift == 0
+        recorder.take_sample(turn)
+    assert recorder.finish().seconds == pytest.approx([0.010] * 5)
+    assert recorder.finish().first_call_s == pytest.approx(0.013)
+    assert found.trend == 0
 
 
 @pytest.mark.parametrize(("factor", "direction"), [(1.005, 1), (0.995, -1), (1.0, 0)])
-def test_endless_drift_is_noticed(factor, direction):
-    assert scout(scripted(0.01 * factor**n for n in itertools.count()), 0.8).drift == direction
+def test_an_endless_trend_is_noticed(factor, direction):
+    assert (
+        estimate_warmup(scripted(0.01 * factor**n for n in itertools.count()), 0.8).trend
+        == direction
+    )
 
 
 def test_a_burst_of_other_work_is_no_warm_up():
-    found = scout(scripted([0.001] * 20 + [0.003] * 15 + [0.001] * 40), 0.8)
-    assert (found.warmup_calls, found.drift) == (0, 0)
+    found = estimate_warmup(scripted([0.001] * 20 + [0.003] * 15 + [0.001] * 40), 0.8)
+    assert (found.calls, found.trend) == (0, 0)
 
 
 def test_the_collector_rests_only_during_a_sample():
@@ -105,13 +108,13 @@ def test_the_collector_rests_only_during_a_sample():
     assert gc.isenabled()
 
 
-def test_players_get_equal_turns_in_changing_order_and_a_failed_one_leaves():
+def test_cases_get_equal_turns_in_changing_order_and_a_failed_one_leaves():
     log = []
 
-    def player(name):
+    def turn_taker(name):
         return lambda turn: log.append((turn, name)) or name != 2
 
-    take_turns({n: player(n) for n in range(3)}, 20, random.Random(0), clock=lambda: len(log))
+    take_turns({n: turn_taker(n) for n in range(3)}, 20, random.Random(0), clock=lambda: len(log))
     counts = Counter(name for _, name in log)
     assert counts[0] == counts[1] > 20
     assert counts[2] == 1

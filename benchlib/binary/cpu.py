@@ -13,9 +13,14 @@ from numba.core.registry import cpu_target
 
 from benchlib.binary import loops
 
-_FLOATS_A_THREAD, _WORD_PAIRS_A_THREAD = 1 << 15, 1 << 17  # less is not worth waking one for
-_HUGE_BYTES = 1 << 25  # from here on, glibc maps every block anew
+# Packing fewer floats than this takes less time than waking another thread.
+_MIN_FLOATS_PER_THREAD = 1 << 15
+# The same holds for multiplying fewer pairs of words than this.
+_MIN_WORD_PAIRS_PER_THREAD = 1 << 17
+# From this size on, glibc maps each block anew, so every result would pay for its page faults.
+_HUGE_BYTES = 1 << 25
 
+# The code that LLVM emits for this function shows how the CPU can count bits.
 _PROBE = """
 declare <16 x i32> @llvm.ctpop.v16i32(<16 x i32>)
 define <16 x i32> @probe(<16 x i32> %x) {
@@ -23,7 +28,8 @@ define <16 x i32> @probe(<16 x i32> %x) {
   ret <16 x i32> %count
 }"""
 
-# Row 16·second + first holds, for each nibble, its distances from those two.
+# A row for each pair of nibbles (16 · second + first), and a column for each third nibble. An entry
+# holds the third one's Hamming distance from the first in its low half, and from the second above.
 _TABLES = np.array(
     [
         [
@@ -43,7 +49,7 @@ cpu_target.target_context.refresh()
 
 
 def kernel_for(triple: str, cpu: str, features: str) -> str:
-    """Asks LLVM how it counts bits there: a CPU's name implies features that no list shows."""
+    """The kernel for that target. LLVM is asked, because a CPU's name implies unlisted features."""
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
     code = machine.emit_assembly(binding.parse_assembly(_PROBE))
     if "vpopcntd" in code and "zmm" in code:
@@ -69,6 +75,7 @@ def _pool_owner() -> int:
 
 
 def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
+    """Runs a loop on one thread, or its threaded twin on up to `shares` threads."""
     threads = min(shares, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     # The pool does not survive a fork.
     if threads < 2 or _pool_owner() != os.getpid():
@@ -76,7 +83,7 @@ def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
         return
     with _one_at_a_time:
         before = numba.get_num_threads()
-        # The whole team, since OpenMP ends and restarts threads when a team's size changes.
+        # All threads are woken, because OpenMP restarts threads when their number changes.
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
         try:
             threaded(threads, *arguments)
@@ -102,12 +109,12 @@ def pack(x: torch.Tensor, words: torch.Tensor) -> None:
         if along
         else (loops.pack_across, loops.pack_across_threaded)
     )
-    shares = x.numel() // _FLOATS_A_THREAD
-    _run(*pair, shares, flat, strides[not along], (lines, depth), _unsigned(words))
+    shares = x.numel() // _MIN_FLOATS_PER_THREAD
+    _run(*pair, shares, flat, strides[0 if along else 1], (lines, depth), _unsigned(words))
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) -> None:
-    shares = max(len(out), 8) * b.numel() // _WORD_PAIRS_A_THREAD
+    shares = max(len(out), 8) * b.numel() // _MIN_WORD_PAIRS_PER_THREAD
     arguments = (_unsigned(a), _unsigned(b), depth, out.numpy())
     if kernel() == "avx2":
         _run(loops.multiply_by_lookup, loops.lookup_threaded, shares, *arguments, _TABLES)
@@ -117,7 +124,7 @@ def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) ->
 
 
 def empty(rows: int, columns: int) -> torch.Tensor:
-    """A result. NumPy asks for huge pages; faults on small ones can outlast the product."""
+    """An empty result. A large one comes from NumPy, whose huge pages cause fewer page faults."""
     if 4 * rows * columns < _HUGE_BYTES:
         return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
     block = np.empty(rows * columns + 16, np.float32)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchlib.binary.product import Packed, matmul, pack
-from benchlib.spec.errors import InputError
+from benchlib.errors import InputError
 
 
 class _Sign(torch.autograd.Function):

@@ -16,10 +16,15 @@ from benchlib.binary.tiles import BYTE_STEPS, LOOKUP_STEPS, PANEL, TILE_ROWS
 
 Array = Any
 
-_BLOCK_PANELS = 8  # of rows: their words stay in L2 while the columns pass
-_POPCOUNT_WORDS = 128  # of one panel of columns: 32 KiB, for L1
-_LOOKUP_WORDS = 15  # 120 nibbles of two panels: 15 KiB, and two runs of LOOKUP_STEPS
-_SHORT_WORDS = 136 * _LOOKUP_WORDS  # a 16-bit count holds this many
+# The words of this many panels of rows stay in the L2 cache while all the columns pass.
+_BLOCK_PANELS = 8
+# This many words of one panel of columns take 32 KiB, which fits the L1 cache.
+_POPCOUNT_WORDS = 128
+# This many words are 120 nibbles: 15 KiB for two panels, and exactly two runs of LOOKUP_STEPS.
+_LOOKUP_WORDS = 15
+# The differing bits of this many words (65,280) still fit a 16-bit count.
+_SHORT_WORDS = 136 * _LOOKUP_WORDS
+# `pack_across` builds this many words at a time. They take 8 KiB, and stay in the L1 cache.
 _PACKED_COLUMNS = 2048
 
 _serial = njit(cache=True, nogil=True, error_model="numpy")
@@ -144,8 +149,8 @@ def multiply_by_popcount(
                         target = _address(out) + (row + i) * out.strides[0] + 4 * column
                         sources = (into + 4 * PANEL * i, _address(column_terms))
                         _write_row((*sources, target, base, count, np.int64(start > 0)))
-    _keep(counts, rows)
-    _keep(columns, column_terms)
+    _keep_alive(counts, rows)
+    _keep_alive(columns, column_terms)
 
 
 @_serial
@@ -200,12 +205,12 @@ def multiply_by_lookup(
                             for i in range(2 * pair, min(2 * pair + 2, height)):
                                 row = top * PANEL + i
                                 _write(out, row, panel * PANEL, counts[i], depth, outer == 0)
-            _keep(pairs, nibbles)
+            _keep_alive(pairs, nibbles)
 
 
 @njit(inline="always")
 def _lookup_tiles(pairs: int, nibbles: int, tables: int, counts: int, words: int) -> None:
-    """Not a loop, across which LLVM would keep the counts in registers, and spill them."""
+    """This is unrolled by hand. In a loop, LLVM would keep the counts in registers and spill."""
     steps = (8 * words + 2) // 3
     _lookup_tile((pairs, nibbles, tables, counts, min(steps, LOOKUP_STEPS)))
     if steps > LOOKUP_STEPS:
@@ -242,7 +247,7 @@ def _spread(b: Array, panel: int, start: int, words: int, nibbles: Array) -> Non
 
 @_serial
 def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
-    """This thread's rectangle of panels. Threads part the longer side, in `unit`s if columns."""
+    """This thread's rectangle of panels. The longer side is split; columns in `unit`s."""
     top, bottom, left, right = 0, rows, 0, columns
     units = (columns + unit - 1) // unit
     if units > rows // 2:
@@ -260,8 +265,8 @@ def _aligned(size: int) -> Array:
 
 
 @_serial
-def _keep(first: Array, second: Array) -> None:
-    """numba frees an array after its last use by name, even if its address is still in use."""
+def _keep_alive(first: Array, second: Array) -> None:
+    """Keeps two arrays alive. numba would free them while only their addresses are in use."""
 
 
 @_threaded

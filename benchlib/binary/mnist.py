@@ -16,12 +16,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchlib.spec.errors import InputError
-from benchlib.spec.paths import expanded
+from benchlib.errors import InputError
+from benchlib.files import expand_user
 
-MAX_IMAGES = 1_000_000
-MEAN, DEVIATION = 0.1307, 0.3081
-_HELD_OUT = 0.2
+MAX_IMAGES = 1_000_000  # MNIST has 70,000, and a damaged header may declare billions
+MEAN = 0.1307  # of the pixels of MNIST's training set, scaled to lie between 0 and 1
+DEVIATION = 0.3081  # their standard deviation
+_HELD_OUT = 0.2  # without training files, this share of the test images is kept for scoring
 _NAME = re.compile(r"(train|t10k)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(\.gz)?", re.IGNORECASE)
 
 Labelled = tuple[torch.Tensor, torch.Tensor]
@@ -51,7 +52,7 @@ class Digits:
 def load(folder: str | os.PathLike[str] | None = None, download: bool = True) -> Digits:
     """From that folder; else torchvision's copy, downloaded if need be; else random images."""
     if folder is not None:
-        return _from_folder(expanded(folder))
+        return _from_folder(expand_user(folder))
     if cached := _torchvision_folder(download):
         return _from_folder(cached)
     noise = torch.randn(10_000, 28, 28, generator=torch.Generator().manual_seed(0))
@@ -61,7 +62,7 @@ def load(folder: str | os.PathLike[str] | None = None, download: bool = True) ->
 def _torchvision_folder(download: bool) -> Path | None:
     from torchvision.datasets import MNIST
 
-    patience = socket.getdefaulttimeout()
+    timeout_before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(10)  # a firewall may drop packets without an answer
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -69,7 +70,7 @@ def _torchvision_folder(download: bool) -> Path | None:
     except (RuntimeError, OSError, HTTPException):
         return None
     finally:
-        socket.setdefaulttimeout(patience)
+        socket.setdefaulttimeout(timeout_before)
 
 
 def _from_folder(folder: Path) -> Digits:
@@ -128,7 +129,7 @@ def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
 
 
 def train(model: nn.Module, digits: Digits, steps: int, batch: int = 100, lr: float = 1e-4) -> None:
-    """Adam on cross-entropy, in an order from torch's generator. Synthetic images teach nothing."""
+    """Adam on cross-entropy, in an order from torch's generator. It skips synthetic images."""
     if digits.training is not None:
         device = next(model.parameters()).device
         images, labels = (tensor.to(device) for tensor in digits.training)

@@ -8,7 +8,7 @@ import torch
 
 from benchlib.binary import cpu
 from benchlib.binary.tiles import PANEL
-from benchlib.spec.errors import InputError, Unsupported
+from benchlib.errors import InputError, Unsupported
 
 MAX_DEPTH = 1 << 24  # float32 holds every whole number up to here
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 PANEL = 64  # rows or columns whose words lie side by side
-TILE_ROWS = 4
-BYTE_STEPS = 31  # a byte holds this many counts of up to 8
-LOOKUP_STEPS = 20  # and at most 21 counts of up to 12
+TILE_ROWS = 4  # with 4 vectors of columns, a tile's counts fill 16 of the 32 vector registers
+BYTE_STEPS = 31  # a byte can hold the sum of this many counts of up to 8
+LOOKUP_STEPS = 20  # a byte can hold the sum of at most 21 counts of up to 12
 
 Value = Any
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
@@ -152,7 +152,7 @@ def write_row(
 def spread_nibbles(builder: Any, source: Value, target: Value) -> None:
     """A panel's 64 words as 8 rows of one nibble a byte, 128 bytes apart.
 
-    Even bytes take the first 16 of each 32 columns, as `lookup_tile` parts them again.
+    Even bytes take the first 16 of each 32 columns, as `lookup_tile` separates them again.
     """
     for half in range(2):
         words = _load(builder, source, 128 * half, ir.VectorType(I8, 128))
@@ -170,7 +170,7 @@ def lookup_tile(
 
     A nibble of each row picks a table, and one byte shuffle looks 32 columns' nibbles up in it.
     That does the XOR and the count for both rows, one in each half of a byte. Three lookups add up
-    to at most 12, so the halves need parting only after every third: 8 instructions for 768 bits.
+    to at most 12, so the halves are separated only after every third: 8 instructions for 768 bits.
     """
     bytes_, shorts = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
     plain, shifted = (
@@ -200,13 +200,13 @@ def lookup_tile(
             _add_into(builder, shifted[column], builder.bitcast(moved, bytes_))
     for column in range(4):
         sums = (builder.bitcast(builder.load(each[column]), shorts) for each in (plain, shifted))
-        for (row, odd), count in _parted(builder, *sums).items():
+        for (row, odd), count in _separated(builder, *sums).items():
             offset = 2 * (128 * row + 32 * column + 16 * odd)
             total = builder.add(count, _load(builder, counts, offset, shorts))
             _store(builder, total, counts, offset)
 
 
-def _parted(builder: Any, plain: Value, shifted: Value) -> dict[tuple[int, int], Value]:
+def _separated(builder: Any, plain: Value, shifted: Value) -> dict[tuple[int, int], Value]:
     """Nothing was masked, so each byte holds its own count plus 16 times its upper neighbour's."""
 
     def less(byte: Value, neighbour: Value) -> Value:

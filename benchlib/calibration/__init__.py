@@ -1,9 +1,9 @@
-"""Comparisons whose true answer is known, to see how often a timer gives it."""
+"""The study behind `notebooks/calibration.ipynb`: comparisons whose true answer is known."""
 
 from benchlib.calibration.trials import (
     LOADS,
     Answer,
-    Trial,
+    PlantedComparison,
     ask_benchlib,
     conditions,
     conduct,
@@ -11,6 +11,8 @@ from benchlib.calibration.trials import (
     schedule,
 )
 from benchlib.calibration.workloads import UNITS, WORKLOADS, planted
+
+Trial = PlantedComparison  # its public name
 
 __all__ = [
     "LOADS",

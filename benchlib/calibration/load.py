@@ -6,9 +6,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchlib.worker.limits import usable_cores
+from benchlib.timing.worker.quotas import usable_cores
 
-# It ends with its input, so that a killed caller leaves no load behind.
+# It exits when its input is closed, so that a killed caller leaves no load behind.
 _NEIGHBOUR = """
 import os, random, sys, threading, time
 threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
@@ -24,7 +24,7 @@ while True:
 
 @contextlib.contextmanager
 def bursty_load() -> Iterator[list[int]]:
-    """A process for each core, working and sleeping for 0.1 to 1 s by turns. Gives their ids."""
+    """A process for each core, working and sleeping for 0.1 to 1 s by turns. Yields the ids."""
     command, pipe = [sys.executable, "-I", "-S", "-c", _NEIGHBOUR], subprocess.PIPE
     with contextlib.ExitStack() as stack:
         neighbours = []

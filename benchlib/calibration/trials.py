@@ -11,24 +11,28 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import benchlib
-from benchlib import store
 from benchlib.calibration.load import bursty_load
 from benchlib.calibration.workloads import UNITS, planted
-from benchlib.runner import lock
-from benchlib.runner.progress import progress_bar
-from benchlib.spec.cases import MAX_CASES
-from benchlib.spec.errors import InputError
+from benchlib.errors import InputError
+from benchlib.files import write_atomically
+from benchlib.timing.runner import lock
+from benchlib.timing.runner.progress import progress_bar
+from benchlib.timing.spec.cases import MAX_CASES, grid
+from benchlib.timing.spec.manifest import conditions as run_conditions
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from benchlib.results import Run
+
 LOADS = ("idle", "loaded")
-ANSWERS = "calibration.json"
+_ANSWERS_FILE = "calibration.json"
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlantedComparison:
+    """A comparison in which the candidate does `percent` more work than the baseline."""
+
     load: str
     workload: str
     percent: int
@@ -47,67 +51,71 @@ class Answer:
 
 def schedule(
     loads: list[str], workloads: list[str], percents: list[int], repeats: int
-) -> list[Trial]:
-    """In mixed order, so that a bad spell of the machine falls on no one condition."""
+) -> list[PlantedComparison]:
+    """Every combination, shuffled so that a slow period of the machine hits no single one."""
     if (count := len(loads) * len(workloads) * len(percents) * repeats) > MAX_CASES:
         raise InputError(f"That makes {count:,} trials; the limit is {MAX_CASES:,}.")
     conditions, rng = list(itertools.product(loads, workloads, percents)), random.Random(0)
     return [
-        Trial(*condition, repeat)
+        PlantedComparison(*condition, repeat)
         for repeat in range(repeats)
         for condition in rng.sample(conditions, len(conditions))
     ]
 
 
-def ask_benchlib(trial: Trial, **settings: Any) -> Answer:
-    """Takes `measure`'s settings."""
+def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
+    """benchlib's answer to one comparison. Takes `measure`'s settings."""
+    from benchlib import api  # the workers import this module too, and need none of the runner
 
     def side(candidate: bool) -> Callable[[], Any]:
-        return planted(trial.workload, trial.percent * candidate)
+        return planted(trial.workload, trial.percent if candidate else 0)
 
-    cases = benchlib.grid(candidate=[False, True])
-    run = benchlib.measure(side, cases, compare="candidate", progress=False, **settings)
-    for row in run._rows:
-        if row["status"] != "ok":
-            raise RuntimeError(f"{trial} gave no time. {row['reason']}")
-    low, high = (row[end] and 1 / row[end] for end in ("speedup_high", "speedup_low"))
-    return Answer(1 / row["speedup"], row["verdict"], low, high)
+    cases = grid(candidate=[False, True])
+    run = api.measure(side, cases, compare="candidate", progress=False, **settings)
+    for result in run._results:
+        if result.status != "ok":
+            raise RuntimeError(f"{trial} gave no time. {result.reason}")
+    assert result.speedup is not None and result.verdict is not None
+    low, high = (1 / end if end else None for end in (result.speedup_high, result.speedup_low))
+    return Answer(1 / result.speedup, result.verdict, low, high)
 
 
-def conditions(run: "benchlib.Run") -> dict[str, Any]:
+def conditions(run: "Run") -> dict[str, Any]:
     """The settings, software and machine of a run, which resumed trials must share."""
-    return {k: v for k, v in store.conditions(run._manifest).items() if k != "timeout"}
+    return {k: v for k, v in run_conditions(run._manifest).items() if k != "timeout"}
 
 
 def conduct(
-    trials: list[Trial],
-    ask: Callable[[Trial], Answer],
+    trials: list[PlantedComparison],
+    ask: Callable[[PlantedComparison], Answer],
     folder: Path | None,
     conditions: Mapping[str, Any],
     resume: bool = False,
 ) -> "pd.DataFrame":
-    """A row for each trial. Each is stored as it ends; resuming needs the same `conditions`."""
+    """Asks each comparison and stores its answer at once. Resuming needs the same `conditions`."""
     import pandas as pd
 
     if folder is None:
         raise InputError("resume needs out, the folder of the run to continue.")
-    rows = _stored(folder / ANSWERS, conditions, resume)
-    done = {Trial(*map(row.get, Trial.__annotations__)): row for row in rows}
+    rows = _read_answers(folder / _ANSWERS_FILE, conditions, resume)
+    done = {
+        PlantedComparison(*map(row.get, PlantedComparison.__annotations__)): row for row in rows
+    }
     missing = [trial for trial in trials if trial not in done]
     with progress_bar("Trials  ", len(missing), True) as bar:
         for trial in missing:
             load = bursty_load() if trial.load == "loaded" else contextlib.nullcontext()
-            with lock.holding(lock.OUTER, lock.INNER), load:
+            with lock.holding(lock.MACHINE, lock.TIMING), load:
                 start = time.perf_counter()
                 answer = asdict(ask(trial)) | {"wall_s": time.perf_counter() - start}
             done[trial] = asdict(trial) | answer
             content = {"conditions": conditions, "trials": list(done.values())}
-            store.write_whole(folder / ANSWERS, json.dumps(content))
+            write_atomically(folder / _ANSWERS_FILE, json.dumps(content))
             bar.update(1)
     return pd.DataFrame([done[trial] for trial in trials]).astype({"low": float, "high": float})
 
 
-def _stored(path: Path, conditions: Mapping[str, Any], resume: bool) -> list[Any]:
+def _read_answers(path: Path, conditions: Mapping[str, Any], resume: bool) -> list[Any]:
     if not path.exists():
         return []
     if not resume:
@@ -123,13 +131,18 @@ def _stored(path: Path, conditions: Mapping[str, Any], resume: bool) -> list[Any
 
 
 def rates(answers: "pd.DataFrame", by: Iterable[str]) -> "pd.DataFrame":
-    """A row for each value of those columns. A rate with no trial to rest on is missing."""
-    truth, planted_one = 1 + answers["percent"] / UNITS, answers["percent"] > 0
+    """Scores the answers, in a row for each value of the `by` columns.
+
+    `coverage` is the share of intervals that hold the true ratio. `false_alarms` is the share of
+    comparisons of identical code that were called faster or slower, and `detection` the share of
+    planted slowdowns that were called slower. A rate with no comparison behind it is missing.
+    """
+    truth, is_planted = 1 + answers["percent"] / UNITS, answers["percent"] > 0
     covered = (answers["low"] <= truth) & (truth <= answers["high"])
     scored = answers.assign(
         covered=covered.where(answers["low"].notna(), math.nan).astype(float),
-        alarm=answers["verdict"].isin(["faster", "slower"]).astype(float).mask(planted_one),
-        found=(answers["verdict"] == "slower").astype(float).where(planted_one),
+        alarm=answers["verdict"].isin(["faster", "slower"]).astype(float).mask(is_planted),
+        found=(answers["verdict"] == "slower").astype(float).where(is_planted),
         error=(answers["ratio"] / truth - 1).abs(),
     )
     return scored.groupby(list(by), as_index=False).agg(

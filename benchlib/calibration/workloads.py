@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-UNITS = 100
+UNITS = 100  # in a call, so that one more unit is 1% more work
 
 Call = Callable[[], Any]
 
@@ -19,7 +19,7 @@ def _compute() -> Call:
 
 
 def _memory() -> Call:
-    # Each unit reads on round a ring, so that more units mean no larger working set.
+    # Each unit reads the next block of a ring, so more units don't mean a larger working set.
     # NumPy asks for huge pages, which are quicker to set up.
     blocks = itertools.cycle(torch.from_numpy(np.ones((512, 24_000), np.float32)).unbind())
     return lambda: next(blocks).sum()

@@ -1,19 +1,9 @@
-"""What the notebooks share: checked parameters, and the standard parts of a report."""
+"""What every notebook uses: checked parameters, and the standard parts of a report."""
 
+import pkgutil
 from typing import Any
 
-from benchlib.notebook.lineup import line_up
-from benchlib.notebook.parameters import Parameters, by_name
-from benchlib.notebook.phrases import (
-    environment_differences,
-    limits,
-    names,
-    speedup,
-    spread,
-    throughput,
-    verdicts,
-)
-from benchlib.notebook.sections import findings, footer, opening, results, table
+from benchlib.notebook.parameters import Parameters, read_parameters
 from benchlib.notebook.types import (
     Count,
     Duration,
@@ -26,9 +16,20 @@ from benchlib.notebook.types import (
     choice,
     shape_of,
 )
+from benchlib.notebook.values import by_name
+from benchlib.report.phrases import (
+    environment_differences,
+    limits,
+    names,
+    speedup,
+    spread,
+    throughput,
+    verdicts,
+)
+from benchlib.report.sections import findings, footer, opening, results, table
 from benchlib.report.units import duration, number, rate, size
 from benchlib.shipped import shipped
-from benchlib.spec.settings import Precision
+from benchlib.timing.spec.settings import Precision
 
 __all__ = [
     "Count",
@@ -54,6 +55,7 @@ __all__ = [
     "number",
     "opening",
     "rate",
+    "read_parameters",
     "results",
     "shape_of",
     "shipped",
@@ -65,11 +67,15 @@ __all__ = [
     "verdicts",
 ]
 
+# Notebooks that users have copied look for these names here. So do those of the modules `costs`,
+# `crossover`, `profiling` and `tuning`, which only forward.
+_FORWARDED = {
+    "benchmark_of": "benchlib.sweep.dry_run:benchmark_of",
+    "line_up": "benchlib.side_by_side:compare_runs",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # It reads notebooks, and importing nbformat takes seconds.
-    if name == "benchmark_of":
-        from benchlib.notebook.rehearsal import benchmark_of
-
-        return benchmark_of
+    if name in _FORWARDED:
+        return pkgutil.resolve_name(_FORWARDED[name])
     raise AttributeError(f"module 'benchlib.notebook' has no attribute {name!r}")

@@ -7,16 +7,16 @@ import shlex
 import textwrap
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import benchlib
-from benchlib.analysis.comparison import Comparison
-from benchlib.analysis.run import Run
-from benchlib.spec.errors import InputError
-from benchlib.spec.workload import Workload
+from benchlib import api
+from benchlib.errors import InputError
+from benchlib.results import Comparison, Run
+from benchlib.timing.spec.cases import grid
+from benchlib.timing.spec.workload import Workload, check_tolerances
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
 
 
 def register(shell: Any) -> None:
@@ -27,8 +27,8 @@ def register(shell: Any) -> None:
             x.pow(2).sum().sqrt()
             torch.linalg.vector_norm(x)
 
-        A line of --- parts blocks of several statements, whose last values are checked. The first
-        line takes `benchlib.compare`'s settings.
+        A line of --- separates blocks of several statements, whose last values are checked. The
+        first line takes `benchlib.compare`'s settings.
         """
         return compare_cell(line, cell, shell.user_ns)
 
@@ -36,28 +36,27 @@ def register(shell: Any) -> None:
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
-    settings = _settings(line)
+    settings = _parse_settings(line)
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
-    try:
-        Workload(int, **tolerances)
-    except ValueError as error:
-        raise InputError(str(error).removeprefix("Workload: ")) from None
+    check_tolerances(**tolerances)
     functions: dict[str, Callable[[], Any]] = {}
-    for number, block in enumerate(_blocks(cell), 1):
+    for number, block in enumerate(_parse_blocks(cell), 1):
         name = " ".join("; ".join(map(ast.unparse, block)).split())
-        name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
-        functions[f"{name} #{number}" if name in functions else name] = _function(block, namespace)
+        name = name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
+        functions[f"{name} #{number}" if name in functions else name] = _as_function(
+            block, namespace
+        )
 
     def statement(variant: str) -> Workload:
         return Workload(functions[variant], **tolerances)
 
-    cases = benchlib.grid(variant=list(functions))
+    cases = grid(variant=list(functions))
     settings["compare"] = "variant"
-    run = benchlib.measure({"compare": statement}, cases, **settings)
+    run = api.measure({"compare": statement}, cases, **settings)
     return Comparison.of(run) if len(functions) == 2 else run
 
 
-def _settings(line: str) -> dict[str, Any]:
+def _parse_settings(line: str) -> dict[str, Any]:
     settings = {}
     try:
         words = shlex.split(re.sub(r"\s*=\s*", "=", line), comments=True)
@@ -74,7 +73,8 @@ def _settings(line: str) -> dict[str, Any]:
     return settings
 
 
-def _blocks(cell: str) -> list[list[ast.stmt]]:
+def _parse_blocks(cell: str) -> list[list[ast.stmt]]:
+    """The variants: the blocks between lines of ---, or without any, the single statements."""
     texts = re.split(r"(?m)^[ \t]*-{3,}[ \t]*\r?$", cell)
     try:
         blocks = [ast.parse(textwrap.dedent(text)).body for text in texts]
@@ -82,10 +82,7 @@ def _blocks(cell: str) -> list[list[ast.stmt]]:
         raise InputError(f"Can't read {(error.text or '').strip()!r}: {error.msg}.") from None
     if len(blocks) == 1:
         blocks = [[statement] for statement in blocks[0]]
-        prepares = (
-            len(blocks) == 2 and _uses(blocks[1])[0] & _uses(blocks[0])[1] - _uses(blocks[0])[0]
-        )
-        if prepares or (len(blocks) > 2 and not all(isinstance(b[0], ast.Expr) for b in blocks)):
+        if _looks_like_one_program(blocks):
             raise InputError(
                 "Put a line of --- between the blocks to compare, and set-up in a cell above."
             )
@@ -94,8 +91,20 @@ def _blocks(cell: str) -> list[list[ast.stmt]]:
     return blocks
 
 
-def _uses(block: list[ast.stmt]) -> tuple[set[str], set[str]]:
-    """The variables that it reads before it assigns them, and all that it assigns."""
+def _looks_like_one_program(statements: list[list[ast.stmt]]) -> bool:
+    """Whether some statements only prepare others, so that comparing them would make no sense."""
+    if len(statements) == 2:
+        first, second = map(_variables, statements)
+        return bool(second.read & (first.written - first.read))
+    return len(statements) > 2 and not all(isinstance(only, ast.Expr) for (only,) in statements)
+
+
+class _Variables(NamedTuple):
+    read: set[str]  # before the block itself assigns them
+    written: set[str]
+
+
+def _variables(block: list[ast.stmt]) -> _Variables:
     read: set[str] = set()
     written: set[str] = set()
 
@@ -107,7 +116,8 @@ def _uses(block: list[ast.stmt]) -> tuple[set[str], set[str]]:
                 read.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             visit(ast.Name(node.target.id, ast.Load()))
-        first = ("value", "iter", "generators")  # which run before what is written ahead of them
+        # These fields are evaluated before the targets that stand ahead of them in the source.
+        first = ("value", "iter", "generators")
         for _, field in sorted(ast.iter_fields(node), key=lambda item: item[0] not in first):
             for child in field if isinstance(field, list) else [field]:
                 if isinstance(child, ast.AST):
@@ -115,18 +125,21 @@ def _uses(block: list[ast.stmt]) -> tuple[set[str], set[str]]:
 
     for statement in block:
         visit(statement)
-    return read, written
+    return _Variables(read, written)
 
 
-def _function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], Any]:
-    """It returns the block's last value. A variable that it assigns starts as the notebook's."""
+def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], Any]:
+    """The block as a function that returns its last value.
+
+    A variable that the block both reads and assigns starts each call with the notebook's value.
+    """
     lines, last = [ast.unparse(statement) for statement in block], block[-1]
     if isinstance(last, ast.Expr):
         lines[-1] = f"return ({lines[-1]})"
     elif isinstance(last, ast.Assign | ast.AugAssign):
         target = last.targets[0] if isinstance(last, ast.Assign) else last.target
         lines.append(f"return ({ast.unparse(target)})")
-    read, written = _uses(block)
+    read, written = _variables(block)
     assigned = sorted(read & written & namespace.keys())
     body = textwrap.indent("\n".join(lines), "    ")
     source = f"def statement({', '.join(f'{name}={name}' for name in assigned)}):\n{body}\n"

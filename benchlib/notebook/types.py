@@ -7,31 +7,31 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from benchlib.spec.environments import named_environments
-from benchlib.spec.errors import suggestion
-from benchlib.spec.settings import no_bool
+from benchlib.errors import suggestion
+from benchlib.timing.spec.environments import parse_environments
+from benchlib.timing.spec.settings import no_bool
 
-MAX_SIDE = 16_384
+MAX_SIDE = 16_384  # one image of this size already takes 3 GiB
 
 
-def _whole(value: Any) -> Any:
-    """Lets "1e6" be a count."""
+def _read_count(value: Any) -> Any:
+    """Reads "1e6" as a count."""
     if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?[eE]\+?\d{1,2}\s*", value):
         return float(value)
     return no_bool(value)
 
 
-def _model_name(name: str) -> str:
-    from benchlib.models import known_name
+def _read_model_name(name: str) -> str:
+    from benchlib.models import known_name  # it loads torchvision, which is slow
 
     return known_name(name)
 
 
-def _image_size(value: Any) -> int | str:
-    found = re.fullmatch(r"(\d{1,9})(?:\s*[x×*]\s*(\d{1,9}))?", str(value).strip().lower())
-    if not found or not all(0 < int(side) <= MAX_SIDE for side in found.groups(found[1])):
+def _read_image_size(value: Any) -> int | str:
+    match = re.fullmatch(r"(\d{1,9})(?:\s*[x×*]\s*(\d{1,9}))?", str(value).strip().lower())
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups(match[1])):
         raise ValueError(f"Input should be a size such as 224 or 240x320, up to {MAX_SIDE}")
-    height, width = map(int, found.groups(found[1]))
+    height, width = map(int, match.groups(match[1]))
     return height if height == width else f"{height}x{width}"
 
 
@@ -60,25 +60,25 @@ def shape_of(axes: int, or_more: bool = False) -> Any:
     return Annotated[str, BeforeValidator(read)]
 
 
-def _fraction(value: Any) -> Any:
-    """Lets "99%" be 0.99."""
+def _read_share(value: Any) -> Any:
+    """Reads "99%" as 0.99."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
         return float(f"{value[:-1]}e-2")
     return no_bool(value)
 
 
-Share = Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-ModelName = Annotated[str, AfterValidator(_model_name)]
-ImageSize = Annotated[int | str, BeforeValidator(_image_size)]
+Share = Annotated[float, BeforeValidator(_read_share), Field(ge=0, le=1)]
+Count = Annotated[int, BeforeValidator(_read_count), Field(ge=1)]
+ModelName = Annotated[str, AfterValidator(_read_model_name)]
+ImageSize = Annotated[int | str, BeforeValidator(_read_image_size)]
 
 
-def _percent(value: Any) -> Any:
+def _read_percent(value: Any) -> Any:
     return value.removesuffix("%") if isinstance(value, str) else no_bool(value)
 
 
-def _entries(value: Any) -> Any:
-    """Only commas outside quotes part them, since an entry may hold blanks."""
+def _split_environments(value: Any) -> Any:
+    """Only commas outside quotes separate environments, because one may hold blanks."""
     if not isinstance(value, str):
         return value
     if value[:1] + value[-1:] == "[]":
@@ -88,37 +88,41 @@ def _entries(value: Any) -> Any:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _usable(entries: list[str]) -> list[str]:
-    named_environments(entries)
+def _check_environments(entries: list[str]) -> list[str]:
+    parse_environments(entries)
     return entries
 
 
 class _Seconds(float):
-    """Keeps its unit in the command that repeats a run, and passes the check a second time."""
+    """Prints with its unit, so that the command that repeats a run passes the same check."""
 
     def __str__(self) -> str:
         return f"{float(self):g}s"
 
 
 class _Bytes(int):
+    """Prints with its unit, for the same reason."""
+
     def __str__(self) -> str:
         return f"{int(self)}B"
 
 
-def _seconds(value: Any) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d*)?(?:e-?\d+)?)\s*(s|ms|[uµμ]s)", str(value).strip().lower())
-    if not found:
+def _read_seconds(value: Any) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e-?\d+)?)\s*(s|ms|[uµμ]s)", str(value).strip().lower())
+    if not match:
         raise ValueError("Input should be a time with its unit, such as 50ms or 2s")
-    return float(found[1]) * {"s": 1, "ms": 1e-3}.get(found[2], 1e-6)
+    return float(match[1]) * {"s": 1, "ms": 1e-3}.get(match[2], 1e-6)
 
 
-def _with_unit(value: Any) -> Any:
+def _require_size_unit(value: Any) -> Any:
     if not re.fullmatch(r"\d+(\.\d*)?\s*[kmgt]?i?b", str(value).strip().lower()):
         raise ValueError("Input should be a size with its unit, such as 500MB or 2GiB")
     return value
 
 
-Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0), AfterValidator(_Seconds)]
-Size = Annotated[ByteSize, BeforeValidator(_with_unit), AfterValidator(_Bytes)]
-Percent = Annotated[float, BeforeValidator(_percent), Field(ge=0, le=1e6)]
-Environments = Annotated[list[str], BeforeValidator(_entries), AfterValidator(_usable)]
+Duration = Annotated[float, BeforeValidator(_read_seconds), Field(gt=0), AfterValidator(_Seconds)]
+Size = Annotated[ByteSize, BeforeValidator(_require_size_unit), AfterValidator(_Bytes)]
+Percent = Annotated[float, BeforeValidator(_read_percent), Field(ge=0, le=1e6)]
+Environments = Annotated[
+    list[str], BeforeValidator(_split_environments), AfterValidator(_check_environments)
+]

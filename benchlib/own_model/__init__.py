@@ -1,7 +1,11 @@
-"""The user's own network: loading it, timing it, profiling it and trying changes on it."""
+"""The study behind `notebooks/model.ipynb`: loading, timing, profiling and tuning a user's model.
 
+The names below run in the workers, and so import no pandas. The modules `costs`, `profiling`,
+`tuning` and `plots` run in the notebook.
+"""
+
+from benchlib.own_model.breakdown import profiled
 from benchlib.own_model.changes import CHANGES, UNCHANGED, candidates, changed, recipe
-from benchlib.own_model.profile import profiled
 from benchlib.own_model.steps import workload
 from benchlib.own_model.subject import Subject
 

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 
 from benchlib.backends import has_bfloat16
-from benchlib.spec.errors import Unsupported
-from benchlib.worker.compiling import require_compiler
+from benchlib.errors import Unsupported
+from benchlib.timing.worker.compiling import require_compiler
 
 CHANGES = ("threads", "allocator", "channels_last", "bfloat16", "compile")  # in the order applied
-UNCHANGED, JOINT = "unchanged", " + "
+UNCHANGED = "unchanged"
+SEPARATOR = " + "  # between the changes of a combination
 
 _LINES = {
     "allocator": (
@@ -28,29 +29,33 @@ _LINES = {
 
 def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
     """The single changes that can apply: "threads" becomes "threads=4" and "threads=1"."""
-    fewer = [f"threads={n}" for n in dict.fromkeys((threads // 2, 1)) if 0 < n < threads]
-    on_cpu = {"threads": fewer, "allocator": ["allocator"]}
-    return [
-        name
-        for change in wanted
-        for name in (on_cpu[change] * (device == "cpu") if change in on_cpu else [change])
-    ]
+    names = []
+    for change in wanted:
+        if change in ("threads", "allocator") and device != "cpu":
+            continue
+        if change == "threads":
+            names += [f"threads={n}" for n in dict.fromkeys((threads // 2, 1)) if 0 < n < threads]
+        else:
+            names.append(change)
+    return names
 
 
 def _parts(changes: str) -> dict[str, str]:
-    named = (part.partition("=") for part in changes.split(JOINT) if part != UNCHANGED)
+    """Each change with its argument, in the order in which they are applied."""
+    named = (part.partition("=") for part in changes.split(SEPARATOR) if part != UNCHANGED)
     return {name: count for name, _, count in sorted(named, key=lambda p: CHANGES.index(p[0]))}
 
 
 def recipe(changes: str, mode: str, device: str) -> str:
     """The lines that apply changes such as "channels_last + threads=1" to `model`."""
     # Dropout must draw what the eager model draws, or the outputs could not be compared.
-    options = ', options={"fallback_random": True}' * (mode == "training")
+    options = ', options={"fallback_random": True}' if mode == "training" else ""
     parts, kind = _parts(changes), device.partition(":")[0]
     lines = [
         _LINES[name].format(count=n, device=kind, options=options) for name, n in parts.items()
     ]
-    return "\n".join([*["import ctypes"] * ("allocator" in parts), "import torch", "", *lines])
+    imports = ["import ctypes", "import torch"] if "allocator" in parts else ["import torch"]
+    return "\n".join([*imports, "", *lines])
 
 
 def changed(model: nn.Module, changes: str, mode: str, device: str) -> nn.Module:

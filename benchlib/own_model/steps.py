@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from benchlib import flops, models
-from benchlib.spec.errors import Unsupported
-from benchlib.spec.workload import DTYPES, Workload
-from benchlib.worker.outputs import leaves
+from benchlib.errors import Unsupported
+from benchlib.timing.spec.workload import DTYPES, Workload
+from benchlib.timing.worker.outputs import leaves
 
-_RTOL = 1e-3  # a deep network piles up more rounding than one kernel
+_RTOL = 1e-3  # a deep network accumulates more rounding error than one kernel
+_LEARNING_RATE = 1e-4  # small, so that undoing a step restores the weights almost exactly
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,17 @@ class Inputs:
     keywords: dict[str, Any]
     batch: int
 
-    def through(self, model: nn.Module) -> Any:
+    def call(self, model: nn.Module) -> Any:
         return model(*self.args, **self.keywords)
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
-    """Less what can't be compared, such as a decoder's cache."""
+    """The tensors in an output. The rest, such as a decoder's cache, can't be compared."""
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _loss(output: Any) -> torch.Tensor:
-    """The model's own, or else the mean square of all that has a gradient."""
+    """The model's own loss, or else the mean square of the outputs that have a gradient."""
     own = output.get("loss") if isinstance(output, Mapping) else None
     if isinstance(own, torch.Tensor):
         return own.mean()
@@ -49,10 +50,10 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
     if mode == "training":
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise Unsupported("The model has no weights to train.")
-        step = models.sgd_step(model, lambda: _loss(inputs.through(model)), lr=1e-4)
+        step = models.sgd_step(model, lambda: _loss(inputs.call(model)), lr=_LEARNING_RATE)
     else:
         model.eval()
-        forward = torch.no_grad()(functools.partial(inputs.through, model))
+        forward = torch.no_grad()(functools.partial(inputs.call, model))
         step = Workload(phases={"forward": forward}, output=lambda: tensors(forward()))
 
     @functools.cache
@@ -62,7 +63,7 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
             return flops.count(model, *inputs.args, keywords=inputs.keywords, backward=backward)
         return None
 
-    # The count takes a recurrent layer apart, into operators that a real call never launches.
+    # The count splits a recurrent layer into operators that a real call never launches.
     is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
     dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
     return dataclasses.replace(

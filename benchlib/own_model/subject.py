@@ -12,13 +12,15 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from benchlib import models
-from benchlib.own_model.sources import blaming, load_checkpoint, resolve
+from benchlib.errors import InputError
+from benchlib.files import expand_user
+from benchlib.own_model.loading import as_input_error, load_checkpoint, resolve
 from benchlib.own_model.steps import Inputs, tensors
-from benchlib.spec.errors import InputError
-from benchlib.spec.paths import expanded
-from benchlib.worker.devices import open_device
+from benchlib.timing.worker.devices import open_device
 
-MAX_ELEMENTS = 10**9  # in one example
+MAX_ELEMENTS = 10**9  # in one example; that is 4 GB, so more is most likely a typing mistake
+# Random tokens lie below this. Every real vocabulary is larger.
+_MAX_TOKEN = 100
 
 
 class Subject:
@@ -59,7 +61,7 @@ class Subject:
         if math.prod(self._shape) > MAX_ELEMENTS:
             raise InputError(f"input_shape exceeds the limit of {MAX_ELEMENTS:,} values.")
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._checkpoint = checkpoint and expanded(checkpoint).absolute()
+        self._checkpoint = checkpoint and expand_user(checkpoint).absolute()
         self._device = device
         self._tokens = 2
         self._modules: list[Any] = []
@@ -91,25 +93,25 @@ class Subject:
         return Inputs(_moved(arguments, self._device), {}, batch)
 
     def check(self, batch: int) -> None:
-        """One call here, so that a mistake stops the notebook at once. Counts the weights."""
+        """Calls the model once, so that a mistake stops the notebook early. Counts the weights."""
         open_device(self._device)
-        with blaming(f"{self.name} can't be built"):
+        with as_input_error(f"{self.name} can't be built"):
             model = self.build().eval()
         tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-        self._tokens = min([*tables, 100] if tables else [2])
-        with blaming("The inputs can't be made"):
+        self._tokens = min([*tables, _MAX_TOKEN] if tables else [2])
+        with as_input_error("The inputs can't be made"):
             inputs = self.inputs(batch)
         shapes = [f"{list(t.shape)} {t.dtype}" for t in tensors((inputs.args, inputs.keywords))]
         what = f"The input ({', '.join(shapes).replace('torch.', '')}) does not fit {self.name}"
-        with blaming(what), torch.no_grad():
-            output = inputs.through(model)
+        with as_input_error(what), torch.no_grad():
+            output = inputs.call(model)
         if not tensors(output):
             raise InputError(f"{self.name} returns no tensor, alone or in a tuple, list or dict.")
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        # Modules that travel with the benchmark are imported once, and not in every round.
-        homes = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
-        self._modules = [sys.modules[name] for name in homes if name in sys.modules]
+        # Modules that are pickled with the benchmark are imported once, and not in every round.
+        names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
+        self._modules = [sys.modules[name] for name in names if name in sys.modules]
 
 
 def _moved(value: Any, device: str) -> Any:

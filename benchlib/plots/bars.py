@@ -3,23 +3,23 @@
 import pandas as pd
 from matplotlib.axes import Axes
 
-from benchlib.analysis.run import Run
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Names, Plot
 from benchlib.report import units
 from benchlib.report.summary import case_names
+from benchlib.timing.analysis.run_data import RunData
 
 
 def _bar_panels(
-    run: Run, table: pd.DataFrame, by: Names, title: str
+    run: RunData, table: pd.DataFrame, by: Names, title: str
 ) -> tuple[Plot, list[tuple[Axes, pd.DataFrame]]]:
-    axes = canvas.listed(by, table)
+    axes = canvas.check_columns(by, table)
     parts = canvas.split(table, axes)
-    naming = canvas.telling_axes(run, table, axes) or ["benchmark", *run.axes][:2][-1:]
+    naming = canvas.distinguishing_axes(run, table, axes) or run.axes[:1] or ["benchmark"]
     height = [0.8 + 0.26 * len(rows) for _, rows in parts]
-    figure, panels = canvas.panels(title, len(parts), height)
+    figure, panels = canvas.new_figure(title, len(parts), height)
     for panel, (name, rows) in zip(panels, parts, strict=True):
-        panel.set_title(name, loc="left", fontsize=10)
+        canvas.title_panel(panel, name)
         canvas.name_rows(panel, case_names(rows, naming))
     return figure, [(panel, rows) for panel, (_, rows) in zip(panels, parts, strict=True)]
 
@@ -29,7 +29,9 @@ def _stack(panel: Axes, parts: pd.DataFrame) -> None:
     for number, name in enumerate(parts):
         if parts[name].notna().any():
             widths, colour = parts[name].fillna(0), COLOURS[number % len(COLOURS)]
-            panel.barh(range(len(parts)), widths, 0.7, left, color=colour, label=canvas.plain(name))
+            panel.barh(
+                range(len(parts)), widths, 0.7, left, color=colour, label=canvas.escape(name)
+            )
             left = left + widths
 
 
@@ -41,26 +43,29 @@ def _annotate(panel: Axes, ends: pd.Series, texts: list[str]) -> None:
     panel.set_xlim(0, (ends.max() or 1) * 1.25)
 
 
-def phases(run: Run, by: Names = None) -> Plot | None:
+def phases(run: RunData, by: Names = None) -> Plot | None:
     """Time per call, split by phase, in a panel for each value of the `by` axes."""
-    if (table := canvas.timed(run)).empty:
+    if (table := canvas.timed_rows(run)).empty:
         return None
     figure, panels = _bar_panels(run, table, by, "Time per call by phase, with 95% intervals")
     for panel, rows in panels:
-        time, parts = rows["median_s"], rows[run._phases].rename(columns=lambda name: name[:-2])
+        time, parts = (
+            rows["median_s"],
+            rows[run._phase_columns].rename(columns=lambda name: name.removesuffix("_s")),
+        )
         parts["whole call"] = time.where(parts.isna().all(axis=1))
         _stack(panel, parts)
         errors = canvas.whiskers(time, rows["low_s"], rows["high_s"])
         panel.errorbar(time, range(len(rows)), xerr=errors, fmt="none", color="black", capsize=2)
         _annotate(panel, rows["high_s"].fillna(time), [units.duration(value) for value in time])
-        canvas.with_units(panel.xaxis, "median_s")
+        canvas.label_with_units(panel.xaxis, "median_s")
     canvas.legend(figure)
     return figure
 
 
-def memory(run: Run, by: Names = None) -> Plot | None:
+def memory(run: RunData, by: Names = None) -> Plot | None:
     """What the set-up holds, and what one call adds at its peak."""
-    table = canvas.timed(run)
+    table = canvas.timed_rows(run)
     if (table := table[table["peak_bytes"].notna()]).empty:
         return None
     figure, panels = _bar_panels(run, table, by, "Memory")
@@ -72,6 +77,6 @@ def memory(run: Run, by: Names = None) -> Plot | None:
         _stack(panel, parts / factor)
         _annotate(panel, total / factor, [units.size(value) for value in total])
         panel.set_xlabel(unit, size=9)
-        panel.xaxis.grid(True, color="#e4e7eb")
+        panel.xaxis.grid(True, color=canvas.GRID_COLOUR)
     canvas.legend(figure)
     return figure

@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from benchlib.analysis.run import Run
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.summary import case_names
+from benchlib.timing.analysis.run_data import RunData
 
-_MOST = 40
+_MAX_CASES = 40  # more rows would not fit on a screen
 
 
-def samples(run: Run) -> Plot | None:
+def samples(run: RunData) -> Plot | None:
     """Every sample over its case's estimate. Of a large grid, the least certain cases."""
-    if (table := canvas.timed(run)).empty:
+    if (table := canvas.timed_rows(run)).empty:
         return None
-    naming = canvas.telling_axes(run, table) or ["benchmark"]
+    naming = canvas.distinguishing_axes(run, table) or ["benchmark"]
     title = "Raw samples, one colour a round"
-    if len(table) > _MOST:
-        title += f": the {_MOST} cases of {len(table):,} with the widest intervals"
+    if len(table) > _MAX_CASES:
+        title += f": the {_MAX_CASES} cases of {len(table):,} with the widest intervals"
         width = (table["high_s"] / table["low_s"]).fillna(0)
-        table = table.loc[width.nlargest(_MOST).index].sort_index()
-    figure, (panel,) = canvas.panels(title, 1, 0.7 + 0.27 * len(table))
+        table = table.loc[width.nlargest(_MAX_CASES).index].sort_index()
+    figure, (panel,) = canvas.new_figure(title, 1, 0.7 + 0.27 * len(table))
     for position, (case, estimate) in enumerate(table["median_s"].items()):
         trials = list(run._history.good_trials(case).values())
         for number, trial in enumerate(trials):
@@ -33,6 +33,6 @@ def samples(run: Run) -> Plot | None:
     canvas.name_rows(panel, case_names(table, naming))
     panel.axvline(1, color="black", linewidth=0.8)
     panel.set_xscale("log")
-    canvas.as_ratio(panel)
+    canvas.label_as_ratio(panel)
     panel.set_xlabel("a sample's time over the case's estimate", size=9)
     return figure

@@ -1,1 +1,1 @@
-"""From tables to sentences, files and pages."""
+"""From a run to sentences, tables and pages. Nothing here belongs to a single notebook."""

@@ -12,22 +12,21 @@ import jinja2
 import nbformat
 from bs4 import BeautifulSoup
 from nbconvert.filters import markdown2html, strip_ansi
+from nbformat import NotebookNode
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from benchlib.spec.errors import InputError
+from benchlib.errors import InputError
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
-_PROGRESS = re.compile(r".* gone, \S+ left\s*")
-_ACTIVE = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
-
-Notebook = Any
+_PROGRESS_BAR = re.compile(r".* gone, \S+ left\s*")
+_ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 
-def read_notebook(path: Path) -> Notebook:
+def read_notebook(path: Path) -> NotebookNode:
     try:
         notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
         for cell in notebook.cells:
@@ -40,13 +39,13 @@ def read_notebook(path: Path) -> Notebook:
     return notebook
 
 
-def render(notebook: Notebook, folder: Path) -> str:
+def render(notebook: NotebookNode, folder: Path) -> str:
     """The title, then any failure, then the findings, then the rest. Images come from `folder`."""
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
     blocks: list[str] = []
-    lead: list[str] = []
-    folded: list[Any] = []  # neighbouring code cells share one fold
+    lead: list[str] = []  # what moves up to just below the title
+    folded: list[NotebookNode] = []  # neighbouring code cells share one fold
 
     def add(shown: str) -> None:
         blocks.extend([_fold(folded), shown] if folded else [shown])
@@ -81,14 +80,14 @@ def headline(page: str) -> str:
     return first.get_text() if first else ""
 
 
-def _fold(cells: list[Any]) -> str:
+def _fold(cells: list[NotebookNode]) -> str:
     has_parameters = any("parameters" in cell.metadata.tags for cell in cells)
     code = "".join(highlight(cell.source, PythonLexer(), HtmlFormatter()) for cell in cells)
     caption = "Parameters" if has_parameters else "Code"
     return f"<details><summary>{caption}</summary>{code}</details>"
 
 
-def _markdown(cell: Any) -> str:
+def _markdown(cell: NotebookNode) -> str:
     source = cell.source
     for name, formats in cell.get("attachments", {}).items():
         for kind, data in formats.items():
@@ -96,9 +95,9 @@ def _markdown(cell: Any) -> str:
     return str(markdown2html(source))
 
 
-def _merged(outputs: list[Any]) -> list[Any]:
+def _merged(outputs: list[NotebookNode]) -> list[NotebookNode]:
     """Joins the pieces in which one stream arrived."""
-    merged: list[Any] = []
+    merged: list[NotebookNode] = []
     for output in outputs:
         if merged and output.output_type == "stream" and merged[-1].get("name") == output.name:
             merged[-1] = nbformat.from_dict({**output, "text": merged[-1].text + output.text})
@@ -111,7 +110,7 @@ def _pre(text: str) -> str:
     return f"<pre>{html.escape(strip_ansi(text))}</pre>"
 
 
-def _output(output: Any) -> str:
+def _output(output: NotebookNode) -> str:
     if output.output_type == "error":
         message = html.escape(f"{output.ename}: {output.evalue}")
         frames = _pre("\n".join(output.traceback))
@@ -121,7 +120,7 @@ def _output(output: Any) -> str:
         )
     if output.output_type == "stream":
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.text.split("\n")]
-        text = "\n".join(line for line in lines if not _PROGRESS.fullmatch(line)).strip("\n")
+        text = "\n".join(line for line in lines if not _PROGRESS_BAR.fullmatch(line)).strip("\n")
         if text.strip() and output.name == "stderr":
             return f"<details><summary>Messages</summary>{_pre(text)}</details>"
         return _pre(text) if text.strip() else ""
@@ -145,7 +144,7 @@ def _rich(data: Any, metadata: Any) -> str:
 def _offline(markup: str, folder: Path) -> BeautifulSoup:
     """Embeds local images, turns remote ones into links, and drops all else that loads or runs."""
     soup = BeautifulSoup(markup, "html.parser")
-    for tag in [*soup.find_all(_ACTIVE), *soup.select("a.anchor-link")]:
+    for tag in [*soup.find_all(_ACTIVE_TAGS), *soup.select("a.anchor-link")]:
         tag.decompose()
     for image in soup.find_all("img"):
         source = str(image.get("src", ""))

@@ -5,20 +5,21 @@ from collections import defaultdict
 
 import pandas as pd
 
-from benchlib.analysis.run import Run
-from benchlib.store import conditions
+from benchlib.report import units
+from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.spec.manifest import conditions
 
-_NAMED = 3
+_MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
 
 
-def varying_axes(run: Run, table: pd.DataFrame) -> list[str]:
+def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
     """The axes that tell these rows apart; all of them if there is one row."""
     axes = ["benchmark", *run.axes]
     return [a for a in axes if table[a].nunique(dropna=False) > 1] or run.axes or axes
 
 
 def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
-    """Such as "resnet18, batch 8, training": a bare number or yes/no needs its axis."""
+    """Such as "resnet18, batch 8, training": a bare number or yes/no is given with its axis."""
 
     def part(axis: str, value: object) -> str:
         if isinstance(value, str) and not re.fullmatch(r"all|[\d.x]+", value):
@@ -32,17 +33,18 @@ def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
 
 
 def tally(table: pd.DataFrame) -> str:
+    """Counts the cases by status, as in "8 cases: 7 ok, 1 error"."""
     counts = table["status"].value_counts()
-    total = f"{len(table):,} case{'s' * (len(table) != 1)}"
+    total = units.counted(len(table), "case")
     return f"{total}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}."
 
 
-def _some(names: list[str]) -> str:
-    more = f"; and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return "; ".join(names[:_NAMED]) + more
+def _first_few(names: list[str]) -> str:
+    more = f"; and {len(names) - _MAX_NAMED_CASES:,} more" if len(names) > _MAX_NAMED_CASES else ""
+    return "; ".join(names[:_MAX_NAMED_CASES]) + more
 
 
-def problems(run: Run) -> list[tuple[str, str]]:
+def problems(run: RunData) -> list[tuple[str, str]]:
     """A sentence and a traceback for each distinct way in which cases gave no time."""
     table = run.table()
     table["name"] = case_names(table, varying_axes(run, table))
@@ -51,25 +53,26 @@ def problems(run: Run) -> list[tuple[str, str]]:
     kinds = bad["reason"].map(lambda reason: re.sub(r"\d[\d.,e+-]*", "#", reason))
     return [
         (
-            f"{status}: {rows['reason'].iloc[0]} ({_some(list(rows['name']))})",
+            f"{status}: {rows['reason'].iloc[0]} ({_first_few(list(rows['name']))})",
             rows["traceback"].iloc[0],
         )
         for (status, _), rows in bad.groupby([bad["status"], kinds], sort=False)
     ]
 
 
-def cautions(run: Run) -> list[str]:
+def warnings(run: RunData) -> list[str]:
     """Each distinct warning, with the cases that have it."""
     table = run.table()
     names = case_names(table, varying_axes(run, table))
     cases = defaultdict(list)
-    for name, row in zip(names, run._rows, strict=True):
-        for warning in row["warning_list"]:
+    for name, result in zip(names, run._results, strict=True):
+        for warning in result.warnings:
             cases[warning].append(name)
-    return [f"{warning} ({_some(names)})" for warning, names in cases.items()]
+    return [f"{warning} ({_first_few(names)})" for warning, names in cases.items()]
 
 
-def machine(run: Run) -> dict[str, str]:
+def machine(run: RunData) -> dict[str, str]:
+    """The lines of a report's footer, by topic."""
     manifest = run.manifest
     if "imported_from" in manifest:
         return {"Source": f"imported from {manifest['imported_from']}"}
@@ -89,8 +92,8 @@ def machine(run: Run) -> dict[str, str]:
         "Machine": ", ".join(filter(None, hardware)),
         "Software": listed(environment["software"]),
         **{
-            f"In {name}": listed(found["software"] | found["variables"])
-            for name, found in manifest.get("environments", {}).items()
+            f"In {name}": listed(system["software"] | system["variables"])
+            for name, system in manifest.get("environments", {}).items()
         },
         "Settings": listed({k: v for k, v in manifest["settings"].items() if v is not False}),
         "Switches": listed(environment["flags"] | environment["variables"]),

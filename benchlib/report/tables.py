@@ -8,10 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib.analysis.run import Run
 from benchlib.report import units
+from benchlib.timing.analysis.run_data import RunData
 
-_RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
+INTERVAL_COLUMNS = {"median_s": ("low_s", "high_s"), "speedup": ("speedup_low", "speedup_high")}
+RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
+# Notebooks pass plain tables, so a column's name decides its title and its format.
 _TITLES = {
     "median_s": "time",
     "flops_per_s": "FLOP rate",
@@ -28,6 +30,7 @@ _TITLES = {
     "one_off_s": "one-off cost",
     "wall_s": "wall time",
 }
+# These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (
     *("low_s", "high_s", "mean_s", "std_s", "speedup_low", "speedup_high", "max_error"),
     *("flops", "bytes", "traffic", "items", "first_call_s", "page_faults", "apart", "traceback"),
@@ -35,8 +38,8 @@ _LEFT_OUT = (
 
 
 def _formatter(column: str) -> Callable[[Any], str]:
-    if column in _RATE_UNITS:
-        return lambda value: units.rate(value, _RATE_UNITS[column])
+    if column in RATE_UNITS:
+        return lambda value: units.rate(value, RATE_UNITS[column])
     if column.endswith("_s") and not column.endswith("_per_s"):
         return units.duration
     if column.endswith("_bytes"):
@@ -59,7 +62,7 @@ def _texts(values: pd.Series, plain: bool = False) -> list[str]:
     return ["" if pd.isna(value) else show(value) for value in values]
 
 
-def readable(run: Run | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
+def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
     """The columns that a reader wants, as strings with units. Empty columns are dropped."""
     if table is None:
         table = run.table() if run else pd.DataFrame()
@@ -72,16 +75,15 @@ def readable(run: Run | None, table: pd.DataFrame | None = None) -> pd.DataFrame
         title = column if is_axis else _TITLES.get(column, column.removesuffix("_s"))
         title = column if title in shown or title in axes else title.replace("_", " ")
         shown[title] = _texts(table[column], plain=is_axis)
-        ends = {"median_s": ("low_s", "high_s"), "speedup": ("speedup_low", "speedup_high")}
-        if column in ends and set(ends[column]) <= set(table):
-            pairs = zip(*(_texts(table[end]) for end in ends[column]), strict=True)
+        if (ends := INTERVAL_COLUMNS.get(column)) and set(ends) <= set(table):
+            pairs = zip(*(_texts(table[end]) for end in ends), strict=True)
             shown[f"{title}, 95%"] = [f"{low} – {high}" if low else "" for low, high in pairs]
     order = sorted(shown, key=lambda title: title in ("reason", "warnings"))
     return pd.DataFrame({title: shown[title] for title in order if any(shown[title])})
 
 
 def one_line(text: str) -> str:
-    """Control characters could move a terminal's cursor, or end a table's row."""
+    """Removes control characters, which could move a terminal's cursor or end a table's row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 

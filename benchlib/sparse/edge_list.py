@@ -10,37 +10,38 @@ import scipy.sparse
 
 from benchlib.sparse.text import Malformed, number
 
+# What headers call each column, in lower case and without punctuation.
 _SOURCES = re.compile(r"(source|src|from|start|origin|citing|row)(node)?(id)?")
 _TARGETS = re.compile(r"(target|tgt|dst|dest|destination|to|end|cited|col|column)(node)?(id)?")
 _NUMBERED = re.compile(r"(node|vertex|id|user|paper)(id)?[12ab]")
 _WEIGHTS = re.compile(r"(edge)?(weight|w|wt|value|val|count|cost|length|distance|rating|score)")
 _IGNORED = re.compile(r"(edge)?(id|index|key|label|type|year|date|time|timestamp|ts|)")
-# What a wrong separator leaves: a fraction, two numbers, or a number with a bracket.
-_DEBRIS = re.compile(r"|[-+]?\d+[.,]\d+|\d+[\s,;:]+\d+([\s,;].*)?|[(\[{]+\d+|\d+[)\]}]+")
+# A wrong separator leaves fields like these: a fraction, two numbers, or a number with a bracket.
+_BADLY_SPLIT = re.compile(r"|[-+]?\d+[.,]\d+|\d+[\s,;:]+\d+([\s,;].*)?|[(\[{]+\d+|\d+[)\]}]+")
 _INTEGER = re.compile(r"[-+]?\d{1,30}(\.0{1,2})?")
 _NUMERIC = re.compile(r"[-+−]?[\d.,' ]*\d([eE][-+]?\d+)?")
 
-Line = tuple[int, list[str]]
+Line = tuple[int, list[str]]  # its number in the file, and its fields
 
 
 def _lines(text: str) -> Iterator[Line]:
     if error := re.search(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", text):
-        at = text.count("\n", 0, error.start()) + 1
-        raise Malformed(f"line {at} holds the spreadsheet error {error[0]}")
+        line_number = text.count("\n", 0, error.start()) + 1
+        raise Malformed(f"line {line_number} holds the spreadsheet error {error[0]}")
     numbered = [
-        (at, line)
-        for at, line in enumerate(map(str.strip, text.split("\n")), 1)
+        (line_number, line)
+        for line_number, line in enumerate(map(str.strip, text.split("\n")), 1)
         if line.strip(',;|"\t ')
         and not line.lstrip('"').lower().startswith(("#", "%", "//", "sep="))
     ]
     if not numbered:
         raise Malformed("it holds no edge")
-    # The last line is an edge, whatever stands at the top.
+    # The separator is taken from the last line, which is an edge even if the first is a header.
     last = re.sub(r'"[^"]*"|\s#.*', "x", numbered[-1][1])
     separator = next((mark for mark in ";|\t," if mark in last), " ")
     if separator == "," and re.fullmatch(r"\d+\s+\d+\s+[-+]?\d+,\S+", last):
         separator = " "
-    for at, line in numbered:
+    for line_number, line in numbered:
         if "#" in line:
             line = re.sub(r"\s+#.*", "", line)
         if '"' in line:
@@ -52,7 +53,7 @@ def _lines(text: str) -> Iterator[Line]:
         fields = [field.strip() for field in fields]
         while not fields[-1]:
             fields.pop()
-        yield at, fields
+        yield line_number, fields
 
 
 def _words(fields: list[str]) -> list[str]:
@@ -60,7 +61,8 @@ def _words(fields: list[str]) -> list[str]:
 
 
 def _has_header(lines: list[Line]) -> bool:
-    (at, first), rest = lines[0], lines[1:]
+    """Raises if the first line could be either a header or an edge."""
+    (line_number, first), rest = lines[0], lines[1:]
     names = (_SOURCES, _TARGETS, _NUMBERED)
     if any(map(_NUMERIC.fullmatch, first)) or any(f in first for _, fields in rest for f in fields):
         return False
@@ -69,7 +71,7 @@ def _has_header(lines: list[Line]) -> bool:
     if not rest or any(map(_NUMERIC.fullmatch, rest[0][1])):
         return bool(rest)
     raise Malformed(
-        f"line {at} may be a header or an edge. Begin it with #, or add a header such as "
+        f"line {line_number} may be a header or an edge. Begin it with #, or add a header such as "
         "source,target above it"
     )
 
@@ -99,7 +101,7 @@ def _columns(header: list[str] | None, edge: list[str]) -> tuple[int, int, int |
 
 
 def _integer(name: str) -> int | None:
-    """Also as numpy.savetxt writes one. A spreadsheet shortens long ids so, and loses digits."""
+    """Also reads 5.0e+00, as numpy.savetxt writes it, unless digits may have been rounded away."""
     if _INTEGER.fullmatch(name):
         return int(name.partition(".")[0])
     if re.fullmatch(r"-?\d\.?\d*[eE]\+?\d\d?", name) and (value := float(name)).is_integer():
@@ -110,17 +112,17 @@ def _integer(name: str) -> int | None:
 def _numbering(ids: list[str], lines: list[Line]) -> dict[str, int]:
     """Each id's row: in numerical order if all are integers, and else in alphabetical order."""
     values = {name: _integer(name) for name in set(ids)}
-    odd = {name for name, value in values.items() if value is None}
-    if not odd:
+    non_integers = {name for name, value in values.items() if value is None}
+    if not non_integers:
         ranks = {
             value: rank
             for rank, value in enumerate(sorted({value or 0 for value in values.values()}))
         }
         return {name: ranks[value or 0] for name, value in values.items()}
     # Among numbers, a stray word or a fraction is more likely damage than a name.
-    mostly_numbers = len(odd) < len(values) / 2
+    mostly_numbers = len(non_integers) < len(values) / 2
     for index, name in enumerate(ids):
-        if name in odd and (mostly_numbers or _DEBRIS.fullmatch(name)):
+        if name in non_integers and (mostly_numbers or _BADLY_SPLIT.fullmatch(name)):
             raise Malformed(f"line {lines[index % len(lines)][0]}: {name[:40]!r} is no node id")
     return {name: rank for rank, name in enumerate(sorted(values))}
 
@@ -133,21 +135,24 @@ def parse(text: str) -> Any:
         raise Malformed("it has a line that is neither an edge nor a comment") from None
     header = lines[0][1] if len(lines[0][1]) > 1 and _has_header(lines) else None
     width = len(lines[0][1])
-    for at, fields in lines:
+    for line_number, fields in lines:
         if len(fields) < 2:
             raise Malformed(
-                f"line {at} has one field, and an edge needs two. Comments begin with #"
+                f"line {line_number} has one field, and an edge needs two. Comments begin with #"
             )
         if len(fields) != width:
             raise Malformed(
-                f"line {at} has {len(fields)} fields, and line {lines[0][0]} has {width}"
+                f"line {line_number} has {len(fields)} fields, and line {lines[0][0]} has {width}"
             )
-    if not (edges := lines[header is not None :]):
+    if not (edges := lines if header is None else lines[1:]):
         raise Malformed("it holds a header and no edge")
     source, target, weight = _columns(header, edges[0][1])
     ids = [fields[column] for column in (source, target) for _, fields in edges]
     rows = _numbering(ids, edges)
     ends = np.array([rows[name] for name in ids]).reshape(2, -1)
-    weights = [1.0 if weight is None else number(fields[weight], at) for at, fields in edges]
+    weights = [
+        1.0 if weight is None else number(fields[weight], line_number)
+        for line_number, fields in edges
+    ]
     side = int(ends.max()) + 1
     return scipy.sparse.coo_array((weights, tuple(ends)), shape=(side, side))

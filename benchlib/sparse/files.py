@@ -1,4 +1,4 @@
-"""Reads a matrix from a file, which it knows by its content and not by its name."""
+"""Reads a matrix from a file, whose kind it finds from the content and not from the name."""
 
 import bz2
 import gzip
@@ -13,14 +13,13 @@ from typing import Any
 import scipy.sparse
 import torch
 
+from benchlib.errors import InputError
+from benchlib.files import decode_text, expand_user
 from benchlib.sparse import edge_list, matrix_market
 from benchlib.sparse.layouts import from_scipy
 from benchlib.sparse.text import Malformed, check_shape
-from benchlib.spec.encoding import decoded
-from benchlib.spec.errors import InputError
-from benchlib.spec.paths import expanded
 
-MAX_BYTES = 2 << 30
+MAX_BYTES = 2 << 30  # a file is parsed in memory, which takes several times its size
 _TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
 
 
@@ -29,7 +28,7 @@ def read(path: str | os.PathLike[str]) -> torch.Tensor:
 
     Duplicate entries are summed, and explicit zeros dropped. A pattern's entries are 1.
     """
-    file = expanded(path)
+    file = expand_user(path)
     try:
         return from_scipy(_parse(file))
     except Malformed as error:
@@ -51,7 +50,7 @@ def _parse(file: Path) -> Any:
         data = _unpacked(data)
     if data[257:262] == b"ustar":
         raise Malformed("it is a tar archive. Unpack it, and give the matrix inside")
-    text = decoded(data)
+    text = decode_text(data)
     if "\0" in text:
         raise Malformed("it is binary, and no Matrix Market file, SciPy .npz or edge list")
     if matrix_market.is_matrix_market(text):
@@ -60,10 +59,9 @@ def _parse(file: Path) -> Any:
             message = f"{file} has no line end after its last entry, which may have been cut short."
             warnings.warn(message, stacklevel=3)
         return matrix
-    # Its line of sizes would pass for an edge.
-    if {".mtx", ".mm"} & {suffix.lower() for suffix in file.suffixes} or "%%matrixm" in text[
-        :9999
-    ].lower():
+    # A Matrix Market file with a damaged first line would otherwise pass for an edge list.
+    suffixes, beginning = {suffix.lower() for suffix in file.suffixes}, text[:9999].lower()
+    if suffixes & {".mtx", ".mm"} or "%%matrixm" in beginning:
         raise Malformed("its first line must begin with %%MatrixMarket")
     return edge_list.parse(text)
 

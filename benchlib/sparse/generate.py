@@ -1,4 +1,4 @@
-"""Seeded sparse tensors with an exact number of non-zeros. Memory follows that number."""
+"""Seeded sparse tensors with an exact number of non-zeros. They are never dense on the way."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from benchlib.errors import InputError, suggestion
 from benchlib.sparse.layouts import convert
-from benchlib.spec.errors import InputError, suggestion
 
-MAX_NONZEROS = 2 * 10**9
-_TILE = 16
+MAX_NONZEROS = 2 * 10**9  # their indices and values alone would take 48 GB
+_TILE = 16  # the side of a tile in the block pattern, and of the largest block that BSR picks
 
 Places = NDArray[np.int64]  # distinct, each as row × columns + column
 Rng = np.random.Generator
@@ -44,6 +44,7 @@ def _block(rng: Rng, rows: int, columns: int, count: int) -> Places:
 def _power_law(rng: Rng, rows: int, columns: int, count: int) -> Places:
     """The k-th fullest row has about 1/k as many as the fullest, or is full."""
     ranks = np.arange(1, min(rows, count) + 1)
+    # Bisection finds the largest c for which rows of c // rank entries stay within the count.
     low, high = 0, columns * len(ranks) + 1
     while high - low > 1:
         middle = (low + high) // 2
@@ -52,7 +53,7 @@ def _power_law(rng: Rng, rows: int, columns: int, count: int) -> Places:
     degrees = np.minimum(low // ranks, columns)
     degrees[np.flatnonzero(degrees < columns)[: count - degrees.sum()]] += 1
     rank, index = _spread(degrees, count)
-    # One column from each of as many equal stretches as the row has entries: all distinct.
+    # A row is cut into one stretch for each entry, so the columns drawn from them are distinct.
     column = rng.integers(index * columns // degrees[rank], (index + 1) * columns // degrees[rank])
     return rng.choice(rows, len(ranks), replace=False)[rank] * columns + column
 

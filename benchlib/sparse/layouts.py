@@ -11,7 +11,7 @@ import psutil
 import scipy.sparse
 import torch
 
-from benchlib.spec.errors import InputError, Unsupported, suggestion
+from benchlib.errors import InputError, Unsupported, suggestion
 
 TORCH_LAYOUTS = {
     "dense": torch.strided,
@@ -21,7 +21,7 @@ TORCH_LAYOUTS = {
     "bsr": torch.sparse_bsr,
 }
 LAYOUTS = tuple(TORCH_LAYOUTS)
-_DENSE_COPIES = 16  # operands, results and checked outputs of several variants
+_DENSE_COPIES = 16  # memory must hold the operands, results and checked outputs of several variants
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def convert(
 
 
 def _to_bsr(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
-    """Through SciPy: torch 2.4 visits every block of the shape, full or empty."""
+    """Uses SciPy, because torch 2.4 visits every block of the shape, even the empty ones."""
     if any(size < 1 or side % size for side, size in zip(matrix.shape, block, strict=True)):
         raise InputError(f"A block of {block} does not divide the shape {tuple(matrix.shape)}.")
     if matrix.dtype in (torch.float16, torch.bfloat16):  # SciPy has neither
@@ -151,7 +151,7 @@ def nonzeros(tensor: torch.Tensor) -> int:
 
 
 def sparsity(tensor: torch.Tensor) -> float:
-    """The share of zeros, to as many digits as give the density three."""
+    """The share of zeros, rounded so that the share of non-zeros has three digits."""
     density = nonzeros(tensor) / max(1, tensor.numel())
     return round(1 - float(f"{density:.3g}"), 15)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from benchlib.sparse.text import Malformed, check_shape, number
 
+# How many numbers make one value of each kind.
 _FIELDS = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 
@@ -48,37 +49,42 @@ def parse(text: str) -> Any:
     symmetry = symmetry.replace("_", "-")
     if field not in _FIELDS or symmetry not in _SYMMETRIES or (form, field) == ("array", "pattern"):
         raise Malformed(f"{form} {field} {symmetry} is no kind of Matrix Market file")
-    lines, places = io.StringIO(text), 2 * (form == "coordinate")
-    at, sizes = next(_content(lines, 1, 2 + bool(places)), (0, []))
-    if len(sizes) != 2 + bool(places) or not all(re.fullmatch(r"\d{1,18}", s) for s in sizes):
-        wanted = "rows, columns and entries" if places else "rows and columns"
+    index_fields = 2 if form == "coordinate" else 0  # the fields of an entry that give its position
+    size_count = 3 if form == "coordinate" else 2
+    lines = io.StringIO(text)
+    at, sizes = next(_content(lines, 1, size_count), (0, []))
+    if len(sizes) != size_count or not all(re.fullmatch(r"\d{1,18}", s) for s in sizes):
+        wanted = "rows, columns and entries" if index_fields else "rows and columns"
         raise Malformed(f"line {at} must give the {wanted}" if at else "it ends before its sizes")
     rows, columns, *declared = map(int, sizes)
     check_shape(rows, columns)
     if symmetry != "general" and rows != columns:
         raise Malformed(f"it is {symmetry}, but {rows}×{columns} is not square")
 
-    table = _table(lines, at + 1, places, field)
+    table = _table(lines, at + 1, index_fields, field)
     skew = symmetry == "skew-symmetric"
-    triangle = rows * (rows + 1) // 2 - rows * skew
+    triangle = rows * (rows + 1) // 2 - (rows if skew else 0)
     expected = declared[0] if declared else rows * columns if symmetry == "general" else triangle
     if len(table) != expected:
-        cut = ": it is truncated" * (len(table) < expected)
+        cut = ": it is truncated" if len(table) < expected else ""
         raise Malformed(f"it declares {expected:,} entries and holds {len(table):,}{cut}")
-    if places:
+    if index_fields:
         row, column = _positions(table, rows, columns)
     elif symmetry == "general":
         column, row = np.divmod(np.arange(expected), max(rows, 1))
     else:
         column, row = np.triu_indices(rows, skew)
-    values = _values(table, places, field)
+    values = _values(table, index_fields, field)
     if symmetry != "general":
         row, column, values = _mirrored(row, column, values, symmetry, rows)
     return scipy.sparse.coo_array((values, (row, column)), shape=(rows, columns))
 
 
-def _table(lines: io.StringIO, first: int, places: int, field: str) -> Table:
-    kinds = [np.int64] * places + [np.int64 if "integer" in field else np.float64] * _FIELDS[field]
+def _table(lines: io.StringIO, first: int, index_fields: int, field: str) -> Table:
+    """The entries. NumPy reads a clean file, and only an untidy one is read line by line."""
+    kinds = [np.int64] * index_fields + [np.int64 if "integer" in field else np.float64] * _FIELDS[
+        field
+    ]
     dtype, start = np.dtype([("", kind) for kind in kinds]), lines.tell()
     try:
         with warnings.catch_warnings():
@@ -115,14 +121,16 @@ def _positions(table: Table, rows: int, columns: int) -> tuple[Table, Table]:
     return row - 1, column - 1
 
 
-def _values(table: Table, places: int, field: str) -> Table:
+def _values(table: Table, index_fields: int, field: str) -> Table:
     if field == "pattern":
         return np.ones(len(table))
     values = (
-        table[f"f{places}"].astype(np.complex128) if field == "complex" else table[f"f{places}"]
+        table[f"f{index_fields}"].astype(np.complex128)
+        if field == "complex"
+        else table[f"f{index_fields}"]
     )
     if field == "complex":
-        values.imag = table[f"f{places + 1}"]
+        values.imag = table[f"f{index_fields + 1}"]
     return np.ascontiguousarray(values)
 
 

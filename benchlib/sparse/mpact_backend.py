@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchlib.spec.errors import Unsupported
+from benchlib.errors import Unsupported
 
 
 def require(device: str) -> None:

@@ -9,18 +9,21 @@ from typing import Any
 
 import torch
 
-from benchlib.sparse import layouts as forms
+from benchlib.errors import Unsupported
+from benchlib.sparse import layouts as sparse_layouts
 from benchlib.sparse import mpact_backend
-from benchlib.spec.errors import Unsupported
-from benchlib.spec.workload import Workload
-from benchlib.worker.compiling import compile_or_refuse
-from benchlib.worker.devices import open_device
-from benchlib.worker.failures import failure
-from benchlib.worker.timing import Stopwatch
+from benchlib.timing.spec.workload import Workload
+from benchlib.timing.worker.compiling import compile_or_refuse
+from benchlib.timing.worker.devices import open_device
+from benchlib.timing.worker.failures import describe_failure
+from benchlib.timing.worker.stopwatch import Stopwatch
+from benchlib.timing.worker.trial import SLOW_CALL_S
 
 BACKENDS = ("scipy", "torch", "compile", "mpact")
 BASELINE = "torch dense"
-_JOIN = "·"
+_JOIN = "·"  # between the layouts in a variant's name
+_MAX_REASON_LENGTH = 160  # torch goes on to list every backend that has the operator
+_CONVERSION_CALLS = 5  # their median ignores an outlier or two
 
 
 def variants(
@@ -32,12 +35,14 @@ def variants(
     where nothing dense fits. `operands` says which are sparse: the "first", also "all", or "each"
     combination.
     """
+    # A mask says for each matrix whether it is sparse.
     masks = [mask for mask in itertools.product((True, False), repeat=matrices) if any(mask)]
     if operands != "each":
         masks = [m for m in masks if not any(m[1:]) or (operands == "all" and all(m))]
     names = [BASELINE]
     for backend in sorted(backends, key=lambda name: not name.startswith("scipy")):
-        names += [f"{backend} dense"] * (backend in ("compile", "mpact"))
+        if backend in ("compile", "mpact"):
+            names.append(f"{backend} dense")
         names += (
             f"{backend} {_JOIN.join(layout if sparse else 'dense' for sparse in mask)}"
             for layout in layouts
@@ -65,8 +70,10 @@ def workload(
     if library == "mpact":
         mpact_backend.require(device)
     place = "cpu" if library == "scipy" else device
-    tensors = [forms.convert(*pair).to(place) for pair in zip(operands, layouts, strict=True)]
-    arguments = list(map(forms.to_scipy, tensors)) if library == "scipy" else tensors
+    tensors = [
+        sparse_layouts.convert(*pair).to(place) for pair in zip(operands, layouts, strict=True)
+    ]
+    arguments = list(map(sparse_layouts.to_scipy, tensors)) if library == "scipy" else tensors
     compile_s, finish = None, lambda result: result
     if library == "compile":
         function = compile_or_refuse(function)
@@ -79,9 +86,9 @@ def workload(
     def describe() -> dict[str, Any]:
         sparse = [tensor for tensor in tensors if tensor.layout != torch.strided]
         return details() | {
-            "storage_bytes": sum(map(forms.storage_bytes, arguments)),
+            "storage_bytes": sum(map(sparse_layouts.storage_bytes, arguments)),
             "convert_s": _conversion_time(sparse, library == "scipy", place),
-            "result": forms.layout_name(finish(call())),
+            "result": sparse_layouts.layout_name(finish(call())),
         }
 
     output = (lambda: finish(call())) if library == "mpact" else None
@@ -93,9 +100,11 @@ def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -
         try:
             return function(*arguments)
         except RuntimeError as error:
-            # torch words a missing pair of layouts in a dozen ways, all as a plain RuntimeError.
-            if sparse and (found := failure(error))["status"] != "out_of_memory":
-                raise Unsupported(found["reason"].removeprefix("RuntimeError: ")[:160]) from None
+            # torch reports a missing pair of layouts in a dozen ways, all as a plain RuntimeError.
+            if sparse and (failure := describe_failure(error))["status"] != "out_of_memory":
+                raise Unsupported(
+                    failure["reason"].removeprefix("RuntimeError: ")[:_MAX_REASON_LENGTH]
+                ) from None
             raise
 
     return call
@@ -103,17 +112,22 @@ def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -
 
 def _conversion_time(tensors: list[torch.Tensor], by_scipy: bool, device: str) -> float | None:
     """The median of a few calls, without an interval. None where there is no dense form."""
-    if not tensors or not all(forms.fits_dense(t.shape, t.dtype.itemsize) for t in tensors):
+    if not tensors or not all(
+        sparse_layouts.fits_dense(t.shape, t.dtype.itemsize) for t in tensors
+    ):
         return None
     total = 0.0
     for tensor in tensors:
-        layout, dense = forms.layout_name(tensor), tensor.to_dense()
+        layout, dense = sparse_layouts.layout_name(tensor), tensor.to_dense()
         block = {"blocksize": tuple(tensor.values().shape[1:])} if layout == "bsr" else {}
         if by_scipy:
-            conversion = partial(forms.scipy_class(layout), dense.numpy(), **block)
+            conversion = partial(sparse_layouts.scipy_class(layout), dense.numpy(), **block)
         else:
             conversion = partial(dense.to_sparse, layout=tensor.layout, **block)
         watch = Stopwatch(Workload(conversion), open_device(device))
         first = watch.sample(1)[0]
-        total += first if first > 0.25 else median(watch.sample(1)[0] for _ in range(5))
+        if first > SLOW_CALL_S:
+            total += first
+        else:
+            total += median(watch.sample(1)[0] for _ in range(_CONVERSION_CALLS))
     return total

@@ -13,6 +13,7 @@ import nbformat
 import torch
 
 import benchlib
+from benchlib import cli
 
 MODULES = ["", "arrays", "backends", "binary", "calibration", "flops", "models", "notebook"]
 MODULES += ["own_model", "plots", "sparse", "spiking"]
@@ -76,16 +77,13 @@ def python_names():
 
 
 def commands():
-    from benchlib import cli
-
-    group = getattr(cli, "commands", None) or pkgutil.resolve_name("benchlib.cli.main:commands")
     return {
         name: [
             f"{flag} {option.nargs} {' '.join(getattr(option.type, 'choices', ()))}".strip()
             for option in command.params
             for flag in option.opts
         ]
-        for name, command in group.commands.items()
+        for name, command in cli.commands.commands.items()
     }
 
 

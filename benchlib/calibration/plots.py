@@ -1,0 +1,35 @@
+"""Each comparison's answer against the truth."""
+
+import pandas as pd
+from matplotlib import ticker
+
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, Plot
+
+
+def planted(answers: pd.DataFrame) -> Plot | None:
+    """Each trial's slowdown and interval, beside the one that was planted."""
+    if answers.empty:
+        return None
+    percents = sorted(answers["percent"].unique())
+    parts = canvas.split(answers.sort_values(["load", "workload"]), ["load", "workload"])
+    title = "Slowdown found against slowdown planted, with 95% intervals"
+    columns = answers["workload"].nunique()
+    figure, panels = canvas.new_figure(title, len(parts), 2.9, columns, sharey=True)
+    for panel, (name, rows) in zip(panels, parts, strict=True):
+        for percent, some in rows.groupby("percent"):
+            place, truth = percents.index(percent), percent / 100
+            panel.hlines(truth, place - 0.45, place + 0.45, "black", linewidth=1, label="the truth")
+            for number, row in enumerate(some.itertuples()):
+                x = place + 0.8 * ((number + 0.5) / len(some) - 0.5)
+                missed = row.low > 1 + truth or row.high < 1 + truth
+                colour, label = (COLOURS[3], "misses it") if missed else (COLOURS[0], "a trial")
+                panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
+                panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
+        canvas.title_panel(panel, name)
+        panel.set_xticks(range(len(percents)), [f"{percent}%" for percent in percents])
+        panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+        panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+        panel.yaxis.grid(True, color=canvas.GRID_COLOUR)
+    canvas.legend(figure)
+    return figure

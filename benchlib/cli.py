@@ -1,0 +1,192 @@
+"""The `benchlib` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from benchlib._version import __version__
+from benchlib.errors import InputError
+from benchlib.timing.spec.cases import describe
+
+PATH = click.Path(path_type=Path)
+FORMAT = click.option(
+    "--format",
+    "style",
+    type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
+    default="table",
+    show_default=True,
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="benchlib")
+def commands() -> None:
+    """PyTorch benchmarks that can be trusted.
+
+    Exit status: 0 done, 1 a case failed or a regression was found, 2 bad input.
+    """
+
+
+@commands.command()
+@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True, type=PATH)
+@click.option("--out", type=PATH, help="Folder for the reports. [default: a new one in reports/]")
+@click.option(
+    "-p", "overrides", nargs=2, multiple=True, metavar="NAME VALUE", help="Override a parameter."
+)
+@click.option("--notebook", type=PATH, help="[default: notebooks/NAME.ipynb for params/NAME/]")
+@click.option("--resume", is_flag=True, help="Continue the runs in --out.")
+@click.option("--dry-run", is_flag=True, help="Check the configs and list their cases.")
+@click.option(
+    "--only", multiple=True, metavar="PATTERN", help="Only cases like 'model=resnet*,batch=32'."
+)
+@click.option("--slurm", is_flag=True, help="Send each config to an exclusive Slurm node.")
+@click.option("--partition", help="With --slurm. [default: the cluster's]")
+@click.option("--gpus", type=click.IntRange(0), help="With --slurm: GPUs for each job.")
+@click.option("--time-limit", help="With --slurm: such as 90m or 8h. [default: the partition's]")
+def run(
+    configs: tuple[Path, ...],
+    out: Path | None,
+    overrides: tuple[tuple[str, str], ...],
+    notebook: Path | None,
+    resume: bool,
+    dry_run: bool,
+    only: tuple[str, ...],
+    slurm: bool,
+    partition: str | None,
+    gpus: int | None,
+    time_limit: str | None,
+) -> None:
+    """Run each config's notebook, and write its HTML report."""
+    from benchlib.files import new_report_folder
+    from benchlib.notebook.parameters import ONLY_VARIABLE
+    from benchlib.report.units import counted
+    from benchlib.sweep import orchestration
+    from benchlib.sweep.config import find_configs, load_config
+    from benchlib.sweep.slurm import Cluster, parse_minutes
+
+    if not slurm and (partition, gpus, time_limit) != (None, None, None):
+        raise InputError("--partition, --gpus and --time-limit need --slurm.")
+    limit = None if time_limit is None else parse_minutes(time_limit)
+    loaded = [load_config(path, notebook, list(overrides)) for path in find_configs(list(configs))]
+    if resume and out is None and not all(config.parameters.get("out") for config in loaded):
+        raise InputError("--resume needs --out, the folder of the runs to continue.")
+    if only:
+        os.environ[ONLY_VARIABLE] = "\n".join(pattern or " " for pattern in only)
+    listed = orchestration.list_cases(loaded, bool(only)) if only or dry_run else None
+    selected = loaded if listed is None else [config for config, _ in listed]
+    root = (out or new_report_folder()).absolute()
+    runs = orchestration.plan(selected, root, out is None, resume)
+    if dry_run:
+        for config, cases in listed or ():
+            click.echo(f"{config.name}: {counted(len(cases), 'case')}")
+            click.echo("".join(f"  {describe(case)}\n" for case in cases), nl=False)
+        return
+    cluster = Cluster(root / "slurm", partition, gpus, limit)
+    executor = cluster.run if slurm else orchestration.run_here
+    try:
+        sys.exit(orchestration.run_sweep(runs, root, executor))
+    except KeyboardInterrupt:
+        flags = shlex.join(["--out", str(root), "--resume"])
+        click.echo(f"\nStopped. Finished trials are kept; to continue, add: {flags}", err=True)
+        sys.exit(130)
+
+
+@commands.command()
+@click.argument("notebook", type=PATH)
+@click.option("-o", "--output", type=PATH, help="[default: the notebook's name, with .html]")
+def export(notebook: Path, output: Path | None) -> None:
+    """Write an executed notebook as one HTML file that needs no network."""
+    from benchlib.files import write_atomically
+    from benchlib.report import page
+
+    executed = page.read_notebook(notebook)
+    if not any(cell.get("outputs") for cell in executed.cells):
+        raise InputError(f"{notebook} has no outputs. Run it first, with papermill or JupyterLab.")
+    output = output or notebook.with_suffix(".html")
+    if output.suffix.lower() == ".ipynb" or output.resolve() == notebook.resolve():
+        raise InputError(f"The page would replace the notebook {output}. Give -o an .html name.")
+    write_atomically(output, page.render(executed, notebook.parent))
+    click.echo(output.absolute())
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN", type=PATH)
+@FORMAT
+def show(folder: Path, style: str) -> None:
+    """Print a stored run's table, without measuring."""
+    from benchlib.report import tables
+    from benchlib.results import load
+
+    stored = load(folder)
+    if style == "csv":
+        click.echo(tables.as_csv(stored.table()).encode(), nl=False)
+    elif style == "json":
+        click.echo(tables.as_json(stored.table()))
+    else:
+        write = tables.as_text if style == "table" else tables.as_markdown
+        click.echo(write(tables.readable(stored)))
+
+
+def _percentage(text: str) -> float:
+    return float(text.strip().removesuffix("%").replace(",", "."))
+
+
+@commands.command()
+@click.argument("old", type=PATH)
+@click.argument("new", type=PATH)
+@click.option(
+    "--fail-over",
+    type=_percentage,
+    metavar="PERCENT",
+    help="Exit with 1 if a case is surely this much slower, or newly fails.",
+)
+@FORMAT
+def diff(old: Path, new: Path, fail_over: float | None, style: str) -> None:
+    """Compare two stored runs, or two folders that `run` wrote."""
+    from benchlib.report.diff import render
+    from benchlib.timing.analysis import diff as gate
+    from benchlib.timing.store import paused_gc
+
+    with paused_gc():
+        percent = gate.DEFAULT_PERCENT if fail_over is None else fail_over
+        result = gate.diff(gate.load_sweep(old), gate.load_sweep(new), percent)
+        click.echo(render(result, style).encode(errors="replace"), nl=style != "csv")
+    sys.exit(1 if fail_over is not None and result.failed else 0)
+
+
+@commands.command("import")
+@click.argument("path", type=PATH)
+@click.option("--out", type=PATH, required=True, help="Folder for the run.")
+def import_(path: Path, out: Path) -> None:
+    """Turn a cnn-benchmarks result file, or a folder of them, into a run."""
+    from benchlib.side_by_side.importing import import_results
+
+    files, cases = import_results(path, out)
+    click.echo(f"Files read: {files:,}. Cases: {cases:,}.", err=True)
+    click.echo(out.absolute())
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+def init(folder: Path) -> None:
+    """Copy the notebooks and configs into a folder. Overwrites nothing."""
+    from benchlib.shipped import copy_starter
+
+    written, kept = copy_starter(folder)
+    for path in kept:
+        click.echo(f"Kept {path}")
+    click.echo(f"Wrote {len(written)} files to {folder}. There, try:")
+    click.echo("  benchlib run params/convnets/quick.yaml")
+
+
+def main() -> None:
+    # jsonschema would spend 3 s loading this optional checker, for a format that no notebook uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    try:
+        commands(prog_name="benchlib")
+    except InputError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2)

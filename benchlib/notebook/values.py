@@ -1,0 +1,85 @@
+"""Converts a parameter's value from how people type it, and back into a command's argument."""
+
+import os
+import re
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from benchlib.errors import InputError
+from benchlib.files import expand_user
+from benchlib.timing.spec.settings import bad_value
+
+
+def means_none(value: Any) -> bool:
+    words = ("", "none", "null", "auto")
+    return value is None or (isinstance(value, str) and value.strip().lower() in words)
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """The value as that type. `list[T]` takes one value or several, and drops repeats."""
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    options = typing.get_args(kind) if is_union else [kind]
+    if type(None) in options and means_none(value):
+        return None
+    is_list = any(typing.get_origin(option) is list for option in options)
+    if list[Path] in options:
+        value = _split_paths(value)
+    if is_list and not (value := _split_values(name, value)):
+        raise InputError(f"{name!r} needs at least one value.")
+    try:
+        converted = TypeAdapter(kind).validate_python(
+            value.strip() if isinstance(value, str) else value
+        )
+    except ValidationError as error:
+        raise bad_value(name, error) from None
+    return list(dict.fromkeys(converted)) if is_list else converted
+
+
+def _split_values(name: str, value: Any) -> list[Any]:
+    """32, "1,32", "1; 32", "1 32" and "[1, 32]" all work. Quotes keep a value whole."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple | range) else [value]
+    text = value.strip()
+    if re.search(r"\d,0\d", text):  # such as 1,024
+        raise InputError(
+            f"Bad value {value!r} for {name!r}: a comma separates values. "
+            "Write each number without separators."
+        )
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    text = re.sub(r"(?<=\d)\s+([x×])\s+(?=\d)", r"\1", text)  # 240 x 320 is one value
+    return ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,;]+)""", text)]
+
+
+def _split_paths(value: Any) -> list[Any]:
+    """Blanks don't separate paths, and nothing does if the whole text is the name of a file."""
+    if isinstance(value, str):
+        text = value.strip()
+        if os.path.exists(text):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+            parts = [text]
+        else:
+            listed = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+            matches = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,;]+))""", listed)
+            parts = ["".join(groups).strip() for groups in matches]
+        value = [part for part in parts if part]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [expand_user(i).absolute() if isinstance(i, str | Path) else i for i in items]
+
+
+def as_argument(value: Any) -> str:
+    """Text that `convert` reads back as the same value."""
+    if not isinstance(value, list):
+        return getattr(value, "__name__", None) or str(value).partition("\n")[0]
+    items = [str(item) for item in value]
+    needs_quotes = not items or any(re.search(r"[\s,;]", item) for item in items)
+    return repr(items) if needs_quotes else ",".join(items)
+
+
+def by_name(paths: list[Path] | None) -> dict[str, Path]:
+    """Each file under its name, or under its whole path if two files have the same name."""
+    names = [path.name for path in paths or ()]
+    return {path.name if names.count(path.name) == 1 else str(path): path for path in paths or ()}

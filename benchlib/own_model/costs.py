@@ -1,0 +1,81 @@
+"""What the model notebook says about latency, throughput and memory."""
+
+import numpy as np
+import pandas as pd
+
+from benchlib.report import units
+from benchlib.report.phrases import throughput
+from benchlib.report.sections import results
+from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.worker.quotas import default_threads, usable_cores
+
+# The calls that each percentile needs. The slowest of n calls lies below the quantile q with the
+# probability qⁿ, and these are the smallest n for which that is under 5%.
+_MIN_CALLS = {95: 59, 99: 299}
+
+
+def usual_threads(device: str) -> list[int]:
+    """The thread counts to measure by default: all usable cores, and on a CPU also one."""
+    most = default_threads(usable_cores())
+    return [most, 1] if device == "cpu" and most > 1 else [most]
+
+
+def with_tails(run: RunData) -> pd.DataFrame:
+    """The run's table, with the percentiles `p95_s` and `p99_s` where there are enough calls."""
+    table = run.table()
+    for percent, min_calls in _MIN_CALLS.items():
+        tails = []
+        for case, status in enumerate(table["status"]):
+            trials = run._history.good_trials(case).values()
+            calls = [s for trial in trials if trial.loops == 1 for s in trial.seconds]
+            is_known = status == "ok" and len(calls) >= min_calls
+            tails.append(np.percentile(calls, percent) if is_known else np.nan)
+        table.insert(table.columns.get_loc("mean_s"), f"p{percent}_s", tails)
+    return table
+
+
+def best_within(
+    rows: pd.DataFrame, latency_s: float | None, memory: int | None
+) -> pd.Series | None:
+    """The row with the best throughput in budget. Latency is p95 if known, and else the median."""
+    if latency_s is not None:
+        rows = rows[rows["p95_s"].fillna(rows["median_s"]) <= latency_s]
+    if memory is not None:
+        rows = rows[_total_bytes(rows) <= memory]
+    return None if rows.empty else rows.loc[rows["items_per_s"].idxmax()]
+
+
+def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) -> list[str]:
+    """For each mode: its lowest latency, and its best throughput within the budgets."""
+    results(run)  # stops the notebook if no case has a time
+    budgets = [units.duration(latency_s, trim=True)] if latency_s else []
+    budgets += [units.size(memory, trim=True)] if memory else []
+    within = f" within {' and '.join(budgets)}" if budgets else ""
+    sentences = []
+    for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
+        quickest = rows.loc[rows["median_s"].idxmin()]
+        text = f"{mode.capitalize()} takes {_latency(quickest)} at its quickest, {_case(quickest)}."
+        if (best := best_within(rows, latency_s, memory)) is None:
+            sentences.append(f"{text} No measured case is known to fit{within}.")
+            continue
+        size = f" and {units.size(_total_bytes(best))}" if pd.notna(best["peak_bytes"]) else ""
+        sentences.append(
+            f"{text} The best throughput{within} is at {_case(best)}: "
+            f"{throughput(best, 'examples')}, in {units.duration(best['median_s'])} a call{size}."
+        )
+    return sentences
+
+
+def _total_bytes(rows: pd.DataFrame | pd.Series) -> pd.Series:
+    return rows["peak_bytes"] + rows.get("held_bytes", 0)
+
+
+def _case(row: pd.Series) -> str:
+    return f"batch {row['batch']} on {units.counted(row['threads'], 'thread')}"
+
+
+def _latency(row: pd.Series) -> str:
+    tails = [
+        f"p{p} {units.duration(row[f'p{p}_s'])}" for p in _MIN_CALLS if pd.notna(row[f"p{p}_s"])
+    ]
+    return units.duration(row["median_s"]) + (f" ({', '.join(tails)})" if tails else "")

@@ -1,0 +1,106 @@
+"""Finds what `file.py:name` or `package.module:name` stands for, and reads checkpoints."""
+
+import contextlib
+import importlib
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from benchlib.errors import InputError, suggestion
+from benchlib.files import expand_user
+from benchlib.timing.runner.pickling import LIBRARY_FOLDERS
+
+_NOT_THE_USERS = (*LIBRARY_FOLDERS, str(Path(__file__).parents[1]), "<frozen")
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
+_PREFIXES = ("module.", "_orig_mod.", "model.")  # as DataParallel, compile and Lightning add them
+
+_MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
+
+_imported_sources: dict[Path, bytes] = {}
+
+
+@contextlib.contextmanager
+def as_input_error(what: str) -> Iterator[None]:
+    """Turns a failure of the user's code into one line, with its place in that code."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if not f.filename.startswith(_NOT_THE_USERS)]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
+        raise InputError(f"{what}: {type(error).__name__}: {cause}{place}") from None
+
+
+def resolve(text: str) -> Any:
+    """The object that `file.py:name` or `package.module:name` stands for."""
+    source, _, name = (part.strip() for part in text.rpartition(":"))
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"Write {text!r} as file.py:function or package.module:function.")
+    if source.lower().endswith(".py") or "/" in source or "\\" in source:
+        value: Any = _from_file(expand_user(source).absolute())
+    else:
+        with as_input_error(f"Can't import {source}"):
+            value = importlib.import_module(source)
+    for part in name.split("."):
+        if not hasattr(value, part):
+            known = [n for n, member in vars(value).items() if callable(member) and n[0] != "_"]
+            raise InputError(f"{source} has no {part!r}. {suggestion(part, known)}")
+        value = getattr(value, part)
+    return value
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Imports a file by a name under which the workers can import it and its neighbours too."""
+    if not path.is_file():
+        others = [other.name for other in path.parent.glob("*.py")]
+        hint = suggestion(path.name, others) if others else ""
+        raise InputError(f"There is no file {path}. {hint}")
+    if "." in path.stem or path.suffix != ".py":
+        raise InputError(f"Python can't import {path.name}. Name it NAME.py, with one dot.")
+    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").exists():
+        root, names = root.parent, [root.name, *names]
+    sys.path[:0] = [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+    known = sys.modules.get(name := ".".join(names))
+    with as_input_error(f"Can't import {path.name}"):
+        module = known or importlib.import_module(name)
+        if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+            raise InputError(f"Another module is already called {name!r}. Rename {path.name}.")
+        # The file may have been edited since. A needless reload would duplicate its classes.
+        source = path.read_bytes()
+        if known and _imported_sources.get(path, source) != source:
+            module = importlib.reload(module)
+        _imported_sources[path] = source
+        return module
+
+
+def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
+    """Reads only tensors, so a checkpoint can't run any code."""
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint {path}.")
+    with as_input_error(f"Can't read the checkpoint {path.name}"):
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path.name} is no checkpoint of plain weights. "
+                "Write one with torch.save(model.state_dict(), path)."
+            ) from None
+    if not isinstance(state, Mapping):
+        raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
+    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
+    for prefix in 2 * _PREFIXES:  # twice, because they can be nested in any order
+        if state.keys().isdisjoint(model.state_dict()):
+            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+    with as_input_error(f"The checkpoint {path.name} does not fit the model"):
+        model.load_state_dict(state)

@@ -1,0 +1,74 @@
+"""Has a worker profile the model, and turns the result into tables and sentences."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchlib import api
+from benchlib.files import expand_user
+from benchlib.own_model.breakdown import BREAKDOWN_FILE, OUTSIDE, TRACE_FILE, Breakdown
+from benchlib.report import units
+
+# If the modules' times differ from a plain call by a larger share, the report calls them rough.
+_MAX_DISTORTION = 0.15
+
+
+def subrun_settings(settings: Mapping[str, Any], name: str, **changes: Any) -> dict[str, Any]:
+    """Settings for a further run, in a folder inside the main one's."""
+    kept = {key: value for key, value in settings.items() if key != "only"}
+    return kept | {"out": expand_user(settings["out"]).absolute() / name} | changes
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Both tables are in falling order of `own_s`. With a `failure`, they are empty."""
+
+    modules: pd.DataFrame
+    operators: pd.DataFrame
+    unprofiled_s: float = 0.0
+    failure: str = ""
+
+    def sentences(self, case: str) -> list[str]:
+        if self.failure:
+            return [f"There is no profile of {case}. {self.failure}"]
+        layers = self.modules[self.modules["module"] != OUTSIDE]
+        kinds = layers.groupby("type")["share"].sum()
+        parts = [f"{kind} modules take {units.share(s)}" for kind, s in kinds.nlargest(1).items()]
+        for rows, what in ((layers, "module"), (self.operators, "operator")):
+            for top in rows.head(1).to_dict("records"):
+                parts.append(
+                    f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
+                )
+        return [f"In {case}, {'; '.join(parts)}."]
+
+    def fidelity(self) -> str:
+        """Says how closely the modules' times add up to a whole call, and where the trace is."""
+        if self.failure:
+            return ""
+        ratio = self.modules["own_s"].sum() / self.unprofiled_s
+        doubt = ""
+        if abs(ratio - 1) > _MAX_DISTORTION:
+            doubt = " So the shares are rough: profiling slows small operators most."
+        return (
+            f"The modules' times add up to {ratio:.0%} of an unprofiled call "
+            f"({units.duration(self.unprofiled_s)}).{doubt} "
+            f"Perfetto opens profile/{TRACE_FILE}, in the run's folder."
+        )
+
+
+def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> Profile:
+    """`setup` gets the folder to write to, and returns an `own_model.profiled` workload."""
+    options = subrun_settings(settings, "profile", rounds=1, seconds=0.1)
+    run = api.measure(setup, [{"folder": options["out"]}], **options)
+    if (result := run._results[0]).status != "ok":
+        return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)
+    content: Breakdown = json.loads((options["out"] / BREAKDOWN_FILE).read_bytes())
+    modules = pd.DataFrame(content["modules"])
+    operators = pd.DataFrame(content["operators"], columns=["operator", "calls", "own_s"])
+    for table in (modules, operators):
+        table["share"] = table["own_s"] / modules["own_s"].sum()
+    return Profile(modules, operators, content["unprofiled_s"])

@@ -1,0 +1,91 @@
+"""The cases against the machine's ceilings."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
+from benchlib.report import units
+from benchlib.timing.analysis.roofline import bandwidth as bandwidth_ceiling
+from benchlib.timing.analysis.run_data import RunData
+
+# With more points than this, error bars and large markers would hide each other.
+_MANY_POINTS = 100
+
+
+def _scatter(panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str) -> None:
+    """Plots the rate `y` against the column `x`, with a colour and a marker for those axes."""
+    shapes = canvas.split(table, canvas.check_columns(marker, table))
+    has_room = len(table) < _MANY_POINTS
+    size = 6 if has_room else 4
+    for number, (name, rows) in enumerate(canvas.split(table, canvas.check_columns(colour, table))):
+        rgb = COLOURS[number % len(COLOURS)]
+        panel.plot([], [], color=rgb, linewidth=7, label=name)
+        for index, (_, shaped) in enumerate(shapes):
+            points = rows.loc[rows.index.intersection(shaped.index)]
+            work = points[y] * points["median_s"]
+            errors = canvas.whiskers(points[y], work / points["high_s"], work / points["low_s"])
+            panel.errorbar(
+                points["x"], points[y], errors if has_room else None, color=rgb, alpha=0.75,
+                fmt=MARKERS[index % len(MARKERS)], markersize=size, elinewidth=0.8,
+            )  # fmt: skip
+    for index, (name, _) in enumerate(shapes):
+        panel.plot([], [], MARKERS[index % len(MARKERS)], color="#47525f", label=name)
+    panel.set(xscale="log", yscale="log")
+
+
+def _label_axes(panel: Axes, x: str, y: str) -> None:
+    for axis, column in ((panel.xaxis, x), (panel.yaxis, y)):
+        low, high = sorted(axis.get_view_interval())
+        canvas.label_with_units(axis, column, float(np.log10(high / low)))
+
+
+def _rows_with(run: RunData, *columns: str) -> pd.DataFrame:
+    """The timed rows that have those columns. There are none if the run has no ceilings."""
+    table = canvas.timed_rows(run)
+    if not (run.ceilings and set(columns) <= set(table)):
+        return table[:0]
+    return table[(table[list(columns)] > 0).all(axis=1)]
+
+
+def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
+    """FLOP rate against FLOPs per byte, under the limits of arithmetic and memory."""
+    if (table := _rows_with(run, "flops_per_s", "bytes")).empty:
+        return None
+    table = table.assign(x=table["flops"] / table["bytes"])
+    figure, (panel,) = canvas.new_figure("Roofline", 1, 4)
+    _scatter(panel, table, colour, marker, "flops_per_s")
+    ceilings = run.ceilings[max(run.ceilings)]
+    size, rate = ceilings.bytes_per_s[-1]
+    for number, (dtype, peak) in enumerate(ceilings.flops_per_s.items()):
+        ridge = peak / rate
+        x = np.array([min(table["x"].min(), ridge) / 2, ridge, max(table["x"].max(), ridge) * 2])
+        label = f"limit: {units.rate(peak, 'FLOP/s')} in {dtype}"
+        panel.plot(x, np.minimum(peak, x * rate), ["k-", "k--", "k:"][number % 3], label=label)
+    slope = f"{units.rate(rate, 'B/s')}, the limit for {units.size(size, trim=True)} of data"
+    panel.set_xlabel(f"FLOPs per byte. The slope is {slope}.", size=9)
+    _label_axes(panel, "intensity", "flops_per_s")
+    canvas.legend(figure, columns=4)
+    return figure
+
+
+def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
+    """The rate at which each case moves cache lines, under the limit for that much data."""
+    if (table := _rows_with(run, "bytes")).empty:
+        return None
+    moved = table["traffic"].fillna(table["bytes"]) if "traffic" in table else table["bytes"]
+    table = table.assign(x=moved, moved_per_s=moved / table["median_s"])[moved > 0]
+    if (moved := table["x"]).empty:
+        return None
+    figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
+    _scatter(panel, table, colour, marker, "moved_per_s")
+    ceilings = run.ceilings[max(run.ceilings)]
+    sizes = sorted({moved.min(), moved.max(), *(size for size, _ in ceilings.bytes_per_s)})
+    sizes = [size for size in sizes if size >= moved.min() / 4]
+    rates = [bandwidth_ceiling(ceilings, size) for size in sizes]
+    panel.step(sizes, rates, "k-", where="post", label=f"limit on {ceilings.threads} threads")
+    panel.set_xlabel("data in the cache lines that one call touches", size=9)
+    _label_axes(panel, "moved_bytes", "bytes_per_s")
+    canvas.legend(figure, columns=7)
+    return figure

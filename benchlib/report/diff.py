@@ -1,0 +1,135 @@
+"""The result of the regression gate, in sentences and as a table."""
+
+import math
+import typing
+from collections import Counter
+from statistics import median
+from typing import Any
+
+import pandas as pd
+
+from benchlib.report import tables, units
+from benchlib.report.summary import case_names
+from benchlib.timing.analysis.diff import CaseDiff, Diff, DiffVerdict
+
+_BY_URGENCY: tuple[DiffVerdict, ...] = typing.get_args(DiffVerdict)
+_NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
+# This many cases of each verdict are listed, so that the text fits into a pull request's comment.
+_MAX_LISTED = 30
+# A large run has many inconclusive cases, and only those that moved most are worth a look.
+_MAX_LISTED_INCONCLUSIVE = 5
+
+
+def table(diff: Diff) -> pd.DataFrame:
+    """Every case, with the most urgent first."""
+    cases = sorted(diff.cases, key=lambda c: (_BY_URGENCY.index(c.verdict), -abs(c.change or 0)))
+    columns = list(dict.fromkeys([*diff.axes, "verdict", *_NUMBER_COLUMNS, "reason"]))
+    rows = [
+        case.axes | {name: value for name, value in vars(case).items() if name != "axes"}
+        for case in cases
+    ]
+    frame = pd.DataFrame(rows, columns=columns, dtype=object)
+    return frame.astype(dict.fromkeys(_NUMBER_COLUMNS, float))
+
+
+def sentences(diff: Diff) -> list[str]:
+    counts = Counter(case.verdict for case in diff.cases)
+    slower, failing = counts["slower"], counts["newly failing"]
+    differences = "; ".join(diff.differences) or "nothing in hardware, software or settings"
+    return [
+        f"{slower:,} of {len(diff.cases):,} cases {'is' if slower == 1 else 'are'} surely more "
+        f"than {diff.percent:g}% slower{f', and {failing:,} newly failing' if failing else ''}.",
+        f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
+        _drift_sentence(diff),
+        f"What differs: {differences}.",
+        *_what_could_hide([c for c in diff.cases if c.verdict == "inconclusive"], diff.percent),
+    ]
+
+
+def _percent(change: float) -> str:
+    if math.isnan(change):
+        return ""
+    return f"{change:+.1%}" if abs(change) < 0.1 else f"{change:+.0%}"
+
+
+def _drift_sentence(diff: Diff) -> str:
+    if not diff.same_machine:
+        return "The machines differ, so the changes are theirs as much as the code's."
+    if not diff.drifts or any(drift.pace is None for drift in diff.drifts):
+        return (
+            "The machine's drift was not gauged alike in both runs, so a change that the cases "
+            "share, up to a factor of 2, is not held against them."
+        )
+    pace = max((drift.pace or 0.0 for drift in diff.drifts), key=abs)
+    memory = max((drift.memory for drift in diff.drifts), key=abs)
+    return (
+        f"The machine itself took {_percent(math.expm1(pace))} for fixed arithmetic and "
+        f"{_percent(math.expm1(memory))} for a fixed copy; the changes allow for that."
+    )
+
+
+def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
+    """A case is called slower only when its change exceeds the threshold by its own margin."""
+    result = []
+    margins = [
+        (1 + case.change) / (1 + case.change_low)
+        for case in inconclusive
+        if not case.reason and case.change is not None and case.change_low is not None
+        if case.change_low > -1
+    ]
+    if margins:
+        result.append(
+            "In a typical inconclusive case, noise and drift would hide a slowdown of up to "
+            f"{median(margins) * (1 + percent / 100) - 1:.0%}. More rounds narrow that."
+        )
+    if unjudged := sum(bool(case.reason) for case in inconclusive):
+        result.append(
+            f"Cases with one round or a crowded machine, which could hide any change: {unjudged:,}."
+        )
+    return result
+
+
+def notable_cases(diff: Diff) -> pd.DataFrame:
+    """The cases that need a look, formatted as text."""
+    rows = table(diff)
+    axes = [axis for axis in diff.axes if rows[axis].nunique(dropna=False) > 1] or diff.axes
+    is_large = len(rows) > _MAX_LISTED
+    shown: list[dict[str, Any]] = []
+    for verdict, group in rows.groupby("verdict", sort=False):
+        if verdict == "unsupported" or (verdict == "same" and is_large):
+            continue
+        limit = _MAX_LISTED_INCONCLUSIVE if verdict == "inconclusive" and is_large else _MAX_LISTED
+        listed = group.head(limit)
+        for name, row in zip(case_names(listed, axes), listed.to_dict("records"), strict=True):
+            bounds = filter(None, map(_percent, (row["change_low"], row["change_high"])))
+            shown.append(
+                {
+                    "case": name,
+                    "verdict": verdict,
+                    "old": units.duration(row["old_s"]),
+                    "new": units.duration(row["new_s"]),
+                    "change": _percent(row["change"]),
+                    "bounds": " to ".join(bounds),
+                    "reason": row["reason"],
+                }
+            )
+        if rest := len(group) - len(listed):
+            shown.append({"case": f"and {rest:,} more", "verdict": verdict})
+    frame = pd.DataFrame(shown).fillna("")
+    return frame[[column for column in frame if frame[column].astype(bool).any()]]
+
+
+def render(diff: Diff, style: str) -> str:
+    """The output of `benchlib diff`, in the style "table", "markdown", "csv" or "json"."""
+    if style == "csv":
+        return tables.as_csv(table(diff))
+    if style == "json":
+        return tables.as_json(table(diff))
+    first, *rest = sentences(diff)
+    if style == "markdown":
+        lines = [f"**{first}**", "", *(f"- {tables.markdown_text(line)}" for line in rest)]
+    else:
+        lines = [first, *map(tables.one_line, rest)]
+    if not (rows := notable_cases(diff)).empty:
+        lines += ["", tables.as_markdown(rows) if style == "markdown" else tables.as_text(rows)]
+    return "\n".join(lines)

@@ -1,0 +1,126 @@
+"""Turns result files of jcjohnson/cnn-benchmarks into a run."""
+
+import json
+import re
+from pathlib import Path, PurePosixPath
+from statistics import fmean
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from benchlib.errors import InputError
+from benchlib.files import decode_text
+from benchlib.timing import store
+from benchlib.timing.spec.cases import MAX_CASES, Case
+from benchlib.timing.spec.manifest import StoredSettings, SystemInfo
+from benchlib.timing.spec.records import Pilot, Round, Trial
+from benchlib.timing.spec.settings import Count, first_problem, no_bool
+
+MAX_BYTES = 16 << 20  # a real result file has a few kilobytes
+MAX_FILES = MAX_CASES  # each file may be a case of its own
+
+_Time = Annotated[float, BeforeValidator(no_bool), Field(ge=1e-12, le=1e9)]
+_Times = Annotated[list[_Time], Field(min_length=1)]
+
+
+class _Options(BaseModel, protected_namespaces=()):
+    model_t7: str
+    batch_size: Count
+    image_height: Count
+    image_width: Count
+
+
+class _Result(BaseModel):
+    forward_times: _Times
+    backward_times: _Times
+    total_times: _Times
+    gpu_name: Annotated[str, Field(pattern=r"\S")]
+    cudnn_version: Annotated[int, BeforeValidator(no_bool)] | str
+    opt: _Options
+
+
+def _with_lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := {name.strip().lower(): value for name, value in pairs}) < len(pairs):
+        raise ValueError("a name is given twice")
+    return found
+
+
+def _read(path: Path) -> _Result:
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError("it is larger than the limit of 16 MiB")
+        result = _Result.model_validate(
+            json.loads(decode_text(data), object_pairs_hook=_with_lower_case_keys)
+        )
+        if not len(result.forward_times) == len(result.backward_times) == len(result.total_times):
+            raise ValueError("its lists of times differ in length")
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    except ValidationError as error:
+        raise InputError(f"{path} is no cnn-benchmarks result: {first_problem(error)}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is no cnn-benchmarks result: {error}.") from None
+    return result
+
+
+def _case(result: _Result) -> Case:
+    """The result's case, with the names and axes of the convnets notebook."""
+    options, version = result.opt, str(result.cudnn_version).strip().lower()
+    stem = PurePosixPath(options.model_t7.strip().replace("\\", "/")).stem.lower()
+    model = re.sub(r"^resnet-", "resnet", stem).replace("googlenet-v1", "googlenet")
+    machine = result.gpu_name.strip()
+    if version.isdigit():
+        machine += f", cuDNN {int(version) // 1000}.{int(version) % 1000 // 100}"
+    elif machine.lower() != "cpu":
+        machine += ", no cuDNN" if version in ("none", "") else f", cuDNN {version}"
+    height, width = options.image_height, options.image_width
+    size = height if height == width else f"{height}x{width}"
+    axes = {"model": model, "batch": options.batch_size, "size": size, "mode": "training"}
+    return {"benchmark": "convnet", "machine": machine, **axes}
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # Hidden files are skipped: macOS adds one for each file, and editors leave some behind.
+    visible = (
+        p for p in path.rglob("*") if not any(n[0] == "." for n in p.relative_to(path).parts)
+    )
+    files = sorted(p for p in visible if p.suffix.lower() == ".json" and p.is_file())
+    if not 0 < len(files) <= MAX_FILES:
+        raise InputError(f"{path} holds {len(files):,} .json files; it takes 1 to {MAX_FILES:,}.")
+    return files
+
+
+def import_results(path: Path, out: Path) -> tuple[int, int]:
+    """Each file was one process, so it becomes one round. Returns the counts of files and cases."""
+    store.check_vacant(out)
+    files = _files(path)
+    grouped: dict[tuple[tuple[str, Any], ...], list[_Result]] = {}
+    for result in map(_read, files):
+        grouped.setdefault(tuple(_case(result).items()), []).append(result)
+    cases = sorted(grouped, key=str)
+    manifest = store.new_manifest(
+        StoredSettings(compare=None, threads=None, check=False),
+        SystemInfo(hardware={}, software={}, flags={}, variables={}),
+        [dict(case) for case in cases],
+    )
+    manifest["imported_from"] = "cnn-benchmarks"
+    with store.open_run(out, manifest, resume=False) as (_, journal):
+        for case, axes in enumerate(cases):
+            trials = [_trial(case, result) for result in grouped[axes]]
+            means = {
+                f"{phase}_mean_s": fmean(s for trial in trials for s in trial.phases[phase])
+                for phase in ("forward", "backward")
+            }
+            journal.add(Pilot(case=case, items=dict(axes)["batch"], details=means))
+            for number, trial in enumerate(trials):
+                journal.add(Round(number=number, trials=[trial]))
+    return len(files), len(cases)
+
+
+def _trial(case: int, result: _Result) -> Trial:
+    phases = {"forward": result.forward_times, "backward": result.backward_times}
+    turns = list(range(len(result.total_times)))
+    return Trial(case=case, loops=1, seconds=result.total_times, turns=turns, phases=phases)

@@ -1,0 +1,117 @@
+"""Finds stored runs, and matches their cases."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+from benchlib.errors import InputError
+from benchlib.timing.analysis import stats
+from benchlib.timing.analysis.diff import CaseKey, Sweep, case_key, load_sweep, stored_cases
+from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.spec.cases import Case
+from benchlib.timing.spec.records import Trial
+from benchlib.timing.store import MANIFEST
+
+MAX_RUNS = 400  # more than a year of nightly runs; all of them are held in memory
+PASSES = ("forward", "backward")
+
+
+@dataclass
+class SourceTime:
+    """One case's time in one source, which is a stored run or a published machine."""
+
+    axes: Case
+    source: str
+    created: str | None  # None for a published machine
+    total_s: float
+    low_s: float | None = None
+    high_s: float | None = None
+    forward_s: float | None = None
+    backward_s: float | None = None
+
+
+def is_published(sweep: Sweep) -> bool:
+    """Whether it came from `benchlib import`."""
+    return any("imported_from" in run._manifest for run in sweep.values())
+
+
+def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
+    """A single folder of runs stands for those that share a case with its newest, oldest first."""
+    is_parent = len(folders) == 1 and not (folders[0] / MANIFEST).exists()
+    if is_parent:
+        parent = folders[0]
+        manifests = [*parent.glob(f"*/{MANIFEST}"), *parent.glob(f"*/*/*/{MANIFEST}")]
+        folders = sorted({parent / path.relative_to(parent).parts[0] for path in manifests})
+    if len(folders) > MAX_RUNS:
+        raise InputError(f"There are {len(folders):,} runs; the limit is {MAX_RUNS}.")
+    sweeps = {folder: load_sweep(folder) for folder in folders}
+    if not (is_parent and sweeps):
+        return sweeps
+    by_age = sorted(sweeps, key=lambda f: min(r._manifest["created"] for r in sweeps[f].values()))
+    newest_cases = set(_case_keys(sweeps[by_age[-1]]))
+    return {f: sweeps[f] for f in by_age if not newest_cases.isdisjoint(_case_keys(sweeps[f]))}
+
+
+def _case_keys(sweep: Sweep) -> list[CaseKey]:
+    return [key for run in sweep.values() for key in stored_cases(run)]
+
+
+def matched_times(sources: dict[str, Sweep]) -> list[SourceTime]:
+    """The times of the cases that at least two sources timed, one of them the user's own."""
+    with_published = any(map(is_published, sources.values()))
+    # Two configs of one sweep may have the same cases, say on two devices.
+    all_keys = map(_case_keys, sources.values())
+    by_report = not with_published and any(len(set(keys)) < len(keys) for keys in all_keys)
+    times: dict[tuple[CaseKey, str], SourceTime] = {}
+    for name, sweep in sources.items():
+        for report, run in sweep.items():
+            for time in _times_of(name, run, with_published):
+                if by_report:
+                    time.axes = {"report": report} | time.axes
+                times.setdefault((case_key(time.axes), time.source), time)
+    source_counts = Counter(case for case, _ in times)
+    own_cases = {case for (case, _), time in times.items() if time.created} or set(source_counts)
+    return [t for (case, _), t in times.items() if source_counts[case] > 1 and case in own_cases]
+
+
+def _times_of(name: str, run: RunData, with_published: bool) -> Iterator[SourceTime]:
+    for case in stored_cases(run).values():
+        if case.status != "ok":
+            continue
+        axes = dict(case.axes)
+        if "imported_from" in run._manifest:
+            machine = axes.pop("machine")
+            yield _published_time(axes, machine, case.trials)
+        else:
+            # Published results count a GPU without cuDNN as a machine of its own.
+            without_cudnn = with_published and not axes.pop("cudnn", True)
+            source = f"{name}, no cuDNN" if without_cudnn else name
+            yield _own_time(axes, source, run._manifest["created"], case.trials, with_published)
+
+
+def _published_time(axes: Case, machine: str, trials: list[Trial]) -> SourceTime:
+    """These are plain means, as they were published."""
+    forward_s, backward_s = (fmean(s for t in trials for s in t.phases[name]) for name in PASSES)
+    total_s = fmean(seconds for trial in trials for seconds in trial.seconds)
+    return SourceTime(axes, machine, None, total_s, forward_s=forward_s, backward_s=backward_s)
+
+
+def _own_time(
+    axes: Case, source: str, created: str, trials: list[Trial], with_published: bool
+) -> SourceTime:
+    """Beside published times, which have no update step, the total is forward plus backward."""
+    passes = [name for name in PASSES if all(name in trial.phases for trial in trials)]
+
+    def totals(trial: Trial) -> list[float]:
+        if with_published and passes:
+            return list(map(sum, zip(*(trial.phases[name] for name in passes), strict=True)))
+        return trial.seconds
+
+    total = stats.mean_over_rounds([median(totals(trial)) for trial in trials])
+    by_pass = {
+        f"{name}_s": stats.mean_over_rounds([median(t.phases[name]) for t in trials]).value
+        for name in passes
+    }
+    return SourceTime(axes, source, created, total.value, total.low, total.high, **by_pass)

@@ -1,0 +1,98 @@
+"""Tables and sentences for the sparse notebooks: when sparse is faster, and what libraries lack."""
+
+import math
+
+import pandas as pd
+
+from benchlib.report.phrases import speedup
+from benchlib.report.units import duration
+from benchlib.timing.analysis.run_data import RunData
+
+_MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
+
+
+def crossover(verdicts: dict[float, str]) -> str:
+    """The range of sparsities in which a variant starts to be faster and then stays so."""
+    levels = sorted(verdicts)
+    losing = [level for level in levels if verdicts[level] != "faster"]
+    if not losing:
+        return f"at or below {levels[0]:g}"
+    if losing[-1] == levels[-1]:
+        clear = verdicts[levels[-1]] != "inconclusive"
+        return f"{'none' if clear else 'not clear'} up to {levels[-1]:g}"
+    upper = levels[levels.index(losing[-1]) + 1]
+    # An inconclusive level may lie on either side, so the range must span it.
+    decided = [level for level in losing if verdicts[level] != "inconclusive"]
+    return f"{decided[-1]:g} to {upper:g}" if decided else f"at or below {upper:g}"
+
+
+def _against_dense(run: RunData) -> pd.DataFrame:
+    """The sparse variants that have a speed-up over dense torch."""
+    rows = run.table()
+    if "reference" in rows:
+        rows = rows[rows["reference"].isna()]
+    return rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
+
+
+def _crossover_of(rows: pd.DataFrame) -> str:
+    return crossover(dict(zip(rows["sparsity"], rows["verdict"], strict=True)))
+
+
+def table(run: RunData, by: str, of: str) -> pd.DataFrame:
+    """Crossovers: a row for each value of `by` and variant, a column for each value of `of`."""
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for (name, variant, subject), rows in _against_dense(run).groupby(
+        [by, "variant", of], sort=False
+    ):
+        if len(rows) > 1:
+            line = lines.setdefault((name, variant), {by: name, "variant": variant})
+            line[subject] = _crossover_of(rows)
+    return pd.DataFrame(lines.values())
+
+
+def costs(run: RunData) -> pd.DataFrame:
+    """Storage and one-off costs, with the calls after which converting from dense is repaid."""
+    rows = run.table()
+    rows = rows[rows["status"] == "ok"].copy()
+    saved_s = (rows["median_s"] * (rows["speedup"] - 1)).where(rows["verdict"] == "faster")
+    calls = rows["convert_s"].astype(float) / saved_s
+    rows["calls_to_repay_conversion"] = calls.map(math.ceil, na_action="ignore").astype(float)
+    columns = ["median_s", "storage_bytes", "convert_s", "calls_to_repay_conversion", "compile_s"]
+    return rows[["benchmark", *run.axes, *(name for name in columns if name in rows), "result"]]
+
+
+def support(run: RunData, by: str) -> pd.DataFrame:
+    """For each variant and each value of `by`: whether it ran."""
+
+    def summary(statuses: pd.Series) -> str:
+        words = {"ok": "yes", "unsupported": "no"}
+        return " / ".join(words.get(status, status) for status in statuses.unique())
+
+    cells = run.table().groupby(["variant", by], sort=False)["status"].agg(summary)
+    return cells.unstack(sort=False).reset_index().rename_axis(columns=None)
+
+
+def findings(run: RunData, by: str, of: str) -> list[str]:
+    """The best sparse variant for each value of `by`, on the last few inputs in the axis `of`."""
+    rows = run.table()
+    rows = rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
+    sentences = []
+    for name, group in rows[rows[by] != "nop"].groupby(by, sort=False):
+        # Of generated inputs, which have several sparsities, the largest stands for all.
+        are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
+        for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
+            sentences.append(f"{name} on {subject}: {_best(group[group[of] == subject])}.")
+    return sentences or ["No sparse variant gave a speed-up to report."]
+
+
+def _best(rows: pd.DataFrame) -> str:
+    top = rows[rows["sparsity"] == rows["sparsity"].max()]
+    best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
+    if pd.notna(best.get("reference")):
+        lead = f"the dense form does not fit, and the quickest is {best['variant']}"
+        gain = f" (against SciPy, {speedup(best)})" if best["verdict"] == "faster" else ""
+        return f"{lead}, at {duration(best['median_s'])}{gain}"
+    text = f"at sparsity {best['sparsity']:g} the best sparse variant is {best['variant']}"
+    own = rows[rows["variant"] == best["variant"]]
+    crossing = f"; crossover: {_crossover_of(own)}" if len(own) > 1 else ""
+    return f"{text} ({speedup(best)}){crossing}"

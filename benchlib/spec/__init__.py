@@ -1,1 +1,0 @@
-"""What is asked for and what comes back: plain values that every other layer shares."""

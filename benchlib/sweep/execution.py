@@ -1,0 +1,110 @@
+"""Runs one config through papermill, and writes its report."""
+
+import contextlib
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+from traitlets import default
+
+from benchlib.errors import InputError
+from benchlib.files import write_atomically
+from benchlib.report import page
+from benchlib.sweep.config import Config
+from benchlib.timing.runner import lock
+from benchlib.timing.spec.patterns import NoMatch
+
+NOTEBOOK = "report.ipynb"
+REPORT = "report.html"
+
+
+@dataclass(frozen=True)
+class ConfigRun:
+    """A config, and where its run goes."""
+
+    config: Config
+    folder: Path
+    resume: bool
+
+
+class _OwnInterpreter(KernelSpecManager):
+    """Always uses this Python, because an installed `python3` kernelspec may point to any other."""
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        held = {
+            lock.HELD_VARIABLE: f"{os.environ.get(lock.HELD_VARIABLE, '')} {lock.MACHINE}".strip()
+        }
+        return KernelSpec(argv=command, env=held, display_name="Python 3", language="python")
+
+
+class _OwnKernel(AsyncKernelManager):
+    @default("kernel_spec_manager")
+    def _kernel_spec_manager_default(self) -> KernelSpecManager:
+        return _OwnInterpreter()
+
+
+def execute(run: ConfigRun) -> None:
+    """A failing cell ends up in the report. Bad input raises, and leaves an old report as it is."""
+    folder, draft = run.folder, run.folder / ".running.ipynb"
+    with lock.holding(lock.MACHINE):
+        new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
+        write_atomically(draft, run.config.notebook.read_text(encoding="utf-8-sig"))
+        try:
+            _papermill(run, draft)
+        except papermill.PapermillExecutionError as error:
+            if error.ename in (InputError.__name__, NoMatch.__name__):
+                draft.unlink()
+                with contextlib.suppress(OSError):
+                    for path in new_folders:
+                        path.rmdir()
+                raise InputError(f"{run.config.path}: {error.evalue}") from None
+        except DeadKernelError:
+            _record_dead_kernel(draft)
+        except OSError as error:
+            raise InputError(
+                f"Can't write to {folder}: {error.strerror or error}. "
+                "The finished trials are kept; resume the run once that is mended."
+            ) from None
+        draft.replace(folder / NOTEBOOK)
+        notebook = page.read_notebook(folder / NOTEBOOK)
+        write_atomically(folder / REPORT, page.render(notebook, run.config.notebook.parent))
+
+
+def _papermill(run: ConfigRun, draft: Path) -> None:
+    config = run.config
+    parameters: dict[str, Any] = config.parameters | {"out": str(run.folder)}
+    if run.resume:
+        parameters["resume"] = True
+    # Failures are shown in the report. These loggers would add their own tracebacks after Ctrl-C.
+    for name in ("papermill", "asyncio", "traitlets"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    papermill.execute_notebook(
+        draft, draft, parameters, kernel_name="python3", cwd=config.path.parent,
+        progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
+        extra_arguments=[
+            "--log-level=CRITICAL",
+            # As in JupyterLab, a notebook can import its neighbours.
+            f"--InteractiveShellApp.exec_lines=__import__('sys').path.append("
+            f"{str(config.notebook.parent)!r})",
+        ],
+    )  # fmt: skip
+
+
+def _record_dead_kernel(path: Path) -> None:
+    """Adds an error, because papermill leaves a notebook that looks as if it had ended well."""
+    notebook = page.read_notebook(path)
+    cause = "The kernel died. Finished trials are kept; continue with --resume."
+    error = nbformat.v4.new_output("error", ename="DeadKernelError", evalue=cause, traceback=[])
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    started = [cell for cell in code if cell.metadata.get("papermill", {}).get("start_time")]
+    (started or code)[-1].outputs.append(error)
+    write_atomically(path, nbformat.writes(notebook))

@@ -1,0 +1,78 @@
+"""`index.html`: each report's status and headline."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchlib.errors import InputError
+from benchlib.files import write_atomically
+from benchlib.report import page, summary
+from benchlib.results import load
+from benchlib.sweep.execution import NOTEBOOK, REPORT
+from benchlib.timing import store
+from benchlib.timing.spec.records import FAILURES
+
+DONE = "done"
+WAITING = "not finished"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    link: str
+    status: str
+    cases: str = ""
+    headline: str = ""
+
+
+class Index:
+    """Lists a sweep's folders, and the reports that earlier commands left under the same root."""
+
+    def __init__(self, root: Path, folders: list[Path]) -> None:
+        self.path = root / "index.html"
+        self._root = root
+        earlier = sorted(report.parent for report in root.glob(f"*/*/{REPORT}"))
+        self._entries = {folder: self._read(folder) for folder in earlier}
+        self._entries |= {f: Entry(self._name(f), "", WAITING) for f in folders if f not in earlier}
+
+    def add_report(self, folder: Path) -> Entry:
+        return self._set(folder, self._read(folder))
+
+    def mark_stopped(self, folder: Path, status: str, reason: str) -> Entry:
+        """For a config that wrote no report this time."""
+        old = self._entries[folder]
+        return self._set(folder, Entry(old.name, old.link, status, _tally(folder)[0], reason))
+
+    def _set(self, folder: Path, entry: Entry) -> Entry:
+        self._entries[folder] = entry
+        template = page.TEMPLATES.get_template("index.html")
+        text = template.render(title="benchlib reports", entries=self._entries.values())
+        write_atomically(self.path, text)
+        return entry
+
+    def _name(self, folder: Path) -> str:
+        return Path(os.path.relpath(folder, self._root)).as_posix()
+
+    def _read(self, folder: Path) -> Entry:
+        name = self._name(folder)
+        try:
+            cells = page.read_notebook(folder / NOTEBOOK).cells
+            headline = page.headline((folder / REPORT).read_text(encoding="utf-8"))
+        except (InputError, OSError) as error:
+            return Entry(name, "", "failed", headline=str(error))
+        outputs = (output for cell in cells for output in cell.get("outputs", ()))
+        cases, failed = _tally(folder)
+        failed |= any(output.output_type == "error" for output in outputs)
+        status = "failed" if failed else DONE
+        return Entry(name, f"{name}/{REPORT}", status, cases, headline.partition("\n")[0])
+
+
+def _tally(folder: Path) -> tuple[str, bool]:
+    """How the cases ended, and whether any failed."""
+    if not (folder / store.MANIFEST).exists():
+        return "", False
+    try:
+        table = load(folder).table()
+    except InputError as error:
+        return str(error), True
+    return summary.tally(table), bool(table["status"].isin([*FAILURES, "pending"]).any())

@@ -1,0 +1,244 @@
+"""Computes the result of each case from a run's records. A result is one row of the table."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean, median
+from typing import Any
+
+from benchlib.timing.analysis import roofline, stats
+from benchlib.timing.analysis.precision import is_within
+from benchlib.timing.spec.cases import Case, group_variants
+from benchlib.timing.spec.manifest import Manifest
+from benchlib.timing.spec.records import Ceilings, Pilot, Trial
+from benchlib.timing.store.history import CaseStatus, History
+
+# If the ends of its interval differ by more than this factor, a time says little.
+_WIDE_INTERVAL_FACTOR = 1.5
+WIDE_INTERVAL_WARNING = (
+    "The rounds disagree widely on this time. Raise rounds, or quieten the machine."
+)
+
+
+@dataclass(kw_only=True)
+class CaseResult:
+    """What is known of one case. None means unknown. docs/runs.md explains each column."""
+
+    # These three become one column for each of their keys.
+    axes: Case
+    details: dict[str, Any] = field(default_factory=dict)
+    phases: dict[str, float] = field(default_factory=dict)  # by column, such as "forward_s"
+
+    status: CaseStatus
+    reason: str = ""
+    traceback: str = ""
+    warnings: list[str] = field(default_factory=list)
+    rounds: int = 0
+    apart: str | None = None
+
+    median_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    mean_s: float | None = None
+    std_s: float | None = None
+    first_call_s: float | None = None
+    page_faults: float | None = None
+
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: stats.Verdict | None = None
+    max_error: float | None = None
+    relative_error: float | None = None
+
+    flops: float | None = None
+    bytes: float | None = None
+    items: float | None = None
+    traffic: float | None = None
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
+    items_per_s: float | None = None
+    limit_share: float | None = None
+    bound: roofline.Bound | None = None
+
+    peak_bytes: int | None = None
+    held_bytes: int | None = None
+
+    compile_s: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    break_even_calls: int | None = None
+
+    def as_row(self) -> dict[str, Any]:
+        """The known values by column name, for pandas."""
+        known = {name: value for name, value in vars(self).items() if value is not None}
+        details, axes, phases = known.pop("details"), known.pop("axes"), known.pop("phases")
+        return details | axes | known | phases | {"warnings": " ".join(self.warnings)}
+
+
+def case_results(manifest: Manifest, history: History, baseline: Any = None) -> list[CaseResult]:
+    """A result for each case. `baseline` is a value of the compared axis; by default its first."""
+    cases, settings = manifest["cases"], manifest["settings"]
+    results = [_single_result(history, case, axes) for case, axes in enumerate(cases)]
+
+    ceilings = roofline.best_ceilings(history.ceilings)
+    for case, result in enumerate(results):
+        if ceilings and result.status == "ok":
+            threads: Any = result.axes.get("threads", settings["threads"])
+            _add_roofline(result, history.pilots[case], ceilings.get(int(threads)))
+
+    if axis := settings["compare"]:
+        for group in group_variants(cases, axis):
+            named = (
+                case for case in group if baseline is not None and cases[case][axis] == baseline
+            )
+            _compare_group(results, group, next(named, group[0]), history, settings["check"])
+
+    for result in results:
+        if result.status == "ok":
+            _warn_if_imprecise(result, settings.get("precision"))
+            result.warnings = list(dict.fromkeys([*result.warnings, *manifest["warnings"]]))
+    return results
+
+
+def _single_result(history: History, case: int, axes: Case) -> CaseResult:
+    """All that can be said of a case without looking at any other."""
+    pilot, trials = history.pilots.get(case), list(history.good_trials(case).values())
+    if pilot is None or history.status(case) == "pending":
+        reason = "The run stopped before this case was timed."
+        return CaseResult(axes=axes, status="pending", reason=reason, rounds=len(trials))
+    latest = history.latest[case]
+    result = CaseResult(
+        axes=axes,
+        details=pilot.details,
+        status=latest.status,
+        reason=latest.reason,
+        traceback=latest.traceback,
+        rounds=len(trials),
+        max_error=pilot.max_error,
+        relative_error=pilot.relative_error,
+    )
+    if result.status == "ok":
+        result.apart = history.rounds(case)[-1].apart
+        _add_times(result, trials)
+        _add_pilot_figures(result, pilot)
+        result.warnings = _timing_warnings(result, pilot, trials)
+    return result
+
+
+def _add_times(result: CaseResult, trials: list[Trial]) -> None:
+    time = stats.mean_over_rounds([median(trial.seconds) for trial in trials])
+    result.median_s, result.low_s, result.high_s = time.value, time.low, time.high
+    for name in trials[0].phases:
+        medians = [median(trial.phases[name]) for trial in trials if name in trial.phases]
+        result.phases[f"{name}_s"] = stats.mean_over_rounds(medians).value
+
+    samples = [seconds for trial in trials for seconds in trial.seconds]
+    result.mean_s = mean = fmean(samples)
+    if len(samples) > 1:
+        # statistics.stdev computes with exact fractions, which is too slow for a large run.
+        result.std_s = math.sqrt(sum((s - mean) ** 2 for s in samples) / (len(samples) - 1))
+    result.first_call_s = _median_of_known([trial.first_call_s for trial in trials])
+    result.page_faults = _median_of_known([trial.page_faults for trial in trials])
+
+
+def _median_of_known(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _add_pilot_figures(result: CaseResult, pilot: Pilot) -> None:
+    def rate(amount: float | None) -> float | None:
+        return None if amount is None or result.median_s is None else amount / result.median_s
+
+    result.flops, result.flops_per_s = pilot.flops, rate(pilot.flops)
+    result.bytes, result.bytes_per_s = pilot.bytes, rate(pilot.bytes)
+    result.items, result.items_per_s = pilot.items, rate(pilot.items)
+    result.traffic = pilot.traffic
+    result.peak_bytes, result.held_bytes = pilot.peak_bytes, pilot.held_bytes
+    result.compile_s = pilot.compile_s
+    result.graphs, result.graph_breaks = pilot.graphs, pilot.graph_breaks
+
+
+def _timing_warnings(result: CaseResult, pilot: Pilot, trials: list[Trial]) -> list[str]:
+    warnings = [*pilot.warnings, *(warning for trial in trials for warning in trial.warnings)]
+    if trend := pilot.trend or stats.trend(trials):
+        warnings.append(
+            f"The time never settled: it kept {'rising' if trend > 0 else 'falling'}. "
+            "Reset what calls change, or raise seconds."
+        )
+    if result.low_s is None or result.high_s is None:
+        warnings.append("One round gives no interval. Raise rounds.")
+    elif result.high_s > result.low_s * _WIDE_INTERVAL_FACTOR:
+        warnings.append(WIDE_INTERVAL_WARNING)
+    return warnings
+
+
+def _add_roofline(result: CaseResult, pilot: Pilot, ceilings: Ceilings | None) -> None:
+    if ceilings is None or result.median_s is None:
+        return
+    if position := roofline.position(pilot, result.median_s, ceilings):
+        result.limit_share, result.bound = position
+        if warning := roofline.warning(position):
+            result.warnings.append(warning)
+
+
+def _compare_group(
+    results: list[CaseResult], group: list[int], baseline: int, history: History, check: bool
+) -> None:
+    """Adds the speed-up over the baseline to each other variant of a group."""
+    if len(group) > 1 and results[baseline].status == "ok":
+        results[baseline].speedup = 1.0
+    for case in group:
+        result = results[case]
+        if case == baseline:
+            continue
+        if result.status == "mismatch":
+            result.verdict = "mismatch"
+        if result.status != "ok":
+            continue
+        ratio = _checked_speedup(history, baseline, case, check)
+        if ratio is None:
+            result.warnings.append(
+                "There is no speed-up: the baseline has no result to set it against."
+            )
+            continue
+        result.speedup, result.speedup_low, result.speedup_high = ratio.value, ratio.low, ratio.high
+        result.verdict = stats.verdict(ratio)
+        result.break_even_calls = _break_even_calls(result, results[baseline])
+        if not check:
+            result.warnings.append("The outputs were not checked.")
+
+
+def _checked_speedup(
+    history: History, baseline: int, case: int, check: bool
+) -> stats.Estimate | None:
+    """None unless the baseline has a time, and both outputs were compared with the same one."""
+    if history.status(baseline) != "ok":
+        return None
+    references = {history.pilots[c].reference for c in (case, baseline) if c in history.pilots}
+    if check and (None in references or len(references) > 1):
+        return None
+    return stats.speedup(history.good_trials(baseline), history.good_trials(case))
+
+
+def _break_even_calls(result: CaseResult, baseline: CaseResult) -> int | None:
+    """The number of calls that repays compiling. Only a variant that is clearly faster has one."""
+    if result.verdict != "faster" or result.compile_s is None:
+        return None
+    assert baseline.median_s is not None and result.speedup is not None
+    saved_s = baseline.median_s * (1 - 1 / result.speedup)
+    return math.ceil(result.compile_s / saved_s)
+
+
+def _warn_if_imprecise(result: CaseResult, precision: float | None) -> None:
+    is_baseline = result.speedup is not None and result.verdict is None
+    if not precision or is_baseline:
+        return
+    if result.verdict is None:
+        is_precise = is_within(result.low_s, result.high_s, precision)
+    else:
+        is_precise = is_within(result.speedup_low, result.speedup_high, precision)
+    if not is_precise:
+        result.warnings.append(
+            f"The interval is wider than the precision of {100 * precision:g}%. Raise rounds."
+        )

@@ -1,0 +1,161 @@
+"""Bounds each case's change between two runs, allowing for drift: the machine's own change.
+
+All changes are natural logarithms of new / old. `pace_regression` estimates them, and this module
+chooses the rounds that it gets and puts bounds on its estimates:
+
+    low  = change − t · √variance − (the slowdown that drift may still explain)
+    high = change + t · √variance + (the speed-up that drift may still explain)
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from benchlib.timing.analysis import pace_regression
+from benchlib.timing.analysis.pace_regression import Fit, Floats
+from benchlib.timing.analysis.stats import is_crowded
+from benchlib.timing.spec.records import Round, Trial
+
+# The chance that any case's low bound is wrong. The high bounds have the same chance.
+_ERROR_RATE = 0.05
+# A case differs between whole runs by about this much, which no number of rounds averages out.
+_SD_BETWEEN_RUNS = 0.015
+# The typical variance of all cases counts as this many extra rounds of each case.
+_PRIOR_DEGREES_OF_FREEDOM = 4
+# A shared machine's speed can move by a factor of 2, so unmeasured drift may explain that much.
+_MAX_UNMEASURED_DRIFT = math.log(2)
+# If the typical case was crowded in a smaller share of its rounds, the machine was quiet.
+_QUIET_MACHINE_SHARE = 0.05
+
+
+class TrialPair(NamedTuple):
+    """One case's trials in the two runs."""
+
+    old: Sequence[Trial]
+    new: Sequence[Trial]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How much longer the machine took for fixed work in the new run than in the old."""
+
+    pace: float | None = None  # for a fixed loop; None if the runs did not measure it alike
+    memory: float = 0.0  # for a fixed copy
+
+
+@dataclass(frozen=True)
+class Change:
+    value: float
+    bounds: tuple[float, float] | None  # None if either run has only one round
+    crowded: bool  # True if other work disturbed too many rounds for a verdict
+
+
+def _log_low_quantile(values: Sequence[float], parts: int) -> float:
+    """The logarithm of the 1/parts quantile. Other work only adds time, so low values repeat."""
+    return math.log(sorted(values)[(len(values) - 1) // parts])
+
+
+def measure_drift(old: Sequence[Round], new: Sequence[Round]) -> Drift:
+    paces = [[t.pace_s for r in rounds for t in r.trials if t.pace_s] for rounds in (old, new)]
+    copies = [[r.copy_s for r in rounds if r.copy_s] for rounds in (old, new)]
+    if not all(paces):
+        return Drift()
+    old_pace, new_pace = (fmean(map(math.log, readings)) for readings in paces)
+    if not all(copies):
+        return Drift(new_pace - old_pace)
+    old_copy, new_copy = (_log_low_quantile(readings, 4) for readings in copies)
+    return Drift(new_pace - old_pace, new_copy - old_copy)
+
+
+def estimate_changes(
+    cases: Sequence[TrialPair], drift: Drift, same_machine: bool, total_cases: int
+) -> list[Change]:
+    """Each case's change. `total_cases` counts these and all others that the gate judges."""
+    uncrowded = [_without_crowded_rounds(pair) for pair in cases]
+    usable = [calm or pair for calm, pair in zip(uncrowded, cases, strict=True)]
+    # Other work would have met most cases. On a quiet machine, a crowded case crowds itself.
+    crowded_shares = [fmean(map(is_crowded, [*pair.old, *pair.new])) for pair in cases]
+    was_quiet = np.median(crowded_shares) < _QUIET_MACHINE_SHARE
+
+    fit = pace_regression.fit(_observations(usable, use_pace=drift.pace is not None))
+    has_interval = np.array([len(pair.old) > 1 and len(pair.new) > 1 for pair in usable])
+    margin = _margin(fit, has_interval, total_cases)
+    low = fit.change - margin - _drift_allowance(fit, drift, same_machine, direction=1)
+    high = fit.change + margin + _drift_allowance(fit, drift, same_machine, direction=-1)
+    return [
+        Change(
+            value=float(fit.change[case]),
+            bounds=(float(low[case]), float(high[case])) if has_interval[case] else None,
+            crowded=uncrowded[case] is None and not was_quiet,
+        )
+        for case in range(len(cases))
+    ]
+
+
+def _without_crowded_rounds(pair: TrialPair) -> TrialPair | None:
+    """None if that would leave either run with too few rounds for an interval."""
+    kept = TrialPair(*([trial for trial in trials if not is_crowded(trial)] for trials in pair))
+    enough = all(len(some) >= min(2, len(every)) for some, every in zip(kept, pair, strict=True))
+    return kept if enough else None
+
+
+def _observations(cases: Sequence[TrialPair], use_pace: bool) -> pace_regression.Observations:
+    """A round's time is the tenth percentile of its samples."""
+    cells = [trials for pair in cases for trials in pair]
+    case, run = np.divmod(np.repeat(np.arange(len(cells)), [len(cell) for cell in cells]), 2)
+    trials = [trial for cell in cells for trial in cell]
+    paces = [trial.pace_s or 0.0 for trial in trials]
+    log_pace = np.log(paces) if use_pace and all(paces) else np.zeros(len(trials))
+    log_time = np.array([_log_low_quantile(trial.seconds, 10) for trial in trials])
+    return pace_regression.Observations(case, run, log_pace, log_time)
+
+
+def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floats:
+    """t · √variance, for each case.
+
+    A few rounds may agree by luck, so a small σ² with ν degrees of freedom is raised towards the
+    median σ₀² of all cases. This is the moderated variance of Smyth (2004), as in limma's
+    `squeezeVar`, except that the prior's d degrees of freedom are fixed and σ² is never lowered:
+
+        moderated = max(σ², (ν · σ² + d · σ₀²) / (ν + d))
+        variance  = moderated · mean_factor + slope_term + (the SD between runs)²
+
+    t is the quantile 1 − 0.05 / total_cases of Student's distribution with ν + d degrees of
+    freedom. Dividing by the number of cases is Bonferroni's correction.
+    """
+    other_cases = max(0, int(has_interval.sum()) - 1)
+    prior_freedom = min(_PRIOR_DEGREES_OF_FREEDOM, other_cases)
+    prior_variance = np.median(fit.noise_variance[has_interval]) if has_interval.any() else 0.0
+    freedom = fit.degrees_of_freedom + prior_freedom
+    pooled = (
+        fit.degrees_of_freedom * fit.noise_variance + prior_freedom * prior_variance
+    ) / freedom
+    moderated = np.maximum(pooled, fit.noise_variance)
+    variance = moderated * fit.mean_factor + fit.slope_term + _SD_BETWEEN_RUNS**2
+    # Quantiles are slow to compute, and thousands of cases share a few degrees of freedom.
+    distinct, index = np.unique(freedom, return_inverse=True)
+    return stdtrit(distinct, 1 - _ERROR_RATE / total_cases)[index] * np.sqrt(variance)
+
+
+def _drift_allowance(fit: Fit, drift: Drift, same_machine: bool, direction: int) -> float | Floats:
+    """How much more of a slowdown (direction +1) or a speed-up (−1) the machine may have caused.
+
+    The fit has already removed slope · pace drift. The allowance is the larger of two remainders:
+
+    - The drift of the memory, which the fit does not see, beyond what the fit removed.
+    - The drift of the pace beyond what the fit removed, as far as the median case changed too.
+      Long calls follow the pace, but have too few readings of it for the slope to show that.
+    """
+    median_change = max(0.0, direction * float(np.median(fit.change)))
+    if drift.pace is None:
+        return min(median_change, _MAX_UNMEASURED_DRIFT) if same_machine else 0.0
+    removed = np.maximum(0, direction * fit.slope * drift.pace)
+    memory_remainder = direction * drift.memory - removed
+    pace_remainder = np.minimum(median_change, direction * drift.pace - removed)
+    return np.maximum(0, np.maximum(memory_remainder, pace_remainder))

@@ -1,0 +1,91 @@
+"""Compares a time with the least time that the machine's ceilings allow.
+
+This is the roofline model, with a third limit for the cost of calling operators:
+
+    compute time  = FLOPs / peak FLOP rate
+    memory time   = traffic / bandwidth for that much data
+    overhead time = operators × the time of an operator on one element
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from benchlib.timing.spec.records import Ceilings, Pilot
+
+Bound = Literal["compute", "memory", "overhead"]
+
+# The ceilings are measured too, so a case may exceed them slightly without anything being wrong.
+_SUSPICIOUS_SHARE = 1.1
+# A case with no FLOP count that takes this many times its least time must be busy computing.
+_UNEXPLAINED_FACTOR = 3
+# If the overhead time is this many times the memory time, the case has only a few elements.
+_FEW_ELEMENTS_FACTOR = 100
+# Calling a complicated operator can cost this many times as much as calling the simplest one.
+_EXPENSIVE_CALL_FACTOR = 20
+
+
+class RooflinePosition(NamedTuple):
+    share: float  # the larger of the compute time and the memory time, over the time taken
+    bound: Bound
+
+
+def best_ceilings(measured: Iterable[Ceilings]) -> dict[int, Ceilings]:
+    """For each thread count, the best figure that any of the measurements saw."""
+    by_threads: dict[int, Ceilings] = {}
+    for new in measured:
+        best = by_threads.setdefault(new.threads, Ceilings(threads=new.threads, call_s=new.call_s))
+        best.call_s = min(best.call_s, new.call_s)
+        for dtype, rate in new.flops_per_s.items():
+            if rate > best.flops_per_s.get(dtype, 0):
+                best.flops_per_s[dtype], best.kernels[dtype] = rate, new.kernels[dtype]
+        # The pairs are in ascending order, so the dict keeps the highest rate for each size.
+        best.bytes_per_s = list(dict(sorted([*best.bytes_per_s, *new.bytes_per_s])).items())
+    return by_threads
+
+
+def bandwidth(ceilings: Ceilings, working_set: float) -> float:
+    """The best rate at this size or above. Small sizes measure low because of call overhead."""
+    sizes = [size for size, _ in ceilings.bytes_per_s]
+    start = max((size for size in sizes if size <= working_set), default=sizes[0])
+    return max(rate for size, rate in ceilings.bytes_per_s if size >= start)
+
+
+def peak_flops(ceilings: Ceilings, dtype: str) -> float | None:
+    """A 16-bit kernel may widen its operands, so it may also reach the ceiling of float32."""
+    usable = [dtype] if dtype == "float64" else [dtype, "float32"]
+    return max((ceilings.flops_per_s[d] for d in usable if d in ceilings.flops_per_s), default=None)
+
+
+def position(pilot: Pilot, seconds: float, ceilings: Ceilings) -> RooflinePosition | None:
+    """Where a case stands against the ceilings, or None if it declares no work."""
+    least_s: dict[Bound, float] = {}
+    if pilot.flops and (peak := peak_flops(ceilings, pilot.dtype)):
+        least_s["compute"] = pilot.flops / peak
+    traffic = pilot.bytes if pilot.traffic is None else pilot.traffic
+    if traffic:
+        least_s["memory"] = traffic / bandwidth(ceilings, traffic)
+    if not least_s:
+        return None
+    share = max(least_s.values()) / seconds
+    least_s["overhead"] = overhead_s = (pilot.operators or 1) * ceilings.call_s
+
+    has_few_elements = least_s.get("memory", math.inf) * _FEW_ELEMENTS_FACTOR < overhead_s
+    if has_few_elements and seconds < overhead_s * _EXPENSIVE_CALL_FACTOR:
+        return RooflinePosition(share, "overhead")
+    bound = max(least_s, key=lambda name: least_s[name])
+    if pilot.flops is None and seconds > _UNEXPLAINED_FACTOR * least_s[bound]:
+        return RooflinePosition(share, "compute")
+    return RooflinePosition(share, bound)
+
+
+def warning(found: RooflinePosition) -> str | None:
+    """Explains how a case can seem faster than the machine allows."""
+    if found.share <= _SUSPICIOUS_SHARE:
+        return None
+    cause = (
+        "a kernel can move less than is declared, or keep part of it in cache"
+        if found.bound == "memory"
+        else "a Winograd or FFT convolution does fewer operations than are counted"
+    )
+    return f"This is over 10% above the measured limit: {cause}; or the limit met a busy machine."

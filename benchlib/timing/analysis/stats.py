@@ -1,0 +1,163 @@
+"""Estimates, confidence intervals and verdicts.
+
+Samples from one process share its memory layout and its cores, so they are not independent. Each
+round is therefore reduced to one number, and intervals come from the spread between rounds. That
+follows Georges, Buytaert and Eeckhout, "Statistically Rigorous Java Performance Evaluation" (2007).
+All averages are taken on logarithms, so that swapping two variants exactly inverts the speed-up.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean, median
+from typing import Literal
+
+from scipy.special import stdtrit
+
+from benchlib.timing.spec.records import Trial
+
+Verdict = Literal["faster", "slower", "same", "inconclusive", "mismatch"]
+
+# A change below 1% is never called one, because memory layout alone can cause that much.
+SMALLEST_CHANGE = 1.01
+# An interval that lies within this factor of 1 rules out any change that matters.
+SAME_WITHIN = 1.02
+# A round is "crowded" if other work kept one of its threads off a core for this share of the time.
+CROWDED_SHARE = 0.1
+# In a crowded round, a turn this much slower than the quickest has lost a time slice.
+_INTERRUPTED_FACTOR = 1.5
+# With fewer rounds in either order, estimating the order's effect costs more than it gains.
+_MIN_ROUNDS_PER_ORDER = 3
+# A smaller change from the start of a round to its end is not worth a warning.
+_SMALLEST_TREND = 1.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% confidence interval. One round gives no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@cache
+def _t_quantile(degrees_of_freedom: int) -> float:
+    return float(stdtrit(degrees_of_freedom, 0.975))
+
+
+def _from_logs(centre: float, variance: float, degrees_of_freedom: int) -> Estimate:
+    """exp(centre ± t · √variance), with t the 97.5% quantile of Student's distribution."""
+    margin = _t_quantile(degrees_of_freedom) * math.sqrt(variance)
+    return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+
+
+def mean_over_rounds(values: Sequence[float]) -> Estimate:
+    """The geometric mean of one positive value for each round, with Student's t interval.
+
+    For n values, let m and s² be the mean and the sample variance of their logarithms. The interval
+    is exp(m ± t · √(s²/n)), with n − 1 degrees of freedom.
+    """
+    logs = [math.log(value) for value in values]
+    mean, count = fmean(logs), len(logs)
+    if count < 2:
+        return Estimate(math.exp(mean))
+    sample_variance = sum((value - mean) ** 2 for value in logs) / (count - 1)
+    return _from_logs(mean, sample_variance / count, count - 1)
+
+
+def mean_over_orders(values: Sequence[float], candidate_first: Sequence[bool]) -> Estimate:
+    """Like `mean_over_rounds`, but with the effect of the order of set-ups taken out.
+
+    The variant that is set up first can be a few percent slower. That is a bias and not noise, so
+    the two orders are strata of equal weight. With n₁ and n₂ rounds whose logarithms have the means
+    m₁ and m₂, and the pooled variance s² of the two-sample t test, the interval is
+    exp((m₁ + m₂)/2 ± t · √(s² (1/n₁ + 1/n₂) / 4)), with n₁ + n₂ − 2 degrees of freedom.
+    """
+    strata: list[list[float]] = [[], []]
+    for value, is_first in zip(values, candidate_first, strict=True):
+        strata[is_first].append(math.log(value))
+    if min(map(len, strata)) < _MIN_ROUNDS_PER_ORDER:
+        return mean_over_rounds(values)
+    means = [fmean(logs) for logs in strata]
+    squares = sum((v - mean) ** 2 for logs, mean in zip(strata, means, strict=True) for v in logs)
+    degrees_of_freedom = len(values) - 2
+    variance = squares / degrees_of_freedom * sum(1 / len(logs) for logs in strata) / 4
+    return _from_logs(fmean(means), variance, degrees_of_freedom)
+
+
+def is_crowded(trial: Trial) -> bool:
+    return (trial.waiting or 0) >= CROWDED_SHARE
+
+
+def _time_by_turn(trial: Trial) -> dict[int, float]:
+    samples = defaultdict(list)
+    for turn, seconds in zip(trial.turns, trial.seconds, strict=True):
+        samples[turn].append(seconds)
+    return {turn: median(times) for turn, times in samples.items()}
+
+
+def round_speedup(baseline: Trial, candidate: Trial) -> float:
+    """One round's speed-up: the median, over its turns, of baseline time / candidate time.
+
+    The two times of a turn are taken milliseconds apart, so a slow period of the machine cancels.
+    """
+    old, new = _time_by_turn(baseline), _time_by_turn(candidate)
+    turns = list(old.keys() & new.keys())
+    if is_crowded(baseline) or is_crowded(candidate):
+        # If most turns lose a time slice to other work, the median would be one of those.
+        best_old, best_new = min(old[t] for t in turns), min(new[t] for t in turns)
+        turns = [
+            t for t in turns if max(old[t] / best_old, new[t] / best_new) < _INTERRUPTED_FACTOR
+        ]
+        if not turns:
+            return best_old / best_new
+    return math.exp(median(math.log(old[t] / new[t]) for t in turns))
+
+
+def was_set_up_first(candidate: Trial, baseline: Trial) -> bool:
+    return (candidate.place or 0) < (baseline.place or 0)
+
+
+def speedup(baseline: Mapping[int, Trial], candidate: Mapping[int, Trial]) -> Estimate | None:
+    """The speed-up over the rounds that both took part in. Trials are keyed by round number."""
+    if not (shared := sorted(baseline.keys() & candidate.keys())):
+        return None
+    return mean_over_orders(
+        [round_speedup(baseline[number], candidate[number]) for number in shared],
+        [was_set_up_first(candidate[number], baseline[number]) for number in shared],
+    )
+
+
+def verdict(ratio: Estimate) -> Verdict:
+    if ratio.low is None or ratio.high is None:
+        return "inconclusive"
+    if ratio.low > 1 and ratio.value >= SMALLEST_CHANGE:
+        return "faster"
+    if ratio.high < 1 and ratio.value <= 1 / SMALLEST_CHANGE:
+        return "slower"
+    if ratio.low >= 1 / SAME_WITHIN and ratio.high <= SAME_WITHIN:
+        return "same"
+    return "inconclusive"
+
+
+def trend(trials: Sequence[Trial]) -> int:
+    """+1 if the rounds clearly end slower than they begin, −1 if faster, and otherwise 0.
+
+    Each round gives the median of its last third over the median of its first third.
+    """
+    ratios = [
+        median(trial.seconds[-third:]) / median(trial.seconds[:third])
+        for trial in trials
+        if (third := len(trial.seconds) // 3)
+    ]
+    if len(ratios) < 3:
+        return 0
+    change = mean_over_rounds(ratios)
+    if change.value > _SMALLEST_TREND and (change.low or 0) > SMALLEST_CHANGE:
+        return 1
+    if change.value < 1 / _SMALLEST_TREND and (change.high or math.inf) < 1 / SMALLEST_CHANGE:
+        return -1
+    return 0

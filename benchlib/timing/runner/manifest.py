@@ -1,0 +1,86 @@
+"""Gathers a new run's manifest. Asking a worker for its system also shows that workers can run."""
+
+import contextlib
+import subprocess
+from collections.abc import Sequence
+from typing import Any, cast
+
+from benchlib.errors import InputError
+from benchlib.timing import store
+from benchlib.timing.runner.fingerprint import fingerprints
+from benchlib.timing.runner.pool import Pool, ProcessConfig
+from benchlib.timing.runner.processes import ProcessLost
+from benchlib.timing.runner.request import Request
+from benchlib.timing.spec.manifest import Manifest, StoredSettings, SystemInfo
+from benchlib.timing.worker.commands import Worker
+
+# Importing torch from a network file system can take minutes.
+_START_TIMEOUT_S = 300.0
+# The commit is only a note, and must not hold up the run in a huge repository.
+_GIT_TIMEOUT_S = 5
+
+
+def build_manifest(request: Request, pool: Pool, resumable: bool) -> Manifest:
+    systems = _describe_environments(request, pool)
+    system = next(iter(systems.values()), None)
+    system = system or _describe_system(request, pool, request.process_configs[0])
+    settings = cast(StoredSettings, request.settings.model_dump())
+    manifest = store.new_manifest(settings, system, request.labels)
+    manifest["git_commit"] = _git_commit()
+    manifest["warnings"] = _warnings(request)
+    if systems:
+        manifest["environments"] = systems
+    if resumable:  # hashing captured data takes time, and only resuming needs it
+        code: dict[str, Any] = {**request.setups, "the cases' values": request.arguments}
+        if systems:
+            variables = [environment.variables for environment in request.environments.values()]
+            code["the environments' variables"] = variables
+        manifest["fingerprints"] = fingerprints(code)
+    return manifest
+
+
+def _describe_system(
+    request: Request, pool: Pool, config: ProcessConfig, required_modules: Sequence[str] = ()
+) -> SystemInfo:
+    with contextlib.closing(pool.start_worker(config, _START_TIMEOUT_S)) as worker:
+        system = worker.call(Worker.describe_system)
+        if problem := worker.call(Worker.import_problem, required_modules):
+            raise InputError(problem)
+    if isinstance(system, InputError):
+        raise system
+    system["hardware"]["usable_cores"] = request.usable_cores
+    return system
+
+
+def _describe_environments(request: Request, pool: Pool) -> dict[str, SystemInfo]:
+    systems, required_modules = {}, pool.job.imports
+    for name, environment in request.environments.items():
+        config = ProcessConfig(request.process_configs[0].threads, environment)
+        try:
+            systems[name] = _describe_system(request, pool, config, required_modules)
+        except (ProcessLost, InputError) as error:
+            cause = str(error).rpartition("\n")[2]
+            raise InputError(f"The environment {name!r} can't serve: {cause}") from None
+    return systems
+
+
+def _warnings(request: Request) -> list[str]:
+    """The warnings that apply to every case."""
+    warnings, cores = [], request.usable_cores
+    if (threads := max(config.threads for config in request.process_configs)) > max(1, cores):
+        warnings.append(
+            f"{threads} threads share the {cores:g} cores that this process may use, so "
+            "they will wait for each other. Lower threads."
+        )
+    if request.settings.in_process:
+        warnings.append("in_process is for debugging: its intervals are too narrow.")
+    return warnings
+
+
+def _git_commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=_GIT_TIMEOUT_S, check=True
+        ).stdout.strip()
+    return None

@@ -1,0 +1,105 @@
+"""One measurement from start to end: it takes the locks, starts a pool and opens the run."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+from benchlib.errors import InputError
+from benchlib.timing import store
+from benchlib.timing.runner import lock
+from benchlib.timing.runner.interpreters import check_python_version
+from benchlib.timing.runner.manifest import build_manifest
+from benchlib.timing.runner.pickling import CodePickler
+from benchlib.timing.runner.plan import SINGLE_CASE_SECONDS
+from benchlib.timing.runner.pool import new_pool, scratch_folder
+from benchlib.timing.runner.request import Request
+from benchlib.timing.runner.schedule import Schedule, StoppingRule
+from benchlib.timing.spec.cases import describe
+from benchlib.timing.spec.manifest import Manifest
+from benchlib.timing.spec.workload import FunctionPair, Setup
+from benchlib.timing.worker.global_state import read_flags
+from benchlib.timing.worker.job import Job, Task
+
+
+def run_measurement(
+    request: Request,
+    out: Path | None,
+    resume: bool,
+    progress: bool,
+    stopping_rule: StoppingRule | None,
+) -> tuple[Manifest, store.History]:
+    if resume and out is None:
+        raise InputError("resume needs out, the folder of the run to continue.")
+    if out is not None and not resume:
+        store.check_vacant(out)
+    if out is not None and (out / store.MANIFEST).exists() and not request.seconds_were_given:
+        request = _with_stored_seconds(request, out)
+    for name, environment in request.environments.items():
+        check_python_version(name, environment)
+
+    in_process = request.settings.in_process
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
+        scratch = stack.enter_context(scratch_folder(in_process))
+        job, tasks = _pickle_request(request, scratch)
+        pool = new_pool(job, scratch, partial(_local_setup, request) if in_process else None)
+        stack.callback(pool.close)
+
+        manifest = build_manifest(request, pool, resumable=out is not None)
+        journal = store.Journal(store.History())
+        if out is not None:
+            manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
+        for message in manifest["warnings"]:
+            warnings.warn(message, stacklevel=3)
+        Schedule(request, tasks, pool, journal, stopping_rule).run(progress)
+    return manifest, journal.history
+
+
+def _with_stored_seconds(request: Request, folder: Path) -> Request:
+    """A resumed run keeps the `seconds` that it began with, even if the default has changed."""
+    seconds = store.read_manifest(folder)["settings"].get("seconds", SINGLE_CASE_SECONDS)
+    settings = request.settings.model_copy(update={"seconds": seconds})
+    return dataclasses.replace(request, settings=settings)
+
+
+def _local_setup(request: Request, task: Task) -> Setup:
+    return partial(request.setups[task.benchmark], **request.arguments[task.case])
+
+
+def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
+    """Describes the work for the workers, and writes the user's code where they will find it."""
+    settings = request.settings
+    functions = [value for case in request.arguments for value in case.values() if callable(value)]
+    for setup in request.setups.values():
+        functions += vars(setup).values() if isinstance(setup, FunctionPair) else [setup]
+    pickler = CodePickler(functions)
+
+    tasks = []
+    for case, axes in enumerate(request.labels):
+        arguments = b""
+        if not settings.in_process:
+            arguments = pickler.dumps(request.arguments[case], f"the case ({describe(axes)})")
+        tasks.append(Task(case, axes["benchmark"], arguments))
+    if not settings.in_process:
+        pickler.write_setups(request.setups, scratch / "code")
+
+    assert settings.threads is not None
+    job = Job(
+        code=scratch / "code",
+        imports=pickler.modules_to_preload(),
+        sys_path=tuple(sys.path),
+        cwd=str(Path.cwd()),
+        environ=os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"},
+        # Compared environments keep their own defaults, which are part of how two versions differ.
+        flags={} if request.environments else read_flags(),
+        threads=settings.threads,
+        device=settings.device,
+        cold_cache=settings.cold_cache,
+        cold_compile=settings.cold_compile,
+        seed=settings.seed,
+    )
+    return job, tasks

@@ -1,0 +1,136 @@
+"""Pickles functions from a notebook cell, a script or a test, so that workers can run them."""
+
+import contextlib
+import functools
+import inspect
+import io
+import linecache
+import marshal
+import pickle
+import pkgutil
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from benchlib import errors
+from benchlib.errors import InputError
+from benchlib.timing import spec
+
+LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is an installed library, and not the user's own work in progress."""
+    if module_name is None or module_name == "__main__" or module_name not in sys.modules:
+        return False
+    if module_name.partition(".")[0] in ("benchlib", "torch", "numpy"):
+        return True
+    file = getattr(sys.modules[module_name], "__file__", None)
+    return file is None or file.startswith(LIBRARY_FOLDERS)
+
+
+def _compiler_of(function: types.FunctionType) -> Any:
+    """The context that torch.compile wrapped this function in, if it did."""
+    if "_torchdynamo_orig_callable" not in vars(function):
+        return None
+    captured = inspect.getclosurevars(function).nonlocals.values()
+    return next((value for value in captured if type(value).__name__ == "OptimizeContext"), None)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Handles what cloudpickle gets wrong, and collects the modules and sources that it meets."""
+
+    def __init__(self, file: io.BytesIO, imports: set[str], sources: dict[str, list[str]]) -> None:
+        super().__init__(file)
+        self._imports = imports
+        self._sources = sources
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            self._imports.add(value.__name__)
+            # Modules such as torch.backends.cudnn are subclasses, on which cloudpickle fails.
+            if type(value) is not types.ModuleType:
+                return pkgutil.resolve_name, (value.__name__,)
+        elif isinstance(value, types.CodeType):
+            if (name := value.co_filename) not in self._sources:
+                self._sources[name] = linecache.getlines(name)
+            # cloudpickle may drop the file name, by which a traceback finds those lines.
+            return marshal.loads, (marshal.dumps(value),)
+        elif isinstance(value, types.FunctionType) and (compiler := _compiler_of(value)):
+            # torch.compile's wrapper can't be pickled, so the worker applies its options again.
+            return type(compiler).__call__, (compiler, vars(value)["_torchdynamo_orig_callable"])
+        elif isinstance(value, types.FunctionType | type):
+            self._imports.add(value.__module__)
+        return super().reducer_override(value)
+
+
+class CodePickler:
+    """Pickles values, and notes the modules and source lines that they rely on."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        """The modules of these functions are pickled by value: importing a script would run it."""
+        self._imports: set[str] = set()
+        self._sources: dict[str, list[str]] = {}
+        names = {getattr(_unwrap_partial(f), "__module__", None) for f in functions}
+        self._by_value = {n for n in names if n in sys.modules and n and not is_library(n)}
+
+    def dumps(self, value: Any, what: str) -> bytes:
+        """`what` names the value in an error message."""
+        file = io.BytesIO()
+        try:
+            with self._modules_by_value():
+                _Pickler(file, self._imports, self._sources).dump(value)
+        except Exception as error:
+            raise InputError(
+                f"Can't send {what} to a worker process: {error}. "
+                "Create that object inside the set-up function."
+            ) from None
+        return file.getvalue()
+
+    def write_setups(self, setups: Any, path: Path) -> None:
+        """Writes the file that `Worker._unpickle_setup` reads."""
+        # Unpickled functions of one module share their globals, so this one leads to all of them.
+        from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
+        packed = self.dumps((setups, from_main), "the benchmark")
+        try:
+            path.write_bytes(pickle.dumps(self._sources) + packed)
+        except OSError as error:
+            raise InputError(f"Can't write {path}: {error.strerror}. Set TMPDIR.") from None
+
+    def modules_to_preload(self) -> tuple[str, ...]:
+        """Modules that every worker would import, and that the base template lacks."""
+        names = self._imports - self._by_value - {"__main__", "torch", "numpy", "benchlib"}
+        return tuple(
+            sorted(
+                name
+                for name in names
+                if name in sys.modules
+                and name.partition(".")[0] not in (*sys.stdlib_module_names, "cloudpickle")
+                and not name.startswith((spec.__name__, errors.__name__))
+            )
+        )
+
+    @contextlib.contextmanager
+    def _modules_by_value(self) -> Iterator[None]:
+        names = self._by_value - cloudpickle.list_registry_pickle_by_value()
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            yield
+
+
+def _unwrap_partial(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function

@@ -1,0 +1,75 @@
+"""Chooses the number of rounds from the pilots, before any sample that counts is taken."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from benchlib.timing.spec.records import Pilot
+from benchlib.timing.spec.settings import Settings
+from benchlib.timing.worker.trial import first_call_is_enough_warmup
+
+# Rounds differ more than the samples within one, so more time buys more rounds and not longer ones.
+_MAX_ROUND_S = 0.05
+# With two rounds, Student's t makes an interval three times as wide as with three.
+_MIN_ROUNDS = 3
+# Beyond this many, the cost of starting processes outweighs the little that the interval gains.
+_MAX_ROUNDS = 100
+# A comparison aims at this many rounds, which give four in each order of set-ups.
+_COMPARISON_ROUNDS = 8
+# Cases with no variants have no verdict to decide and come in thousands, so they get fewer rounds,
+_SINGLE_CASE_ROUNDS = 5
+# and by default less time.
+SINGLE_CASE_SECONDS = 0.25
+# An expensive set-up gets fewer rounds, so that a case takes at most this many times `seconds`.
+_MAX_WALL_TIME_FACTOR = 6
+# About what it costs to fork a worker and end it.
+_PROCESS_COST_S = 0.02
+# With `precision`, a case may take about this long before benchlib gives up on it,
+_PRECISION_BUDGET_S = 60.0
+# but it gets the rounds that the stopping rule needs before it can stop at all,
+_MIN_PRECISION_ROUNDS = 12
+# and no more than this, where the interval has all but stopped narrowing.
+_MAX_PRECISION_ROUNDS = 1000
+
+
+class Plan(NamedTuple):
+    rounds: int  # with `precision`, this is the most that may be taken
+    round_s: float  # the timed seconds for each case in each round
+
+
+def trial_cost_s(pilot: Pilot, round_s: float) -> float:
+    """The expected wall time of one trial."""
+    warmup_s = pilot.first_call_s + pilot.warmup_calls * pilot.call_s
+    calibration_s = 0 if first_call_is_enough_warmup(pilot.call_s, round_s) else pilot.call_s
+    return _PROCESS_COST_S + pilot.setup_s + warmup_s + calibration_s + max(round_s, pilot.call_s)
+
+
+def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
+    """The plan for one group of variants, given their pilots."""
+    if settings.precision is None:
+        rounds = count_rounds(pilots, settings)
+        return Plan(rounds, settings.seconds / rounds)
+    round_s = _preferred_round_s(settings)
+    affordable = int(_PRECISION_BUDGET_S / _mean_trial_cost_s(pilots, round_s))
+    rounds = max(_MIN_PRECISION_ROUNDS, min(_MAX_PRECISION_ROUNDS, affordable))
+    return Plan(settings.rounds or rounds, round_s)
+
+
+def count_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
+    """Many short rounds for a quick call, and few for a slow one."""
+    if settings.rounds is not None:
+        return settings.rounds
+    round_s = _preferred_round_s(settings)
+    wanted = settings.seconds / round_s
+    affordable = _MAX_WALL_TIME_FACTOR * settings.seconds / _mean_trial_cost_s(pilots, round_s)
+    rounds = math.floor(min(wanted, affordable) + 1e-9)  # 7.999... is 8 with a rounding error
+    return max(_MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
+
+
+def _preferred_round_s(settings: Settings) -> float:
+    rounds = _COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
+    return min(_MAX_ROUND_S, settings.seconds / rounds)
+
+
+def _mean_trial_cost_s(pilots: Sequence[Pilot], round_s: float) -> float:
+    return sum(trial_cost_s(pilot, round_s) for pilot in pilots) / len(pilots)

@@ -1,0 +1,235 @@
+"""Sends commands to another process, suspends and ends it, and explains how it was lost."""
+
+import contextlib
+import linecache
+import math
+import multiprocessing
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import psutil
+
+from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.failures import WORKER_FOLDER, Failure
+from benchlib.timing.worker.template import Template
+
+# While it waits for an answer, the runner checks this often whether the process has died.
+_POLL_S = 1.0
+# A hung worker gets this long to write its stack.
+_STACK_DUMP_S = 0.2
+# The end of a log is enough to show why a process died.
+_LOG_TAIL_BYTES = 8000
+# A killed process may be stuck in the kernel, and must not hold up the run for longer than this.
+_KILL_TIMEOUT_S = 5.0
+
+Server = TypeVar("Server")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ProcessLost(Exception):
+    """A process died, or did not answer in time."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(f"{failure['reason']}\n{failure['traceback']}".strip())
+        self.failure = failure
+
+
+class Process(Generic[Server]):
+    """Another process, in which a `Worker` or a `Template` answers commands."""
+
+    def __init__(
+        self,
+        pid: int,
+        connection: Connection,
+        reap: Callable[[], int],
+        log: Path | None = None,
+        reap_later: Callable[[], None] | None = None,
+    ) -> None:
+        """`reap` waits for the exit code. `reap_later` is used instead if nobody needs that."""
+        self.pid = pid
+        self.timeout = math.inf  # for all its commands together
+        self.is_idle = True  # it stays False after an interrupt, since the answer may yet come
+        self._connection = connection
+        self._reap = reap
+        self._reap_later = reap_later
+        self._log = log
+        self._process = psutil.Process(pid)
+        self._spent_s = 0.0
+        self._oom_kills_at_start = _count_oom_kills()
+        self._exit_code: int | None = None
+        self._output = ""
+
+    def call(
+        self, method: Callable[Concatenate[Server, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Runs a method of the server in that process, and returns its result."""
+        return self.exchange((method, args, kwargs))
+
+    def exchange(self, message: object, handle: int | None = None) -> Any:
+        """Sends a message, and perhaps a file descriptor, and waits for the answer."""
+        start, self.is_idle = time.monotonic(), False
+        try:
+            self._connection.send(message)
+            if handle is not None:
+                send_handle(self._connection, handle, self.pid)
+                os.set_blocking(self._connection.fileno(), True)  # see Template.fork
+            self._wait_for_answer(deadline=start + self.timeout - self._spent_s)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._explain_death() from None
+        self._spent_s += time.monotonic() - start
+        self.is_idle = True
+        return answer
+
+    def is_alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self._exit_code is None and self._process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def suspend(self) -> None:
+        self._signal_group("SIGSTOP", self._process.suspend)
+
+    def resume(self) -> None:
+        self._signal_group("SIGCONT", self._process.resume)
+
+    def close(self, descendants: bool = False) -> str:
+        """Kills the process and its group, and returns the end of what it printed.
+
+        With `descendants`, it also kills children that have a process group of their own.
+        """
+        if self._exit_code is None:
+            children = self._kill_descendants() if descendants else []
+            self._signal_group("SIGKILL", self._process.kill)
+            self._connection.close()
+            if self._reap_later and self.is_idle and not descendants:
+                self._exit_code = -signal.SIGKILL
+                self._reap_later()
+            else:
+                self._exit_code = self._reap()
+            _wait_until_dead(children)
+            self._output = self._take_log()
+        return self._output
+
+    def _wait_for_answer(self, deadline: float) -> None:
+        while not self._connection.poll(max(0, min(_POLL_S, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                raise self._explain_timeout()
+            if not self.is_alive():  # a dead worker's own children can keep its socket open
+                raise EOFError
+
+    def _kill_descendants(self) -> list[psutil.Process]:
+        children = []
+        with contextlib.suppress(psutil.Error):
+            children = self._process.children(recursive=True)
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        return children
+
+    def _signal_group(self, name: str, without_groups: Callable[[], None]) -> None:
+        if self._exit_code is not None:  # the id may belong to another process by now
+            return
+        try:
+            os.killpg(self.pid, getattr(signal, name))
+        except (AttributeError, OSError):
+            with contextlib.suppress(psutil.Error):
+                without_groups()
+
+    def _take_log(self) -> str:
+        if self._log is None or not self._log.exists():
+            return ""
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+        self._log.unlink()
+        return text
+
+    def _explain_timeout(self) -> ProcessLost:
+        if self._log and hasattr(signal, "SIGUSR1"):
+            # On this signal, the worker writes its stack to the log.
+            with contextlib.suppress(psutil.Error):
+                self._process.send_signal(signal.SIGUSR1)
+                time.sleep(_STACK_DUMP_S)
+        reason = f"No result within the timeout of {self.timeout:g} s."
+        stack = _with_source_lines(self.close())
+        return ProcessLost(Failure(status="timeout", reason=reason, traceback=stack))
+
+    def _explain_death(self) -> ProcessLost:
+        failure = Failure(status="crashed", reason="", traceback=_with_source_lines(self.close()))
+        code = self._exit_code or 0
+        if code >= 0:
+            failure["reason"] = f"The process exited with code {code}."
+        elif code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills_at_start:
+            failure["status"] = "out_of_memory"
+            failure["reason"] = "The kernel killed the process to free memory."
+        else:
+            names = {number.value: number.name for number in signal.Signals}
+            failure["reason"] = f"The process was killed by {names.get(-code, f'signal {-code}')}."
+        return ProcessLost(failure)
+
+
+class TemplateProcess(Process[Template]):
+    """Its forks are its own children and not the runner's, so it has to reap them."""
+
+    def fork_worker(self, log: Path) -> Process[Worker]:
+        pid, connection = self._fork(str(log))
+        reap, reap_later = partial(self._reap_fork, pid), partial(self._reap_fork_later, pid)
+        return Process(pid, connection, reap, log, reap_later)
+
+    def fork_template(self) -> "TemplateProcess":
+        pid, connection = self._fork(None)
+        return TemplateProcess(pid, connection, partial(self._reap_fork, pid))
+
+    def _fork(self, log: str | None) -> tuple[int, Connection]:
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            return self.exchange((Template.fork, (log,), {}), theirs.fileno()), ours
+
+    def _reap_fork(self, pid: int) -> int:
+        if self.is_idle:
+            with contextlib.suppress(ProcessLost):
+                return self.call(Template.reap, pid)
+        return -signal.SIGKILL
+
+    def _reap_fork_later(self, pid: int) -> None:
+        if self.is_idle:
+            with contextlib.suppress(ProcessLost):
+                self.call(Template.reap_later, pid)
+
+
+def _count_oom_kills() -> int:
+    """How many processes Linux has killed for lack of memory since it booted."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0
+
+
+def _wait_until_dead(processes: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + _KILL_TIMEOUT_S
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def _with_source_lines(log: str) -> str:
+    """Adds source lines to a faulthandler stack, and cuts it where benchlib's own frames begin."""
+    lines = []
+    for line in log.splitlines():
+        frame = re.match(r'  File "(.+)", line (\d+) in ', line)
+        if frame and frame[1].startswith(WORKER_FOLDER):
+            break
+        lines.append(line)
+        if frame and (source := linecache.getline(frame[1], int(frame[2])).strip()):
+            lines.append(f"    {source}")
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""One round of a group of variants: together in one process, or apart in one process each."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
+from benchlib.timing.runner.processes import ProcessLost
+from benchlib.timing.spec.records import Trial
+from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.job import Task
+from benchlib.timing.worker.turns import take_turns
+from benchlib.timing.worker.warmup import WarmupEstimate
+
+
+@dataclass(frozen=True)
+class PlannedCase:
+    """A case that has passed its pilot, with all that a round needs to run it."""
+
+    task: Task
+    process_config: ProcessConfig
+    warmup: WarmupEstimate
+
+    @property
+    def case(self) -> int:
+        return self.task.case
+
+
+@dataclass(frozen=True)
+class RoundOptions:
+    round_s: float  # the timed seconds for each case
+    timeout: float  # for each case
+    check_decay: bool
+    rng: random.Random
+    setup_order: list[int]
+
+    def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
+        return sorted(cases, key=lambda planned: self.setup_order.index(planned.case))
+
+    def new_seed(self) -> int:
+        return self.rng.getrandbits(32)
+
+
+def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) -> bool:
+    return worker.call(
+        Worker.set_up,
+        planned.task,
+        planned.warmup,
+        options.round_s,
+        options.check_decay,
+        options.new_seed(),
+    )
+
+
+def run_together(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial] | None:
+    """Returns None if the process was lost, and it is unclear which case caused that."""
+    try:
+        worker = pool.start_worker(cases[0].process_config, options.timeout * len(cases))
+        with contextlib.closing(worker):
+            for planned in options.in_setup_order(cases):
+                set_up(worker, planned, options)
+            worker.call(Worker.take_turns, options.round_s, options.new_seed())
+            return [worker.call(Worker.finish_trial, planned.case) for planned in cases]
+    except ProcessLost as lost:
+        return [Trial(case=cases[0].case, **lost.failure)] if len(cases) == 1 else None
+
+
+def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial]:
+    """Only the worker whose turn it is runs. The others are suspended, since idle threads spin."""
+    workers: dict[int, WorkerHandle] = {}
+    trials: dict[int, Trial] = {}
+    last_core: int | None = None
+
+    def take_turn(case: int, turn: int) -> bool:
+        # Cores differ in speed, so each variant starts on the core that the last one has left.
+        nonlocal last_core
+        try:
+            with awake(workers[case]) as worker:
+                succeeded, last_core = worker.call(Worker.take_one_turn, case, turn, last_core)
+        except ProcessLost as lost:
+            trials[case] = Trial(case=case, **lost.failure)
+            succeeded, last_core = False, None
+        return succeeded
+
+    with contextlib.ExitStack() as stack:
+        turn_takers = {}
+        for planned in options.in_setup_order(cases):
+            case = planned.case
+            try:
+                workers[case] = pool.start_worker(planned.process_config, options.timeout)
+                stack.callback(workers[case].close)
+                if set_up(workers[case], planned, options):
+                    turn_takers[case] = functools.partial(take_turn, case)
+                workers[case].suspend()
+            except ProcessLost as lost:
+                trials[case] = Trial(case=case, **lost.failure)
+        take_turns(turn_takers, options.round_s, options.rng)
+        for case in workers.keys() - trials.keys():
+            try:
+                with awake(workers[case]) as worker:
+                    trials[case] = worker.call(Worker.finish_trial, case)
+            except ProcessLost as lost:
+                trials[case] = Trial(case=case, **lost.failure)
+    return [trials[planned.case] for planned in cases]
+
+
+@contextlib.contextmanager
+def awake(worker: WorkerHandle) -> Iterator[WorkerHandle]:
+    """Lets a suspended worker run for the length of a block."""
+    worker.resume()
+    try:
+        yield worker
+    finally:
+        worker.suspend()

@@ -1,0 +1,201 @@
+"""The order of work: first every pilot, then passes that give each unfinished group one round."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from benchlib.timing.runner.ceilings import CeilingMonitor
+from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
+from benchlib.timing.runner.pilots import PilotRunner
+from benchlib.timing.runner.plan import plan_group, trial_cost_s
+from benchlib.timing.runner.pool import Pool
+from benchlib.timing.runner.progress import progress_bar
+from benchlib.timing.runner.request import Request
+from benchlib.timing.runner.rounds import PlannedCase, RoundOptions, run_apart, run_together
+from benchlib.timing.runner.sharing import disturb_each_other, reason_to_run_apart
+from benchlib.timing.spec.records import FINAL_STATUSES, Round, Trial
+from benchlib.timing.store import Journal
+from benchlib.timing.worker.job import Task
+from benchlib.timing.worker.warmup import WarmupEstimate
+
+
+class StoppingRule(Protocol):
+    def __call__(self, trials: Mapping[int, Trial], baseline: Mapping[int, Trial] | None) -> bool:
+        """Whether a case needs no more rounds, given its trials and its baseline's by round."""
+
+
+@dataclass
+class _Group:
+    """Variants that are compared with each other, or a single case."""
+
+    cases: list[int]  # the baseline comes first
+    rounds: int = 0
+    round_s: float = 0.0
+    round_cost_s: float = 0.0  # the expected wall time of a round, for the progress bar
+    apart: str = ""  # why each variant needs its own process, if it does
+    sharing_is_tested: bool = False
+    in_pairs: bool = False  # after running out of memory: one variant at a time meets the baseline
+    is_precise: bool = False  # whether the stopping rule is satisfied
+    setup_order: list[int] = field(default_factory=list)  # of the last round
+
+    @property
+    def baseline(self) -> int:
+        return self.cases[0]
+
+
+class Schedule:
+    """Measures whatever the journal still lacks, so a new run and a resumed one work alike."""
+
+    def __init__(
+        self,
+        request: Request,
+        tasks: Sequence[Task],
+        pool: Pool,
+        journal: Journal,
+        stopping_rule: StoppingRule | None,
+    ) -> None:
+        self._request = request
+        self._settings = request.settings
+        self._tasks = tasks
+        self._pool = pool
+        self._journal = journal
+        self._history = journal.history
+        self._stopping_rule = stopping_rule
+        self._memory_probe = MemorySpeedProbe()
+        self._failed: set[int] = set()  # cases that only a resumed run will try again
+        # This does not use `seed`: runs with the same layouts and orders would share their luck.
+        self._rng = random.Random()
+
+    def run(self, progress: bool) -> None:
+        pilots = PilotRunner(self._request, self._tasks, self._pool, self._journal)
+        with progress_bar("Checking", len(self._tasks), progress) as bar:
+            for cases in self._request.groups:
+                pilots.run_group(cases)
+                bar.update(len(cases))
+        groups = [self._plan(cases) for cases in self._request.groups]
+        if unfinished := [group for group in groups if self._rounds_left(group)]:
+            self._run_passes(unfinished, progress)
+
+    def _run_passes(self, groups: list[_Group], progress: bool) -> None:
+        """Passes spread a case's rounds over the whole run, so its interval includes any drift."""
+        ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
+        total_s = sum(group.round_cost_s * self._rounds_left(group) for group in groups)
+        with progress_bar("Timing  ", total_s, progress) as bar:
+            while groups:
+                self._rng.shuffle(groups)
+                for group in groups:
+                    if self._settings.ceilings:
+                        ceilings.measure_if_due()
+                    rounds_before = self._rounds_left(group)
+                    self._run_round(group)
+                    done_s = group.round_cost_s * (rounds_before - self._rounds_left(group))
+                    bar.update(min(done_s, total_s - bar.n))
+                groups = [group for group in groups if self._rounds_left(group)]
+        if self._settings.ceilings:
+            ceilings.measure()
+
+    def _plan(self, cases: list[int]) -> _Group:
+        group = _Group(cases)
+        if pilots := [self._history.pilots[case] for case in self._working_cases(group)]:
+            group.rounds, group.round_s = plan_group(pilots, self._settings)
+            group.round_cost_s = sum(trial_cost_s(pilot, group.round_s) for pilot in pilots)
+            group.is_precise = self._is_precise(group)
+            # A resumed run keeps what its earlier rounds found out about sharing.
+            earlier = [stored for case in cases for stored in self._history.rounds(case)]
+            group.apart = next((stored.apart for stored in earlier if stored.apart), "")
+            group.apart = group.apart or reason_to_run_apart(
+                pilots, self._request.process_configs, self._settings
+            )
+            group.sharing_is_tested = any(len(stored.trials) == len(pilots) for stored in earlier)
+        return group
+
+    def _run_round(self, group: _Group) -> None:
+        numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
+        number = max(numbers, default=-1) + 1
+        # Being set up first can cost a few percent, so each order is followed by its reverse.
+        if number % 2 and group.setup_order:
+            group.setup_order = group.setup_order[::-1]
+        else:
+            group.setup_order = self._rng.sample(group.cases, len(group.cases))
+        options = RoundOptions(
+            round_s=group.round_s,
+            timeout=self._settings.timeout,
+            check_decay=number == 0,
+            rng=self._rng,
+            setup_order=group.setup_order,
+        )
+        cases = [self._planned_case(case) for case in self._cases_for_next_round(group)]
+        trials = None if group.apart else self._try_sharing(group, cases, options)
+        if trials is None:
+            trials = run_apart(self._pool, cases, options)
+        if len(trials) > 2 and any(trial.status == "out_of_memory" for trial in trials):
+            # Each one fitted alone in its pilot, so the waiting ones may be what fills the memory.
+            group.in_pairs = True
+            return
+
+        for trial in trials:
+            trial.place = group.setup_order.index(trial.case)
+        self._failed |= {trial.case for trial in trials if trial.status != "ok"}
+        load, copy_s = load_average(), self._memory_probe.measure_if_due()
+        self._journal.add(
+            Round(number=number, trials=trials, apart=group.apart, load=load, copy_s=copy_s)
+        )
+        group.is_precise = self._is_precise(group)
+
+    def _try_sharing(
+        self, group: _Group, cases: list[PlannedCase], options: RoundOptions
+    ) -> list[Trial] | None:
+        """The trials from one shared process, or None if the group must run apart from now on."""
+        trials = run_together(self._pool, cases, options)
+        if len(cases) == 1 or self._settings.in_process:
+            return trials
+        if trials is None or any(trial.status != "ok" for trial in trials):
+            # Running apart shows which case fails, and whether sharing was the cause.
+            group.apart = "one of them failed in a shared process"
+        elif not group.sharing_is_tested and disturb_each_other(self._pool, cases, trials, options):
+            group.apart = "they disturb each other in one process"
+        group.sharing_is_tested = True
+        return None if group.apart else trials
+
+    def _planned_case(self, case: int) -> PlannedCase:
+        pilot = self._history.pilots[case]
+        warmup = WarmupEstimate(pilot.call_s, pilot.warmup_calls, pilot.trend)
+        return PlannedCase(self._tasks[case], self._request.process_configs[case], warmup)
+
+    def _working_cases(self, group: _Group) -> list[int]:
+        return [
+            case
+            for case in group.cases
+            if self._history.pilots[case].status == "ok"
+            and self._history.latest[case].status not in FINAL_STATUSES
+            and case not in self._failed
+        ]
+
+    def _is_precise(self, group: _Group) -> bool:
+        if (is_enough := self._stopping_rule) is None:
+            return False
+        working, trials = self._working_cases(group), self._history.good_trials
+        if len(working) > 1 and group.baseline in working:
+            return all(is_enough(trials(case), trials(group.baseline)) for case in working[1:])
+        return all(is_enough(trials(case), None) for case in working)
+
+    def _missing_rounds(self, group: _Group) -> dict[int, int]:
+        """How many rounds each working case still lacks."""
+        working, missing = self._working_cases(group), {}
+        for case in working:
+            done = set(self._history.good_trials(case))
+            if group.baseline in working:  # a round without the baseline gives no speed-up
+                done &= self._history.good_trials(group.baseline).keys()
+            missing[case] = 0 if group.is_precise else max(0, group.rounds - len(done))
+            if self._history.latest[case].status != "ok":  # only a new trial clears a failure
+                missing[case] = max(1, missing[case])
+        return missing
+
+    def _rounds_left(self, group: _Group) -> int:
+        return max(self._missing_rounds(group).values(), default=0)
+
+    def _cases_for_next_round(self, group: _Group) -> list[int]:
+        missing = self._missing_rounds(group)
+        cases = [case for case in missing if missing[case] or case == group.baseline]
+        return cases[:2] if group.in_pairs else cases

@@ -1,0 +1,97 @@
+"""The interpreters and environment variables under which one benchmark is compared."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchlib.errors import InputError
+from benchlib.files import expand_user
+
+ENVIRONMENT_AXIS = "environment"
+CURRENT = "current"
+MAX_ENVIRONMENTS = 16  # each one keeps an interpreter with torch in memory
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A Python and extra environment variables. The defaults stand for the caller's own."""
+
+    python: str | None = None
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+def parse_environments(given: Mapping[str, Any] | Iterable[Any]) -> dict[str, Environment]:
+    """Each entry is written as in a shell, `NAME=VALUE ... PYTHON`. Either part may be absent."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError("environments must be a list or a dict, such as ['current', 'old/venv'].")
+    texts = list(given.values() if isinstance(given, Mapping) else given)
+    if not 2 <= len(texts) <= MAX_ENVIRONMENTS:
+        raise InputError(f"environments takes 2 to {MAX_ENVIRONMENTS} entries, not {len(texts)}.")
+    found = [_parse(text) for text in texts]
+    if isinstance(given, Mapping):
+        return dict(zip(map(str, given), found, strict=True))
+    names = [_short_name(environment) for environment in found]
+    return {
+        name if names.count(name) == 1 else f"{name} #{number}": environment
+        for number, (name, environment) in enumerate(zip(names, found, strict=True), 1)
+    }
+
+
+def _parse(given: Any) -> Environment:
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.exists(given)):  # noqa: PTH110
+        return Environment(_find_interpreter(os.fspath(given)))
+    if not isinstance(given, str | None):
+        raise InputError(f"An environment is a text such as 'NAME=1 venv', not {given!r}.")
+    try:
+        words = shlex.split(given or "", posix=os.name == "posix")
+    except ValueError as error:
+        raise InputError(f"Can't read the environment {given!r}: {error}.") from None
+    words = [os.path.expandvars(word) for word in words]
+    variables = {
+        found[1]: ":".join(os.path.expanduser(part) for part in found[2].split(":"))  # noqa: PTH111
+        for word in words
+        if (found := _ASSIGNMENT.fullmatch(word))
+    }
+    # The loader ignores a missing library, and both sides would then run the same code.
+    for library in re.split(r"[: ]", variables.get("LD_PRELOAD", "")):
+        if "/" in library and not os.path.isfile(library):  # noqa: PTH113
+            raise InputError(f"LD_PRELOAD names {library}, which is no file.")
+    rest = [w for w in words if not _ASSIGNMENT.fullmatch(w) and w.lower() != CURRENT]
+    if len(rest) > 1:
+        raise InputError(
+            f"The environment {given!r} names more than one interpreter. "
+            "Write NAME=VALUE without blanks, and quote a path that has any."
+        )
+    for name in variables:
+        if name.endswith("_NUM_THREADS"):
+            raise InputError(f"benchlib sets {name} itself. Compare on an axis named threads.")
+    return Environment(_find_interpreter(rest[0]) if rest else None, tuple(variables.items()))
+
+
+def _find_interpreter(text: str) -> str:
+    path = expand_user(text)
+    for candidate in (path / "bin/python", path / "Scripts/python.exe", path / "python.exe", path):
+        if found := shutil.which(str(candidate)):
+            # Links are not resolved, because a virtual environment's python is a link out of it.
+            return os.path.abspath(found)  # noqa: PTH100
+    raise InputError(
+        f"There is no Python at {text}. Give an interpreter or its environment's folder."
+    )
+
+
+def _short_name(environment: Environment) -> str:
+    """A short name. Reports get shared, so it keeps only one folder's name of any path."""
+    words = [
+        f"{name}={Path(value).name if os.path.isabs(value) else value}"  # noqa: PTH117
+        for name, value in environment.variables
+    ]
+    if environment.python:
+        folders = reversed(Path(environment.python).parent.parts)
+        words.append(next(f for f in folders if f not in ("bin", "Scripts", ".venv", "venv")))
+    return " ".join(words) or CURRENT

@@ -1,0 +1,65 @@
+"""What a run says about itself: its settings, its machine and its cases."""
+
+from typing import Any
+
+from typing_extensions import NotRequired, TypedDict
+
+from benchlib.timing.spec.cases import Case
+
+
+class SystemInfo(TypedDict):
+    """The hardware and software that a worker found."""
+
+    hardware: dict[str, Any]
+    software: dict[str, Any]
+    flags: dict[str, Any]  # torch's global switches
+    variables: dict[str, Any]  # the environment variables that affect speed
+
+
+class StoredSettings(TypedDict):
+    """The settings that readers rely on. A manifest holds all the others too."""
+
+    compare: str | None
+    threads: int | None  # None in an imported run
+    check: bool
+    precision: NotRequired[float | None]
+    seconds: NotRequired[float]
+
+
+class Manifest(TypedDict):
+    """The content of `manifest.json`."""
+
+    format: int
+    created: str
+    git_commit: str | None
+    imported_from: NotRequired[str]  # only in a run that another tool measured
+    settings: StoredSettings
+    environment: SystemInfo
+    environments: NotRequired[dict[str, SystemInfo]]  # only if environments were compared
+    warnings: list[str]
+    fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
+    cases: list[Case]
+
+
+def flatten(system: SystemInfo) -> dict[str, Any]:
+    return system["hardware"] | system["software"] | system["flags"] | system["variables"]
+
+
+def conditions(manifest: Manifest) -> dict[str, Any]:
+    """All the settings and surroundings that can change a time, as one flat dict."""
+    flat = {**manifest["settings"], **flatten(manifest["environment"])}
+    # The first of the compared environments is the one above.
+    for name, system in list(manifest.get("environments", {}).items())[1:]:
+        flat |= {f"{key} in {name}": value for key, value in flatten(system).items()}
+    return flat
+
+
+def describe_changes(
+    old: dict[str, Any], new: dict[str, Any], ignored: tuple[str, ...] = ()
+) -> list[str]:
+    """A phrase such as "torch (2.13 → 2.14)" for each value that differs."""
+    return [
+        f"{name} ({old.get(name)} → {new.get(name)})"
+        for name in old | new
+        if old.get(name) != new.get(name) and name not in ignored
+    ]

@@ -1,0 +1,104 @@
+"""What measuring produces. Records are stored field by field, so this file defines the format."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "timeout", "crashed"]
+FAILURES: tuple[Status, ...] = ("mismatch", "error", "out_of_memory", "timeout", "crashed")
+FINAL_STATUSES: tuple[Status, ...] = ("unsupported", "mismatch")  # trying again changes nothing
+
+# benchlib fills these columns, so no axis, phase or detail may take their names.
+RESERVED_COLUMNS = frozenset(
+    {
+        *("benchmark", "status", "reason", "warnings", "traceback", "rounds"),
+        *("median_s", "low_s", "high_s", "mean_s", "std_s", "first_call_s", "page_faults"),
+        *("flops", "bytes", "items", "flops_per_s", "bytes_per_s", "items_per_s"),
+        *("peak_bytes", "held_bytes", "max_error", "relative_error", "apart"),
+        *("speedup", "speedup_low", "speedup_high", "verdict"),
+        *("traffic", "limit_share", "bound"),
+        *("compile_s", "graphs", "graph_breaks", "break_even_calls"),
+        *("round", "turn", "loops", "time_s"),
+    }
+)
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """How one attempt at a case ended. `case` is an index into the manifest's cases."""
+
+    case: int
+    status: Status = "ok"
+    reason: str = ""
+    traceback: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Pilot(Outcome):
+    """A case's first run, alone in a process. Its times plan the rounds and enter no estimate."""
+
+    setup_s: float = 0.0
+    first_call_s: float = 0.0
+    call_s: float = 0.0  # the time of one call after the warm-up
+    warmup_calls: int = 0
+    trend: int = 0  # +1 or -1 if the time was still rising or falling; stored as "drift"
+    flags: dict[str, Any] = field(default_factory=dict)  # process-wide state after the set-up
+    # The work in one call, as the Workload declares it.
+    flops: float | None = None
+    bytes: float | None = None
+    items: float | None = None
+    traffic: float | None = None
+    operators: float | None = None
+    dtype: str = "float32"
+    # What torch.compile did.
+    compile_s: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    # Memory, if it was asked for.
+    peak_bytes: int | None = None
+    held_bytes: int | None = None
+    # The check of the output.
+    reference: int | None = None  # the case whose output this one's was compared with
+    max_error: float | None = None
+    relative_error: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # the user's own columns
+
+
+@dataclass(kw_only=True)
+class Trial(Outcome):
+    """The samples of one case in one round."""
+
+    loops: int = 0  # the number of calls in each sample
+    seconds: list[float] = field(default_factory=list)  # each sample's mean time per call
+    turns: list[int] = field(default_factory=list)  # the turn in which each sample was taken
+    phases: dict[str, list[float]] = field(default_factory=dict)  # like `seconds`, for each phase
+    first_call_s: float | None = None
+    page_faults: float | None = None  # per call
+    place: int | None = None  # its position in the order of the round's set-ups
+    pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
+    waiting: float | None = None  # the share of the time for which a thread waited for a core
+
+
+@dataclass(kw_only=True)
+class Round:
+    """The trials of the variants that took turns, in processes started for this round alone."""
+
+    number: int
+    trials: list[Trial]
+    apart: str = ""  # why each variant had its own process; empty if they shared one
+    load: float | None = None  # the machine's load average
+    copy_s: float | None = None  # the memory's speed: the time of a fixed copy after the round
+
+
+@dataclass(kw_only=True)
+class Ceilings:
+    """The best rates that the machine reached with one thread count."""
+
+    threads: int
+    call_s: float  # the time of an operator on one element
+    flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
+    kernels: dict[str, str] = field(default_factory=dict)  # the kernel that reached each of those
+    bytes_per_s: list[tuple[int, float]] = field(default_factory=list)  # by working-set size
+
+
+Record = Pilot | Round | Ceilings

@@ -1,0 +1,103 @@
+"""The settings of a measurement, and their checks."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from benchlib.errors import InputError, suggestion
+
+MAX_THREADS = 1024  # more than any machine has cores, so it is most likely a mistake
+_MAX_ROUNDS = 10_000  # more would narrow an interval far below what another run repeats
+
+
+def no_bool(value: Any) -> Any:
+    """pydantic would accept True as the number 1."""
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not a yes or no")
+    return value
+
+
+def _device_name(text: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name := text.strip().lower()):
+        raise ValueError("Input should be cpu, cuda, cuda:N or mps")
+    return name
+
+
+def _read_percentage(value: Any) -> Any:
+    """Reads "1%" as 0.01."""
+    if isinstance(value, str) and (text := value.strip().replace(",", ".")).endswith("%"):
+        return float(text[:-1]) / 100
+    return no_bool(value)
+
+
+def _check_precision(value: float) -> float:
+    if not 0.0005 <= value <= 0.5:
+        raise ValueError("Input should be from 0.05% to 50%; write 1% or 0.01")
+    return value
+
+
+Precision = (
+    Annotated[float, BeforeValidator(_read_percentage), AfterValidator(_check_precision)] | None
+)
+Count = Annotated[int, BeforeValidator(no_bool), Field(ge=1)]
+Threads = Annotated[Count, Field(le=MAX_THREADS)]
+Seconds = Annotated[float, BeforeValidator(no_bool), Field(gt=0, le=1e6)]
+
+
+class Settings(BaseModel):
+    """See `benchlib.measure` for what each means."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    compare: str | None = None
+    rounds: Annotated[Count, Field(le=_MAX_ROUNDS)] | None = None
+    seconds: Seconds = 0.4
+    precision: Precision = None
+    threads: Threads | None = None
+    device: Annotated[str, AfterValidator(_device_name)] = "cpu"
+    timeout: Seconds = 600.0
+    seed: Annotated[int, BeforeValidator(no_bool), Field(ge=0, lt=2**32 - 1)] = 0
+    memory: bool = False
+    ceilings: bool = False
+    cold_compile: bool = False
+    check: bool = True
+    apart: bool = False
+    cold_cache: bool = False
+    in_process: bool = False
+
+
+def first_problem(error: ValidationError) -> str:
+    """The place and the cause of the first error in a file's content."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'the top level'}: {first['msg']}"
+
+
+def bad_value(name: str, error: ValidationError) -> InputError:
+    """An error of one sentence, about the first thing that is wrong with a setting or parameter."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ").rstrip(".")
+    full_stop = "" if message.endswith("?") else "."
+    return InputError(f"Bad value {first['input']!r} for {name!r}: {message}{full_stop}")
+
+
+def check_settings(**given: Any) -> Settings:
+    for name in given.keys() - Settings.model_fields.keys():
+        known = [*Settings.model_fields, "out", "resume", "progress", "environments", "only"]
+        raise InputError(f"There is no setting {name!r}. {suggestion(name, known)}")
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise bad_value(str(error.errors()[0]["loc"][0]), error) from None
+    if settings.cold_cache and not settings.device.startswith("cuda"):
+        raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
+    if settings.in_process and (settings.memory or settings.apart or settings.cold_compile):
+        raise InputError("in_process excludes memory, apart and cold_compile.")
+    return settings

@@ -1,0 +1,123 @@
+"""What a set-up function returns."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+from benchlib.errors import InputError
+from benchlib.timing.spec.records import RESERVED_COLUMNS
+
+Setup = Callable[..., Any]
+Amount = float | Callable[[], float | None] | None
+
+AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The thing to time, when a bare callable is not enough. Give `call` or `phases`.
+
+    Attributes:
+        call: Timed as a whole.
+        phases: Named steps, timed apart and in total. A step that requires an argument gets the
+            result of the step before it.
+        reset: Runs untimed before every call.
+        output: Gives what to check after a call. By default, the last result that is not None.
+        flops, bytes, items: The work in one call, for rates. Give a function where counting is
+            slow: it runs once, untimed.
+        traffic, operators, dtype: For the machine's limits: the bytes in the cache lines that a
+            call touches (by default `bytes`), the operators that it launches (1), and the type of
+            its arithmetic.
+        compile_s: How long the set-up compiled, if not through torch.compile.
+        rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
+        singly: Each call is a sample of its own, however short, so that slow calls show.
+        details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
+    """
+
+    call: Callable[[], Any] | None = None
+    _: KW_ONLY
+    phases: Mapping[str, Callable[..., Any]] | None = None
+    reset: Callable[[], Any] | None = None
+    output: Callable[[], Any] | None = None
+    flops: Amount = None
+    bytes: Amount = None
+    items: Amount = None
+    traffic: Amount = None
+    operators: Amount = None
+    dtype: Any = "float32"
+    compile_s: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    details: Callable[[], Mapping[str, Any]] | None = None
+    singly: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.call is None) == (not self.phases):
+            raise TypeError("A Workload takes either a callable or phases={name: callable}.")
+        if self.phases is not None and not isinstance(self.phases, Mapping):
+            raise TypeError("A Workload's phases are a dict of names and callables.")
+        hooks = {name: getattr(self, name) for name in ("call", "reset", "output", "details")}
+        given = [(name, hook) for name, hook in hooks.items() if hook is not None]
+        for name, step in [*given, *(self.phases or {}).items()]:
+            if not callable(step):
+                raise TypeError(f"Workload: {name} must be callable, not {type(step).__name__}.")
+        for name in self.phases or ():
+            if not isinstance(name, str) or f"{name}_s" in RESERVED_COLUMNS:
+                raise ValueError(f"Workload: a phase can't be named {name!r}.")
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        if dtype not in DTYPES:
+            raise ValueError(f"Workload: dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
+        object.__setattr__(self, "dtype", dtype)
+        for name in (*AMOUNTS, "compile_s", "rtol", "atol"):
+            value = getattr(self, name)
+            is_counted_later = callable(value) and name in AMOUNTS
+            if not is_counted_later and (problem := _number_problem(name, value)):
+                raise ValueError(f"Workload: {problem}")
+
+
+def _number_problem(name: str, value: Any) -> str | None:
+    if value is None or (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        return None
+    return f"{name} must be a number from 0 up, not {value!r}."
+
+
+def check_tolerances(rtol: Any, atol: Any) -> None:
+    """Refuses a bad tolerance in the caller, before a worker would fail on it."""
+    if problem := _number_problem("rtol", rtol) or _number_problem("atol", atol):
+        raise InputError(problem)
+
+
+def as_workload(returned: Any) -> Workload:
+    """What a set-up returned, as a Workload."""
+    if isinstance(returned, Workload):
+        return returned
+    if not callable(returned):
+        raise TypeError(
+            f"The set-up returned {type(returned).__name__}. It must return the thing to time: "
+            "a callable such as `lambda: a @ b`, or a benchlib.Workload."
+        )
+    return Workload(returned)
+
+
+@dataclass(frozen=True)
+class FunctionPair:
+    """The set-up behind `compare`: either function, applied to its own copy of the inputs."""
+
+    baseline: Callable[..., Any]
+    candidate: Callable[..., Any]
+    inputs: Callable[[], Any] | None
+    rtol: float | None
+    atol: float | None
+
+    def __call__(self, variant: str) -> Workload:
+        call = getattr(self, variant)
+        if self.inputs is not None:
+            arguments = self.inputs()
+            # Unpacking a lone tensor would pass its rows.
+            spread = arguments if isinstance(arguments, tuple | list) else (arguments,)
+            call = partial(call, *spread)
+        return Workload(call, rtol=self.rtol, atol=self.atol)

@@ -1,0 +1,29 @@
+"""A run on disk: `manifest.json`, and `trials.jsonl` with one record on each line."""
+
+from benchlib.timing.store.folder import (
+    FORMAT,
+    MANIFEST,
+    TRIALS,
+    Journal,
+    check_vacant,
+    new_manifest,
+    open_run,
+    paused_gc,
+    read_manifest,
+    read_run,
+)
+from benchlib.timing.store.history import History
+
+__all__ = [
+    "FORMAT",
+    "MANIFEST",
+    "TRIALS",
+    "History",
+    "Journal",
+    "check_vacant",
+    "new_manifest",
+    "open_run",
+    "paused_gc",
+    "read_manifest",
+    "read_run",
+]

@@ -1,0 +1,77 @@
+"""Watches torch.compile, which falls back to eager code without saying so."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchlib.errors import Unsupported
+from benchlib.timing.spec.records import Pilot
+
+
+def use_private_cache(folder: Path) -> None:
+    """The first process to use this folder compiles cold, and the later ones reuse its work."""
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    # Precompiled headers are kept under the temporary folder, outside the cache.
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+
+
+class Activity(NamedTuple):
+    """Counts of what torch.compile has done."""
+
+    frames: int = 0  # functions that it tried to compile
+    graphs: int = 0
+    graph_breaks: int = 0
+    limit_hits: int = 0  # times that it gave up at its limit on recompiling
+
+    def since(self, earlier: "Activity") -> "Activity":
+        return Activity(*(max(0, new - old) for new, old in zip(self, earlier, strict=True)))
+
+
+def activity() -> Activity:
+    """What torch.compile has done in this process so far."""
+    if (utilities := sys.modules.get("torch._dynamo.utils")) is None:
+        return Activity()
+    counters = utilities.counters
+    refusals = counters["unimplemented"]
+    limit = sum(n for why, n in refusals.items() if "limit" in why.partition("\n")[0].lower())
+    return Activity(
+        frames=counters["frames"]["total"],
+        graphs=counters["stats"]["unique_graphs"],
+        graph_breaks=max(sum(counters["graph_break"].values()), sum(refusals.values()) - limit),
+        limit_hits=limit,
+    )
+
+
+def require_compiler() -> None:
+    """Refuses if torch.compile is switched off, because it would then return eager code."""
+    if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
+        raise Unsupported("An environment variable switches torch.compile off.")
+
+
+def compile_or_refuse(function: Any, **options: Any) -> Any:
+    require_compiler()
+    return torch.compile(function, **options)
+
+
+def require_graph(done: Activity) -> None:
+    if done.frames and not done.graphs:
+        raise Unsupported("torch.compile captured no graph, so this would time eager code.")
+
+
+def record(pilot: Pilot, first_call: Activity, all_calls: Activity) -> None:
+    if not all_calls.graphs:
+        return
+    pilot.graphs, pilot.graph_breaks = all_calls.graphs, all_calls.graph_breaks
+    if first_call.graphs:
+        pilot.compile_s = max(0.0, pilot.first_call_s - pilot.call_s)
+    if all_calls.limit_hits:
+        pilot.warnings.append(
+            "torch.compile reached its recompile limit, so some calls run eager code. "
+            "Give each shape a case of its own."
+        )

@@ -1,0 +1,48 @@
+"""Turns a workload's exception into a status, a reason and the user's part of the traceback."""
+
+import traceback
+from pathlib import Path
+from typing import TypedDict
+
+from benchlib.errors import Unsupported
+from benchlib.timing.spec.records import Status
+
+# A failed CPU allocation is a plain RuntimeError, so only its message identifies it.
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+# A longer first line is data and not a reason. The traceback has all of it.
+_MAX_REASON_LENGTH = 400
+# Endless recursion must not fill the stored run.
+_MAX_TRACEBACK_LENGTH = 20_000
+
+WORKER_FOLDER = str(Path(__file__).parent)  # frames from here are left out of tracebacks
+
+
+class Failure(TypedDict):
+    """The fields of an `Outcome` that say what went wrong."""
+
+    status: Status
+    reason: str
+    traceback: str
+
+
+def describe_failure(error: BaseException) -> Failure:
+    text = str(error).strip()
+    first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
+    reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    if isinstance(error, Unsupported | NotImplementedError):
+        return Failure(status="unsupported", reason=first_line or reason, traceback="")
+    if "No working C++ compiler" in text:
+        reason = "torch.compile needs a C++ compiler, and none was found."
+        return Failure(status="unsupported", reason=reason, traceback="")
+    exhausted = isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(words in text.lower() for words in _OUT_OF_MEMORY)
+    )
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if not frame.filename.startswith(WORKER_FOLDER)
+    ]
+    return Failure(
+        status="out_of_memory" if exhausted else "error",
+        reason=reason,
+        traceback="".join(report.format())[-_MAX_TRACEBACK_LENGTH:],
+    )

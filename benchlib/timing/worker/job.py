@@ -1,0 +1,33 @@
+"""What the runner tells its workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every worker of one measurement."""
+
+    code: Path  # a file with the pickled set-ups and their source lines
+    imports: tuple[str, ...]  # modules to import before the workers are forked
+    sys_path: tuple[str, ...]
+    cwd: str
+    environ: dict[str, str]
+    flags: dict[str, Any]  # the caller's torch switches
+    threads: int
+    device: str
+    cold_cache: bool
+    cold_compile: bool
+    seed: int
+    # In another Python environment, `sys_path` is added to that one's own search path.
+    keeps_own_path: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    """One case, as a worker needs it."""
+
+    case: int
+    benchmark: str  # the name of its set-up
+    arguments: bytes  # the set-up's keyword arguments, pickled

@@ -1,0 +1,86 @@
+"""Measures the memory that a workload holds, and the most that one call adds."""
+
+import ctypes
+import gc
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+# glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
+_RETURNED_BLOCK_BYTES = 64 * 1024
+
+
+class MemoryMeter(Protocol):
+    def held(self) -> int:
+        """The bytes that are in use now."""
+
+    def peak(self, call: Callable[[], Any]) -> int:
+        """The most bytes that the call adds while it runs."""
+
+
+def status_bytes(field: str) -> int:
+    """A size from Linux's /proc/self/status, such as "VmRSS"."""
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith(f"{field}:"):
+            return int(line.split()[1]) * 1024
+    raise OSError(f"/proc/self/status has no {field}")
+
+
+def _reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def _mapped_data_bytes() -> int:
+    """The resident bytes of mapped files that hold no code, such as a checkpoint's weights."""
+    resident: Counter[bytes] = Counter()
+    excluded, file = {b""}, b""  # the empty name stands for memory that belongs to no file
+    for line in Path("/proc/self/smaps").read_bytes().splitlines():
+        if mapping := re.match(rb"\w+-\w+ (\S+) \S+ \S+ \S+ +(/.*)?", line):
+            rights, file = mapping[1], mapping[2] or b""
+            if b"x" in rights:
+                excluded.add(file)
+        elif line.startswith(b"Rss:"):
+            resident[file] += int(line.split()[1]) * 1024
+        elif line.startswith(b"Anonymous:"):  # modified pages, which RssAnon counts already
+            resident[file] -= int(line.split()[1]) * 1024
+    return sum(size for file, size in resident.items() if file not in excluded)
+
+
+class HostMeter:
+    """Resident memory on Linux. It slows allocation for good, so never time after making one."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
+        self._libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_BLOCK_BYTES)
+        _reset_peak()
+
+    def held(self) -> int:
+        gc.collect()
+        self._libc.malloc_trim(0)
+        return status_bytes("RssAnon") + _mapped_data_bytes()
+
+    def peak(self, call: Callable[[], Any]) -> int:
+        _reset_peak()
+        start = status_bytes("VmRSS")
+        call()
+        return max(0, status_bytes("VmHWM") - start)
+
+
+class CudaMeter:
+    """The memory of tensors in torch's CUDA allocator."""
+
+    def held(self) -> int:
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    def peak(self, call: Callable[[], Any]) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - start

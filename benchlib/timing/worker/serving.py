@@ -1,0 +1,76 @@
+"""What a new process does to become a worker: copy the caller's surroundings, then obey."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+
+import psutil
+
+from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.global_state import (
+    THREAD_VARIABLES,
+    apply_flags,
+    seed_everything,
+    set_threads,
+)
+from benchlib.timing.worker.job import Job
+from benchlib.timing.worker.memory_limit import limit_memory
+
+
+def answer_command(connection: Connection, server: object) -> None:
+    """Receives a method of the server's class with its arguments, and sends back the result."""
+    method, arguments, keywords = connection.recv()
+    connection.send(method(server, *arguments, **keywords))
+
+
+def apply_job(job: Job) -> None:
+    """Gives this process the caller's folder, search path, variables, imports and switches."""
+    os.chdir(job.cwd)
+    sys.path[:] = [*sys.path, *job.sys_path] if job.keeps_own_path else job.sys_path
+    os.environ.clear()
+    os.environ.update(job.environ | dict.fromkeys(THREAD_VARIABLES, str(job.threads)))
+    importlib.invalidate_caches()
+    seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
+    preload(job.imports)
+    set_threads(job.threads)
+    apply_flags(job.flags)
+
+
+def preload(modules: Iterable[str]) -> None:
+    for name in modules:
+        # A worker repeats a failed import, and there the failure becomes the case's result.
+        with contextlib.suppress(BaseException):
+            importlib.import_module(name)
+    # Otherwise a worker's first garbage collection would touch, and so copy, every inherited page.
+    gc.freeze()
+
+
+def serve_as_worker(connection: Connection, job: Job, log: str, memory_limit: int | None) -> None:
+    """Answers commands until the runner closes the connection. All output goes to `log`."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    # The log gets a stack after a crash, and when the runner asks for one at a timeout.
+    faulthandler.enable(all_threads=False)
+    if hasattr(faulthandler, "register"):
+        faulthandler.register(signal.SIGUSR1, all_threads=False)
+    limit_memory(memory_limit if job.device == "cpu" else None)
+    # Every new process would repeat this notice, and it would end up in the report.
+    warnings.filterwarnings("ignore", "Sparse .* support is in beta")
+    worker = Worker(job)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            answer_command(connection, worker)
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()

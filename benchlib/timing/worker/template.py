@@ -1,0 +1,127 @@
+"""A template: a process that has imported torch, and from which workers are forked. Linux only."""
+
+import contextlib
+import ctypes
+import math
+import os
+import signal
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import NoReturn
+
+from benchlib.timing.worker import serving
+from benchlib.timing.worker.job import Job
+from benchlib.timing.worker.memory_limit import current_memory_limit
+
+# Working out the memory limit reads several files, which is too slow to do for every fork.
+_MEMORY_LIMIT_LIFETIME_S = 1.0
+# A template notices the death of its parent within this time.
+_PARENT_CHECK_S = 1.0
+
+# From Linux's headers.
+_PR_SET_PDEATHSIG = 1
+_MADV_COLLAPSE = 25
+_HUGE_PAGE_BYTES = 1 << 21
+
+
+class Template:
+    """The commands that a template obeys.
+
+    A template imports modules but computes nothing: after one parallel operator, its forks would
+    hang in the thread pool that they inherit.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._job: Job | None = None
+        self._prctl = ctypes.CDLL(None).prctl
+        self._memory_limit: int | None = None
+        self._memory_limit_read_at = -math.inf
+        self._killed: list[int] = []
+
+    def serve(self) -> None:
+        parent = os.getppid()
+        try:
+            # A fork of the caller may keep the connection open after the caller has died.
+            while os.getppid() == parent:
+                if self._connection.poll(_PARENT_CHECK_S):
+                    serving.answer_command(self._connection, self)
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            serving.kill_descendants()
+
+    def apply_job(self, job: Job) -> None:
+        self._job = job
+        serving.apply_job(job)
+
+    def preload(self, modules: list[str]) -> None:
+        serving.preload(modules)
+        self._memory_limit_read_at = -math.inf
+
+    def fork(self, log: str | None) -> int:
+        """Starts a worker that writes to `log`, or without one, another template. Returns its id.
+
+        The runner sends the new process's end of a connection right after this command.
+        """
+        descriptor = recv_handle(self._connection)
+        os.set_inheritable(descriptor, False)
+        os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
+        if time.monotonic() - self._memory_limit_read_at >= _MEMORY_LIMIT_LIFETIME_S:
+            self._reap_killed()
+            self._memory_limit = current_memory_limit()
+            self._memory_limit_read_at = time.monotonic()
+        with Connection(descriptor) as connection:
+            with warnings.catch_warnings():
+                # The only threads are idle BLAS pools, which handle forks themselves.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                pid = os.fork()
+            if pid == 0:
+                self._run_child(connection, log)
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        self._reap_killed()
+        return pid
+
+    def reap(self, pid: int) -> int:
+        """Waits for a child to end, and returns its exit code."""
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def reap_later(self, pid: int) -> None:
+        """Ending a worker takes as long as forking the next one, so this lets the two overlap."""
+        self._killed.append(pid)
+
+    def _reap_killed(self) -> None:
+        while self._killed:
+            self.reap(self._killed.pop())
+
+    def _run_child(self, connection: Connection, log: str | None) -> NoReturn:
+        try:
+            self._connection.close()
+            os.setpgid(0, 0)  # so that one signal reaches whatever the workload starts
+            self._prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            if log is None or self._job is None:
+                Template(connection).serve()
+            else:
+                serving.serve_as_worker(connection, self._job, log, self._memory_limit)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+
+def move_heap_to_huge_pages() -> None:
+    """Halves the cost of starting and ending a fork, which then has fewer page tables to copy."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            span, rights, _, _, _, *name = line.split()
+            if rights == "rw-p" and name in ([], ["[heap]"]):
+                start, end = (int(address, 16) for address in span.split("-"))
+                aligned = start + -start % _HUGE_PAGE_BYTES
+                for page in range(aligned, end - _HUGE_PAGE_BYTES + 1, _HUGE_PAGE_BYTES):
+                    madvise(page, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)  # refused for unused pages

@@ -1,0 +1,129 @@
+"""One case in one round, from its first call to its `Trial`."""
+
+from statistics import median
+
+from benchlib.timing.spec.records import Trial
+from benchlib.timing.worker import decay
+from benchlib.timing.worker.cpu_monitor import CpuMonitor
+from benchlib.timing.worker.stopwatch import Sample, Stopwatch
+from benchlib.timing.worker.threads import spread_threads
+from benchlib.timing.worker.warmup import SAMPLE_S, WarmupEstimate, warm_up
+
+try:
+    import resource
+except ImportError:  # Windows
+    resource = None  # type: ignore[assignment]
+
+# A call this slow is too expensive to repeat without need, and outlasts the machine's short bursts.
+SLOW_CALL_S = 0.25
+# Cold caches and sleeping threads add a noticeable share to calls that are shorter than this.
+_SHORT_CALL_S = 0.02
+# Waking a process costs time, so it then takes samples for at least this long.
+_TURN_AFTER_WAKING_S = 0.004
+# If reading the clock takes a larger share of a call, the user should know.
+_MAX_CLOCK_SHARE = 0.05
+# A coarse clock can measure zero, which has no logarithm.
+_SMALLEST_TIME_S = 1e-12
+
+
+def first_call_is_enough_warmup(call_s: float, round_s: float) -> bool:
+    """Whether a call is so long that one is enough, unless the pilot found a longer warm-up."""
+    return call_s >= min(SLOW_CALL_S, max(_SHORT_CALL_S, 2 * round_s))
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if resource else 0
+
+
+def _rounded(seconds: float) -> float:
+    """Six digits are more than any timing needs, and keep the stored files small."""
+    return max(float(f"{seconds:.6g}"), _SMALLEST_TIME_S)
+
+
+class TrialRecorder:
+    """Warms a workload up, and then collects its samples."""
+
+    def __init__(self, case: int, watch: Stopwatch) -> None:
+        self.expected_sample_s = SAMPLE_S  # how long a sample would take at the pilot's speed
+        self._case = case
+        self._watch = watch
+        self._samples: list[Sample] = []
+        self._turns: list[int] = []
+        self._loops = 1
+        self._call_s = self._first_call_s = 0.0
+        self._page_faults = 0
+        self._special_values: decay.SpecialValues | None = None  # after the first call
+        self._cpu: CpuMonitor | None = None
+
+    def warm_up(self, estimate: WarmupEstimate, round_s: float, check_decay: bool) -> None:
+        sample, output = self._watch.call()
+        spread_threads()
+        self._first_call_s, self._call_s = sum(sample), estimate.call_s
+        if check_decay:
+            self._special_values = decay.find_special_values(self._watch.workload, output)
+        del output  # later calls should find its memory free
+        if estimate.calls or not first_call_is_enough_warmup(estimate.call_s, round_s):
+            self._loops, self._call_s = warm_up(self._watch, estimate.calls, round_s)
+        self.expected_sample_s = max(SAMPLE_S, self._loops * estimate.call_s)
+
+    def take_sample(self, turn: int) -> None:
+        self._cpu = self._cpu or CpuMonitor()
+        faults_before = _page_faults()
+        sample = self._watch.sample(self._loops)
+        self._page_faults += _page_faults() - faults_before
+        self._samples.append(sample)
+        self._turns.append(turn)
+        self._cpu.measure_pace()
+
+    def take_turn_after_waking(self, turn: int) -> None:
+        """The process was suspended, so an unrecorded sample first warms its caches and threads."""
+        if self._call_s < _SHORT_CALL_S:
+            self._watch.sample(self._loops)
+            spread_threads()
+        deadline = self._watch.clock() + _TURN_AFTER_WAKING_S
+        self.take_sample(turn)
+        while self._watch.clock() < deadline:
+            self.take_sample(turn)
+
+    def discard_samples(self) -> float:
+        """Forgets the samples so far, and returns their median."""
+        middle = median(map(sum, self._samples))
+        self._samples, self._turns, self._page_faults = [], [], 0
+        return _rounded(middle)
+
+    def finish(self) -> Trial:
+        cpu = self._cpu or CpuMonitor()
+        # The wait is read first, because looking for warnings can make another call.
+        waiting, warnings = cpu.waiting_share(), self._warnings()
+        calls = self._loops * len(self._samples)
+        return Trial(
+            case=self._case,
+            warnings=warnings,
+            loops=self._loops,
+            seconds=[_rounded(sum(sample)) for sample in self._samples],
+            turns=self._turns,
+            phases={
+                name: [_rounded(sample[i]) for sample in self._samples]
+                for i, name in enumerate(self._watch.workload.phases or ())
+            },
+            first_call_s=_rounded(self._first_call_s),
+            page_faults=round(self._page_faults / calls, 2) if resource else None,
+            pace_s=_rounded(cpu.pace_s()),
+            waiting=waiting,
+        )
+
+    def _warnings(self) -> list[str]:
+        if self._special_values is None:
+            return []
+        watch = self._watch
+        output = watch.call()[1] if self._call_s < _SHORT_CALL_S else None
+        now = decay.find_special_values(watch.workload, output)
+        warnings = decay.warnings(self._special_values, now)
+        if watch.times_every_call:
+            clock_s = watch.overhead() * len(self._samples[0])
+            if clock_s > self._call_s * _MAX_CLOCK_SHARE:
+                warnings.append(
+                    "Reading the clock around each phase or reset takes over 5% of this time. "
+                    "Time a larger piece of work, or a bare callable."
+                )
+        return warnings

@@ -1,0 +1,41 @@
+"""Variants take turns, so that whatever the machine does meanwhile affects them alike."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping
+
+# A round that gets less than this share of its expected turns has too few for a good median.
+_MIN_SHARE_OF_TURNS = 1 / 3
+# Such a round goes on, but for no more than this many times its planned length.
+_MAX_EXTENSION = 6
+
+TurnTaker = Callable[[int], bool]  # takes the turn with that number; returns False if it failed
+
+
+def take_turns(
+    cases: Mapping[int, TurnTaker],
+    seconds: float,
+    rng: random.Random,
+    clock: Callable[[], float] = time.perf_counter,
+    *,
+    expected_turn_s: float = math.inf,
+) -> None:
+    """Gives every case turn 0, then turn 1, and so on, each time in a new random order.
+
+    It stops after about `seconds` for each case, or later if other work has cost it most of the
+    turns that `expected_turn_s` leads one to expect. A case that fails takes no more turns.
+    """
+    planned_s = seconds * len(cases)
+    min_turns = _MIN_SHARE_OF_TURNS * seconds / expected_turn_s
+    active = list(cases)
+    start, turns = clock(), 0
+    while active:
+        rng.shuffle(active)
+        active = [case for case in active if cases[case](turns)]
+        turns += 1
+        elapsed = clock() - start
+        limit_s = planned_s * _MAX_EXTENSION if turns + 1 <= min_turns else planned_s
+        # Stop if this is nearer to the limit than the end of another turn would be.
+        if elapsed + elapsed / turns / 2 >= limit_s:
+            return

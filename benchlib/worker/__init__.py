@@ -1,1 +1,0 @@
-"""Code that runs in the measuring processes. It imports no pandas, plotting or Jupyter."""
