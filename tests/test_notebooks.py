@@ -10,8 +10,10 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from papermill import inspect_notebook
 
 import benchlib
+from benchlib.notebook.cells import declarations
 
 
 def papermill(notebook, folder, **parameters):
@@ -73,17 +75,22 @@ def test_sources_are_clean_and_take_the_common_parameters(root):
         (tagged,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", ())]
         defaults = {}
         exec(tagged.source, defaults)
-        if path.stem == "compare":  # which measures nothing
-            continue
-        assert {
-            "out",
-            "device",
-            "threads",
-            "rounds",
-            "seconds",
-            "seed",
-            "resume",
-        } <= defaults.keys()
+        assert {"out", "resume"} <= defaults.keys()
+        if path.stem not in ("compare", "template"):
+            assert {"device", "threads", "rounds", "seconds", "timeout", "seed"} <= defaults.keys()
+        # papermill can't read a line with two equals signs, as the default environments have.
+        unread = declarations(tagged.source).keys() - inspect_notebook(path).keys()
+        assert unread <= {"environments"}, path
+
+
+def test_the_template_runs_where_init_puts_it(cli, tmp_path):
+    assert cli("init", tmp_path).returncode == 0
+    done = papermill("notebooks/template.ipynb", tmp_path, n="10,20", seconds=0.01)
+    assert done.returncode == 0, done.stderr
+    (folder,) = tmp_path.glob("reports/*-template")
+    table = benchlib.load(folder).table()
+    assert table.n.tolist() == [10, 10, 20, 20]
+    assert table.speedup.notna().all()
 
 
 def test_lstm_with_unequal_widths(smallest):
