@@ -26,7 +26,7 @@ FORMAT = click.option(
 def commands() -> None:
     """PyTorch benchmarks that can be trusted.
 
-    Exit status: 0 done, 1 a case failed or a regression was found, 2 bad input.
+    Exit status: 0 done, 1 a case or the gate (--fail-over) failed, 2 bad input.
     """
 
 

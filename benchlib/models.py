@@ -92,7 +92,7 @@ def training(
 ) -> Workload:
     """One SGD step in train mode: forward (with the loss), backward and update.
 
-    Every step starts from the same weights, so that none drifts to inf or denormals. The output
+    Every step starts from the same weights, so that none decays to inf or denormals. The output
     to check is the loss and the norm of each gradient.
     """
     step = sgd_step(model, lambda: loss(model(batch), target), lr, [batch])

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+from benchlib.timing.analysis import run_data
 from benchlib.timing.analysis.case_results import CaseResult
 from benchlib.timing.spec.records import RESERVED_COLUMNS
 
@@ -23,9 +24,11 @@ def test_only_an_init_file_names_one_of_our_modules_in_a_string(root):
     assert naming == {"__init__.py"}
 
 
-def test_every_column_of_a_result_is_reserved():
+def test_every_field_of_a_result_is_a_reserved_column_of_the_table():
     fields = {field.name for field in dataclasses.fields(CaseResult)}
     assert fields - RESERVED_COLUMNS == {"axes", "details", "phases"}
+    listed = [names for key, names in vars(run_data).items() if key.endswith("_COLUMNS")]
+    assert fields - set().union(*listed) == {"axes", "details", "phases", "apart", "traceback"}
 
 
 def test_measuring_needs_no_jupyter_pandas_or_plotting():

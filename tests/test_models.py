@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from benchlib import Unsupported, models
-from benchlib.timing.worker.devices import Device
+from benchlib.timing.worker.devices import Cpu
 from benchlib.timing.worker.stopwatch import Stopwatch
 
 
@@ -16,7 +16,7 @@ def small():
 
 def test_inference_is_in_eval_mode_without_autograd():
     model = small()
-    _, output = Stopwatch(models.inference(model, models.images(2, 4)[0]), Device()).call()
+    _, output = Stopwatch(models.inference(model, models.images(2, 4)[0]), Cpu()).call()
     assert not model.training
     assert not output.requires_grad
 
@@ -24,7 +24,7 @@ def test_inference_is_in_eval_mode_without_autograd():
 def test_every_training_step_is_the_same_step():
     model = small().eval()
     workload = models.training(model, *models.images(2, 4))
-    watch, start = Stopwatch(workload, Device()), model[3].weight.detach().clone()
+    watch, start = Stopwatch(workload, Cpu()), model[3].weight.detach().clone()
     watch.call()
     first = workload.output()
     assert model.training
@@ -42,14 +42,14 @@ def test_labels_stay_in_range_at_large_batches_and_images_need_not_be_square():
 
 def test_auxiliary_heads_are_trained():
     model = models.build("googlenet")
-    Stopwatch(models.training(model, *models.images(2, 64)), Device()).call()
+    Stopwatch(models.training(model, *models.images(2, 64)), Cpu()).call()
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
 def test_inception_can_not_train_on_one_image():
     workload = models.training(models.build("inception_v3"), *models.images(1, 299))
     with pytest.raises(Unsupported, match="Raise batch"):
-        Stopwatch(workload, Device()).call()
+        Stopwatch(workload, Cpu()).call()
 
 
 def test_resnet200_has_two_hundred_layers():

@@ -24,6 +24,7 @@ from benchlib.sweep.dry_run import check_values
         ("None", list[Count] | None, None),
         ("['a b', c]", list[str], ["a b", "c"]),
         ("Training", list[choice("inference", "training")], ["training"]),
+        ("-1,X_Y", list[choice("-1", "x-y")], ["-1", "x-y"]),
         ("ResNet-50,MobileNetV2", list[ModelName], ["resnet50", "mobilenet_v2"]),
         ("224, 240 x 320, 64X64", list[ImageSize], [224, "240x320", 64]),
     ],

@@ -41,7 +41,7 @@ def test_threads_on_one_core_are_parted_and_stay_free(machine):
 def test_threads_are_pinned_only_in_a_crowd_and_never_for_a_set_up(
     machine, monkeypatch, crowded, sizes
 ):
-    monkeypatch.setattr(threads, "_machine_is_crowded", lambda *_: crowded)
+    monkeypatch.setattr(threads, "_is_oversubscribed", lambda *_: crowded)
     pinner, masks = threads.ThreadPinner(), machine[1]
     pinner.before_sample()
     pinner.before_sample()
@@ -58,7 +58,7 @@ def test_each_order_of_set_ups_is_followed_by_its_reverse(measure):
 
 def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
     def setup():
-        threads._machine_is_crowded = lambda *_: True
+        threads._is_oversubscribed = lambda *_: True
         data, cores = torch.ones(1 << 18), os.sched_getaffinity(0)
 
         def call():

@@ -8,7 +8,7 @@ import pytest
 import benchlib
 from benchlib import InputError
 from benchlib.timing.analysis import stats
-from benchlib.timing.analysis.precision import MIN_ROUNDS, is_precise
+from benchlib.timing.analysis.precision import MIN_PRECISION_ROUNDS, is_precise
 from benchlib.timing.spec.records import Trial
 from benchlib.timing.spec.settings import check_settings
 from benchlib.timing.worker.turns import take_turns
@@ -56,7 +56,7 @@ def test_a_round_robbed_of_its_turns_goes_on():
 def test_rounds_stop_at_the_precision_or_warn_at_their_limit():
     options = {"seconds": 0.01, "progress": False}
     loose = benchlib.compare(int, int, precision="50%", rounds=200, **options).run.table()
-    assert MIN_ROUNDS <= loose.rounds[1] < 200
+    assert MIN_PRECISION_ROUNDS <= loose.rounds[1] < 200
     tight = benchlib.measure(lambda: int, precision=0.0005, rounds=1, **options).table()
     assert "wider than the precision of 0.05%" in tight.warnings[0]
 

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import io
 
@@ -71,6 +72,7 @@ def test_what_scipy_writes_reads_back(read, parts, symmetry, dtype, as_array):
         gzip.compress(MARKET.encode(), mtime=0),
         MARKET.replace("\n", "\r\n\r\n"),
         MARKET.replace("\n", "\r"),
+        bz2.compress(MARKET.encode(), 1),
         MARKET.upper(),
         MARKET.replace(".", ","),
         MARKET.replace("1.5", "15D-1"),

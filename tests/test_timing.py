@@ -14,7 +14,7 @@ from benchlib.timing.worker.devices import Device
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.trial import TrialRecorder
 from benchlib.timing.worker.turns import take_turns
-from benchlib.timing.worker.warmup import calibrate, estimate_warmup
+from benchlib.timing.worker.warmup import estimate_warmup, size_samples
 
 
 class FakeDevice(Device):
@@ -67,10 +67,10 @@ def test_a_phase_gets_the_previous_result_only_if_it_requires_one():
 @pytest.mark.parametrize(
     ("call_s", "sync_s"), [(3e-8, 5e-8), (1e-6, 2e-5), (1e-4, 1e-3), (1.0, 1e-3)]
 )
-def test_calibration_keeps_the_sync_within_a_hundredth(call_s, sync_s):
+def test_the_size_of_a_sample_keeps_the_sync_within_a_hundredth(call_s, sync_s):
     device = FakeDevice(sync_s)
     watch = device.watch(Workload(lambda: device.launch(call_s)))
-    loops, _ = calibrate(watch, 0.05)
+    loops, _ = size_samples(watch, 0.05)
     assert watch.sample(loops) == pytest.approx([call_s], rel=0.0103)
 
 

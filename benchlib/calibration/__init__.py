@@ -1,6 +1,6 @@
 """The study behind `notebooks/calibration.ipynb`: comparisons whose true answer is known."""
 
-from benchlib.calibration.trials import (
+from benchlib.calibration.comparisons import (
     LOADS,
     Answer,
     PlantedComparison,

@@ -81,7 +81,7 @@ class Parameters:
 
 
 class _ParametersWithPrecision(Parameters):
-    """Notebooks that use `Parameters` pass `precision` themselves, so only this class adds it."""
+    """Notebooks that use `Parameters` pass `precision=` themselves, and would pass it twice."""
 
     _setting_names = (*Parameters._setting_names, "precision")
 

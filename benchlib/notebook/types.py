@@ -37,7 +37,7 @@ def _read_image_size(value: Any) -> int | str:
 
 def choice(*names: str) -> Any:
     """The type of one of these words, in any letter case."""
-    by_lower = {name.lower(): name for name in names}
+    by_lower = {name.lower().replace("-", "_"): name for name in names}
 
     def pick(value: Any) -> str:
         if (word := str(value).strip().lower().replace("-", "_")) not in by_lower:

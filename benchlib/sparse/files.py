@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import os
+import re
 import warnings
 import zipfile
 import zlib
@@ -46,7 +47,7 @@ def _parse(file: Path) -> Any:
     data = file.read_bytes()
     if data.startswith(b"PK\x03\x04"):
         return _parse_npz(data)
-    if data.startswith((b"\x1f\x8b", b"BZh9")):
+    if re.match(rb"\x1f\x8b|BZh[1-9]1AY&SY", data):
         data = _unpacked(data)
     if data[257:262] == b"ustar":
         raise Malformed("it is a tar archive. Unpack it, and give the matrix inside")

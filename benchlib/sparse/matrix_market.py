@@ -82,9 +82,8 @@ def parse(text: str) -> Any:
 
 def _table(lines: io.StringIO, first: int, index_fields: int, field: str) -> Table:
     """The entries. NumPy reads a clean file, and only an untidy one is read line by line."""
-    kinds = [np.int64] * index_fields + [np.int64 if "integer" in field else np.float64] * _FIELDS[
-        field
-    ]
+    value_kind = np.int64 if "integer" in field else np.float64
+    kinds = [np.int64] * index_fields + [value_kind] * _FIELDS[field]
     dtype, start = np.dtype([("", kind) for kind in kinds]), lines.tell()
     try:
         with warnings.catch_warnings():
@@ -124,12 +123,9 @@ def _positions(table: Table, rows: int, columns: int) -> tuple[Table, Table]:
 def _values(table: Table, index_fields: int, field: str) -> Table:
     if field == "pattern":
         return np.ones(len(table))
-    values = (
-        table[f"f{index_fields}"].astype(np.complex128)
-        if field == "complex"
-        else table[f"f{index_fields}"]
-    )
+    values = table[f"f{index_fields}"]
     if field == "complex":
+        values = values.astype(np.complex128)
         values.imag = table[f"f{index_fields + 1}"]
     return np.ascontiguousarray(values)
 

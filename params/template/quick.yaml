@@ -1,2 +1,2 @@
-# The template as it comes: a short and a long vector.
-n: [1000, 1000000]
+# The template as it comes: three lengths of vector.
+n: [100, 10000, 1000000]

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import median
 from typing import Literal
 
 from benchlib.errors import InputError
@@ -11,6 +11,7 @@ from benchlib.files import expand_user
 from benchlib.timing import store
 from benchlib.timing.analysis.drift import Change, Drift, TrialPair, estimate_changes, measure_drift
 from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.analysis.stats import mean_over_rounds
 from benchlib.timing.spec.cases import Case
 from benchlib.timing.spec.manifest import conditions, describe_changes
 from benchlib.timing.spec.records import FAILURES, Trial
@@ -54,12 +55,15 @@ class StoredCase:
     def median_s(self) -> float | None:
         if self.status != "ok":
             return None
-        return math.exp(fmean(math.log(median(trial.seconds)) for trial in self.trials))
+        return mean_over_rounds([median(trial.seconds) for trial in self.trials]).value
 
 
 @dataclass
 class CaseDiff:
-    """`change` is new time / old time − 1, at an equal speed of the machine."""
+    """`change` is new time / old time − 1, at an equal speed of the machine.
+
+    It rests on each round's tenth percentile, while `old_s` and `new_s` are the runs' `median_s`.
+    """
 
     axes: Case  # in a sweep, the first axis is "report"
     old_s: float | None

@@ -10,6 +10,7 @@ chooses the rounds that it gets and puts bounds on its estimates:
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from statistics import fmean
 from typing import NamedTuple
 
@@ -25,13 +26,19 @@ from benchlib.timing.spec.records import Round, Trial
 # The chance that any case's low bound is wrong. The high bounds have the same chance.
 _ERROR_RATE = 0.05
 # A case differs between whole runs by about this much, which no number of rounds averages out.
+# It is a tuned value: `benchmarks/gate.py` shows its effect on false alarms and on detection.
 _SD_BETWEEN_RUNS = 0.015
-# The typical variance of all cases counts as this many extra rounds of each case.
+# The typical variance of all cases counts as up to this many extra rounds of each case. That
+# steadies an estimate from three to five rounds, and hardly moves one from sixteen.
 _PRIOR_DEGREES_OF_FREEDOM = 4
 # A shared machine's speed can move by a factor of 2, so unmeasured drift may explain that much.
 _MAX_UNMEASURED_DRIFT = math.log(2)
 # If the typical case was crowded in a smaller share of its rounds, the machine was quiet.
 _QUIET_MACHINE_SHARE = 0.05
+# A round's time is the tenth percentile of its samples, which is nearly always an undisturbed one.
+_SAMPLE_QUANTILE = Fraction(1, 10)
+# A run has far fewer readings of the memory's speed, so their lower quartile is used.
+_COPY_QUANTILE = Fraction(1, 4)
 
 
 class TrialPair(NamedTuple):
@@ -56,9 +63,9 @@ class Change:
     crowded: bool  # True if other work disturbed too many rounds for a verdict
 
 
-def _log_low_quantile(values: Sequence[float], parts: int) -> float:
-    """The logarithm of the 1/parts quantile. Other work only adds time, so low values repeat."""
-    return math.log(sorted(values)[(len(values) - 1) // parts])
+def _log_low_quantile(values: Sequence[float], quantile: Fraction) -> float:
+    """Other work only adds time, so a low quantile is more reproducible than the median."""
+    return math.log(sorted(values)[(len(values) - 1) * quantile.numerator // quantile.denominator])
 
 
 def measure_drift(old: Sequence[Round], new: Sequence[Round]) -> Drift:
@@ -69,7 +76,7 @@ def measure_drift(old: Sequence[Round], new: Sequence[Round]) -> Drift:
     old_pace, new_pace = (fmean(map(math.log, readings)) for readings in paces)
     if not all(copies):
         return Drift(new_pace - old_pace)
-    old_copy, new_copy = (_log_low_quantile(readings, 4) for readings in copies)
+    old_copy, new_copy = (_log_low_quantile(readings, _COPY_QUANTILE) for readings in copies)
     return Drift(new_pace - old_pace, new_copy - old_copy)
 
 
@@ -79,7 +86,8 @@ def estimate_changes(
     """Each case's change. `total_cases` counts these and all others that the gate judges."""
     uncrowded = [_without_crowded_rounds(pair) for pair in cases]
     usable = [calm or pair for calm, pair in zip(uncrowded, cases, strict=True)]
-    # Other work would have met most cases. On a quiet machine, a crowded case crowds itself.
+    # Outside load would affect most cases. If few waited for cores, their own threads were the
+    # cause, so they are judged anyway.
     crowded_shares = [fmean(map(is_crowded, [*pair.old, *pair.new])) for pair in cases]
     was_quiet = np.median(crowded_shares) < _QUIET_MACHINE_SHARE
 
@@ -106,13 +114,12 @@ def _without_crowded_rounds(pair: TrialPair) -> TrialPair | None:
 
 
 def _observations(cases: Sequence[TrialPair], use_pace: bool) -> pace_regression.Observations:
-    """A round's time is the tenth percentile of its samples."""
-    cells = [trials for pair in cases for trials in pair]
-    case, run = np.divmod(np.repeat(np.arange(len(cells)), [len(cell) for cell in cells]), 2)
-    trials = [trial for cell in cells for trial in cell]
+    trials = [trial for pair in cases for trial in (*pair.old, *pair.new)]
+    case = np.repeat(np.arange(len(cases)), [len(pair.old) + len(pair.new) for pair in cases])
+    run = np.array([r for pair in cases for r in [0] * len(pair.old) + [1] * len(pair.new)])
     paces = [trial.pace_s or 0.0 for trial in trials]
     log_pace = np.log(paces) if use_pace and all(paces) else np.zeros(len(trials))
-    log_time = np.array([_log_low_quantile(trial.seconds, 10) for trial in trials])
+    log_time = np.array([_log_low_quantile(trial.seconds, _SAMPLE_QUANTILE) for trial in trials])
     return pace_regression.Observations(case, run, log_pace, log_time)
 
 
@@ -121,8 +128,9 @@ def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floa
 
     A few rounds may agree by luck, so a small σ² with ν degrees of freedom is raised towards the
     median σ₀² of all cases. This is the moderated variance of Smyth (2004), as in limma's
-    `squeezeVar`, except that the prior's d degrees of freedom are fixed and σ² is never lowered:
+    `squeezeVar`, except that σ² is never lowered, and that the prior's d is not estimated:
 
+        d         = min(4, the number of other cases)
         moderated = max(σ², (ν · σ² + d · σ₀²) / (ν + d))
         variance  = moderated · mean_factor + slope_term + (the SD between runs)²
 
@@ -146,11 +154,13 @@ def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floa
 def _drift_allowance(fit: Fit, drift: Drift, same_machine: bool, direction: int) -> float | Floats:
     """How much more of a slowdown (direction +1) or a speed-up (−1) the machine may have caused.
 
-    The fit has already removed slope · pace drift. The allowance is the larger of two remainders:
+    Without a pace, it is the median case's change, up to a factor of 2. Between different machines
+    it is zero. Otherwise the fit has removed about slope · (the whole run's drift of the pace), and
+    the allowance is the larger of two remainders:
 
     - The drift of the memory, which the fit does not see, beyond what the fit removed.
     - The drift of the pace beyond what the fit removed, as far as the median case changed too.
-      Long calls follow the pace, but have too few readings of it for the slope to show that.
+      Slow calls give few readings of the pace, so their slope is underestimated.
     """
     median_change = max(0.0, direction * float(np.median(fit.change)))
     if drift.pace is None:

@@ -8,8 +8,11 @@ This is an analysis of covariance, fitted by weighted least squares. In round i 
 The change of case c is level[c, 1] − level[c, 0]. Slopes are estimated from the variation within
 each run alone, so a real change between the runs can't be mistaken for the machine's.
 
-A case has too few rounds to fix its slope, so the slopes are partially pooled, as in a hierarchical
-normal model. Both levels of it use the normal posterior for a known variance, in `_posterior`.
+A case has too few rounds to fix its slope, so the slopes are partially pooled. That approximates a
+hierarchical normal model in two steps: first one slope for all cases, and then each case's own,
+with the first as its prior. Both steps use the normal posterior for a known variance.
+
+The priors and limits below are tuned values. `benchmarks/gate.py` shows their effect.
 """
 
 from dataclasses import dataclass
@@ -64,8 +67,9 @@ class Fit:
 def fit(data: Observations) -> Fit:
     """Fits with equal weights, and then again with less weight for rounds on a slow machine.
 
-    A slow machine is also an erratic one. The weight of its rounds is the mean squared residual of
-    the fast rounds over that of the slow ones (iteratively reweighted least squares).
+    A slow machine is also an erratic one. The weight of its rounds is the mean squared standardized
+    residual of the fast rounds over that of the slow ones, kept between 0.05 and 1 (iteratively
+    reweighted least squares).
     """
     best_pace = np.percentile(data.log_pace, _BEST_PACE_PERCENTILE)
     is_fast = data.log_pace < best_pace + _FAST_PACE_MARGIN
@@ -108,7 +112,7 @@ def _weighted_fit(data: Observations, weight: Floats) -> tuple[Fit, Floats]:
     degrees_of_freedom = np.maximum(1, np.bincount(data.case) - fitted_parameters)
 
     def noise_variance(slope: float | Floats) -> Floats:
-        """σ² = Σw(y − slope · x)² / degrees of freedom."""
+        """σ² = Σw(y − slope · x)² / (rounds − fitted parameters), but at least 0.01²."""
         squares = sum_by_case((y - slope * x) ** 2)
         return np.maximum(squares / degrees_of_freedom, _MIN_NOISE_VARIANCE)
 

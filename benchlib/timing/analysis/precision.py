@@ -1,8 +1,8 @@
 """Decides when a case has had enough rounds for the precision that was asked for.
 
 The rule looks only at the interval's width, and never at where the interval lies. Stopping at the
-first narrow interval would favour intervals that are narrow by luck, and the two constants guard
-against that. `tests/test_precision.py` checks the resulting coverage by simulation.
+first narrow interval would favour intervals that are narrow by luck, so it wants a least number
+of rounds, and several narrow intervals in a row. `tests/test_precision.py` simulates the coverage.
 """
 
 import math
@@ -11,9 +11,8 @@ from statistics import median
 
 from benchlib.timing.analysis import stats
 from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS
 
-# The variance of fewer rounds is too often far below the true one.
-MIN_ROUNDS = 12
 # The interval must have been narrow enough after each of this many rounds in a row.
 _CONFIRMING_ROUNDS = 5
 
@@ -24,7 +23,7 @@ def is_within(low: float | None, high: float | None, precision: float) -> bool:
 
 
 def is_precise(values: Sequence[float], candidate_first: Sequence[bool], precision: float) -> bool:
-    if len(values) < MIN_ROUNDS:
+    if len(values) < MIN_PRECISION_ROUNDS:
         return False
     counts = range(len(values), len(values) - _CONFIRMING_ROUNDS, -1)
     estimates = (stats.mean_over_orders(values[:n], candidate_first[:n]) for n in counts)

@@ -1,4 +1,4 @@
-"""Has the machine's ceilings measured during a run, in a process of their own."""
+"""Starts a worker that measures the machine's ceilings, at intervals during a run."""
 
 import contextlib
 import math

@@ -59,12 +59,12 @@ class PilotRunner:
             elif self._needs_pilot(case, reference):
                 if not output_is_saved:
                     # A resumed run has lost the reference's output. This pilot is not recorded,
-                    # because a passing failure here must not undo the reference's results.
+                    # because a transient failure here must not undo the reference's results.
                     output_is_saved = self._run_case(reference, reference).status == "ok"
                 self._journal.add(self._run_case(case, reference if output_is_saved else None))
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
-        """Whether it has none yet, failed for a passing reason, or has a new reference."""
+        """Whether it has none yet, has a failure that may be transient, or has a new reference."""
         pilot = self._journal.history.pilots.get(case)
         if pilot is None:
             return True
@@ -84,7 +84,8 @@ class PilotRunner:
         pilot = replace(self._run_process(case, options), reference=reference)
         if pilot.status != "ok":
             return pilot
-        # Measuring memory slows calls down, so the times are taken again unless they are very long.
+        # Measuring memory can double a call's time, so the times are taken again unless the call
+        # is slow even at half of it.
         if options.memory and pilot.call_s < 2 * SLOW_CALL_S:
             if (again := self._run_process(case, self._timing_only)).status != "ok":
                 return again

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchlib.timing.spec.records import Pilot
-from benchlib.timing.spec.settings import Settings
+from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS, Settings
 from benchlib.timing.worker.trial import first_call_is_enough_warmup
 
 # Rounds differ more than the samples within one, so more time buys more rounds and not longer ones.
@@ -16,19 +16,17 @@ _MIN_ROUNDS = 3
 _MAX_ROUNDS = 100
 # A comparison aims at this many rounds, which give four in each order of set-ups.
 _COMPARISON_ROUNDS = 8
-# Cases with no variants have no verdict to decide and come in thousands, so they get fewer rounds,
+# Cases with no variants have no verdict to decide and come in thousands, so they get fewer rounds.
 _SINGLE_CASE_ROUNDS = 5
-# and by default less time.
+# For the same reason, their default `seconds` is lower than a comparison's.
 SINGLE_CASE_SECONDS = 0.25
 # An expensive set-up gets fewer rounds, so that a case takes at most this many times `seconds`.
 _MAX_WALL_TIME_FACTOR = 6
 # About what it costs to fork a worker and end it.
 _PROCESS_COST_S = 0.02
-# With `precision`, a case may take about this long before benchlib gives up on it,
+# With `precision`, a case may take about this long before benchlib gives up on it.
 _PRECISION_BUDGET_S = 60.0
-# but it gets the rounds that the stopping rule needs before it can stop at all,
-_MIN_PRECISION_ROUNDS = 12
-# and no more than this, where the interval has all but stopped narrowing.
+# It also gives up after this many rounds, where the interval has all but stopped narrowing.
 _MAX_PRECISION_ROUNDS = 1000
 
 
@@ -40,8 +38,8 @@ class Plan(NamedTuple):
 def trial_cost_s(pilot: Pilot, round_s: float) -> float:
     """The expected wall time of one trial."""
     warmup_s = pilot.first_call_s + pilot.warmup_calls * pilot.call_s
-    calibration_s = 0 if first_call_is_enough_warmup(pilot.call_s, round_s) else pilot.call_s
-    return _PROCESS_COST_S + pilot.setup_s + warmup_s + calibration_s + max(round_s, pilot.call_s)
+    sizing_s = 0 if first_call_is_enough_warmup(pilot.call_s, round_s) else pilot.call_s
+    return _PROCESS_COST_S + pilot.setup_s + warmup_s + sizing_s + max(round_s, pilot.call_s)
 
 
 def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
@@ -51,7 +49,7 @@ def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
         return Plan(rounds, settings.seconds / rounds)
     round_s = _preferred_round_s(settings)
     affordable = int(_PRECISION_BUDGET_S / _mean_trial_cost_s(pilots, round_s))
-    rounds = max(_MIN_PRECISION_ROUNDS, min(_MAX_PRECISION_ROUNDS, affordable))
+    rounds = max(MIN_PRECISION_ROUNDS, min(_MAX_PRECISION_ROUNDS, affordable))
     return Plan(settings.rounds or rounds, round_s)
 
 

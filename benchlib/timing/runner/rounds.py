@@ -54,8 +54,8 @@ def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) ->
     )
 
 
-def run_together(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial] | None:
-    """Returns None if the process was lost, and it is unclear which case caused that."""
+def run_together(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial]:
+    """If the process is lost, every case gets that failure, whichever of them caused it."""
     try:
         worker = pool.start_worker(cases[0].process_config, options.timeout * len(cases))
         with contextlib.closing(worker):
@@ -64,7 +64,7 @@ def run_together(pool: Pool, cases: list[PlannedCase], options: RoundOptions) ->
             worker.call(Worker.take_turns, options.round_s, options.new_seed())
             return [worker.call(Worker.finish_trial, planned.case) for planned in cases]
     except ProcessLost as lost:
-        return [Trial(case=cases[0].case, **lost.failure)] if len(cases) == 1 else None
+        return [Trial(case=planned.case, **lost.failure) for planned in cases]
 
 
 def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial]:

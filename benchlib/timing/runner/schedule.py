@@ -126,13 +126,17 @@ class Schedule:
             setup_order=group.setup_order,
         )
         cases = [self._planned_case(case) for case in self._cases_for_next_round(group)]
-        trials = None if group.apart else self._try_sharing(group, cases, options)
-        if trials is None:
+        trials: list[Trial] = []
+        if not group.apart:
+            trials = run_together(self._pool, cases, options)
+            group.apart = self._reason_to_stop_sharing(group, cases, trials, options)
+            group.sharing_is_tested |= len(cases) > 1
+        if group.apart:
             trials = run_apart(self._pool, cases, options)
         if len(trials) > 2 and any(trial.status == "out_of_memory" for trial in trials):
             # Each one fitted alone in its pilot, so the waiting ones may be what fills the memory.
             group.in_pairs = True
-            return
+            return  # nothing is recorded, so the next pass repeats this round
 
         for trial in trials:
             trial.place = group.setup_order.index(trial.case)
@@ -143,20 +147,18 @@ class Schedule:
         )
         group.is_precise = self._is_precise(group)
 
-    def _try_sharing(
-        self, group: _Group, cases: list[PlannedCase], options: RoundOptions
-    ) -> list[Trial] | None:
-        """The trials from one shared process, or None if the group must run apart from now on."""
-        trials = run_together(self._pool, cases, options)
+    def _reason_to_stop_sharing(
+        self, group: _Group, cases: list[PlannedCase], trials: list[Trial], options: RoundOptions
+    ) -> str:
+        """Why these trials from a shared process can't be used. It is empty if they can."""
         if len(cases) == 1 or self._settings.in_process:
-            return trials
-        if trials is None or any(trial.status != "ok" for trial in trials):
+            return ""
+        if any(trial.status != "ok" for trial in trials):
             # Running apart shows which case fails, and whether sharing was the cause.
-            group.apart = "one of them failed in a shared process"
-        elif not group.sharing_is_tested and disturb_each_other(self._pool, cases, trials, options):
-            group.apart = "they disturb each other in one process"
-        group.sharing_is_tested = True
-        return None if group.apart else trials
+            return "one of them failed in a shared process"
+        if not group.sharing_is_tested and disturb_each_other(self._pool, cases, trials, options):
+            return "they disturb each other in one process"
+        return ""
 
     def _planned_case(self, case: int) -> PlannedCase:
         pilot = self._history.pilots[case]

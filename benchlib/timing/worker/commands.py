@@ -25,7 +25,7 @@ from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.pilot import PilotOptions, run_pilot
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.system_info import system_info
-from benchlib.timing.worker.threads import ThreadPinner, spread_threads
+from benchlib.timing.worker.threads import PARALLEL_ELEMENTS, ThreadPinner, spread_threads
 from benchlib.timing.worker.trial import TrialRecorder
 from benchlib.timing.worker.turns import take_turns
 from benchlib.timing.worker.warmup import WarmupEstimate
@@ -40,8 +40,6 @@ _WORTH_PRELOADING = (
 )
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
-# torch runs an operator on this many elements in parallel.
-_PARALLEL_ELEMENTS = 1 << 17
 
 LocalSetups = Callable[[Task], Setup]  # gives a case's set-up from the caller's own memory
 
@@ -89,7 +87,7 @@ class Worker:
     def can_compute(self) -> bool:
         """Hangs or fails if an import started a thread pool or CUDA before the fork."""
         try:
-            return bool(torch.ones(_PARALLEL_ELEMENTS).add(1).to(self._job.device).any())
+            return bool(torch.ones(PARALLEL_ELEMENTS).add(1).to(self._job.device).any())
         except RuntimeError:
             return False
 
@@ -130,7 +128,7 @@ class Worker:
             case: functools.partial(self._attempt, case, recorder.take_sample)
             for case, recorder in self._recorders.items()
         }
-        # Only a comparison is extended on a busy machine. A single time would be wrong anyway.
+        # Extra turns can rescue a ratio on a busy machine, but not the time of a single case.
         expected = [recorder.expected_sample_s for recorder in self._recorders.values()]
         turn_s = max(expected) if len(expected) > 1 else math.inf
         take_turns(turn_takers, round_s, random.Random(order_seed), expected_turn_s=turn_s)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -13,32 +14,41 @@ from benchlib.timing.worker.memory import CudaMeter, HostMeter, MemoryMeter
 _ASSUMED_L2_BYTES = 128 << 20
 
 
-class Device:
-    """The CPU. Every other device is a subclass, which `open_device` picks."""
+class Device(ABC):
+    """`open_device` picks the subclass."""
 
+    @abstractmethod
     def synchronize(self) -> None:
         """Returns when all queued work has finished."""
-        # A workload may use a GPU that nobody declared, and its launches alone would look instant.
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
 
     def evict_cache(self) -> None:
+        """Empties the device's cache, for the setting `cold_cache`."""
         raise NotImplementedError("This device's cache can't be emptied.")
 
     def open_memory_meter(self) -> MemoryMeter | None:
-        """None if the platform keeps no peak that can be reset."""
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError, AttributeError):
-                return HostMeter()
+        """None if the device keeps no peak that can be reset."""
         return None
 
     def hardware(self) -> dict[str, Any]:
-        """What a run should record about this device, beside the CPU."""
+        """What a run records beside the CPU. Reports and the gate read the name from "gpu"."""
         return {}
 
     def software(self) -> dict[str, Any]:
         """The versions of this device's own libraries."""
         return {}
+
+
+class Cpu(Device):
+    def synchronize(self) -> None:
+        # A workload may use a GPU that nobody declared, and its launches alone would look instant.
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def open_memory_meter(self) -> MemoryMeter | None:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, AttributeError):
+                return HostMeter()
+        return None
 
 
 class Cuda(Device):
@@ -72,9 +82,6 @@ class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
-    def open_memory_meter(self) -> None:
-        return None
-
 
 def open_device(name: str) -> Device:
     """The device with a name such as "cuda:1". Raises InputError if this machine lacks it."""
@@ -92,4 +99,6 @@ def open_device(name: str) -> Device:
         if not torch.backends.mps.is_available():
             raise InputError("The device 'mps' is absent: it needs a Mac with Metal. Use 'cpu'.")
         return Mps()
-    return Device()
+    if kind == "cpu":
+        return Cpu()
+    raise InputError(f"benchlib can't time the device {name!r}. Use cpu, cuda, cuda:N or mps.")

@@ -10,8 +10,8 @@ import torch
 # In /proc/PID/task/TID/stat, counted from the field after the thread's name.
 _STATE_FIELD = 0
 _CORE_FIELD = 36
-# torch fills a tensor of this many elements in parallel, which starts its thread pool.
-_PARALLEL_ELEMENTS = 1 << 16
+# torch works on this many elements in parallel (twice its grain size), and so starts its pool.
+PARALLEL_ELEMENTS = 1 << 16
 
 
 def _running_threads() -> dict[int, int]:
@@ -57,7 +57,7 @@ def spread_threads(start_on: int | None = None) -> int | None:
     return own_core
 
 
-def _machine_is_crowded(extra_threads: int = 0) -> bool:
+def _is_oversubscribed(extra_threads: int = 0) -> bool:
     """Whether more threads want to run, counting the extra ones, than the machine has cores."""
     with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
         runnable = int(file.read().split()[3].partition(b"/")[0])
@@ -66,35 +66,35 @@ def _machine_is_crowded(extra_threads: int = 0) -> bool:
 
 
 class ThreadPinner:
-    """Pins each thread of a pool to its own core, but only if other work crowds the machine.
+    """Pins each thread of a pool to its own core, but only if the machine is oversubscribed.
 
-    On a crowded machine the scheduler keeps putting two of the pool's threads on one core, and
+    On such a machine the scheduler keeps putting two of the pool's threads on one core, and
     calls then take hundreds of times as long.
     """
 
     def __init__(self) -> None:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-        self._pinned: list[int] = []
-        self._this_thread_is_pinned = False
-        self._was_crowded = False
+        self._pinned: list[int] = []  # the threads that were pinned last
+        self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
+        self._was_oversubscribed = False  # before the last sample
 
     def before_set_up(self) -> None:
         """Unpins this thread, because the threads that a set-up starts would inherit its core."""
         pool_threads = torch.get_num_threads() - 1
-        if not self._pinned and pool_threads and _machine_is_crowded(pool_threads):
-            torch.ones(_PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
+        if not self._pinned and pool_threads and _is_oversubscribed(pool_threads):
+            torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
             self._pin()
         if self._this_thread_is_pinned:
             self._this_thread_is_pinned = False
             os.sched_setaffinity(0, self._cores)
 
     def before_sample(self) -> None:
-        """Pins if the machine is crowded now, and this is not the first sign of it."""
+        """Pins if the machine is oversubscribed now, and this is not the first sign of it."""
         if not self._this_thread_is_pinned and len(self._cores) > 1:
-            is_crowded = _machine_is_crowded()
-            if is_crowded and (self._was_crowded or self._pinned):
+            is_oversubscribed = _is_oversubscribed()
+            if is_oversubscribed and (self._was_oversubscribed or self._pinned):
                 self._pin()
-            self._was_crowded = is_crowded
+            self._was_oversubscribed = is_oversubscribed
 
     def _unpin_new_thread(self, *_: object) -> None:
         """Runs in each thread or fork that a call starts, which has inherited a single core."""

@@ -28,7 +28,8 @@ _SMALLEST_TIME_S = 1e-12
 
 def first_call_is_enough_warmup(call_s: float, round_s: float) -> bool:
     """Whether a call is so long that one is enough, unless the pilot found a longer warm-up."""
-    return call_s >= min(SLOW_CALL_S, max(_SHORT_CALL_S, 2 * round_s))
+    outlasts_round = call_s >= 2 * round_s  # another call would then cost more than the timing
+    return call_s >= SLOW_CALL_S or (call_s >= _SHORT_CALL_S and outlasts_round)
 
 
 def _page_faults() -> int:

@@ -17,7 +17,7 @@ _CLOSE_ENOUGH = 0.6
 _MAX_SAMPLES_PER_TRIAL = 200
 # A sample is at least this many times as long as reading the clock, which then adds under 1%.
 _SAMPLE_OVER_CLOCK = 100
-# Calibration aims this much above that length, so that noise does not force another try.
+# Sizing aims this much above that length, so that noise does not force another try.
 _CLOCK_HEADROOM = 1.2
 # The first samples are too short to trust, so the loop count grows by at most this factor a step.
 _MAX_LOOP_GROWTH = 20
@@ -31,7 +31,7 @@ _STEADY_WINDOW = 5
 _TREND_STEP = 1.01
 
 
-class Calibration(NamedTuple):
+class SampleSize(NamedTuple):
     loops: int  # calls in a sample
     call_s: float
 
@@ -45,7 +45,7 @@ class WarmupEstimate:
     trend: int  # +1 or -1 if the time was still rising or falling at the end
 
 
-def calibrate(watch: Stopwatch, round_s: float) -> Calibration:
+def size_samples(watch: Stopwatch, round_s: float) -> SampleSize:
     """Raises the number of calls in a sample until the sample is long enough."""
     target_s = max(SAMPLE_S, round_s / _MAX_SAMPLES_PER_TRIAL)
     # If the clock is read around every call, no number of calls can hide its cost.
@@ -57,14 +57,14 @@ def calibrate(watch: Stopwatch, round_s: float) -> Calibration:
         # This includes any reset, so that a slow reset is not repeated a thousand times a sample.
         elapsed = max(watch.clock() - start, 1e-9)
         if watch.workload.singly or elapsed >= max(_CLOSE_ENOUGH * target_s, least_s):
-            return Calibration(loops, call_s)
+            return SampleSize(loops, call_s)
         wanted = math.ceil(loops * max(target_s, _CLOCK_HEADROOM * least_s) / elapsed)
         loops = min(wanted, loops * _MAX_LOOP_GROWTH)
 
 
-def warm_up(watch: Stopwatch, calls: int, round_s: float) -> Calibration:
+def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
     """Makes at least that many calls, and more while they get faster, for up to half a round."""
-    loops, call_s = calibrate(watch, round_s)
+    loops, call_s = size_samples(watch, round_s)
     while watch.calls < calls:
         call_s = sum(watch.sample(loops))
     deadline = watch.clock() + round_s / 2
@@ -72,15 +72,15 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float) -> Calibration:
         previous, call_s = call_s, sum(watch.sample(loops))
         if call_s * _STEADY_FACTOR >= previous:
             break
-    if loops * call_s < SAMPLE_S / 2:  # a slow early call ended the calibration too soon
-        return calibrate(watch, round_s)
-    return Calibration(loops, call_s)
+    if loops * call_s < SAMPLE_S / 2:  # a slow early call made the samples too short
+        return size_samples(watch, round_s)
+    return SampleSize(loops, call_s)
 
 
 def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
     """Watches for longer than a round does, because a slow plateau looks steady at first."""
     deadline = watch.clock() + seconds
-    loops, call_s = calibrate(watch, 0)
+    loops, call_s = size_samples(watch, 0)
     times, calls_so_far = [call_s], [watch.calls]
     while len(times) < PILOT_SAMPLES and watch.clock() + loops * times[-1] < deadline:
         times.append(sum(watch.sample(loops)))

@@ -101,18 +101,20 @@ def conduct(
     done = {
         PlantedComparison(*map(row.get, PlantedComparison.__annotations__)): row for row in rows
     }
-    missing = [trial for trial in trials if trial not in done]
+    missing = [comparison for comparison in trials if comparison not in done]
     with progress_bar("Trials  ", len(missing), True) as bar:
-        for trial in missing:
-            load = bursty_load() if trial.load == "loaded" else contextlib.nullcontext()
+        for comparison in missing:
+            load = bursty_load() if comparison.load == "loaded" else contextlib.nullcontext()
             with lock.holding(lock.MACHINE, lock.TIMING), load:
                 start = time.perf_counter()
-                answer = asdict(ask(trial)) | {"wall_s": time.perf_counter() - start}
-            done[trial] = asdict(trial) | answer
+                answer = asdict(ask(comparison)) | {"wall_s": time.perf_counter() - start}
+            done[comparison] = asdict(comparison) | answer
             content = {"conditions": conditions, "trials": list(done.values())}
             write_atomically(folder / _ANSWERS_FILE, json.dumps(content))
             bar.update(1)
-    return pd.DataFrame([done[trial] for trial in trials]).astype({"low": float, "high": float})
+    return pd.DataFrame([done[comparison] for comparison in trials]).astype(
+        {"low": float, "high": float}
+    )
 
 
 def _read_answers(path: Path, conditions: Mapping[str, Any], resume: bool) -> list[Any]:
