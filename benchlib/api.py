@@ -11,7 +11,7 @@ from benchlib.timing.analysis.precision import PrecisionRule
 from benchlib.timing.runner.measurement import run_measurement
 from benchlib.timing.runner.request import check_request
 from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import FunctionPair, Setup, check_tolerances
+from benchlib.timing.spec.workload import Check, FunctionPair, Setup, check_tolerances
 
 
 def measure(
@@ -52,7 +52,8 @@ def measure(
         memory (False): Also measure peak memory, in a process of its own.
         ceilings (False): Also measure the machine's limits, and each case's share of them.
         cold_compile (False): Give each case an empty torch.compile cache.
-        check (True): Compare each variant's output with the baseline's.
+        check (True): Compare each variant's outputs with the baseline's. A function
+            `(expected, actual) -> bool` replaces the usual tolerances.
         apart (False): Give each variant its own process even if they could share one.
         cold_cache (False): Empty the GPU's L2 cache before each call.
         in_process (False): Run here, for a debugger. Exceptions pass through.
@@ -70,7 +71,7 @@ def compare(
     candidate: Callable[..., Any],
     inputs: Callable[[], Any] | None = None,
     *,
-    check: bool = True,
+    check: bool | Check = True,
     rtol: float | None = None,
     atol: float | None = None,
     **settings: Any,
@@ -78,6 +79,7 @@ def compare(
     """Is `candidate` faster than `baseline`, and by how much?
 
     Both are called with the tuple that `inputs()` makes, each with its own, equally seeded copy.
+    An argument that a call changes is restored, untimed, before the next.
     `rtol` and `atol` bound how far their outputs may differ. Takes `measure`'s settings.
     """
     for name, function in (("baseline", baseline), ("candidate", candidate)):

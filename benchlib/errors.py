@@ -21,6 +21,10 @@ class Unsupported(Exception):
     """Raise this in a set-up when the library or machine can't do the case. It is not a failure."""
 
 
+class MissingFigure(Exception):
+    """An amount of work can't be counted. The row lacks it, and gives this message as a warning."""
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, or else lists the known words."""
     by_lower = {name.lower(): name for name in known}

@@ -1,9 +1,11 @@
 """Counts a model's work, without computing anything where it can."""
 
+import contextlib
 import copy
 import math
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +15,56 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchlib.timing.worker.outputs import leaves
+from benchlib.errors import MissingFigure
+from benchlib.timing.worker.leaves import leaves
 
 __all__ = ["Work", "count"]
 
 _aten = torch.ops.aten
+# torch's counter lacks these. Each is given the shapes of the operands, and counts multiply-adds.
+_MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
+    _aten.mv: lambda matrix, vector: math.prod(matrix),
+    _aten.dot: lambda a, b: a[0],
+    _aten.vdot: lambda a, b: a[0],
+    _aten._int_mm: lambda a, b: math.prod(a) * b[-1],
+    **dict.fromkeys((_aten.addmv, _aten.addmv_), lambda *shapes: math.prod(shapes[1])),
+    **dict.fromkeys(
+        (_aten.addbmm, _aten.addbmm_, _aten.addmm_, _aten.baddbmm_, _aten._addmm_activation),
+        lambda *shapes: math.prod(shapes[1]) * shapes[2][-1],
+    ),
+}
 _PRODUCTS = (
-    *(_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm),
+    *(_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, *_MULTIPLY_ADDS),
     *(_aten.convolution, _aten.convolution_backward),
 )
+# An operator with such a name multiplies matrices or convolves.
+_PRODUCT_NAME = re.compile(
+    r"mm(_|$)|matmul|conv(?!ert)|linear(?![123]d)|attention|transformer|rnn|lstm|gru|cdist"
+    r"|linalg_(?!vector_norm|cross|check)"
+)
+# The operators of any other library may do anything.
+_KNOWN_LIBRARIES = ("aten", "prim", "prims", "profiler", "torchvision", "quantized")
 
 
 @dataclass(frozen=True)
 class Work:
-    flops: int  # in matrix products and convolutions, two for each multiply-add
-    bytes: int  # of their operands and results, each tensor once
+    """`flops` and `bytes` are None if a product could not be counted."""
+
+    flops: int | None  # in matrix products and convolutions, two for each multiply-add
+    bytes: int | None  # of their operands and results, each tensor once
     operators: int  # of any kind, views aside
+    uncounted: tuple[str, ...] = ()  # the operators that make the totals unknown
+
+    def known_flops(self) -> int | None:
+        """For `Workload(flops=...)`, whose row then names what was not counted."""
+        if self.uncounted:
+            names = ", ".join(self.uncounted)
+            raise MissingFigure(f"The FLOPs are unknown, because {names} can't be counted.")
+        return self.flops
+
+
+def _as_formula(multiply_adds: Callable[..., int]) -> Callable[..., int]:
+    return lambda *shapes, **_: 2 * multiply_adds(*shapes)
 
 
 def _convolution_backward_flops(
@@ -43,18 +79,25 @@ def _convolution_backward_flops(
 class _Operands(TorchDispatchMode):
     """Counts operators, and collects the storage that products read and write."""
 
-    def __init__(self) -> None:
+    def __init__(self, counted: Container[Any]) -> None:
         super().__init__()
         self.operators = 0
         self.storages: dict[int, torch.UntypedStorage] = {}
+        self.uncounted: set[str] = set()
+        self._counted = counted
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.operators += not func.is_view
-        if func.overloadpacket in _PRODUCTS:
-            for _, leaf in leaves([args, result]):
-                if isinstance(leaf, torch.Tensor):
-                    self.storages[leaf.untyped_storage()._cdata] = leaf.untyped_storage()
+        operator, name = func.overloadpacket, func.overloadpacket.__name__
+        tensors = [leaf for _, leaf in leaves([args, result]) if isinstance(leaf, torch.Tensor)]
+        if operator not in self._counted:
+            if func.namespace not in _KNOWN_LIBRARIES or _PRODUCT_NAME.search(name):
+                self.uncounted.add(str(operator))
+        elif any(tensor.layout != torch.strided for tensor in tensors):
+            self.uncounted.add(f"{operator} on a sparse tensor")
+        elif operator in _PRODUCTS:
+            self.storages |= {t.untyped_storage()._cdata: t.untyped_storage() for t in tensors}
         return result
 
 
@@ -62,6 +105,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
 
 
+@torch.inference_mode(False)
 def count(
     model: torch.nn.Module,
     *inputs: Any,
@@ -91,12 +135,27 @@ def count(
 
 
 def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
-    mapping = {_aten.convolution_backward: _convolution_backward_flops}
-    counter, operands = FlopCounterMode(display=False, custom_mapping=mapping), _Operands()
-    with torch.enable_grad(), operands, counter:
+    mapping = {operator: _as_formula(formula) for operator, formula in _MULTIPLY_ADDS.items()}
+    mapping[_aten.convolution_backward] = _convolution_backward_flops
+    counter = FlopCounterMode(display=False, custom_mapping=mapping)
+    operands = _Operands(counter.flop_registry)
+    with torch.enable_grad(), _without_fused_attention(), operands, counter:
         output = model(*arguments[0], **arguments[1])
         if backward:
             results = [leaf for _, leaf in leaves(output) if getattr(leaf, "requires_grad", False)]
             torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+    if operands.uncounted:
+        return Work(None, None, operands.operators, tuple(sorted(operands.uncounted)))
     moved = sum(storage.nbytes() for storage in operands.storages.values())
     return Work(int(counter.get_total_flops()), moved, operands.operators)
+
+
+@contextlib.contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """A frozen transformer layer would run as one operator, which the counter does not know."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -77,7 +77,7 @@ def _work(model: nn.Module, batch: torch.Tensor, backward: bool) -> dict[str, An
     return {
         "items": len(batch),
         "dtype": batch.dtype if batch.is_floating_point() else torch.float32,
-        "flops": lambda: work().flops,
+        "flops": lambda: work().known_flops(),
         "bytes": lambda: work().bytes,
         "operators": lambda: work().operators,
     }

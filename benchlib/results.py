@@ -58,7 +58,7 @@ class Comparison:
     def __repr__(self) -> str:
         baseline, candidate = self.run._results
         if self.speedup is None:
-            return f"{self.verdict}: {candidate.reason or ' '.join(candidate.warnings)}"
+            return f"{self.verdict}: {' '.join([candidate.reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
         if candidate.max_error is not None:
             headline += f", outputs agree (largest error {candidate.max_error:.1g})"

@@ -125,3 +125,16 @@ def test_a_helper_from_a_script_can_be_traced_through():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "<Run: 1 ok>\n", done.stderr
+
+
+def test_each_kind_of_graph_break_counts(measure):
+    def function(x):
+        x = x + 1 if x.sum() > 0 else x - 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    def setup():
+        compiled = traced(function)
+        return lambda: compiled(torch.ones(2))
+
+    assert measure(setup, rounds=1).table().graph_breaks[0] == 2

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from benchlib import flops
+from benchlib import flops, models
 
 small = st.integers(1, 4)
 
@@ -55,3 +55,54 @@ def test_a_compiled_model_is_counted_without_compiling():
 
     model = torch.compile(nn.Linear(3, 5), backend=refuse)
     assert flops.count(model, torch.ones(2, 3)).flops == 60
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "multiply_adds"),
+    [
+        (torch.matmul, [(3, 4), (4,)], 12),
+        (torch.matmul, [(4,), (4,)], 4),
+        (torch.addmv, [(3,), (3, 4), (4,)], 12),
+        (torch.addbmm, [(3, 5), (2, 3, 4), (2, 4, 5)], 120),
+        (torch.Tensor.addmm_, [(3, 5), (3, 4), (4, 5)], 60),
+    ],
+)
+def test_every_form_of_a_product_is_counted(function, shapes, multiply_adds):
+    assert flops.count(Calling(function), *map(torch.ones, shapes)).flops == 2 * multiply_adds
+
+
+def test_a_frozen_transformer_layer_counts_off_the_meta_device_too():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval().requires_grad_(False)
+    looks_at_data = nn.Sequential(Calling(lambda x: x * x.sum().item()), layer)
+    # Four projections and two feed-forward layers for each of 3 tokens, and the attention itself.
+    expected = 2 * (3 * (4 * 8 * 8 + 2 * 8 * 16) + 2 * 3 * 3 * 8)
+    assert flops.count(looks_at_data, torch.ones(1, 3, 8)).flops == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (
+            lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4))),
+            "quantized",
+        ),
+        (lambda: Calling(lambda x: nn.functional.bilinear(x, x, x.new_ones(2, 4, 4))), "trilinear"),
+        (lambda: Calling(lambda x: torch.sparse.mm(x.to_sparse(), x)), "sparse"),
+    ],
+)
+def test_a_total_with_an_uncounted_product_is_unknown_and_names_it(measure, make, name):
+    work = flops.count(make(), torch.ones(4, 4))
+    assert (work.flops, work.bytes) == (None, None)
+    row = measure(lambda: models.inference(make(), torch.ones(4, 4)), rounds=1).table().iloc[0]
+    assert (row.status, row.isna().flops) == ("ok", True)
+    assert name in row.warnings

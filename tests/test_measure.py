@@ -16,7 +16,7 @@ import benchlib
 from benchlib import InputError, Workload, grid
 from benchlib.timing.runner import pool
 from benchlib.timing.worker import quotas
-from benchlib.timing.worker.global_state import read_flags
+from benchlib.timing.worker.switches import read_flags
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

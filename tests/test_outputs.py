@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from benchlib.timing.worker.outputs import compare_outputs, snapshot
+from benchlib.timing.worker.outputs import Tolerance, compare_outputs
+from benchlib.timing.worker.snapshots import snapshot
 
 
 def judge(expected, actual, rtol=None, atol=None):
-    return compare_outputs(snapshot(expected), snapshot(actual), rtol, atol)
+    return compare_outputs(snapshot(expected), snapshot(actual), Tolerance(rtol, atol))
 
 
 FORMS = st.sampled_from(
@@ -68,9 +69,9 @@ def test_differences_are_found_and_named(expected, actual, words):
     assert words in judge(expected, actual).problem
 
 
-def test_an_item_keeps_the_precision_that_it_came_from():
-    assert not judge(torch.tensor(0.1).item(), 0.1).problem
-    assert judge(0.1, 0.1000001).problem
+def test_a_python_float_may_be_an_item_of_float32():
+    assert not judge(0.1, torch.tensor(0.1).item()).problem
+    assert judge(np.float64(0.1), np.float64(0.1000001)).problem
 
 
 def test_tolerances_can_be_given():
@@ -96,9 +97,24 @@ def test_a_snapshot_outlives_later_calls():
     buffer = np.ones(3)
     kept = snapshot(buffer)
     buffer[:] = 0
-    assert not compare_outputs(kept, snapshot(np.ones(3)), None, None).problem
+    assert not compare_outputs(kept, snapshot(np.ones(3)), Tolerance()).problem
 
 
 def test_an_output_that_has_no_equality_is_refused():
     with pytest.raises(TypeError, match="check=False"):
         snapshot(object())
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "agree"),
+    [(1000000.0, 1000090.0, True), (1000000.1, 1000000.2, True), (1000000.1, 1000300.2, False)],
+)
+def test_python_floats_have_one_tolerance(expected, actual, agree):
+    assert (not judge(expected, actual).problem) == agree
+
+
+def test_masks_are_compared_and_hidden_values_are_not():
+    array = np.ma.array([1.0, 0.0], mask=[False, True])
+    assert not judge(array, np.ma.array([1.0, 7.0], mask=[False, True])).problem
+    assert judge(array, np.ma.array([1.0, 0.0], mask=[False, False])).problem
+    assert judge(array, np.ma.array([1.0, 0.0], mask=[True, False])).problem

@@ -198,7 +198,8 @@ def test_tails_are_of_single_calls_and_need_enough_of_them(measure):
 
 def test_the_best_batch_keeps_to_both_budgets():
     rows = pd.DataFrame(
-        {"batch": [1, 8, 32], "median_s": [0.01, 0.04, 0.1], "p95_s": [0.02, 0.06, None]}
+        {"batch": [1, 8, 32], "median_s": [0.01, 0.04, 0.09], "high_s": [0.01, 0.04, 0.1]}
+        | {"p95_s": [0.02, 0.045, None], "p95_high_s": [0.03, 0.06, None]}
         | {"items_per_s": [100, 200, 320], "peak_bytes": [1, 8, 32], "held_bytes": 10}
     )
     budgets = [(None, None), (0.1, 20), (0.05, None)]

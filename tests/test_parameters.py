@@ -10,6 +10,7 @@ from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice, r
 from benchlib.notebook.values import convert
 from benchlib.sweep.config import load_config, read_values
 from benchlib.sweep.dry_run import check_values
+from benchlib.timing.runner.request import check_request
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,8 @@ def test_a_config_reads_the_same_however_it_was_saved(project, encoding, end):
         ("a: " + "[" * 5000, "flat"),
         ("a: &x [1]\nb: [*x, *x]", "flat"),
         ("a: 032", "octal"),
+        ("batch: 2:4", "'batch' in base 60"),
+        ("a: 1\nbatch: [1, 1:30.5]", "'batch' in base 60"),
         ("a:32", "space after the colon"),
         ("a: [1", "line 1"),
         ("a: !!python/name:os.system", "line 1"),
@@ -169,3 +172,13 @@ def test_every_shipped_config_fits_its_notebook(root):
         check_values(config)
     notebooks = {path.stem for path in root.glob("notebooks/*.ipynb")} - {"compare"}
     assert {f"{name}/quick" for name in notebooks} <= {config.name for config in configs}
+
+
+@pytest.mark.parametrize(
+    ("in_notebook", "beside", "expected"),
+    [("5%", {}, 0.05), ("5%", {"precision": "10%"}, 0.1), ("bf16", {}, None)],
+)
+def test_a_notebooks_precision_takes_effect_through_its_settings(in_notebook, beside, expected):
+    settings = Parameters("mine", {"precision": in_notebook, "out": "unused"}).settings()
+    del settings["out"], settings["resume"]
+    assert check_request(lambda: int, [{}], **beside, **settings).settings.precision == expected

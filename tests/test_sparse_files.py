@@ -192,3 +192,7 @@ def test_any_damage_gives_a_matrix_or_a_message(read, text, at, inserted):
     except InputError as error:
         assert damaged != text
         assert "my matrix" in str(error)
+
+
+def test_a_name_is_one_node_in_both_unicode_forms(read):
+    assert read("source,target\nRen\u00e9,Ada\nAda,Rene\u0301\n").shape == (2, 2)

@@ -68,3 +68,13 @@ def test_the_spiking_resnet_has_its_size_and_fires_to_the_end():
     assert network(images).shape == (2, 6, 10)
     assert 0.05 < network.last_spikes(images).mean() < 0.6
     torch.testing.assert_close(network(images[:1]), network(images)[:1], atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("function", [torch.matmul, torch.add, torch.mul])
+def test_a_shape_error_is_an_error_in_every_layout(measure, function):
+    def setup(variant):
+        operands = [sparse.random((8, 6), 0.5), sparse.random((4, 4), 0.5)]
+        return sparse.workload(function, variant, operands)
+
+    names = ["torch dense", "torch csr·csr", "torch coo·coo", "torch dense·csr"]
+    assert set(measure(setup, grid(variant=names)).table().status) == {"error"}

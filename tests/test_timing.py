@@ -101,11 +101,10 @@ def test_a_burst_of_other_work_is_no_warm_up():
     assert (found.calls, found.trend) == (0, 0)
 
 
-def test_the_collector_rests_only_during_a_sample():
+def test_the_collector_works_during_a_sample():
     seen = []
     FakeDevice().watch(Workload(lambda: seen.append(gc.isenabled()))).sample(1)
-    assert seen == [False]
-    assert gc.isenabled()
+    assert seen == [True]
 
 
 def test_cases_get_equal_turns_in_changing_order_and_a_failed_one_leaves():

@@ -10,6 +10,7 @@ from benchlib.calibration.comparisons import (
     rates,
     schedule,
 )
+from benchlib.calibration.tricks import try_tricks
 from benchlib.calibration.workloads import UNITS, WORKLOADS, planted
 
 Trial = PlantedComparison  # its public name
@@ -26,4 +27,5 @@ __all__ = [
     "planted",
     "rates",
     "schedule",
+    "try_tricks",
 ]

@@ -1,6 +1,7 @@
 """The `%%compare` cell magic."""
 
 import ast
+import inspect
 import linecache
 import re
 import shlex
@@ -13,7 +14,7 @@ from benchlib import api
 from benchlib.errors import InputError
 from benchlib.results import Comparison, Run
 from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import Workload, check_tolerances
+from benchlib.timing.spec.workload import Statement, check_tolerances
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -40,15 +41,25 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
     functions: dict[str, Callable[[], Any]] = {}
+    named: dict[str, set[str]] = {}
     for number, block in enumerate(_parse_blocks(cell), 1):
         name = " ".join("; ".join(map(ast.unparse, block)).split())
         name = name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
-        functions[f"{name} #{number}" if name in functions else name] = _as_function(
-            block, namespace
-        )
+        name = f"{name} #{number}" if name in functions else name
+        functions[name], named[name] = _as_function(block, namespace), _variables(block).read
 
-    def statement(variant: str) -> Workload:
-        return Workload(functions[variant], **tolerances)
+    if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
+        settings["check"] = namespace[check]
+
+    def statement(variant: str) -> Statement:
+        function = functions[variant]
+        # In a worker, these are that variant's own copies.
+        known = function.__globals__ | {
+            parameter.name: parameter.default
+            for parameter in inspect.signature(function).parameters.values()
+        }
+        variables = {name: known[name] for name in named[variant] & known.keys()}
+        return Statement(function, variables=variables, **tolerances)
 
     cases = grid(variant=list(functions))
     settings["compare"] = "variant"

@@ -1,6 +1,7 @@
 """Checks a notebook's parameters before any timing, under plain papermill too."""
 
 import os
+import re
 import shlex
 from collections.abc import MutableMapping
 from pathlib import Path
@@ -10,12 +11,14 @@ from benchlib.errors import InputError
 from benchlib.files import new_report_folder
 from benchlib.notebook.cells import find_parameters_cell, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
-from benchlib.timing.spec.settings import check_settings
+from benchlib.timing.spec.settings import NOTEBOOK_PRECISION, check_settings
 
 # `benchlib run --only` puts its patterns into this environment variable, one on each line.
 ONLY_VARIABLE = "BENCHLIB_ONLY"
 # A dry run sets this variable in the notebook.
 ONLY_LISTING = "_only_listing"
+
+_SHARE = re.compile(r"\s*([\d.,]+\s*%|0?[.,]\d+)\s*")  # such as 1% or 0.01
 
 Namespace = MutableMapping[str, Any]
 
@@ -59,6 +62,10 @@ class Parameters:
             out = None if resume else new_report_folder(self._name)
         if patterns := os.environ.get(ONLY_VARIABLE):
             settings["only"] = patterns.splitlines()
+        # In a user's notebook, `precision` may also mean a dtype, such as "bf16" or 16.
+        precision = self._namespace.get("precision")
+        if "precision" not in settings and _SHARE.fullmatch(str(precision)):
+            settings[NOTEBOOK_PRECISION] = precision
         return {**settings, "resume": resume, "out": out if out is None else str(out)}
 
     def command(self) -> str:

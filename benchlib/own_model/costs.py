@@ -7,11 +7,10 @@ from benchlib.report import units
 from benchlib.report.phrases import throughput
 from benchlib.report.sections import results
 from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.analysis.tails import tail
 from benchlib.timing.worker.quotas import default_threads, usable_cores
 
-# The calls that each percentile needs. The slowest of n calls lies below the quantile q with the
-# probability qⁿ, and these are the smallest n for which that is under 5%.
-_MIN_CALLS = {95: 59, 99: 299}
+_PERCENTILES = (95, 99)
 
 
 def usual_threads(device: str) -> list[int]:
@@ -21,25 +20,30 @@ def usual_threads(device: str) -> list[int]:
 
 
 def with_tails(run: RunData) -> pd.DataFrame:
-    """The run's table, with the percentiles `p95_s` and `p99_s` where there are enough calls."""
+    """The run's table, with `p95_s`, `p99_s` and their intervals where there are enough calls."""
     table = run.table()
-    for percent, min_calls in _MIN_CALLS.items():
-        tails = []
-        for case, status in enumerate(table["status"]):
-            trials = run._history.good_trials(case).values()
-            calls = [s for trial in trials if trial.loops == 1 for s in trial.seconds]
-            is_known = status == "ok" and len(calls) >= min_calls
-            tails.append(np.percentile(calls, percent) if is_known else np.nan)
-        table.insert(table.columns.get_loc("mean_s"), f"p{percent}_s", tails)
+    trials = [
+        list(run._history.good_trials(case).values()) if status == "ok" else []
+        for case, status in enumerate(table["status"])
+    ]
+    for percent in _PERCENTILES:
+        estimates = [tail(some, percent / 100) for some in trials]
+        for suffix, field in (("s", "value"), ("low_s", "low"), ("high_s", "high")):
+            values = [getattr(estimate, field, np.nan) for estimate in estimates]
+            table.insert(table.columns.get_loc("mean_s"), f"p{percent}_{suffix}", values)
     return table
 
 
 def best_within(
     rows: pd.DataFrame, latency_s: float | None, memory: int | None
 ) -> pd.Series | None:
-    """The row with the best throughput in budget. Latency is p95 if known, and else the median."""
+    """The row with the best throughput in budget.
+
+    Latency is the upper end of the interval of p95, or with too few calls, of the median.
+    """
     if latency_s is not None:
-        rows = rows[rows["p95_s"].fillna(rows["median_s"]) <= latency_s]
+        latency = rows["p95_high_s"].fillna(rows["high_s"]).fillna(rows["median_s"])
+        rows = rows[latency <= latency_s]
     if memory is not None:
         rows = rows[_total_bytes(rows) <= memory]
     return None if rows.empty else rows.loc[rows["items_per_s"].idxmax()]
@@ -76,6 +80,8 @@ def _case(row: pd.Series) -> str:
 
 def _latency(row: pd.Series) -> str:
     tails = [
-        f"p{p} {units.duration(row[f'p{p}_s'])}" for p in _MIN_CALLS if pd.notna(row[f"p{p}_s"])
+        f"p{p} {units.duration(row[f'p{p}_s'])}, at most {units.duration(row[f'p{p}_high_s'])}"
+        for p in _PERCENTILES
+        if pd.notna(row[f"p{p}_s"])
     ]
-    return units.duration(row["median_s"]) + (f" ({', '.join(tails)})" if tails else "")
+    return units.duration(row["median_s"]) + (f" ({'; '.join(tails)})" if tails else "")

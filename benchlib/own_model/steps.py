@@ -13,7 +13,7 @@ from torch import nn
 from benchlib import flops, models
 from benchlib.errors import Unsupported
 from benchlib.timing.spec.workload import DTYPES, Workload
-from benchlib.timing.worker.outputs import leaves
+from benchlib.timing.worker.leaves import leaves
 
 _RTOL = 1e-3  # a deep network accumulates more rounding error than one kernel
 _LEARNING_RATE = 1e-4  # small, so that undoing a step restores the weights almost exactly
@@ -69,7 +69,7 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
     return dataclasses.replace(
         step,
         items=inputs.batch,
-        flops=lambda: getattr(work(), "flops", None) or None,
+        flops=lambda: (counted.known_flops() or None) if (counted := work()) else None,
         bytes=lambda: getattr(work(), "bytes", None) or None,
         operators=None if is_fused else lambda: getattr(work(), "operators", None),
         dtype=dtype if dtype in DTYPES else "float32",

@@ -1,5 +1,7 @@
 """Pieces of the sentences in which a report states its findings."""
 
+import math
+
 import pandas as pd
 
 from benchlib.report import units
@@ -22,6 +24,8 @@ def throughput(row: pd.Series, things: str) -> str:
     text = f"{units.number(row['items_per_s'])} {things}/s"
     if pd.isna(row["low_s"]):
         return text
+    if not math.isclose(row["items_per_s"] * row["median_s"], row["items"]):
+        return f"{text} on average"  # the interval is the median's
     low, high = (units.number(row["items"] / row[end]) for end in ("high_s", "low_s"))
     return f"{text} [{low}, {high}]"
 

@@ -11,7 +11,12 @@ import pandas as pd
 from benchlib.report import units
 from benchlib.timing.analysis.run_data import RunData
 
-INTERVAL_COLUMNS = {"median_s": ("low_s", "high_s"), "speedup": ("speedup_low", "speedup_high")}
+INTERVAL_COLUMNS = {
+    "median_s": ("low_s", "high_s"),
+    "speedup": ("speedup_low", "speedup_high"),
+    "p95_s": ("p95_low_s", "p95_high_s"),
+    "p99_s": ("p99_low_s", "p99_high_s"),
+}
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 # Notebooks pass plain tables, so a column's name decides its title and its format.
 _TITLES = {
@@ -32,7 +37,8 @@ _TITLES = {
 }
 # These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (
-    *("low_s", "high_s", "mean_s", "std_s", "speedup_low", "speedup_high", "max_error"),
+    *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
+    *("mean_s", "std_s", "max_error"),
     *("flops", "bytes", "traffic", "items", "first_call_s", "page_faults", "apart", "traceback"),
 )
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -130,7 +131,8 @@ def _numbering(ids: list[str], lines: list[Line]) -> dict[str, int]:
 def parse(text: str) -> Any:
     """Entry (i, j) is the edge from the i-th smallest id to the j-th."""
     try:
-        lines = list(_lines(text))
+        # Systems differ in whether they write "é" as one character or as two.
+        lines = list(_lines(unicodedata.normalize("NFC", text)))
     except (csv.Error, IndexError):
         raise Malformed("it has a line that is neither an edge nor a comment") from None
     header = lines[0][1] if len(lines[0][1]) > 1 and _has_header(lines) else None

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import scipy.sparse
 import torch
 
 from benchlib.errors import InputError, Unsupported, suggestion
+from benchlib.timing.worker.quotas import total_memory, usable_memory
 
 TORCH_LAYOUTS = {
     "dense": torch.strided,
@@ -22,6 +22,8 @@ TORCH_LAYOUTS = {
 }
 LAYOUTS = tuple(TORCH_LAYOUTS)
 _DENSE_COPIES = 16  # memory must hold the operands, results and checked outputs of several variants
+# One dense product holds two operands, a result and the checked copy of it.
+_COPIES_IN_FREE_MEMORY = 4
 
 
 @contextlib.contextmanager
@@ -32,15 +34,19 @@ def without_beta_notice() -> Iterator[None]:
 
 
 def fits_dense(shape: Sequence[int], itemsize: int = 8) -> bool:
-    """Whether a dense tensor of that shape takes at most a sixteenth of the machine's memory."""
-    return math.prod(shape) * itemsize * _DENSE_COPIES <= psutil.virtual_memory().total
+    """Whether a dense tensor fits a sixteenth of the memory, and a quarter of what is free."""
+    size = math.prod(shape) * itemsize
+    # The first limit is the same in every process, so it is the one that usually decides.
+    return (
+        size * _DENSE_COPIES <= total_memory() and size * _COPIES_IN_FREE_MEMORY <= usable_memory()
+    )
 
 
 def require_dense_fits(shape: Sequence[int], itemsize: int = 8) -> None:
     if not fits_dense(shape, itemsize):
         raise Unsupported(
             f"The dense form of {'×'.join(f'{side:,}' for side in shape)} would take "
-            f"{math.prod(shape) * itemsize / 2**30:,.1f} GiB, over a sixteenth of the memory."
+            f"{math.prod(shape) * itemsize / 2**30:,.1f} GiB, too much of the memory."
         )
 
 

@@ -1,6 +1,7 @@
 """Runs one function under several libraries and layouts."""
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -100,14 +101,36 @@ def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -
         try:
             return function(*arguments)
         except RuntimeError as error:
-            # torch reports a missing pair of layouts in a dozen ways, all as a plain RuntimeError.
-            if sparse and (failure := describe_failure(error))["status"] != "out_of_memory":
-                raise Unsupported(
-                    failure["reason"].removeprefix("RuntimeError: ")[:_MAX_REASON_LENGTH]
-                ) from None
+            if sparse and _lacks_kernel(error, function, arguments):
+                reason = describe_failure(error)["reason"].removeprefix("RuntimeError: ")
+                raise Unsupported(reason[:_MAX_REASON_LENGTH]) from None
             raise
 
     return call
+
+
+def _lacks_kernel(error: RuntimeError, function: Callable[..., Any], arguments: list[Any]) -> bool:
+    """torch reports a missing pair of layouts in a dozen ways, all as a plain RuntimeError."""
+    if describe_failure(error)["status"] == "out_of_memory":
+        return False
+    if isinstance(error, NotImplementedError):
+        return True
+    if not re.search(
+        r"(?i)layout|sparse|strid|support|implement|MKL|contiguous|storage", str(error)
+    ):
+        return False
+    if re.search(
+        r"(?i)size|shape|dim", str(error)
+    ):  # the shapes are at fault if dense ones fail too
+        on_meta = [
+            torch.empty(a.shape, dtype=a.dtype, device="meta") if torch.is_tensor(a) else a
+            for a in arguments
+        ]
+        try:
+            function(*on_meta)
+        except Exception as dense_error:
+            return isinstance(dense_error, NotImplementedError)
+    return True
 
 
 def _conversion_time(tensors: list[torch.Tensor], by_scipy: bool, device: str) -> float | None:

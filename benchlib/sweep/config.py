@@ -122,7 +122,7 @@ def read_values(path: Path) -> dict[str, Any]:
 def _check_flat(text: str) -> None:
     """Reads YAML's event stream, so that deep nesting is refused before anything is built."""
     depth = 0  # 1 inside the top mapping, and 2 inside a list
-    top_level_nodes, keys = 0, set()
+    top_level_nodes, keys, key = 0, set(), ""
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
@@ -134,10 +134,17 @@ def _check_flat(text: str) -> None:
         if isinstance(event, yaml.ScalarEvent):
             if event.style is None and re.fullmatch(r"0\d+", event.value):
                 _refuse(event, f"YAML would read {event.value} as octal; drop the leading zeros")
+            if event.style is None and re.fullmatch(
+                r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?", event.value
+            ):
+                _refuse(
+                    event,
+                    f"YAML would read {event.value} for {key!r} in base 60; use a list",
+                )
             if is_key and event.value in keys:
                 _refuse(event, f"{event.value!r} is given twice")
             if is_key:
-                keys.add(event.value)
+                keys.add(key := event.value)
         elif depth > 1 or (depth == 1 and isinstance(event, yaml.MappingStartEvent)):
             _refuse(event, "a config is flat: each value is a scalar or a list of scalars")
         if isinstance(event, yaml.CollectionStartEvent):

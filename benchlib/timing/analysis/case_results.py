@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from benchlib.timing.analysis import roofline, stats
+from benchlib.timing.analysis import caveats, roofline, slow_calls, stats
 from benchlib.timing.analysis.precision import is_within
 from benchlib.timing.spec.cases import Case, group_variants
 from benchlib.timing.spec.manifest import Manifest
@@ -88,10 +88,9 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
 
     if axis := settings["compare"]:
         for group in group_variants(cases, axis):
-            named = (
-                case for case in group if baseline is not None and cases[case][axis] == baseline
-            )
-            _compare_group(results, group, next(named, group[0]), history, settings["check"])
+            named = [case for case in group if baseline is None or cases[case][axis] == baseline]
+            if named:
+                _compare_group(results, group, named[0], history, settings["check"])
 
     for result in results:
         if result.status == "ok":
@@ -120,8 +119,17 @@ def _single_result(history: History, case: int, axes: Case) -> CaseResult:
     if result.status == "ok":
         result.apart = history.rounds(case)[-1].apart
         _add_times(result, trials)
-        _add_pilot_figures(result, pilot)
         result.warnings = _timing_warnings(result, pilot, trials)
+        assert result.mean_s is not None and result.median_s is not None
+        if result.mean_s > result.median_s and slow_calls.has_slow_calls(trials):
+            cost_s = result.mean_s
+            result.warnings.append(
+                f"Rare slow calls make the mean {caveats.duration(result.mean_s)}, while the "
+                f"median is {caveats.duration(result.median_s)}."
+            )
+        else:
+            cost_s = result.median_s
+        _add_pilot_figures(result, pilot, cost_s)
     return result
 
 
@@ -146,9 +154,9 @@ def _median_of_known(values: list[float | None]) -> float | None:
     return median(known) if known else None
 
 
-def _add_pilot_figures(result: CaseResult, pilot: Pilot) -> None:
+def _add_pilot_figures(result: CaseResult, pilot: Pilot, cost_s: float) -> None:
     def rate(amount: float | None) -> float | None:
-        return None if amount is None or result.median_s is None else amount / result.median_s
+        return None if amount is None else amount / cost_s
 
     result.flops, result.flops_per_s = pilot.flops, rate(pilot.flops)
     result.bytes, result.bytes_per_s = pilot.bytes, rate(pilot.bytes)
@@ -188,10 +196,18 @@ def _compare_group(
     """Adds the speed-up over the baseline to each other variant of a group."""
     if len(group) > 1 and results[baseline].status == "ok":
         results[baseline].speedup = 1.0
+    pilots = [history.pilots[case] for case in group if case in history.pilots]
     for case in group:
         result = results[case]
+        if result.status == "ok":
+            result.warnings += caveats.restored_inputs(pilots)
+            result.warnings += caveats.faster_on_repeats(history.pilots[case], pilots)
         if case == baseline:
             continue
+        if result.status in ("ok", "mismatch") and results[baseline].status == "ok":
+            result.warnings += caveats.one_sided_change(
+                history.pilots[case], history.pilots[baseline]
+            )
         if result.status == "mismatch":
             result.verdict = "mismatch"
         if result.status != "ok":
@@ -204,9 +220,54 @@ def _compare_group(
             continue
         result.speedup, result.speedup_low, result.speedup_high = ratio.value, ratio.low, ratio.high
         result.verdict = stats.verdict(ratio)
+        if reason := _contradiction(
+            result, history.good_trials(baseline), history.good_trials(case)
+        ):
+            result.verdict = "inconclusive"
+            result.warnings.append(reason)
+        result.warnings += _other_causes(
+            result, results[baseline], history.pilots[case], history.pilots[baseline]
+        )
         result.break_even_calls = _break_even_calls(result, results[baseline])
         if not check:
             result.warnings.append("The outputs were not checked.")
+
+
+def _contradiction(result: CaseResult, baseline: dict[int, Trial], trials: dict[int, Trial]) -> str:
+    """What speaks against the verdict of the medians. It is empty if nothing does."""
+    assert result.verdict is not None
+    if of_means := slow_calls.contradicting_speedup(result.verdict, baseline, trials):
+        return (
+            f"The mean and the median disagree: the speed-up is {result.speedup:.3g}x for a "
+            f"typical call, and {of_means:.3g}x on average."
+        )
+    if any(map(stats.is_crowded, [*baseline.values(), *trials.values()])):
+        plain = stats.speedup(baseline, trials, allow_for_load=False)
+        if plain and {result.verdict, stats.verdict(plain)} == {"faster", "slower"}:
+            return (
+                f"On this busy machine, the speed-up is {result.speedup:.3g}x in the quickest "
+                f"turns, and {plain.value:.3g}x in all of them. Quieten the machine."
+            )
+    return ""
+
+
+def _other_causes(
+    result: CaseResult, baseline: CaseResult, pilot: Pilot, baselines_pilot: Pilot
+) -> list[str]:
+    """Warnings that a clear difference may come from a cache or from the allocator."""
+    if result.verdict not in ("faster", "slower"):
+        return []
+    assert result.speedup is not None and baseline.median_s is not None
+    saved_s = abs(baseline.median_s * (1 - 1 / result.speedup))
+    if result.verdict == "faster":
+        return [
+            *caveats.old_result(pilot, baselines_pilot, result.speedup),
+            *caveats.page_faults(baseline.page_faults, result.page_faults, saved_s),
+        ]
+    return [
+        *caveats.old_result(baselines_pilot, pilot, 1 / result.speedup),
+        *caveats.page_faults(result.page_faults, baseline.page_faults, saved_s),
+    ]
 
 
 def _checked_speedup(

@@ -28,6 +28,8 @@ SAME_WITHIN = 1.02
 CROWDED_SHARE = 0.1
 # In a crowded round, a turn this much slower than the quickest has lost a time slice.
 _INTERRUPTED_FACTOR = 1.5
+# Lost time slices explain slow turns only up to this many times the wait of the worst-hit thread.
+_LOST_OVER_WAITING = 3
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
 # A smaller change from the start of a round to its end is not worth a warning.
@@ -99,21 +101,27 @@ def _time_by_turn(trial: Trial) -> dict[int, float]:
     return {turn: median(times) for turn, times in samples.items()}
 
 
-def round_speedup(baseline: Trial, candidate: Trial) -> float:
+def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> float:
     """One round's speed-up: the median, over its turns, of baseline time / candidate time.
 
     The two times of a turn are taken milliseconds apart, so a slow period of the machine cancels.
     """
     old, new = _time_by_turn(baseline), _time_by_turn(candidate)
     turns = list(old.keys() & new.keys())
-    if is_crowded(baseline) or is_crowded(candidate):
+    if allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
         # If most turns lose a time slice to other work, the median would be one of those.
         best_old, best_new = min(old[t] for t in turns), min(new[t] for t in turns)
-        turns = [
+        quick = [
             t for t in turns if max(old[t] / best_old, new[t] / best_new) < _INTERRUPTED_FACTOR
         ]
-        if not turns:
-            return best_old / best_new
+        old_loops, new_loops = baseline.loops or 1, candidate.loops or 1
+        best = best_old * old_loops + best_new * new_loops
+        spent = {t: old[t] * old_loops + new[t] * new_loops for t in turns}
+        lost_share = sum(spent[t] - best for t in spent.keys() - set(quick)) / sum(spent.values())
+        if lost_share <= _LOST_OVER_WAITING * max(baseline.waiting or 0, candidate.waiting or 0):
+            if not quick:
+                return best_old / best_new
+            turns = quick
     return math.exp(median(math.log(old[t] / new[t]) for t in turns))
 
 
@@ -121,12 +129,14 @@ def was_set_up_first(candidate: Trial, baseline: Trial) -> bool:
     return (candidate.place or 0) < (baseline.place or 0)
 
 
-def speedup(baseline: Mapping[int, Trial], candidate: Mapping[int, Trial]) -> Estimate | None:
+def speedup(
+    baseline: Mapping[int, Trial], candidate: Mapping[int, Trial], allow_for_load: bool = True
+) -> Estimate | None:
     """The speed-up over the rounds that both took part in. Trials are keyed by round number."""
     if not (shared := sorted(baseline.keys() & candidate.keys())):
         return None
     return mean_over_orders(
-        [round_speedup(baseline[number], candidate[number]) for number in shared],
+        [round_speedup(baseline[number], candidate[number], allow_for_load) for number in shared],
         [was_set_up_first(candidate[number], baseline[number]) for number in shared],
     )
 

@@ -10,11 +10,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from benchlib.errors import InputError
+from benchlib.timing.runner.logs import FileLog
 from benchlib.timing.runner.pickling import LIBRARY_FOLDERS
 from benchlib.timing.runner.processes import Process, TemplateProcess
 from benchlib.timing.spec.environments import Environment
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.main import template_main, worker_main
+from benchlib.timing.worker.quotas import given_cores
 
 # Another environment needs only torch and NumPy, because it imports these packages from ours.
 # Giving it our whole search path would give it our torch too.
@@ -70,20 +72,22 @@ def check_python_version(name: str, environment: Environment) -> None:
 def start_template(environment: Environment, scratch: Path) -> TemplateProcess:
     log = scratch / "log"
     child, connection = _start(template_main, str(scratch), log, environment)
-    return TemplateProcess(child.pid, connection, child.wait, log)
+    return TemplateProcess(child.pid, connection, child.wait, FileLog(log))
 
 
 def start_worker(environment: Environment, log: Path) -> Process[Worker]:
     child, connection = _start(worker_main, str(os.getpid()), log, environment)
-    return Process(child.pid, connection, child.wait, log)
+    return Process(child.pid, connection, child.wait, FileLog(log))
 
 
 def _start(
     main: Callable[[str], None], argument: str, log: Path, environment: Environment
 ) -> tuple["subprocess.Popen[bytes]", Connection]:
     """Unlike multiprocessing, this never imports the caller's `__main__` again."""
+    # The child inherits this thread's cores, which OpenMP may have narrowed to one.
+    affinity = f"os.sched_setaffinity(0, {given_cores()})" if sys.platform == "linux" else ""
     program = (
-        f"import sys\n{_search_path_code(environment)}\n"
+        f"import os, sys\n{affinity}\n{_search_path_code(environment)}\n"
         f"from {main.__module__} import {main.__name__}\n{main.__name__}(sys.argv[1])"
     )
     ours, theirs = socket.socketpair()

@@ -50,11 +50,12 @@ def _locked(path: Path) -> Iterator[None]:
         return
     import fcntl
 
-    # Another user's file in /tmp can be opened for reading only, which filelock does not do.
     with contextlib.suppress(FileExistsError):
         path.touch(exist_ok=False)
-        path.chmod(0o644)
-    with path.open("rb") as file:
+        path.chmod(0o666)
+    # NFS locks only files that are open for writing. Elsewhere, another user's read-only file will
+    # do as well, which filelock would refuse.
+    with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

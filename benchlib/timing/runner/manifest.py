@@ -32,6 +32,8 @@ def build_manifest(request: Request, pool: Pool, resumable: bool) -> Manifest:
         manifest["environments"] = systems
     if resumable:  # hashing captured data takes time, and only resuming needs it
         code: dict[str, Any] = {**request.setups, "the cases' values": request.arguments}
+        if request.own_check:
+            code["the check"] = request.own_check
         if systems:
             variables = [environment.variables for environment in request.environments.values()]
             code["the environments' variables"] = variables

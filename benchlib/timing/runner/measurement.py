@@ -20,9 +20,10 @@ from benchlib.timing.runner.request import Request
 from benchlib.timing.runner.schedule import Schedule, StoppingRule
 from benchlib.timing.spec.cases import describe
 from benchlib.timing.spec.manifest import Manifest
-from benchlib.timing.spec.workload import FunctionPair, Setup
-from benchlib.timing.worker.global_state import read_flags
+from benchlib.timing.spec.workload import FunctionPair
+from benchlib.timing.worker.commands import UserCode
 from benchlib.timing.worker.job import Job, Task
+from benchlib.timing.worker.switches import read_flags, read_modes
 
 
 def run_measurement(
@@ -46,7 +47,7 @@ def run_measurement(
         stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
         scratch = stack.enter_context(scratch_folder(in_process))
         job, tasks = _pickle_request(request, scratch)
-        pool = new_pool(job, scratch, partial(_local_setup, request) if in_process else None)
+        pool = new_pool(job, scratch, partial(_local_code, request) if in_process else None)
         stack.callback(pool.close)
 
         manifest = build_manifest(request, pool, resumable=out is not None)
@@ -66,8 +67,9 @@ def _with_stored_seconds(request: Request, folder: Path) -> Request:
     return dataclasses.replace(request, settings=settings)
 
 
-def _local_setup(request: Request, task: Task) -> Setup:
-    return partial(request.setups[task.benchmark], **request.arguments[task.case])
+def _local_code(request: Request, task: Task) -> UserCode:
+    setup = partial(request.setups[task.benchmark], **request.arguments[task.case])
+    return UserCode(setup, request.own_check)
 
 
 def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
@@ -76,7 +78,7 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
     functions = [value for case in request.arguments for value in case.values() if callable(value)]
     for setup in request.setups.values():
         functions += vars(setup).values() if isinstance(setup, FunctionPair) else [setup]
-    pickler = CodePickler(functions)
+    pickler = CodePickler([*functions, request.own_check])
 
     tasks = []
     for case, axes in enumerate(request.labels):
@@ -85,8 +87,10 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
             arguments = pickler.dumps(request.arguments[case], f"the case ({describe(axes)})")
         tasks.append(Task(case, axes["benchmark"], arguments))
     if not settings.in_process:
-        pickler.write_setups(request.setups, scratch / "code")
+        pickler.write_setups(request.setups, request.own_check, scratch / "code")
 
+    # Compared environments keep their own defaults, which are part of how two versions differ.
+    flags = read_modes() if request.environments else read_flags()
     assert settings.threads is not None
     job = Job(
         code=scratch / "code",
@@ -94,8 +98,7 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
         sys_path=tuple(sys.path),
         cwd=str(Path.cwd()),
         environ=os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"},
-        # Compared environments keep their own defaults, which are part of how two versions differ.
-        flags={} if request.environments else read_flags(),
+        flags=pickler.dumps(flags, "torch's settings"),
         threads=settings.threads,
         device=settings.device,
         cold_cache=settings.cold_cache,

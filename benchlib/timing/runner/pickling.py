@@ -97,11 +97,11 @@ class CodePickler:
             ) from None
         return file.getvalue()
 
-    def write_setups(self, setups: Any, path: Path) -> None:
-        """Writes the file that `Worker._unpickle_setup` reads."""
+    def write_setups(self, setups: Any, own_check: Any, path: Path) -> None:
+        """Writes the file that `Worker._unpickle_code` reads."""
         # Unpickled functions of one module share their globals, so this one leads to all of them.
         from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
-        packed = self.dumps((setups, from_main), "the benchmark")
+        packed = self.dumps((setups, own_check, from_main), "the benchmark")
         try:
             path.write_bytes(pickle.dumps(self._sources) + packed)
         except OSError as error:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchlib.timing.runner.plan import count_rounds
-from benchlib.timing.runner.pool import Pool
+from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
 from benchlib.timing.runner.request import Request
 from benchlib.timing.spec.records import FINAL_STATUSES, Pilot
+from benchlib.timing.spec.workload import AMOUNTS
 from benchlib.timing.store import Journal
+from benchlib.timing.worker.checks import Exchange
 from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.failures import Failure
 from benchlib.timing.worker.job import Task
 from benchlib.timing.worker.pilot import PilotOptions
 from benchlib.timing.worker.trial import SLOW_CALL_S
@@ -23,6 +26,13 @@ _MAX_WARMUP_WATCH_S = 5.0
 _MAX_REPEATS = 2
 # A workload that prints in a loop must not flood the notebook.
 _MAX_SHOWN_LINES = 200
+# A replay makes its first few calls whatever they cost, and further ones for up to this long.
+_MAX_REPLAY_S = 0.3
+# That pilot runs first, so it is also the one that compiles.
+_FROM_MEMORY_PILOT = (
+    *(*AMOUNTS, "dtype", "details", "peak_bytes", "held_bytes"),
+    *("compile_s", "graphs", "graph_breaks"),
+)
 
 
 class PilotRunner:
@@ -35,7 +45,10 @@ class PilotRunner:
         self._pool = pool
         self._journal = journal
         self._timing_only = PilotOptions(min(2 * self._settings.seconds, _MAX_WARMUP_WATCH_S))
-        self._reference_output = pool.scratch / "reference-output"
+        self._variants = {case for group in request.groups if len(group) > 1 for case in group}
+        self._reference_outputs = pool.scratch / "reference-outputs"
+        self._replayed_outputs = pool.scratch / "replayed-outputs"
+        self._reference_repeats = False
         self._shown_lines: set[str] = set()
 
     def run_group(self, cases: list[int]) -> None:
@@ -73,28 +86,50 @@ class PilotRunner:
         return pilot.status not in FINAL_STATUSES
 
     def _run_case(self, case: int, reference: int | None) -> Pilot:
-        """A case that is its own reference saves its output for the variants after it."""
-        options = replace(
-            self._timing_only,
-            memory=self._settings.memory,
-            details=True,
-            save_output_to=self._reference_output if reference == case else None,
-            check_output_against=None if reference in (None, case) else self._reference_output,
-        )
-        pilot = replace(self._run_process(case, options), reference=reference)
-        if pilot.status != "ok":
-            return pilot
-        # Measuring memory can double a call's time, so the times are taken again unless the call
-        # is slow even at half of it.
-        if options.memory and pilot.call_s < 2 * SLOW_CALL_S:
-            if (again := self._run_process(case, self._timing_only)).status != "ok":
-                return again
-            pilot.setup_s, pilot.first_call_s = again.setup_s, again.first_call_s
-            pilot.call_s, pilot.warmup_calls = again.call_s, again.warmup_calls
-            pilot.trend = again.trend
-        # A real warm-up or trend shows in every process, and a burst of other work does not.
+        """A case that is its own reference saves its outputs for the variants after it."""
+        options = replace(self._timing_only, is_variant=case in self._variants)
+        if reference is not None:
+            exchange = Exchange(self._reference_outputs, is_reference=reference == case)
+            options = replace(options, check=exchange, reference_repeats=self._reference_repeats)
+        if self._settings.memory:
+            pilot = self._run_with_memory(case, options)
+        else:
+            pilot = self._run_process(case, replace(options, details=True))
+        pilot.reference = reference
+        if pilot.status == "ok" and reference == case:
+            self._reference_repeats = pilot.repeats
+        if pilot.status == "ok" and reference is not None and not self._reference_repeats:
+            pilot = self._replay(pilot)
+        return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
+
+    def _run_with_memory(self, case: int, options: PilotOptions) -> Pilot:
+        """Measuring memory spoils a process's times, and checks would spoil its memory."""
+        first = self._run_process(case, replace(self._timing_only, memory=True, details=True))
+        # It can double a call's time, so this call is slow even at half of it.
+        if first.status != "ok" or (first.call_s >= 2 * SLOW_CALL_S and not options.is_variant):
+            return first
+        pilot = self._run_process(case, options)
+        pilot.warnings = list(dict.fromkeys([*first.warnings, *pilot.warnings]))
+        return replace(pilot, **{name: getattr(first, name) for name in _FROM_MEMORY_PILOT})
+
+    def _replay(self, pilot: Pilot) -> Pilot:
+        """Checks a workload with state in a new process, in which its calls can be counted."""
+        task = self._tasks[pilot.case]
+        exchange = Exchange(self._replayed_outputs, is_reference=pilot.reference == pilot.case)
+        seconds = min(_MAX_REPLAY_S, self._settings.seconds)
+        failure: Failure | None
+        try:
+            with contextlib.closing(self._start_worker(pilot.case)) as worker:
+                failure = worker.call(Worker.replay, task, pilot.changed_inputs, exchange, seconds)
+        except ProcessLost as lost:
+            failure = lost.failure
+        return replace(pilot, **failure) if failure else pilot
+
+    def _confirm_timing(self, pilot: Pilot) -> Pilot:
+        case = pilot.case
+        # A real warm-up, trend or slow call shows in every process, unlike a burst of other work.
         for _ in range(_MAX_REPEATS):
-            if not (pilot.trend or self._warmup_is_expensive(pilot)):
+            if not (pilot.trend or pilot.slow_sample_every or self._warmup_is_expensive(pilot)):
                 break
             if (again := self._run_process(case, self._timing_only)).status != "ok":
                 return again
@@ -102,6 +137,8 @@ class PilotRunner:
             pilot.call_s = min(pilot.call_s, again.call_s)
             if again.trend != pilot.trend:
                 pilot.trend = 0
+            if not again.slow_sample_every:
+                pilot.slow_sample_every = 0
         return pilot
 
     def _warmup_is_expensive(self, pilot: Pilot) -> bool:
@@ -110,10 +147,12 @@ class PilotRunner:
         warmups_s = count_rounds([pilot], self._settings) * pilot.warmup_calls * pilot.call_s
         return warmups_s > pilot.setup_s + pilot.first_call_s + watch_s
 
+    def _start_worker(self, case: int) -> WorkerHandle:
+        return self._pool.start_worker(self._request.process_configs[case], self._settings.timeout)
+
     def _run_process(self, case: int, options: PilotOptions) -> Pilot:
-        config = self._request.process_configs[case]
         try:
-            worker = self._pool.start_worker(config, self._settings.timeout)
+            worker = self._start_worker(case)
             with contextlib.closing(worker):
                 pilot = worker.call(Worker.run_pilot, self._tasks[case], options)
                 imports = worker.call(Worker.slow_imports)

@@ -24,6 +24,7 @@ from benchlib.timing.spec.environments import Environment
 from benchlib.timing.worker.commands import LocalSetups, Worker
 from benchlib.timing.worker.global_state import restored_afterwards
 from benchlib.timing.worker.job import Job
+from benchlib.timing.worker.quotas import given_cores
 from benchlib.timing.worker.template import Template
 
 FORK_IS_SAFE = sys.platform == "linux"
@@ -85,6 +86,10 @@ class Pool:
     def preload(self, modules: list[str]) -> None:
         """Imports these modules once for all later workers, if this kind of pool can."""
 
+    def lost_templates(self) -> int:
+        """How many templates have died so far, each with all its workers."""
+        return 0
+
     def close(self) -> None:
         for worker in self._workers:
             worker.close(descendants=True)
@@ -110,14 +115,25 @@ class _BaseTemplate:
 
     def __init__(self, environment: Environment) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="benchlib-"))
+        self._environment = environment
         self._owner = os.getpid()
         self._inherited = _inherited_state()
         self.process = start_template(environment, self.scratch)
         atexit.register(self.close)
 
     def is_reusable(self) -> bool:
-        works = self.process.is_idle and self.process.is_alive() and self.scratch.exists()
-        return works and self._owner == os.getpid() and self._inherited == _inherited_state()
+        is_ours = self._owner == os.getpid() and self.scratch.exists()
+        is_busy = self.process.is_alive() and not self.process.is_idle  # after an interrupt
+        return is_ours and not is_busy and self._inherited == _inherited_state()
+
+    def fork_template(self) -> TemplateProcess:
+        """If the process was killed, a new one takes over its folder, which holds the code."""
+        with contextlib.suppress(ProcessLost):
+            if self.process.is_alive():
+                return self.process.fork_template()
+        self.process.close()
+        self.process = start_template(self._environment, self.scratch)
+        return self.process.fork_template()
 
     def close(self) -> None:
         if self._owner == os.getpid():  # a fork of the caller must leave it alone
@@ -128,7 +144,7 @@ class _BaseTemplate:
 def _inherited_state() -> tuple[dict[str, str], set[int]]:
     """What a new interpreter would inherit from the caller and could not change later."""
     variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_START)}
-    return variables, os.sched_getaffinity(0)
+    return variables, given_cores()
 
 
 _shared_base: _BaseTemplate | None = None
@@ -152,12 +168,16 @@ class _ForkPool(Pool):
         self._templates: dict[ProcessConfig, TemplateProcess] = {}
         self._other_bases: dict[Environment, _BaseTemplate] = {}
         self._may_preload = True
+        self._replaced = 0  # templates that had died
 
     def preload(self, modules: list[str]) -> None:
         if self._may_preload and (new := [m for m in modules if m not in self.job.imports]):
             self.job = dataclasses.replace(self.job, imports=(*self.job.imports, *new))
             for template in self._templates.values():
                 template.call(Template.preload, new)
+
+    def lost_templates(self) -> int:
+        return self._replaced + sum(not t.is_alive() for t in self._templates.values())
 
     def close(self) -> None:
         for template in self._templates.values():
@@ -169,6 +189,7 @@ class _ForkPool(Pool):
 
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
         if config not in self._templates or not self._templates[config].is_alive():
+            self._replaced += config in self._templates
             self._renew_template(config)
             if self.job.imports and not self._forks_can_compute(config, log):
                 # From now on, each worker imports the benchmark's modules for itself.
@@ -189,7 +210,7 @@ class _ForkPool(Pool):
         if config in self._templates:
             self._templates.pop(config).close(descendants=True)
         base = self._base_template(config.environment)
-        self._templates[config] = base.process.fork_template()
+        self._templates[config] = base.fork_template()
         # If an import kills the template, `_forks_can_compute` notices.
         with contextlib.suppress(ProcessLost):
             self._templates[config].call(Template.apply_job, self._job_for(config))

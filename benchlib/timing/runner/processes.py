@@ -10,23 +10,22 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 
+from benchlib.timing.runner.logs import FileLog, PipeLog
 from benchlib.timing.worker.commands import Worker
-from benchlib.timing.worker.failures import WORKER_FOLDER, Failure
+from benchlib.timing.worker.failures import WORKER_FOLDER, Failure, ScratchFull
 from benchlib.timing.worker.template import Template
 
 # While it waits for an answer, the runner checks this often whether the process has died.
 _POLL_S = 1.0
 # A hung worker gets this long to write its stack.
 _STACK_DUMP_S = 0.2
-# The end of a log is enough to show why a process died.
-_LOG_TAIL_BYTES = 8000
 # A killed process may be stuck in the kernel, and must not hold up the run for longer than this.
 _KILL_TIMEOUT_S = 5.0
 
@@ -51,7 +50,7 @@ class Process(Generic[Server]):
         pid: int,
         connection: Connection,
         reap: Callable[[], int],
-        log: Path | None = None,
+        log: FileLog | None = None,
         reap_later: Callable[[], None] | None = None,
     ) -> None:
         """`reap` waits for the exit code. `reap_later` is used instead if nobody needs that."""
@@ -88,6 +87,8 @@ class Process(Generic[Server]):
             raise self._explain_death() from None
         self._spent_s += time.monotonic() - start
         self.is_idle = True
+        if isinstance(answer, ScratchFull):
+            raise answer
         return answer
 
     def is_alive(self) -> bool:
@@ -116,14 +117,22 @@ class Process(Generic[Server]):
             else:
                 self._exit_code = self._reap()
             _wait_until_dead(children)
-            self._output = self._take_log()
+            self._output = self._log.close() if self._log else ""
         return self._output
 
     def _wait_for_answer(self, deadline: float) -> None:
-        while not self._connection.poll(max(0, min(_POLL_S, deadline - time.monotonic()))):
+        sources: list[Any] = [self._connection, *(self._log.pipes if self._log else ())]
+        while True:
+            ready = wait(sources, max(0, min(_POLL_S, deadline - time.monotonic())))
+            if self._connection in ready:
+                return
+            if ready and self._log:
+                self._log.drain()
             if time.monotonic() >= deadline:
                 raise self._explain_timeout()
-            if not self.is_alive():  # a dead worker's own children can keep its socket open
+            if (
+                not ready and not self.is_alive()
+            ):  # a dead worker's own children can keep its socket open
                 raise EOFError
 
     def _kill_descendants(self) -> list[psutil.Process]:
@@ -144,17 +153,9 @@ class Process(Generic[Server]):
             with contextlib.suppress(psutil.Error):
                 without_groups()
 
-    def _take_log(self) -> str:
-        if self._log is None or not self._log.exists():
-            return ""
-        with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
-            text = file.read().decode(errors="replace")
-        self._log.unlink()
-        return text
-
     def _explain_timeout(self) -> ProcessLost:
         if self._log and hasattr(signal, "SIGUSR1"):
+            self._log.drain()
             # On this signal, the worker writes its stack to the log.
             with contextlib.suppress(psutil.Error):
                 self._process.send_signal(signal.SIGUSR1)
@@ -181,9 +182,17 @@ class TemplateProcess(Process[Template]):
     """Its forks are its own children and not the runner's, so it has to reap them."""
 
     def fork_worker(self, log: Path) -> Process[Worker]:
-        pid, connection = self._fork(str(log))
+        try:
+            pipe = PipeLog(log)
+        except OSError as error:
+            raise ScratchFull.of(log.parent, error) from None
+        try:
+            pid, connection = self._fork(str(log))
+        except ProcessLost:
+            pipe.close()
+            raise
         reap, reap_later = partial(self._reap_fork, pid), partial(self._reap_fork_later, pid)
-        return Process(pid, connection, reap, log, reap_later)
+        return Process(pid, connection, reap, pipe, reap_later)
 
     def fork_template(self) -> "TemplateProcess":
         pid, connection = self._fork(None)

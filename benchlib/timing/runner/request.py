@@ -15,8 +15,14 @@ from benchlib.timing.spec.cases import MAX_CASES, Case, describe, group_variants
 from benchlib.timing.spec.environments import ENVIRONMENT_AXIS, Environment, parse_environments
 from benchlib.timing.spec.patterns import select_cases
 from benchlib.timing.spec.records import RESERVED_COLUMNS
-from benchlib.timing.spec.settings import Settings, Threads, bad_value, check_settings
-from benchlib.timing.spec.workload import Setup
+from benchlib.timing.spec.settings import (
+    NOTEBOOK_PRECISION,
+    Settings,
+    Threads,
+    bad_value,
+    check_settings,
+)
+from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.quotas import default_threads, usable_cores
 
 _THREADS: TypeAdapter[int] = TypeAdapter(Threads)
@@ -27,6 +33,7 @@ class Request:
     """What to measure. Everywhere in the runner, a case is an index into these lists."""
 
     setups: dict[str, Setup]
+    own_check: Check | None
     settings: Settings  # with the defaults of `threads` and `seconds` filled in
     seconds_were_given: bool
     environments: dict[str, Environment]  # empty unless environments are compared
@@ -42,6 +49,10 @@ def check_request(
 ) -> Request:
     """Takes the arguments as the user gave them, and raises InputError for any that is wrong."""
     setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
+    own_check = given_settings.pop("check") if callable(given_settings.get("check")) else None
+    if own_check is not None:
+        _require_two_arguments(own_check)
+    given_settings.setdefault("precision", given_settings.pop(NOTEBOOK_PRECISION, None))
     named = {} if environments is None else parse_environments(environments)
     if named:
         compare = given_settings.get("compare")
@@ -66,6 +77,7 @@ def check_request(
     optional_axes = {"threads", ENVIRONMENT_AXIS} if named else {"threads"}
     return Request(
         setups=setups,
+        own_check=own_check,
         settings=settings,
         seconds_were_given="seconds" in given_settings,
         environments=named,
@@ -75,6 +87,14 @@ def check_request(
         process_configs=[_process_config(case, settings, named) for case in checked],
         arguments=[_arguments(c, signatures[c["benchmark"]], optional_axes) for c in checked],
     )
+
+
+def _require_two_arguments(check: Check) -> None:
+    try:
+        if signature := _signature(check):
+            signature.bind(None, None)
+    except TypeError:
+        raise InputError("check must take two outputs, as in check(expected, actual).") from None
 
 
 def _in_each_environment(cases: Any, environments: Mapping[str, Environment]) -> Iterator[Any]:

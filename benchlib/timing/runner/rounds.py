@@ -3,16 +3,22 @@
 import contextlib
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
 from benchlib.timing.spec.records import Trial
+from benchlib.timing.worker.checks import Exchange
 from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.failures import Failure
 from benchlib.timing.worker.job import Task
 from benchlib.timing.worker.turns import take_turns
 from benchlib.timing.worker.warmup import WarmupEstimate
+
+CheckAfterTiming = Literal["no", "one call", "new values"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class PlannedCase:
     task: Task
     process_config: ProcessConfig
     warmup: WarmupEstimate
+    changed_inputs: Sequence[int] = ()  # by any variant, so that all of them are treated alike
 
     @property
     def case(self) -> int:
@@ -35,6 +42,7 @@ class RoundOptions:
     check_decay: bool
     rng: random.Random
     setup_order: list[int]
+    check: CheckAfterTiming = "no"
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
         return sorted(cases, key=lambda planned: self.setup_order.index(planned.case))
@@ -47,6 +55,7 @@ def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) ->
     return worker.call(
         Worker.set_up,
         planned.task,
+        planned.changed_inputs,
         planned.warmup,
         options.round_s,
         options.check_decay,
@@ -54,17 +63,29 @@ def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) ->
     )
 
 
-def run_together(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial]:
-    """If the process is lost, every case gets that failure, whichever of them caused it."""
+def run_together(
+    pool: Pool,
+    cases: list[PlannedCase],
+    options: RoundOptions,
+    find_objection: Callable[[WorkerHandle, list[Trial]], str],
+) -> tuple[list[Trial], str]:
+    """Returns the trials, and what `find_objection` says against them while their process lives.
+
+    If the process is lost, every case gets that failure, whichever of them caused it.
+    """
     try:
         worker = pool.start_worker(cases[0].process_config, options.timeout * len(cases))
         with contextlib.closing(worker):
             for planned in options.in_setup_order(cases):
                 set_up(worker, planned, options)
             worker.call(Worker.take_turns, options.round_s, options.new_seed())
-            return [worker.call(Worker.finish_trial, planned.case) for planned in cases]
+            trials = [worker.call(Worker.finish_trial, planned.case) for planned in cases]
+            if objection := find_objection(worker, trials):
+                return trials, objection
+            workers = {planned.case: worker for planned in cases}
+            return _check_outputs(pool, cases, trials, workers, options), ""
     except ProcessLost as lost:
-        return [Trial(case=planned.case, **lost.failure) for planned in cases]
+        return [Trial(case=planned.case, **lost.failure) for planned in cases], ""
 
 
 def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> list[Trial]:
@@ -96,14 +117,58 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
                 workers[case].suspend()
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
-        take_turns(turn_takers, options.round_s, options.rng)
+        slow_every = max(planned.warmup.slow_sample_every for planned in cases)
+        take_turns(turn_takers, options.round_s, options.rng, slow_sample_every=slow_every)
         for case in workers.keys() - trials.keys():
             try:
                 with awake(workers[case]) as worker:
                     trials[case] = worker.call(Worker.finish_trial, case)
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
-    return [trials[planned.case] for planned in cases]
+        in_order = [trials[planned.case] for planned in cases]
+        return _check_outputs(pool, cases, in_order, workers, options)
+
+
+def _check_outputs(
+    pool: Pool,
+    cases: list[PlannedCase],
+    trials: list[Trial],
+    workers: Mapping[int, WorkerHandle],
+    options: RoundOptions,
+) -> list[Trial]:
+    """Compares outputs in the processes that were timed. Returns the trials or their failures."""
+    timed = [planned for planned, trial in zip(cases, trials, strict=True) if trial.status == "ok"]
+    if options.check == "no" or len(timed) < 2:
+        return trials
+    reference, file = timed[0], pool.scratch / "outputs-after-timing"
+    with_new_values = options.check == "new values"
+    failures: dict[int, Failure] = {}
+    for planned in timed:
+        case, exchange = planned.case, Exchange(file, is_reference=planned is reference)
+        try:
+            with awake(workers[case]) as worker:
+                failure = worker.call(Worker.check_after_timing, case, exchange, with_new_values)
+        except ProcessLost as lost:
+            failure = lost.failure
+        if failure and failure["status"] == "mismatch":
+            if _has_moved(pool, reference, file, options):
+                break
+            failure["reason"] = f"After the timing: {failure['reason']}"
+        if failure:
+            failures[case] = failure
+            if planned is reference:
+                break
+    return [Trial(case=t.case, **failures[t.case]) if t.case in failures else t for t in trials]
+
+
+def _has_moved(pool: Pool, reference: PlannedCase, file: Path, options: RoundOptions) -> bool:
+    """State can move too slowly for a pilot to see. Variants then differ by their call counts."""
+    with contextlib.suppress(ProcessLost):
+        worker = pool.start_worker(reference.process_config, options.timeout)
+        with contextlib.closing(worker):
+            task, changed_inputs = reference.task, reference.changed_inputs
+            return not worker.call(Worker.starts_as_it_ended, task, changed_inputs, file)
+    return False
 
 
 @contextlib.contextmanager

@@ -9,15 +9,29 @@ from benchlib.timing.runner.ceilings import CeilingMonitor
 from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
 from benchlib.timing.runner.pilots import PilotRunner
 from benchlib.timing.runner.plan import plan_group, trial_cost_s
-from benchlib.timing.runner.pool import Pool
+from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.progress import progress_bar
 from benchlib.timing.runner.request import Request
-from benchlib.timing.runner.rounds import PlannedCase, RoundOptions, run_apart, run_together
-from benchlib.timing.runner.sharing import disturb_each_other, reason_to_run_apart
+from benchlib.timing.runner.rounds import (
+    CheckAfterTiming,
+    PlannedCase,
+    RoundOptions,
+    run_apart,
+    run_together,
+)
+from benchlib.timing.runner.sharing import (
+    disturb_each_other,
+    have_rival_threads,
+    reason_to_run_apart,
+)
 from benchlib.timing.spec.records import FINAL_STATUSES, Round, Trial
 from benchlib.timing.store import Journal
 from benchlib.timing.worker.job import Task
+from benchlib.timing.worker.trial import SLOW_CALL_S
 from benchlib.timing.worker.warmup import WarmupEstimate
+
+# Outputs are checked after every round if that takes less than this share of a round.
+_CHEAP_CHECK_SHARE = 0.1
 
 
 class StoppingRule(Protocol):
@@ -124,15 +138,14 @@ class Schedule:
             check_decay=number == 0,
             rng=self._rng,
             setup_order=group.setup_order,
+            check=self._check_after_timing(group, number),
         )
-        cases = [self._planned_case(case) for case in self._cases_for_next_round(group)]
-        trials: list[Trial] = []
-        if not group.apart:
-            trials = run_together(self._pool, cases, options)
-            group.apart = self._reason_to_stop_sharing(group, cases, trials, options)
-            group.sharing_is_tested |= len(cases) > 1
-        if group.apart:
-            trials = run_apart(self._pool, cases, options)
+        cases = [self._planned_case(case, group) for case in self._cases_for_next_round(group)]
+        lost_before = self._pool.lost_templates()
+        trials = self._run_trials(group, cases, options)
+        has_crash = any(trial.status == "crashed" for trial in trials)
+        if has_crash and self._pool.lost_templates() > lost_before:
+            trials = self._run_trials(group, cases, options)  # they died with their template
         if len(trials) > 2 and any(trial.status == "out_of_memory" for trial in trials):
             # Each one fitted alone in its pilot, so the waiting ones may be what fills the memory.
             group.in_pairs = True
@@ -147,23 +160,49 @@ class Schedule:
         )
         group.is_precise = self._is_precise(group)
 
-    def _reason_to_stop_sharing(
-        self, group: _Group, cases: list[PlannedCase], trials: list[Trial], options: RoundOptions
-    ) -> str:
-        """Why these trials from a shared process can't be used. It is empty if they can."""
-        if len(cases) == 1 or self._settings.in_process:
-            return ""
-        if any(trial.status != "ok" for trial in trials):
-            # Running apart shows which case fails, and whether sharing was the cause.
-            return "one of them failed in a shared process"
-        if not group.sharing_is_tested and disturb_each_other(self._pool, cases, trials, options):
-            return "they disturb each other in one process"
-        return ""
+    def _run_trials(
+        self, group: _Group, cases: list[PlannedCase], options: RoundOptions
+    ) -> list[Trial]:
+        """Runs the cases together, and if that proves unsound, apart from now on."""
+        can_part = len(cases) > 1 and not self._settings.in_process
 
-    def _planned_case(self, case: int) -> PlannedCase:
-        pilot = self._history.pilots[case]
-        warmup = WarmupEstimate(pilot.call_s, pilot.warmup_calls, pilot.trend)
-        return PlannedCase(self._tasks[case], self._request.process_configs[case], warmup)
+        def find_objection(worker: WorkerHandle, trials: list[Trial]) -> str:
+            if not can_part or any(trial.status != "ok" for trial in trials):
+                return ""
+            if have_rival_threads([self._history.pilots[c.case] for c in cases], trials):
+                return "their threads compete in one process"
+            was_tested, group.sharing_is_tested = group.sharing_is_tested, True
+            if not was_tested and disturb_each_other(self._pool, cases, options, worker):
+                return "they disturb each other in one process"
+            return ""
+
+        if not group.apart:
+            trials, group.apart = run_together(self._pool, cases, options, find_objection)
+            if can_part and any(trial.status not in ("ok", "mismatch") for trial in trials):
+                # Running apart shows which case fails, and whether sharing was the cause.
+                group.apart = "one of them failed in a shared process"
+            if not group.apart:
+                return trials
+        return run_apart(self._pool, cases, options)
+
+    def _check_after_timing(self, group: _Group, number: int) -> CheckAfterTiming:
+        """The first round is checked thoroughly, and the others if that costs little."""
+        pilots = [self._history.pilots[case] for case in group.cases]
+        reference = next((p for p in pilots if p.status == "ok" and p.reference == p.case), None)
+        if reference is None or not reference.repeats:
+            return "no"
+        if number == 0:
+            return "new values" if reference.probe_s < SLOW_CALL_S else "one call"
+        return "one call" if reference.probe_s < _CHEAP_CHECK_SHARE * group.round_s else "no"
+
+    def _planned_case(self, case: int, group: _Group) -> PlannedCase:
+        pilots, config = self._history.pilots, self._request.process_configs[case]
+        pilot = pilots[case]
+        warmup = WarmupEstimate(
+            pilot.call_s, pilot.warmup_calls, pilot.trend, pilot.slow_sample_every
+        )
+        changed_inputs = sorted({i for other in group.cases for i in pilots[other].changed_inputs})
+        return PlannedCase(self._tasks[case], config, warmup, changed_inputs)
 
     def _working_cases(self, group: _Group) -> list[int]:
         return [

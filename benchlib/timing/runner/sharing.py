@@ -1,7 +1,8 @@
 """Decides whether variants may share a process, or would disturb each other there."""
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
@@ -11,16 +12,19 @@ from benchlib.timing.spec.records import Pilot, Trial
 from benchlib.timing.spec.settings import Settings
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.trial import SLOW_CALL_S
-from benchlib.timing.worker.warmup import lower_quartile
 
 # Times in two processes differ by less than this factor by chance, unless the machine is busy.
 _DISTURBED_FACTOR = 1.2
-# A suspicion is tested this many times, so that one burst of other work can't decide it.
-_PROBES = 5
+# A ratio of two variants varies less between processes than their times do.
+_DISTORTED_FACTOR = 1.12
+# A suspicion is tested this many times, so that a burst of other work can't decide it.
+_MAX_PROBES = 9
+# After this many probes, the test ends as soon as the times are well within both factors.
+_MIN_PROBES = 2
 # Each probe takes a few samples of each case.
-_PROBE_S = 0.005
-# A real disturbance shows in nearly every probe, so this many probes without it clear a case.
-_CLEARING_PROBES = 2
+_PROBE_S = 0.003
+
+Times = Mapping[int, Sequence[float]]  # by case, a time for each probe
 
 
 def reason_to_run_apart(
@@ -37,69 +41,75 @@ def reason_to_run_apart(
     names = {name for pilot in pilots for name in pilot.flags}
     if differing := sorted(n for n in names if any(p.flags.get(n) != first.get(n) for p in pilots)):
         return f"they differ in {', '.join(differing)}"
+    if sum(bool(pilot.graphs) for pilot in pilots) > 1:
+        return "what one compiles could change the other's graph"
     if max(pilot.call_s for pilot in pilots) >= SLOW_CALL_S:
         return "calls this slow gain little from sharing"
     return ""
 
 
+def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) -> bool:
+    """Whether more threads work in the shared process than any variant needs alone.
+
+    The variants then have separate pools, as torch and NumPy do, whose idle threads spin.
+    """
+    alone = max(pilot.active_threads or math.inf for pilot in pilots)
+    return any((trial.active_threads or 0) > alone for trial in shared_trials)
+
+
+def is_disturbed(shared: Times, alone: Times, strictness: float = 1) -> bool:
+    """Whether sharing shifts a time, or a ratio, both in typical probes and in the best ones.
+
+    Faster counts too: memory that one variant frees can spare the other its page faults.
+    """
+    typical = [median(map(_log_ratio, shared[case], alone[case])) for case in shared]
+    best = [_log_ratio(min(shared[case]), min(alone[case])) for case in shared]
+
+    def exceeds(shift: float, other_estimate: float, factor: float) -> bool:
+        return min(shift, other_estimate) * strictness > math.log(factor)
+
+    shifts = list(zip(typical, best, strict=True))
+    return any(
+        exceeds(a, b, _DISTURBED_FACTOR)
+        or exceeds(-a, -b, _DISTURBED_FACTOR)
+        or any(exceeds(a - c, b - d, _DISTORTED_FACTOR) for c, d in shifts)
+        for a, b in shifts
+    )
+
+
+def _log_ratio(a: float, b: float) -> float:
+    return math.log(a / b)
+
+
 def disturb_each_other(
-    pool: Pool, cases: list[PlannedCase], shared_trials: list[Trial], options: RoundOptions
+    pool: Pool, cases: list[PlannedCase], options: RoundOptions, shared_worker: WorkerHandle
 ) -> bool:
-    """Whether any variant's time in a shared process differs from its time alone."""
-    suspects = [
-        planned
-        for planned, trial in zip(cases, shared_trials, strict=True)
-        if _is_disturbed(lower_quartile(trial.seconds) / max(planned.warmup.call_s, 1e-12))
-    ]
-    try:
-        return bool(suspects) and _confirm(pool, cases, suspects, options)
-    except ProcessLost:
-        return True
-
-
-def _is_disturbed(shared_over_alone: float) -> bool:
-    """Faster counts too: memory that one variant frees can spare the other its page faults."""
-    return not 1 / _DISTURBED_FACTOR <= shared_over_alone <= _DISTURBED_FACTOR
-
-
-def _is_cleared(ratios: list[float]) -> bool:
-    """Whether enough probes failed to show a disturbance in one and the same direction."""
-    slower = sum(ratio > _DISTURBED_FACTOR for ratio in ratios)
-    faster = sum(ratio < 1 / _DISTURBED_FACTOR for ratio in ratios)
-    return len(ratios) - max(slower, faster) >= _CLEARING_PROBES
-
-
-def _confirm(
-    pool: Pool, cases: list[PlannedCase], suspects: list[PlannedCase], options: RoundOptions
-) -> bool:
-    """Times each suspect both ways by turns, since the machine may have changed after its pilot."""
-    with contextlib.ExitStack() as stack:
-
-        def start(members: list[PlannedCase]) -> WorkerHandle:
-            timeout = options.timeout * len(members) * _PROBES
-            worker = pool.start_worker(members[0].process_config, timeout)
+    """Times each variant in the shared process and in one of its own, by turns."""
+    shared: dict[int, list[float]] = {planned.case: [] for planned in cases}
+    alone: dict[int, list[float]] = {planned.case: [] for planned in cases}
+    with contextlib.suppress(ProcessLost), contextlib.ExitStack() as stack:
+        shared_worker.suspend()
+        stack.callback(shared_worker.resume)
+        workers = [(shared_worker, shared)]
+        for planned in cases:
+            worker = pool.start_worker(planned.process_config, options.timeout * _MAX_PROBES)
             stack.callback(worker.close)
-            for member in members:
-                set_up(worker, member, options)
+            if not set_up(worker, planned, options):
+                return True
             worker.suspend()
-            return worker
+            workers.append((worker, alone))
 
-        def probe(worker: WorkerHandle) -> dict[int, float]:
-            with awake(worker):
-                return worker.call(Worker.probe_times, _PROBE_S, options.new_seed())
-
-        shared_worker = start(cases)
-        own_workers = {suspect.case: start([suspect]) for suspect in suspects}
-        ratios: dict[int, list[float]] = {case: [] for case in own_workers}
-        for _ in range(_PROBES):
-            together = probe(shared_worker)
-            for case in list(ratios):
-                alone = probe(own_workers[case])
-                if case not in together or case not in alone:  # it failed
-                    return True
-                ratios[case].append(together[case] / alone[case])
-                if _is_cleared(ratios[case]):
-                    del ratios[case]
-            if not ratios:
-                break
-    return any(_is_disturbed(median(some)) for some in ratios.values())
+        core = None
+        for probes in range(1, _MAX_PROBES + 1):
+            for worker, times in options.rng.sample(workers, len(workers)):
+                with awake(worker):
+                    probe = worker.call(Worker.probe_times, _PROBE_S, options.new_seed(), core)
+                core = probe.core
+                for case, seconds in probe.seconds.items():
+                    times[case].append(seconds)
+            if any(len(some) < probes for some in (*shared.values(), *alone.values())):
+                return True  # one of them has failed
+            if probes >= _MIN_PROBES and not is_disturbed(shared, alone, strictness=2):
+                return False
+        return is_disturbed(shared, alone)
+    return True

@@ -7,6 +7,9 @@ Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "tim
 FAILURES: tuple[Status, ...] = ("mismatch", "error", "out_of_memory", "timeout", "crashed")
 FINAL_STATUSES: tuple[Status, ...] = ("unsupported", "mismatch")  # trying again changes nothing
 
+# A call that is this much slower on new values than on repeated ones may answer from a cache.
+SUSPICIOUS_CACHE_FACTOR = 1.5
+
 # benchlib fills these columns, so no axis, phase or detail may take their names.
 RESERVED_COLUMNS = frozenset(
     {
@@ -42,6 +45,8 @@ class Pilot(Outcome):
     call_s: float = 0.0  # the time of one call after the warm-up
     warmup_calls: int = 0
     trend: int = 0  # +1 or -1 if the time was still rising or falling; stored as "drift"
+    slow_sample_every: int = 0  # if rare slow calls add much to the cost: one in this many samples
+    active_threads: int | None = None
     flags: dict[str, Any] = field(default_factory=dict)  # process-wide state after the set-up
     # The work in one call, as the Workload declares it.
     flops: float | None = None
@@ -61,6 +66,14 @@ class Pilot(Outcome):
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
     relative_error: float | None = None
+    repeats: bool = False  # for the reference: whether each call gives the same output
+    probe_s: float = 0.0  # for the reference: what it costs to check one more call
+    # Signs that the timed calls may differ from the first.
+    changed_inputs: list[int] = field(default_factory=list)  # positions among `compare`'s arguments
+    changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
+    returns_old_result: bool = False
+    new_values_s: float | None = None  # the time of a call on values that it has never seen
+    repeated_values_s: float | None = None  # and of the next call on the same values
     details: dict[str, Any] = field(default_factory=dict)  # the user's own columns
 
 
@@ -77,6 +90,7 @@ class Trial(Outcome):
     place: int | None = None  # its position in the order of the round's set-ups
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
     waiting: float | None = None  # the share of the time for which a thread waited for a core
+    active_threads: int | None = None  # in the whole process, during the turns
 
 
 @dataclass(kw_only=True)

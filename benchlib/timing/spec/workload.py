@@ -3,14 +3,14 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
 
 from benchlib.errors import InputError
 from benchlib.timing.spec.records import RESERVED_COLUMNS
 
 Setup = Callable[..., Any]
+Check = Callable[[Any, Any], Any]  # given the expected and the actual output, whether they agree
 Amount = float | Callable[[], float | None] | None
 
 AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
@@ -79,6 +79,22 @@ class Workload:
                 raise ValueError(f"Workload: {problem}")
 
 
+@dataclass(frozen=True)
+class Statement(Workload):
+    """One side of `%%compare`, with the notebook's variables that it names."""
+
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Application(NamedTuple):
+    """One side of `compare`, whose inputs the worker makes, restores and varies."""
+
+    function: Callable[..., Any]
+    make_inputs: Callable[[], Any]
+    rtol: float | None
+    atol: float | None
+
+
 def _number_problem(name: str, value: Any) -> str | None:
     if value is None or (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
         return None
@@ -113,11 +129,8 @@ class FunctionPair:
     rtol: float | None
     atol: float | None
 
-    def __call__(self, variant: str) -> Workload:
-        call = getattr(self, variant)
-        if self.inputs is not None:
-            arguments = self.inputs()
-            # Unpacking a lone tensor would pass its rows.
-            spread = arguments if isinstance(arguments, tuple | list) else (arguments,)
-            call = partial(call, *spread)
-        return Workload(call, rtol=self.rtol, atol=self.atol)
+    def __call__(self, variant: str) -> Workload | Application:
+        function = getattr(self, variant)
+        if self.inputs is None:
+            return Workload(function, rtol=self.rtol, atol=self.atol)
+        return Application(function, self.inputs, self.rtol, self.atol)

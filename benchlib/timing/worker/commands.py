@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,19 +16,20 @@ import torch
 from benchlib.errors import InputError, Unsupported
 from benchlib.timing.spec.manifest import SystemInfo
 from benchlib.timing.spec.records import Ceilings, Pilot, Trial
-from benchlib.timing.spec.workload import Setup, as_workload
+from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.ceilings import measure_ceilings
+from benchlib.timing.worker.checks import Checker, Exchange
 from benchlib.timing.worker.compiling import use_private_cache
 from benchlib.timing.worker.devices import open_device
-from benchlib.timing.worker.failures import describe_failure
-from benchlib.timing.worker.global_state import seed_everything
+from benchlib.timing.worker.failures import Failure, describe_failure
 from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.pilot import PilotOptions, run_pilot
+from benchlib.timing.worker.prepared import PreparedCase
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.system_info import system_info
 from benchlib.timing.worker.threads import PARALLEL_ELEMENTS, ThreadPinner, spread_threads
 from benchlib.timing.worker.trial import TrialRecorder
-from benchlib.timing.worker.turns import take_turns
+from benchlib.timing.worker.turns import TurnTaker, take_turns
 from benchlib.timing.worker.warmup import WarmupEstimate
 
 # These are slow to import, are often imported lazily, and do no harm before a set-up.
@@ -41,7 +43,22 @@ _WORTH_PRELOADING = (
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
 
-LocalSetups = Callable[[Task], Setup]  # gives a case's set-up from the caller's own memory
+# So many small blocks are made, and half of them freed, to scramble the allocator's free lists.
+_SCRAMBLING_BLOCKS = 64
+_MAX_SCRAMBLING_BYTES = 2048
+
+
+class UserCode(NamedTuple):
+    setup: Setup  # with the case's arguments bound
+    own_check: Check | None
+
+
+LocalSetups = Callable[[Task], UserCode]  # gives a case's code from the caller's own memory
+
+
+class ProbeTimes(NamedTuple):
+    seconds: dict[int, float]  # for each case that still works
+    core: int | None  # the core on which the probe ended
 
 
 class TurnResult(NamedTuple):
@@ -53,7 +70,8 @@ class Worker:
     """Holds the cases that are set up in one process.
 
     For a pilot, the runner calls `run_pilot`. For a round, it calls `set_up` for each case, then
-    `take_turns` (or `take_one_turn` many times, if the cases are apart), and then `finish_trial`.
+    `take_turns` (or `take_one_turn` many times, if the cases are apart), `finish_trial`, and
+    last `check_after_timing`.
     A case that raises becomes a record with its failure, and does not end the worker.
     """
 
@@ -63,6 +81,7 @@ class Worker:
         self._local_setups = local_setups
         self._caught: Any = (Unsupported, NotImplementedError) if local_setups else BaseException
         self._recorders: dict[int, TrialRecorder] = {}
+        self._prepared: dict[int, PreparedCase] = {}
         self._failed: dict[int, Trial] = {}
         self._padding: list[bytearray] = []
         self._pinner = None if local_setups else ThreadPinner()
@@ -92,7 +111,8 @@ class Worker:
             return False
 
     def measure_ceilings(self, dtypes: list[str], max_bytes: float) -> Ceilings:
-        return measure_ceilings(self._job.device, dtypes, max_bytes)
+        with torch.autocast(self._job.device.partition(":")[0], enabled=False):
+            return measure_ceilings(self._job.device, dtypes, max_bytes)
 
     def slow_imports(self) -> list[str]:
         """The slow modules that this process has imported, which later workers could inherit."""
@@ -109,14 +129,33 @@ class Worker:
         except self._caught as error:
             return Pilot(case=task.case, **describe_failure(error))
 
+    def replay(
+        self, task: Task, changed_inputs: Sequence[int], exchange: Exchange, seconds: float
+    ) -> Failure | None:
+        """Checks a workload with state against the reference, after equal numbers of calls."""
+        return self._check(
+            lambda: Checker(self._build(task, changed_inputs)).replay(exchange, seconds)
+        )
+
+    def starts_as_it_ended(self, task: Task, changed_inputs: Sequence[int], file: Path) -> bool:
+        """Whether a case has no state that moved between its first call and the end of a round."""
+        return Checker(self._build(task, changed_inputs)).starts_as_it_ended(file)
+
     def set_up(
-        self, task: Task, warmup: WarmupEstimate, round_s: float, check_decay: bool, heap_seed: int
+        self,
+        task: Task,
+        changed_inputs: Sequence[int],
+        warmup: WarmupEstimate,
+        round_s: float,
+        check_decay: bool,
+        heap_seed: int,
     ) -> bool:
         """Builds a case and warms it up for a round. Returns whether that succeeded."""
 
         def build_and_warm_up() -> None:
             self._shift_heap(random.Random(heap_seed))
-            recorder = TrialRecorder(task.case, self._build(task))
+            self._prepared[task.case] = self._build(task, changed_inputs)
+            recorder = TrialRecorder(task.case, self._prepared[task.case].watch)
             recorder.warm_up(warmup, round_s, check_decay)
             self._recorders[task.case] = recorder
 
@@ -124,20 +163,27 @@ class Worker:
 
     def take_turns(self, round_s: float, order_seed: int) -> None:
         """Times all the cases of this process by turns, for about `round_s` seconds each."""
-        turn_takers = {
-            case: functools.partial(self._attempt, case, recorder.take_sample)
-            for case, recorder in self._recorders.items()
-        }
+        recorders = self._recorders.values()
         # Extra turns can rescue a ratio on a busy machine, but not the time of a single case.
-        expected = [recorder.expected_sample_s for recorder in self._recorders.values()]
-        turn_s = max(expected) if len(expected) > 1 else math.inf
-        take_turns(turn_takers, round_s, random.Random(order_seed), expected_turn_s=turn_s)
+        expected = [recorder.expected_sample_s for recorder in recorders]
+        take_turns(
+            self._turn_takers(),
+            round_s,
+            random.Random(order_seed),
+            expected_turn_s=max(expected) if len(expected) > 1 else math.inf,
+            slow_sample_every=max((r.slow_sample_every for r in recorders), default=0),
+        )
 
-    def probe_times(self, seconds: float, order_seed: int) -> dict[int, float]:
-        """Each case's time per call over a few turns, whose samples are then discarded."""
-        self.take_turns(seconds, order_seed)
+    def probe_times(self, seconds: float, order_seed: int, core: int | None) -> ProbeTimes:
+        """Each case's best time over a few more turns, which belong to no trial."""
+        spread_threads(core)
+        counts = {case: recorder.sample_count for case, recorder in self._recorders.items()}
+        for case, recorder in self._recorders.items():
+            self._attempt(case, recorder.rewarm)
+        take_turns(self._turn_takers(), seconds, random.Random(order_seed))
         working = self._recorders.keys() - self._failed.keys()
-        return {case: self._recorders[case].discard_samples() for case in working}
+        times = {case: self._recorders[case].best_time_since(counts[case]) for case in working}
+        return ProbeTimes(times, spread_threads())
 
     def take_one_turn(self, case: int, turn: int, core: int | None) -> TurnResult:
         """One turn of a case that has this process to itself, starting on `core`."""
@@ -151,6 +197,19 @@ class Worker:
         except self._caught as error:
             return Trial(case=case, **describe_failure(error))
 
+    def check_after_timing(
+        self, case: int, exchange: Exchange, with_new_values: bool
+    ) -> Failure | None:
+        checker = Checker(self._prepared[case])
+        return self._check(lambda: checker.check_after_timing(exchange, with_new_values))
+
+    def _check(self, find_problem: Callable[[], str]) -> Failure | None:
+        try:
+            problem = find_problem()
+        except self._caught as error:
+            return describe_failure(error)
+        return Failure(status="mismatch", reason=problem, traceback="") if problem else None
+
     def _attempt(self, case: int, work: Callable[..., None], *arguments: Any) -> bool:
         """Records an exception as the case's failure. Returns whether the case still works."""
         try:
@@ -159,34 +218,47 @@ class Worker:
             self._failed[case] = Trial(case=case, **describe_failure(error))
         return case not in self._failed
 
-    def _build(self, task: Task) -> Stopwatch:
-        """Runs the user's set-up function."""
+    def _turn_takers(self) -> dict[int, TurnTaker]:
+        return {
+            case: functools.partial(self._attempt, case, recorder.take_sample)
+            for case, recorder in self._recorders.items()
+        }
+
+    def _build(self, task: Task, changed_inputs: Sequence[int] = ()) -> PreparedCase:
+        """Runs the user's set-up function. `changed_inputs` are restored before every call."""
         job = self._job
-        device = open_device(job.device)
-        setup = self._local_setups(task) if self._local_setups else self._unpickle_setup(task)
+        new_stopwatch = functools.partial(
+            Stopwatch,
+            device=open_device(job.device),
+            cold_cache=job.cold_cache,
+            before_sample=self._pinner.before_sample if self._pinner else None,
+        )
+        code = self._local_setups(task) if self._local_setups else self._unpickle_code(task)
         if job.cold_compile:
             use_private_cache(job.code.with_name(f"compiled-{task.case}"))
         if self._pinner:
             self._pinner.before_set_up()
-        seed_everything(job.seed)
-        workload = as_workload(setup())
-        # Variants draw different amounts in their set-ups, yet must get the same dropout masks.
-        seed_everything(job.seed + 1)
-        before_sample = self._pinner.before_sample if self._pinner else None
-        return Stopwatch(workload, device, cold_cache=job.cold_cache, before_sample=before_sample)
+        prepared = PreparedCase(code.setup, new_stopwatch, job.seed, code.own_check)
+        if prepared.inputs and changed_inputs:
+            prepared.inputs.remember(changed_inputs)
+            prepared.restore_before_each_call(changed_inputs)
+        return prepared
 
-    def _unpickle_setup(self, task: Task) -> Setup:
+    def _unpickle_code(self, task: Task) -> UserCode:
         """The code is unpickled again for each case, so that variants share no captured data."""
         with self._job.code.open("rb") as file:
             sources: Mapping[str, list[str]] = pickle.load(file)
             for name, lines in sources.items():
                 linecache.cache[name] = (0, None, lines, name)
-            setups, function_from_main = pickle.load(file)
+            setups, own_check, function_from_main = pickle.load(file)
         # torch.compile may look up a function's globals in the module that the function names.
         for name, value in function_from_main.__globals__.items():
             vars(sys.modules["__main__"]).setdefault(name, value)
-        return functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
+        setup = functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
+        return UserCode(setup, own_check)
 
     def _shift_heap(self, rng: random.Random) -> None:
         """All forks inherit one memory layout, so a lucky alignment would repeat in every round."""
         self._padding += [bytearray(rng.randrange(16, limit)) for limit in _PADDING_LIMITS]
+        sizes = [rng.randrange(16, _MAX_SCRAMBLING_BYTES) for _ in range(_SCRAMBLING_BLOCKS)]
+        self._padding += rng.sample([bytearray(size) for size in sizes], len(sizes) // 2)

@@ -43,7 +43,12 @@ def activity() -> Activity:
     return Activity(
         frames=counters["frames"]["total"],
         graphs=counters["stats"]["unique_graphs"],
-        graph_breaks=max(sum(counters["graph_break"].values()), sum(refusals.values()) - limit),
+        # Each of these three records leaves out some kinds of break.
+        graph_breaks=max(
+            sum(counters["graph_break"].values()),
+            sum(refusals.values()) - limit,
+            len(utilities.graph_break_reasons),
+        ),
         limit_hits=limit,
     )
 

@@ -4,13 +4,17 @@ With these, the analysis can tell slower code from a slower or busier machine.
 """
 
 import contextlib
+import operator
 import os
 import time
+from typing import NamedTuple
 
 from benchlib.timing.worker.warmup import lower_quartile
 
 # This takes about 40 µs: enough to time, and little beside a sample of 1 ms.
 _PACE_LOOP_STEPS = 1000
+# A thread takes part in the work if it is active for this share of the busiest thread's time.
+_ACTIVE_SHARE = 0.03
 
 
 def _time_fixed_loop() -> float:
@@ -21,21 +25,27 @@ def _time_fixed_loop() -> float:
     return time.perf_counter() - start
 
 
-def _waited_s_by_thread() -> dict[str, float]:
-    """How long each thread has been ready to run but without a core. Only Linux tells."""
-    waited = {}
-    with contextlib.suppress(OSError, ValueError, IndexError):
+class _ThreadTimes(NamedTuple):
+    running_s: float = 0.0
+    waiting_s: float = 0.0  # ready to run, but without a core
+
+
+def _times_by_thread() -> dict[str, _ThreadTimes]:
+    """Only Linux tells."""
+    times = {}
+    with contextlib.suppress(OSError, ValueError):
         for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
             with open(f"/proc/self/task/{thread}/schedstat", "rb") as file:  # noqa: PTH123
-                waited[thread] = int(file.read().split()[1]) / 1e9
-    return waited
+                running, waiting = map(int, file.read().split()[:2])
+                times[thread] = _ThreadTimes(running / 1e9, waiting / 1e9)
+    return times
 
 
 class CpuMonitor:
     """Covers the time from its creation on."""
 
     def __init__(self) -> None:
-        self._waited_at_start = _waited_s_by_thread()
+        self._at_start = _times_by_thread()
         self._paces = [min(_time_fixed_loop() for _ in range(3))]  # the first runs are cold
         self._start = time.perf_counter()
 
@@ -48,6 +58,16 @@ class CpuMonitor:
 
     def waiting_share(self) -> float | None:
         """The largest share of the time for which one thread waited for a core."""
-        now = _waited_s_by_thread()
-        waits = [now[thread] - self._waited_at_start.get(thread, 0) for thread in now]
+        waits = [times.waiting_s for times in self._since_start()]
         return round(max(waits) / (time.perf_counter() - self._start), 3) if waits else None
+
+    def active_threads(self) -> int | None:
+        """How many threads have worked or spun."""
+        active = [sum(times) for times in self._since_start()]
+        return sum(seconds >= _ACTIVE_SHARE * max(active) for seconds in active) or None
+
+    def _since_start(self) -> list[_ThreadTimes]:
+        return [
+            _ThreadTimes(*map(operator.sub, times, self._at_start.get(thread, _ThreadTimes())))
+            for thread, times in _times_by_thread().items()
+        ]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchlib.timing.spec.workload import Workload
-from benchlib.timing.worker.outputs import leaves
+from benchlib.timing.worker.leaves import leaves
 
 # Decay affects a whole array, so this many of its values are enough to show it.
 _SAMPLED_VALUES = 2048

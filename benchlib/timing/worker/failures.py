@@ -1,10 +1,13 @@
 """Turns a workload's exception into a status, a reason and the user's part of the traceback."""
 
+import errno
+import shutil
+import tempfile
 import traceback
 from pathlib import Path
 from typing import TypedDict
 
-from benchlib.errors import Unsupported
+from benchlib.errors import InputError, Unsupported
 from benchlib.timing.spec.records import Status
 
 # A failed CPU allocation is a plain RuntimeError, so only its message identifies it.
@@ -14,7 +17,18 @@ _MAX_REASON_LENGTH = 400
 # Endless recursion must not fill the stored run.
 _MAX_TRACEBACK_LENGTH = 20_000
 
+# A folder with less room than this is taken to be the one that has filled up.
+_FULL_BYTES = 1 << 20
+
 WORKER_FOLDER = str(Path(__file__).parent)  # frames from here are left out of tracebacks
+
+
+class ScratchFull(InputError):
+    """The temporary folder can't take a file. That is no case's fault, and stops the run."""
+
+    @classmethod
+    def of(cls, folder: Path, error: OSError) -> "ScratchFull":
+        return cls(f"Can't write to {folder}: {error.strerror}. Make room there, or set TMPDIR.")
 
 
 class Failure(TypedDict):
@@ -26,6 +40,13 @@ class Failure(TypedDict):
 
 
 def describe_failure(error: BaseException) -> Failure:
+    """Raises ScratchFull, if that is the cause."""
+    if isinstance(error, ScratchFull):
+        raise error
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        folder = Path(tempfile.gettempdir())
+        if shutil.disk_usage(folder).free < _FULL_BYTES:
+            raise ScratchFull.of(folder, error)
     text = str(error).strip()
     first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")

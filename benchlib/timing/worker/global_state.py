@@ -1,17 +1,18 @@
 """Process-wide state that changes a timing: threads, seeds and torch's global switches."""
 
 import contextlib
-import operator
 import os
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import threadpoolctl
 import torch
+
+from benchlib.timing.worker.switches import apply_flags, read_flags, recorded_flags
 
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
@@ -20,73 +21,6 @@ THREAD_VARIABLES = (
 
 # torch.compile and its private cache set these variables, which change no other variant's speed.
 _COMPILER_VARIABLES = ("TORCHINDUCTOR_", "TRITON_", "TMPDIR")
-
-_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
-
-
-def _backend_switch(path: str) -> _Switch:
-    owner, _, name = path.rpartition(".")
-    return (
-        lambda: operator.attrgetter(path)(torch.backends),
-        lambda value: setattr(operator.attrgetter(owner)(torch.backends), name, value),
-    )
-
-
-def _attention_switch(kind: str) -> _Switch:
-    return (
-        lambda: getattr(torch.backends.cuda, f"{kind}_sdp_enabled")(),
-        lambda value: getattr(torch.backends.cuda, f"enable_{kind}_sdp")(value),
-    )
-
-
-_SWITCHES: dict[str, _Switch] = {
-    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
-    "default_dtype": (
-        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
-        lambda name: torch.set_default_dtype(getattr(torch, name)),
-    ),
-    "default_device": (lambda: str(torch.get_default_device()), torch.set_default_device),
-    "deterministic": (
-        torch.are_deterministic_algorithms_enabled,
-        torch.use_deterministic_algorithms,
-    ),
-    "float32_matmul_precision": (
-        torch.get_float32_matmul_precision,
-        torch.set_float32_matmul_precision,
-    ),
-    "nnpack.enabled": (torch._C._get_nnpack_enabled, torch._C._set_nnpack_enabled),
-    **{
-        path: _backend_switch(path)
-        for path in (
-            *("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
-            *("cudnn.allow_tf32", "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision"),
-            "cuda.matmul.allow_fp16_reduced_precision_reduction",
-            "cuda.matmul.allow_bf16_reduced_precision_reduction",
-        )
-    },
-    **{
-        f"attention.{kind}": _attention_switch(kind)
-        for kind in ("flash", "mem_efficient", "math", "cudnn")
-    },
-}
-
-
-def read_flags() -> dict[str, Any]:
-    flags = {}
-    for name, (read, _) in _SWITCHES.items():
-        # Older torch lacks the fp32_precision switches; newer torch refuses to read the old
-        # TF32 switches once the new ones were set.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            flags[name] = read()
-    return flags
-
-
-def apply_flags(flags: dict[str, Any]) -> None:
-    current = read_flags()
-    for name, value in flags.items():
-        if current.get(name) != value:
-            _SWITCHES[name][1](value)
-            current = read_flags()  # one switch may move another
 
 
 def effective_flags() -> dict[str, Any]:
@@ -101,7 +35,7 @@ def effective_flags() -> dict[str, Any]:
     variables = sorted(
         item for item in os.environ.items() if not item[0].startswith(_COMPILER_VARIABLES)
     )
-    return read_flags() | {
+    return recorded_flags() | {
         "threads": sorted(threads),
         "flush_denormal": denormal * 1.0 == 0,
         # Sixteen bits tell two sets of variables apart, and are too few to reveal a secret.

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,7 +13,7 @@ class Job:
     sys_path: tuple[str, ...]
     cwd: str
     environ: dict[str, str]
-    flags: dict[str, Any]  # the caller's torch switches
+    flags: bytes  # the caller's torch modes and switches, pickled
     threads: int
     device: str
     cold_cache: bool

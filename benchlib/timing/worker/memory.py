@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
 import torch
 
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -21,6 +22,9 @@ class MemoryMeter(Protocol):
 
     def peak(self, call: Callable[[], Any]) -> int:
         """The most bytes that the call adds while it runs."""
+
+    def misses_other_processes(self) -> bool:
+        """Whether the workload has started processes whose memory the figures leave out."""
 
 
 def status_bytes(field: str) -> int:
@@ -51,6 +55,12 @@ def _mapped_data_bytes() -> int:
     return sum(size for file, size in resident.items() if file not in excluded)
 
 
+def _faults_of_ended_children() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+
+
 class HostMeter:
     """Resident memory on Linux. It slows allocation for good, so never time after making one."""
 
@@ -58,7 +68,11 @@ class HostMeter:
         self._libc = ctypes.CDLL(None)
         # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
         self._libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_BLOCK_BYTES)
+        self._children_ended_in_call = False
         _reset_peak()
+
+    def misses_other_processes(self) -> bool:
+        return self._children_ended_in_call or bool(psutil.Process().children())
 
     def held(self) -> int:
         gc.collect()
@@ -68,12 +82,17 @@ class HostMeter:
     def peak(self, call: Callable[[], Any]) -> int:
         _reset_peak()
         start = status_bytes("VmRSS")
+        faults = _faults_of_ended_children()
         call()
+        self._children_ended_in_call = _faults_of_ended_children() > faults
         return max(0, status_bytes("VmHWM") - start)
 
 
 class CudaMeter:
     """The memory of tensors in torch's CUDA allocator."""
+
+    def misses_other_processes(self) -> bool:
+        return False  # a DataLoader's workers, the usual children, stay on the CPU
 
     def held(self) -> int:
         gc.collect()

@@ -1,15 +1,11 @@
-"""Copies a workload's output, and decides whether two outputs agree."""
+"""Decides whether two outputs agree."""
 
-import copy
-import dataclasses
-import numbers
-import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
+
+from benchlib.timing.worker.snapshots import Numbers, Snapshot
 
 # These allow for another order of summation, and lie far below the error of a wrong formula.
 DEFAULT_RTOL = {
@@ -24,68 +20,24 @@ DEFAULT_RTOL = {
 _CHUNK = 1 << 18
 # The typical magnitude comes from a sample of about this many values.
 _MAGNITUDE_SAMPLE = 10_007
-
-Snapshot = dict[str, Any]  # from a path such as "output[0]['logits']" to a leaf
-
-
-def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
-    """Each value inside nested tuples, lists, dicts and dataclasses, with its path."""
-    if _is_scipy_sparse(value):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{path}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), f"{path}[{field.name!r}]")
-    else:
-        yield path, value
+# Rounding errors add up as state moves, so a value may also be off by this many times rtol of the
+# distance that it has moved. In float32, that is 1% of the distance.
+_RTOLS_PER_DISTANCE = 100
+# Adam turns a gradient that is pure rounding noise into a full step. So once state has moved, this
+# share of the values may differ by any amount.
+_UNSTABLE_SHARE = 0.1
 
 
-def _is_scipy_sparse(value: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and sparse.issparse(value)
+class Tolerance(NamedTuple):
+    """Each value may be off by scale × (atol + rtol × |expected|).
 
+    By default, rtol follows the dtype, and atol is rtol × the tensor's typical magnitude. So
+    cancellation near zero passes, and a tensor of tiny values is still checked.
+    """
 
-def snapshot(output: Any) -> Snapshot:
-    """A copy that later calls can't change, with every numeric leaf as a CPU tensor."""
-    return {path: _copy(leaf) for path, leaf in leaves(output)}
-
-
-def _copy(leaf: Any) -> Any:
-    if _is_scipy_sparse(leaf):
-        coo = leaf.tocoo()
-        indices = torch.from_numpy(np.array([coo.row, coo.col], dtype=np.int64))
-        values = torch.from_numpy(coo.data.copy())
-        return torch.sparse_coo_tensor(
-            indices, values, coo.shape, check_invariants=False
-        ).coalesce()
-    if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
-        array = np.array(leaf, order="C")
-        # A float that float32 holds exactly most likely came from `.item()`, with its precision.
-        if type(leaf) is float and abs(leaf) < 1e38 and float(np.float32(leaf)) == leaf:
-            array = array.astype(np.float32)
-        return torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist()
-    if not isinstance(leaf, torch.Tensor):
-        if leaf is not None and type(leaf).__eq__ is object.__eq__:
-            raise TypeError(
-                f"An output of type {type(leaf).__name__} can't be checked. Return tensors, "
-                "arrays or numbers (in tuples, lists or dicts), or pass check=False."
-            )
-        return copy.deepcopy(leaf)
-    tensor = leaf.detach()
-    if tensor.is_nested:
-        tensor = tensor.to_padded_tensor(0)
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    if tensor.is_mkldnn:
-        tensor = tensor.to_dense()
-    if tensor.layout != torch.strided:
-        return tensor.cpu().to_sparse_coo().clone().coalesce()
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    rtol: float | None = None
+    atol: float | None = None
+    scale: float = 1.0
 
 
 @dataclass
@@ -94,68 +46,84 @@ class Agreement:
     max_error: float | None = None
     relative_error: float | None = None
     informative: bool = False  # False when there was nothing but None, zeros and NaN to compare
+    values: int = 0
+    wrong_values: int = 0
 
 
 def compare_outputs(
-    expected: Snapshot, actual: Snapshot, rtol: float | None, atol: float | None
+    expected: Snapshot, actual: Snapshot, tolerance: Tolerance, start: Snapshot | None = None
 ) -> Agreement:
-    """Each element may be off by atol + rtol × |expected|.
-
-    By default atol is rtol × the typical magnitude of that tensor: cancellation near zero passes,
-    and a tensor of tiny values is still checked.
-    """
+    """For a workload with state, `start` is the expected output of its first call."""
     if unmatched := expected.keys() ^ actual.keys():
         path = max(unmatched)
         return Agreement(f"only {'the baseline' if path in expected else 'this one'} has {path}")
-    result = Agreement()
-    for path, expected_leaf in expected.items():
-        actual_leaf = actual[path]
-        if isinstance(expected_leaf, torch.Tensor) and isinstance(actual_leaf, torch.Tensor):
-            problem = _compare_tensors(expected_leaf, actual_leaf, rtol, atol, result)
+    result, only_values_differ = Agreement(), True
+    for path, old in expected.items():
+        new, problem = actual[path], ""
+        if not (isinstance(old, Numbers) and isinstance(new, Numbers)):
+            result.informative |= old is not None
+            if type(old) is not type(new) or not bool(old == new):
+                old, new = (
+                    leaf.values if isinstance(leaf, Numbers) else leaf for leaf in (old, new)
+                )
+                problem, only_values_differ = (
+                    f"is {new!r:.60}, and the baseline's is {old!r:.60}",
+                    False,
+                )
+        elif old.values.shape != new.values.shape:
+            shapes = tuple(new.values.shape), tuple(old.values.shape)
+            problem = "has shape {}, and the baseline's has {}".format(*shapes)
+            only_values_differ = False
         else:
-            result.informative |= expected_leaf is not None
-            same = type(expected_leaf) is type(actual_leaf) and bool(expected_leaf == actual_leaf)
-            problem = (
-                ""
-                if same
-                else f"is {actual_leaf!r:.60}, and the baseline's is {expected_leaf!r:.60}"
-            )
+            distance = _distance(start.get(path), old) if start else 0.0
+            problem = _compare_values(old, new, tolerance, distance, result)
         if problem and not result.problem:
             result.problem = f"{path} {problem}"
+    if start and only_values_differ and result.wrong_values <= _UNSTABLE_SHARE * result.values:
+        result.problem = ""
     return result
 
 
-def _compare_tensors(
-    expected: torch.Tensor,
-    actual: torch.Tensor,
-    rtol: float | None,
-    atol: float | None,
-    into: Agreement,
+def _distance(start: object, now: Numbers) -> float:
+    """How far the values have typically moved."""
+    if not isinstance(start, Numbers) or start.values.shape != now.values.shape:
+        return 0.0
+    return _typical_magnitude(torch.sub(*map(_widened, _aligned(start.values, now.values))))
+
+
+def _compare_values(
+    old: Numbers, new: Numbers, tolerance: Tolerance, distance: float, into: Agreement
 ) -> str:
-    """Updates the errors in `into`. Returns what is wrong, or an empty string."""
-    if expected.shape != actual.shape:
-        return f"has shape {tuple(actual.shape)}, and the baseline's has {tuple(expected.shape)}"
+    """Updates the errors and counts in `into`. Returns what is wrong, or an empty string."""
+    expected, actual = _aligned(old.values, new.values)
+    magnitude = _typical_magnitude(expected)
+    rtol = tolerance.rtol
     if rtol is None:
-        rtol = max(_default_rtol(expected.dtype), _default_rtol(actual.dtype))
-    expected, actual = _aligned(expected, actual)
-    scale = _typical_magnitude(expected)
-    allowed = rtol * scale if atol is None else atol
+        rtol = max(_default_rtol(old.precision), _default_rtol(new.precision))
+    atol = rtol * magnitude if tolerance.atol is None else tolerance.atol
+    atol = tolerance.scale * atol + min(1, _RTOLS_PER_DISTANCE * rtol) * distance
+    rtol *= tolerance.scale
     wrong, largest, relative = 0, 0.0, 0.0
-    for a, b in zip(expected.split(_CHUNK), actual.split(_CHUNK), strict=True):
-        error, size = _errors(a, b)
-        if len(size):
-            into.informative = into.informative or bool(size.any())
-            largest = max(largest, worst := float(error.max()))
-            if worst > allowed:
-                wrong += int((error > allowed + rtol * size).sum())
-            relative = max(relative, float((error / (size + (scale or 1.0))).max()))
+    if expected.dtype != actual.dtype or not magnitude or not torch.equal(expected, actual):
+        for some_expected, some_actual in zip(
+            expected.split(_CHUNK), actual.split(_CHUNK), strict=True
+        ):
+            error, size = _errors(some_expected, some_actual)
+            if len(size):
+                largest = max(largest, worst := float(error.max()))
+                if worst > atol:
+                    wrong += int((error > atol + rtol * size).sum())
+                relative = max(relative, float((error / (size + (magnitude or 1.0))).max()))
+    into.informative |= magnitude > 0
     into.max_error = max(into.max_error or 0.0, largest)
     into.relative_error = max(into.relative_error or 0.0, relative)
+    into.values += len(expected)
+    into.wrong_values += wrong
     if not wrong:
         return ""
     return (
         f"differs from the baseline's in {wrong:,} of {len(expected):,} values "
-        f"(largest error {largest:.2g}; rtol {rtol:.2g}, atol {allowed:.2g})"
+        f"(largest error {largest:.2g}; rtol {rtol:.2g}, atol {atol:.2g})"
     )
 
 

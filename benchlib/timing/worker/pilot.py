@@ -1,25 +1,28 @@
-"""A case's first run: it checks the output, and measures either the memory or the warm-up."""
+"""A case's first runs, which plan its rounds and look for anything that would spoil them."""
 
+import contextlib
 import math
-import pickle
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from benchlib.errors import MissingFigure
 from benchlib.timing.spec.cases import label
 from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot
-from benchlib.timing.spec.workload import AMOUNTS, Workload
-from benchlib.timing.worker import compiling
+from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
+from benchlib.timing.worker import caching, compiling
+from benchlib.timing.worker.checks import Checker, Exchange, Output, Probe
+from benchlib.timing.worker.contents import Contents
+from benchlib.timing.worker.cpu_monitor import CpuMonitor
 from benchlib.timing.worker.devices import open_device
 from benchlib.timing.worker.global_state import effective_flags
-from benchlib.timing.worker.outputs import Snapshot, compare_outputs, snapshot
-from benchlib.timing.worker.stopwatch import Stopwatch
+from benchlib.timing.worker.prepared import PreparedCase
 from benchlib.timing.worker.threads import spread_threads
 from benchlib.timing.worker.warmup import estimate_warmup
+
+# A cache answers more quickly than this, and slower calls are too expensive to test for one.
+_MAX_CACHED_CALL_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,13 @@ class PilotOptions:
     warmup_watch_s: float  # the longest time to watch for a warm-up
     memory: bool = False  # measure memory in place of the warm-up
     details: bool = False  # also evaluate the Workload's details and amounts of work
-    save_output_to: Path | None = None  # for the reference: where to leave its output
-    check_output_against: Path | None = None  # for the other variants: that file
+    is_variant: bool = False  # also look for caches and changed variables
+    check: Exchange | None = None
+    reference_repeats: bool = False  # whether the reference gives the same output on every call
 
 
 def run_pilot(
-    case: int, build: Callable[[], Stopwatch], device: str, options: PilotOptions
+    case: int, build: Callable[[], PreparedCase], device: str, options: PilotOptions
 ) -> Pilot:
     """`build` runs the user's set-up."""
     pilot = Pilot(case=case)
@@ -42,41 +46,112 @@ def run_pilot(
     held_before = meter.held() if meter else 0
 
     compiled_at_start = compiling.activity()
-    start = time.perf_counter()
-    watch = build()
-    pilot.setup_s = time.perf_counter() - start
-    workload = watch.workload
+    prepared = build()
+    pilot.setup_s = prepared.setup_s
+    own_bytes = 0
+    if prepared.inputs:
+        held = meter.held() if meter else 0
+        prepared.inputs.remember(range(len(prepared.inputs.arguments)))
+        own_bytes = meter.held() - held if meter else 0  # the copies are not the workload's
+    variables = _variables(prepared.workload) if options.is_variant else {}
+    tensors_from_setup = caching.existing_tensors() if options.is_variant else set()
+
     compiled_after_setup = compiling.activity()
-    sample, output = watch.call()
+    sample, result = prepared.watch.call()
     compiled_in_first_call = compiling.activity().since(compiled_after_setup)
     compiling.require_graph(compiling.activity().since(compiled_at_start))
     pilot.first_call_s = sum(sample)
     spread_threads()
     pilot.flags = effective_flags()
-
-    first_output = None
-    if options.save_output_to or options.check_output_against:
-        first_output = snapshot(workload.output() if workload.output else output)
-    del output
+    checker = Checker(prepared)
+    first_output = checker.keep(prepared.checked_part(result)) if options.check else None
+    del result
+    _restore_changed_inputs(pilot, prepared)
 
     if meter:
-        _check_output(pilot, workload, first_output, options)
-        del first_output  # it must not count as the workload's memory
-        if workload.reset:
-            workload.reset()
-        pilot.held_bytes = max(0, meter.held() - held_before)
+        if prepared.workload.reset:
+            prepared.workload.reset()
+        pilot.held_bytes = max(0, meter.held() - held_before - own_bytes)
         start = time.perf_counter()
-        pilot.peak_bytes = meter.peak(watch.call)
+        pilot.peak_bytes = meter.peak(prepared.watch.call)
         pilot.call_s = time.perf_counter() - start
+        # torch.compile's children only compile.
+        if meter.misses_other_processes() and not compiling.activity().graphs:
+            pilot.held_bytes = pilot.peak_bytes = None
+            pilot.warnings.append("There is no memory figure, since child processes do some work.")
     else:
-        # This comes before the check, whose temporary arrays would change the allocator's state.
-        warmup = estimate_warmup(watch, options.warmup_watch_s)
-        pilot.call_s, pilot.warmup_calls, pilot.trend = warmup.call_s, warmup.calls, warmup.trend
-        _check_output(pilot, workload, first_output, options)
+        # This comes before the checks, whose temporary arrays would change the allocator's state.
+        _watch_warmup(pilot, prepared, options.warmup_watch_s)
+        _restore_changed_inputs(pilot, prepared)  # a later call may be the first to change one
     compiling.record(pilot, compiled_in_first_call, compiling.activity().since(compiled_at_start))
+    if variables:
+        now = _variables(prepared.workload)
+        pilot.changed_variables = [n for n in variables if not variables[n].equals(now[n])]
     if options.details:
-        _record_declared_work(pilot, workload)
+        _record_declared_work(pilot, prepared.workload)
+    if options.check:
+        _check_outputs(pilot, checker, first_output, options)
+    if options.is_variant and pilot.status == "ok":
+        _look_for_cache(pilot, prepared, tensors_from_setup)
     return pilot
+
+
+def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
+    cpu = CpuMonitor()
+    warmup = estimate_warmup(prepared.watch, seconds)
+    pilot.active_threads = cpu.active_threads()
+    pilot.call_s, pilot.warmup_calls = warmup.call_s, warmup.calls
+    pilot.trend, pilot.slow_sample_every = warmup.trend, warmup.slow_sample_every
+
+
+def _restore_changed_inputs(pilot: Pilot, prepared: PreparedCase) -> None:
+    if prepared.inputs and (new := set(prepared.inputs.changed()) - set(pilot.changed_inputs)):
+        pilot.changed_inputs = sorted({*pilot.changed_inputs, *new})
+        prepared.restore_before_each_call(pilot.changed_inputs)
+
+
+def _variables(workload: Workload) -> dict[str, Contents]:
+    """What the notebook's variables hold, as far as a statement of `%%compare` names them."""
+    if not isinstance(workload, Statement):
+        return {}
+    return {name: Contents(value) for name, value in workload.variables.items()}
+
+
+def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: PilotOptions) -> None:
+    """A workload with state gets only its first call checked here, and the rest in a replay."""
+    assert options.check is not None
+    file = options.check.file
+    if options.check.is_reference:
+        pilot.repeats = checker.repeats_itself(first)
+        start = time.perf_counter()
+        new_values = checker.new_value_probes() if pilot.repeats else ()
+        checker.save(file, first, [Probe("reseeded"), *new_values] if pilot.repeats else [])
+        pilot.probe_s = (time.perf_counter() - start) / (1 + len(new_values))
+        return
+
+    agreement = checker.compare_first(file, first)
+    pilot.max_error = _finite_or_none(agreement.max_error)
+    pilot.relative_error = _finite_or_none(agreement.relative_error)
+    problem = agreement.problem
+    if options.reference_repeats:
+        problem = problem or checker.compare_repeats(file) or checker.compare_probes(file)
+    if problem:
+        pilot.status, pilot.reason = "mismatch", problem
+    elif not agreement.informative:
+        pilot.warnings.append(
+            "The outputs hold only None, zeros, inf or NaN, so their agreement shows little. "
+            "Return the computed result."
+        )
+
+
+def _look_for_cache(pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int]) -> None:
+    # Watching operators would make torch.compile compile again.
+    if pilot.call_s < _MAX_CACHED_CALL_S and not pilot.graphs:
+        with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
+            pilot.returns_old_result = caching.returns_old_result(prepared, tensors_from_setup)
+    if prepared.inputs and prepared.inputs.vary_with_seed():
+        times = caching.time_new_values(prepared, bool(pilot.changed_inputs))
+        pilot.new_values_s, pilot.repeated_values_s = times or (None, None)
 
 
 def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
@@ -87,38 +162,12 @@ def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
         pilot.compile_s = workload.compile_s
     for name in AMOUNTS:
         declared = getattr(workload, name)
-        amount = declared() if callable(declared) else declared
-        if amount is not None:
-            setattr(pilot, name, float(amount))
-
-
-def _check_output(
-    pilot: Pilot, workload: Workload, output: Snapshot | None, options: PilotOptions
-) -> None:
-    """Saves the reference's output for the other variants, or compares this output with it."""
-    if options.save_output_to:
-        with options.save_output_to.open("wb") as file:
-            cloudpickle.dump((output, workload.rtol, workload.atol), file)
-    if options.check_output_against and output is not None:
-        with options.check_output_against.open("rb") as file:
-            expected, rtol, atol = pickle.load(file)
-        agreement = compare_outputs(
-            expected, output, _looser(rtol, workload.rtol), _looser(atol, workload.atol)
-        )
-        pilot.max_error = _finite_or_none(agreement.max_error)
-        pilot.relative_error = _finite_or_none(agreement.relative_error)
-        if agreement.problem:
-            pilot.status, pilot.reason = "mismatch", agreement.problem
-        elif not agreement.informative:
-            pilot.warnings.append(
-                "The outputs hold only None, zeros, inf or NaN, so their agreement shows little. "
-                "Return the computed result."
-            )
-
-
-def _looser(*tolerances: float | None) -> float | None:
-    """The less precise of two variants decides, whichever of them is the baseline."""
-    return max((value for value in tolerances if value is not None), default=None)
+        try:
+            amount = declared() if callable(declared) else declared
+        except MissingFigure as missing:
+            pilot.warnings.append(str(missing))
+        else:
+            setattr(pilot, name, None if amount is None else float(amount))
 
 
 def _finite_or_none(value: float | None) -> float | None:

@@ -1,11 +1,15 @@
 """How many cores and how much memory this process may really use."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import threadpoolctl
+
+_BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -29,10 +33,25 @@ def _numbers(folder: Path, *names: str) -> list[int]:
     return []
 
 
+def given_cores() -> set[int]:
+    """The cores that this process was started with, on Linux.
+
+    Under OMP_PROC_BIND, loading torch binds this thread to one core. OpenMP's places keep them all.
+    """
+    cores = os.sched_getaffinity(0)
+    if _BINDING_VARIABLES & os.environ.keys():
+        for pool in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+            for place in range(pool.dynlib.omp_get_num_places()):
+                ids = (ctypes.c_int * pool.dynlib.omp_get_place_num_procs(place))()
+                pool.dynlib.omp_get_place_proc_ids(place, ids)
+                cores |= set(ids)
+    return cores
+
+
 def usable_cores(root: Path = Path("/")) -> float:
     """The smaller of the affinity mask and the CPU quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    cores = float(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
+    cores = float(len(given_cores()) if has_affinity else os.cpu_count() or 1)
     for folder in _cgroup_folders("cpu", root):
         quota = _numbers(folder, "cpu.max") or _numbers(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
@@ -50,11 +69,33 @@ def default_threads(cores: float) -> int:
     return max(1, min(choices))
 
 
+def _memory_limit(folder: Path) -> list[int]:
+    return _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
+
+
+def _memory_in_use(folder: Path) -> int:
+    """What a control group holds, without the cached files that the kernel drops when it must."""
+    used = sum(_numbers(folder, "memory.current") or _numbers(folder, "memory.usage_in_bytes"))
+    with contextlib.suppress(OSError, ValueError):
+        counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        for name in ("inactive_file", "active_file"):
+            used -= int(counts.get(f"total_{name}", counts.get(name, 0)))
+    return max(0, used)
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, or the control group's limit where that is lower."""
+    limits = (
+        limit for folder in _cgroup_folders("memory", root) for limit in _memory_limit(folder)
+    )
+    return min([psutil.virtual_memory().total, *limits])
+
+
 def usable_memory(root: Path = Path("/")) -> int:
-    """Bytes that are free, or the control group's limit where that is lower."""
-    limits = [
-        limit
+    """The bytes that are free, on the machine and within each control group's limit."""
+    left = (
+        max(0, limit - _memory_in_use(folder))
         for folder in _cgroup_folders("memory", root)
-        for limit in _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
-    ]
-    return min([psutil.virtual_memory().available, *limits])
+        for limit in _memory_limit(folder)
+    )
+    return min([psutil.virtual_memory().available, *left])

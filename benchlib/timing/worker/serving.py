@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import pickle
 import signal
 import sys
 import warnings
@@ -14,20 +15,21 @@ from multiprocessing.connection import Connection
 import psutil
 
 from benchlib.timing.worker.commands import Worker
-from benchlib.timing.worker.global_state import (
-    THREAD_VARIABLES,
-    apply_flags,
-    seed_everything,
-    set_threads,
-)
+from benchlib.timing.worker.failures import ScratchFull
+from benchlib.timing.worker.global_state import THREAD_VARIABLES, seed_everything, set_threads
 from benchlib.timing.worker.job import Job
 from benchlib.timing.worker.memory_limit import limit_memory
+from benchlib.timing.worker.switches import apply_flags
 
 
 def answer_command(connection: Connection, server: object) -> None:
     """Receives a method of the server's class with its arguments, and sends back the result."""
     method, arguments, keywords = connection.recv()
-    connection.send(method(server, *arguments, **keywords))
+    try:
+        answer = method(server, *arguments, **keywords)
+    except ScratchFull as error:
+        answer = error
+    connection.send(answer)
 
 
 def apply_job(job: Job) -> None:
@@ -40,7 +42,7 @@ def apply_job(job: Job) -> None:
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     preload(job.imports)
     set_threads(job.threads)
-    apply_flags(job.flags)
+    apply_flags(pickle.loads(job.flags))
 
 
 def preload(modules: Iterable[str]) -> None:

@@ -9,7 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from benchlib.timing.spec.workload import Workload
+from benchlib.timing.worker.completion import Completer, completer_for, require_finished
 from benchlib.timing.worker.devices import Device
+
+# A sample that leaves more young objects than this collects them, or the next variant would pay.
+_MAX_UNCOLLECTED = 100
 
 Clock = Callable[[], float]
 Sample = list[float]  # seconds per call, one for each phase
@@ -21,8 +25,14 @@ def _repeat(call: Callable[[], Any], loops: int, wait: Callable[[], None], clock
     start = clock()
     for _ in repetitions:
         call()
+    if loops and gc.get_count()[0] > _MAX_UNCOLLECTED and gc.isenabled():
+        gc.collect(0)
     wait()
     return clock() - start
+
+
+def _completing(step: Callable[..., Any], complete: Completer) -> Callable[..., Any]:
+    return lambda *arguments: complete(step(*arguments))
 
 
 def _requires_argument(step: Callable[..., Any]) -> bool:
@@ -50,6 +60,7 @@ class Stopwatch:
         self.workload = workload
         self.clock = clock
         self.calls = 0
+        self._has_seen_results = False
         self._before_sample = before_sample
         self._wait = device.synchronize
         self._preparations = [workload.reset] if workload.reset else []
@@ -72,6 +83,8 @@ class Stopwatch:
         for prepare in self._preparations:
             prepare()
         self.calls += 1
+        if not self._has_seen_results:
+            return self._first_call()
         wait, clock = self._wait, self.clock
         sample, result, output = [], None, None
         wait()
@@ -85,17 +98,35 @@ class Stopwatch:
         return sample, output
 
     def sample(self, loops: int) -> Sample:
-        """The mean of `loops` calls. As in timeit, the garbage collector is off meanwhile."""
+        """The mean of `loops` calls. The garbage collector stays on, as in the user's program."""
         if self._before_sample:
             self._before_sample()
-        gc_was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            if self.times_every_call:
-                calls = [self.call()[0] for _ in range(loops)]
-                return [sum(phase) / loops for phase in zip(*calls, strict=True)]
-            self.calls += loops
-            return [self._repeat(self.workload.call, loops, self._wait, self.clock) / loops]
-        finally:
-            if gc_was_enabled:
-                gc.enable()
+        if self.times_every_call or not self._has_seen_results:
+            calls = [self.call()[0] for _ in range(loops)]
+            return [sum(phase) / loops for phase in zip(*calls, strict=True)]
+        self.calls += loops
+        return [self._repeat(self._steps[0][0], loops, self._wait, self.clock) / loops]
+
+    def _first_call(self) -> tuple[Sample, Any]:
+        """Also finds the steps that put their work off, and makes them finish it from now on."""
+        sample, result, output = [], None, None
+        self._wait()
+        for index, (step, takes_result) in enumerate(self._steps):
+            is_passed_on = any(takes for _, takes in self._steps[index + 1 : index + 2])
+            start = self.clock()
+            result = step(result) if takes_result else step()
+            self._wait()
+            sample.append(self.clock() - start)
+            # The next phase may be the one that is meant to consume a generator.
+            if not is_passed_on or inspect.isawaitable(result):
+                while complete := completer_for(result):
+                    step, start = _completing(step, complete), self.clock()
+                    result = complete(result)
+                    self._wait()
+                    sample[-1] += self.clock() - start
+                self._steps[index] = step, takes_result
+                require_finished(result)
+            if result is not None:
+                output = result
+        self._has_seen_results = True
+        return sample, output

@@ -16,7 +16,7 @@ import torch
 from benchlib._version import __version__
 from benchlib.timing.spec.manifest import SystemInfo
 from benchlib.timing.worker.devices import open_device
-from benchlib.timing.worker.global_state import read_flags
+from benchlib.timing.worker.switches import recorded_flags
 
 # Only these environment variables are recorded, because others may hold secrets.
 _RECORDED_VARIABLES = (
@@ -73,6 +73,6 @@ def system_info(device_name: str) -> SystemInfo:
     return {
         "hardware": hardware | device.hardware(),
         "software": software | device.software(),
-        "flags": read_flags(),
+        "flags": recorded_flags(),
         "variables": {name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
     }

@@ -13,6 +13,8 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from benchlib.timing.worker import serving
 from benchlib.timing.worker.job import Job
 from benchlib.timing.worker.memory_limit import current_memory_limit
@@ -24,6 +26,7 @@ _PARENT_CHECK_S = 1.0
 
 # From Linux's headers.
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25
 _HUGE_PAGE_BYTES = 1 << 21
 
@@ -42,6 +45,7 @@ class Template:
         self._memory_limit: int | None = None
         self._memory_limit_read_at = -math.inf
         self._killed: list[int] = []
+        self._own_children: set[int] = set()  # its forks, and any helper that an import started
 
     def serve(self) -> None:
         parent = os.getppid()
@@ -58,9 +62,12 @@ class Template:
     def apply_job(self, job: Job) -> None:
         self._job = job
         serving.apply_job(job)
+        self._note_helpers()
 
     def preload(self, modules: list[str]) -> None:
+        self._end_orphans()
         serving.preload(modules)
+        self._note_helpers()
         self._memory_limit_read_at = -math.inf
 
     def fork(self, log: str | None) -> int:
@@ -73,6 +80,7 @@ class Template:
         os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
         if time.monotonic() - self._memory_limit_read_at >= _MEMORY_LIMIT_LIFETIME_S:
             self._reap_killed()
+            self._end_orphans()
             self._memory_limit = current_memory_limit()
             self._memory_limit_read_at = time.monotonic()
         with Connection(descriptor) as connection:
@@ -82,6 +90,7 @@ class Template:
                 pid = os.fork()
             if pid == 0:
                 self._run_child(connection, log)
+        self._own_children.add(pid)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         self._reap_killed()
@@ -89,6 +98,7 @@ class Template:
 
     def reap(self, pid: int) -> int:
         """Waits for a child to end, and returns its exit code."""
+        self._own_children.discard(pid)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def reap_later(self, pid: int) -> None:
@@ -99,11 +109,24 @@ class Template:
         while self._killed:
             self.reap(self._killed.pop())
 
+    def _note_helpers(self) -> None:
+        self._own_children |= {child.pid for child in psutil.Process().children()}
+
+    def _end_orphans(self) -> None:
+        """A dead worker's children that had left its process group have become this process's."""
+        for child in psutil.Process().children():
+            if child.pid not in self._own_children:
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+                    self._killed.append(child.pid)
+
     def _run_child(self, connection: Connection, log: str | None) -> NoReturn:
         try:
             self._connection.close()
             os.setpgid(0, 0)  # so that one signal reaches whatever the workload starts
             self._prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            # Orphans then stay with a worker while it lives, and pass to its template afterwards.
+            self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
             if log is None or self._job is None:
                 Template(connection).serve()
             else:

@@ -1,7 +1,5 @@
 """One case in one round, from its first call to its `Trial`."""
 
-from statistics import median
-
 from benchlib.timing.spec.records import Trial
 from benchlib.timing.worker import decay
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
@@ -46,6 +44,7 @@ class TrialRecorder:
 
     def __init__(self, case: int, watch: Stopwatch) -> None:
         self.expected_sample_s = SAMPLE_S  # how long a sample would take at the pilot's speed
+        self.slow_sample_every = 0
         self._case = case
         self._watch = watch
         self._samples: list[Sample] = []
@@ -60,6 +59,7 @@ class TrialRecorder:
         sample, output = self._watch.call()
         spread_threads()
         self._first_call_s, self._call_s = sum(sample), estimate.call_s
+        self.slow_sample_every = estimate.slow_sample_every
         if check_decay:
             self._special_values = decay.find_special_values(self._watch.workload, output)
         del output  # later calls should find its memory free
@@ -76,33 +76,39 @@ class TrialRecorder:
         self._turns.append(turn)
         self._cpu.measure_pace()
 
-    def take_turn_after_waking(self, turn: int) -> None:
-        """The process was suspended, so an unrecorded sample first warms its caches and threads."""
+    def rewarm(self) -> None:
+        """After the process was suspended, an unrecorded sample warms its caches and threads."""
         if self._call_s < _SHORT_CALL_S:
             self._watch.sample(self._loops)
             spread_threads()
+
+    def take_turn_after_waking(self, turn: int) -> None:
+        self.rewarm()
         deadline = self._watch.clock() + _TURN_AFTER_WAKING_S
         self.take_sample(turn)
         while self._watch.clock() < deadline:
             self.take_sample(turn)
 
-    def discard_samples(self) -> float:
-        """Forgets the samples so far, and returns their median."""
-        middle = median(map(sum, self._samples))
-        self._samples, self._turns, self._page_faults = [], [], 0
-        return _rounded(middle)
+    def best_time_since(self, samples: int) -> float:
+        """The time of the quickest sample after the first so many."""
+        return _rounded(min(map(sum, self._samples[samples:])))
+
+    @property
+    def sample_count(self) -> int:
+        return len(self._samples)
 
     def finish(self) -> Trial:
         cpu = self._cpu or CpuMonitor()
         # The wait is read first, because looking for warnings can make another call.
-        waiting, warnings = cpu.waiting_share(), self._warnings()
+        waiting, active_threads = cpu.waiting_share(), cpu.active_threads()
+        warnings = self._warnings()
         calls = self._loops * len(self._samples)
         return Trial(
             case=self._case,
             warnings=warnings,
             loops=self._loops,
             seconds=[_rounded(sum(sample)) for sample in self._samples],
-            turns=self._turns,
+            turns=list(self._turns),
             phases={
                 name: [_rounded(sample[i]) for sample in self._samples]
                 for i, name in enumerate(self._watch.workload.phases or ())
@@ -111,6 +117,7 @@ class TrialRecorder:
             page_faults=round(self._page_faults / calls, 2) if resource else None,
             pace_s=_rounded(cpu.pace_s()),
             waiting=waiting,
+            active_threads=active_threads,
         )
 
     def _warnings(self) -> list[str]:

@@ -9,6 +9,10 @@ from collections.abc import Callable, Mapping
 _MIN_SHARE_OF_TURNS = 1 / 3
 # Such a round goes on, but for no more than this many times its planned length.
 _MAX_EXTENSION = 6
+# A round should hold this many of a case's rare slow samples, so that every round shows them.
+_SLOW_SAMPLES_PER_ROUND = 2
+# For that, it may take up to this many times its planned length.
+_MAX_EXTENSION_FOR_SLOW_SAMPLES = 20
 
 TurnTaker = Callable[[int], bool]  # takes the turn with that number; returns False if it failed
 
@@ -20,11 +24,13 @@ def take_turns(
     clock: Callable[[], float] = time.perf_counter,
     *,
     expected_turn_s: float = math.inf,
+    slow_sample_every: int = 0,
 ) -> None:
     """Gives every case turn 0, then turn 1, and so on, each time in a new random order.
 
     It stops after about `seconds` for each case, or later if other work has cost it most of the
     turns that `expected_turn_s` leads one to expect. A case that fails takes no more turns.
+    With rare slow samples, it goes on until it should have met a few of them.
     """
     planned_s = seconds * len(cases)
     min_turns = _MIN_SHARE_OF_TURNS * seconds / expected_turn_s
@@ -36,6 +42,8 @@ def take_turns(
         turns += 1
         elapsed = clock() - start
         limit_s = planned_s * _MAX_EXTENSION if turns + 1 <= min_turns else planned_s
+        if turns < _SLOW_SAMPLES_PER_ROUND * slow_sample_every:
+            limit_s = planned_s * _MAX_EXTENSION_FOR_SLOW_SAMPLES
         # Stop if this is nearer to the limit than the end of another turn would be.
         if elapsed + elapsed / turns / 2 >= limit_s:
             return

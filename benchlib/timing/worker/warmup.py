@@ -29,6 +29,10 @@ _STEADY_FACTOR = 1.05
 _STEADY_WINDOW = 5
 # In a trend, each quarter of the samples differs from the last by more than this factor.
 _TREND_STEP = 1.01
+# A sample of this many times the median holds a slow call, or a stall of the machine.
+_SLOW_SAMPLE_FACTOR = 3
+# If such samples add this share to the cost, every round should be long enough to hold some.
+_SLOW_SAMPLE_SHARE = 0.25
 
 
 class SampleSize(NamedTuple):
@@ -43,6 +47,7 @@ class WarmupEstimate:
     call_s: float  # the time of one call after the warm-up
     calls: int  # how many calls pass before the time is steady
     trend: int  # +1 or -1 if the time was still rising or falling at the end
+    slow_sample_every: int = 0  # 0 unless rare slow samples add much to the cost
 
 
 def size_samples(watch: Stopwatch, round_s: float) -> SampleSize:
@@ -90,6 +95,7 @@ def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
         call_s=lower_quartile(times[steady_from:]),
         calls=calls_so_far[steady_from - 1] if steady_from else 0,
         trend=_trend(times),
+        slow_sample_every=_slow_sample_every(times[steady_from:]),
     )
 
 
@@ -108,6 +114,13 @@ def _first_steady_sample(times: Sequence[float]) -> int:
         if value <= highest and lowest <= median(times[index : index + _STEADY_WINDOW]) <= highest:
             return index
     return 0
+
+
+def _slow_sample_every(times: Sequence[float]) -> int:
+    typical = median(times)
+    added = [time - typical for time in times if time > _SLOW_SAMPLE_FACTOR * typical]
+    matters = sum(added) > _SLOW_SAMPLE_SHARE * typical * len(times)
+    return math.ceil(len(times) / len(added)) if matters else 0
 
 
 def _trend(times: Sequence[float]) -> int:

@@ -1,0 +1,76 @@
+"""Warnings that a speed-up may have another cause than the user thinks."""
+
+from collections.abc import Sequence
+
+from benchlib.timing.spec.records import SUSPICIOUS_CACHE_FACTOR, Pilot
+
+# Returning an old result is worth a warning only if it makes a variant this much faster.
+_CACHED_SPEEDUP = 2
+# New values can also cost more through cold caches and branch prediction. That affects every
+# variant, so the least affected one sets the standard, up to this factor.
+_MAX_HONEST_FACTOR = 4
+# The times of single calls that are shorter than this are mostly noise.
+_SMALLEST_SAVING_S = 1e-5
+# About what a page fault costs, with the clearing of its page.
+_PAGE_FAULT_S = 1e-6
+# Page faults are named if they can explain this share of a difference.
+_FAULT_SHARE = 0.5
+
+
+def duration(seconds: float) -> str:
+    factor, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * factor:.3g} {unit}"
+
+
+def restored_inputs(group: Sequence[Pilot]) -> list[str]:
+    if not (positions := sorted({i + 1 for pilot in group for i in pilot.changed_inputs})):
+        return []
+    arguments = f"argument{'s' * (len(positions) > 1)} {', '.join(map(str, positions))}"
+    return [f"A call changes {arguments}, so both sides get their inputs restored, untimed."]
+
+
+def one_sided_change(pilot: Pilot, baseline: Pilot) -> list[str]:
+    names = sorted(set(pilot.changed_variables) ^ set(baseline.changed_variables))
+    return [
+        f"Only {'the baseline' if name in baseline.changed_variables else 'the candidate'} changes "
+        f"{name}, so its later calls get other data. Work on a copy, or use compare with inputs."
+        for name in names
+    ]
+
+
+def old_result(pilot: Pilot, other: Pilot, speedup: float) -> list[str]:
+    """`speedup` is that of `pilot`'s case over the other."""
+    if pilot.returns_old_result and not other.returns_old_result and speedup >= _CACHED_SPEEDUP:
+        return ["One side runs no operator and hands back an old result, so it may be cached."]
+    return []
+
+
+def _new_value_factor(pilot: Pilot) -> float:
+    if pilot.new_values_s is None or not pilot.repeated_values_s:
+        return 1.0
+    return pilot.new_values_s / pilot.repeated_values_s
+
+
+def faster_on_repeats(pilot: Pilot, group: Sequence[Pilot]) -> list[str]:
+    new_s, repeated_s = pilot.new_values_s, pilot.repeated_values_s
+    if new_s is None or repeated_s is None or new_s - repeated_s < _SMALLEST_SAVING_S:
+        return []
+    honest = min(_MAX_HONEST_FACTOR, max(1, min(map(_new_value_factor, group))))
+    if _new_value_factor(pilot) < SUSPICIOUS_CACHE_FACTOR * honest:
+        return []
+    return [
+        f"A call takes {duration(new_s)} on new values and {duration(repeated_s)} on repeated "
+        "ones, so it may be cached. The timed calls repeat their values."
+    ]
+
+
+def page_faults(slower: float | None, faster: float | None, saved_s: float) -> list[str]:
+    """Takes the page faults in one call of the slower and of the faster variant."""
+    if slower is None or faster is None:
+        return []
+    if (slower - faster) * _PAGE_FAULT_S < _FAULT_SHARE * saved_s:
+        return []
+    return [
+        f"Page faults can explain the difference: {slower:,.0f} a call on the slower side, against "
+        f"{faster:,.0f}. They depend on the allocator's state, which may differ in your program."
+    ]

@@ -1,0 +1,174 @@
+"""Records what any nested value holds, to tell whether a call changed it and to put it back.
+
+pickle does the walking, since it knows the inside of nearly every object. Tensors and arrays are
+left out of the pickle and kept by reference, so they can be restored in place.
+"""
+
+import io
+import pickle
+import types
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+Array = Any  # a torch tensor or a NumPy array
+
+_KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (type(value) is np.ndarray and value.dtype != object)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    is_plain = type(tensor.detach()) is torch.Tensor
+    return tensor.layout == torch.strided and is_plain and not is_special
+
+
+def _layout(array: Array) -> tuple[Any, ...]:
+    if isinstance(array, np.ndarray):
+        return array.shape, array.strides, array.dtype
+    if not _is_dense(array):
+        return array.layout, array.dtype, None if array.is_nested else array.shape
+    return array.shape, array.stride(), array.dtype, array.requires_grad
+
+
+def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def _digest(array: Array) -> tuple[Any, ...]:
+    if isinstance(array, np.ndarray):
+        flat_bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return _layout(array), zlib.crc32(flat_bytes.data)
+    tensor, gradient = array.detach(), _gradient(array)
+    if _is_dense(tensor):
+        flat = tensor.resolve_conj().resolve_neg().contiguous().flatten().cpu()
+        values: Any = zlib.crc32(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
+    elif tensor.is_sparse:
+        values = _digest(tensor._values()), _digest(tensor._indices())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr):
+        values = _digest(tensor.values())
+    else:
+        values = None if tensor.is_inference() else tensor._version
+    return _layout(array), values, None if gradient is None else _digest(gradient)
+
+
+def overwrite(target: Array, source: Array) -> None:
+    """Copies values in place. A tensor's version rises, so an honest cache notices."""
+    if isinstance(target, np.ndarray):
+        np.copyto(target, source)
+    else:
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(source)
+
+
+def copy_of(array: Array) -> Array:
+    return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+
+
+def _reference(index: int) -> Any:
+    """Stands in the pickle for an object that was left out. `_Rebuilder` replaces it."""
+    raise NotImplementedError
+
+
+class _Walker(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.left_out: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is _reference:
+            return NotImplemented
+        if not (is_array(value) or isinstance(value, _KEPT_AS_THEY_ARE)):
+            try:
+                if not isinstance(reduced := value.__reduce_ex__(4), str):
+                    return reduced
+            except Exception:  # such as a generator or an open file
+                pass
+        self.left_out.append(value)
+        return _reference, (len(self.left_out) - 1,)
+
+
+class _Rebuilder(pickle.Unpickler):
+    def __init__(self, structure: bytes, left_out: list[Any]) -> None:
+        super().__init__(io.BytesIO(structure))
+        self._left_out = left_out
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _reference.__name__):
+            return self._left_out.__getitem__
+        return super().find_class(module, name)
+
+
+class _SavedArray:
+    """An array's values, and what else an in-place operation can change."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self._layout = _layout(array)
+        self._values = copy_of(array)
+        if isinstance(array, torch.Tensor):
+            self._view = array.detach()  # it keeps the shape and the storage
+            self._requires_grad = array.requires_grad
+            gradient = _gradient(array)
+            self._gradient = None if gradient is None else gradient.clone()
+
+    def restore(self) -> None:
+        array = self._array
+        if isinstance(array, torch.Tensor):
+            if array.requires_grad and not self._requires_grad:
+                array.detach_()
+            if _layout(array) != self._layout:
+                array.data = self._view
+            if array.is_leaf:
+                array.grad = None if self._gradient is None else self._gradient.clone()
+        overwrite(array, self._values)
+
+
+class Contents:
+    """What a value held at one moment. With `restorable`, its arrays are copied too."""
+
+    def __init__(self, value: Any, restorable: bool = False) -> None:
+        file = io.BytesIO()
+        walker = _Walker(file)
+        try:
+            walker.dump(value)
+        except (RecursionError, pickle.PicklingError):  # then only the value's identity is known
+            walker = _Walker(file := io.BytesIO())
+            walker.dump(_Unknown(value))
+        self._structure = file.getvalue()
+        self._left_out = walker.left_out
+        self.arrays = [part for part in self._left_out if is_array(part)]
+        self._digests = [_digest(array) for array in self.arrays]
+        self._saved = [_SavedArray(array) for array in self.arrays] if restorable else []
+
+    @property
+    def has_hidden_iterator(self) -> bool:
+        """Whether it holds an iterator whose position can't be read or set, such as a generator."""
+        return any(isinstance(part, Iterator) for part in self._left_out)
+
+    def equals(self, other: "Contents") -> bool:
+        return (self._structure, self._digests) == (other._structure, other._digests)
+
+    def differs_only_in_values(self, other: "Contents") -> bool:
+        """Whether writing the other's arrays into this one's would make the two equal."""
+        layouts = ([digest[0] for digest in contents._digests] for contents in (self, other))
+        return self._structure == other._structure and next(layouts) == next(layouts)
+
+    def restore(self) -> Any:
+        """Puts the saved values back into the arrays, and returns new containers around them."""
+        for saved in self._saved:
+            saved.restore()
+        return _Rebuilder(self._structure, self._left_out).load()
+
+
+class _Unknown:
+    """Wraps a value that pickle can't walk."""
+
+    def __init__(self, value: Any) -> None:
+        self.identity = id(value)

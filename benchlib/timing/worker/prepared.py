@@ -1,0 +1,70 @@
+"""A case that has been set up in this process."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from benchlib.timing.spec.workload import Application, Check, Workload, as_workload
+from benchlib.timing.worker.global_state import seed_everything
+from benchlib.timing.worker.inputs import Inputs
+from benchlib.timing.worker.stopwatch import Stopwatch
+
+
+class PreparedCase:
+    """A workload on its stopwatch, with the inputs that `compare` made for it, if any."""
+
+    def __init__(
+        self,
+        setup: Callable[[], Any],
+        new_stopwatch: Callable[[Workload], Stopwatch],
+        seed: int,
+        own_check: Check | None = None,
+    ) -> None:
+        self.seed = seed
+        self.own_check = own_check
+        self.inputs: Inputs | None = None
+        self._new_stopwatch = new_stopwatch
+        start = time.perf_counter()
+        seed_everything(seed)
+        built = setup()
+        if isinstance(built, Application):
+            self._function, self.inputs = built.function, Inputs(built.make_inputs, seed)
+            call = partial(self._function, *self.inputs.arguments)
+            built = Workload(call, rtol=built.rtol, atol=built.atol)
+        self.watch = new_stopwatch(as_workload(built))
+        # Variants draw different amounts in their set-ups, yet must get the same dropout masks.
+        seed_everything(seed + 1)
+        self.setup_s = time.perf_counter() - start
+
+    @property
+    def workload(self) -> Workload:
+        return self.watch.workload
+
+    def restore_before_each_call(self, positions: Collection[int]) -> None:
+        """From now on, every call gets those arguments as `Inputs.remember` found them."""
+        if (inputs := self.inputs) is not None and positions:
+            inputs.start_restoring(positions)
+            function, calls = self._function, self.watch.calls
+            self.watch = self._new_stopwatch(
+                replace(
+                    self.workload, call=lambda: function(*inputs.arguments), reset=inputs.restore
+                )
+            )
+            self.watch.calls = calls
+
+    def checked_part(self, result: Any) -> Any:
+        """What to check after a call that returned `result`."""
+        return self.workload.output() if self.workload.output else result
+
+    def call(self, seed_offset: int = 1) -> Any:
+        """One call under a known seed, by default that of the first call. Returns what to check."""
+        seed_everything(self.seed + seed_offset)
+        return self.checked_part(self.watch.call()[1])
+
+    def call_on(self, arguments: list[Any]) -> tuple[float, Any]:
+        """The time and the result of one call on other arguments. It needs `inputs`."""
+        seed_everything(self.seed + 1)
+        sample, result = self._new_stopwatch(Workload(partial(self._function, *arguments))).call()
+        return sum(sample), result
