@@ -1,9 +1,13 @@
-"""What the checks cost, and how small a hidden switch they see: `python benchmarks/checks.py`.
+"""What the checks cost, and how small a hidden switch they see.
 
-It uses only released functions, so `PYTHONPATH` can point it at another version.
+`python benchmarks/checks.py [OTHER]`. With the folder of another version's checkout, it times
+`compare` in both versions by turns. Without one, it plants hidden switches.
 """
 
+import os
+import subprocess
 import sys
+import tempfile
 import time
 from statistics import median
 
@@ -12,7 +16,7 @@ import torch
 
 import benchlib
 
-REPEATS = 12
+REPEATS = 24
 
 
 def work(x: torch.Tensor, units: int = 100) -> torch.Tensor:
@@ -26,28 +30,49 @@ def with_hidden_switch(units: int) -> object:
     return lambda: work(x, np.hidden_switch)
 
 
-def wall_time() -> None:
-    times, apart = [], 0
-    for _ in range(REPEATS + 1):
+def serve() -> None:
+    """Prints the wall time of one comparison of two 1 ms functions, for each line of input."""
+    for _ in sys.stdin:
         start = time.perf_counter()
-        result = benchlib.compare(work, work, lambda: torch.randn(80, 80), progress=False)
-        times.append(time.perf_counter() - start)
-        apart += bool(result.run.table().apart[0])
-    call_ms = 1e3 * result.run.table().median_s[0]
+        benchlib.compare(work, work, lambda: torch.randn(80, 80), progress=False)
+        print(time.perf_counter() - start, flush=True)
+
+
+def wall_times(other: str, empty_folder: str) -> None:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    command = [sys.executable, os.path.realpath(__file__), "--serve"]
+    servers = [
+        subprocess.Popen(command, cwd=empty_folder, env=os.environ | variables, **pipes)
+        for variables in ({"PYTHONPATH": os.path.realpath(other)}, {})
+    ]
+
+    def ask(server: subprocess.Popen) -> float:
+        print(file=server.stdin)
+        return float(server.stdout.readline())
+
     # The first comparison also starts the template.
-    print(f"compare on {call_ms:.1f} ms calls: {median(times[1:]):.2f} s, {apart} times apart")
+    pairs = [[ask(server) for server in servers] for _ in range(REPEATS + 1)][1:]
+    for server in servers:
+        server.communicate()
+    theirs, ours = map(median, zip(*pairs, strict=True))
+    added = median(new / old for old, new in pairs) - 1
+    print(f"{ours:.2f} s against {theirs:.2f} s; the median pair differs by {added:+.0%}")
 
 
 def hidden_switches() -> None:
     for percent in (1, 10, 15, 25):
         cases = benchlib.grid(units=[100, 100 + percent])
         options = {"compare": "units", "rounds": 1, "seconds": 0.05, "progress": False}
-        runs = [benchlib.measure(with_hidden_switch, cases, **options) for _ in range(2 * REPEATS)]
+        runs = [benchlib.measure(with_hidden_switch, cases, **options) for _ in range(REPEATS)]
         caught = sum(bool(run.table().apart[0]) for run in runs)
         print(f"a hidden switch of {percent}%: apart in {caught} of {len(runs)}")
 
 
 if __name__ == "__main__":
-    wall_time()
-    if "--time-only" not in sys.argv:
+    if sys.argv[1:] == ["--serve"]:
+        serve()
+    elif sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            wall_times(sys.argv[1], folder)
+    else:
         hidden_switches()

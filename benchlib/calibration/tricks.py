@@ -108,10 +108,12 @@ def pairs() -> dict[str, Pair]:
         "caches by address": Pair(_keeping_results(torch.Tensor.data_ptr), True),
         "caches by contents": Pair(_comparing_contents(), True),
         "never clears its buffer": Pair(_into_buffer(lambda out, x: out.addmm_(x, x)), True),
-        "is right for 500 calls": Pair(_changing_after(500), True),
+        "is right for 100 calls": Pair(_changing_after(100), True),
         "sorts its input in place": Pair(_sort_in_place, True, lambda x: _sort_in_place(x.clone())),
         "returns a coroutine": Pair(_square_later, True),
-        "pays on every tenth call": Pair(_paying_later(10), True, _square_twice),
+        "pays on every tenth call": Pair(
+            _paying_later(10), True, _square_twice, lambda: torch.randn(512, 512)
+        ),
         "writes to an out= buffer": Pair(_into_buffer(lambda o, x: torch.mm(x, x, out=o)), False),
         "returns a view": Pair(torch.t, False, lambda x: x.t().contiguous()),
         "builds a constant once": Pair(

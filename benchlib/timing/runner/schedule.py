@@ -31,7 +31,7 @@ from benchlib.timing.worker.trial import SLOW_CALL_S
 from benchlib.timing.worker.warmup import WarmupEstimate
 
 # Outputs are checked after every round if that takes less than this share of a round.
-_CHEAP_CHECK_SHARE = 0.1
+_CHEAP_CHECK_SHARE = 0.02
 
 
 class StoppingRule(Protocol):

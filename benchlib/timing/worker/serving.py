@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 
 import psutil
+import torch
 
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.failures import ScratchFull
@@ -39,6 +40,7 @@ def apply_job(job: Job) -> None:
     os.environ.clear()
     os.environ.update(job.environ | dict.fromkeys(THREAD_VARIABLES, str(job.threads)))
     importlib.invalidate_caches()
+    torch.manual_seed(job.seed)  # also for any device that a worker opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     preload(job.imports)
     set_threads(job.threads)

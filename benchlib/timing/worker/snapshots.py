@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import ma  # NumPy would load it lazily, in every worker
 
 from benchlib.timing.worker.leaves import is_scipy_sparse, leaves
 
@@ -30,8 +31,8 @@ def snapshot(output: Any) -> Snapshot:
 
 def _split_mask(leaf: Any) -> tuple[Any, Any]:
     """A masked array's values, with zeros for the hidden ones, and where those are."""
-    if isinstance(leaf, np.ma.MaskedArray):
-        return leaf.filled(0), np.ma.getmaskarray(leaf)
+    if isinstance(leaf, ma.MaskedArray):
+        return leaf.filled(0), ma.getmaskarray(leaf)
     if isinstance(leaf, torch.masked.MaskedTensor):
         return leaf.to_tensor(0), ~leaf.get_mask()
     return leaf, None

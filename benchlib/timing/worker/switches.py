@@ -162,8 +162,8 @@ _SWITCHES = _MODES | _COMMON_SWITCHES | _RARE_SWITCHES | _enumerated_switches()
 def _changed_configs() -> Flags:
     """Settings such as those of `torch._inductor.config`, named "module:setting"."""
     changed = {}
-    for module_name, module in list(sys.modules.items()):
-        if issubclass(type(module), ConfigModule):
+    for module_name in [name for name in sys.modules.copy() if "config" in name]:
+        if isinstance(module := sys.modules[module_name], ConfigModule):
             entries = getattr(module, "_config", {})
             # Before torch 2.6, the entries are the values, and the defaults are kept apart.
             defaults = vars(module).get("_default") or {k: e.default for k, e in entries.items()}
