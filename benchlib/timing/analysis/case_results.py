@@ -220,9 +220,8 @@ def _compare_group(
             continue
         result.speedup, result.speedup_low, result.speedup_high = ratio.value, ratio.low, ratio.high
         result.verdict = stats.verdict(ratio)
-        if reason := _contradiction(
-            result, history.good_trials(baseline), history.good_trials(case)
-        ):
+        trials = history.good_trials(baseline), history.good_trials(case)
+        if reason := caveats.contradiction(result.verdict, ratio.value, *trials):
             result.verdict = "inconclusive"
             result.warnings.append(reason)
         result.warnings += _other_causes(
@@ -231,24 +230,6 @@ def _compare_group(
         result.break_even_calls = _break_even_calls(result, results[baseline])
         if not check:
             result.warnings.append("The outputs were not checked.")
-
-
-def _contradiction(result: CaseResult, baseline: dict[int, Trial], trials: dict[int, Trial]) -> str:
-    """What speaks against the verdict of the medians. It is empty if nothing does."""
-    assert result.verdict is not None
-    if of_means := slow_calls.contradicting_speedup(result.verdict, baseline, trials):
-        return (
-            f"The mean and the median disagree: the speed-up is {result.speedup:.3g}x for a "
-            f"typical call, and {of_means:.3g}x on average."
-        )
-    if any(map(stats.is_crowded, [*baseline.values(), *trials.values()])):
-        plain = stats.speedup(baseline, trials, allow_for_load=False)
-        if plain and {result.verdict, stats.verdict(plain)} == {"faster", "slower"}:
-            return (
-                f"On this busy machine, the speed-up is {result.speedup:.3g}x in the quickest "
-                f"turns, and {plain.value:.3g}x in all of them. Quieten the machine."
-            )
-    return ""
 
 
 def _other_causes(

@@ -1,8 +1,9 @@
 """Warnings that a speed-up may have another cause than the user thinks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from benchlib.timing.spec.records import SUSPICIOUS_CACHE_FACTOR, Pilot
+from benchlib.timing.analysis import slow_calls, stats
+from benchlib.timing.spec.records import SUSPICIOUS_CACHE_FACTOR, Pilot, Trial
 
 # Returning an old result is worth a warning only if it makes a variant this much faster.
 _CACHED_SPEEDUP = 2
@@ -20,6 +21,28 @@ _FAULT_SHARE = 0.5
 def duration(seconds: float) -> str:
     factor, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{seconds * factor:.3g} {unit}"
+
+
+def contradiction(
+    verdict: stats.Verdict,
+    speedup: float,
+    baseline: Mapping[int, Trial],
+    trials: Mapping[int, Trial],
+) -> str:
+    """What speaks against the verdict of the medians. It is empty if nothing does."""
+    if of_means := slow_calls.contradicting_speedup(verdict, baseline, trials):
+        return (
+            f"The mean and the median disagree: the speed-up is {speedup:.3g}x for a "
+            f"typical call, and {of_means:.3g}x on average."
+        )
+    if any(map(stats.is_crowded, [*baseline.values(), *trials.values()])):
+        plain = stats.speedup(baseline, trials, allow_for_load=False)
+        if plain and {verdict, stats.verdict(plain)} == {"faster", "slower"}:
+            return (
+                f"On this busy machine, the speed-up is {speedup:.3g}x in the quickest "
+                f"turns, and {plain.value:.3g}x in all of them. Quieten the machine."
+            )
+    return ""
 
 
 def restored_inputs(group: Sequence[Pilot]) -> list[str]:

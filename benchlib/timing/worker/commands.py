@@ -22,6 +22,7 @@ from benchlib.timing.worker.checks import Checker, Exchange
 from benchlib.timing.worker.compiling import use_private_cache
 from benchlib.timing.worker.devices import open_device
 from benchlib.timing.worker.failures import Failure, describe_failure
+from benchlib.timing.worker.heap import shift_heap
 from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.pilot import PilotOptions, run_pilot
 from benchlib.timing.worker.prepared import PreparedCase
@@ -40,12 +41,6 @@ _WORTH_PRELOADING = (
     "scipy.sparse",
     "scipy.special",
 )
-# One block of random size below each limit moves the allocator's small, medium and large blocks.
-_PADDING_LIMITS = (512, 4096, 65536)
-
-# So many small blocks are made, and half of them freed, to scramble the allocator's free lists.
-_SCRAMBLING_BLOCKS = 64
-_MAX_SCRAMBLING_BYTES = 2048
 
 
 class UserCode(NamedTuple):
@@ -153,7 +148,7 @@ class Worker:
         """Builds a case and warms it up for a round. Returns whether that succeeded."""
 
         def build_and_warm_up() -> None:
-            self._shift_heap(random.Random(heap_seed))
+            self._padding += shift_heap(random.Random(heap_seed))
             self._prepared[task.case] = self._build(task, changed_inputs)
             recorder = TrialRecorder(task.case, self._prepared[task.case].watch)
             recorder.warm_up(warmup, round_s, check_decay)
@@ -256,9 +251,3 @@ class Worker:
             vars(sys.modules["__main__"]).setdefault(name, value)
         setup = functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
         return UserCode(setup, own_check)
-
-    def _shift_heap(self, rng: random.Random) -> None:
-        """All forks inherit one memory layout, so a lucky alignment would repeat in every round."""
-        self._padding += [bytearray(rng.randrange(16, limit)) for limit in _PADDING_LIMITS]
-        sizes = [rng.randrange(16, _MAX_SCRAMBLING_BYTES) for _ in range(_SCRAMBLING_BLOCKS)]
-        self._padding += rng.sample([bytearray(size) for size in sizes], len(sizes) // 2)
