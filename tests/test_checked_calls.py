@@ -228,6 +228,48 @@ def test_a_lazy_tensor_type_is_refused_by_name():
         benchlib.compare(lambda x: x @ x, lazy, lambda: torch.randn(4, 4), **QUICK)
 
 
+def test_a_container_that_computes_its_items_is_refused_and_one_that_holds_them_is_not():
+    class Deferred(dict):
+        def items(self):
+            return [(key, value()) for key, value in super().items()]
+
+    def plain(x):
+        return collections.OrderedDict(y=x @ x)
+
+    def compare(candidate):
+        return benchlib.compare(plain, candidate, lambda: torch.randn(4, 4), **QUICK)
+
+    with pytest.raises(RuntimeError, match="holds a Deferred"):
+        compare(lambda x: Deferred(y=lambda: x @ x))
+    assert compare(lambda x: collections.UserDict(y=x @ x)).speedup is not None
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "agrees"),
+    [
+        (np.sort, np.ndarray.sort, True),
+        (np.ndarray.sort, lambda a: a.sort(kind="stable"), True),
+        (np.ndarray.sort, lambda a: a[:50].sort(), False),
+        (np.ndarray.sort, lambda a: None, False),
+    ],
+)
+def test_a_function_that_returns_nothing_is_checked_by_its_arguments(baseline, candidate, agrees):
+    result = benchlib.compare(baseline, candidate, lambda: np.random.rand(100), **QUICK)
+    assert (result.verdict != "mismatch") == agrees
+
+
+def test_a_side_effect_that_only_the_baseline_has_is_named():
+    def counting(x, total):
+        total += x.sum()
+        return x.relu()
+
+    def inputs():
+        return torch.randn(4), torch.zeros(())
+
+    result = benchlib.compare(counting, lambda x, total: x.relu(), inputs, **QUICK)
+    assert "Only the baseline changes argument 2" in repr(result)
+
+
 def test_the_users_check_replaces_the_tolerances():
     def same_tokens(expected, actual):
         return torch.equal(expected.argmax(-1), actual.argmax(-1))

@@ -20,11 +20,11 @@ from benchlib.timing.worker.devices import Cpu
 from benchlib.timing.worker.stopwatch import Stopwatch
 
 
-def judged(old, new, waiting=0.0, faults=(0, 0)):
+def judged(old, new, waiting=0.0, faults=(0, 0), pilots=({}, {})):
     """The results of eight stored rounds of 40 turns, whose times those iterables give in ms."""
     history, rng = History(), random.Random(0)
     for case in (0, 1):
-        history.add(Pilot(case=case, reference=0, items=1))
+        history.add(Pilot(case=case, reference=0, items=1, **pilots[case]))
     for number in range(8):
         trials = [
             Trial(
@@ -111,6 +111,19 @@ def test_load_never_turns_a_verdict_round(waiting):
 def test_a_difference_that_page_faults_explain_is_named(faults, named):
     _, result = judged(itertools.repeat(1.2), itertools.repeat(0.2), faults=faults)
     assert ("1,026 a call on the slower side" in " ".join(result.warnings)) == named
+
+
+@pytest.mark.parametrize(
+    ("slower", "faster", "words"),
+    [
+        ({"active_threads": 1}, {"active_threads": 2}, "works on 2 threads, not 1"),
+        ({"records_gradients": True}, {}, "Only the slower side records gradients"),
+    ],
+)
+def test_unequal_terms_are_named_only_if_they_favour_the_faster_side(slower, faster, words):
+    times = itertools.repeat(2), itertools.repeat(1)
+    assert words in judged(*times, pilots=(slower, faster))[1].warnings[0]
+    assert not judged(*times, pilots=(faster, slower))[1].warnings
 
 
 def test_a_group_that_lacks_the_named_baseline_gets_no_speedup(measure):

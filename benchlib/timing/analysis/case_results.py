@@ -8,7 +8,7 @@ from typing import Any
 from benchlib.timing.analysis import caveats, roofline, slow_calls, stats
 from benchlib.timing.analysis.precision import is_within
 from benchlib.timing.spec.cases import Case, group_variants
-from benchlib.timing.spec.manifest import Manifest
+from benchlib.timing.spec.manifest import Manifest, StoredSettings
 from benchlib.timing.spec.records import Ceilings, Pilot, Trial
 from benchlib.timing.store.history import CaseStatus, History
 
@@ -90,7 +90,7 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
         for group in group_variants(cases, axis):
             named = [case for case in group if baseline is None or cases[case][axis] == baseline]
             if named:
-                _compare_group(results, group, named[0], history, settings["check"])
+                _compare_group(results, group, named[0], history, settings)
 
     for result in results:
         if result.status == "ok":
@@ -191,7 +191,11 @@ def _add_roofline(result: CaseResult, pilot: Pilot, ceilings: Ceilings | None) -
 
 
 def _compare_group(
-    results: list[CaseResult], group: list[int], baseline: int, history: History, check: bool
+    results: list[CaseResult],
+    group: list[int],
+    baseline: int,
+    history: History,
+    settings: StoredSettings,
 ) -> None:
     """Adds the speed-up over the baseline to each other variant of a group."""
     if len(group) > 1 and results[baseline].status == "ok":
@@ -200,7 +204,9 @@ def _compare_group(
     for case in group:
         result = results[case]
         if result.status == "ok":
-            result.warnings += caveats.restored_inputs(pilots)
+            result.warnings += caveats.restored_inputs(
+                history.pilots.get(baseline, pilots[0]), pilots
+            )
             result.warnings += caveats.faster_on_repeats(history.pilots[case], pilots)
         if case == baseline:
             continue
@@ -212,7 +218,7 @@ def _compare_group(
             result.verdict = "mismatch"
         if result.status != "ok":
             continue
-        ratio = _checked_speedup(history, baseline, case, check)
+        ratio = _checked_speedup(history, baseline, case, settings["check"])
         if ratio is None:
             result.warnings.append(
                 "There is no speed-up: the baseline has no result to set it against."
@@ -224,30 +230,27 @@ def _compare_group(
         if reason := caveats.contradiction(result.verdict, ratio.value, *trials):
             result.verdict = "inconclusive"
             result.warnings.append(reason)
-        result.warnings += _other_causes(
-            result, results[baseline], history.pilots[case], history.pilots[baseline]
-        )
+        result.warnings += _other_causes(results, history, baseline, case, settings.get("threads"))
         result.break_even_calls = _break_even_calls(result, results[baseline])
-        if not check:
+        if not settings["check"]:
             result.warnings.append("The outputs were not checked.")
 
 
 def _other_causes(
-    result: CaseResult, baseline: CaseResult, pilot: Pilot, baselines_pilot: Pilot
+    results: list[CaseResult], history: History, baseline: int, case: int, threads: int | None
 ) -> list[str]:
-    """Warnings that a clear difference may come from a cache or from the allocator."""
-    if result.verdict not in ("faster", "slower"):
+    """Warnings that a clear difference may have another cause than better code."""
+    speedup, baseline_s = results[case].speedup, results[baseline].median_s
+    if results[case].verdict not in ("faster", "slower") or speedup is None or baseline_s is None:
         return []
-    assert result.speedup is not None and baseline.median_s is not None
-    saved_s = abs(baseline.median_s * (1 - 1 / result.speedup))
-    if result.verdict == "faster":
-        return [
-            *caveats.old_result(pilot, baselines_pilot, result.speedup),
-            *caveats.page_faults(baseline.page_faults, result.page_faults, saved_s),
-        ]
+    faster, slower = (case, baseline) if speedup > 1 else (baseline, case)
+    pilots = history.pilots[faster], history.pilots[slower]
+    allowed: Any = results[faster].axes.get("threads", threads or 1)
+    saved_s = abs(baseline_s * (1 - 1 / speedup))
     return [
-        *caveats.old_result(baselines_pilot, pilot, 1 / result.speedup),
-        *caveats.page_faults(result.page_faults, baseline.page_faults, saved_s),
+        *caveats.old_result(*pilots, max(speedup, 1 / speedup)),
+        *caveats.unequal_terms(*pilots, int(allowed)),
+        *caveats.page_faults(results[slower].page_faults, results[faster].page_faults, saved_s),
     ]
 
 

@@ -45,11 +45,33 @@ def contradiction(
     return ""
 
 
-def restored_inputs(group: Sequence[Pilot]) -> list[str]:
-    if not (positions := sorted({i + 1 for pilot in group for i in pilot.changed_inputs})):
+def restored_inputs(baseline: Pilot, group: Sequence[Pilot]) -> list[str]:
+    others = {i for pilot in group if pilot is not baseline for i in pilot.changed_inputs}
+    if not (changed := others | set(baseline.changed_inputs)):
         return []
-    arguments = f"argument{'s' * (len(positions) > 1)} {', '.join(map(str, positions))}"
-    return [f"A call changes {arguments}, so both sides get their inputs restored, untimed."]
+    restored = "so both sides get their inputs restored, untimed."
+    if skipped := changed - others:
+        return [
+            f"Only the baseline changes {_arguments(skipped)}, {restored} "
+            "If that change is part of the work, the candidate leaves it out."
+        ]
+    return [f"A call changes {_arguments(changed)}, {restored}"]
+
+
+def _arguments(positions: set[int]) -> str:
+    numbers = ", ".join(str(position + 1) for position in sorted(positions))
+    return f"argument{'s' * (len(positions) > 1)} {numbers}"
+
+
+def unequal_terms(faster: Pilot, slower: Pilot, allowed_threads: int) -> list[str]:
+    """What the faster variant takes or leaves out, though the outputs don't show it."""
+    warnings = []
+    threads = faster.active_threads or 0
+    if threads > max(allowed_threads, slower.active_threads or 0):
+        warnings.append(f"The faster side works on {threads} threads, not {allowed_threads}.")
+    if slower.records_gradients and not faster.records_gradients:
+        warnings.append("Only the slower side records gradients for its output.")
+    return warnings
 
 
 def one_sided_change(pilot: Pilot, baseline: Pilot) -> list[str]:

@@ -72,6 +72,7 @@ class Pilot(Outcome):
     changed_inputs: list[int] = field(default_factory=list)  # positions among `compare`'s arguments
     changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
     returns_old_result: bool = False
+    records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # and of the next call on the same values
     details: dict[str, Any] = field(default_factory=dict)  # the user's own columns

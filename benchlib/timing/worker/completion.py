@@ -2,21 +2,25 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import functools
+import gc
 import inspect
 import io
 import itertools
 import types
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from benchlib.timing.worker.contents import Contents
+from benchlib.timing.worker.contents import Contents, is_array
 from benchlib.timing.worker.leaves import leaves
 
 # A generator that gives more items than this is taken to be endless.
 _MAX_ITEMS = 10_000_000
+# The items of a long list are alike, so this many of them show whether they are lazy.
+_MAX_LOOKS = 1000
 
 Completer = Callable[[Any], Any]  # does the work that a result has put off, and gives its value
 
@@ -54,6 +58,11 @@ def completer_for(result: Any) -> Completer | None:
 
 def require_finished(result: Any) -> None:
     """Raises TypeError if any part of a result may do its work only when it is looked at."""
+    if container := _find_lazy_container(result):
+        raise TypeError(
+            f"The output holds a {container}, which computes its items when they are looked at, "
+            "after the clock is read. Return a plain dict, list or tuple."
+        )
     for path, leaf in leaves(result):
         is_iterator = isinstance(leaf, Iterator | AsyncIterator) and not isinstance(leaf, io.IOBase)
         if is_iterator or completer_for(leaf) or _is_lazy_tensor(leaf):
@@ -61,6 +70,36 @@ def require_finished(result: Any) -> None:
                 f"The {path} is a {type(leaf).__name__}, which may do its work after the clock is "
                 "read. Finish it within the call, and return plain tensors or a list."
             )
+
+
+def _find_lazy_container(value: Any) -> str | None:
+    """The type of a container that shows arrays which it did not hold before it was looked at."""
+    if type(value) in (dict, list, tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return next(
+            filter(None, map(_find_lazy_container, itertools.islice(items, _MAX_LOOKS))), None
+        )
+    if not (isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)):
+        return None
+    held = _held_objects(value)
+    for _, leaf in leaves(value):
+        base = leaf._base if isinstance(leaf, torch.Tensor) else getattr(leaf, "base", None)
+        if is_array(leaf) and id(leaf) not in held and (base is None or id(base) not in held):
+            return type(value).__name__
+    return None
+
+
+def _held_objects(value: Any) -> dict[int, Any]:
+    """All that a value refers to, by id, found without running any of its methods."""
+    held, waiting = {}, [value]
+    while waiting:
+        if id(item := waiting.pop()) not in held:
+            held[id(item)] = item
+            if isinstance(item, types.FunctionType):
+                waiting += item.__closure__ or ()
+            elif not (is_array(item) or isinstance(item, type | types.ModuleType)):
+                waiting += gc.get_referents(item)
+    return held
 
 
 def _is_lazy_tensor(value: Any) -> bool:

@@ -15,7 +15,7 @@ class Inputs:
         self._seed = seed
         self.arguments = self.make(seed)
         self._originals: dict[int, Contents] = {}
-        self._restored: Collection[int] = ()
+        self.restored: Collection[int] = ()
         self._must_remake = False
 
     def make(self, seed: int) -> list[Any]:
@@ -38,14 +38,14 @@ class Inputs:
         ]
 
     def start_restoring(self, positions: Collection[int]) -> None:
-        self._restored = positions
+        self.restored = positions
         self._must_remake |= any(self._originals[i].has_hidden_iterator for i in positions)
 
     def restore(self) -> None:
         """Works in place if it can, because `inputs` may be slow or return the same objects."""
         if not self._must_remake:
             try:
-                for position in self._restored:
+                for position in self.restored:
                     self.arguments[position] = self._originals[position].restore()
             except Exception:  # such as a read-only array, or one that has been resized
                 self._must_remake = True

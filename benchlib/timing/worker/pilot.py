@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from benchlib.errors import MissingFigure
 from benchlib.timing.spec.cases import label
 from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot
@@ -17,6 +19,7 @@ from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
 from benchlib.timing.worker.devices import open_device
 from benchlib.timing.worker.global_state import effective_flags
+from benchlib.timing.worker.leaves import leaves
 from benchlib.timing.worker.prepared import PreparedCase
 from benchlib.timing.worker.threads import spread_threads
 from benchlib.timing.worker.warmup import estimate_warmup
@@ -63,10 +66,13 @@ def run_pilot(
     pilot.first_call_s = sum(sample)
     spread_threads()
     pilot.flags = effective_flags()
+    pilot.records_gradients = any(
+        isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in leaves(result)
+    )
+    _restore_changed_inputs(pilot, prepared)
     checker = Checker(prepared)
     first_output = checker.keep(prepared.checked_part(result)) if options.check else None
     del result
-    _restore_changed_inputs(pilot, prepared)
 
     if meter:
         if prepared.workload.reset:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchlib.timing.spec.workload import Application, Check, Workload, as_workload
+from benchlib.timing.worker.contents import Contents, is_array
 from benchlib.timing.worker.global_state import seed_everything
 from benchlib.timing.worker.inputs import Inputs
 from benchlib.timing.worker.stopwatch import Stopwatch
@@ -56,6 +57,8 @@ class PreparedCase:
 
     def checked_part(self, result: Any) -> Any:
         """What to check after a call that returned `result`."""
+        if self.inputs is not None:
+            return self._or_changed_arguments(result, self.inputs.arguments)
         return self.workload.output() if self.workload.output else result
 
     def call(self, seed_offset: int = 1) -> Any:
@@ -67,4 +70,15 @@ class PreparedCase:
         """The time and the result of one call on other arguments. It needs `inputs`."""
         seed_everything(self.seed + 1)
         sample, result = self._new_stopwatch(Workload(partial(self._function, *arguments))).call()
-        return sum(sample), result
+        return sum(sample), self._or_changed_arguments(result, arguments)
+
+    def _or_changed_arguments(self, result: Any, arguments: list[Any]) -> Any:
+        """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""
+        if result is not None or self.inputs is None or not self.inputs.restored:
+            return result
+        changed = [arguments[position] for position in self.inputs.restored]
+        plain = [
+            value if is_array(value) or isinstance(value, list) else Contents(value).arrays
+            for value in changed
+        ]
+        return plain[0] if len(plain) == 1 else plain
