@@ -78,11 +78,14 @@ def test_the_machines_own_stalls_are_not_blamed_on_the_code(times, waiting):
     assert (result.verdict, result.warnings) == ("faster", [])
 
 
-def test_rounds_last_until_they_have_met_the_slow_calls():
+@pytest.mark.parametrize("apart", [False, True])
+def test_rounds_last_until_they_have_met_the_slow_calls(apart):
     def spiky(count=itertools.count()):  # noqa: B008
         time.sleep(0.06 if next(count) % 20 == 10 else 0.001)
 
-    result = benchlib.compare(lambda: time.sleep(0.003), spiky, check=False, rounds=4, seconds=0.1)
+    result = benchlib.compare(
+        lambda: time.sleep(0.003), spiky, check=False, rounds=4, seconds=0.2, apart=apart
+    )
     assert result.verdict != "faster"
     assert "Rare slow calls" in repr(result)
 

@@ -78,7 +78,8 @@ class TrialRecorder:
 
     def rewarm(self) -> None:
         """After the process was suspended, an unrecorded sample warms its caches and threads."""
-        if self._call_s < _SHORT_CALL_S:
+        # A periodic slow call could fall into that sample every time, and so stay hidden.
+        if self._call_s < _SHORT_CALL_S and not self.slow_sample_every:
             self._watch.sample(self._loops)
             spread_threads()
 
