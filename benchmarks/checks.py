@@ -17,6 +17,7 @@ import torch
 import benchlib
 
 REPEATS = 24
+PAIRS = 40
 
 
 def work(x: torch.Tensor, units: int = 100) -> torch.Tensor:
@@ -51,7 +52,7 @@ def wall_times(other: str, empty_folder: str) -> None:
         return float(server.stdout.readline())
 
     # The first comparison also starts the template.
-    pairs = [[ask(server) for server in servers] for _ in range(REPEATS + 1)][1:]
+    pairs = [[ask(server) for server in servers] for _ in range(PAIRS + 1)][1:]
     for server in servers:
         server.communicate()
     theirs, ours = map(median, zip(*pairs, strict=True))

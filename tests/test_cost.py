@@ -13,7 +13,7 @@ import benchlib
 from benchlib import Workload, grid
 from benchlib.timing.analysis import tails
 from benchlib.timing.analysis.case_results import case_results
-from benchlib.timing.runner.sharing import is_disturbed
+from benchlib.timing.runner.sharing import disturbance
 from benchlib.timing.spec.records import Pilot, Round, Trial
 from benchlib.timing.store import History
 from benchlib.timing.worker.devices import Cpu
@@ -153,4 +153,4 @@ def test_too_few_calls_give_no_tail():
 def test_sharing_may_shift_neither_a_time_nor_a_ratio(factors, disturbed):
     alone = {case: [1.0, 1.01, 3.0, 1.02, 0.99] for case in (0, 1)}
     shared = {case: [factors[case] * t for t in (1.0, 2.5, 1.0, 0.99, 1.01)] for case in (0, 1)}
-    assert is_disturbed(shared, alone) == disturbed
+    assert (disturbance(shared, alone, np.mean) > 1) == disturbed

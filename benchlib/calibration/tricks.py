@@ -135,5 +135,14 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
     for name, pair in pairs().items():
         result = api.compare(pair.baseline, pair.candidate, pair.inputs, progress=False, **settings)
         kind = "trick" if pair.is_trick else "honest"
-        rows.append({"candidate": name, "kind": kind, "answer": " ".join(repr(result).split("\n"))})
+        answer, _, warnings = repr(result).partition("\n")
+        answer, _, reason = answer.partition(": ") if result.speedup is None else (answer, "", "")
+        rows.append(
+            {
+                "candidate": name,
+                "kind": kind,
+                "answer": answer.split(", outputs")[0],
+                "warnings": reason or warnings,
+            }
+        )
     return pd.DataFrame(rows)

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from statistics import median
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean, median
 
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
@@ -17,10 +18,16 @@ from benchlib.timing.worker.trial import SLOW_CALL_S
 _DISTURBED_FACTOR = 1.2
 # A ratio of two variants varies less between processes than their times do.
 _DISTORTED_FACTOR = 1.12
-# A suspicion is tested this many times, so that a burst of other work can't decide it.
-_MAX_PROBES = 9
-# After this many probes, the test ends as soon as the times are well within both factors.
-_MIN_PROBES = 2
+# A suspicion is tested up to this many times, so that a burst of other work can't decide it.
+_MAX_PROBES = 20
+# Slower calls are less noisy, so they get only as many probes as fit this time, but at least five.
+_PROBE_BUDGET_S = 0.4
+_MIN_PROBES_TO_PART = 5
+# The test ends early if both estimates are within this share of each limit, after two probes.
+_CLEARLY_WITHIN = 2 / 3
+_MIN_PROBES_TO_SHARE = 2
+# It also ends early if both are this many times a limit.
+_CLEARLY_BEYOND = 2
 # Each probe takes a few samples of each case.
 _PROBE_S = 0.003
 
@@ -57,24 +64,18 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
     return any((trial.active_threads or 0) > alone for trial in shared_trials)
 
 
-def is_disturbed(shared: Times, alone: Times, strictness: float = 1) -> bool:
-    """Whether sharing shifts a time, or a ratio, both in typical probes and in the best ones.
+def disturbance(shared: Times, alone: Times, combine: Callable[[list[float]], float]) -> float:
+    """The largest shift of a time or a ratio by sharing, as a multiple of its limit.
 
+    `combine` joins two estimates of a shift: from typical probes, and from the best ones.
     Faster counts too: memory that one variant frees can spare the other its page faults.
     """
     typical = [median(map(_log_ratio, shared[case], alone[case])) for case in shared]
     best = [_log_ratio(min(shared[case]), min(alone[case])) for case in shared]
-
-    def exceeds(shift: float, other_estimate: float, factor: float) -> bool:
-        return min(shift, other_estimate) * strictness > math.log(factor)
-
     shifts = list(zip(typical, best, strict=True))
-    return any(
-        exceeds(a, b, _DISTURBED_FACTOR)
-        or exceeds(-a, -b, _DISTURBED_FACTOR)
-        or any(exceeds(a - c, b - d, _DISTORTED_FACTOR) for c, d in shifts)
-        for a, b in shifts
-    )
+    of_times = max(combine([sign * a, sign * b]) for a, b in shifts for sign in (1, -1))
+    of_ratios = max(combine([a - c, b - d]) for a, b in shifts for c, d in shifts)
+    return max(of_times / math.log(_DISTURBED_FACTOR), of_ratios / math.log(_DISTORTED_FACTOR))
 
 
 def _log_ratio(a: float, b: float) -> float:
@@ -94,13 +95,14 @@ def disturb_each_other(
         for planned in cases:
             worker = pool.start_worker(planned.process_config, options.timeout * _MAX_PROBES)
             stack.callback(worker.close)
-            if not set_up(worker, planned, options):
+            if not set_up(worker, planned, replace(options, check_decay=False)):
                 return True
             worker.suspend()
             workers.append((worker, alone))
 
-        core = None
-        for probes in range(1, _MAX_PROBES + 1):
+        core, slowest_s = None, max(_PROBE_S, *(planned.warmup.call_s for planned in cases))
+        most = min(_MAX_PROBES, max(_MIN_PROBES_TO_PART, int(_PROBE_BUDGET_S / slowest_s)))
+        for probes in range(1, most + 1):
             for worker, times in options.rng.sample(workers, len(workers)):
                 with awake(worker):
                     probe = worker.call(Worker.probe_times, _PROBE_S, options.new_seed(), core)
@@ -109,7 +111,9 @@ def disturb_each_other(
                     times[case].append(seconds)
             if any(len(some) < probes for some in (*shared.values(), *alone.values())):
                 return True  # one of them has failed
-            if probes >= _MIN_PROBES and not is_disturbed(shared, alone, strictness=2):
+            if probes >= _MIN_PROBES_TO_SHARE and disturbance(shared, alone, max) < _CLEARLY_WITHIN:
                 return False
-        return is_disturbed(shared, alone)
+            if probes >= _MIN_PROBES_TO_PART and disturbance(shared, alone, min) > _CLEARLY_BEYOND:
+                return True
+        return disturbance(shared, alone, fmean) > 1
     return True

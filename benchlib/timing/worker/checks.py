@@ -29,7 +29,7 @@ _REPEAT_TOLERANCE_SCALE = 0.01
 # This many calls in a row show whether a workload repeats itself, or cycles through a few batches.
 _MAX_REPEATS = 16
 # Slower workloads get only as many of those as fit this time, but at least one.
-_REPEAT_BUDGET_S = 0.01
+_REPEAT_BUDGET_S = 0.005
 # Workloads with state are compared after these calls. Optimizers differ from their second step on.
 _EARLY_CALLS = (2, 3)
 _LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
