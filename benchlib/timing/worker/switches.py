@@ -168,7 +168,7 @@ def _changed_configs() -> Flags:
             # Before torch 2.6, the entries are the values, and the defaults are kept apart.
             defaults = vars(module).get("_default") or {k: e.default for k, e in entries.items()}
             for name, default in defaults.items():
-                if not module._is_default(name):
+                if not (hasattr(module, "_is_default") and module._is_default(name)):
                     value = operator.attrgetter(name)(module)
                     if value != default:
                         changed[f"{module_name}:{name}"] = value
