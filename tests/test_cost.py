@@ -2,12 +2,14 @@
 
 import gc
 import itertools
+import platform
 import random
 import time
 
 import numpy as np
 import pytest
 import scipy.stats
+import torch
 
 import benchlib
 from benchlib import Workload, grid
@@ -108,6 +110,16 @@ def test_a_sample_pays_for_the_cycles_that_it_makes():
 def test_load_never_turns_a_verdict_round(waiting):
     _, result = judged(itertools.repeat(2), with_slow_calls(10, usual=4, slow=1), waiting)
     assert result.verdict == "slower" if waiting <= 0.15 else result.verdict != "faster"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that grows the heap.")
+def test_no_round_times_the_growth_of_the_heap_even_if_the_pilot_ends_within_it(measure):
+    def setup(megabytes):
+        a = torch.ones(megabytes << 18)
+        return lambda: a + a
+
+    run = measure(setup, grid(megabytes=[2, 4, 16]), seconds=0.004, rounds=9, threads=1)
+    assert (run.table().page_faults < 100).all()  # new memory would take 512 to 4,096
 
 
 @pytest.mark.parametrize(("faults", "named"), [((1026, 0), True), ((1026, 1026), False)])

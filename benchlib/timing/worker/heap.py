@@ -1,12 +1,25 @@
-"""Gives each round its own memory layout. Forks inherit one, whose luck every round would share."""
+"""Keeps the allocator's luck out of the rounds: each gets its own layout, and a grown heap."""
 
 import random
+from collections.abc import Callable
+
+import psutil
 
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
 # So many small blocks are made, and half of them freed, to scramble the allocator's free lists.
 _SCRAMBLING_BLOCKS = 64
 _MAX_SCRAMBLING_BYTES = 2048
+# glibc takes new memory for each of a workload's first 7 to 15 large results, and only then
+# reuses the old. That plateau can be ten times as slow, and looks steady. A leak never ends.
+_MAX_GROWING_SAMPLES = 32
+_MAX_GROWING_S = 0.25
+# A call or two within that stretch may happen to reuse a block.
+_CALM_SAMPLES = 3
+# Touching new memory costs about a microsecond for each page of 4 KiB.
+_NEW_BYTE_S = 0.25e-9
+# Growth that takes less than this share of the time is not worth waiting for.
+_MIN_GROWTH_SHARE = 0.05
 
 
 def shift_heap(rng: random.Random) -> list[bytearray]:
@@ -14,3 +27,25 @@ def shift_heap(rng: random.Random) -> list[bytearray]:
     padding = [bytearray(rng.randrange(16, limit)) for limit in _PADDING_LIMITS]
     sizes = [rng.randrange(16, _MAX_SCRAMBLING_BYTES) for _ in range(_SCRAMBLING_BLOCKS)]
     return padding + rng.sample([bytearray(size) for size in sizes], len(sizes) // 2)
+
+
+class HeapGrowth:
+    """Watches the process's resident memory from the moment that it is made."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._most = self._process.memory_info().rss
+
+    def has_grown(self, during_s: float) -> bool:
+        """Whether it has passed its highest mark by enough to slow work of that length."""
+        before, self._most = self._most, max(self._most, self._process.memory_info().rss)
+        return (self._most - before) * _NEW_BYTE_S > _MIN_GROWTH_SHARE * during_s
+
+    def wait_until_over(self, sample: Callable[[], float]) -> None:
+        """Takes samples, which return their length, for as long as they make the heap grow."""
+        calm, shortest_s = 0, float("inf")
+        for count in range(1, _MAX_GROWING_SAMPLES + 1):
+            shortest_s = min(shortest_s, sample())  # other work can only lengthen a sample
+            calm = 0 if self.has_grown(shortest_s) else calm + 1
+            if calm == _CALM_SAMPLES or count * shortest_s >= _MAX_GROWING_S:
+                return

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
+from benchlib.timing.worker.heap import HeapGrowth
 from benchlib.timing.worker.stopwatch import Stopwatch
 
 # A sample lasts about this long: far above the clock's resolution, and below a time slice.
@@ -68,7 +69,12 @@ def size_samples(watch: Stopwatch, round_s: float) -> SampleSize:
 
 
 def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
-    """Makes at least that many calls, and more while they get faster, for up to half a round."""
+    """Makes at least that many calls, and more while they get faster, for up to half a round.
+
+    Each round also waits for its own heap to stop growing. A pilot on a busy machine can miss
+    that, and all the rounds would share its mistake.
+    """
+    heap = HeapGrowth()
     loops, call_s = size_samples(watch, round_s)
     while watch.calls < calls:
         call_s = sum(watch.sample(loops))
@@ -77,6 +83,9 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
         previous, call_s = call_s, sum(watch.sample(loops))
         if call_s * _STEADY_FACTOR >= previous:
             break
+    if heap.has_grown(loops * call_s):
+        heap.wait_until_over(lambda: loops * sum(watch.sample(loops)))
+        return size_samples(watch, round_s)
     if loops * call_s < SAMPLE_S / 2:  # a slow early call made the samples too short
         return size_samples(watch, round_s)
     return SampleSize(loops, call_s)
