@@ -15,7 +15,7 @@ import benchlib
 from benchlib import Workload, grid
 from benchlib.timing.analysis import tails
 from benchlib.timing.analysis.case_results import case_results
-from benchlib.timing.runner.sharing import disturbance
+from benchlib.timing.runner.sharing import disturbance, is_noisy
 from benchlib.timing.spec.records import Pilot, Round, Trial
 from benchlib.timing.store import History
 from benchlib.timing.worker.devices import Cpu
@@ -166,3 +166,8 @@ def test_sharing_may_shift_neither_a_time_nor_a_ratio(factors, disturbed):
     alone = {case: [1.0, 1.01, 3.0, 1.02, 0.99] for case in (0, 1)}
     shared = {case: [factors[case] * t for t in (1.0, 2.5, 1.0, 0.99, 1.01)] for case in (0, 1)}
     assert (disturbance(shared, alone, np.mean) > 1) == disturbed
+
+
+def test_probes_that_other_work_has_hit_are_told_from_a_single_outlier():
+    assert is_noisy({0: [1.3, 1.3, 1.2], 1: [2.98, 5.99, 1.45, 3.87, 3.44]})
+    assert not is_noisy({0: [9.68, 1.32, 1.3, 1.25, 1.53]})

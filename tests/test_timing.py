@@ -120,6 +120,15 @@ def test_cases_get_equal_turns_in_changing_order_and_a_failed_one_leaves():
     assert {name for (_, name) in log[3::2]} == {0, 1}
 
 
+@pytest.mark.parametrize(("calm_from", "samples"), [(0, 20), (50, 50), (999, 120)])
+def test_a_round_goes_on_while_other_work_has_hit_only_one_case(calm_from, samples):
+    log = []
+    cases = dict.fromkeys(range(2), lambda turn: log.append(turn) or True)
+    options = {"clock": lambda: len(log), "is_lopsided": lambda: len(log) < calm_from}
+    take_turns(cases, 10, random.Random(0), **options)
+    assert len(log) == samples
+
+
 def test_a_gpu_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
     waits = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)

@@ -24,6 +24,9 @@ from benchlib.timing.worker.warmup import PILOT_SAMPLES, SAMPLE_S
 _MAX_WARMUP_WATCH_S = 5.0
 # Other work can fake a warm-up or a trend in one process, but hardly in this many more.
 _MAX_REPEATS = 2
+# Threads that share a core wait for about half the time, and a call then takes some time slices.
+_STUCK_SHARE = 0.3
+_STUCK_CALL_S = 0.02
 # A workload that prints in a loop must not flood the notebook.
 _MAX_SHOWN_LINES = 200
 # A replay makes its first few calls whatever they cost, and further ones for up to this long.
@@ -33,6 +36,12 @@ _FROM_MEMORY_PILOT = (
     *(*AMOUNTS, "dtype", "details", "peak_bytes", "held_bytes"),
     *("compile_s", "graphs", "graph_breaks"),
 )
+
+
+def _may_have_been_stuck(pilot: Pilot) -> bool:
+    """Two threads on one core make a quick call look slow, and it would then get few rounds."""
+    is_threaded = (pilot.active_threads or 1) > 1
+    return is_threaded and (pilot.waiting or 0) >= _STUCK_SHARE and pilot.call_s >= _STUCK_CALL_S
 
 
 class PilotRunner:
@@ -128,8 +137,9 @@ class PilotRunner:
     def _confirm_timing(self, pilot: Pilot) -> Pilot:
         case = pilot.case
         # A real warm-up, trend or slow call shows in every process, unlike a burst of other work.
-        for _ in range(_MAX_REPEATS):
-            if not (pilot.trend or pilot.slow_sample_every or self._warmup_is_expensive(pilot)):
+        for repeat in range(_MAX_REPEATS):
+            is_unusual = pilot.trend or pilot.slow_sample_every or self._warmup_is_expensive(pilot)
+            if not (is_unusual or (repeat == 0 and _may_have_been_stuck(pilot))):
                 break
             if (again := self._run_process(case, self._timing_only)).status != "ok":
                 return again

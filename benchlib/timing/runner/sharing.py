@@ -28,6 +28,10 @@ _CLEARLY_WITHIN = 2 / 3
 _MIN_PROBES_TO_SHARE = 2
 # It also ends early if both are this many times a limit.
 _CLEARLY_BEYOND = 2
+# If a variant that is alone typically takes this many times its best, other work is the cause.
+_NOISY_FACTOR = 1.25
+# The same holds if its best is this many times its pilot's time. A CPU's speed varies less.
+_CALM_FACTOR = 2.5
 # Each probe takes a few samples of each case.
 _PROBE_S = 0.003
 
@@ -78,6 +82,10 @@ def disturbance(shared: Times, alone: Times, combine: Callable[[list[float]], fl
     return max(of_times / math.log(_DISTURBED_FACTOR), of_ratios / math.log(_DISTORTED_FACTOR))
 
 
+def is_noisy(alone: Times) -> bool:
+    return any(median(times) > _NOISY_FACTOR * min(times) for times in alone.values())
+
+
 def _log_ratio(a: float, b: float) -> float:
     return math.log(a / b)
 
@@ -113,7 +121,12 @@ def disturb_each_other(
                 return True  # one of them has failed
             if probes >= _MIN_PROBES_TO_SHARE and disturbance(shared, alone, max) < _CLEARLY_WITHIN:
                 return False
-            if probes >= _MIN_PROBES_TO_PART and disturbance(shared, alone, min) > _CLEARLY_BEYOND:
+            was_calm = all(min(alone[p.case]) < _CALM_FACTOR * p.warmup.call_s for p in cases)
+            may_part = probes >= _MIN_PROBES_TO_PART and was_calm and not is_noisy(alone)
+            if may_part and disturbance(shared, alone, min) > _CLEARLY_BEYOND:
                 return True
-        return disturbance(shared, alone, fmean) > 1
+        if not was_calm:
+            return False  # being alone was disturbed too, so the probes show nothing
+        # On a busy machine either estimate can be far off, and parting costs the most precision.
+        return disturbance(shared, alone, min if is_noisy(alone) else fmean) > 1
     return True

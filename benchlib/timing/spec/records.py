@@ -47,6 +47,7 @@ class Pilot(Outcome):
     trend: int = 0  # +1 or -1 if the time was still rising or falling; stored as "drift"
     slow_sample_every: int = 0  # if rare slow calls add much to the cost: one in this many samples
     active_threads: int | None = None
+    waiting: float | None = None  # as for a trial
     flags: dict[str, Any] = field(default_factory=dict)  # process-wide state after the set-up
     # The work in one call, as the Workload declares it.
     flops: float | None = None

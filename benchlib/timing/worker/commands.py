@@ -41,6 +41,8 @@ _WORTH_PRELOADING = (
     "scipy.sparse",
     "scipy.special",
 )
+# A sample that has lost a time slice is slower by more than this factor.
+_LOPSIDED_FACTOR = 1.5
 
 
 class UserCode(NamedTuple):
@@ -167,6 +169,7 @@ class Worker:
             random.Random(order_seed),
             expected_turn_s=max(expected) if len(expected) > 1 else math.inf,
             slow_sample_every=max((r.slow_sample_every for r in recorders), default=0),
+            is_lopsided=self._is_lopsided,
         )
 
     def probe_times(self, seconds: float, order_seed: int, core: int | None) -> ProbeTimes:
@@ -212,6 +215,11 @@ class Worker:
         except self._caught as error:
             self._failed[case] = Trial(case=case, **describe_failure(error))
         return case not in self._failed
+
+    def _is_lopsided(self) -> bool:
+        """Whether one variant has had calm samples and another none, which would fake a ratio."""
+        slowdowns = [recorder.slowdown_by_other_work() for recorder in self._recorders.values()]
+        return len(slowdowns) > 1 and max(slowdowns) > _LOPSIDED_FACTOR * min(slowdowns)
 
     def _turn_takers(self) -> dict[int, TurnTaker]:
         return {

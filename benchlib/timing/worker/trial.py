@@ -20,6 +20,9 @@ _SHORT_CALL_S = 0.02
 _TURN_AFTER_WAKING_S = 0.004
 # If reading the clock takes a larger share of a call, the user should know.
 _MAX_CLOCK_SHARE = 0.05
+# While threads wait for this share of the time, each variant needs this many calm samples.
+_CROWDED_SHARE = 0.1
+_CALM_SAMPLES = 3
 # A coarse clock can measure zero, which has no logarithm.
 _SMALLEST_TIME_S = 1e-12
 
@@ -50,7 +53,7 @@ class TrialRecorder:
         self._samples: list[Sample] = []
         self._turns: list[int] = []
         self._loops = 1
-        self._call_s = self._first_call_s = 0.0
+        self._call_s = self._first_call_s = self._pilot_call_s = 0.0
         self._page_faults = 0
         self._special_values: decay.SpecialValues | None = None  # after the first call
         self._cpu: CpuMonitor | None = None
@@ -59,6 +62,7 @@ class TrialRecorder:
         sample, output = self._watch.call()
         spread_threads()
         self._first_call_s, self._call_s = sum(sample), estimate.call_s
+        self._pilot_call_s = max(estimate.call_s, _SMALLEST_TIME_S)
         self.slow_sample_every = estimate.slow_sample_every
         if check_decay:
             self._special_values = decay.find_special_values(self._watch.workload, output)
@@ -89,6 +93,13 @@ class TrialRecorder:
         self.take_sample(turn)
         while self._watch.clock() < deadline:
             self.take_sample(turn)
+
+    def slowdown_by_other_work(self) -> float:
+        """If the threads have waited for cores: the third-best sample over the pilot's time."""
+        times = sorted(map(sum, self._samples))[:_CALM_SAMPLES]
+        if not (times and self._cpu and (self._cpu.waiting_share() or 0) >= _CROWDED_SHARE):
+            return 1.0
+        return max(1.0, times[-1] / self._pilot_call_s)
 
     def best_time_since(self, samples: int) -> float:
         """The time of the quickest sample after the first so many."""
