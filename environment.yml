@@ -20,6 +20,7 @@ dependencies:
   - nbconvert-core>=7.10
   - numba>=0.61
   - numpy>=1.26
+  - nvidia-ml-py>=12.535
   - psutil>=5.9
   - pydantic>=2.6
   - pyyaml>=6.0

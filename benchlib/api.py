@@ -41,12 +41,15 @@ def measure(
         only: Measure the cases that fit this pattern, such as "model=resnet*,batch=32".
 
     Settings:
-        seconds (0.4; 0.25 without variants): Timed work for each case, over all its rounds.
-        rounds (None): Fresh processes for each case. By default 3 to 100, to fit `seconds`.
+        seconds (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
+        rounds (None): New set-ups for each case, each in a fresh process. By default 3 to 100, to
+            fit `seconds`.
         precision (None): Such as "1%": add rounds until each speed-up, or each time that has no
             baseline, is known to within this. `rounds` is then the most that it may take.
         threads (None): For torch, BLAS and numba. By default the usable physical cores.
         device ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
+        clock ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
+        fresh_processes (False): On CUDA, one process serves many rounds unless this is set.
         timeout (600): Seconds for one case's round.
         seed (0): Seeds torch, NumPy and `random` before each set-up.
         memory (False): Also measure peak memory, in a process of its own.

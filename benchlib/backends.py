@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,8 @@ def apply(
     if backend == "bfloat16":
         if batch.is_cpu and not (emulate or has_bfloat16()):
             raise Unsupported("This CPU has no bfloat16 kernels, and emulation is very slow.")
+        if not batch.is_cpu:
+            require_bfloat16_autocast(batch.device)
         model = _Autocast(model, batch.device.type)
     if backend == "compile":
         # Dropout must draw what the eager model draws, or the outputs could not be compared.
@@ -62,6 +65,21 @@ def apply(
 
 def has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def require_bfloat16_autocast(device: torch.device | str) -> None:
+    """Tries it, because on a device that lacks it autocast may only warn, and stay in float32."""
+    kind = torch.device(device).type
+    one = torch.ones(1, 1, dtype=torch.float32, device=device)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with torch.autocast(kind, torch.bfloat16):
+                works = torch.mm(one, one).dtype == torch.bfloat16
+    except (RuntimeError, TypeError):
+        works = False
+    if not works:
+        raise Unsupported(f"Autocast to bfloat16 does not work on this {kind} device.")
 
 
 class _Autocast(nn.Module):

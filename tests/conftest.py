@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 from hypothesis import settings
 
@@ -55,9 +54,17 @@ def cli():
     return call
 
 
+@pytest.fixture(scope="session")
+def simulated_gpu(root):
+    """The variables under which a new Python has the simulated GPU."""
+    return {"PYTHONPATH": os.pathsep.join([str(root / "tests/simulated_gpu"), str(root)])}
+
+
 @pytest.fixture
 def project(tmp_path):
     """A folder, with a space in its name, that holds one small notebook and its config."""
+    import nbformat  # the CUDA tests must run on a machine without Jupyter
+
     folder = tmp_path / "my project"
     (folder / "notebooks").mkdir(parents=True)
     (folder / "params/tiny").mkdir(parents=True)

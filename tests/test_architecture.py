@@ -26,9 +26,9 @@ def test_only_an_init_file_names_one_of_our_modules_in_a_string(root):
 
 def test_every_field_of_a_result_is_a_reserved_column_of_the_table():
     fields = {field.name for field in dataclasses.fields(CaseResult)}
-    assert fields - RESERVED_COLUMNS == {"axes", "details", "phases"}
+    assert fields - RESERVED_COLUMNS == {"axes", "details", "phases", "gpu"}
     listed = [names for key, names in vars(run_data).items() if key.endswith("_COLUMNS")]
-    assert fields - set().union(*listed) == {"axes", "details", "phases", "apart", "traceback"}
+    assert (fields & RESERVED_COLUMNS) - set().union(*listed) == {"apart", "traceback"}
 
 
 def test_measuring_needs_no_jupyter_pandas_or_plotting():

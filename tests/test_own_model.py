@@ -1,3 +1,4 @@
+import contextlib
 import json
 import sys
 import time
@@ -8,10 +9,16 @@ import torch
 from torch import nn
 
 import benchlib
-from benchlib import InputError, notebook, own_model
+from benchlib import InputError, backends, notebook, own_model
 from benchlib.notebook.values import convert
 from benchlib.own_model import Subject, costs, tuning
-from benchlib.own_model.breakdown import OUTSIDE, attribute_times, marking_modules
+from benchlib.own_model.breakdown import (
+    IDLE,
+    OUTSIDE,
+    attribute_times,
+    marking_modules,
+    with_idle_time,
+)
 from benchlib.sweep.config import load_config
 from benchlib.sweep.orchestration import list_cases
 
@@ -142,6 +149,33 @@ def test_a_layer_is_charged_with_its_backward_and_the_parts_make_the_whole():
     assert min(own.values()) >= 0
     assert OUTSIDE in own
     assert "forward" not in vars(model[0])
+
+
+def test_on_a_gpu_backward_kernels_belong_to_their_modules_and_the_rest_is_named():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh()))
+    with marking_modules(model), torch.profiler.profile() as found:  # noqa: SIM117
+        with torch.profiler.record_function("call"):
+            model(torch.ones(1, 4)).sum().backward()
+    kernel_us = {"aten::addmm": 1, "aten::mm": 2, "aten::tanh": 10, "aten::tanh_backward": 20}
+    for event in found.events():
+        if event.name in kernel_us:
+            event.append_kernel("kernel", 0, kernel_us[event.name])
+        elif event.name.startswith("module: "):
+            event.append_kernel(event.name, 0, 1000)  # the range, as the GPU's timeline has it
+        elif event.name.startswith("autograd::engine"):
+            event.cpu_parent = None  # on CUDA it runs in another thread
+    modules, operators = attribute_times(found.events(), model, True)
+    own = {row["module"]: round(row["own_s"] * 1e6) for row in with_idle_time(modules, 100e-6)}
+    assert {name: us for name, us in own.items() if us} == {IDLE: 67, "1.0": 30, "0": 3}
+    assert {row["operator"]: round(row["own_s"] * 1e6) for row in operators} == kernel_us
+
+
+def test_bfloat16_autocast_is_tried_and_not_assumed(monkeypatch):
+    backends.require_bfloat16_autocast("cpu")
+    # This is what torch does, with a warning, on a Mac whose system is too old.
+    monkeypatch.setattr(torch, "autocast", lambda *_: contextlib.nullcontext())
+    with pytest.raises(benchlib.Unsupported, match="Autocast to bfloat16"):
+        own_model.changed(nn.Linear(2, 2), "bfloat16", "inference", "meta")
 
 
 def test_the_recipe_is_what_gets_applied():

@@ -129,9 +129,9 @@ def test_a_round_goes_on_while_other_work_has_hit_only_one_case(calm_from, sampl
     assert len(log) == samples
 
 
-def test_a_gpu_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
+def test_mps_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
     waits = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: waits.append("cuda"))
+    monkeypatch.setattr(devices, "_has_mps", lambda: True)
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("mps"))
     devices.open_device("cpu").synchronize()
-    assert waits == ["cuda"]
+    assert waits == ["mps"]

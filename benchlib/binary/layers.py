@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchlib.binary.product import Packed, matmul, pack
+from benchlib.binary.product import Packed, matmul, pack, scaled_matmul
 from benchlib.errors import InputError
 
 
@@ -27,6 +27,14 @@ def sign(x: torch.Tensor) -> torch.Tensor:
     return _Sign.apply(x)
 
 
+def _can_be_fused(bias: torch.Tensor | None, device: torch.device, length: int) -> bool:
+    """A kernel reads the bias through a bare pointer."""
+    if bias is None:
+        return True
+    is_plain = bias.dtype == torch.float32 and bias.is_contiguous()
+    return is_plain and bias.device == device and bias.shape == (length,)
+
+
 class Linear(nn.Linear):
     """(sign(x) @ sign(weight).T + sign(bias)) / √in_features.
 
@@ -44,17 +52,20 @@ class Linear(nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise InputError(f"The layer takes {self.in_features} features, not {tuple(x.shape)}.")
+        bias, scale = self.bias, self.in_features**-0.5
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
             self._kept = None  # a fused optimiser's step leaves no trace on the weight
             sums = sign(x) @ sign(self.weight).T
         elif isinstance(signs := self.signs(), Packed):
-            sums = matmul(x.reshape(-1, self.in_features), signs.T).to(x.dtype)
-            sums = sums.view(*x.shape[:-1], self.out_features)
+            rows, shape = x.reshape(-1, self.in_features), (*x.shape[:-1], self.out_features)
+            if x.dtype == torch.float32 and _can_be_fused(bias, x.device, self.out_features):
+                return scaled_matmul(rows, signs.T, bias, scale).view(shape)
+            sums = matmul(rows, signs.T).to(x.dtype).view(shape)
         else:
             sums = sign(x) @ signs.T
-        if self.bias is not None:
-            sums += sign(self.bias)
-        return sums.mul_(self.in_features**-0.5)
+        if bias is not None:
+            sums += sign(bias)
+        return sums.mul_(scale)
 
     def signs(self) -> Packed | torch.Tensor:
         """The weights as inference reads them. After a write through `.data`, call `eval()`."""
@@ -92,11 +103,12 @@ class MLP(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        *hidden, last = self.layers
-        x = x.flatten(1)
-        for layer in hidden:
-            x = nn.functional.hardtanh(layer(x), inplace=not torch.is_grad_enabled())
-        return last(x)
+        x, has_gradient = x.flatten(1), torch.is_grad_enabled()
+        for layer, following in itertools.pairwise(self.layers):
+            x = layer(x)
+            if has_gradient or not isinstance(following, Linear):  # hardtanh changes no sign
+                x = nn.functional.hardtanh(x, inplace=not has_gradient)
+        return following(x)
 
     def use_xnor(self, on: bool) -> "MLP":
         """Switches between the XNOR form and the dense one, which share their weights."""

@@ -1,17 +1,17 @@
 """The product of two matrices' signs, computed on bits."""
 
 from dataclasses import dataclass, field, replace
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from benchlib.binary import cpu
-from benchlib.binary.tiles import PANEL
-from benchlib.errors import InputError, Unsupported
+from benchlib.binary.gpu import choice
+from benchlib.binary.kernels import FLOATS, Bits, Kernel, PanelKernel, finish
+from benchlib.errors import InputError
 
 MAX_DEPTH = 1 << 24  # float32 holds every whole number up to here
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_CPU_KERNEL = PanelKernel("cpu", cpu)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Packed:
 
     shape: tuple[int, int]
     dim: int
-    _words: torch.Tensor = field(repr=False)
+    _bits: Bits = field(repr=False)
 
     @property
     def T(self) -> "Packed":
@@ -29,21 +29,15 @@ class Packed:
 
     @property
     def device(self) -> torch.device:
-        return self._words.device
+        return self._bits[0].device
 
     @property
     def nbytes(self) -> int:
-        return self._words.nbytes
+        return sum(part.nbytes for part in self._bits)
 
 
-def _backend(device: torch.device) -> ModuleType:
-    if device.type == "cpu":
-        return cpu
-    try:
-        from benchlib.binary import cuda
-    except ImportError as error:
-        raise Unsupported(f"The XNOR product on a GPU needs Triton: {error}.") from None
-    return cuda
+def kernel_for(device: torch.device) -> Kernel:
+    return _CPU_KERNEL if device.type == "cpu" else choice.kernel_for(device)
 
 
 def _check(name: str, x: Any) -> None:
@@ -53,7 +47,7 @@ def _check(name: str, x: Any) -> None:
         raise InputError(f"{name} must be a plain dense tensor, not a sparse or nested one.")
     if x.ndim != 2:
         raise InputError(f"{name} must be a matrix, and its shape is {tuple(x.shape)}.")
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise InputError(f"{name} must hold floats of 16 to 64 bits, not {x.dtype}. Use .float().")
     if x.device.type not in ("cpu", "cuda"):
         raise InputError(f"{name} is on {x.device}, and the XNOR product runs on cpu and cuda.")
@@ -65,14 +59,9 @@ def pack(x: torch.Tensor, dim: int) -> Packed:
     if dim not in (0, 1, -1, -2):
         raise InputError(f"dim must be 1 for a left operand or 0 for a right one, not {dim!r}.")
     lines = x.detach().resolve_neg() if dim % 2 else x.detach().resolve_neg().T
-    count, depth = lines.shape
-    if depth > MAX_DEPTH:
+    if (depth := lines.shape[1]) > MAX_DEPTH:
         raise InputError(f"Sums of {depth:,} signs exceed the limit of {MAX_DEPTH:,} in float32.")
-    shape = (-(-count // PANEL), -(-depth // 32), PANEL)
-    words = torch.empty(shape, dtype=torch.int32, device=x.device)
-    if x.numel():
-        _backend(x.device).pack(lines, words)
-    return Packed((x.shape[0], x.shape[1]), dim % 2, words)
+    return Packed((x.shape[0], x.shape[1]), dim % 2, kernel_for(x.device).pack(lines))
 
 
 def matmul(
@@ -82,6 +71,17 @@ def matmul(
 
     Either operand may be packed already. No gradient flows through it.
     """
+    return scaled_matmul(a, b, out=out)
+
+
+def scaled_matmul(
+    a: torch.Tensor | Packed,
+    b: torch.Tensor | Packed,
+    bias: torch.Tensor | None = None,
+    scale: float = 1.0,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """(matmul(a, b) + sign(bias)) × scale, in one kernel where that can be."""
     for name, operand, dim in (("a", a, 1), ("b", b, 0)):
         if not isinstance(operand, Packed):
             _check(name, operand)
@@ -103,8 +103,11 @@ def matmul(
     else:
         out = torch.empty(rows, columns, dtype=torch.float32, device=a.device)
     if not (depth and rows and columns):
-        return out.zero_()
-    _backend(a.device).multiply(left._words, right._words, depth, out)
+        return finish(out.zero_(), bias, scale)
+    kernel = kernel_for(a.device)
+    if not len(left._bits) == len(right._bits) == kernel.parts:
+        raise InputError("An operand was packed in a process with another kernel. Pack it again.")
+    kernel.multiply(left._bits, right._bits, depth, out, bias, scale)
     return out
 
 

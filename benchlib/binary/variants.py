@@ -7,11 +7,11 @@ import torch
 
 from benchlib.backends import has_bfloat16
 from benchlib.binary.cpu import kernel
-from benchlib.binary.product import matmul, pack
+from benchlib.binary.product import kernel_for, matmul, pack
 from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.timing.spec.workload import Workload
 
-VARIANTS = ("float32", "bfloat16", "float16", "int8", "xnor", "xnor_packed")
+VARIANTS = ("float32", "bfloat16", "float16", "int8", "xnor", "xnor_packed", "float8")
 
 
 def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = False) -> Workload:
@@ -26,7 +26,9 @@ def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = Fal
         if a.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"The XNOR product does not exist on {a.device.type}.")
         operands = (a, b) if variant == "xnor" else (pack(a, 1), pack(b, 0))
-        call, name = partial(matmul, *operands), kernel() if a.is_cpu else "triton"
+        call, name = partial(matmul, *operands), kernel() if a.is_cpu else kernel_for(a.device).name
+    elif variant == "float8":
+        call, name, rtol = _float8(a, b), "torch._scaled_mm", torch.finfo(torch.bfloat16).eps
     elif variant in VARIANTS:
         dtype = getattr(torch, variant)
         if a.is_cpu and not (emulate or _has_kernels(dtype)):
@@ -44,6 +46,20 @@ def _has_kernels(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return dtype == torch.float32 or has_bfloat16()
+
+
+def _float8(a: torch.Tensor, b: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Its result is bfloat16, as is usual for float8."""
+    if not a.is_cuda or torch.cuda.get_device_capability(a.device) < (8, 9):
+        raise Unsupported("A float8 product needs a GPU of compute capability 8.9 or more.")
+    if b.shape[0] % 16 or b.shape[1] % 16:
+        raise Unsupported("A float8 product needs sizes that are multiples of 16.")
+    rows, columns = (x.contiguous().to(torch.float8_e4m3fn) for x in (a, b.T))
+    one = torch.ones((), dtype=torch.float32, device=a.device)
+    call = partial(
+        torch._scaled_mm, rows, columns.T, scale_a=one, scale_b=one, out_dtype=torch.bfloat16
+    )
+    return (lambda: call()[0]) if isinstance(call(), tuple) else call  # torch 2.4 adds a maximum
 
 
 def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor], str]:

@@ -18,6 +18,8 @@ ONLY_VARIABLE = "BENCHLIB_ONLY"
 # A dry run sets this variable in the notebook.
 ONLY_LISTING = "_only_listing"
 
+# A notebook that uses `Parameters` may pass these itself, or mean something else by their names.
+_OPTIONAL_SETTINGS = ("precision", "clock", "fresh_processes")
 _SHARE = re.compile(r"\s*([\d.,]+\s*%|0?[.,]\d+)\s*")  # such as 1% or 0.01
 
 Namespace = MutableMapping[str, Any]
@@ -87,10 +89,14 @@ class Parameters:
         return {name: getattr(checked, name) for name in given}
 
 
-class _ParametersWithPrecision(Parameters):
-    """Notebooks that use `Parameters` pass `precision=` themselves, and would pass it twice."""
+class _DeclaredParameters(Parameters):
+    """Also passes those of the optional settings that the parameters cell declares."""
 
-    _setting_names = (*Parameters._setting_names, "precision")
+    def __init__(
+        self, name: str, namespace: Namespace, optional: list[str], /, **kinds: Any
+    ) -> None:
+        self._setting_names = (*Parameters._setting_names, *optional)
+        super().__init__(name, namespace, **kinds)
 
 
 def read_parameters(name: str, namespace: Namespace) -> Parameters:
@@ -112,8 +118,8 @@ def read_parameters(name: str, namespace: Namespace) -> Parameters:
         for parameter, annotation in declared.items()
         if annotation is not None
     }
-    kind = _ParametersWithPrecision if "precision" in declared else Parameters
-    return kind(name, namespace, **kinds)
+    optional = [setting for setting in _OPTIONAL_SETTINGS if setting in declared]
+    return _DeclaredParameters(name, namespace, optional, **kinds)
 
 
 def _evaluate(parameter: str, annotation: Any, namespace: Namespace) -> Any:

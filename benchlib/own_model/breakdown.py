@@ -26,6 +26,7 @@ BREAKDOWN_FILE = "breakdown.json"
 TRACE_FILE = "trace.json"
 ROOT = "(the model's own code)"
 OUTSIDE = "(loss, update and the rest)"
+IDLE = "(launching, and an idle GPU)"
 
 # The names of ranges in the profile.
 _CALL = "call"
@@ -68,6 +69,8 @@ def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) ->
         best, unprofiled_s = _quickest_profile(workload, model, device)
         best.export_chrome_trace(str(folder / TRACE_FILE))
         modules, operators = attribute_times(best.events(), model, device.startswith("cuda"))
+        if device.startswith("cuda"):
+            modules = with_idle_time(modules, unprofiled_s)
         content = Breakdown(modules=modules, operators=operators, unprofiled_s=unprofiled_s)
         write_atomically(folder / BREAKDOWN_FILE, json.dumps(content, indent=1))
         return {}
@@ -138,31 +141,51 @@ def _modules_by_sequence_number(events: list[Any]) -> dict[int, str]:
     return modules
 
 
+def _own_s(event: Any, on_gpu: bool) -> float:
+    """On a GPU: the time of the kernels that this very event has launched."""
+    if not on_gpu:
+        return float(event.self_cpu_time_total) / 1e6
+    # The GPU's timeline may repeat a range under its own name, which is no kernel.
+    return sum(kernel.duration for kernel in event.kernels if kernel.name != event.name) / 1e6
+
+
+def with_idle_time(modules: list[ModuleTime], call_s: float) -> list[ModuleTime]:
+    """Adds the part of a call in which the GPU runs no kernel."""
+    idle_s = max(0.0, call_s - sum(row["own_s"] for row in modules))
+    rows = [*modules, ModuleTime(module=IDLE, type="", calls=0, own_s=idle_s)]
+    return sorted(rows, key=lambda row: -row["own_s"])
+
+
 def attribute_times(
     events: Any, model: nn.Module, on_gpu: bool
 ) -> tuple[list[ModuleTime], list[OperatorTime]]:
-    """A module's time leaves out its children's, and includes the backward of its operators."""
+    """A module's time leaves out its children's, and includes the backward of its operators.
+
+    Each event's own time goes to the nearest range around it. On CUDA the backward pass has its own
+    thread and lies in no other range, so sums over the tree of ranges would lose it.
+    """
     events = [e for e in events if e.device_type == torch.autograd.DeviceType.CPU]
-    clock = "device" if on_gpu else "cpu"
     forward_modules = _modules_by_sequence_number(events)
 
-    def module_of(event: Any) -> str:
-        if event is None or event.name == _CALL:
-            return OUTSIDE
-        if event.name.startswith(_BACKWARD):
-            return forward_modules.get(event.sequence_nr, OUTSIDE)
-        return str(event.name.removeprefix(_MODULE))
+    def module_of(event: Any) -> str | None:
+        ranges = (_MODULE, _BACKWARD)
+        owner = event if event.name.startswith(ranges) else _enclosing(event, *ranges)
+        if owner is None:
+            is_in_call = on_gpu or event.name == _CALL or _enclosing(event, _CALL)
+            return OUTSIDE if is_in_call else None
+        if owner.name.startswith(_BACKWARD):
+            return forward_modules.get(owner.sequence_nr, OUTSIDE)
+        return str(owner.name.removeprefix(_MODULE))
 
     module_s: dict[str, float] = defaultdict(float)
     operator_s: dict[str, float] = defaultdict(float)
     for event in events:
-        if event.name == _CALL or event.name.startswith((_MODULE, _BACKWARD)):
-            seconds = getattr(event, f"{clock}_time_total") / 1e6
-            module_s[module_of(event)] += seconds
-            if event.name != _CALL:
-                module_s[module_of(_enclosing(event, _MODULE, _BACKWARD))] -= seconds
-        elif "::" in event.name:
-            operator_s[event.name] += getattr(event, f"self_{clock}_time_total") / 1e6
+        if (module := module_of(event)) is None:
+            continue
+        module_s[module] += (seconds := _own_s(event, on_gpu))
+        is_operator = "::" in event.name and not event.name.startswith((_MODULE, _BACKWARD))
+        if is_operator and (seconds or not on_gpu):
+            operator_s[event.name] += seconds
 
     calls = Counter(event.name.removeprefix(_MODULE) for event in events)
     types = {name or ROOT: type(module).__name__ for name, module in model.named_modules()}

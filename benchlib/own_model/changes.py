@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from benchlib.backends import has_bfloat16
+from benchlib.backends import has_bfloat16, require_bfloat16_autocast
 from benchlib.errors import Unsupported
 from benchlib.timing.worker.compiling import require_compiler
 
@@ -67,6 +67,8 @@ def changed(model: nn.Module, changes: str, mode: str, device: str) -> nn.Module
         raise Unsupported("The model has no 2-D convolution.")
     if "bfloat16" in parts and device == "cpu" and not has_bfloat16():
         raise Unsupported("This CPU has no bfloat16 kernels.")
+    if "bfloat16" in parts and device != "cpu":
+        require_bfloat16_autocast(device)
     if "compile" in parts:
         require_compiler()
     names: dict[str, Any] = {"model": model}

@@ -58,13 +58,14 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
     sentences = []
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
         quickest = rows.loc[rows["median_s"].idxmin()]
-        text = f"{mode.capitalize()} takes {_latency(quickest)} at its quickest, {_case(quickest)}."
+        case = _case(quickest, run)
+        text = f"{mode.capitalize()} takes {_latency(quickest)} at its quickest, {case}."
         if (best := best_within(rows, latency_s, memory)) is None:
             sentences.append(f"{text} No measured case is known to fit{within}.")
             continue
         size = f" and {units.size(_total_bytes(best))}" if pd.notna(best["peak_bytes"]) else ""
         sentences.append(
-            f"{text} The best throughput{within} is at {_case(best)}: "
+            f"{text} The best throughput{within} is at {_case(best, run)}: "
             f"{throughput(best, 'examples')}, in {units.duration(best['median_s'])} a call{size}."
         )
     return sentences
@@ -74,8 +75,9 @@ def _total_bytes(rows: pd.DataFrame | pd.Series) -> pd.Series:
     return rows["peak_bytes"] + rows.get("held_bytes", 0)
 
 
-def _case(row: pd.Series) -> str:
-    return f"batch {row['batch']} on {units.counted(row['threads'], 'thread')}"
+def _case(row: pd.Series, run: RunData) -> str:
+    threads = "" if run._is_on_gpu else f" on {units.counted(row['threads'], 'thread')}"
+    return f"batch {row['batch']}{threads}"
 
 
 def _latency(row: pd.Series) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchlib import api
 from benchlib.files import expand_user
-from benchlib.own_model.breakdown import BREAKDOWN_FILE, OUTSIDE, TRACE_FILE, Breakdown
+from benchlib.own_model.breakdown import BREAKDOWN_FILE, IDLE, OUTSIDE, TRACE_FILE, Breakdown
 from benchlib.report import units
 
 # If the modules' times differ from a plain call by a larger share, the report calls them rough.
@@ -35,7 +35,7 @@ class Profile:
     def sentences(self, case: str) -> list[str]:
         if self.failure:
             return [f"There is no profile of {case}. {self.failure}"]
-        layers = self.modules[self.modules["module"] != OUTSIDE]
+        layers = self.modules[~self.modules["module"].isin([OUTSIDE, IDLE])]
         kinds = layers.groupby("type")["share"].sum()
         parts = [f"{kind} modules take {units.share(s)}" for kind, s in kinds.nlargest(1).items()]
         for rows, what in ((layers, "module"), (self.operators, "operator")):
@@ -43,6 +43,8 @@ class Profile:
                 parts.append(
                     f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
                 )
+        for share in self._idle_rows()["share"]:
+            parts.append(f"launching leaves the GPU idle for {units.share(share)}")
         return [f"In {case}, {'; '.join(parts)}."]
 
     def fidelity(self) -> str:
@@ -50,19 +52,29 @@ class Profile:
         if self.failure:
             return ""
         ratio = self.modules["own_s"].sum() / self.unprofiled_s
+        trace = f"Perfetto opens profile/{TRACE_FILE}, in the run's folder."
+        for idle_s in self._idle_rows()["own_s"]:
+            return (
+                f"The modules' kernels take {ratio - idle_s / self.unprofiled_s:.0%} of an "
+                f"unprofiled call ({units.duration(self.unprofiled_s)}). In the rest, the GPU "
+                f"waits for the host to launch them. {trace}"
+            )
         doubt = ""
         if abs(ratio - 1) > _MAX_DISTORTION:
             doubt = " So the shares are rough: profiling slows small operators most."
         return (
             f"The modules' times add up to {ratio:.0%} of an unprofiled call "
-            f"({units.duration(self.unprofiled_s)}).{doubt} "
-            f"Perfetto opens profile/{TRACE_FILE}, in the run's folder."
+            f"({units.duration(self.unprofiled_s)}).{doubt} {trace}"
         )
+
+    def _idle_rows(self) -> pd.DataFrame:
+        """One row on a GPU, and otherwise none."""
+        return self.modules[self.modules["module"] == IDLE]
 
 
 def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> Profile:
     """`setup` gets the folder to write to, and returns an `own_model.profiled` workload."""
-    options = subrun_settings(settings, "profile", rounds=1, seconds=0.1)
+    options = subrun_settings(settings, "profile", rounds=1, seconds=0.1, clock="wall")
     run = api.measure(setup, [{"folder": options["out"]}], **options)
     if (result := run._results[0]).status != "ok":
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)

@@ -1,7 +1,6 @@
 """Inference and a training step for any model, whatever it takes and returns."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from torch import nn
 
 from benchlib import flops, models
 from benchlib.errors import Unsupported
-from benchlib.timing.spec.workload import DTYPES, Workload
+from benchlib.timing.spec.workload import DTYPES, NetworkStep, Workload
 from benchlib.timing.worker.leaves import leaves
 
 _RTOL = 1e-3  # a deep network accumulates more rounding error than one kernel
+_TF32_RTOL = 0.1  # TF32 rounds each operand to three digits
 _LEARNING_RATE = 1e-4  # small, so that undoing a step restores the weights almost exactly
 
 
@@ -66,8 +66,11 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
     # The count splits a recurrent layer into operators that a real call never launches.
     is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
     dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
-    return dataclasses.replace(
-        step,
+    return NetworkStep(
+        phases=step.phases,
+        reset=step.reset,
+        output=step.output,
+        tf32_rtol=0 if rtol else _TF32_RTOL,
         items=inputs.batch,
         flops=lambda: (counted.known_flops() or None) if (counted := work()) else None,
         bytes=lambda: getattr(work(), "bytes", None) or None,

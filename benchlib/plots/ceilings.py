@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.report import units
+from benchlib.timing.analysis.roofline import CACHED_FACTOR
 from benchlib.timing.analysis.roofline import bandwidth as bandwidth_ceiling
 from benchlib.timing.analysis.run_data import RunData
 
@@ -75,17 +76,26 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     if (table := _rows_with(run, "bytes")).empty:
         return None
     moved = table["traffic"].fillna(table["bytes"]) if "traffic" in table else table["bytes"]
+    ceilings = run.ceilings[max(run.ceilings)]
+    if ceilings.gpu_cache_bytes:  # it moves smaller pieces than the cache lines of a CPU
+        moved = moved.clip(upper=table["bytes"])
     table = table.assign(x=moved, moved_per_s=moved / table["median_s"])[moved > 0]
     if (moved := table["x"]).empty:
         return None
     figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
     _scatter(panel, table, colour, marker, "moved_per_s")
-    ceilings = run.ceilings[max(run.ceilings)]
     sizes = sorted({moved.min(), moved.max(), *(size for size, _ in ceilings.bytes_per_s)})
     sizes = [size for size in sizes if size >= moved.min() / 4]
+    label = f"limit on {units.counted(ceilings.threads, 'thread')}"
+    touched = "data in the cache lines that one call touches"
+    if run._is_on_gpu:
+        label = "limit of the GPU's memory"
+    if cache := ceilings.gpu_cache_bytes:
+        sizes = [CACHED_FACTOR * cache, *(size for size in sizes if size > CACHED_FACTOR * cache)]
+        touched = "data that one call touches; left of the line it may stay in the GPU's cache"
     rates = [bandwidth_ceiling(ceilings, size) for size in sizes]
-    panel.step(sizes, rates, "k-", where="post", label=f"limit on {ceilings.threads} threads")
-    panel.set_xlabel("data in the cache lines that one call touches", size=9)
+    panel.step(sizes, rates, "k-", where="post", label=label)
+    panel.set_xlabel(touched, size=9)
     _label_axes(panel, "moved_bytes", "bytes_per_s")
     canvas.legend(figure, columns=7)
     return figure

@@ -55,6 +55,17 @@ def _percent(change: float) -> str:
 def _drift_sentence(diff: Diff) -> str:
     if not diff.same_machine:
         return "The machines differ, so the changes are theirs as much as the code's."
+    if diff.on_gpu:
+        clocks = "The GPU's clock is not on record in both runs."
+        if diff.gpu_mhz:
+            old, new = diff.gpu_mhz
+            clocks = (
+                f"The GPU ran at {old:,.0f} and then {new:,.0f} MHz; the bounds allow for that."
+            )
+        return (
+            f"{clocks} Its speed is not gauged otherwise, so a change that the cases share, up to "
+            "a factor of 2, is not held against them."
+        )
     if not diff.drifts or any(drift.pace is None for drift in diff.drifts):
         return (
             "The machine's drift was not gauged alike in both runs, so a change that the cases "

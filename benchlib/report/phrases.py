@@ -68,16 +68,18 @@ def limits(run: RunData) -> str:
     """The share of the machine's limit that the cases reach, and what bounds them."""
     table = run.table()
     if "limit_share" not in table:
-        return ""
+        cached = any(ceilings.gpu_cache_bytes for ceilings in run.ceilings.values())
+        return "No limit is given: the data is small enough to stay in the GPU's cache." * cached
     ceilings = run.ceilings[max(run.ceilings)]  # those of the most threads
     size, rate = ceilings.bytes_per_s[-1]
     figures = [f"{units.rate(v, 'FLOP/s')} in {k}" for k, v in ceilings.flops_per_s.items()]
     figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
+    owner = "GPU" if run._is_on_gpu else "machine"
     bounds = table["bound"].replace("overhead", "call overhead").value_counts()
     shares = table["limit_share"].dropna()
     reach = " to ".join(dict.fromkeys(map(units.share, (shares.min(), shares.max()))))
     return (
-        f"The cases reach {reach} of this machine's limit ({', '.join(figures)}). What bounds "
+        f"The cases reach {reach} of this {owner}'s limit ({', '.join(figures)}). What bounds "
         f"them: {', '.join(f'{name} in {count:,}' for name, count in bounds.items())}."
     )
 

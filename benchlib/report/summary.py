@@ -44,13 +44,17 @@ def _first_few(names: list[str]) -> str:
     return "; ".join(names[:_MAX_NAMED_CASES]) + more
 
 
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d[\d.,e+-]*", "#", text)
+
+
 def problems(run: RunData) -> list[tuple[str, str]]:
     """A sentence and a traceback for each distinct way in which cases gave no time."""
     table = run.table()
     table["name"] = case_names(table, varying_axes(run, table))
     bad = table[table["status"] != "ok"]
     # Reasons that differ only in their numbers are one problem.
-    kinds = bad["reason"].map(lambda reason: re.sub(r"\d[\d.,e+-]*", "#", reason))
+    kinds = bad["reason"].map(_without_numbers)
     return [
         (
             f"{status}: {rows['reason'].iloc[0]} ({_first_few(list(rows['name']))})",
@@ -61,14 +65,19 @@ def problems(run: RunData) -> list[tuple[str, str]]:
 
 
 def warnings(run: RunData) -> list[str]:
-    """Each distinct warning, with the cases that have it."""
+    """Each kind of warning, with the cases that have it. Figures are given for the first only."""
     table = run.table()
     names = case_names(table, varying_axes(run, table))
-    cases = defaultdict(list)
+    kinds: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, result in zip(names, run._results, strict=True):
         for warning in result.warnings:
-            cases[warning].append(name)
-    return [f"{warning} ({_first_few(names)})" for warning, names in cases.items()]
+            kinds[_without_numbers(warning)][warning].append(name)
+    notes = []
+    for (warning, cases), *others in (kind.items() for kind in kinds.values()):
+        alike = [name for _, more in others for name in more]
+        likewise = f". With other figures: {_first_few(alike)}" if alike else ""
+        notes.append(f"{warning} ({_first_few(cases)}{likewise})")
+    return notes
 
 
 def machine(run: RunData) -> dict[str, str]:

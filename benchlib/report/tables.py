@@ -34,6 +34,10 @@ _TITLES = {
     "own_s": "own time",
     "one_off_s": "one-off cost",
     "wall_s": "wall time",
+    "device_s": "device time",
+    "host_s": "host time",
+    "workspace_bytes": "cuBLAS workspace",
+    "sm_mhz": "GPU MHz",
 }
 # These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (

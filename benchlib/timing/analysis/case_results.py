@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from benchlib.timing.analysis import caveats, roofline, slow_calls, stats
+from benchlib.timing.analysis import caveats, gpu, roofline, slow_calls, stats
+from benchlib.timing.analysis.gpu import GpuFigures
 from benchlib.timing.analysis.precision import is_within
 from benchlib.timing.spec.cases import Case, group_variants
 from benchlib.timing.spec.manifest import Manifest, StoredSettings
@@ -27,6 +28,7 @@ class CaseResult:
     axes: Case
     details: dict[str, Any] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=dict)  # by column, such as "forward_s"
+    gpu: GpuFigures | None = None  # the table adds these columns, unless the user has such names
 
     status: CaseStatus
     reason: str = ""
@@ -71,6 +73,7 @@ class CaseResult:
     def as_row(self) -> dict[str, Any]:
         """The known values by column name, for pandas."""
         known = {name: value for name, value in vars(self).items() if value is not None}
+        known.pop("gpu", None)
         details, axes, phases = known.pop("details"), known.pop("axes"), known.pop("phases")
         return details | axes | known | phases | {"warnings": " ".join(self.warnings)}
 
@@ -79,6 +82,9 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
     """A result for each case. `baseline` is a value of the compared axis; by default its first."""
     cases, settings = manifest["cases"], manifest["settings"]
     results = [_single_result(history, case, axes) for case, axes in enumerate(cases)]
+    for case, result in enumerate(results):
+        if result.status == "ok" and history.pilots[case].gpu_use:
+            _add_gpu_figures(result, history, case, _is_on_device_clock(settings))
 
     ceilings = roofline.best_ceilings(history.ceilings)
     for case, result in enumerate(results):
@@ -181,6 +187,17 @@ def _timing_warnings(result: CaseResult, pilot: Pilot, trials: list[Trial]) -> l
     return warnings
 
 
+def _is_on_device_clock(settings: StoredSettings) -> bool:
+    return settings.get("clock") == "device"
+
+
+def _add_gpu_figures(result: CaseResult, history: History, case: int, on_device: bool) -> None:
+    pilot, trials = history.pilots[case], history.good_trials(case)
+    rounds = [stored for stored in history.rounds(case) if stored.number in trials]
+    result.gpu = gpu.figures(pilot, list(trials.values()), rounds, on_device)
+    result.warnings += gpu.warnings(pilot, list(trials.values()), result.gpu, on_device)
+
+
 def _add_roofline(result: CaseResult, pilot: Pilot, ceilings: Ceilings | None) -> None:
     if ceilings is None or result.median_s is None:
         return
@@ -231,6 +248,8 @@ def _compare_group(
             result.verdict = "inconclusive"
             result.warnings.append(reason)
         result.warnings += _other_causes(results, history, baseline, case, settings.get("threads"))
+        if any(side.gpu and side.gpu.bound_by == "host" for side in (result, results[baseline])):
+            result.warnings += gpu.other_clock(*trials, _is_on_device_clock(settings))
         result.break_even_calls = _break_even_calls(result, results[baseline])
         if not settings["check"]:
             result.warnings.append("The outputs were not checked.")

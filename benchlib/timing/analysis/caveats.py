@@ -71,6 +71,8 @@ def unequal_terms(faster: Pilot, slower: Pilot, allowed_threads: int) -> list[st
         warnings.append(f"The faster side works on {threads} threads, not {allowed_threads}.")
     if slower.records_gradients and not faster.records_gradients:
         warnings.append("Only the slower side records gradients for its output.")
+    if faster.uses_tf32 and not slower.uses_tf32:
+        warnings.append("Only the faster side is seen to round its products to TF32.")
     return warnings
 
 

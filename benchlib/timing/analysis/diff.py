@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
 
@@ -10,6 +10,7 @@ from benchlib.errors import InputError
 from benchlib.files import expand_user
 from benchlib.timing import store
 from benchlib.timing.analysis.drift import Change, Drift, TrialPair, estimate_changes, measure_drift
+from benchlib.timing.analysis.gpu import typical_sm_mhz
 from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.analysis.stats import mean_over_rounds
 from benchlib.timing.spec.cases import Case
@@ -36,7 +37,10 @@ Sweep = dict[str, RunData]  # by folder, such as "lstm/quick"; a single run is u
 
 DEFAULT_PERCENT = 5.0
 # These settings decide how precisely a time is known, and not what is timed.
-_HARMLESS_SETTINGS = ("rounds", "seconds", "precision", "timeout", "memory", "ceilings", "check")
+_HARMLESS_SETTINGS = (
+    *("rounds", "seconds", "precision", "timeout", "memory", "ceilings", "check"),
+    "fresh_processes",
+)
 _MACHINE_FACTS = ("cpu", "instructions", "gpu")
 # A bound from very few rounds can be so large that its exponential would overflow.
 _MAX_LOG_BOUND = 50
@@ -83,6 +87,8 @@ class Diff:
     differences: list[str]  # in hardware, software and settings
     drifts: list[Drift]  # one for each pair of runs
     same_machine: bool
+    on_gpu: bool = False
+    gpu_mhz: tuple[float, float] | None = None  # the typical clock in the old and the new runs
 
     @property
     def failed(self) -> bool:
@@ -131,6 +137,11 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
     drifts, all_on_same_machine = [], True
     for name in (name for name in old if name in new):
         before, after = conditions(old[name]._manifest), conditions(new[name]._manifest)
+        if before["clock"] != after["clock"]:
+            raise InputError(
+                f"The old run read the {before['clock']} clock and the new one the "
+                f"{after['clock']} clock, so their times can't be compared."
+            )
         differences += describe_changes(before, after, _HARMLESS_SETTINGS)
         same_machine = all(before.get(fact) == after.get(fact) for fact in _MACHINE_FACTS)
         all_on_same_machine &= same_machine
@@ -142,11 +153,29 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
         drifts.append(drift)
         if timed := [(case, trials) for case, trials in matched[name] if trials is not None]:
             changes = estimate_changes([t for _, t in timed], drift, same_machine, total_timed)
-            for (case, _), change in zip(timed, changes, strict=True):
-                _judge(case, change, percent)
+            for (case, trials), change in zip(timed, changes, strict=True):
+                _judge(case, _allow_for_gpu_clock(change, trials, same_machine), percent)
 
     differences = list(dict.fromkeys(differences))
-    return Diff(cases, _axes(old, new), percent, differences, drifts, all_on_same_machine)
+    on_gpu = any(run._is_on_gpu for run in new.values())
+    both = [trials for pairs in matched.values() for _, trials in pairs if trials]
+    mhz = _gpu_mhz(TrialPair([t for p in both for t in p.old], [t for p in both for t in p.new]))
+    return Diff(
+        cases, _axes(old, new), percent, differences, drifts, all_on_same_machine, on_gpu, mhz
+    )
+
+
+def _gpu_mhz(trials: TrialPair) -> tuple[float, float] | None:
+    old, new = map(typical_sm_mhz, trials)
+    return (old, new) if old and new else None
+
+
+def _allow_for_gpu_clock(change: Change, trials: TrialPair, same_machine: bool) -> Change:
+    """Widens the bounds by all that a change of the GPU's clock could explain."""
+    if not same_machine or change.bounds is None or (mhz := _gpu_mhz(trials)) is None:
+        return change
+    slowdown, (low, high) = math.log(mhz[0] / mhz[1]), change.bounds
+    return replace(change, bounds=(low - max(0, slowdown), high - min(0, slowdown)))
 
 
 def _match(

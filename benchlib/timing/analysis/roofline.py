@@ -24,6 +24,9 @@ _FEW_ELEMENTS_FACTOR = 100
 # Calling a complicated operator can cost this many times as much as calling the simplest one.
 _EXPENSIVE_CALL_FACTOR = 20
 
+# Data of up to this many times a GPU's cache may lie mostly in it, and so has no memory limit.
+CACHED_FACTOR = 2
+
 
 class RooflinePosition(NamedTuple):
     share: float  # the larger of the compute time and the memory time, over the time taken
@@ -35,7 +38,7 @@ def best_ceilings(measured: Iterable[Ceilings]) -> dict[int, Ceilings]:
     by_threads: dict[int, Ceilings] = {}
     for new in measured:
         best = by_threads.setdefault(new.threads, Ceilings(threads=new.threads, call_s=new.call_s))
-        best.call_s = min(best.call_s, new.call_s)
+        best.call_s, best.gpu_cache_bytes = min(best.call_s, new.call_s), new.gpu_cache_bytes
         for dtype, rate in new.flops_per_s.items():
             if rate > best.flops_per_s.get(dtype, 0):
                 best.flops_per_s[dtype], best.kernels[dtype] = rate, new.kernels[dtype]
@@ -51,19 +54,30 @@ def bandwidth(ceilings: Ceilings, working_set: float) -> float:
     return max(rate for size, rate in ceilings.bytes_per_s if size >= start)
 
 
-def peak_flops(ceilings: Ceilings, dtype: str) -> float | None:
+def peak_flops(ceilings: Ceilings, dtype: str, tf32: bool = False) -> float | None:
     """A 16-bit kernel may widen its operands, so it may also reach the ceiling of float32."""
-    usable = [dtype] if dtype == "float64" else [dtype, "float32"]
+    usable = [dtype] if dtype == "float64" else [dtype, "float32", *["tf32"] * tf32]
     return max((ceilings.flops_per_s[d] for d in usable if d in ceilings.flops_per_s), default=None)
 
 
-def position(pilot: Pilot, seconds: float, ceilings: Ceilings) -> RooflinePosition | None:
-    """Where a case stands against the ceilings, or None if it declares no work."""
-    least_s: dict[Bound, float] = {}
-    if pilot.flops and (peak := peak_flops(ceilings, pilot.dtype)):
-        least_s["compute"] = pilot.flops / peak
+def _limited_traffic(pilot: Pilot, ceilings: Ceilings) -> float | None:
+    """The bytes that must pass the memory's limit."""
     traffic = pilot.bytes if pilot.traffic is None else pilot.traffic
-    if traffic:
+    if (cache := ceilings.gpu_cache_bytes) is None or not traffic:
+        return traffic
+    # A GPU moves smaller pieces than a CPU's cache lines, so only the elements surely move.
+    traffic = min(traffic, pilot.bytes or traffic)
+    return traffic - cache if traffic > CACHED_FACTOR * cache else None
+
+
+def position(pilot: Pilot, seconds: float, ceilings: Ceilings) -> RooflinePosition | None:
+    """Where a case stands against the ceilings, or None if none of them applies to it."""
+    if pilot.gpu_use == "none":
+        return None
+    least_s: dict[Bound, float] = {}
+    if pilot.flops and (peak := peak_flops(ceilings, pilot.dtype, pilot.uses_tf32)):
+        least_s["compute"] = pilot.flops / peak
+    if traffic := _limited_traffic(pilot, ceilings):
         least_s["memory"] = traffic / bandwidth(ceilings, traffic)
     if not least_s:
         return None

@@ -1,6 +1,7 @@
 """A run's records, and the tables that are made from them."""
 
 import copy
+import dataclasses
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib.errors import InputError
 from benchlib.timing.analysis.case_results import CaseResult, case_results
+from benchlib.timing.analysis.gpu import GpuFigures
 from benchlib.timing.analysis.roofline import best_ceilings
 from benchlib.timing.spec.manifest import Manifest
-from benchlib.timing.spec.records import Ceilings
+from benchlib.timing.spec.records import Ceilings, Trial
 from benchlib.timing.store import History
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ _OPTIONAL_COLUMNS = (  # left out if no case fills them
     *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
 )
 _LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
-_NOT_FLOATS = ("verdict", "bound", "rounds")
+_NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds")
 
 
 class RunData:
@@ -68,6 +70,15 @@ class RunData:
         trials = (trial for case in cases for trial in self._history.good_trials(case).values())
         return list(dict.fromkeys(f"{name}_s" for trial in trials for name in trial.phases))
 
+    @cached_property
+    def _users_columns(self) -> set[str]:
+        details = (name for pilot in self._history.pilots.values() for name in pilot.details)
+        return {*self.axes, *self._phase_columns, *details}
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self._manifest["settings"].get("device", "cpu") != "cpu"
+
     def table(self, baseline: Any = None) -> "pd.DataFrame":
         """One row for each case. Times are seconds per call. What is unknown is missing, never 0.
 
@@ -78,11 +89,13 @@ class RunData:
             if axis is None or not any(case[axis] == baseline for case in self._manifest["cases"]):
                 raise InputError(f"{baseline!r} is no value of a compared axis.")
             results = case_results(self._manifest, self._history, baseline)
-        rows = [result.as_row() for result in results]
+        rows = [result.as_row() | self._unclaimed(result.gpu) for result in results]
         filled = {name for row in rows for name in row}
+        on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
         figures = [
             *_TIME_COLUMNS,
             *self._phase_columns,
+            *(name for name in on_gpu if name in filled - self._users_columns),
             *(() if axis is None else _COMPARISON_COLUMNS),
             *_COST_COLUMNS,
             *(name for name in _OPTIONAL_COLUMNS if name in filled),
@@ -94,18 +107,39 @@ class RunData:
         return table.astype({name: float for name in figures if name not in _NOT_FLOATS})
 
     def samples(self) -> "pd.DataFrame":
-        """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round."""
+        """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round.
+
+        On CUDA, further columns give the GPU's state in that trial, and in a few turns both clocks.
+        """
         rows: list[dict[str, Any]] = []
         for case, axes in enumerate(self._manifest["cases"]):
             for number, trial in self._history.good_trials(case).items():
                 common = {**axes, "round": number, "loops": trial.loops}
+                common |= self._unclaimed(trial.gpu)
+                clocks = self._clocks_by_turn(trial)
                 rows += (
                     common
                     | {"turn": trial.turns[i], "time_s": seconds}
                     | {f"{name}_s": times[i] for name, times in trial.phases.items()}
+                    | clocks.get(trial.turns[i], {})
                     for i, seconds in enumerate(trial.seconds)
                 )
-        return self._frame(rows, ["round", "turn", "loops", "time_s", *self._phase_columns])
+        columns = ["round", "turn", "loops", "time_s", *self._phase_columns]
+        return self._frame(rows, [*columns, *dict.fromkeys(name for row in rows for name in row)])
+
+    def _clocks_by_turn(self, trial: Trial) -> dict[int, dict[str, float]]:
+        if trial.both_clocks is None:
+            return {}
+        lists = self._unclaimed(trial.both_clocks)
+        return {
+            turn: {name: values[i] for name, values in lists.items() if name != "turns"}
+            for i, turn in enumerate(trial.both_clocks.turns)
+        }
+
+    def _unclaimed(self, record: object | None) -> dict[str, Any]:
+        """A record's known fields, without those whose names the user has taken."""
+        fields = vars(record).items() if record else ()
+        return {k: v for k, v in fields if v is not None and k not in self._users_columns}
 
     def _frame(self, rows: list[dict[str, Any]], columns: list[str]) -> "pd.DataFrame":
         """A table of the axes and then those columns."""

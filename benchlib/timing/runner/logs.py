@@ -16,20 +16,28 @@ class FileLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._taken = 0
 
     def drain(self) -> None:
         """A file needs no draining."""
 
+    def take(self) -> str:
+        """Returns the end of what was printed since the last time."""
+        return self._take_tail().decode(errors="replace")
+
     def close(self) -> str:
         """Removes the log, and returns its end."""
-        tail = self._tail()
+        tail = self.take()
+        for pipe in self.pipes:
+            os.close(pipe)
         self.path.unlink(missing_ok=True)
-        return tail.decode(errors="replace")
+        return tail
 
-    def _tail(self) -> bytes:
+    def _take_tail(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
-            file.seek(max(0, self.path.stat().st_size - _TAIL_BYTES))
-            return file.read()
+            file.seek(max(self._taken, self.path.stat().st_size - _TAIL_BYTES))
+            tail, self._taken = file.read(), file.tell()
+            return tail
         return b""
 
 
@@ -47,7 +55,7 @@ class PipeLog(FileLog):
         with contextlib.suppress(BlockingIOError):
             self._kept = (self._kept + os.read(self.pipes[0], _PIPE_BYTES))[-_TAIL_BYTES:]
 
-    def _tail(self) -> bytes:
+    def _take_tail(self) -> bytes:
         self.drain()
-        os.close(self.pipes[0])
-        return self._kept
+        tail, self._kept = self._kept, b""
+        return tail

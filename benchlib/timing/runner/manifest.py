@@ -44,7 +44,7 @@ def build_manifest(request: Request, pool: Pool, resumable: bool) -> Manifest:
 def _describe_system(
     request: Request, pool: Pool, config: ProcessConfig, required_modules: Sequence[str] = ()
 ) -> SystemInfo:
-    with contextlib.closing(pool.start_worker(config, _START_TIMEOUT_S)) as worker:
+    with contextlib.closing(pool.start_worker(config, _START_TIMEOUT_S, reuse=True)) as worker:
         system = worker.call(Worker.describe_system)
         if problem := worker.call(Worker.import_problem, required_modules):
             raise InputError(problem)

@@ -17,6 +17,7 @@ from benchlib.timing.runner.pickling import CodePickler
 from benchlib.timing.runner.plan import SINGLE_CASE_SECONDS
 from benchlib.timing.runner.pool import new_pool, scratch_folder
 from benchlib.timing.runner.request import Request
+from benchlib.timing.runner.reuse import GpuPool
 from benchlib.timing.runner.schedule import Schedule, StoppingRule
 from benchlib.timing.spec.cases import describe
 from benchlib.timing.spec.manifest import Manifest
@@ -42,12 +43,14 @@ def run_measurement(
     for name, environment in request.environments.items():
         check_python_version(name, environment)
 
-    in_process = request.settings.in_process
+    settings, in_process = request.settings, request.settings.in_process
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
         scratch = stack.enter_context(scratch_folder(in_process))
         job, tasks = _pickle_request(request, scratch)
         pool = new_pool(job, scratch, partial(_local_code, request) if in_process else None)
+        if settings.on_cuda and not in_process:
+            pool = GpuPool(pool, can_reuse=not (settings.fresh_processes or settings.apart))
         stack.callback(pool.close)
 
         manifest = build_manifest(request, pool, resumable=out is not None)
@@ -104,5 +107,6 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
         cold_cache=settings.cold_cache,
         cold_compile=settings.cold_compile,
         seed=settings.seed,
+        on_device_clock=settings.clock == "device",
     )
     return job, tasks

@@ -27,6 +27,7 @@ LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
 )
+_TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
 def is_library(module_name: str | None) -> bool:
@@ -69,6 +70,12 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(value, types.FunctionType) and (compiler := _compiler_of(value)):
             # torch.compile's wrapper can't be pickled, so the worker applies its options again.
             return type(compiler).__call__, (compiler, vars(value)["_torchdynamo_orig_callable"])
+        elif type(value).__name__ == "JITFunction":
+            # A Triton kernel holds a lock and compiled code, so the worker makes it again.
+            self._imports.add(type(value).__module__)
+            options = {name: vars(value)[name] for name in _TRITON_OPTIONS if name in vars(value)}
+            kind: Any = type(value)
+            return functools.partial(kind, **options), (value.fn,)
         elif isinstance(value, types.FunctionType | type):
             self._imports.add(value.__module__)
         return super().reducer_override(value)

@@ -9,6 +9,7 @@ from benchlib.timing.runner.plan import count_rounds
 from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
 from benchlib.timing.runner.request import Request
+from benchlib.timing.runner.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.spec.records import FINAL_STATUSES, Pilot
 from benchlib.timing.spec.workload import AMOUNTS
 from benchlib.timing.store import Journal
@@ -33,7 +34,7 @@ _MAX_SHOWN_LINES = 200
 _MAX_REPLAY_S = 0.3
 # That pilot runs first, so it is also the one that compiles.
 _FROM_MEMORY_PILOT = (
-    *(*AMOUNTS, "dtype", "details", "peak_bytes", "held_bytes"),
+    *(*AMOUNTS, "dtype", "details", "peak_bytes", "held_bytes", "workspace_bytes"),
     *("compile_s", "graphs", "graph_breaks"),
 )
 
@@ -57,7 +58,8 @@ class PilotRunner:
         self._variants = {case for group in request.groups if len(group) > 1 for case in group}
         self._reference_outputs = pool.scratch / "reference-outputs"
         self._replayed_outputs = pool.scratch / "replayed-outputs"
-        self._reference_repeats = False
+        self._reference_repeats = self._reference_uses_tf32 = False
+        self._reuse = False  # whether a pilot may get a process that has served before
         self._shown_lines: set[str] = set()
 
     def run_group(self, cases: list[int]) -> None:
@@ -68,14 +70,14 @@ class PilotRunner:
         pilots = self._journal.history.pilots
         check = self._settings.check and len(cases) > 1
         reference: int | None = None
-        output_is_saved = False
+        output_is_saved, self._reuse = False, self._pool.can_reuse
         for case in cases:
             if not check:
                 if self._needs_pilot(case, None):
-                    self._journal.add(self._run_case(case, None))
+                    self._record(case, None)
             elif reference is None:
                 if self._needs_pilot(case, case):
-                    self._journal.add(self._run_case(case, case))
+                    self._record(case, case)
                     output_is_saved = pilots[case].status == "ok"
                 reference = case if pilots[case].status == "ok" else None
             elif self._needs_pilot(case, reference):
@@ -83,7 +85,19 @@ class PilotRunner:
                     # A resumed run has lost the reference's output. This pilot is not recorded,
                     # because a transient failure here must not undo the reference's results.
                     output_is_saved = self._run_case(reference, reference).status == "ok"
-                self._journal.add(self._run_case(case, reference if output_is_saved else None))
+                self._record(case, reference if output_is_saved else None)
+
+    def _record(self, case: int, reference: int | None) -> None:
+        pilot = self._run_case(case, reference)
+        if self._reuse and pilot.status in DOUBTFUL_AFTER_REUSE:
+            self._reuse = False
+            if (
+                reference is None
+                or reference == case
+                or self._run_case(reference, reference).status == "ok"
+            ):
+                pilot = self._run_case(case, reference)
+        self._journal.add(pilot)
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
         """Whether it has none yet, has a failure that may be transient, or has a new reference."""
@@ -96,9 +110,15 @@ class PilotRunner:
 
     def _run_case(self, case: int, reference: int | None) -> Pilot:
         """A case that is its own reference saves its outputs for the variants after it."""
-        options = replace(self._timing_only, is_variant=case in self._variants)
+        options = replace(
+            self._timing_only,
+            is_variant=case in self._variants,
+            gpu_use=True,
+            needs_device_clock=self._settings.clock == "device",
+        )
         if reference is not None:
-            exchange = Exchange(self._reference_outputs, is_reference=reference == case)
+            tf32 = reference != case and self._reference_uses_tf32
+            exchange = Exchange(self._reference_outputs, reference == case, tf32)
             options = replace(options, check=exchange, reference_repeats=self._reference_repeats)
         if self._settings.memory:
             pilot = self._run_with_memory(case, options)
@@ -106,7 +126,7 @@ class PilotRunner:
             pilot = self._run_process(case, replace(options, details=True))
         pilot.reference = reference
         if pilot.status == "ok" and reference == case:
-            self._reference_repeats = pilot.repeats
+            self._reference_repeats, self._reference_uses_tf32 = pilot.repeats, pilot.uses_tf32
         if pilot.status == "ok" and reference is not None and not self._reference_repeats:
             pilot = self._replay(pilot)
         return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
@@ -115,7 +135,8 @@ class PilotRunner:
         """Measuring memory spoils a process's times, and checks would spoil its memory."""
         first = self._run_process(case, replace(self._timing_only, memory=True, details=True))
         # It can double a call's time, so this call is slow even at half of it.
-        if first.status != "ok" or (first.call_s >= 2 * SLOW_CALL_S and not options.is_variant):
+        is_enough = first.call_s >= 2 * SLOW_CALL_S and not options.is_variant
+        if first.status != "ok" or (is_enough and not self._settings.on_cuda):
             return first
         pilot = self._run_process(case, options)
         pilot.warnings = list(dict.fromkeys([*first.warnings, *pilot.warnings]))
@@ -124,7 +145,8 @@ class PilotRunner:
     def _replay(self, pilot: Pilot) -> Pilot:
         """Checks a workload with state in a new process, in which its calls can be counted."""
         task = self._tasks[pilot.case]
-        exchange = Exchange(self._replayed_outputs, is_reference=pilot.reference == pilot.case)
+        tf32 = pilot.uses_tf32 or self._reference_uses_tf32
+        exchange = Exchange(self._replayed_outputs, pilot.reference == pilot.case, tf32)
         seconds = min(_MAX_REPLAY_S, self._settings.seconds)
         failure: Failure | None
         try:
@@ -158,7 +180,8 @@ class PilotRunner:
         return warmups_s > pilot.setup_s + pilot.first_call_s + watch_s
 
     def _start_worker(self, case: int) -> WorkerHandle:
-        return self._pool.start_worker(self._request.process_configs[case], self._settings.timeout)
+        config = self._request.process_configs[case]
+        return self._pool.start_worker(config, self._settings.timeout, self._reuse)
 
     def _run_process(self, case: int, options: PilotOptions) -> Pilot:
         try:

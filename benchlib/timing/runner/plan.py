@@ -18,7 +18,8 @@ _MAX_ROUNDS = 100
 _COMPARISON_ROUNDS = 8
 # Cases with no variants have no verdict to decide and come in thousands, so they get fewer rounds.
 _SINGLE_CASE_ROUNDS = 5
-# For the same reason, their default `seconds` is lower than a comparison's.
+# For the same reason, their default `seconds` is lower than a comparison's. CUDA gets it too, since
+# a GPU's work is not interrupted as a CPU's is.
 SINGLE_CASE_SECONDS = 0.25
 # An expensive set-up gets fewer rounds, so that a case takes at most this many times `seconds`.
 _MAX_WALL_TIME_FACTOR = 6

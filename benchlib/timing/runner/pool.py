@@ -30,8 +30,6 @@ from benchlib.timing.worker.template import Template
 FORK_IS_SAFE = sys.platform == "linux"
 # A fork that can compute answers in milliseconds, so after this long it has hung.
 _FORK_TEST_TIMEOUT_S = 5.0
-# On a GPU, the test also has to create a context.
-_GPU_FORK_TEST_TIMEOUT_S = 60.0
 
 # Libraries read variables with these prefixes as they load, so a change needs a new base template.
 _READ_AT_START = (
@@ -75,9 +73,19 @@ class Pool:
         self.scratch = scratch
         self._log_numbers = itertools.count()
         self._workers: list[Process[Worker]] = []
+        self.can_reuse = False
+        self.reuse_count = 0  # how often it has handed out a worker that had served before
 
-    def start_worker(self, config: ProcessConfig, timeout: float) -> WorkerHandle:
-        """All the worker's commands together may take `timeout` seconds."""
+    def start_worker(
+        self, config: ProcessConfig, timeout: float, reuse: bool = False
+    ) -> WorkerHandle:
+        """All the worker's commands together may take `timeout` seconds.
+
+        With `reuse`, the worker may have served before and may serve again, if the pool allows.
+        """
+        return self.start_process(config, timeout)
+
+    def start_process(self, config: ProcessConfig, timeout: float) -> Process[Worker]:
         self._workers = [worker for worker in self._workers if worker.is_alive()]
         worker = self._start(config, self.scratch / f"{next(self._log_numbers)}.log")
         worker.timeout = timeout
@@ -168,13 +176,17 @@ class _ForkPool(Pool):
         self._templates: dict[ProcessConfig, TemplateProcess] = {}
         self._other_bases: dict[Environment, _BaseTemplate] = {}
         self._may_preload = True
+        self._spoilt: set[ProcessConfig] = set()  # their templates are to be replaced
         self._replaced = 0  # templates that had died
 
     def preload(self, modules: list[str]) -> None:
         if self._may_preload and (new := [m for m in modules if m not in self.job.imports]):
-            self.job = dataclasses.replace(self.job, imports=(*self.job.imports, *new))
             for template in self._templates.values():
                 template.call(Template.preload, new)
+            if any(t.call(Template.has_started_cuda) for t in self._templates.values()):
+                self._may_preload, self._spoilt = False, set(self._templates)
+            else:
+                self.job = dataclasses.replace(self.job, imports=(*self.job.imports, *new))
 
     def lost_templates(self) -> int:
         return self._replaced + sum(not t.is_alive() for t in self._templates.values())
@@ -188,6 +200,9 @@ class _ForkPool(Pool):
         super().close()
 
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
+        if config in self._spoilt:
+            self._spoilt.remove(config)
+            self._renew_template(config)
         if config not in self._templates or not self._templates[config].is_alive():
             self._replaced += config in self._templates
             self._renew_template(config)
@@ -216,11 +231,15 @@ class _ForkPool(Pool):
             self._templates[config].call(Template.apply_job, self._job_for(config))
 
     def _forks_can_compute(self, config: ProcessConfig, log: Path) -> bool:
-        """A module that computes as it is imported leaves a template whose forks hang."""
+        """A module that computes as it is imported leaves a template whose forks hang.
+
+        One that starts CUDA leaves forks that can't use it, whatever the declared device.
+        """
         with contextlib.suppress(ProcessLost):
+            if self._templates[config].call(Template.has_started_cuda):
+                return False
             worker = self._templates[config].fork_worker(log)
-            on_cpu = self.job.device == "cpu"
-            worker.timeout = _FORK_TEST_TIMEOUT_S if on_cpu else _GPU_FORK_TEST_TIMEOUT_S
+            worker.timeout = _FORK_TEST_TIMEOUT_S
             with contextlib.closing(worker):
                 return worker.call(Worker.can_compute)
         return False
@@ -255,7 +274,9 @@ class _InProcessPool(Pool):
         super().__init__(job, scratch)
         self._local_setups = local_setups
 
-    def start_worker(self, config: ProcessConfig, timeout: float) -> WorkerHandle:
+    def start_worker(
+        self, config: ProcessConfig, timeout: float, reuse: bool = False
+    ) -> WorkerHandle:
         return _InProcessWorker(Worker(self.job, self._local_setups), config.threads)
 
 

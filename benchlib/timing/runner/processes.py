@@ -91,6 +91,13 @@ class Process(Generic[Server]):
             raise answer
         return answer
 
+    def restart_timeout(self, timeout: float) -> None:
+        self.timeout, self._spent_s = timeout, 0.0
+
+    def take_output(self) -> str:
+        """The end of what it has printed since the last time."""
+        return self._log.take() if self._log else ""
+
     def is_alive(self) -> bool:
         with contextlib.suppress(psutil.Error):
             return self._exit_code is None and self._process.status() != psutil.STATUS_ZOMBIE

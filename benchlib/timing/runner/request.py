@@ -63,7 +63,7 @@ def check_request(
         given_settings["compare"] = ENVIRONMENT_AXIS
     settings, cores = check_settings(**given_settings), usable_cores()
     defaults: dict[str, Any] = {"threads": settings.threads or default_threads(cores)}
-    if "seconds" not in given_settings and not settings.compare:
+    if "seconds" not in given_settings and (settings.on_cuda or not settings.compare):
         defaults["seconds"] = SINGLE_CASE_SECONDS
     settings = settings.model_copy(update=defaults)
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
-from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.records import HeldSampling, Trial
 from benchlib.timing.worker.checks import Exchange
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.failures import Failure
@@ -29,6 +29,8 @@ class PlannedCase:
     process_config: ProcessConfig
     warmup: WarmupEstimate
     changed_inputs: Sequence[int] = ()  # by any variant, so that all of them are treated alike
+    held_sampling: HeldSampling | None = None
+    uses_tf32: bool = False
 
     @property
     def case(self) -> int:
@@ -43,6 +45,7 @@ class RoundOptions:
     rng: random.Random
     setup_order: list[int]
     check: CheckAfterTiming = "no"
+    reuse: bool = False  # whether variants that run together may get a process that has served
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
         return sorted(cases, key=lambda planned: self.setup_order.index(planned.case))
@@ -57,6 +60,7 @@ def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) ->
         planned.task,
         planned.changed_inputs,
         planned.warmup,
+        planned.held_sampling,
         options.round_s,
         options.check_decay,
         options.new_seed(),
@@ -74,7 +78,8 @@ def run_together(
     If the process is lost, every case gets that failure, whichever of them caused it.
     """
     try:
-        worker = pool.start_worker(cases[0].process_config, options.timeout * len(cases))
+        timeout = options.timeout * len(cases)
+        worker = pool.start_worker(cases[0].process_config, timeout, options.reuse)
         with contextlib.closing(worker):
             for planned in options.in_setup_order(cases):
                 set_up(worker, planned, options)
@@ -144,7 +149,8 @@ def _check_outputs(
     with_new_values = options.check == "new values"
     failures: dict[int, Failure] = {}
     for planned in timed:
-        case, exchange = planned.case, Exchange(file, is_reference=planned is reference)
+        case, tf32 = planned.case, planned.uses_tf32 or reference.uses_tf32
+        exchange = Exchange(file, planned is reference, tf32)
         try:
             with awake(workers[case]) as worker:
                 failure = worker.call(Worker.check_after_timing, case, exchange, with_new_values)

@@ -2,8 +2,10 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
+
+import torch
 
 from benchlib.timing.runner.ceilings import CeilingMonitor
 from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
@@ -12,6 +14,7 @@ from benchlib.timing.runner.plan import plan_group, trial_cost_s
 from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.progress import progress_bar
 from benchlib.timing.runner.request import Request
+from benchlib.timing.runner.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.runner.rounds import (
     CheckAfterTiming,
     PlannedCase,
@@ -20,6 +23,7 @@ from benchlib.timing.runner.rounds import (
     run_together,
 )
 from benchlib.timing.runner.sharing import (
+    differ_from_pilots,
     disturb_each_other,
     have_rival_threads,
     reason_to_run_apart,
@@ -49,6 +53,7 @@ class _Group:
     round_cost_s: float = 0.0  # the expected wall time of a round, for the progress bar
     apart: str = ""  # why each variant needs its own process, if it does
     sharing_is_tested: bool = False
+    needs_fresh_processes: bool = False  # after a failure in one that had served before
     in_pairs: bool = False  # after running out of memory: one variant at a time meets the baseline
     is_precise: bool = False  # whether the stopping rule is satisfied
     setup_order: list[int] = field(default_factory=list)  # of the last round
@@ -139,10 +144,16 @@ class Schedule:
             rng=self._rng,
             setup_order=group.setup_order,
             check=self._check_after_timing(group, number),
+            reuse=self._pool.can_reuse and not group.needs_fresh_processes,
         )
         cases = [self._planned_case(case, group) for case in self._cases_for_next_round(group)]
-        lost_before = self._pool.lost_templates()
+        lost_before, reuses_before = self._pool.lost_templates(), self._pool.reuse_count
         trials = self._run_trials(group, cases, options)
+        was_reused = self._pool.reuse_count > reuses_before and not group.apart
+        if was_reused and any(trial.status in DOUBTFUL_AFTER_REUSE for trial in trials):
+            group.needs_fresh_processes, was_reused = True, False
+            options = replace(options, reuse=False)
+            trials = self._run_trials(group, cases, options)
         has_crash = any(trial.status == "crashed" for trial in trials)
         if has_crash and self._pool.lost_templates() > lost_before:
             trials = self._run_trials(group, cases, options)  # they died with their template
@@ -153,12 +164,27 @@ class Schedule:
 
         for trial in trials:
             trial.place = group.setup_order.index(trial.case)
+        self._leave_out_own_processes(trials, workers=len(trials) if group.apart else 1)
         self._failed |= {trial.case for trial in trials if trial.status != "ok"}
         load, copy_s = load_average(), self._memory_probe.measure_if_due()
         self._journal.add(
-            Round(number=number, trials=trials, apart=group.apart, load=load, copy_s=copy_s)
+            Round(
+                number=number,
+                trials=trials,
+                apart=group.apart,
+                reused_process=was_reused,
+                load=load,
+                copy_s=copy_s,
+            )
         )
         group.is_precise = self._is_precise(group)
+
+    def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
+        """A worker counts all others on its GPU, the other variants and the caller among them."""
+        own = workers - 1 + (torch.cuda.is_initialized() and not self._settings.in_process)
+        for trial in trials:
+            if trial.gpu and trial.gpu.other_processes:
+                trial.gpu.other_processes = max(0, trial.gpu.other_processes - own)
 
     def _run_trials(
         self, group: _Group, cases: list[PlannedCase], options: RoundOptions
@@ -169,10 +195,14 @@ class Schedule:
         def find_objection(worker: WorkerHandle, trials: list[Trial]) -> str:
             if not can_part or any(trial.status != "ok" for trial in trials):
                 return ""
-            if have_rival_threads([self._history.pilots[c.case] for c in cases], trials):
+            pilots = [self._history.pilots[planned.case] for planned in cases]
+            if have_rival_threads(pilots, trials):
                 return "their threads compete in one process"
             was_tested, group.sharing_is_tested = group.sharing_is_tested, True
-            if not was_tested and disturb_each_other(self._pool, cases, options, worker):
+            if was_tested or any(trial.gpu and trial.gpu.is_exclusive for trial in trials):
+                return ""
+            is_worth_testing = not options.reuse or differ_from_pilots(pilots, trials)
+            if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
                 return "they disturb each other in one process"
             return ""
 
@@ -202,7 +232,9 @@ class Schedule:
             pilot.call_s, pilot.warmup_calls, pilot.trend, pilot.slow_sample_every
         )
         changed_inputs = sorted({i for other in group.cases for i in pilots[other].changed_inputs})
-        return PlannedCase(self._tasks[case], config, warmup, changed_inputs)
+        return PlannedCase(
+            self._tasks[case], config, warmup, changed_inputs, pilot.held_sampling, pilot.uses_tf32
+        )
 
     def _working_cases(self, group: _Group) -> list[int]:
         return [

@@ -13,6 +13,7 @@ from benchlib.timing.spec.records import Pilot, Trial
 from benchlib.timing.spec.settings import Settings
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.trial import SLOW_CALL_S
+from benchlib.timing.worker.warmup import lower_quartile
 
 # Times in two processes differ by less than this factor by chance, unless the machine is busy.
 _DISTURBED_FACTOR = 1.2
@@ -66,6 +67,15 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
     """
     alone = max(pilot.active_threads or math.inf for pilot in pilots)
     return any((trial.active_threads or 0) > alone for trial in shared_trials)
+
+
+def differ_from_pilots(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) -> bool:
+    """A cheap sign that the variants may disturb each other, for when new processes are dear."""
+    for pilot, trial in zip(pilots, shared_trials, strict=True):
+        wall_s = trial.both_clocks.wall_s if trial.both_clocks else trial.seconds
+        if abs(_log_ratio(lower_quartile(wall_s), pilot.call_s)) > math.log(_DISTORTED_FACTOR):
+            return True
+    return False
 
 
 def disturbance(shared: Times, alone: Times, combine: Callable[[list[float]], float]) -> float:

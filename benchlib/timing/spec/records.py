@@ -7,6 +7,17 @@ Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "tim
 FAILURES: tuple[Status, ...] = ("mismatch", "error", "out_of_memory", "timeout", "crashed")
 FINAL_STATUSES: tuple[Status, ...] = ("unsupported", "mismatch")  # trying again changes nothing
 
+# How a call uses the GPU. Only "timed" has a time on the GPU's own clock.
+GpuUse = Literal["timed", "none", "waits", "other stream"]
+WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
+    "none": "The call launches nothing on the GPU.",
+    "waits": (
+        "The call waits for the GPU, as .item() and .cpu() do, or launches over 1,000 kernels, "
+        "and then its launching can't be hidden."
+    ),
+    "other stream": "The call has work on another stream or GPU, which the GPU's clock would miss.",
+}
+
 # A call that is this much slower on new values than on repeated ones may answer from a cache.
 SUSPICIOUS_CACHE_FACTOR = 1.5
 
@@ -37,6 +48,39 @@ class Outcome:
 
 
 @dataclass(kw_only=True)
+class HeldSampling:
+    """How to take a sample on the GPU's clock."""
+
+    loops: int
+    launch_s: list[float]  # the host's time for one call, in each phase
+
+
+@dataclass(kw_only=True)
+class GpuState:
+    """The GPU during one trial. What NVML does not tell is None."""
+
+    sm_mhz: float | None = None  # the median of the readings between samples
+    max_sm_mhz: float | None = None
+    memory_mhz: float | None = None
+    throttle_reasons: list[str] = field(default_factory=list)
+    temperature_c: float | None = None
+    power_limit_w: float | None = None
+    other_processes: int | None = None  # with a context on it, apart from benchlib and its caller
+    delayed_share: float = 0.0  # of the empty kernels between samples: those that had to wait
+    is_exclusive: bool = False  # whether only one process at a time may use it
+
+
+@dataclass(kw_only=True)
+class BothClocks:
+    """Seconds per call, in the turns in which both the wall clock and the GPU's were read."""
+
+    turns: list[int] = field(default_factory=list)
+    wall_s: list[float] = field(default_factory=list)
+    device_s: list[float] = field(default_factory=list)  # the GPU's work, with launching hidden
+    host_s: list[float] = field(default_factory=list)  # the launching
+
+
+@dataclass(kw_only=True)
 class Pilot(Outcome):
     """A case's first run, alone in a process. Its times plan the rounds and enter no estimate."""
 
@@ -63,6 +107,11 @@ class Pilot(Outcome):
     # Memory, if it was asked for.
     peak_bytes: int | None = None
     held_bytes: int | None = None
+    workspace_bytes: int | None = None  # what cuBLAS holds, which `held_bytes` leaves out
+    # On CUDA.
+    gpu_use: GpuUse | None = None
+    held_sampling: HeldSampling | None = None
+    uses_tf32: bool = False
     # The check of the output.
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
@@ -93,15 +142,18 @@ class Trial(Outcome):
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
     waiting: float | None = None  # the share of the time for which a thread waited for a core
     active_threads: int | None = None  # in the whole process, during the turns
+    gpu: GpuState | None = None
+    both_clocks: BothClocks | None = None
 
 
 @dataclass(kw_only=True)
 class Round:
-    """The trials of the variants that took turns, in processes started for this round alone."""
+    """The trials of the variants that took turns."""
 
     number: int
     trials: list[Trial]
     apart: str = ""  # why each variant had its own process; empty if they shared one
+    reused_process: bool = False  # on CUDA: whether the process had served before
     load: float | None = None  # the machine's load average
     copy_s: float | None = None  # the memory's speed: the time of a fixed copy after the round
 
@@ -115,6 +167,7 @@ class Ceilings:
     flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
     kernels: dict[str, str] = field(default_factory=dict)  # the kernel that reached each of those
     bytes_per_s: list[tuple[int, float]] = field(default_factory=list)  # by working-set size
+    gpu_cache_bytes: int | None = None  # a GPU has no limit for data that may lie in this cache
 
 
 Record = Pilot | Round | Ceilings

@@ -1,7 +1,7 @@
 """The settings of a measurement, and their checks."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -33,6 +33,10 @@ def _device_name(text: str) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name := text.strip().lower()):
         raise ValueError("Input should be cpu, cuda, cuda:N or mps")
     return name
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _read_percentage(value: Any) -> Any:
@@ -76,6 +80,12 @@ class Settings(BaseModel):
     apart: bool = False
     cold_cache: bool = False
     in_process: bool = False
+    clock: Annotated[Literal["wall", "device"], BeforeValidator(_word)] = "wall"
+    fresh_processes: bool = False
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.startswith("cuda")
 
 
 def first_problem(error: ValidationError) -> str:
@@ -100,8 +110,12 @@ def check_settings(**given: Any) -> Settings:
         settings = Settings(**given)
     except ValidationError as error:
         raise bad_value(str(error.errors()[0]["loc"][0]), error) from None
-    if settings.cold_cache and not settings.device.startswith("cuda"):
+    if settings.cold_cache and not settings.on_cuda:
         raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
+    if settings.clock == "device" and not settings.on_cuda:
+        raise InputError("clock='device' reads a GPU's own clock, so it needs device='cuda'.")
     if settings.in_process and (settings.memory or settings.apart or settings.cold_compile):
         raise InputError("in_process excludes memory, apart and cold_compile.")
+    if settings.in_process and settings.fresh_processes:
+        raise InputError("in_process excludes fresh_processes.")
     return settings

@@ -86,6 +86,13 @@ class Statement(Workload):
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class NetworkStep(Workload):
+    """A deep network's step, whose own `rtol` is for float32 and would be too tight for TF32."""
+
+    tf32_rtol: float = 0.0
+
+
 class Application(NamedTuple):
     """One side of `compare`, whose inputs the worker makes, restores and varies."""
 

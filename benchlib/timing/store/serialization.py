@@ -82,6 +82,13 @@ def _check_samples(trial: Trial) -> None:
         _check_range(times)
         if len(times) != len(trial.turns) or trial.turns[0] != 0:
             raise ValueError("its samples and their turns do not match")
+    if both := trial.both_clocks:
+        for times in (both.wall_s, both.device_s, both.host_s):
+            _check_range(times)
+            if len(times) != len(both.turns):
+                raise ValueError("its samples on both clocks and their turns do not match")
+    if trial.gpu and trial.gpu.sm_mhz is not None:
+        _check_range([trial.gpu.sm_mhz])
 
 
 def _check_range(numbers: list[float]) -> None:

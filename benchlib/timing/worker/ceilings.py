@@ -22,6 +22,10 @@ _SMALLEST_BYTES = 4 << 10
 _LARGEST_BYTES = 512 << 20
 # Samples this short often run without any interruption.
 _SAMPLE_S = 2e-4
+# Waiting for a GPU takes some 10 µs, which must be a small part of a sample.
+_GPU_SAMPLE_S = 2e-3
+# A GPU's bandwidth is measured on this many times the size of its cache.
+_GPU_CACHES = 8
 # Each kernel is timed for this long. There are dozens of them for bandwidth, and a few for FLOPs.
 _BANDWIDTH_TIMING_S = 0.004
 _FLOPS_TIMING_S = 0.04
@@ -35,11 +39,12 @@ Kernel = Callable[[], Any]
 def _best_time(kernel: Kernel, device: Device, seconds: float) -> float:
     """The quickest sample, because a ceiling is what the machine does when nothing disturbs it."""
     watch = Stopwatch(Workload(kernel), device)
+    sample_s = _SAMPLE_S if device.cache_bytes() is None else _GPU_SAMPLE_S
     watch.sample(1)
     deadline = watch.clock() + seconds
     best = watch.sample(1)[0]
     while watch.clock() < deadline:
-        best = min(best, watch.sample(max(1, int(_SAMPLE_S / max(best, 1e-8))))[0])
+        best = min(best, watch.sample(max(1, int(sample_s / max(best, 1e-8))))[0])
     return max(best, 1e-9)
 
 
@@ -74,9 +79,15 @@ def _products(
 def _add_flop_rates(
     dtypes: list[str], device_name: str, device: Device, ceilings: Ceilings
 ) -> None:
-    entries = [(d, *entry) for d in dtypes for entry in _products(getattr(torch, d), device_name)]
+    types = {name: getattr(torch, name) for name in dtypes}
+    if "float32" in types and device.has_tf32():
+        types["tf32"] = torch.float32
+    entries = [(d, *entry) for d in types for entry in _products(types[d], device_name)]
     # NumPy goes last, because its idle threads spin and would slow whatever came next.
     for dtype, name, make in sorted(entries, key=lambda entry: entry[1].startswith("numpy")):
+        if device.has_tf32():  # the process ends after this, so nothing needs to be set back
+            torch.backends.cudnn.allow_tf32 = dtype == "tf32"
+            torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
         with contextlib.suppress(RuntimeError, TypeError):  # no such kernel for this dtype
             for n in (256, 512, 1024, 2048, 4096, 8192):
                 seconds = _best_time(make(n), device, _FLOPS_TIMING_S)
@@ -105,15 +116,23 @@ def _memory_kernels(data: torch.Tensor) -> Iterator[Kernel]:
 
 
 def measure_ceilings(device_name: str, dtypes: list[str], max_bytes: float) -> Ceilings:
-    """Bandwidth is measured at each power of two up to `max_bytes`."""
+    """Bandwidth is measured at each power of two up to `max_bytes`.
+
+    On a GPU it is measured once, far beyond the cache. At the sizes that fit there, the time is
+    mostly launching, which is no limit for another kernel.
+    """
     device = open_device(device_name)
     one = torch.ones(1, device=device_name)
     call_s = _best_time(one.neg, device, _OVERHEAD_TIMING_S)
-    ceilings = Ceilings(threads=torch.get_num_threads(), call_s=call_s)
-    largest = int(min(max(max_bytes, _SMALLEST_BYTES), _LARGEST_BYTES))
-    # NumPy asks for huge pages, which raise the bandwidth.
-    block = torch.from_numpy(np.ones(largest // 4, np.float32)).to(device_name)
-    size = _SMALLEST_BYTES
+    cache = device.cache_bytes()
+    ceilings = Ceilings(threads=torch.get_num_threads(), call_s=call_s, gpu_cache_bytes=cache)
+    if cache is None:
+        size, largest = _SMALLEST_BYTES, int(min(max(max_bytes, _SMALLEST_BYTES), _LARGEST_BYTES))
+        # NumPy asks for huge pages, which raise the bandwidth.
+        block = torch.from_numpy(np.ones(largest // 4, np.float32))
+    else:
+        size = largest = _GPU_CACHES * cache
+        block = torch.ones(largest // 4, dtype=torch.float32, device=device_name)
     while size <= largest:
         kernels = _memory_kernels(block[: size // 4])
         seconds = min(_best_time(kernel, device, _BANDWIDTH_TIMING_S) for kernel in kernels)

@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from benchlib.timing.spec.workload import NetworkStep
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.failures import ScratchFull, describe_failure
 from benchlib.timing.worker.outputs import Agreement, Tolerance, compare_outputs
@@ -43,6 +44,7 @@ Output = Any  # a Snapshot, or under the user's own check, the pickled output
 class Exchange(NamedTuple):
     file: Path
     is_reference: bool  # the reference writes the file, and the others read it
+    tf32: bool = False  # whether either variant rounds its products to TF32
 
 
 class Probe(NamedTuple):
@@ -66,7 +68,8 @@ NEW_VALUE_PROBES = (Probe("new tensors"), Probe("new in place"))
 class Checker:
     """Makes one case's probes, and compares their outputs."""
 
-    def __init__(self, case: PreparedCase) -> None:
+    def __init__(self, case: PreparedCase, tf32: bool = False) -> None:
+        self.tf32 = tf32
         self._case = case
         self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
         self._calls = 0  # in a replay
@@ -204,7 +207,9 @@ class Checker:
             max((value for value in pair if value is not None), default=None)
             for pair in zip(self._tolerance[:2], other[:2], strict=True)
         )
-        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1)
+        if self.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
+            rtol = max(rtol, workload.tf32_rtol)
+        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, self.tf32)
 
     def _compare(
         self, expected: Output, actual: Output, tolerance: Tolerance, start: Output = None

@@ -15,13 +15,15 @@ import torch
 
 from benchlib.errors import InputError, Unsupported
 from benchlib.timing.spec.manifest import SystemInfo
-from benchlib.timing.spec.records import Ceilings, Pilot, Trial
+from benchlib.timing.spec.records import Ceilings, HeldSampling, Pilot, Trial
 from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.ceilings import measure_ceilings
 from benchlib.timing.worker.checks import Checker, Exchange
 from benchlib.timing.worker.compiling import use_private_cache
-from benchlib.timing.worker.devices import open_device
+from benchlib.timing.worker.devices import Cuda, open_device
 from benchlib.timing.worker.failures import Failure, describe_failure
+from benchlib.timing.worker.gpu.recorder import GpuTrialRecorder
+from benchlib.timing.worker.gpu.reuse import FreshState
 from benchlib.timing.worker.heap import shift_heap
 from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.pilot import PilotOptions, run_pilot
@@ -69,6 +71,7 @@ class Worker:
     For a pilot, the runner calls `run_pilot`. For a round, it calls `set_up` for each case, then
     `take_turns` (or `take_one_turn` many times, if the cases are apart), `finish_trial`, and
     last `check_after_timing`.
+    On CUDA, `forget_cases` may then make it ready for the next pilot or round.
     A case that raises becomes a record with its failure, and does not end the worker.
     """
 
@@ -80,7 +83,9 @@ class Worker:
         self._recorders: dict[int, TrialRecorder] = {}
         self._prepared: dict[int, PreparedCase] = {}
         self._failed: dict[int, Trial] = {}
-        self._padding: list[bytearray] = []
+        self._padding: list[Any] = []
+        self._added_to_main: list[str] = []
+        self._fresh_state: FreshState | None = None
         self._pinner = None if local_setups else ThreadPinner()
 
     def describe_system(self) -> SystemInfo | InputError:
@@ -101,11 +106,22 @@ class Worker:
         return ""
 
     def can_compute(self) -> bool:
-        """Hangs or fails if an import started a thread pool or CUDA before the fork."""
+        """Hangs or fails if an import started a thread pool before the fork."""
         try:
-            return bool(torch.ones(PARALLEL_ELEMENTS).add(1).to(self._job.device).any())
+            return bool(torch.ones(PARALLEL_ELEMENTS, device="cpu").add(1).any())
         except RuntimeError:
             return False
+
+    def remember_fresh_state(self) -> None:
+        self._fresh_state = FreshState()
+
+    def forget_cases(self) -> bool:
+        """Drops all that the cases have made. Returns whether the process may serve others."""
+        for held in (self._recorders, self._prepared, self._failed, self._padding):
+            held.clear()
+        while self._added_to_main:
+            vars(sys.modules["__main__"]).pop(self._added_to_main.pop(), None)
+        return self._fresh_state is not None and self._fresh_state.is_regained()
 
     def measure_ceilings(self, dtypes: list[str], max_bytes: float) -> Ceilings:
         with torch.autocast(self._job.device.partition(":")[0], enabled=False):
@@ -121,7 +137,6 @@ class Worker:
 
     def run_pilot(self, task: Task, options: PilotOptions) -> Pilot:
         try:
-            open_device(self._job.device)
             return run_pilot(task.case, lambda: self._build(task), self._job.device, options)
         except self._caught as error:
             return Pilot(case=task.case, **describe_failure(error))
@@ -131,7 +146,9 @@ class Worker:
     ) -> Failure | None:
         """Checks a workload with state against the reference, after equal numbers of calls."""
         return self._check(
-            lambda: Checker(self._build(task, changed_inputs)).replay(exchange, seconds)
+            lambda: Checker(self._build(task, changed_inputs), exchange.tf32).replay(
+                exchange, seconds
+            )
         )
 
     def starts_as_it_ended(self, task: Task, changed_inputs: Sequence[int], file: Path) -> bool:
@@ -143,6 +160,7 @@ class Worker:
         task: Task,
         changed_inputs: Sequence[int],
         warmup: WarmupEstimate,
+        held: HeldSampling | None,
         round_s: float,
         check_decay: bool,
         heap_seed: int,
@@ -150,9 +168,15 @@ class Worker:
         """Builds a case and warms it up for a round. Returns whether that succeeded."""
 
         def build_and_warm_up() -> None:
-            self._padding += shift_heap(random.Random(heap_seed))
+            device, rng = open_device(self._job.device), random.Random(heap_seed)
+            self._padding += [*shift_heap(rng), *device.shift_memory(rng)]
             self._prepared[task.case] = self._build(task, changed_inputs)
-            recorder = TrialRecorder(task.case, self._prepared[task.case].watch)
+            watch, on_device = self._prepared[task.case].watch, self._job.on_device_clock
+            recorder = (
+                GpuTrialRecorder(task.case, watch, device, held, on_device)
+                if isinstance(device, Cuda)
+                else TrialRecorder(task.case, watch)
+            )
             recorder.warm_up(warmup, round_s, check_decay)
             self._recorders[task.case] = recorder
 
@@ -198,7 +222,7 @@ class Worker:
     def check_after_timing(
         self, case: int, exchange: Exchange, with_new_values: bool
     ) -> Failure | None:
-        checker = Checker(self._prepared[case])
+        checker = Checker(self._prepared[case], exchange.tf32)
         return self._check(lambda: checker.check_after_timing(exchange, with_new_values))
 
     def _check(self, find_problem: Callable[[], str]) -> Failure | None:
@@ -255,7 +279,9 @@ class Worker:
                 linecache.cache[name] = (0, None, lines, name)
             setups, own_check, function_from_main = pickle.load(file)
         # torch.compile may look up a function's globals in the module that the function names.
-        for name, value in function_from_main.__globals__.items():
-            vars(sys.modules["__main__"]).setdefault(name, value)
+        main, carried = vars(sys.modules["__main__"]), function_from_main.__globals__
+        for name in carried.keys() - main.keys():
+            main[name] = carried[name]
+            self._added_to_main.append(name)
         setup = functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
         return UserCode(setup, own_check)

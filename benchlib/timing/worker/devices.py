@@ -1,6 +1,8 @@
-"""What timing needs from a device: waiting for it, emptying its cache and measuring its memory."""
+"""What timing needs from a device. These are the only calls into its driver, so they stay thin."""
 
 import contextlib
+import functools
+import random
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,9 +11,36 @@ import torch
 
 from benchlib.errors import InputError
 from benchlib.timing.worker.memory import CudaMeter, HostMeter, MemoryMeter
+from benchlib.timing.worker.nvml import Sensors
 
-# Older versions of torch don't tell the L2 cache's size. This is above that of the GPUs they know.
-_ASSUMED_L2_BYTES = 128 << 20
+# For devices that don't tell the size of their cache. This is above that of any that we know.
+_ASSUMED_CACHE_BYTES = 128 << 20
+# No GPU's clock is faster than this, so a hold lasts at least as long as was asked.
+_MAX_CYCLES_PER_S = 3e9
+# torch keeps blocks of up to 1 MiB and larger ones in separate pools, and each is to be shifted.
+_PADDING_BYTES = ((1, 1 << 20), (2 << 20, 16 << 20))
+
+_EXCLUSIVE = (
+    "The GPU is in exclusive-process mode, and another process has it. That may be the calling "
+    "process, or another variant if they run apart. Keep CUDA out of the caller by making tensors "
+    "in the set-up, or pass in_process=True."
+)
+
+
+def wait_for_every_gpu() -> None:
+    """A workload may use a GPU that nobody declared, and its launches alone would look instant."""
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            # Waiting for a GPU that is not in use would open it.
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                torch.cuda.synchronize(index)  # for every stream, unlike an event
+    if _has_mps():
+        torch.mps.synchronize()
+
+
+@functools.cache
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
 
 
 class Device(ABC):
@@ -21,13 +50,25 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Returns when all queued work has finished."""
 
+    def cache_bytes(self) -> int | None:
+        """The size of a GPU's last cache. A CPU gives None: its limits are measured by size."""
+        return None
+
     def evict_cache(self) -> None:
         """Empties the device's cache, for the setting `cold_cache`."""
         raise NotImplementedError("This device's cache can't be emptied.")
 
+    def shift_memory(self, rng: random.Random) -> list[Any]:
+        """Blocks of random sizes. While they are kept, new buffers land elsewhere."""
+        return []
+
     def open_memory_meter(self) -> MemoryMeter | None:
         """None if the device keeps no peak that can be reset."""
         return None
+
+    def has_tf32(self) -> bool:
+        """Whether float32 products can be rounded to TF32."""
+        return False
 
     def hardware(self) -> dict[str, Any]:
         """What a run records beside the CPU. Reports and the gate read the name from "gpu"."""
@@ -40,9 +81,7 @@ class Device(ABC):
 
 class Cpu(Device):
     def synchronize(self) -> None:
-        # A workload may use a GPU that nobody declared, and its launches alone would look instant.
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        wait_for_every_gpu()
 
     def open_memory_meter(self) -> MemoryMeter | None:
         if sys.platform == "linux":
@@ -53,34 +92,69 @@ class Cpu(Device):
 
 class Cuda(Device):
     def __init__(self, index: int) -> None:
-        torch.cuda.set_device(index)
         self._filler: torch.Tensor | None = None
+        self._properties = torch.cuda.get_device_properties(index)
+        self._index = index
+        try:
+            torch.cuda.set_device(index)
+            torch.cuda.synchronize(index)  # this needs a context
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            if "busy or unavailable" in cause or self.sensors.is_exclusive():
+                raise InputError(f"{_EXCLUSIVE} ({cause})") from None
+            raise InputError(f"The device 'cuda:{index}' can't be opened: {cause}") from None
+
+    @functools.cached_property
+    def sensors(self) -> Sensors:
+        return Sensors(getattr(self._properties, "uuid", None))
 
     def synchronize(self) -> None:
-        # This waits for every stream. An event would see only the current one.
-        torch.cuda.synchronize()
+        wait_for_every_gpu()
+
+    def hold(self, seconds: float) -> None:
+        """Queues a kernel that only waits, for at least that long."""
+        torch.cuda._sleep(int(seconds * _MAX_CYCLES_PER_S))
+
+    def mark(self, stream: torch.cuda.Stream | None = None) -> torch.cuda.Event:
+        """Queues an event, which takes the GPU's time when the stream reaches it."""
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    def cache_bytes(self) -> int:
+        return getattr(self._properties, "L2_cache_size", _ASSUMED_CACHE_BYTES)
 
     def evict_cache(self) -> None:
         """Writes twice the size of the L2 cache."""
         if self._filler is None:
-            properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-            size = 2 * getattr(properties, "L2_cache_size", _ASSUMED_L2_BYTES)
-            self._filler = torch.empty(size, dtype=torch.int8, device="cuda")
+            self._filler = self._block(2 * self.cache_bytes())
         self._filler.zero_()
+
+    def shift_memory(self, rng: random.Random) -> list[Any]:
+        return [self._block(rng.randrange(*limits)) for limits in _PADDING_BYTES]
 
     def open_memory_meter(self) -> MemoryMeter:
         return CudaMeter()
 
+    def has_tf32(self) -> bool:
+        return self._properties.major >= 8 and not torch.version.hip
+
     def hardware(self) -> dict[str, Any]:
-        return {"gpu": torch.cuda.get_device_name()}
+        return {"gpu": self._properties.name}
 
     def software(self) -> dict[str, Any]:
         return {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+
+    def _block(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.int8, device=f"cuda:{self._index}")
 
 
 class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
+
+    def cache_bytes(self) -> int:
+        return _ASSUMED_CACHE_BYTES
 
 
 def open_device(name: str) -> Device:

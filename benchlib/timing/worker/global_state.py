@@ -19,8 +19,8 @@ THREAD_VARIABLES = (
     *("VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"),
 )
 
-# torch.compile and its private cache set these variables, which change no other variant's speed.
-_COMPILER_VARIABLES = ("TORCHINDUCTOR_", "TRITON_", "TMPDIR")
+# torch and the compiler's private cache set these variables, which change no other variant's speed.
+_OWN_VARIABLES = ("TORCHINDUCTOR_", "_TORCHINDUCTOR_", "TRITON_", "TMPDIR", "CUDA_MODULE_LOADING")
 
 
 def effective_flags() -> dict[str, Any]:
@@ -33,7 +33,7 @@ def effective_flags() -> dict[str, Any]:
     if getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False):
         threads.add(sys.modules["numba"].get_num_threads())
     variables = sorted(
-        item for item in os.environ.items() if not item[0].startswith(_COMPILER_VARIABLES)
+        item for item in os.environ.items() if not item[0].startswith(_OWN_VARIABLES)
     )
     return recorded_flags() | {
         "threads": sorted(threads),

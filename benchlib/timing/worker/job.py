@@ -19,6 +19,7 @@ class Job:
     cold_cache: bool
     cold_compile: bool
     seed: int
+    on_device_clock: bool = False
     # In another Python environment, `sys_path` is added to that one's own search path.
     keeps_own_path: bool = False
 

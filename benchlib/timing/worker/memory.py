@@ -26,6 +26,9 @@ class MemoryMeter(Protocol):
     def misses_other_processes(self) -> bool:
         """Whether the workload has started processes whose memory the figures leave out."""
 
+    def release_workspace(self) -> int | None:
+        """Frees the scratch memory that a library holds, and gives its size. It comes last."""
+
 
 def status_bytes(field: str) -> int:
     """A size from Linux's /proc/self/status, such as "VmRSS"."""
@@ -74,6 +77,9 @@ class HostMeter:
     def misses_other_processes(self) -> bool:
         return self._children_ended_in_call or bool(psutil.Process().children())
 
+    def release_workspace(self) -> None:
+        return None
+
     def held(self) -> int:
         gc.collect()
         self._libc.malloc_trim(0)
@@ -88,8 +94,18 @@ class HostMeter:
         return max(0, status_bytes("VmHWM") - start)
 
 
+def release_workspaces() -> None:
+    """cuBLAS takes some tens of MiB from torch's allocator at its first product, and keeps them."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 class CudaMeter:
     """The memory of tensors in torch's CUDA allocator."""
+
+    def release_workspace(self) -> int:
+        before = self.held()
+        release_workspaces()
+        return before - self.held()
 
     def misses_other_processes(self) -> bool:
         return False  # a DataLoader's workers, the usual children, stay on the CPU

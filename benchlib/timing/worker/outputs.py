@@ -38,6 +38,7 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     scale: float = 1.0
+    tf32: bool = False  # whether products were rounded to TF32 on the way
 
 
 @dataclass
@@ -100,6 +101,8 @@ def _compare_values(
     rtol = tolerance.rtol
     if rtol is None:
         rtol = max(_default_rtol(old.precision), _default_rtol(new.precision))
+        if rtol and tolerance.tf32:  # it has as many digits as float16
+            rtol = max(rtol, DEFAULT_RTOL[torch.float16])
     atol = rtol * magnitude if tolerance.atol is None else tolerance.atol
     atol = tolerance.scale * atol + min(1, _RTOLS_PER_DISTANCE * rtol) * distance
     rtol *= tolerance.scale

@@ -17,8 +17,9 @@ from benchlib.timing.worker import caching, compiling
 from benchlib.timing.worker.checks import Checker, Exchange, Output, Probe
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
-from benchlib.timing.worker.devices import open_device
+from benchlib.timing.worker.devices import Cuda, open_device
 from benchlib.timing.worker.global_state import effective_flags
+from benchlib.timing.worker.gpu.use import examine_gpu_use, refusal
 from benchlib.timing.worker.leaves import leaves
 from benchlib.timing.worker.prepared import PreparedCase
 from benchlib.timing.worker.threads import spread_threads
@@ -34,16 +35,19 @@ class PilotOptions:
     memory: bool = False  # measure memory in place of the warm-up
     details: bool = False  # also evaluate the Workload's details and amounts of work
     is_variant: bool = False  # also look for caches and changed variables
+    gpu_use: bool = False  # on CUDA, also find out how the call uses the GPU
+    needs_device_clock: bool = False  # refuse a call that the GPU's clock can't time
     check: Exchange | None = None
     reference_repeats: bool = False  # whether the reference gives the same output on every call
 
 
 def run_pilot(
-    case: int, build: Callable[[], PreparedCase], device: str, options: PilotOptions
+    case: int, build: Callable[[], PreparedCase], device_name: str, options: PilotOptions
 ) -> Pilot:
     """`build` runs the user's set-up."""
     pilot = Pilot(case=case)
-    meter = open_device(device).open_memory_meter() if options.memory else None
+    device = open_device(device_name)
+    meter = device.open_memory_meter() if options.memory else None
     if options.memory and meter is None:
         pilot.warnings.append("Peak memory is measured only for CUDA, and for the CPU on Linux.")
     held_before = meter.held() if meter else 0
@@ -93,12 +97,19 @@ def run_pilot(
     if variables:
         now = _variables(prepared.workload)
         pilot.changed_variables = [n for n in variables if not variables[n].equals(now[n])]
+    if options.gpu_use and isinstance(device, Cuda):
+        examine_gpu_use(pilot, prepared.watch, device)
+        if options.needs_device_clock and pilot.gpu_use not in (None, "timed"):
+            raise refusal(pilot.gpu_use)
     if options.details:
         _record_declared_work(pilot, prepared.workload)
     if options.check:
         _check_outputs(pilot, checker, first_output, options)
     if options.is_variant and pilot.status == "ok":
         _look_for_cache(pilot, prepared, tensors_from_setup)
+    if meter and pilot.held_bytes is not None:
+        pilot.workspace_bytes = meter.release_workspace()
+        pilot.held_bytes = max(0, pilot.held_bytes - (pilot.workspace_bytes or 0))
     return pilot
 
 
@@ -126,7 +137,7 @@ def _variables(workload: Workload) -> dict[str, Contents]:
 def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: PilotOptions) -> None:
     """A workload with state gets only its first call checked here, and the rest in a replay."""
     assert options.check is not None
-    file = options.check.file
+    file, checker.tf32 = options.check.file, options.check.tf32 or pilot.uses_tf32
     if options.check.is_reference:
         pilot.repeats = checker.repeats_itself(first)
         start = time.perf_counter()

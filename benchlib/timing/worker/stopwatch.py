@@ -6,6 +6,7 @@ import itertools
 import time
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from benchlib.timing.spec.workload import Workload
@@ -106,6 +107,23 @@ class Stopwatch:
             return [sum(phase) / loops for phase in zip(*calls, strict=True)]
         self.calls += loops
         return [self._repeat(self._steps[0][0], loops, self._wait, self.clock) / loops]
+
+    def make_calls(self, loops: int, timer: Callable[[int], AbstractContextManager[None]]) -> None:
+        """The calls of a sample, for another clock: `timer(phase)` encloses each timed stretch."""
+        self.calls += loops
+        if not self.times_every_call:
+            call = self._steps[0][0]
+            with timer(0):
+                for _ in range(loops):
+                    call()
+            return
+        for _ in range(loops):
+            for prepare in self._preparations:
+                prepare()
+            result = None
+            for phase, (step, takes_result) in enumerate(self._steps):
+                with timer(phase):
+                    result = step(result) if takes_result else step()
 
     def _first_call(self) -> tuple[Sample, Any]:
         """Also finds the steps that put their work off, and makes them finish it from now on."""

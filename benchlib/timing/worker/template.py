@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
+import torch
 
 from benchlib.timing.worker import serving
 from benchlib.timing.worker.job import Job
@@ -69,6 +70,15 @@ class Template:
         serving.preload(modules)
         self._note_helpers()
         self._memory_limit_read_at = -math.inf
+
+    def has_started_cuda(self) -> bool:
+        """Whether an import has started CUDA's driver, which no fork can then use."""
+        with contextlib.suppress(OSError):
+            # Before the driver is started this call fails, and does not start it.
+            driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+            if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+                return True
+        return torch.cuda.is_initialized()
 
     def fork(self, log: str | None) -> int:
         """Starts a worker that writes to `log`, or without one, another template. Returns its id.

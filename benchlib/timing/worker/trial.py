@@ -37,7 +37,7 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if resource else 0
 
 
-def _rounded(seconds: float) -> float:
+def rounded(seconds: float) -> float:
     """Six digits are more than any timing needs, and keep the stored files small."""
     return max(float(f"{seconds:.6g}"), _SMALLEST_TIME_S)
 
@@ -54,7 +54,7 @@ class TrialRecorder:
         self._turns: list[int] = []
         self._loops = 1
         self._call_s = self._first_call_s = self._pilot_call_s = 0.0
-        self._page_faults = 0
+        self._page_faults = self._counted_calls = 0
         self._special_values: decay.SpecialValues | None = None  # after the first call
         self._cpu: CpuMonitor | None = None
 
@@ -73,10 +73,7 @@ class TrialRecorder:
 
     def take_sample(self, turn: int) -> None:
         self._cpu = self._cpu or CpuMonitor()
-        faults_before = _page_faults()
-        sample = self._watch.sample(self._loops)
-        self._page_faults += _page_faults() - faults_before
-        self._samples.append(sample)
+        self._samples.append(self._sample(turn))
         self._turns.append(turn)
         self._cpu.measure_pace()
 
@@ -103,7 +100,7 @@ class TrialRecorder:
 
     def best_time_since(self, samples: int) -> float:
         """The time of the quickest sample after the first so many."""
-        return _rounded(min(map(sum, self._samples[samples:])))
+        return rounded(min(map(sum, self._samples[samples:])))
 
     @property
     def sample_count(self) -> int:
@@ -114,23 +111,29 @@ class TrialRecorder:
         # The wait is read first, because looking for warnings can make another call.
         waiting, active_threads = cpu.waiting_share(), cpu.active_threads()
         warnings = self._warnings()
-        calls = self._loops * len(self._samples)
         return Trial(
             case=self._case,
             warnings=warnings,
             loops=self._loops,
-            seconds=[_rounded(sum(sample)) for sample in self._samples],
+            seconds=[rounded(sum(sample)) for sample in self._samples],
             turns=list(self._turns),
             phases={
-                name: [_rounded(sample[i]) for sample in self._samples]
+                name: [rounded(sample[i]) for sample in self._samples]
                 for i, name in enumerate(self._watch.workload.phases or ())
             },
-            first_call_s=_rounded(self._first_call_s),
-            page_faults=round(self._page_faults / calls, 2) if resource else None,
-            pace_s=_rounded(cpu.pace_s()),
+            first_call_s=rounded(self._first_call_s),
+            page_faults=round(self._page_faults / self._counted_calls, 2) if resource else None,
+            pace_s=rounded(cpu.pace_s()),
             waiting=waiting,
             active_threads=active_threads,
         )
+
+    def _sample(self, turn: int) -> Sample:
+        faults_before = _page_faults()
+        sample = self._watch.sample(self._loops)
+        self._page_faults += _page_faults() - faults_before
+        self._counted_calls += self._loops
+        return sample
 
     def _warnings(self) -> list[str]:
         if self._special_values is None:

@@ -1,4 +1,4 @@
-"""Packs and multiplies CUDA tensors, with Triton. It has never run on a GPU: see docs/binary.md."""
+"""The product in Triton, for GPUs and installs that can't use the one-bit tensor cores."""
 
 from typing import Any
 

@@ -1,0 +1,66 @@
+"""Reads a GPU's sensors through NVML. What the driver or the container withholds is None."""
+
+import contextlib
+from typing import Any
+
+try:
+    import pynvml
+except ImportError:  # another Python environment need not have it
+    pynvml = None
+
+# The bits of nvmlClocksEventReasons that lower the clock against the user's will.
+_THROTTLE_REASONS = {
+    0x04: "power limit",
+    0x08: "hardware slowdown",
+    0x20: "temperature",
+    0x40: "temperature",
+    0x80: "power brake",
+}
+
+
+class Sensors:
+    def __init__(self, uuid: object) -> None:
+        """NVML numbers the GPUs in another order than CUDA does, so only the UUID is safe."""
+        self._handle = None
+        if pynvml is not None and uuid is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+
+    def sm_mhz(self) -> int | None:
+        return self._read("nvmlDeviceGetClockInfo", "NVML_CLOCK_SM")
+
+    def max_sm_mhz(self) -> int | None:
+        return self._read("nvmlDeviceGetMaxClockInfo", "NVML_CLOCK_SM")
+
+    def memory_mhz(self) -> int | None:
+        return self._read("nvmlDeviceGetClockInfo", "NVML_CLOCK_MEM")
+
+    def temperature_c(self) -> int | None:
+        return self._read("nvmlDeviceGetTemperature", "NVML_TEMPERATURE_GPU")
+
+    def power_limit_w(self) -> float | None:
+        milliwatts = self._read("nvmlDeviceGetEnforcedPowerLimit")
+        return None if milliwatts is None else milliwatts / 1000
+
+    def throttle_reasons(self) -> set[str]:
+        bits = self._read("nvmlDeviceGetCurrentClocksEventReasons")
+        if bits is None:  # its name before driver 535
+            bits = self._read("nvmlDeviceGetCurrentClocksThrottleReasons")
+        return {reason for bit, reason in _THROTTLE_REASONS.items() if (bits or 0) & bit}
+
+    def processes(self) -> int | None:
+        """How many have a context. Their ids are the host's, and mean nothing in a container."""
+        listed = self._read("nvmlDeviceGetComputeRunningProcesses")
+        return len(listed) if listed else None  # an empty list leaves out even this process
+
+    def is_exclusive(self) -> bool:
+        mode = self._read("nvmlDeviceGetComputeMode")
+        return mode is not None and mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+    def _read(self, function: str, *constants: str) -> Any:
+        if self._handle is not None and hasattr(pynvml, function):
+            with contextlib.suppress(pynvml.NVMLError):
+                arguments = (getattr(pynvml, name) for name in constants)
+                return getattr(pynvml, function)(self._handle, *arguments)
+        return None
