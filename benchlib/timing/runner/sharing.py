@@ -129,7 +129,9 @@ def disturb_each_other(
                     times[case].append(seconds)
             if any(len(some) < probes for some in (*shared.values(), *alone.values())):
                 return True  # one of them has failed
-            if probes >= _MIN_PROBES_TO_SHARE and disturbance(shared, alone, max) < _CLEARLY_WITHIN:
+            # On a busy machine, one estimate within the limit would settle it in the end too.
+            shift = disturbance(shared, alone, min if is_noisy(alone) else max)
+            if probes >= _MIN_PROBES_TO_SHARE and shift < _CLEARLY_WITHIN:
                 return False
             was_calm = all(min(alone[p.case]) < _CALM_FACTOR * p.warmup.call_s for p in cases)
             may_part = probes >= _MIN_PROBES_TO_PART and was_calm and not is_noisy(alone)

@@ -41,11 +41,12 @@ class HeapGrowth:
         before, self._most = self._most, max(self._most, self._process.memory_info().rss)
         return (self._most - before) * _NEW_BYTE_S > _MIN_GROWTH_SHARE * during_s
 
-    def wait_until_over(self, sample: Callable[[], float]) -> None:
-        """Takes samples, which return their length, for as long as they make the heap grow."""
+    def wait_until_over(self, sample: Callable[[], float]) -> float:
+        """Takes samples for as long as they make the heap grow. Returns the shortest one's time."""
         calm, shortest_s = 0, float("inf")
         for count in range(1, _MAX_GROWING_SAMPLES + 1):
             shortest_s = min(shortest_s, sample())  # other work can only lengthen a sample
             calm = 0 if self.has_grown(shortest_s) else calm + 1
             if calm == _CALM_SAMPLES or count * shortest_s >= _MAX_GROWING_S:
-                return
+                break
+        return shortest_s

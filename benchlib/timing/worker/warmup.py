@@ -84,8 +84,7 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
         if call_s * _STEADY_FACTOR >= previous:
             break
     if heap.has_grown(loops * call_s):
-        heap.wait_until_over(lambda: loops * sum(watch.sample(loops)))
-        return size_samples(watch, round_s)
+        call_s = heap.wait_until_over(lambda: loops * sum(watch.sample(loops))) / loops
     if loops * call_s < SAMPLE_S / 2:  # a slow early call made the samples too short
         return size_samples(watch, round_s)
     return SampleSize(loops, call_s)

@@ -18,6 +18,7 @@ _DELAYED_RESPONSE_S = 3e-4
 class GpuMonitor:
     def __init__(self, gpu: Cuda, clock: Callable[[], float]) -> None:
         self._gpu = gpu
+        self._sensors = gpu.sensors  # opening NVML takes too long to happen between two samples
         self._clock = clock
         self._delayed: list[bool] = []
         self._sm_mhz: list[int] = []
@@ -27,13 +28,13 @@ class GpuMonitor:
     def after_sample(self) -> None:
         """The clock is read now, because an idle GPU soon changes it."""
         if self._clock() - self._read_at >= _READING_INTERVAL_S:
-            self._sm_mhz += filter(None, [self._gpu.sensors.sm_mhz()])
-            self._throttle_reasons |= self._gpu.sensors.throttle_reasons()
+            self._sm_mhz += filter(None, [self._sensors.sm_mhz()])
+            self._throttle_reasons |= self._sensors.throttle_reasons()
             self._read_at = self._clock()
         self._delayed.append(response_time(self._gpu, self._clock) > _DELAYED_RESPONSE_S)
 
     def state(self) -> GpuState:
-        sensors = self._gpu.sensors
+        sensors = self._sensors
         processes = sensors.processes()
         return GpuState(
             sm_mhz=median(self._sm_mhz) if self._sm_mhz else None,
