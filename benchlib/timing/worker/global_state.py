@@ -1,6 +1,7 @@
 """Process-wide state that changes a timing: threads, seeds and torch's global switches."""
 
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -23,12 +24,22 @@ THREAD_VARIABLES = (
 _OWN_VARIABLES = ("TORCHINDUCTOR_", "_TORCHINDUCTOR_", "TRITON_", "TMPDIR", "CUDA_MODULE_LOADING")
 
 
+def thread_pools() -> Any:
+    """Finding the libraries takes 10 ms, so it is done again only after an import."""
+    return _thread_pools(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(module_count: int) -> Any:
+    return threadpoolctl.ThreadpoolController()
+
+
 def effective_flags() -> dict[str, Any]:
     """All that a set-up may have changed for the whole process."""
     denormal = 5e-324
     threads = {
         torch.get_num_threads(),
-        *(p["num_threads"] for p in threadpoolctl.threadpool_info()),
+        *(p["num_threads"] for p in thread_pools().info()),
     }
     if getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False):
         threads.add(sys.modules["numba"].get_num_threads())
@@ -46,7 +57,7 @@ def effective_flags() -> dict[str, Any]:
 def set_threads(count: int) -> None:
     # The variables reach libraries that load later; the calls reach those already loaded.
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
-    threadpoolctl.threadpool_limits(count)
+    thread_pools().limit(limits=count)
     torch.set_num_threads(count)
 
 

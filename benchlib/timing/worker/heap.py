@@ -1,9 +1,9 @@
 """Keeps the allocator's luck out of the rounds: each gets its own layout, and a grown heap."""
 
+import mmap
 import random
+import sys
 from collections.abc import Callable
-
-import psutil
 
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
@@ -29,16 +29,23 @@ def shift_heap(rng: random.Random) -> list[bytearray]:
     return padding + rng.sample([bytearray(size) for size in sizes], len(sizes) // 2)
 
 
+def _resident_bytes() -> int:
+    """Only Linux has glibc's habit. In a new fork, psutil would take a millisecond."""
+    if sys.platform != "linux":
+        return 0
+    with open("/proc/self/statm", "rb", 0) as file:  # noqa: PTH123
+        return int(file.read().split()[1]) * mmap.PAGESIZE
+
+
 class HeapGrowth:
     """Watches the process's resident memory from the moment that it is made."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._most = self._process.memory_info().rss
+        self._most = _resident_bytes()
 
     def has_grown(self, during_s: float) -> bool:
         """Whether it has passed its highest mark by enough to slow work of that length."""
-        before, self._most = self._most, max(self._most, self._process.memory_info().rss)
+        before, self._most = self._most, max(self._most, _resident_bytes())
         return (self._most - before) * _NEW_BYTE_S > _MIN_GROWTH_SHARE * during_s
 
     def wait_until_over(self, sample: Callable[[], float]) -> float:
