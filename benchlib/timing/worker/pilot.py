@@ -162,11 +162,12 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
 
 
 def _look_for_cache(pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int]) -> None:
-    # Watching operators would make torch.compile compile again.
-    if pilot.call_s < _MAX_CACHED_CALL_S and not pilot.graphs:
+    has_new_values = prepared.inputs is not None and prepared.inputs.vary_with_seed()
+    # New values are the better test. Watching operators would make torch.compile compile again.
+    if pilot.call_s < _MAX_CACHED_CALL_S and not (pilot.graphs or has_new_values):
         with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
             pilot.returns_old_result = caching.returns_old_result(prepared, tensors_from_setup)
-    if prepared.inputs and prepared.inputs.vary_with_seed():
+    if has_new_values:
         times = caching.time_new_values(prepared, bool(pilot.changed_inputs))
         pilot.new_values_s, pilot.repeated_values_s = times or (None, None)
 

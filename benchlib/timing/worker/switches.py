@@ -1,6 +1,7 @@
 """torch's process-wide modes and switches: read in the caller, and set again in each worker."""
 
 import contextlib
+import functools
 import importlib
 import operator
 import sys
@@ -159,11 +160,17 @@ def _enumerated_switches() -> dict[str, _Switch]:
 _SWITCHES = _MODES | _COMMON_SWITCHES | _RARE_SWITCHES | _enumerated_switches()
 
 
+@functools.lru_cache(maxsize=1)
+def _config_module_names(module_count: int) -> list[str]:
+    """It is cached until the next import: in a fork, touching every module takes milliseconds."""
+    return [name for name in sys.modules.copy() if "config" in name]
+
+
 def _changed_configs() -> Flags:
     """Settings such as those of `torch._inductor.config`, named "module:setting"."""
     changed = {}
-    for module_name in [name for name in sys.modules.copy() if "config" in name]:
-        if isinstance(module := sys.modules[module_name], ConfigModule):
+    for module_name in _config_module_names(len(sys.modules)):
+        if isinstance(module := sys.modules.get(module_name), ConfigModule):
             entries = getattr(module, "_config", {})
             # Before torch 2.6, the entries are the values, and the defaults are kept apart.
             defaults = vars(module).get("_default") or {k: e.default for k, e in entries.items()}

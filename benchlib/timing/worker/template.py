@@ -120,11 +120,11 @@ class Template:
             self.reap(self._killed.pop())
 
     def _note_helpers(self) -> None:
-        self._own_children |= {child.pid for child in psutil.Process().children()}
+        self._own_children |= {child.pid for child in _children()}
 
     def _end_orphans(self) -> None:
         """A dead worker's children that had left its process group have become this process's."""
-        for child in psutil.Process().children():
+        for child in _children():
             if child.pid not in self._own_children:
                 with contextlib.suppress(psutil.Error):
                     child.kill()
@@ -144,6 +144,14 @@ class Template:
         except BaseException:
             traceback.print_exc()
         os._exit(1)
+
+
+def _children() -> list[psutil.Process]:
+    try:  # psutil reads about every process on the machine, so ask first whether there is any
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
+    return psutil.Process().children()
 
 
 def move_heap_to_huge_pages() -> None:
