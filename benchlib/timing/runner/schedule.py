@@ -201,7 +201,7 @@ class Schedule:
             was_tested, group.sharing_is_tested = group.sharing_is_tested, True
             if was_tested or any(trial.gpu and trial.gpu.is_exclusive for trial in trials):
                 return ""
-            is_worth_testing = not options.reuse or differ_from_pilots(pilots, trials)
+            is_worth_testing = differ_from_pilots(pilots, trials, is_dear=options.reuse)
             if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
                 return "they disturb each other in one process"
             return ""

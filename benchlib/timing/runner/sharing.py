@@ -19,6 +19,8 @@ from benchlib.timing.worker.warmup import lower_quartile
 _DISTURBED_FACTOR = 1.2
 # A ratio of two variants varies less between processes than their times do.
 _DISTORTED_FACTOR = 1.12
+# A change of the machine's speed since a pilot seldom hides a disturbance this exactly.
+_AS_IN_THE_PILOT_FACTOR = 1.05
 # A suspicion is tested up to this many times, so that a burst of other work can't decide it.
 _MAX_PROBES = 20
 # Slower calls are less noisy, so they get only as many probes as fit this time, but at least five.
@@ -69,11 +71,17 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
     return any((trial.active_threads or 0) > alone for trial in shared_trials)
 
 
-def differ_from_pilots(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) -> bool:
-    """A cheap sign that the variants may disturb each other, for when new processes are dear."""
+def differ_from_pilots(
+    pilots: Sequence[Pilot], shared_trials: Sequence[Trial], is_dear: bool
+) -> bool:
+    """Whether to test for a disturbance. Pilots ran alone, so times that match theirs show none.
+
+    `is_dear` if the test's new processes would each have to open a GPU.
+    """
+    limit = math.log(_DISTORTED_FACTOR if is_dear else _AS_IN_THE_PILOT_FACTOR)
     for pilot, trial in zip(pilots, shared_trials, strict=True):
         wall_s = trial.both_clocks.wall_s if trial.both_clocks else trial.seconds
-        if abs(_log_ratio(lower_quartile(wall_s), pilot.call_s)) > math.log(_DISTORTED_FACTOR):
+        if abs(_log_ratio(lower_quartile(wall_s), pilot.call_s)) > limit:
             return True
     return False
 
