@@ -7,10 +7,13 @@ from typing import Any
 from benchlib.errors import InputError
 from benchlib.files import expand_user
 from benchlib.results import Comparison, Run
+from benchlib.timing.analysis.margin import MarginRule
 from benchlib.timing.analysis.precision import PrecisionRule
 from benchlib.timing.runner.measurement import run_measurement
 from benchlib.timing.runner.request import check_request
+from benchlib.timing.runner.schedule import StoppingRule
 from benchlib.timing.spec.cases import grid
+from benchlib.timing.spec.settings import Settings
 from benchlib.timing.spec.workload import Check, FunctionPair, Setup, check_tolerances
 
 
@@ -37,7 +40,8 @@ def measure(
         resume: Continue the run in `out`: what is missing, and what failed.
         progress: Show a progress bar once the work has taken a few seconds.
         environments: Compare each case under these, the first as the baseline. Each is "current",
-            another Python or its folder, `NAME=VALUE` variables, or both. A dict names them.
+            a revision such as "git:main", another Python or its folder, `NAME=VALUE` variables, or
+            several of these. A dict names them.
         only: Measure the cases that fit this pattern, such as "model=resnet*,batch=32".
 
     Settings:
@@ -46,6 +50,9 @@ def measure(
             fit `seconds`.
         precision (None): Such as "1%": add rounds until each speed-up, or each time that has no
             baseline, is known to within this. `rounds` is then the most that it may take.
+        margin (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
+        margin_timeout (45): The most seconds that those rounds may take, for each comparison.
+        explain (False): Also profile the variants, for `Run.explanation`.
         threads (None): For torch, BLAS and numba. By default the usable physical cores.
         device ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
         clock ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
@@ -63,10 +70,18 @@ def measure(
     """
     request = check_request(setup, cases, environments, only, compare=compare, **settings)
     folder = None if out is None else expand_user(out).absolute()
-    precision = request.settings.precision
-    stopping_rule = PrecisionRule(precision) if precision else None
+    stopping_rule = _stopping_rule(request.settings)
     manifest, history = run_measurement(request, folder, resume, progress, stopping_rule)
     return Run(manifest, history, folder)
+
+
+def _stopping_rule(settings: Settings) -> StoppingRule | None:
+    rules: list[StoppingRule] = [PrecisionRule(settings.precision)] if settings.precision else []
+    if settings.margin is not None:
+        rules.append(MarginRule(settings.margin))
+    if not rules:
+        return None
+    return lambda trials, baseline: all(rule(trials, baseline) for rule in rules)
 
 
 def compare(

@@ -1,7 +1,6 @@
 """The ways in which torch can run a convolution, and which of them it really took."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from torch import nn
 from benchlib.errors import Unsupported
 from benchlib.timing.spec.workload import Workload
 from benchlib.timing.worker.compiling import compile_or_refuse
+from benchlib.timing.worker.profiling.events import silence_profiler
 
 __all__ = ["ALL", "DEFAULTS", "apply", "available", "kernels", "reporting_kernels"]
 
@@ -91,11 +91,6 @@ class _Autocast(nn.Module):
     def forward(self, batch: torch.Tensor) -> Any:
         with torch.autocast(self.device, torch.bfloat16):
             return self.model(batch)
-
-
-def silence_profiler() -> None:
-    """Otherwise torch's profiler logs every start and stop."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def kernels(call: Callable[[], Any]) -> str:

@@ -21,6 +21,10 @@ FORMAT = click.option(
 )
 
 
+def _percentage(text: str) -> float:
+    return float(text.strip().removesuffix("%").replace(",", "."))
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="benchlib")
 def commands() -> None:
@@ -42,6 +46,13 @@ def commands() -> None:
 @click.option(
     "--only", multiple=True, metavar="PATTERN", help="Only cases like 'model=resnet*,batch=32'."
 )
+@click.option("--against", metavar="REV", help="Compare the working tree with this git revision.")
+@click.option(
+    "--fail-over",
+    type=_percentage,
+    metavar="PERCENT",
+    help="With --against: exit with 1 unless every case is shown to be at most this much slower.",
+)
 @click.option("--slurm", is_flag=True, help="Send each config to an exclusive Slurm node.")
 @click.option("--partition", help="With --slurm. [default: the cluster's]")
 @click.option("--gpus", type=click.IntRange(0), help="With --slurm: GPUs for each job.")
@@ -54,6 +65,8 @@ def run(
     resume: bool,
     dry_run: bool,
     only: tuple[str, ...],
+    against: str | None,
+    fail_over: float | None,
     slurm: bool,
     partition: str | None,
     gpus: int | None,
@@ -64,11 +77,14 @@ def run(
     from benchlib.notebook.parameters import ONLY_VARIABLE
     from benchlib.report.units import counted
     from benchlib.sweep import orchestration
+    from benchlib.sweep.against import SUMMARY, as_comparison, summarise
     from benchlib.sweep.config import find_configs, load_config
     from benchlib.sweep.slurm import Cluster, parse_minutes
 
     if not slurm and (partition, gpus, time_limit) != (None, None, None):
         raise InputError("--partition, --gpus and --time-limit need --slurm.")
+    if fail_over is not None and against is None:
+        raise InputError("--fail-over needs --against. For two stored runs, use benchlib diff.")
     limit = None if time_limit is None else parse_minutes(time_limit)
     loaded = [load_config(path, notebook, list(overrides)) for path in find_configs(list(configs))]
     if resume and out is None and not all(config.parameters.get("out") for config in loaded):
@@ -77,6 +93,9 @@ def run(
         os.environ[ONLY_VARIABLE] = "\n".join(pattern or " " for pattern in only)
     listed = orchestration.list_cases(loaded, bool(only)) if only or dry_run else None
     selected = loaded if listed is None else [config for config, _ in listed]
+    if against is not None:
+        against = against.removeprefix("git:")
+        selected = [as_comparison(config, against, fail_over) for config in selected]
     root = (out or new_report_folder()).absolute()
     runs = orchestration.plan(selected, root, out is None, resume)
     if dry_run:
@@ -87,11 +106,16 @@ def run(
     cluster = Cluster(root / "slurm", partition, gpus, limit)
     executor = cluster.run if slurm else orchestration.run_here
     try:
-        sys.exit(orchestration.run_sweep(runs, root, executor))
+        status = orchestration.run_sweep(runs, root, executor)
     except KeyboardInterrupt:
         flags = shlex.join(["--out", str(root), "--resume"])
         click.echo(f"\nStopped. Finished trials are kept; to continue, add: {flags}", err=True)
         sys.exit(130)
+    if against is not None:
+        has_passed = summarise(runs, root, against, fail_over)
+        click.echo(root / SUMMARY)
+        status = status or int(fail_over is not None and not has_passed)
+    sys.exit(status)
 
 
 @commands.command()
@@ -130,10 +154,6 @@ def show(folder: Path, style: str) -> None:
         click.echo(write(tables.readable(stored)))
 
 
-def _percentage(text: str) -> float:
-    return float(text.strip().removesuffix("%").replace(",", "."))
-
-
 @commands.command()
 @click.argument("old", type=PATH)
 @click.argument("new", type=PATH)
@@ -141,12 +161,13 @@ def _percentage(text: str) -> float:
     "--fail-over",
     type=_percentage,
     metavar="PERCENT",
-    help="Exit with 1 if a case is surely this much slower, or newly fails.",
+    help="Exit with 1 if a case is surely this much slower, newly fails, or is unfinished.",
 )
+@click.option("--strict", is_flag=True, help="Also exit with 1 if a case could not be judged.")
 @FORMAT
-def diff(old: Path, new: Path, fail_over: float | None, style: str) -> None:
+def diff(old: Path, new: Path, fail_over: float | None, strict: bool, style: str) -> None:
     """Compare two stored runs, or two folders that `run` wrote."""
-    from benchlib.report.diff import render
+    from benchlib.report.diff import render, unjudged_sentence
     from benchlib.timing.analysis import diff as gate
     from benchlib.timing.store import paused_gc
 
@@ -154,7 +175,10 @@ def diff(old: Path, new: Path, fail_over: float | None, style: str) -> None:
         percent = gate.DEFAULT_PERCENT if fail_over is None else fail_over
         result = gate.diff(gate.load_sweep(old), gate.load_sweep(new), percent)
         click.echo(render(result, style).encode(errors="replace"), nl=style != "csv")
-    sys.exit(1 if fail_over is not None and result.failed else 0)
+    if style in ("csv", "json"):
+        click.echo(unjudged_sentence(result), err=True)
+    is_gate = strict or fail_over is not None
+    sys.exit(1 if (is_gate and result.failed) or (strict and result.unjudged) else 0)
 
 
 @commands.command("import")

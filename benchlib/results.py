@@ -2,17 +2,51 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from benchlib.errors import InputError
 from benchlib.files import expand_user
 from benchlib.report import units
 from benchlib.timing import store
 from benchlib.timing.analysis.case_results import WIDE_INTERVAL_WARNING
 from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.spec.settings import read_margin
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Run(RunData):
     """The results of one measurement. In a notebook, it shows itself as a table and a plot."""
+
+    def explanation(self) -> "pd.DataFrame":
+        """Why the times differ: for each variant a row for each operator, the biggest change first.
+
+        It needs `explain=True`. `.attrs["sentences"]` says how nearly the rows add up.
+        """
+        from benchlib.report import explanation  # measuring must work without pandas
+
+        settings = self._manifest["settings"]
+        if not (settings.get("explain") and settings["compare"]):
+            raise InputError("An explanation needs variants that were measured with explain=True.")
+        return explanation.table(self)
+
+    def assert_no_slower(self, margin: str | float | None = None) -> None:
+        """Raises AssertionError unless every variant is shown to be at most this much slower.
+
+        `margin` is such as "3%", and by default the one that the run was measured with. A mismatch,
+        a new failure and a case that the rounds can't decide all fail too. This measures nothing.
+        """
+        from benchlib.report.margin import Gate
+
+        __tracebackhide__ = True  # pytest then points to the caller
+        settings = self._manifest["settings"]
+        if not settings["compare"]:
+            raise InputError("This run has no variants. Measure it with compare or environments.")
+        if (margin := settings.get("margin") if margin is None else margin) is None:
+            raise InputError("Give a margin, such as assert_no_slower('3%').")
+        if not (gate := Gate.of(self, read_margin(margin))).has_passed:
+            raise AssertionError("\n".join([gate.headline(), *gate.objections()]))
 
     def _repr_html_(self, heading: str = "") -> str:
         from benchlib.plots.overview import overview  # measuring must work without matplotlib
@@ -52,10 +86,26 @@ class Comparison:
         verdict = candidate.verdict or "inconclusive"
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
 
+    def explanation(self) -> "pd.DataFrame":
+        """See `Run.explanation`."""
+        return self.run.explanation()
+
+    def assert_no_slower(self, margin: str | float | None = None) -> None:
+        """See `Run.assert_no_slower`."""
+        __tracebackhide__ = True
+        self.run.assert_no_slower(margin)
+
     def _repr_html_(self) -> str:
-        return self.run._repr_html_(repr(self))
+        return self.run._repr_html_(self._summary())
 
     def __repr__(self) -> str:
+        if not self.run._explanations:
+            return self._summary()
+        from benchlib.report import explanation
+
+        return "\n".join([self._summary(), explanation.sentence(self.run._explanations[0])])
+
+    def _summary(self) -> str:
         baseline, candidate = self.run._results
         if self.speedup is None:
             return f"{self.verdict}: {' '.join([candidate.reason, *candidate.warnings]).strip()}"

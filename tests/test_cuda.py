@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import benchlib
-from benchlib import Workload, grid
+from benchlib import Workload, grid, own_model
+from benchlib.own_model import profiling
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -200,3 +201,17 @@ def test_limits_name_their_type_and_hold_for_data_in_the_cache(on_gpu):
     (ceilings,) = run.ceilings.values()
     if torch.cuda.get_device_capability()[0] >= 8:
         assert ceilings.flops_per_s["tf32"] > ceilings.flops_per_s["float32"]
+
+
+def test_the_profile_gives_backward_kernels_to_their_module_and_names_the_rest(tmp_path):
+    def setup(folder):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).cuda()
+        inputs = own_model.steps.Inputs((torch.ones(2, 8, device="cuda"),), {}, 2)
+        step = own_model.workload(model, inputs, "training")
+        return own_model.profiled(step, model, "cuda", folder)
+
+    profile = profiling.take_profile(setup, {"out": tmp_path, "device": "cuda"})
+    assert {"0", "1", profiling.IDLE} <= set(profile.modules.module), profile.failure
+    stored = benchlib.load(tmp_path / "profile")._history.profiles(0)[0][0]
+    backward = [part for part in stored.parts if part.operator == "aten::tanh_backward"]
+    assert [(part.module, part.own_s > 0) for part in backward] == [("1", True)]

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from benchlib.report.diff import render
 from benchlib.timing import store
 from benchlib.timing.analysis.diff import diff, load_sweep
 from benchlib.timing.spec.records import Pilot, Round, Trial
+from benchlib.timing.worker import system_info
 
 
 def invented(seed, factors, slow_share=0.3, torch="2.14", gauged=True, rounds=10, folder=None):
@@ -103,6 +105,74 @@ def test_cases_without_a_partner_are_listed_and_a_new_failure_fails_the_gate():
     assert found.failed
 
 
+@pytest.mark.parametrize("how", ["unsupported", "killed", "a report is missing"])
+def test_a_run_that_measured_less_than_the_old_one_fails_the_gate(how):
+    old, new = invented(0, {1: 1.0, 2: 1.0}), invented(1, {1: 1.0, 2: 1.0})
+    if how == "unsupported":
+        new = invented(1, {1: "unsupported", 2: "unsupported"})
+    elif how == "killed":
+        del new[""]._history.latest[1]
+    else:
+        old, new = {"a/quick": old[""], "b/quick": old[""]}, {"a/quick": new[""]}
+    assert diff(old, new).failed
+
+
+def test_a_slower_case_is_named_first_with_the_rounds_that_would_decide_it():
+    for seed in range(10):
+        old, new = (
+            invented(s, work, rounds=5) for s, work in enumerate([EVEN, EVEN | {42: 1.3}], 2 * seed)
+        )
+        for run in (old[""], new[""]):
+            rng = random.Random(seed + (run is new[""]) / 2)
+            for trial in (t for stored in run._history.all_rounds for t in stored.trials):
+                trial.seconds = [trial.seconds[0] * math.exp(rng.gauss(0, 0.06))] * 3
+        lines = render(diff(old, new), "table").splitlines()
+        first = lines[lines.index("") + 2]
+        assert re.match(r"n 42 +(slower|inconclusive .* about \d+ rounds)", first), first
+        assert re.fullmatch(r"Unjudged: \d+ of 100 cases\.", lines[-1])
+
+
+def test_more_samples_in_a_round_do_not_look_faster():
+    def with_samples(seed, count):
+        run, rng = invented(seed, {1: 1.0}, slow_share=0, rounds=16), random.Random(seed)
+        for trial in run[""]._history.good_trials(0).values():
+            trial.seconds = [trial.seconds[0] * math.exp(rng.gauss(0, 0.1)) for _ in range(count)]
+        return run
+
+    found = [diff(with_samples(s, 10), with_samples(s + 50, 1)).cases[0] for s in range(50)]
+    assert sum(case.verdict == "slower" for case in found) <= 1
+    assert abs(sum(case.change for case in found) / 50) < 0.015
+
+
+def test_strict_fails_on_what_was_not_judged_and_only_on_that(cli, tmp_path):
+    old = invented(0, {1: 1.0}, rounds=1, folder=tmp_path / "old")
+    new = invented(1, {1: 9.0}, rounds=1, folder=tmp_path / "new")
+    done = cli("diff", old, new, "--fail-over", "5")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "Unjudged: 1 of 1 case.")
+    assert cli("diff", old, new, "--strict").returncode == 1
+    quiet = [invented(s, {1: 1.0 - s / 25}, slow_share=0, folder=tmp_path / str(s)) for s in (0, 1)]
+    done = cli("diff", *quiet, "--strict")
+    assert (done.returncode, "inconclusive" in done.stdout) == (0, True)
+
+
+def test_arm_machines_are_told_apart():
+    def name(*parts):
+        cores = (
+            f"model name\t: ARMv8\nCPU implementer\t: 0x41\nCPU part\t: {p}\n\n" for p in parts
+        )
+        return system_info.name_from_cpuinfo("".join(cores))
+
+    assert len({name("0xd0c"), name("0xd40"), name("0xd40", "0xd05")}) == 3
+    assert system_info.name_from_cpuinfo("cpu family\t: 6\nmodel name\t: Xeon X\n") == "Xeon X"
+
+
+def test_macs_are_told_apart(monkeypatch):
+    monkeypatch.setattr(system_info, "name_from_cpuinfo", lambda text: "")
+    monkeypatch.setattr(system_info.subprocess, "check_output", lambda *_, **__: "Apple M2\n")
+    monkeypatch.setattr(system_info.sys, "platform", "darwin")
+    assert system_info._cpu_name() == "Apple M2"
+
+
 def test_markdown_says_what_differs_and_keeps_text_as_text():
     name = "<img>|*a*"
     found = diff(invented(0, {name: 1.0, "b": 1.0}), invented(1, {name: 2.0, "b": 1.0}, torch="3"))
@@ -151,7 +221,8 @@ def test_a_case_that_crowds_itself_is_judged_and_one_on_a_crowded_machine_is_not
     for case in waiting:
         for trial in new[""]._history.good_trials(case).values():
             trial.waiting = 0.5
-    assert diff(invented(0, EVEN), new).cases[7].verdict == verdict
+    case = diff(invented(0, EVEN), new).cases[7]
+    assert (case.verdict, case.unjudged) == (verdict, verdict == "inconclusive")
 
 
 def test_side_by_side_keeps_two_configs_with_the_same_cases_apart(tmp_path):

@@ -76,7 +76,7 @@ def test_sources_are_clean_and_take_the_common_parameters(root):
         defaults = {}
         exec(tagged.source, defaults)
         assert {"out", "resume"} <= defaults.keys()
-        if path.stem != "compare":  # which measures nothing
+        if path.stem not in ("compare", "revisions"):  # which have no benchmark of their own
             assert {"device", "threads", "rounds", "seconds", "timeout", "seed"} <= defaults.keys()
         # papermill can't read a line with two equals signs, as the default environments have.
         unread = declarations(tagged.source).keys() - inspect_notebook(path).keys()

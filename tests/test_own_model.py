@@ -12,15 +12,9 @@ import benchlib
 from benchlib import InputError, backends, notebook, own_model
 from benchlib.notebook.values import convert
 from benchlib.own_model import Subject, costs, tuning
-from benchlib.own_model.breakdown import (
-    IDLE,
-    OUTSIDE,
-    attribute_times,
-    marking_modules,
-    with_idle_time,
-)
 from benchlib.sweep.config import load_config
 from benchlib.sweep.orchestration import list_cases
+from benchlib.timing.worker.profiling.places import PlaceTracer
 
 NET = """
 import torch
@@ -119,55 +113,6 @@ def test_a_model_that_looks_at_its_data_still_gets_a_flop_count():
             return super().forward(x) if x.abs().sum() > 0 else x
 
     assert benchlib.flops.count(Moody(4, 3), torch.ones(2, 4)).flops == 2 * 2 * 4 * 3
-
-
-class Dawdle(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x + 0
-
-    @staticmethod
-    def backward(context, gradient):
-        time.sleep(0.2)
-        return gradient
-
-
-class SlowBackward(nn.Module):
-    def forward(self, x):
-        return Dawdle.apply(x)
-
-
-def test_a_layer_is_charged_with_its_backward_and_the_parts_make_the_whole():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(SlowBackward(), nn.ReLU()))
-    with marking_modules(model), torch.profiler.profile() as found:  # noqa: SIM117
-        with torch.profiler.record_function("call"):
-            model(torch.ones(1, 4)).sum().backward()
-    own = {row["module"]: row["own_s"] for row in attribute_times(found.events(), model, False)[0]}
-    (call,) = [event for event in found.events() if event.name == "call"]
-    assert own["1.0"] >= 0.2
-    assert sum(own.values()) == pytest.approx(call.cpu_time_total / 1e6)
-    assert min(own.values()) >= 0
-    assert OUTSIDE in own
-    assert "forward" not in vars(model[0])
-
-
-def test_on_a_gpu_backward_kernels_belong_to_their_modules_and_the_rest_is_named():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh()))
-    with marking_modules(model), torch.profiler.profile() as found:  # noqa: SIM117
-        with torch.profiler.record_function("call"):
-            model(torch.ones(1, 4)).sum().backward()
-    kernel_us = {"aten::addmm": 1, "aten::mm": 2, "aten::tanh": 10, "aten::tanh_backward": 20}
-    for event in found.events():
-        if event.name in kernel_us:
-            event.append_kernel("kernel", 0, kernel_us[event.name])
-        elif event.name.startswith("module: "):
-            event.append_kernel(event.name, 0, 1000)  # the range, as the GPU's timeline has it
-        elif event.name.startswith("autograd::engine"):
-            event.cpu_parent = None  # on CUDA it runs in another thread
-    modules, operators = attribute_times(found.events(), model, True)
-    own = {row["module"]: round(row["own_s"] * 1e6) for row in with_idle_time(modules, 100e-6)}
-    assert {name: us for name, us in own.items() if us} == {IDLE: 67, "1.0": 30, "0": 3}
-    assert {row["operator"]: round(row["own_s"] * 1e6) for row in operators} == kernel_us
 
 
 def test_bfloat16_autocast_is_tried_and_not_assumed(monkeypatch):
@@ -280,6 +225,6 @@ def test_a_checkpoint_keeps_a_prefix_that_is_the_models_own(folder):
 
 def test_profiling_leaves_a_fused_layer_fused():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    with torch.no_grad(), marking_modules(layer), torch.profiler.profile() as found:
+    with torch.no_grad(), PlaceTracer().tracing(), torch.profiler.profile() as found:
         layer(torch.ones(1, 2, 8))
     assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in found.events()}

@@ -19,7 +19,7 @@ ONLY_VARIABLE = "BENCHLIB_ONLY"
 ONLY_LISTING = "_only_listing"
 
 # A notebook that uses `Parameters` may pass these itself, or mean something else by their names.
-_OPTIONAL_SETTINGS = ("precision", "clock", "fresh_processes")
+_OPTIONAL_SETTINGS = ("precision", "clock", "fresh_processes", "explain")
 _SHARE = re.compile(r"\s*([\d.,]+\s*%|0?[.,]\d+)\s*")  # such as 1% or 0.01
 
 Namespace = MutableMapping[str, Any]

@@ -4,10 +4,10 @@ The names below run in the workers, and so import no pandas. The modules `costs`
 `tuning` and `plots` run in the notebook.
 """
 
-from benchlib.own_model.breakdown import profiled
 from benchlib.own_model.changes import CHANGES, UNCHANGED, candidates, changed, recipe
 from benchlib.own_model.steps import workload
 from benchlib.own_model.subject import Subject
+from benchlib.own_model.trace import profiled
 
 __all__ = [
     "CHANGES",

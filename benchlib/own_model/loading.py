@@ -14,9 +14,8 @@ import torch
 
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
-from benchlib.timing.runner.pickling import LIBRARY_FOLDERS
+from benchlib.timing.worker.libraries import is_users_file
 
-_NOT_THE_USERS = (*LIBRARY_FOLDERS, str(Path(__file__).parents[1]), "<frozen")
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # as DataParallel, compile and Lightning add them
 
@@ -34,7 +33,7 @@ def as_input_error(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not f.filename.startswith(_NOT_THE_USERS)]
+        own = [f for f in frames if is_users_file(f.filename)]
         place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
         raise InputError(f"{what}: {type(error).__name__}: {cause}{place}") from None

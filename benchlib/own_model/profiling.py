@@ -1,17 +1,22 @@
-"""Has a worker profile the model, and turns the result into tables and sentences."""
+"""Has the model profiled over several rounds, and turns the result into tables and sentences."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from benchlib import api
 from benchlib.files import expand_user
-from benchlib.own_model.breakdown import BREAKDOWN_FILE, IDLE, OUTSIDE, TRACE_FILE, Breakdown
+from benchlib.own_model.trace import TRACE_FILE
 from benchlib.report import units
+from benchlib.timing.analysis.explanation import mean_parts
+from benchlib.timing.spec.records import OUTSIDE_OPERATORS
+
+OUTSIDE = "(loss, update and the rest)"
+IDLE = "(launching, and an idle GPU)"
 
 # If the modules' times differ from a plain call by a larger share, the report calls them rough.
 _MAX_DISTORTION = 0.15
@@ -74,13 +79,27 @@ class Profile:
 
 def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> Profile:
     """`setup` gets the folder to write to, and returns an `own_model.profiled` workload."""
-    options = subrun_settings(settings, "profile", rounds=1, seconds=0.1, clock="wall")
+    options = subrun_settings(
+        settings, "profile", rounds=1, seconds=0.1, clock="wall", explain=True
+    )
     run = api.measure(setup, [{"folder": options["out"]}], **options)
     if (result := run._results[0]).status != "ok":
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)
-    content: Breakdown = json.loads((options["out"] / BREAKDOWN_FILE).read_bytes())
-    modules = pd.DataFrame(content["modules"])
-    operators = pd.DataFrame(content["operators"], columns=["operator", "calls", "own_s"])
-    for table in (modules, operators):
-        table["share"] = table["own_s"] / modules["own_s"].sum()
-    return Profile(modules, operators, content["unprofiled_s"])
+    rounds = [each[0] for each in run._history.profiles(0)]
+    if not (profiles := [profile for profile in rounds if not profile.failure]):
+        return Profile(pd.DataFrame(), pd.DataFrame(), failure=rounds[0].failure)
+    parts = pd.DataFrame(map(vars, mean_parts(profiles))).rename(columns={"module_type": "type"})
+    is_outside = parts["operator"] == OUTSIDE_OPERATORS
+    parts["module"] = parts["module"].replace("", OUTSIDE)
+    if options.get("device", "cpu").startswith("cuda"):
+        parts.loc[is_outside, "module"] = IDLE
+
+    def totals(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+        table = rows.groupby(keys, as_index=False)[["calls", "own_s"]].sum().round({"calls": 1})
+        table["share"] = table["own_s"] / parts["own_s"].sum()
+        return table[table["own_s"] > 0].sort_values("own_s", ascending=False, ignore_index=True)
+
+    modules = totals(parts, ["module", "type"])
+    modules["calls"] = [profiles[0].module_calls.get(name, 0) for name in modules["module"]]
+    operators = totals(parts[~is_outside], ["operator"])
+    return Profile(modules, operators, fmean(profile.unprofiled_s for profile in profiles))

@@ -9,6 +9,7 @@ from benchlib.plots.lines import scaling
 from benchlib.plots.nonzeros import matrices
 from benchlib.plots.ratios import heat_map, speedups
 from benchlib.plots.raw import samples
+from benchlib.plots.waterfall import waterfall
 
 __all__ = [
     "bandwidth",
@@ -24,6 +25,7 @@ __all__ = [
     "shares",
     "side_by_side",
     "speedups",
+    "waterfall",
 ]
 
 # Each of these belongs to one study. Notebooks that users have copied look for them here.

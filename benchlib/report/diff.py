@@ -3,14 +3,14 @@
 import math
 import typing
 from collections import Counter
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import pandas as pd
 
 from benchlib.report import tables, units
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.diff import CaseDiff, Diff, DiffVerdict
+from benchlib.timing.analysis.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
 
 _BY_URGENCY: tuple[DiffVerdict, ...] = typing.get_args(DiffVerdict)
 _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
@@ -20,10 +20,19 @@ _MAX_LISTED = 30
 _MAX_LISTED_INCONCLUSIVE = 5
 
 
+def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
+    """Of the inconclusive cases, those that come nearest to being slower are first."""
+    size = abs(case.change or 0)
+    if case.verdict == "inconclusive":
+        size = fmean(value for value in (case.change, case.change_low) if value is not None)
+    return _BY_URGENCY.index(case.verdict), not case.unjudged, -size
+
+
 def table(diff: Diff) -> pd.DataFrame:
     """Every case, with the most urgent first."""
-    cases = sorted(diff.cases, key=lambda c: (_BY_URGENCY.index(c.verdict), -abs(c.change or 0)))
-    columns = list(dict.fromkeys([*diff.axes, "verdict", *_NUMBER_COLUMNS, "reason"]))
+    cases = sorted(diff.cases, key=_urgency)
+    last = ["reason", "unjudged", "rounds_needed"]
+    columns = list(dict.fromkeys([*diff.axes, "verdict", *_NUMBER_COLUMNS, *last]))
     rows = [
         case.axes | {name: value for name, value in vars(case).items() if name != "axes"}
         for case in cases
@@ -34,15 +43,18 @@ def table(diff: Diff) -> pd.DataFrame:
 
 def sentences(diff: Diff) -> list[str]:
     counts = Counter(case.verdict for case in diff.cases)
-    slower, failing = counts["slower"], counts["newly failing"]
+    slower, failing = counts["slower"], [v for v in FAILING_VERDICTS if v != "slower"]
+    others = "".join(
+        f", and {counts[verdict]:,} {verdict}" for verdict in failing if counts[verdict]
+    )
     differences = "; ".join(diff.differences) or "nothing in hardware, software or settings"
     return [
         f"{slower:,} of {len(diff.cases):,} cases {'is' if slower == 1 else 'are'} surely more "
-        f"than {diff.percent:g}% slower{f', and {failing:,} newly failing' if failing else ''}.",
+        f"than {diff.percent:g}% slower{others}.",
         f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
         _drift_sentence(diff),
         f"What differs: {differences}.",
-        *_what_could_hide([c for c in diff.cases if c.verdict == "inconclusive"], diff.percent),
+        *_what_could_hide([c for c in diff.unjudged if c.verdict == "inconclusive"], diff.percent),
     ]
 
 
@@ -100,6 +112,20 @@ def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
     return result
 
 
+def _advice(row: dict[Any, Any]) -> str:
+    if row["verdict"] != "inconclusive":
+        return ""
+    if not row["unjudged"]:
+        return "It is no slower than the threshold allows."
+    if row["rounds_needed"]:
+        return f"Unjudged: about {row['rounds_needed']:,} rounds in each run would decide it."
+    return "Unjudged, and more rounds would not decide it. Compare both sides in one run."
+
+
+def unjudged_sentence(diff: Diff) -> str:
+    return f"Unjudged: {len(diff.unjudged):,} of {units.counted(len(diff.cases), 'case')}."
+
+
 def notable_cases(diff: Diff) -> pd.DataFrame:
     """The cases that need a look, formatted as text."""
     rows = table(diff)
@@ -121,7 +147,7 @@ def notable_cases(diff: Diff) -> pd.DataFrame:
                     "new": units.duration(row["new_s"]),
                     "change": _percent(row["change"]),
                     "bounds": " to ".join(bounds),
-                    "reason": row["reason"],
+                    "reason": row["reason"] or _advice(row),
                 }
             )
         if rest := len(group) - len(listed):
@@ -143,4 +169,4 @@ def render(diff: Diff, style: str) -> str:
         lines = [first, *map(tables.one_line, rest)]
     if not (rows := notable_cases(diff)).empty:
         lines += ["", tables.as_markdown(rows) if style == "markdown" else tables.as_text(rows)]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", unjudged_sentence(diff)])

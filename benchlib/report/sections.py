@@ -9,7 +9,7 @@ from typing import Protocol
 import pandas as pd
 
 from benchlib.errors import WithoutTraceback
-from benchlib.report import summary, tables
+from benchlib.report import explanation, summary, tables
 from benchlib.timing.analysis.run_data import RunData
 
 # The findings list this many kinds of problem, so that they stay readable. The table has them all.
@@ -64,10 +64,11 @@ def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
 
 
 def findings(run: RunData, sentences: list[str]) -> Section:
-    """Those sentences, then how the cases ended. The HTML report opens with this."""
+    """Those sentences, any explanations, and how the cases ended. The report opens with this."""
     results(run)  # stops the notebook if no case has a time
     notes = [*summary.problems(run), *((text, "") for text in summary.warnings(run))]
-    return opening(sentences, summary.tally(run.table()), notes)
+    why = explanation.sentences(run)[:_MAX_NOTES]
+    return opening([*sentences, *why], summary.tally(run.table()), notes)
 
 
 def opening(sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = ()) -> Section:

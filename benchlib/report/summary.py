@@ -94,6 +94,10 @@ def machine(run: RunData) -> dict[str, str]:
     ]
     when = [manifest["created"], manifest["git_commit"] and f"commit {manifest['git_commit']}"]
 
+    settings = dict(manifest["settings"])
+    if settings.get("margin") is None:
+        settings.pop("margin_timeout", None)
+
     def listed(values: dict[str, object]) -> str:
         return ", ".join(f"{k} {v}" for k, v in values.items() if v is not None)
 
@@ -104,7 +108,7 @@ def machine(run: RunData) -> dict[str, str]:
             f"In {name}": listed(system["software"] | system["variables"])
             for name, system in manifest.get("environments", {}).items()
         },
-        "Settings": listed({k: v for k, v in manifest["settings"].items() if v is not False}),
+        "Settings": listed({k: v for k, v in settings.items() if v is not False}),
         "Switches": listed(environment["flags"] | environment["variables"]),
         "Started": ", ".join(filter(None, when)),
     }

@@ -14,6 +14,7 @@ from benchlib.timing.analysis.run_data import RunData
 INTERVAL_COLUMNS = {
     "median_s": ("low_s", "high_s"),
     "speedup": ("speedup_low", "speedup_high"),
+    "difference_s": ("difference_low_s", "difference_high_s"),
     "p95_s": ("p95_low_s", "p95_high_s"),
     "p99_s": ("p99_low_s", "p99_high_s"),
 }

@@ -22,10 +22,11 @@ class Config:
     path: Path
     notebook: Path
     parameters: dict[str, Any]
+    given_name: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.notebook.stem}/{self.path.stem}"
+        return self.given_name or f"{self.notebook.stem}/{self.path.stem}"
 
 
 def find_configs(paths: list[Path]) -> list[Path]:

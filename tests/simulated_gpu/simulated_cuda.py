@@ -104,7 +104,7 @@ def _properties(device=None):
 
 
 class _Profile(torch.profiler.profile):
-    """Adds the launched kernels as events, and gives each innermost operator an empty one."""
+    """Adds the launched kernels as events."""
 
     def __init__(self, activities=(), **options):
         self._on_gpu = torch.profiler.ProfilerActivity.CUDA in activities
@@ -121,9 +121,30 @@ class _Profile(torch.profiler.profile):
                 0, "kernel", 0, 0, seconds * 1e6, device_type=torch.autograd.DeviceType.CUDA
             )
             self.events().append(kernel)
-        for event in self.events() if self._on_gpu else ():
-            if event.name.startswith("aten::") and not event.cpu_children:
-                event.append_kernel("kernel", 0, timeline.EMPTY_KERNEL_S * 1e6)
+
+
+class _RawProfile(torch.autograd.profiler.profile):
+    """Gives each of torch's operators an empty kernel."""
+
+    def __init__(self, *arguments, use_device=None, **options):
+        super().__init__(*arguments, **options)
+        self._on_gpu = use_device == "cuda"
+
+    def __exit__(self, *details):
+        super().__exit__(*details)
+        if self._on_gpu:
+            events = self.kineto_results.events()
+            events += [_kernel_of(event) for event in events if event.name().startswith("aten::")]
+            self.kineto_results = types.SimpleNamespace(events=lambda: events)
+
+
+def _kernel_of(operator):
+    return types.SimpleNamespace(
+        is_user_annotation=lambda: False,
+        device_type=lambda: torch.autograd.DeviceType.CUDA,
+        linked_correlation_id=operator.correlation_id,
+        duration_ns=lambda: timeline.EMPTY_KERNEL_S * 1e9,
+    )
 
 
 def install():
@@ -164,7 +185,7 @@ def install():
         assert hasattr(torch._C, name) or not torch.backends.cuda.is_built(), name
         setattr(torch._C, name, function)
     torch.backends.cudnn.version = lambda: 0
-    torch.profiler.profile = _Profile
+    torch.profiler.profile, torch.autograd.profiler.profile = _Profile, _RawProfile
     time.perf_counter = timeline.now
     os.register_at_fork(after_in_child=_after_fork)
     simulated_tensors.install(current_stream)

@@ -9,6 +9,7 @@ from benchlib.timing.analysis import caveats, gpu, roofline, slow_calls, stats
 from benchlib.timing.analysis.gpu import GpuFigures
 from benchlib.timing.analysis.precision import is_within
 from benchlib.timing.spec.cases import Case, group_variants
+from benchlib.timing.spec.environments import ENVIRONMENT_AXIS
 from benchlib.timing.spec.manifest import Manifest, StoredSettings
 from benchlib.timing.spec.records import Ceilings, Pilot, Trial
 from benchlib.timing.store.history import CaseStatus, History
@@ -97,6 +98,7 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
             named = [case for case in group if baseline is None or cases[case][axis] == baseline]
             if named:
                 _compare_group(results, group, named[0], history, settings)
+                _warn_of_same_code(results, group, named[0], history, manifest.get("own_code", []))
 
     for result in results:
         if result.status == "ok":
@@ -253,6 +255,17 @@ def _compare_group(
         result.break_even_calls = _break_even_calls(result, results[baseline])
         if not settings["check"]:
             result.warnings.append("The outputs were not checked.")
+
+
+def _warn_of_same_code(
+    results: list[CaseResult], group: list[int], baseline: int, history: History, meant: list[str]
+) -> None:
+    """`meant` are the environments that should run other code than the rest."""
+    for case in group:
+        pair = (case, baseline)
+        is_meant = any(results[c].axes.get(ENVIRONMENT_AXIS) in meant for c in pair)
+        if is_meant and case != baseline and all(results[c].status == "ok" for c in pair):
+            results[case].warnings += caveats.same_code(*(history.pilots[c] for c in pair))
 
 
 def _other_causes(

@@ -76,6 +76,17 @@ def unequal_terms(faster: Pilot, slower: Pilot, allowed_threads: int) -> list[st
     return warnings
 
 
+def same_code(pilot: Pilot, baseline: Pilot) -> list[str]:
+    if pilot.source_digest != baseline.source_digest:
+        return []
+    cause = (
+        "no module of yours that they imported differs"
+        if pilot.source_digest
+        else "they imported no module of yours. A script, a notebook or an installed copy is shared"
+    )
+    return [f"Both sides ran the same files: {cause}."]
+
+
 def one_sided_change(pilot: Pilot, baseline: Pilot) -> list[str]:
     names = sorted(set(pilot.changed_variables) ^ set(baseline.changed_variables))
     return [

@@ -22,13 +22,14 @@ from benchlib.timing.store.history import CaseStatus
 DiffVerdict = Literal[
     "newly failing",
     "slower",
-    "faster",
     "newly unsupported",
+    "unfinished",
+    "inconclusive",
+    "faster",
     "missing",
     "added",
     "newly working",
     "still failing",
-    "inconclusive",
     "same",
     "unsupported",
 ]
@@ -39,7 +40,13 @@ DEFAULT_PERCENT = 5.0
 # These settings decide how precisely a time is known, and not what is timed.
 _HARMLESS_SETTINGS = (
     *("rounds", "seconds", "precision", "timeout", "memory", "ceilings", "check"),
-    "fresh_processes",
+    *("fresh_processes", "explain", "margin", "margin_timeout"),
+)
+FAILING_VERDICTS: tuple[DiffVerdict, ...] = (
+    "slower",
+    "newly failing",
+    "newly unsupported",
+    "unfinished",
 )
 _MACHINE_FACTS = ("cpu", "instructions", "gpu")
 # A bound from very few rounds can be so large that its exponential would overflow.
@@ -77,6 +84,8 @@ class CaseDiff:
     change: float | None = None
     change_low: float | None = None
     change_high: float | None = None
+    unjudged: bool = False  # whether it could hide a slowdown beyond the threshold
+    rounds_needed: int | None = None  # in each run, to judge it
 
 
 @dataclass(frozen=True)
@@ -92,7 +101,11 @@ class Diff:
 
     @property
     def failed(self) -> bool:
-        return any(case.verdict in ("slower", "newly failing") for case in self.cases)
+        return any(case.verdict in FAILING_VERDICTS for case in self.cases)
+
+    @property
+    def unjudged(self) -> list[CaseDiff]:
+        return [case for case in self.cases if case.unjudged]
 
 
 def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
@@ -129,7 +142,7 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
         old, new = ({"": next(iter(sweep.values()))} for sweep in (old, new))
     matched = {name: _match(name, old.get(name), new.get(name)) for name in old | new}
     cases = [case for pairs in matched.values() for case, _ in pairs]
-    if all(case.verdict in ("added", "missing") for case in cases):
+    if not any(_share_a_case(old[name], new[name]) for name in old.keys() & new.keys()):
         raise InputError("The two runs have no measured case in common: names or axes differ.")
 
     total_timed = sum(trials is not None for pairs in matched.values() for _, trials in pairs)
@@ -175,7 +188,18 @@ def _allow_for_gpu_clock(change: Change, trials: TrialPair, same_machine: bool) 
     if not same_machine or change.bounds is None or (mhz := _gpu_mhz(trials)) is None:
         return change
     slowdown, (low, high) = math.log(mhz[0] / mhz[1]), change.bounds
-    return replace(change, bounds=(low - max(0, slowdown), high - min(0, slowdown)))
+    below, above = max(0.0, slowdown), max(0.0, -slowdown)
+    return replace(
+        change,
+        bounds=(low - below, high + above),
+        own_high=change.own_high + above,
+        allowance=(change.allowance[0] + below, change.allowance[1] + above),
+    )
+
+
+def _share_a_case(old: RunData, new: RunData) -> bool:
+    keys = set(map(case_key, old._manifest["cases"]))
+    return any(case_key(axes) in keys for axes in new._manifest["cases"])
 
 
 def _match(
@@ -195,6 +219,10 @@ def _match(
             pairs.append((case, TrialPair(before.trials, after.trials)))
         else:
             case.verdict, case.reason = _verdict_without_times(before, after)
+            if new is None:  # a sweep that was killed has no folder for its later configs
+                case.verdict, case.reason = "unfinished", "The new sweep lacks this report."
+            was_stopped = after is not None and before is not None and before.status == "pending"
+            case.unjudged = was_stopped or case.verdict in ("missing", "still failing")
             pairs.append((case, None))
     return pairs
 
@@ -206,7 +234,7 @@ def _verdict_without_times(
     if new is None:
         return "missing", ""
     if new.status == "pending":
-        return "missing", "The new run stopped before it."
+        return "unfinished", "The new run stopped before it."
     cause = "" if new.status == "ok" else f"{new.status}: {new.reason}"
     if old is None or old.status == "pending":
         return "added", cause
@@ -221,7 +249,7 @@ def _judge(case: CaseDiff, change: Change, percent: float) -> None:
     """Fills in the change and the verdict, which stays `inconclusive` unless the bounds decide."""
     case.change = math.expm1(change.value)
     if change.bounds is None:
-        case.reason = "One round gives no interval."
+        case.reason, case.unjudged = "One round gives no interval.", True
         return
     low, high = change.bounds
     case.change_low, case.change_high = (math.expm1(min(b, _MAX_LOG_BOUND)) for b in (low, high))
@@ -234,6 +262,9 @@ def _judge(case: CaseDiff, change: Change, percent: float) -> None:
         case.verdict = "faster"
     elif -threshold <= low and high <= threshold:
         case.verdict = "same"
+    if case.verdict == "inconclusive" and (change.crowded or change.own_high > threshold):
+        case.unjudged = True
+        case.rounds_needed = None if change.crowded else change.rounds_to_decide(threshold)
 
 
 def _axes(old: Sweep, new: Sweep) -> list[str]:

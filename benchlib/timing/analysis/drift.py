@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ _QUIET_MACHINE_SHARE = 0.05
 _SAMPLE_QUANTILE = Fraction(1, 10)
 # A run has far fewer readings of the memory's speed, so their lower quartile is used.
 _COPY_QUANTILE = Fraction(1, 4)
+# More rounds than this are no advice that anyone would take.
+_MAX_SUGGESTED_ROUNDS = 1000
 
 
 class TrialPair(NamedTuple):
@@ -61,6 +63,27 @@ class Change:
     value: float
     bounds: tuple[float, float] | None  # None if either run has only one round
     crowded: bool  # True if other work disturbed too many rounds for a verdict
+    own_high: float  # an upper bound that holds for this case alone, and so is tighter
+    rounds: int  # in the run that has fewer
+    round_variance: float  # the part of the variance that more rounds would shrink
+    allowance: tuple[float, float]  # how far drift widens the lower and the upper bound
+    total_cases: int
+
+    def rounds_to_decide(self, threshold: float) -> int | None:
+        """For each run, if the estimate stayed as it is. None if no number of rounds would do."""
+        if self.value > threshold:
+            gap, miss_rate = (
+                self.value - self.allowance[0] - threshold,
+                _ERROR_RATE / self.total_cases,
+            )
+        else:
+            gap, miss_rate = threshold - self.value - self.allowance[1], _ERROR_RATE
+        rounds = self.rounds
+        while (rounds := math.ceil(rounds * 1.25)) <= _MAX_SUGGESTED_ROUNDS:
+            variance = self.round_variance * self.rounds / rounds + _SD_BETWEEN_RUNS**2
+            if stdtrit(2 * rounds - 2, 1 - miss_rate) * math.sqrt(variance) < gap:
+                return rounds
+        return None
 
 
 def _log_low_quantile(values: Sequence[float], quantile: Fraction) -> float:
@@ -93,14 +116,23 @@ def estimate_changes(
 
     fit = pace_regression.fit(_observations(usable, use_pace=drift.pace is not None))
     has_interval = np.array([len(pair.old) > 1 and len(pair.new) > 1 for pair in usable])
-    margin = _margin(fit, has_interval, total_cases)
-    low = fit.change - margin - _drift_allowance(fit, drift, same_machine, direction=1)
-    high = fit.change + margin + _drift_allowance(fit, drift, same_machine, direction=-1)
+    variance, freedom = _variance(fit, has_interval)
+    margin, own_margin = (_margin(variance, freedom, count) for count in (total_cases, 1))
+    below, above = (
+        np.broadcast_to(_drift_allowance(fit, drift, same_machine, direction), len(cases))
+        for direction in (1, -1)
+    )
+    low, high = fit.change - margin - below, fit.change + margin + above
     return [
         Change(
             value=float(fit.change[case]),
             bounds=(float(low[case]), float(high[case])) if has_interval[case] else None,
             crowded=uncrowded[case] is None and not was_quiet,
+            own_high=float(fit.change[case] + own_margin[case] + above[case]),
+            rounds=min(map(len, cases[case])),
+            round_variance=float(variance[case]) - _SD_BETWEEN_RUNS**2,
+            allowance=(float(below[case]), float(above[case])),
+            total_cases=total_cases,
         )
         for case in range(len(cases))
     ]
@@ -113,18 +145,33 @@ def _without_crowded_rounds(pair: TrialPair) -> TrialPair | None:
     return kept if enough else None
 
 
+def _log_times(pair: TrialPair) -> list[float]:
+    """A time for each round of both runs.
+
+    The least of ten samples lies well below a single one. So where one run has more samples in a
+    round, they are split into sets of the other's size, and the sets' times are averaged.
+    """
+    size = min(median_low(len(trial.seconds) for trial in trials) for trials in pair)
+    times = []
+    for trial in (*pair.old, *pair.new):
+        count = max(1, len(trial.seconds) // size)
+        sets = (trial.seconds[first::count][:size] for first in range(count))
+        times.append(fmean([_log_low_quantile(some, _SAMPLE_QUANTILE) for some in sets]))
+    return times
+
+
 def _observations(cases: Sequence[TrialPair], use_pace: bool) -> pace_regression.Observations:
     trials = [trial for pair in cases for trial in (*pair.old, *pair.new)]
     case = np.repeat(np.arange(len(cases)), [len(pair.old) + len(pair.new) for pair in cases])
     run = np.array([r for pair in cases for r in [0] * len(pair.old) + [1] * len(pair.new)])
     paces = [trial.pace_s or 0.0 for trial in trials]
     log_pace = np.log(paces) if use_pace and all(paces) else np.zeros(len(trials))
-    log_time = np.array([_log_low_quantile(trial.seconds, _SAMPLE_QUANTILE) for trial in trials])
+    log_time = np.array([time for pair in cases for time in _log_times(pair)])
     return pace_regression.Observations(case, run, log_pace, log_time)
 
 
-def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floats:
-    """t · √variance, for each case.
+def _variance(fit: Fit, has_interval: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    """The variance of each case's change, and its degrees of freedom, ν + d.
 
     A few rounds may agree by luck, so a small σ² with ν degrees of freedom is raised towards the
     median σ₀² of all cases. This is the moderated variance of Smyth (2004), as in limma's
@@ -133,9 +180,6 @@ def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floa
         d         = min(4, the number of other cases)
         moderated = max(σ², (ν · σ² + d · σ₀²) / (ν + d))
         variance  = moderated · mean_factor + slope_term + (the SD between runs)²
-
-    t is the quantile 1 − 0.05 / total_cases of Student's distribution with ν + d degrees of
-    freedom. Dividing by the number of cases is Bonferroni's correction.
     """
     other_cases = max(0, int(has_interval.sum()) - 1)
     prior_freedom = min(_PRIOR_DEGREES_OF_FREEDOM, other_cases)
@@ -145,7 +189,11 @@ def _margin(fit: Fit, has_interval: NDArray[np.bool_], total_cases: int) -> Floa
         fit.degrees_of_freedom * fit.noise_variance + prior_freedom * prior_variance
     ) / freedom
     moderated = np.maximum(pooled, fit.noise_variance)
-    variance = moderated * fit.mean_factor + fit.slope_term + _SD_BETWEEN_RUNS**2
+    return moderated * fit.mean_factor + fit.slope_term + _SD_BETWEEN_RUNS**2, 1.0 * freedom
+
+
+def _margin(variance: Floats, freedom: Floats, total_cases: int) -> Floats:
+    """t · √variance, with Student's quantile 1 − 0.05 / total_cases: Bonferroni's correction."""
     # Quantiles are slow to compute, and thousands of cases share a few degrees of freedom.
     distinct, index = np.unique(freedom, return_inverse=True)
     return stdtrit(distinct, 1 - _ERROR_RATE / total_cases)[index] * np.sqrt(variance)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib.errors import InputError
 from benchlib.timing.analysis.case_results import CaseResult, case_results
+from benchlib.timing.analysis.explanation import Explanation, explain
 from benchlib.timing.analysis.gpu import GpuFigures
 from benchlib.timing.analysis.roofline import best_ceilings
+from benchlib.timing.spec.cases import group_variants
 from benchlib.timing.spec.manifest import Manifest
 from benchlib.timing.spec.records import Ceilings, Trial
 from benchlib.timing.store import History
@@ -63,6 +65,19 @@ class RunData:
     @cached_property
     def _results(self) -> list[CaseResult]:
         return case_results(self._manifest, self._history)
+
+    @cached_property
+    def _explanations(self) -> list[Explanation]:
+        """With `explain=True`, one for each variant that has a speed-up."""
+        settings, found = self._manifest["settings"], []
+        groups = group_variants(self._manifest["cases"], settings["compare"])
+        for baseline, *others in groups if settings.get("explain") else ():
+            for case in others:
+                if self._results[case].speedup is not None:
+                    rounds = (each for each in self._history.profiles(case) if baseline in each)
+                    pairs = [(each[baseline], each[case]) for each in rounds]
+                    found.append(explain(case, baseline, pairs, self._results))
+        return found
 
     @cached_property
     def _phase_columns(self) -> list[str]:

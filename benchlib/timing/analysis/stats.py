@@ -20,6 +20,8 @@ from benchlib.timing.spec.records import Trial
 
 Verdict = Literal["faster", "slower", "same", "inconclusive", "mismatch"]
 
+# The chance that one end of a 95% interval lies on the wrong side of the truth.
+_MISS_RATE = 0.025
 # A change below 1% is never called one, because memory layout alone can cause that much.
 SMALLEST_CHANGE = 1.01
 # An interval that lies within this factor of 1 rules out any change that matters.
@@ -46,17 +48,19 @@ class Estimate:
 
 
 @cache
-def _t_quantile(degrees_of_freedom: int) -> float:
-    return float(stdtrit(degrees_of_freedom, 0.975))
+def _t_quantile(degrees_of_freedom: int, miss_rate: float) -> float:
+    return float(stdtrit(degrees_of_freedom, 1 - miss_rate))
 
 
-def _from_logs(centre: float, variance: float, degrees_of_freedom: int) -> Estimate:
-    """exp(centre ± t · √variance), with t the 97.5% quantile of Student's distribution."""
-    margin = _t_quantile(degrees_of_freedom) * math.sqrt(variance)
+def _from_logs(
+    centre: float, variance: float, degrees_of_freedom: int, miss_rate: float
+) -> Estimate:
+    """exp(centre ± t · √variance), with t the quantile 1 − miss_rate of Student's distribution."""
+    margin = _t_quantile(degrees_of_freedom, miss_rate) * math.sqrt(variance)
     return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
 
 
-def mean_over_rounds(values: Sequence[float]) -> Estimate:
+def mean_over_rounds(values: Sequence[float], miss_rate: float = _MISS_RATE) -> Estimate:
     """The geometric mean of one positive value for each round, with Student's t interval.
 
     For n values, let m and s² be the mean and the sample variance of their logarithms. The interval
@@ -67,10 +71,12 @@ def mean_over_rounds(values: Sequence[float]) -> Estimate:
     if count < 2:
         return Estimate(math.exp(mean))
     sample_variance = sum((value - mean) ** 2 for value in logs) / (count - 1)
-    return _from_logs(mean, sample_variance / count, count - 1)
+    return _from_logs(mean, sample_variance / count, count - 1, miss_rate)
 
 
-def mean_over_orders(values: Sequence[float], candidate_first: Sequence[bool]) -> Estimate:
+def mean_over_orders(
+    values: Sequence[float], candidate_first: Sequence[bool], miss_rate: float = _MISS_RATE
+) -> Estimate:
     """Like `mean_over_rounds`, but with the effect of the order of set-ups taken out.
 
     The variant that is set up first can be a few percent slower. That is a bias and not noise, so
@@ -82,12 +88,12 @@ def mean_over_orders(values: Sequence[float], candidate_first: Sequence[bool]) -
     for value, is_first in zip(values, candidate_first, strict=True):
         strata[is_first].append(math.log(value))
     if min(map(len, strata)) < _MIN_ROUNDS_PER_ORDER:
-        return mean_over_rounds(values)
+        return mean_over_rounds(values, miss_rate)
     means = [fmean(logs) for logs in strata]
     squares = sum((v - mean) ** 2 for logs, mean in zip(strata, means, strict=True) for v in logs)
     degrees_of_freedom = len(values) - 2
     variance = squares / degrees_of_freedom * sum(1 / len(logs) for logs in strata) / 4
-    return _from_logs(fmean(means), variance, degrees_of_freedom)
+    return _from_logs(fmean(means), variance, degrees_of_freedom, miss_rate)
 
 
 def is_crowded(trial: Trial) -> bool:

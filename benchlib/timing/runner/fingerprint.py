@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchlib.timing.runner.pickling import LIBRARY_FOLDERS, is_library
+from benchlib.timing.worker.libraries import LIBRARY_FOLDERS, is_library
 
 # These attributes of a class say nothing about what it computes.
 _BOOKKEEPING = (

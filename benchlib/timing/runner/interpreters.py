@@ -11,16 +11,14 @@ from pathlib import Path
 
 from benchlib.errors import InputError
 from benchlib.timing.runner.logs import FileLog
-from benchlib.timing.runner.pickling import LIBRARY_FOLDERS
 from benchlib.timing.runner.processes import Process, TemplateProcess
 from benchlib.timing.spec.environments import Environment
 from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.libraries import LIBRARY_FOLDERS, SHARED_PACKAGES
 from benchlib.timing.worker.main import template_main, worker_main
 from benchlib.timing.worker.quotas import given_cores
 
-# Another environment needs only torch and NumPy, because it imports these packages from ours.
-# Giving it our whole search path would give it our torch too.
-_SHARED_PACKAGES = ("benchlib", "cloudpickle", "psutil", "threadpoolctl")
+# Giving another environment our whole search path would give it our torch too.
 _SHARE_PACKAGES = """
 import importlib.machinery
 class SharedPackageFinder:
@@ -114,7 +112,7 @@ def _start(
 
 def _search_path_code(environment: Environment) -> str:
     if environment != Environment():
-        return _SHARE_PACKAGES.format(folders={name: _folder_of(name) for name in _SHARED_PACKAGES})
+        return _SHARE_PACKAGES.format(folders={name: _folder_of(name) for name in SHARED_PACKAGES})
     # The working folder is left out, because a file there may have a library's name.
     path = [folder for folder in sys.path if folder and Path(folder) != Path.cwd()]
     return f"sys.path[:] = {[*path, _folder_of('benchlib')]!r}"

@@ -1,12 +1,12 @@
 """Gathers a new run's manifest. Asking a worker for its system also shows that workers can run."""
 
 import contextlib
-import subprocess
 from collections.abc import Sequence
 from typing import Any, cast
 
 from benchlib.errors import InputError
 from benchlib.timing import store
+from benchlib.timing.runner import git
 from benchlib.timing.runner.fingerprint import fingerprints
 from benchlib.timing.runner.pool import Pool, ProcessConfig
 from benchlib.timing.runner.processes import ProcessLost
@@ -16,8 +16,6 @@ from benchlib.timing.worker.commands import Worker
 
 # Importing torch from a network file system can take minutes.
 _START_TIMEOUT_S = 300.0
-# The commit is only a note, and must not hold up the run in a huge repository.
-_GIT_TIMEOUT_S = 5
 
 
 def build_manifest(request: Request, pool: Pool, resumable: bool) -> Manifest:
@@ -26,10 +24,15 @@ def build_manifest(request: Request, pool: Pool, resumable: bool) -> Manifest:
     system = system or _describe_system(request, pool, request.process_configs[0])
     settings = cast(StoredSettings, request.settings.model_dump())
     manifest = store.new_manifest(settings, system, request.labels)
-    manifest["git_commit"] = _git_commit()
+    manifest["git_commit"] = git.working_commit()
     manifest["warnings"] = _warnings(request)
     if systems:
         manifest["environments"] = systems
+        manifest["own_code"] = [n for n, e in request.environments.items() if e.has_own_code]
+    for name, environment in request.environments.items() if pool.job.checkouts else ():
+        checkout = pool.job.checkouts.get(environment.revision or "")
+        commit = checkout.commit[:12] if checkout else manifest["git_commit"]
+        systems[name]["software"]["commit"] = commit
     if resumable:  # hashing captured data takes time, and only resuming needs it
         code: dict[str, Any] = {**request.setups, "the cases' values": request.arguments}
         if request.own_check:
@@ -77,12 +80,3 @@ def _warnings(request: Request) -> list[str]:
     if request.settings.in_process:
         warnings.append("in_process is for debugging: its intervals are too narrow.")
     return warnings
-
-
-def _git_commit() -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=_GIT_TIMEOUT_S, check=True
-        ).stdout.strip()
-    return None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchlib.errors import InputError
 from benchlib.timing import store
-from benchlib.timing.runner import lock
+from benchlib.timing.runner import lock, own_copies
 from benchlib.timing.runner.interpreters import check_python_version
 from benchlib.timing.runner.manifest import build_manifest
 from benchlib.timing.runner.pickling import CodePickler
@@ -47,13 +47,14 @@ def run_measurement(
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
         scratch = stack.enter_context(scratch_folder(in_process))
-        job, tasks = _pickle_request(request, scratch)
+        job, tasks, cautions = _pickle_request(request, scratch)
         pool = new_pool(job, scratch, partial(_local_code, request) if in_process else None)
         if settings.on_cuda and not in_process:
             pool = GpuPool(pool, can_reuse=not (settings.fresh_processes or settings.apart))
         stack.callback(pool.close)
 
         manifest = build_manifest(request, pool, resumable=out is not None)
+        manifest["warnings"] += cautions
         journal = store.Journal(store.History())
         if out is not None:
             manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
@@ -75,13 +76,21 @@ def _local_code(request: Request, task: Task) -> UserCode:
     return UserCode(setup, request.own_check)
 
 
-def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
-    """Describes the work for the workers, and writes the user's code where they will find it."""
+def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], list[str]]:
+    """Describes the work for the workers, and writes the user's code where they will find it.
+
+    It also returns warnings of code that the compared environments can't have their own copy of.
+    """
     settings = request.settings
     functions = [value for case in request.arguments for value in case.values() if callable(value)]
     for setup in request.setups.values():
         functions += vars(setup).values() if isinstance(setup, FunctionPair) else [setup]
-    pickler = CodePickler([*functions, request.own_check])
+    environments = request.environments.values()
+    checkouts = own_copies.check_out(request.environments, scratch)
+    pickler = CodePickler(
+        [*functions, request.own_check],
+        lambda function: own_copies.can_travel_by_name(function, environments, checkouts.values()),
+    )
 
     tasks = []
     for case, axes in enumerate(request.labels):
@@ -108,5 +117,10 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task]]:
         cold_compile=settings.cold_compile,
         seed=settings.seed,
         on_device_clock=settings.clock == "device",
+        compares_environments=bool(environments),
+        checkouts=checkouts,
     )
-    return job, tasks
+    if not any(environment.has_own_code for environment in environments):
+        return job, tasks, []
+    models = [model.__name__ for model in pickler.built_models if model.__module__ != "__main__"]
+    return job, tasks, own_copies.shared_code_warnings(pickler.sources, models, checkouts.values())

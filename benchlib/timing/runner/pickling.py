@@ -8,36 +8,21 @@ import linecache
 import marshal
 import pickle
 import pkgutil
-import site
 import sys
-import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 
 from benchlib import errors
 from benchlib.errors import InputError
 from benchlib.timing import spec
+from benchlib.timing.worker.libraries import is_library
 
-LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-)
 _TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-
-
-def is_library(module_name: str | None) -> bool:
-    """Whether a module is an installed library, and not the user's own work in progress."""
-    if module_name is None or module_name == "__main__" or module_name not in sys.modules:
-        return False
-    if module_name.partition(".")[0] in ("benchlib", "torch", "numpy"):
-        return True
-    file = getattr(sys.modules[module_name], "__file__", None)
-    return file is None or file.startswith(LIBRARY_FOLDERS)
 
 
 def _compiler_of(function: types.FunctionType) -> Any:
@@ -51,10 +36,11 @@ def _compiler_of(function: types.FunctionType) -> Any:
 class _Pickler(cloudpickle.Pickler):
     """Handles what cloudpickle gets wrong, and collects the modules and sources that it meets."""
 
-    def __init__(self, file: io.BytesIO, imports: set[str], sources: dict[str, list[str]]) -> None:
+    def __init__(self, file: io.BytesIO, into: "CodePickler") -> None:
         super().__init__(file)
-        self._imports = imports
-        self._sources = sources
+        self._imports = into.imports
+        self._sources = into.sources
+        self._built_models = into.built_models
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
@@ -78,25 +64,37 @@ class _Pickler(cloudpickle.Pickler):
             return functools.partial(kind, **options), (value.fn,)
         elif isinstance(value, types.FunctionType | type):
             self._imports.add(value.__module__)
+        elif isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
+            self._built_models.add(type(value))
         return super().reducer_override(value)
 
 
 class CodePickler:
     """Pickles values, and notes the modules and source lines that they rely on."""
 
-    def __init__(self, functions: Iterable[Any]) -> None:
-        """The modules of these functions are pickled by value: importing a script would run it."""
-        self._imports: set[str] = set()
-        self._sources: dict[str, list[str]] = {}
-        names = {getattr(_unwrap_partial(f), "__module__", None) for f in functions}
-        self._by_value = {n for n in names if n in sys.modules and n and not is_library(n)}
+    def __init__(
+        self, functions: Iterable[Any], by_name: Callable[[Any], bool] = lambda function: False
+    ) -> None:
+        """The modules of these functions are pickled by value: importing a script would run it.
+
+        A function for which `by_name` holds is left for the workers to import.
+        """
+        self.imports: set[str] = set()
+        self.sources: dict[str, list[str]] = {}  # of all the code that travels by value, by file
+        self.built_models: set[type] = set()  # the user's own classes of the models that travel
+        self._by_value = {
+            name
+            for function in map(_unwrap_partial, functions)
+            if (name := getattr(function, "__module__", None)) in sys.modules
+            if name and not is_library(name) and not by_name(function)
+        }
 
     def dumps(self, value: Any, what: str) -> bytes:
         """`what` names the value in an error message."""
         file = io.BytesIO()
         try:
             with self._modules_by_value():
-                _Pickler(file, self._imports, self._sources).dump(value)
+                _Pickler(file, self).dump(value)
         except Exception as error:
             raise InputError(
                 f"Can't send {what} to a worker process: {error}. "
@@ -110,13 +108,13 @@ class CodePickler:
         from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
         packed = self.dumps((setups, own_check, from_main), "the benchmark")
         try:
-            path.write_bytes(pickle.dumps(self._sources) + packed)
+            path.write_bytes(pickle.dumps(self.sources) + packed)
         except OSError as error:
             raise InputError(f"Can't write {path}: {error.strerror}. Set TMPDIR.") from None
 
     def modules_to_preload(self) -> tuple[str, ...]:
         """Modules that every worker would import, and that the base template lacks."""
-        names = self._imports - self._by_value - {"__main__", "torch", "numpy", "benchlib"}
+        names = self.imports - self._by_value - {"__main__", "torch", "numpy", "benchlib"}
         return tuple(
             sorted(
                 name

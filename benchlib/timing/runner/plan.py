@@ -11,7 +11,7 @@ from benchlib.timing.worker.trial import first_call_is_enough_warmup
 # Rounds differ more than the samples within one, so more time buys more rounds and not longer ones.
 _MAX_ROUND_S = 0.05
 # With two rounds, Student's t makes an interval three times as wide as with three.
-_MIN_ROUNDS = 3
+MIN_ROUNDS = 3
 # Beyond this many, the cost of starting processes outweighs the little that the interval gains.
 _MAX_ROUNDS = 100
 # A comparison aims at this many rounds, which give four in each order of set-ups.
@@ -29,6 +29,8 @@ _PROCESS_COST_S = 0.02
 _PRECISION_BUDGET_S = 60.0
 # It also gives up after this many rounds, where the interval has all but stopped narrowing.
 _MAX_PRECISION_ROUNDS = 1000
+# With `margin`, a round is made long enough for up to this many calls.
+_MAX_TURNS_FOR_A_MARGIN = 8
 
 
 class Plan(NamedTuple):
@@ -45,6 +47,10 @@ def trial_cost_s(pilot: Pilot, round_s: float) -> float:
 
 def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
     """The plan for one group of variants, given their pilots."""
+    if settings.margin is not None:  # the schedule ends these at `margin_timeout`
+        slowest_s = max(pilot.call_s for pilot in pilots)
+        round_s = max(_preferred_round_s(settings), _turns_worth_a_round(pilots) * slowest_s)
+        return Plan(settings.rounds or _MAX_PRECISION_ROUNDS, round_s)
     if settings.precision is None:
         rounds = count_rounds(pilots, settings)
         return Plan(rounds, settings.seconds / rounds)
@@ -52,6 +58,12 @@ def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
     affordable = int(_PRECISION_BUDGET_S / _mean_trial_cost_s(pilots, round_s))
     rounds = max(MIN_PRECISION_ROUNDS, min(_MAX_PRECISION_ROUNDS, affordable))
     return Plan(settings.rounds or rounds, round_s)
+
+
+def _turns_worth_a_round(pilots: Sequence[Pilot]) -> float:
+    """A round that is dear to set up should have enough turns for a median, up to a limit."""
+    turns = _mean_trial_cost_s(pilots, 0) / max(pilot.call_s for pilot in pilots)
+    return min(_MAX_TURNS_FOR_A_MARGIN, turns)
 
 
 def count_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
@@ -62,7 +74,7 @@ def count_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
     wanted = settings.seconds / round_s
     affordable = _MAX_WALL_TIME_FACTOR * settings.seconds / _mean_trial_cost_s(pilots, round_s)
     rounds = math.floor(min(wanted, affordable) + 1e-9)  # 7.999... is 8 with a rounding error
-    return max(_MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
+    return max(MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
 
 
 def _preferred_round_s(settings: Settings) -> float:

@@ -103,14 +103,15 @@ class Pool:
             worker.close(descendants=True)
 
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
-        worker = start_worker(config.environment, log)
+        worker = start_worker(config.environment.interpreter, log)
         self._workers.append(worker)
         worker.exchange((self._job_for(config), str(log)))
         return worker
 
     def _job_for(self, config: ProcessConfig) -> Job:
-        job = dataclasses.replace(self.job, threads=config.threads)
-        if config.environment == Environment():
+        checkout = self.job.checkouts.get(config.environment.revision or "")
+        job = dataclasses.replace(self.job, threads=config.threads, checkout=checkout)
+        if config.environment.interpreter == Environment():
             return job
         environ = job.environ | dict(config.environment.variables)
         return dataclasses.replace(
@@ -224,7 +225,7 @@ class _ForkPool(Pool):
     def _renew_template(self, config: ProcessConfig) -> None:
         if config in self._templates:
             self._templates.pop(config).close(descendants=True)
-        base = self._base_template(config.environment)
+        base = self._base_template(config.environment.interpreter)
         self._templates[config] = base.fork_template()
         # If an import kills the template, `_forks_can_compute` notices.
         with contextlib.suppress(ProcessLost):

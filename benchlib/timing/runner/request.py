@@ -62,6 +62,8 @@ def check_request(
             )
         given_settings["compare"] = ENVIRONMENT_AXIS
     settings, cores = check_settings(**given_settings), usable_cores()
+    if settings.margin is not None and not settings.compare:
+        raise InputError("margin judges variants against a baseline: give compare or environments.")
     defaults: dict[str, Any] = {"threads": settings.threads or default_threads(cores)}
     if "seconds" not in given_settings and (settings.on_cuda or not settings.compare):
         defaults["seconds"] = SINGLE_CASE_SECONDS

@@ -1,6 +1,7 @@
 """The order of work: first every pilot, then passes that give each unfinished group one round."""
 
 import random
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -10,8 +11,9 @@ import torch
 from benchlib.timing.runner.ceilings import CeilingMonitor
 from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
 from benchlib.timing.runner.pilots import PilotRunner
-from benchlib.timing.runner.plan import plan_group, trial_cost_s
+from benchlib.timing.runner.plan import MIN_ROUNDS, plan_group, trial_cost_s
 from benchlib.timing.runner.pool import Pool, WorkerHandle
+from benchlib.timing.runner.profiles import count_profile_rounds, run_profile_round
 from benchlib.timing.runner.progress import progress_bar
 from benchlib.timing.runner.request import Request
 from benchlib.timing.runner.reuse import DOUBTFUL_AFTER_REUSE
@@ -28,7 +30,7 @@ from benchlib.timing.runner.sharing import (
     have_rival_threads,
     reason_to_run_apart,
 )
-from benchlib.timing.spec.records import FINAL_STATUSES, Round, Trial
+from benchlib.timing.spec.records import FINAL_STATUSES, Profiles, Round, Trial
 from benchlib.timing.store import Journal
 from benchlib.timing.worker.job import Task
 from benchlib.timing.worker.trial import SLOW_CALL_S
@@ -55,7 +57,8 @@ class _Group:
     sharing_is_tested: bool = False
     needs_fresh_processes: bool = False  # after a failure in one that had served before
     in_pairs: bool = False  # after running out of memory: one variant at a time meets the baseline
-    is_precise: bool = False  # whether the stopping rule is satisfied
+    is_finished: bool = False  # whether the stopping rule is satisfied, or its time is up
+    spent_s: float = 0.0  # the wall time of its rounds in this measurement
     setup_order: list[int] = field(default_factory=list)  # of the last round
 
     @property
@@ -95,31 +98,56 @@ class Schedule:
         groups = [self._plan(cases) for cases in self._request.groups]
         if unfinished := [group for group in groups if self._rounds_left(group)]:
             self._run_passes(unfinished, progress)
+        if self._settings.explain:
+            with progress_bar("Profiling", len(groups), progress) as bar:
+                for group in groups:
+                    self._profile(group)
+                    bar.update(1)
+
+    def _profile(self, group: _Group) -> None:
+        timed = [case for case in self._working_cases(group) if self._history.good_trials(case)]
+        if not timed or (len(group.cases) > 1 and (group.baseline not in timed or len(timed) < 2)):
+            return
+        cases = [self._planned_case(case, group) for case in timed]
+        done = min(len(self._history.profiles(case)) for case in timed)
+        for number in range(done, count_profile_rounds(cases)):
+            options = replace(self._round_options(group, number), check_decay=False)
+            profiles = run_profile_round(self._pool, cases, options, bool(group.apart))
+            self._journal.add(Profiles(profiles=profiles))
+            if any(profile.failure for profile in profiles):
+                return
 
     def _run_passes(self, groups: list[_Group], progress: bool) -> None:
         """Passes spread a case's rounds over the whole run, so its interval includes any drift."""
         ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
-        total_s = sum(group.round_cost_s * self._rounds_left(group) for group in groups)
+        total_s = sum(map(self._time_left, groups))
         with progress_bar("Timing  ", total_s, progress) as bar:
             while groups:
                 self._rng.shuffle(groups)
                 for group in groups:
                     if self._settings.ceilings:
                         ceilings.measure_if_due()
-                    rounds_before = self._rounds_left(group)
+                    left_s, start = self._time_left(group), time.monotonic()
                     self._run_round(group)
-                    done_s = group.round_cost_s * (rounds_before - self._rounds_left(group))
-                    bar.update(min(done_s, total_s - bar.n))
+                    group.spent_s += time.monotonic() - start
+                    group.is_finished = self._is_finished(group)
+                    bar.update(min(left_s - self._time_left(group), total_s - bar.n))
                 groups = [group for group in groups if self._rounds_left(group)]
         if self._settings.ceilings:
             ceilings.measure()
+
+    def _time_left(self, group: _Group) -> float:
+        planned_s = group.round_cost_s * self._rounds_left(group)
+        if self._settings.margin is None:
+            return planned_s
+        return min(planned_s, max(0, self._settings.margin_timeout - group.spent_s))
 
     def _plan(self, cases: list[int]) -> _Group:
         group = _Group(cases)
         if pilots := [self._history.pilots[case] for case in self._working_cases(group)]:
             group.rounds, group.round_s = plan_group(pilots, self._settings)
             group.round_cost_s = sum(trial_cost_s(pilot, group.round_s) for pilot in pilots)
-            group.is_precise = self._is_precise(group)
+            group.is_finished = self._is_finished(group)
             # A resumed run keeps what its earlier rounds found out about sharing.
             earlier = [stored for case in cases for stored in self._history.rounds(case)]
             group.apart = next((stored.apart for stored in earlier if stored.apart), "")
@@ -129,15 +157,13 @@ class Schedule:
             group.sharing_is_tested = any(len(stored.trials) == len(pilots) for stored in earlier)
         return group
 
-    def _run_round(self, group: _Group) -> None:
-        numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
-        number = max(numbers, default=-1) + 1
+    def _round_options(self, group: _Group, number: int) -> RoundOptions:
         # Being set up first can cost a few percent, so each order is followed by its reverse.
         if number % 2 and group.setup_order:
             group.setup_order = group.setup_order[::-1]
         else:
             group.setup_order = self._rng.sample(group.cases, len(group.cases))
-        options = RoundOptions(
+        return RoundOptions(
             round_s=group.round_s,
             timeout=self._settings.timeout,
             check_decay=number == 0,
@@ -146,6 +172,11 @@ class Schedule:
             check=self._check_after_timing(group, number),
             reuse=self._pool.can_reuse and not group.needs_fresh_processes,
         )
+
+    def _run_round(self, group: _Group) -> None:
+        numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
+        number = max(numbers, default=-1) + 1
+        options = self._round_options(group, number)
         cases = [self._planned_case(case, group) for case in self._cases_for_next_round(group)]
         lost_before, reuses_before = self._pool.lost_templates(), self._pool.reuse_count
         trials = self._run_trials(group, cases, options)
@@ -177,7 +208,6 @@ class Schedule:
                 copy_s=copy_s,
             )
         )
-        group.is_precise = self._is_precise(group)
 
     def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
         """A worker counts all others on its GPU, the other variants and the caller among them."""
@@ -245,10 +275,12 @@ class Schedule:
             and case not in self._failed
         ]
 
-    def _is_precise(self, group: _Group) -> bool:
+    def _is_finished(self, group: _Group) -> bool:
         if (is_enough := self._stopping_rule) is None:
             return False
         working, trials = self._working_cases(group), self._history.good_trials
+        if self._settings.margin is not None and group.spent_s >= self._settings.margin_timeout:
+            return all(len(trials(case)) >= MIN_ROUNDS for case in working)
         if len(working) > 1 and group.baseline in working:
             return all(is_enough(trials(case), trials(group.baseline)) for case in working[1:])
         return all(is_enough(trials(case), None) for case in working)
@@ -260,7 +292,7 @@ class Schedule:
             done = set(self._history.good_trials(case))
             if group.baseline in working:  # a round without the baseline gives no speed-up
                 done &= self._history.good_trials(group.baseline).keys()
-            missing[case] = 0 if group.is_precise else max(0, group.rounds - len(done))
+            missing[case] = 0 if group.is_finished else max(0, group.rounds - len(done))
             if self._history.latest[case].status != "ok":  # only a new trial clears a failure
                 missing[case] = max(1, missing[case])
         return missing

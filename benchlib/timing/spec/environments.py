@@ -1,4 +1,4 @@
-"""The interpreters and environment variables under which one benchmark is compared."""
+"""The revisions, interpreters and environment variables under which one benchmark is compared."""
 
 import os
 import re
@@ -14,20 +14,32 @@ from benchlib.files import expand_user
 
 ENVIRONMENT_AXIS = "environment"
 CURRENT = "current"
+_GIT = "git:"
 MAX_ENVIRONMENTS = 16  # each one keeps an interpreter with torch in memory
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Environment:
-    """A Python and extra environment variables. The defaults stand for the caller's own."""
+    """A Python, extra variables and a git revision. The defaults stand for the caller's own."""
 
     python: str | None = None
     variables: tuple[tuple[str, str], ...] = ()
+    revision: str | None = None  # as the user wrote it
+
+    @property
+    def interpreter(self) -> "Environment":
+        """What is fixed when Python starts. Revisions can share that, and so its luck."""
+        return Environment(self.python, self.variables)
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether it is meant to give another version of the user's modules."""
+        return self.revision is not None or "PYTHONPATH" in dict(self.variables)
 
 
 def parse_environments(given: Mapping[str, Any] | Iterable[Any]) -> dict[str, Environment]:
-    """Each entry is written as in a shell, `NAME=VALUE ... PYTHON`. Either part may be absent."""
+    """Each entry is written as `NAME=VALUE ... PYTHON git:REV`. Any part may be absent."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError("environments must be a list or a dict, such as ['current', 'old/venv'].")
     texts = list(given.values() if isinstance(given, Mapping) else given)
@@ -62,7 +74,13 @@ def _parse(given: Any) -> Environment:
     for library in re.split(r"[: ]", variables.get("LD_PRELOAD", "")):
         if "/" in library and not os.path.isfile(library):  # noqa: PTH113
             raise InputError(f"LD_PRELOAD names {library}, which is no file.")
+    if "PYTHONPATH" in variables:
+        variables["PYTHONPATH"] = _checked_search_path(variables["PYTHONPATH"])
     rest = [w for w in words if not _ASSIGNMENT.fullmatch(w) and w.lower() != CURRENT]
+    revisions = [word[len(_GIT) :] for word in rest if word.lower().startswith(_GIT)]
+    if len(revisions) > 1 or "" in revisions:
+        raise InputError(f"The environment {given!r} must name one revision, such as git:main.")
+    rest = [word for word in rest if not word.lower().startswith(_GIT)]
     if len(rest) > 1:
         raise InputError(
             f"The environment {given!r} names more than one interpreter. "
@@ -71,7 +89,19 @@ def _parse(given: Any) -> Environment:
     for name in variables:
         if name.endswith("_NUM_THREADS"):
             raise InputError(f"benchlib sets {name} itself. Compare on an axis named threads.")
-    return Environment(_find_interpreter(rest[0]) if rest else None, tuple(variables.items()))
+    python = _find_interpreter(rest[0]) if rest else None
+    return Environment(python, tuple(variables.items()), next(iter(revisions), None))
+
+
+def _checked_search_path(text: str) -> str:
+    """Python ignores a missing folder, and both sides would then run the same code."""
+    # An unset variable, as in `old:$PYTHONPATH`, and a stale inherited entry are no mistake.
+    entries = [entry for entry in text.split(os.pathsep) if not re.fullmatch(r"\$\{?\w+\}?", entry)]
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    for entry in entries:
+        if entry and entry not in inherited and not os.path.exists(entry):  # noqa: PTH110
+            raise InputError(f"PYTHONPATH names {entry}, which does not exist.")
+    return os.pathsep.join(entries)
 
 
 def _find_interpreter(text: str) -> str:
@@ -94,4 +124,6 @@ def _short_name(environment: Environment) -> str:
     if environment.python:
         folders = reversed(Path(environment.python).parent.parts)
         words.append(next(f for f in folders if f not in ("bin", "Scripts", ".venv", "venv")))
+    if environment.revision:
+        words.append(_GIT + environment.revision)
     return " ".join(words) or CURRENT

@@ -26,6 +26,8 @@ class StoredSettings(TypedDict):
     seconds: NotRequired[float]
     device: NotRequired[str]
     clock: NotRequired[str]
+    explain: NotRequired[bool]
+    margin: NotRequired[float | None]
 
 
 class Manifest(TypedDict):
@@ -38,6 +40,7 @@ class Manifest(TypedDict):
     settings: StoredSettings
     environment: SystemInfo
     environments: NotRequired[dict[str, SystemInfo]]  # only if environments were compared
+    own_code: NotRequired[list[str]]  # the environments that should run other code than the rest
     warnings: list[str]
     fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
     cases: list[Case]

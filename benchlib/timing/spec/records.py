@@ -21,6 +21,10 @@ WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
 # A call that is this much slower on new values than on repeated ones may answer from a cache.
 SUSPICIOUS_CACHE_FACTOR = 1.5
 
+# In a profile, these stand in for the name of an operator and of a module.
+OUTSIDE_OPERATORS = "(outside operators)"
+ROOT_MODULE = "(the model's own code)"
+
 # benchlib fills these columns, so no axis, phase or detail may take their names.
 RESERVED_COLUMNS = frozenset(
     {
@@ -125,6 +129,7 @@ class Pilot(Outcome):
     records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # and of the next call on the same values
+    source_digest: str | None = None  # with environments: of the user's modules that were loaded
     details: dict[str, Any] = field(default_factory=dict)  # the user's own columns
 
 
@@ -170,4 +175,38 @@ class Ceilings:
     gpu_cache_bytes: int | None = None  # a GPU has no limit for data that may lie in this cache
 
 
-Record = Pilot | Round | Ceilings
+@dataclass(kw_only=True)
+class ProfilePart:
+    """The calls of one operator from one place, on one kind of input. Unknown texts are empty."""
+
+    operator: str
+    own_s: float = 0.0  # in one call of the workload, without the operators that it calls
+    calls: float = 0.0
+    module: str = ""
+    module_type: str = ""
+    line: str = ""
+    code: str = ""
+    called_by: str = ""  # the outermost operator around it
+    shapes: str = ""
+    dtypes: str = ""
+
+
+@dataclass(kw_only=True)
+class CallProfile:
+    """Where one case's time went, in one round of profiling."""
+
+    case: int
+    failure: str = ""
+    unprofiled_s: float = 0.0
+    parts: list[ProfilePart] = field(default_factory=list)
+    module_calls: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Profiles:
+    """One round of `explain=True`: the variants that took turns under the profiler."""
+
+    profiles: list[CallProfile]
+
+
+Record = Pilot | Round | Ceilings | Profiles

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
 )
 
@@ -55,6 +56,18 @@ def _check_precision(value: float) -> float:
 Precision = (
     Annotated[float, BeforeValidator(_read_percentage), AfterValidator(_check_precision)] | None
 )
+
+
+def _read_margin(value: Any) -> Any:
+    share = _read_percentage(value)
+    if (
+        share is value and isinstance(value, str | int | float) and float(value) >= 1
+    ):  # 3 may mean 3% or 300%
+        raise ValueError("Input should have a percent sign, as in '3%', or be a share such as 0.03")
+    return share
+
+
+Margin = Annotated[float, BeforeValidator(_read_margin), Field(ge=0, le=100)]
 Count = Annotated[int, BeforeValidator(no_bool), Field(ge=1)]
 Threads = Annotated[Count, Field(le=MAX_THREADS)]
 Seconds = Annotated[float, BeforeValidator(no_bool), Field(gt=0, le=1e6)]
@@ -82,6 +95,9 @@ class Settings(BaseModel):
     in_process: bool = False
     clock: Annotated[Literal["wall", "device"], BeforeValidator(_word)] = "wall"
     fresh_processes: bool = False
+    explain: bool = False
+    margin: Margin | None = None
+    margin_timeout: Seconds = 45.0
 
     @property
     def on_cuda(self) -> bool:
@@ -100,6 +116,13 @@ def bad_value(name: str, error: ValidationError) -> InputError:
     message = first["msg"].removeprefix("Value error, ").rstrip(".")
     full_stop = "" if message.endswith("?") else "."
     return InputError(f"Bad value {first['input']!r} for {name!r}: {message}{full_stop}")
+
+
+def read_margin(value: Any) -> float:
+    try:
+        return TypeAdapter(Margin).validate_python(value)
+    except ValidationError as error:
+        raise bad_value("margin", error) from None
 
 
 def check_settings(**given: Any) -> Settings:

@@ -3,7 +3,17 @@
 from collections import defaultdict
 from typing import Literal
 
-from benchlib.timing.spec.records import Ceilings, Outcome, Pilot, Record, Round, Status, Trial
+from benchlib.timing.spec.records import (
+    CallProfile,
+    Ceilings,
+    Outcome,
+    Pilot,
+    Profiles,
+    Record,
+    Round,
+    Status,
+    Trial,
+)
 
 CaseStatus = Status | Literal["pending"]
 
@@ -16,12 +26,16 @@ class History:
         self.ceilings: list[Ceilings] = []
         self.all_rounds: list[Round] = []
         self.latest: dict[int, Outcome] = {}  # each case's last pilot or trial
+        self._profiles: dict[int, list[Profiles]] = defaultdict(list)
         self._rounds: dict[int, list[Round]] = defaultdict(list)
         self._good_trials: dict[int, dict[int, Trial]] = defaultdict(dict)
 
     def add(self, record: Record) -> None:
         if isinstance(record, Ceilings):
             self.ceilings.append(record)
+        elif isinstance(record, Profiles):
+            for profile in record.profiles:
+                self._profiles[profile.case].append(record)
         elif isinstance(record, Pilot):
             self.pilots[record.case] = self.latest[record.case] = record
         else:
@@ -35,6 +49,11 @@ class History:
     def rounds(self, case: int) -> list[Round]:
         """The rounds in which the case took part."""
         return self._rounds.get(case, [])
+
+    def profiles(self, case: int) -> list[dict[int, CallProfile]]:
+        """The rounds of profiling in which the case took part, each by case."""
+        rounds = self._profiles.get(case, [])
+        return [{profile.case: profile for profile in stored.profiles} for stored in rounds]
 
     def good_trials(self, case: int) -> dict[int, Trial]:
         """The case's successful trials, by the number of their round."""

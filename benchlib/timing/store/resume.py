@@ -6,8 +6,9 @@ from benchlib.timing.spec.manifest import Manifest, conditions, describe_changes
 
 def obstacles_to_resuming(old: Manifest, new: Manifest) -> list[str]:
     """A phrase for each difference that forbids resuming."""
-    # The timeout may differ, because raising it is the usual cure for a case that hung.
-    changes = describe_changes(conditions(old), conditions(new), ignored=("timeout",))
+    # Raising a timeout is the usual cure for a case that hung, or that was left unjudged.
+    ignored = ("timeout", "margin_timeout")
+    changes = describe_changes(conditions(old), conditions(new), ignored)
     if old["cases"] != new["cases"]:
         return [*changes, f"the cases ({_describe_case_change(old['cases'], new['cases'])})"]
     before, after = old["fingerprints"], new["fingerprints"]

@@ -9,7 +9,7 @@ from typing import Any, cast
 from pydantic import TypeAdapter, ValidationError
 
 from benchlib.timing.spec.manifest import Manifest
-from benchlib.timing.spec.records import Ceilings, Pilot, Record, Round, Trial
+from benchlib.timing.spec.records import Ceilings, Pilot, Profiles, Record, Round, Trial
 from benchlib.timing.spec.settings import MAX_THREADS, first_problem
 
 # Any real time or rate lies between these, and logarithms and ratios of them stay finite.
@@ -18,7 +18,7 @@ _LARGEST_NUMBER = 1e30
 
 _MANIFEST = TypeAdapter(Manifest)
 _RECORDS: dict[str, TypeAdapter[Any]] = {
-    kind.__name__.lower(): TypeAdapter(kind) for kind in (Pilot, Round, Ceilings)
+    kind.__name__.lower(): TypeAdapter(kind) for kind in (Pilot, Round, Ceilings, Profiles)
 }
 
 
@@ -39,6 +39,11 @@ def record_from_json(line: bytes, case_count: int) -> Record:
         raise ValueError(first_problem(error)) from None
     if isinstance(record, Ceilings):
         _check_ceilings(record)
+        return record
+    if isinstance(record, Profiles):
+        for profile in record.profiles:
+            if not profile.failure:
+                _check_range([profile.unprofiled_s, sum(abs(p.own_s) for p in profile.parts)])
         return record
     for outcome in record.trials if isinstance(record, Round) else [record]:
         if not 0 <= outcome.case < case_count:

@@ -15,7 +15,7 @@ import torch
 
 from benchlib.errors import InputError, Unsupported
 from benchlib.timing.spec.manifest import SystemInfo
-from benchlib.timing.spec.records import Ceilings, HeldSampling, Pilot, Trial
+from benchlib.timing.spec.records import CallProfile, Ceilings, HeldSampling, Pilot, Trial
 from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.ceilings import measure_ceilings
 from benchlib.timing.worker.checks import Checker, Exchange
@@ -28,6 +28,8 @@ from benchlib.timing.worker.heap import shift_heap
 from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.pilot import PilotOptions, run_pilot
 from benchlib.timing.worker.prepared import PreparedCase
+from benchlib.timing.worker.profiling.recorder import ProfileRecorder
+from benchlib.timing.worker.revision import note_sources
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.system_info import system_info
 from benchlib.timing.worker.threads import PARALLEL_ELEMENTS, ThreadPinner, spread_threads
@@ -82,6 +84,7 @@ class Worker:
         self._caught: Any = (Unsupported, NotImplementedError) if local_setups else BaseException
         self._recorders: dict[int, TrialRecorder] = {}
         self._prepared: dict[int, PreparedCase] = {}
+        self._profilers: dict[int, ProfileRecorder] = {}
         self._failed: dict[int, Trial] = {}
         self._padding: list[Any] = []
         self._added_to_main: list[str] = []
@@ -137,9 +140,12 @@ class Worker:
 
     def run_pilot(self, task: Task, options: PilotOptions) -> Pilot:
         try:
-            return run_pilot(task.case, lambda: self._build(task), self._job.device, options)
+            pilot = run_pilot(task.case, lambda: self._build(task), self._job.device, options)
         except self._caught as error:
             return Pilot(case=task.case, **describe_failure(error))
+        if self._job.compares_environments:
+            note_sources(pilot, self._job)
+        return pilot
 
     def replay(
         self, task: Task, changed_inputs: Sequence[int], exchange: Exchange, seconds: float
@@ -212,6 +218,24 @@ class Worker:
         spread_threads(core)
         succeeded = self._attempt(case, self._recorders[case].take_turn_after_waking, turn)
         return TurnResult(succeeded, spread_threads())
+
+    def profile_one_turn(self, case: int, core: int | None) -> TurnResult:
+        """Like `take_one_turn`, under the profiler. `finish_profile` ends such a round."""
+        spread_threads(core)
+        if case not in self._failed:
+            if case not in self._profilers:
+                on_gpu = self._job.device.startswith("cuda")
+                self._profilers[case] = ProfileRecorder(case, self._prepared[case].watch, on_gpu)
+            self._attempt(case, self._profilers[case].take_turn)
+        return TurnResult(case not in self._failed, spread_threads())
+
+    def finish_profile(self, case: int) -> CallProfile:
+        if case in self._failed:
+            return CallProfile(case=case, failure=self._failed[case].reason)
+        try:
+            return self._profilers[case].finish()
+        except self._caught as error:
+            return CallProfile(case=case, failure=describe_failure(error)["reason"])
 
     def finish_trial(self, case: int) -> Trial:
         try:

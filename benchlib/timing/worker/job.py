@@ -1,7 +1,17 @@
 """What the runner tells its workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A copy of a git revision's files."""
+
+    name: str  # such as "git:main"
+    repository: Path  # the working tree, whose files the copy stands in for
+    commit: str
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,9 @@ class Job:
     cold_compile: bool
     seed: int
     on_device_clock: bool = False
+    compares_environments: bool = False
+    checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
+    checkout: Checkout | None = None  # the one from which these workers import
     # In another Python environment, `sys_path` is added to that one's own search path.
     keeps_own_path: bool = False
 

@@ -20,6 +20,7 @@ from benchlib.timing.worker.failures import ScratchFull
 from benchlib.timing.worker.global_state import THREAD_VARIABLES, seed_everything, set_threads
 from benchlib.timing.worker.job import Job
 from benchlib.timing.worker.memory_limit import limit_memory
+from benchlib.timing.worker.revision import RevisionFinder
 from benchlib.timing.worker.switches import apply_flags
 
 
@@ -39,6 +40,10 @@ def apply_job(job: Job) -> None:
     sys.path[:] = [*sys.path, *job.sys_path] if job.keeps_own_path else job.sys_path
     os.environ.clear()
     os.environ.update(job.environ | dict.fromkeys(THREAD_VARIABLES, str(job.threads)))
+    if job.checkouts:
+        sys.dont_write_bytecode = True  # the working tree is to stay as it is
+    if job.checkout:
+        sys.meta_path.insert(0, RevisionFinder(job.checkout))
     importlib.invalidate_caches()
     torch.manual_seed(job.seed)  # also for any device that a worker opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat

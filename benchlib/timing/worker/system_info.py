@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -30,11 +31,25 @@ _RECORDED_VARIABLES = (
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    with contextlib.suppress(OSError):
+        if name := name_from_cpuinfo(Path("/proc/cpuinfo").read_text()):
+            return name
+    if sys.platform == "darwin":  # where Python calls every Apple chip "arm"
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True).strip()
     return platform.processor() or platform.machine()
+
+
+def name_from_cpuinfo(text: str) -> str:
+    """Linux gives an Arm CPU no name of its own, but the numbers of its maker and its cores."""
+
+    def values(field: str) -> list[str]:
+        return list(dict.fromkeys(re.findall(rf"(?m)^{field}\s*: *(.*\S)", text)))
+
+    if parts := values("CPU part"):
+        return f"Arm, implementer {'+'.join(values('CPU implementer'))}, part {'+'.join(parts)}"
+    return next(iter(values("model name") or values("cpu")), "")
 
 
 def _version(package: str) -> str | None:

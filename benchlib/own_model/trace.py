@@ -1,0 +1,58 @@
+"""Runs in a worker: writes a trace of one call, with a range for each module."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, record_function
+
+from benchlib.timing.spec.records import ROOT_MODULE
+from benchlib.timing.spec.workload import Workload
+from benchlib.timing.worker.devices import open_device
+from benchlib.timing.worker.profiling.events import silence_profiler
+from benchlib.timing.worker.stopwatch import Stopwatch
+
+TRACE_FILE = "trace.json"
+
+
+def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) -> Workload:
+    """The same workload, whose pilot writes a trace to `folder`. Pilots enter no estimate."""
+
+    def write_trace() -> dict[str, Any]:
+        silence_profiler()
+        if workload.reset:  # by hand, so that it stays outside the trace
+            workload.reset()
+        watch = Stopwatch(dataclasses.replace(workload, reset=None), open_device(device))
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.startswith("cuda")]
+        with _marking_modules(model), torch.profiler.profile(activities=activities) as profile:
+            watch.call()
+        profile.export_chrome_trace(str(folder / TRACE_FILE))
+        return {}
+
+    return dataclasses.replace(
+        workload, details=write_trace, flops=None, bytes=None, operators=None
+    )
+
+
+@contextlib.contextmanager
+def _marking_modules(model: nn.Module) -> Iterator[None]:
+    """Puts each module's call in a range with its name. Hooks would turn off fused layers."""
+
+    def in_range(name: str, forward: Any, /, *args: Any, **keywords: Any) -> Any:
+        with record_function(name):
+            return forward(*args, **keywords)
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                wrapper = partial(in_range, f"module: {name or ROOT_MODULE}", module.forward)
+                stack.enter_context(
+                    mock.patch.object(module, "forward", wraps(module.forward)(wrapper))
+                )
+        yield

@@ -1,0 +1,75 @@
+"""A run's explanations, as sentences and as a table."""
+
+import dataclasses
+
+import pandas as pd
+
+from benchlib.report import units
+from benchlib.report.summary import case_names, varying_axes
+from benchlib.timing.analysis.explanation import Explanation, OperatorChange
+from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.spec.records import OUTSIDE_OPERATORS
+
+_MAX_NAMED_OPERATORS = 3
+# If the rows' sum and the measured difference are further apart than this, the rows are rough.
+_MAX_DISTORTION = 0.3
+_COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
+
+
+def case_name(run: RunData, case: int) -> str:
+    cases = pd.DataFrame(run._manifest["cases"], dtype=object)
+    return case_names(cases.iloc[[case]], varying_axes(run, cases))[0]
+
+
+def signed(seconds: float) -> str:
+    return f"{'+' if seconds > 0 else '−' if seconds else ''}{units.duration(abs(seconds))}"
+
+
+def _phrase(change: OperatorChange) -> str:
+    is_outside = change.operator == OUTSIDE_OPERATORS
+    name = "Time outside operators" if is_outside else change.operator
+    text = f"{name}: {signed(change.difference_s)}"
+    if change.difference_low_s is not None and change.difference_high_s is not None:
+        text += f" [{signed(change.difference_low_s)}, {signed(change.difference_high_s)}]"
+    if change.baseline_calls != change.candidate_calls:
+        text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
+    where = f" ({change.where})" if change.where else ""
+    return f"{text}{where}. {change.note}".strip()
+
+
+def sentence(explanation: Explanation) -> str:
+    if explanation.failure:
+        return f"There is no explanation. {explanation.failure}"
+    if not explanation.has_difference:
+        return "The times do not clearly differ, so no operator is blamed."
+    blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
+    cause = " ".join(map(_phrase, blamed)) or "No single operator has clearly changed."
+    profiled, measured = explanation.profiled_change, explanation.measured_change
+    is_rough = abs(profiled / measured - 1) > _MAX_DISTORTION
+    return (
+        f"{cause} All rows add up to {profiled:+.1%} of a call, against {measured:+.1%} measured"
+        f"{', so they are rough' if is_rough else ''}."
+    )
+
+
+def sentences(run: RunData) -> list[str]:
+    """One for each variant that clearly differs, or that could not be profiled."""
+    return [
+        f"Why {case_name(run, found.case)} is {run._results[found.case].verdict}: {sentence(found)}"
+        for found in run._explanations
+        if run._results[found.case].verdict in ("faster", "slower")
+    ]
+
+
+def table(run: RunData) -> pd.DataFrame:
+    """An axis that has the name of one of these columns gets the prefix `axis_`."""
+    names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
+    rows = [
+        {names[axis]: value for axis, value in run._manifest["cases"][found.case].items()}
+        | vars(change)
+        for found in run._explanations
+        for change in found.changes
+    ]
+    frame = pd.DataFrame(rows, columns=[*names.values(), *_COLUMNS])
+    frame.attrs["sentences"] = [sentence(found) for found in run._explanations]
+    return frame.astype({name: float for name in _COLUMNS if name.endswith(("_s", "_calls"))})

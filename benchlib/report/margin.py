@@ -1,0 +1,106 @@
+"""What the gate within one run has found, in words."""
+
+import typing
+from collections import Counter
+from dataclasses import dataclass
+
+import pandas as pd
+
+from benchlib.report import explanation, summary, tables, units
+from benchlib.timing.analysis.margin import Judgement, Outcome, judge_run
+from benchlib.timing.analysis.run_data import RunData
+
+_BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
+_MAX_LISTED = 30  # so that the text fits into a pull request's comment
+
+
+@dataclass(frozen=True)
+class Gate:
+    run: RunData
+    margin: float
+    judgements: list[Judgement]  # the most urgent first
+
+    @classmethod
+    def of(cls, run: RunData, margin: float) -> "Gate":
+        def urgency(found: Judgement) -> tuple[int, float]:
+            return _BY_URGENCY.index(found.outcome), -(
+                found.slowdown.value if found.slowdown else 0
+            )
+
+        judgements = judge_run(run._manifest, run._history, run._results, margin)
+        return cls(run, margin, sorted(judgements, key=urgency))
+
+    @property
+    def has_passed(self) -> bool:
+        return {found.outcome for found in self.judgements} == {"within"}
+
+    def headline(self) -> str:
+        limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "case")
+        if not self.judgements:
+            return "Failed: no case is supported, so nothing was judged."
+        if self.has_passed:
+            return f"Passed: no more than {limit} slower, in {total}."
+        counts = Counter(found.outcome for found in self.judgements)
+        tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+        return f"Failed at a margin of {limit}. Of {total}: {tally}."
+
+    def objections(self, with_causes: bool = True) -> list[str]:
+        """A line for each case that does not pass, with its explanation if there is one."""
+        failed = [found for found in self.judgements if found.outcome != "within"]
+        explained = self.run._explanations if with_causes else []
+        why = {e.case: explanation.sentence(e) for e in explained if e.has_difference}
+        lines = [
+            f"{explanation.case_name(self.run, found.case)} {self._words(found)} "
+            f"{why.get(found.case, '')}".strip()
+            for found in failed[:_MAX_LISTED]
+        ]
+        return lines + [f"And {len(failed) - _MAX_LISTED:,} more."] * (len(failed) > _MAX_LISTED)
+
+    def table(self) -> pd.DataFrame:
+        """As text."""
+        rows = [
+            {
+                "case": explanation.case_name(self.run, found.case),
+                "gate": found.outcome,
+                "change of time": _change(found) if found.slowdown else "",
+                "rounds": str(self.run._results[found.case].rounds),
+            }
+            for found in self.judgements[:_MAX_LISTED]
+        ]
+        return pd.DataFrame(rows)
+
+    def markdown(self, title: str) -> str:
+        notes = [*self.objections(), *summary.warnings(self.run)[:_MAX_LISTED]]
+        blocks = [
+            f"### {tables.markdown_text(title)}",
+            f"**{self.headline()}**",
+            tables.as_markdown(self.table()) if self.judgements else "",
+            "\n".join(f"- {tables.markdown_text(note)}" for note in notes),
+        ]
+        return "\n\n".join(filter(None, blocks)) + "\n"
+
+    def _words(self, found: Judgement) -> str:
+        if found.outcome == "mismatch":
+            return f"gives other outputs: {found.reason}."
+        if found.outcome == "newly failing":
+            return f"newly fails ({found.reason})."
+        if found.slowdown is None:
+            return f"could not be judged. {found.reason}"
+        mean = ", in the mean with its rare slow calls" if found.by_means else ""
+        if found.outcome == "slower":
+            return f"is slower: its time changed by {_change(found)}{mean}."
+        has_margin = self.run._manifest["settings"].get("margin") is not None
+        remedy = "Raise margin_timeout" if has_margin else f"Pass margin='{100 * self.margin:g}%'"
+        return (
+            f"could not be judged: its time changed by {_change(found)}{mean}, which may lie on "
+            f"either side of the margin. {remedy} for more rounds."
+        )
+
+
+def _change(found: Judgement) -> str:
+    assert found.slowdown is not None
+    value, low, high = found.slowdown.value, found.slowdown.low, found.slowdown.high
+    interval = (
+        " in one round" if low is None or high is None else f" [{low - 1:+.1%}, {high - 1:+.1%}]"
+    )
+    return f"{value - 1:+.1%}{interval}"

@@ -1,0 +1,1 @@
+"""Finds where a call's time goes: in which operators, and for which module and line."""
