@@ -189,7 +189,9 @@ def _variance(fit: Fit, has_interval: NDArray[np.bool_]) -> tuple[Floats, Floats
         fit.degrees_of_freedom * fit.noise_variance + prior_freedom * prior_variance
     ) / freedom
     moderated = np.maximum(pooled, fit.noise_variance)
-    return moderated * fit.mean_factor + fit.slope_term + _SD_BETWEEN_RUNS**2, 1.0 * freedom
+    return moderated * fit.mean_factor + fit.slope_term + _SD_BETWEEN_RUNS**2, freedom.astype(
+        np.float64
+    )
 
 
 def _margin(variance: Floats, freedom: Floats, total_cases: int) -> Floats:
