@@ -103,9 +103,12 @@ def profiles(**seconds):
     return [(profile(0, noise), profile(1, noise)) for noise in (-1e-5, 0, 1e-5)]
 
 
-def test_nothing_is_blamed_unless_the_timed_rounds_differ():
+def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_no_doubt():
+    small = profiles(a=(0.005, 0.0051))
+    assert not any(c.blamed for c in explain(1, 0, small, results(0.99, "inconclusive")).changes)
     pairs = profiles(a=(0.005, 0.006), b=(0.005, 0.00505))
-    assert not any(c.blamed for c in explain(1, 0, pairs, results(0.99, "inconclusive")).changes)
+    assert explain(1, 0, pairs, results(0.95, "inconclusive")).changes[0].blamed
+    assert not any(c.blamed for c in explain(1, 0, pairs, results(1, "same")).changes)
     found = explain(1, 0, pairs, results(1 / 1.1, "slower", faults=(0, 900)))
     assert [change.blamed for change in found.changes] == [True, False]
     assert (found.profiled_change, found.measured_change) == pytest.approx((0.105, 0.1))

@@ -83,12 +83,16 @@ def test_looking_again_and_again_keeps_the_error_rate():
     for _ in range(2000):
         ratios = list(1.03 * np.exp(0.04 * rng.standard_t(5, 100)))
         for count in [*(look for look in margin.LOOKS if look < 100), 100]:
-            first = [number % 2 == 0 for number in range(count)]
-            outcome = margin.decide(margin.bounds(ratios[:count], first, True), 0.03)
+            outcome = margin.decide(margin.bounds(ratios[:count], True), 0.03)
             if outcome != "unjudged":
                 break
         outcomes.append(outcome)
     assert outcomes.count("within") < 100 > outcomes.count("slower")
+
+
+def test_a_ruined_round_does_not_hide_the_answer():
+    ratios = [0.415, 0.979, 1.002, 0.985, 0.998, 1.01, 0.997, 2.5]
+    assert margin.decide(margin.bounds(ratios, False), 0.03) == "within"
 
 
 def sleeping(seconds):

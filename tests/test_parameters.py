@@ -170,7 +170,7 @@ def test_every_shipped_config_fits_its_notebook(root):
     configs = [load_config(path, None, []) for path in root.glob("params/*/*.yaml")]
     for config in configs:
         check_values(config)
-    notebooks = {path.stem for path in root.glob("notebooks/*.ipynb")} - {"compare"}
+    notebooks = {path.stem for path in root.glob("notebooks/*.ipynb")} - {"compare", "revisions"}
     assert {f"{name}/quick" for name in notebooks} <= {config.name for config in configs}
 
 

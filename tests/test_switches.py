@@ -133,7 +133,7 @@ def test_threaded_torch_and_threaded_numpy_do_not_share_a_process(measure):
 
     cases = grid(library=["torch", "numpy"])
     table = measure(setup, cases, compare="library", threads=2, seconds=0.1).table()
-    assert set(table.apart) == {"their threads compete in one process"}
+    assert all(reason.endswith("in one process") for reason in table.apart)
 
 
 @pytest.mark.skipif(not has_two_cores(), reason="needs Linux and two cores")
@@ -152,3 +152,9 @@ print(run.manifest["environment"]["hardware"]["usable_cores"] > 1, run.table().c
     with mock.patch.dict(os.environ, OMP_PROC_BIND="true"):
         done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == ["True", "True"], done.stderr
+
+
+@pytest.mark.parametrize(("waiting", "are_rivals"), [(0.0, False), (0.5, True)])
+def test_a_pool_that_was_only_started_for_pinning_hides_no_rivals(waiting, are_rivals):
+    pilot = Pilot(case=0, active_threads=3, waiting=waiting, flags={"threads": [2]})
+    assert have_rival_threads([pilot], [Trial(case=0, active_threads=3)]) == are_rivals

@@ -45,7 +45,7 @@ def sentence(explanation: Explanation) -> str:
     blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
     cause = " ".join(map(_phrase, blamed)) or "No single operator has clearly changed."
     profiled, measured = explanation.profiled_change, explanation.measured_change
-    is_rough = abs(profiled / measured - 1) > _MAX_DISTORTION
+    is_rough = abs(profiled - measured) > _MAX_DISTORTION * abs(measured)
     return (
         f"{cause} All rows add up to {profiled:+.1%} of a call, against {measured:+.1%} measured"
         f"{', so they are rough' if is_rough else ''}."
@@ -54,11 +54,14 @@ def sentence(explanation: Explanation) -> str:
 
 def sentences(run: RunData) -> list[str]:
     """One for each variant that clearly differs, or that could not be profiled."""
-    return [
-        f"Why {case_name(run, found.case)} is {run._results[found.case].verdict}: {sentence(found)}"
-        for found in run._explanations
-        if run._results[found.case].verdict in ("faster", "slower")
-    ]
+    lines = []
+    for found in run._explanations:
+        name, verdict = case_name(run, found.case), run._results[found.case].verdict
+        if verdict in ("faster", "slower"):
+            lines.append(f"Why {name} is {verdict}: {sentence(found)}")
+        elif found.has_difference:
+            lines.append(f"The time of {name} is inconclusive, but this differs: {sentence(found)}")
+    return lines
 
 
 def table(run: RunData) -> pd.DataFrame:

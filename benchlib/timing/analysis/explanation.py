@@ -11,10 +11,14 @@ from scipy.special import stdtrit
 
 from benchlib.timing.analysis import caveats
 from benchlib.timing.analysis.case_results import CaseResult
-from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
+from benchlib.timing.spec.records import OUTSIDE_OPERATORS, ROOT_MODULE, CallProfile, ProfilePart
 
 # An operator is blamed only for at least this share of the whole difference.
 _SMALLEST_BLAMED_SHARE = 0.1
+# If the timed rounds are inconclusive, the largest change must be this share of a call, and chance
+# must give one so clear only this often.
+_SMALLEST_CHANGE = 0.02
+_DOUBT = 0.002
 # A module or an input is named if it has at least this share of an operator's change.
 _DOMINANT_SHARE = 0.5
 
@@ -46,7 +50,9 @@ class Explanation:
     # Both are shares of the baseline's time, because the machine's speed may have moved in between.
     profiled_change: float = 0.0
     measured_change: float = 0.0
-    has_difference: bool = False  # whether the timed rounds found one
+    has_difference: bool = (
+        False  # whether the timed rounds found one, or the profiles leave no doubt
+    )
     failure: str = ""
 
 
@@ -88,12 +94,15 @@ def explain(
     changes.sort(key=lambda change: -abs(change.difference_s))
 
     result, total_s = results[case], sum(change.difference_s for change in changes)
-    has_difference = result.verdict in ("faster", "slower")
+    call_s = fmean(profile.unprofiled_s for profile in old)
+    if has_difference := result.verdict in ("faster", "slower"):
+        _note_page_faults(changes, result, results[baseline])
+    elif result.verdict == "inconclusive":
+        has_difference = _is_beyond_doubt(changes[0], len(pairs), call_s)
     if has_difference:
         _blame(changes, total_s)
-        _note_page_faults(changes, result, results[baseline])
     assert result.speedup is not None
-    profiled_change = total_s / fmean(profile.unprofiled_s for profile in old)
+    profiled_change = total_s / call_s
     return Explanation(
         case, baseline, changes, profiled_change, 1 / result.speedup - 1, has_difference
     )
@@ -123,6 +132,14 @@ def _operator_change(
         baseline_calls=round(sum(part.calls for part in before), 1),
         candidate_calls=round(sum(part.calls for part in after), 1),
     )
+
+
+def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool:
+    """One operator can show a clear change though the noise of all the others hides it."""
+    if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
+        return False
+    error_s = (change.difference_high_s - change.difference_s) / stdtrit(rounds - 1, 0.975)
+    return bool(abs(change.difference_s) > stdtrit(rounds - 1, 1 - _DOUBT / 2) * error_s)
 
 
 def _blame(changes: list[OperatorChange], total_s: float) -> None:
@@ -156,7 +173,7 @@ def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) ->
     ]
     in_module, gain_s = _largest_gain(on_line, less, lambda part: part.module)
     words = [f"{part.line}: {part.code}".removesuffix(": ")] if part.line else []
-    if in_module.module:
+    if in_module.module and not (words and in_module.module == ROOT_MODULE):
         others = "" if gain_s >= _DOMINANT_SHARE * change_s else " and others"
         words.append(f"in {in_module.module} ({in_module.module_type}){others}")
     if part.called_by:

@@ -1,6 +1,6 @@
 """The gate within one run: is each variant shown to be at most a margin slower than its baseline?
 
-Each case's slowdown gets two one-sided bounds, by Student's t over its rounds:
+Each case's slowdown gets two one-sided bounds, from the trimmed mean of its rounds:
 
     within    the upper bound is below the margin
     slower    the lower bound is above it
@@ -49,9 +49,12 @@ def decide(slowdown: stats.Estimate, margin: float) -> Outcome:
     return "slower" if slowdown.low is not None and slowdown.low > 1 + margin else "unjudged"
 
 
-def bounds(ratios: Sequence[float], first: Sequence[bool], is_sequential: bool) -> stats.Estimate:
-    miss_rate = _SEQUENTIAL_MISS_RATE if is_sequential else _FIXED_MISS_RATE
-    return stats.mean_over_orders(ratios, first, miss_rate)
+def bounds(ratios: Sequence[float], is_sequential: bool) -> stats.Estimate:
+    return stats.trimmed_mean_over_rounds(ratios, _miss_rate(is_sequential))
+
+
+def _miss_rate(is_sequential: bool) -> float:
+    return _SEQUENTIAL_MISS_RATE if is_sequential else _FIXED_MISS_RATE
 
 
 def judge_times(
@@ -61,12 +64,13 @@ def judge_times(
     pairs = [
         (baseline[number], trials[number]) for number in sorted(baseline.keys() & trials.keys())
     ]
-    case, first = pairs[0][1].case, [stats.was_set_up_first(new, old) for old, new in pairs]
-    typical = bounds([1 / stats.round_speedup(*pair) for pair in pairs], first, is_sequential)
+    case = pairs[0][1].case
+    typical = bounds([1 / stats.round_speedup(*pair) for pair in pairs], is_sequential)
     outcome = decide(typical, margin)
     if outcome != "slower" and slow_calls.has_slow_calls([new for _, new in pairs]):
         ratios = [fmean(new.seconds) / fmean(old.seconds) for old, new in pairs]
-        of_means = bounds(ratios, first, is_sequential)
+        # These are not trimmed, since the slow calls may fall into only some of the rounds.
+        of_means = stats.mean_over_rounds(ratios, _miss_rate(is_sequential))
         if (by_means := decide(of_means, margin)) != "within":
             return Judgement(case, by_means, of_means, by_means=True)
     return Judgement(case, outcome, typical)

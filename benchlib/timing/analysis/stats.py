@@ -34,6 +34,8 @@ _INTERRUPTED_FACTOR = 1.5
 _LOST_OVER_WAITING = 3
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
+# With fewer rounds, trimming would leave too few for a useful interval.
+_MIN_ROUNDS_TO_TRIM = 8
 # A smaller change from the start of a round to its end is not worth a warning.
 _SMALLEST_TREND = 1.05
 
@@ -74,9 +76,7 @@ def mean_over_rounds(values: Sequence[float], miss_rate: float = _MISS_RATE) -> 
     return _from_logs(mean, sample_variance / count, count - 1, miss_rate)
 
 
-def mean_over_orders(
-    values: Sequence[float], candidate_first: Sequence[bool], miss_rate: float = _MISS_RATE
-) -> Estimate:
+def mean_over_orders(values: Sequence[float], candidate_first: Sequence[bool]) -> Estimate:
     """Like `mean_over_rounds`, but with the effect of the order of set-ups taken out.
 
     The variant that is set up first can be a few percent slower. That is a bias and not noise, so
@@ -88,12 +88,29 @@ def mean_over_orders(
     for value, is_first in zip(values, candidate_first, strict=True):
         strata[is_first].append(math.log(value))
     if min(map(len, strata)) < _MIN_ROUNDS_PER_ORDER:
-        return mean_over_rounds(values, miss_rate)
+        return mean_over_rounds(values)
     means = [fmean(logs) for logs in strata]
     squares = sum((v - mean) ** 2 for logs, mean in zip(strata, means, strict=True) for v in logs)
     degrees_of_freedom = len(values) - 2
     variance = squares / degrees_of_freedom * sum(1 / len(logs) for logs in strata) / 4
-    return _from_logs(fmean(means), variance, degrees_of_freedom, miss_rate)
+    return _from_logs(fmean(means), variance, degrees_of_freedom, _MISS_RATE)
+
+
+def trimmed_mean_over_rounds(values: Sequence[float], miss_rate: float) -> Estimate:
+    """Like `mean_over_rounds`, but a few rounds that other work has ruined can't widen it.
+
+    Of n logarithms, the g = n // 4 at each end are left out of the mean. With s² the variance after
+    setting those to the nearest kept value, and h = n − 2g, the mean's variance is
+    s² (n − 1) / (h (h − 1)), with h − 1 degrees of freedom, as in Yuen's test.
+    """
+    logs, cut = sorted(map(math.log, values)), len(values) // 4
+    if len(values) < _MIN_ROUNDS_TO_TRIM:
+        return mean_over_rounds(values, miss_rate)
+    kept = logs[cut:-cut]
+    clipped = [*[kept[0]] * cut, *kept, *[kept[-1]] * cut]
+    centre = fmean(clipped)
+    variance = sum((value - centre) ** 2 for value in clipped) / (len(kept) * (len(kept) - 1))
+    return _from_logs(fmean(kept), variance, len(kept) - 1, miss_rate)
 
 
 def is_crowded(trial: Trial) -> bool:

@@ -30,7 +30,7 @@ _PRECISION_BUDGET_S = 60.0
 # It also gives up after this many rounds, where the interval has all but stopped narrowing.
 _MAX_PRECISION_ROUNDS = 1000
 # With `margin`, a round is made long enough for up to this many calls.
-_MAX_TURNS_FOR_A_MARGIN = 8
+_MAX_TURNS_FOR_A_MARGIN = 12
 
 
 class Plan(NamedTuple):

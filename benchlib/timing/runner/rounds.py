@@ -45,6 +45,7 @@ class RoundOptions:
     rng: random.Random
     setup_order: list[int]
     check: CheckAfterTiming = "no"
+    waits_for_calm: bool = False  # whether a round apart goes on until other work has paused
     reuse: bool = False  # whether variants that run together may get a process that has served
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
@@ -98,13 +99,15 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
     workers: dict[int, WorkerHandle] = {}
     trials: dict[int, Trial] = {}
     last_core: int | None = None
+    is_calm: dict[int, bool] = {}
 
     def take_turn(case: int, turn: int) -> bool:
         # Cores differ in speed, so each variant starts on the core that the last one has left.
         nonlocal last_core
         try:
             with awake(workers[case]) as worker:
-                succeeded, last_core = worker.call(Worker.take_one_turn, case, turn, last_core)
+                result = worker.call(Worker.take_one_turn, case, turn, last_core)
+            succeeded, last_core, is_calm[case] = result
         except ProcessLost as lost:
             trials[case] = Trial(case=case, **lost.failure)
             succeeded, last_core = False, None
@@ -123,7 +126,13 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
         slow_every = max(planned.warmup.slow_sample_every for planned in cases)
-        take_turns(turn_takers, options.round_s, options.rng, slow_sample_every=slow_every)
+        take_turns(
+            turn_takers,
+            options.round_s,
+            options.rng,
+            slow_sample_every=slow_every,
+            is_lopsided=lambda: options.waits_for_calm and not all(is_calm.values()),
+        )
         for case in workers.keys() - trials.keys():
             try:
                 with awake(workers[case]) as worker:

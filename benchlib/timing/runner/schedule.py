@@ -170,6 +170,7 @@ class Schedule:
             rng=self._rng,
             setup_order=group.setup_order,
             check=self._check_after_timing(group, number),
+            waits_for_calm=self._settings.margin is not None,
             reuse=self._pool.can_reuse and not group.needs_fresh_processes,
         )
 

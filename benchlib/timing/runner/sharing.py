@@ -35,6 +35,8 @@ _CLEARLY_BEYOND = 2
 _NOISY_FACTOR = 1.25
 # The same holds if its best is this many times its pilot's time. A CPU's speed varies less.
 _CALM_FACTOR = 2.5
+# A pilot whose threads waited for this share of the time met a busy machine.
+_BUSY_SHARE = 0.1
 # Each probe takes a few samples of each case.
 _PROBE_S = 0.003
 
@@ -67,8 +69,15 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
 
     The variants then have separate pools, as torch and NumPy do, whose idle threads spin.
     """
-    alone = max(pilot.active_threads or math.inf for pilot in pilots)
+    alone = max(map(_threads_alone, pilots))
     return any((trial.active_threads or 0) > alone for trial in shared_trials)
+
+
+def _threads_alone(pilot: Pilot) -> float:
+    """On a busy machine a worker starts torch's pool to pin it, and that thread counts too."""
+    if pilot.active_threads and (pilot.waiting or 0) >= _BUSY_SHARE and "threads" in pilot.flags:
+        return min(pilot.active_threads, max(pilot.flags["threads"]))
+    return pilot.active_threads or math.inf
 
 
 def differ_from_pilots(

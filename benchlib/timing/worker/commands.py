@@ -65,6 +65,7 @@ class ProbeTimes(NamedTuple):
 class TurnResult(NamedTuple):
     succeeded: bool
     core: int | None  # the core on which the turn ended
+    has_calm_samples: bool = True
 
 
 class Worker:
@@ -217,7 +218,10 @@ class Worker:
         """One turn of a case that has this process to itself, starting on `core`."""
         spread_threads(core)
         succeeded = self._attempt(case, self._recorders[case].take_turn_after_waking, turn)
-        return TurnResult(succeeded, spread_threads())
+        if self._pinner:
+            self._pinner.after_turn()
+        is_calm = self._recorders[case].slowdown_by_other_work() <= _LOPSIDED_FACTOR
+        return TurnResult(succeeded, spread_threads(), is_calm)
 
     def profile_one_turn(self, case: int, core: int | None) -> TurnResult:
         """Like `take_one_turn`, under the profiler. `finish_profile` ends such a round."""

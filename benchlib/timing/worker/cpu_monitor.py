@@ -56,10 +56,14 @@ class CpuMonitor:
         """The typical time of the fixed loop."""
         return lower_quartile(self._paces)
 
-    def waiting_share(self) -> float | None:
-        """The largest share of the time for which one thread waited for a core."""
+    def waiting_share(self, awake_s: float = 0.0) -> float | None:
+        """The largest share of the time for which one thread waited for a core.
+
+        A process that is suspended between its turns gives the time for which it was awake.
+        """
         waits = [times.waiting_s for times in self._since_start()]
-        return round(max(waits) / (time.perf_counter() - self._start), 3) if waits else None
+        elapsed_s = awake_s or time.perf_counter() - self._start
+        return min(1.0, round(max(waits) / elapsed_s, 3)) if waits else None
 
     def active_threads(self) -> int | None:
         """How many threads have worked or spun."""

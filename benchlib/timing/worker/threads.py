@@ -96,6 +96,11 @@ class ThreadPinner:
                 self._pin()
             self._was_oversubscribed = is_oversubscribed
 
+    def after_turn(self) -> None:
+        """For a process that is suspended next. When it wakes, its pool is asleep and unseen."""
+        if not self._this_thread_is_pinned and len(self._cores) > 1 and _is_oversubscribed():
+            self._pin()
+
     def _unpin_new_thread(self, *_: object) -> None:
         """Runs in each thread or fork that a call starts, which has inherited a single core."""
         sys.settrace(None)
