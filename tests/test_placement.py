@@ -1,12 +1,13 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import benchlib
-from benchlib.timing.worker import threads
+from benchlib.timing.worker import cpu_monitor, threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux places threads")
 
@@ -69,3 +70,15 @@ def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
         return call
 
     assert measure(setup, seconds=0.05).table().status.tolist() == ["ok"]
+
+
+def test_a_suspended_workers_wait_counts_against_its_turns_alone(monkeypatch):
+    now = {"time": 0.0, "waiting": 0.0}
+    times = lambda: {"1": cpu_monitor._ThreadTimes(0, now["waiting"])}  # noqa: E731
+    monkeypatch.setattr(cpu_monitor, "_times_by_thread", times)
+    monkeypatch.setattr(cpu_monitor, "time", SimpleNamespace(perf_counter=lambda: now["time"]))
+    monitor = cpu_monitor.CpuMonitor()
+    now.update(time=9.0, waiting=1.0)  # suspended, and then woken
+    with monitor.during_turn():
+        now.update(time=10.0, waiting=1.25)
+    assert monitor.waiting_share() == 0.25

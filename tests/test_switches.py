@@ -12,6 +12,8 @@ import torch
 import torch._inductor.config
 
 from benchlib import Workload, grid
+from benchlib.timing.runner.sharing import have_rival_threads
+from benchlib.timing.spec.records import Pilot, Trial
 from benchlib.timing.worker import switches
 
 

@@ -7,6 +7,8 @@ import contextlib
 import operator
 import os
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchlib.timing.worker.warmup import lower_quartile
@@ -48,6 +50,8 @@ class CpuMonitor:
         self._at_start = _times_by_thread()
         self._paces = [min(_time_fixed_loop() for _ in range(3))]  # the first runs are cold
         self._start = time.perf_counter()
+        self._turns_s = 0.0
+        self._waits_in_turns: dict[str, float] = defaultdict(float)
 
     def measure_pace(self) -> None:
         self._paces.append(_time_fixed_loop())
@@ -56,13 +60,23 @@ class CpuMonitor:
         """The typical time of the fixed loop."""
         return lower_quartile(self._paces)
 
-    def waiting_share(self, awake_s: float = 0.0) -> float | None:
-        """The largest share of the time for which one thread waited for a core.
+    @contextlib.contextmanager
+    def during_turn(self) -> Iterator[None]:
+        """For a process that is suspended between its turns: only these count for the wait."""
+        before, start = _times_by_thread(), time.perf_counter()
+        yield
+        self._turns_s += time.perf_counter() - start
+        for thread, times in _times_by_thread().items():
+            waited_s = times.waiting_s - before.get(thread, _ThreadTimes()).waiting_s
+            self._waits_in_turns[thread] += waited_s
 
-        A process that is suspended between its turns gives the time for which it was awake.
-        """
-        waits = [times.waiting_s for times in self._since_start()]
-        elapsed_s = awake_s or time.perf_counter() - self._start
+    def waiting_share(self) -> float | None:
+        """The largest share of the time for which one thread waited for a core."""
+        if self._turns_s:
+            waits, elapsed_s = list(self._waits_in_turns.values()), self._turns_s
+        else:
+            waits = [times.waiting_s for times in self._since_start()]
+            elapsed_s = time.perf_counter() - self._start
         return min(1.0, round(max(waits) / elapsed_s, 3)) if waits else None
 
     def active_threads(self) -> int | None:

@@ -53,7 +53,7 @@ class TrialRecorder:
         self._samples: list[Sample] = []
         self._turns: list[int] = []
         self._loops = 1
-        self._call_s = self._first_call_s = self._pilot_call_s = self._awake_s = 0.0
+        self._call_s = self._first_call_s = self._pilot_call_s = 0.0
         self._page_faults = self._counted_calls = 0
         self._special_values: decay.SpecialValues | None = None  # after the first call
         self._cpu: CpuMonitor | None = None
@@ -85,21 +85,18 @@ class TrialRecorder:
             spread_threads()
 
     def take_turn_after_waking(self, turn: int) -> None:
-        self._cpu = self._cpu or CpuMonitor()
-        woken = self._watch.clock()
         self.rewarm()
-        deadline = self._watch.clock() + _TURN_AFTER_WAKING_S
-        self.take_sample(turn)
-        while self._watch.clock() < deadline:
+        self._cpu = self._cpu or CpuMonitor()
+        with self._cpu.during_turn():
+            deadline = self._watch.clock() + _TURN_AFTER_WAKING_S
             self.take_sample(turn)
-        self._awake_s += self._watch.clock() - woken
+            while self._watch.clock() < deadline:
+                self.take_sample(turn)
 
     def slowdown_by_other_work(self) -> float:
         """If the threads have waited for cores: the third-best sample over the pilot's time."""
         times = sorted(map(sum, self._samples))[:_CALM_SAMPLES]
-        if not (
-            times and self._cpu and (self._cpu.waiting_share(self._awake_s) or 0) >= _CROWDED_SHARE
-        ):
+        if not (times and self._cpu and (self._cpu.waiting_share() or 0) >= _CROWDED_SHARE):
             return 1.0
         return max(1.0, times[-1] / self._pilot_call_s)
 
@@ -114,7 +111,7 @@ class TrialRecorder:
     def finish(self) -> Trial:
         cpu = self._cpu or CpuMonitor()
         # The wait is read first, because looking for warnings can make another call.
-        waiting, active_threads = cpu.waiting_share(self._awake_s), cpu.active_threads()
+        waiting, active_threads = cpu.waiting_share(), cpu.active_threads()
         warnings = self._warnings()
         return Trial(
             case=self._case,
