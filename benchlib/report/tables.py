@@ -18,6 +18,7 @@ INTERVAL_COLUMNS = {
     "p95_s": ("p95_low_s", "p95_high_s"),
     "p99_s": ("p99_low_s", "p99_high_s"),
 }
+_MAX_UNWRAPPED_LENGTH = 60
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 # Notebooks pass plain tables, so a column's name decides its title and its format.
 _TITLES = {
@@ -119,9 +120,15 @@ def as_markdown(frame: pd.DataFrame) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
+def _html_cell(text: str) -> str:
+    """A sentence wraps, but a number stays with its unit."""
+    wrapping = ' style="white-space:normal;min-width:24rem"' * (len(text) > _MAX_UNWRAPPED_LENGTH)
+    return f"<td{wrapping}>{text}</td>"
+
+
 def as_html(frame: pd.DataFrame) -> str:
     header, *rows = _cells(frame, html.escape)
-    lines = [f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows]
+    lines = [f"<tr>{''.join(map(_html_cell, row))}</tr>" for row in rows]
     return (
         f"<table><thead><tr><th>{'</th><th>'.join(header)}</th></tr></thead>"
         f"<tbody>{''.join(lines)}</tbody></table>"
