@@ -10,8 +10,8 @@ A run passes only if every case does, so the number of cases needs no correction
 slips through no more often than it would alone.
 
 With the setting `margin`, rounds are added until the bounds decide. Each look is another chance of
-being wrong, so looks get rarer as the rounds go on, and each uses 1% in place of 2.5%. A change
-right at the margin then passes in under 5% of the runs, which `tests/test_margin.py` simulates.
+being wrong, so looks get rarer as the rounds go on, and each uses 0.75% in place of 2.5%. A
+change right at the margin then passes in under 5% of runs, which `tests/test_margin.py` simulates.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ Outcome = Literal["slower", "mismatch", "newly failing", "unjudged", "within"]  
 
 # The numbers of rounds after which the bounds are looked at. Each order of set-ups has half.
 LOOKS = (8, 12, 18, 26, 38, 56, 84, 126, 190, 284, 426, 640)
-_SEQUENTIAL_MISS_RATE = 0.01
+_SEQUENTIAL_MISS_RATE = 0.0075
 _FIXED_MISS_RATE = 0.025
 
 
