@@ -124,7 +124,7 @@ def test_cases_get_equal_turns_in_changing_order_and_a_failed_one_leaves():
 def test_a_round_goes_on_while_other_work_has_hit_only_one_case(calm_from, samples):
     log = []
     cases = dict.fromkeys(range(2), lambda turn: log.append(turn) or True)
-    options = {"clock": lambda: len(log), "is_lopsided": lambda: len(log) < calm_from}
+    options = {"clock": lambda: len(log), "needs_more": lambda: len(log) < calm_from}
     take_turns(cases, 10, random.Random(0), **options)
     assert len(log) == samples
 

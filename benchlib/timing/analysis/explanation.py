@@ -46,7 +46,7 @@ class OperatorChange:
 class Explanation:
     case: int
     baseline: int
-    changes: list[OperatorChange]  # the biggest first; empty if there is a `failure`
+    changes: list[OperatorChange]  # the biggest clear one first; empty if there is a `failure`
     # Both are shares of the baseline's time, because the machine's speed may have moved in between.
     profiled_change: float = 0.0
     measured_change: float = 0.0
@@ -91,7 +91,9 @@ def explain(
         change.where = _where(more, less, abs(change.difference_s))
         change.note = _changed_inputs(before, after, old_dtypes, new_dtypes)
         changes.append(change)
-    changes.sort(key=lambda change: -abs(change.difference_s))
+    # The noise of a large operator can exceed the whole change of a small one.
+    least_s = _SMALLEST_BLAMED_SHARE * max(abs(change.difference_s) for change in changes)
+    changes.sort(key=lambda change: (not _is_clear(change, least_s), -abs(change.difference_s)))
 
     result, total_s = results[case], sum(change.difference_s for change in changes)
     call_s = fmean(profile.unprofiled_s for profile in old)
@@ -134,6 +136,11 @@ def _operator_change(
     )
 
 
+def _is_clear(change: OperatorChange, least_s: float = 0.0) -> bool:
+    excludes_zero = (change.difference_low_s or 0) > 0 or (change.difference_high_s or 0) < 0
+    return excludes_zero and abs(change.difference_s) >= least_s
+
+
 def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool:
     """One operator can show a clear change though the noise of all the others hides it."""
     if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
@@ -144,11 +151,7 @@ def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool
 
 def _blame(changes: list[OperatorChange], total_s: float) -> None:
     """An operator's change must be clear, and large both beside the sum and beside the largest."""
-    clear = [
-        change
-        for change in changes
-        if (change.difference_low_s or 0) > 0 or (change.difference_high_s or 0) < 0
-    ]
+    clear = list(filter(_is_clear, changes))
     scale_s = max([abs(total_s), *(abs(change.difference_s) for change in clear)])
     for change in clear:
         change.blamed = abs(change.difference_s) >= _SMALLEST_BLAMED_SHARE * scale_s

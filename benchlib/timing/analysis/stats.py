@@ -32,6 +32,9 @@ CROWDED_SHARE = 0.1
 _INTERRUPTED_FACTOR = 1.5
 # Lost time slices explain slow turns only up to this many times the wait of the worst-hit thread.
 _LOST_OVER_WAITING = 3
+# Calm turns stand for a round if there are this many, and each side has this share of the other's.
+_MIN_CALM_TURNS = 2
+_ALIKE_SHARE = 0.5
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
 # With fewer rounds, trimming would leave too few for a useful interval.
@@ -124,6 +127,17 @@ def _time_by_turn(trial: Trial) -> dict[int, float]:
     return {turn: median(times) for turn, times in samples.items()}
 
 
+def _calm_turns(baseline: Trial, candidate: Trial) -> set[int]:
+    """The turns in which neither waited for a core. It is empty unless they can be trusted.
+
+    Other work hits both alike. A variant that waits far more often is in its own way, and that
+    is part of its time.
+    """
+    old, new = set(baseline.calm_turns or ()), set(candidate.calm_turns or ())
+    are_alike = min(len(old), len(new)) >= _ALIKE_SHARE * max(len(old), len(new))
+    return old & new if are_alike and len(old & new) >= _MIN_CALM_TURNS else set()
+
+
 def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> float:
     """One round's speed-up: the median, over its turns, of baseline time / candidate time.
 
@@ -131,7 +145,9 @@ def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True
     """
     old, new = _time_by_turn(baseline), _time_by_turn(candidate)
     turns = list(old.keys() & new.keys())
-    if allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
+    if allow_for_load and (calm := _calm_turns(baseline, candidate).intersection(turns)):
+        turns = list(calm)
+    elif allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
         # If most turns lose a time slice to other work, the median would be one of those.
         best_old, best_new = min(old[t] for t in turns), min(new[t] for t in turns)
         quick = [

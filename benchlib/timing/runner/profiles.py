@@ -1,6 +1,8 @@
 """The rounds of `explain=True`. They follow the timed ones, since the profiler slows a process."""
 
 import contextlib
+import random
+from collections.abc import Mapping
 
 from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
@@ -13,9 +15,12 @@ from benchlib.timing.worker.trial import SLOW_CALL_S
 _ROUNDS = 6
 _ROUNDS_OF_SLOW_CALLS = 4
 # A round has about this much work for each case, within these numbers of turns.
-_ROUND_S = 0.3
+_ROUND_S = 0.4
 _MIN_TURNS = 3
 _MAX_TURNS = 16
+# On a busy machine, it goes on until this share of them were calm, for up to so many times as long.
+_CALM_SHARE = 2 / 3
+_MAX_EXTENSION = 4
 
 
 def count_profile_rounds(cases: list[PlannedCase]) -> int:
@@ -28,7 +33,6 @@ def run_profile_round(
 ) -> list[CallProfile]:
     """A case that fails here gets a profile that holds only the reason, and keeps its time."""
     slowest_s = max(planned.warmup.call_s for planned in cases)
-    turns = max(_MIN_TURNS, min(_MAX_TURNS, round(_ROUND_S / max(slowest_s, 1e-9))))
     workers: dict[int, WorkerHandle] = {}
     try:
         with contextlib.ExitStack() as stack:
@@ -39,15 +43,34 @@ def run_profile_round(
                     stack.callback(worker.close)
                 with awake(workers.setdefault(planned.case, worker)):
                     set_up(worker, planned, options)
-            core = None
-            for _ in range(turns):
-                for case in options.rng.sample(list(workers), len(workers)):
-                    with awake(workers[case]) as worker:
-                        core = worker.call(Worker.profile_one_turn, case, core).core
+            counted = _take_turns(workers, slowest_s, options.rng)
             profiles = []
             for planned in cases:
                 with awake(workers[planned.case]) as worker:
-                    profiles.append(worker.call(Worker.finish_profile, planned.case))
+                    profiles.append(worker.call(Worker.finish_profile, planned.case, counted))
             return profiles
     except ProcessLost as lost:
         return [CallProfile(case=p.case, failure=lost.failure["reason"]) for p in cases]
+
+
+def _take_turns(
+    workers: Mapping[int, WorkerHandle], slowest_s: float, rng: random.Random
+) -> list[int]:
+    """Returns the turns to go by: those that were calm for all cases, if there are enough.
+
+    All cases get the same turns, because the machine's speed moves from one second to the next.
+    """
+    planned = max(_MIN_TURNS, min(_MAX_TURNS, round(_ROUND_S / max(slowest_s, 1e-9))))
+    most = planned if slowest_s >= SLOW_CALL_S else planned * _MAX_EXTENSION
+    core, turns = None, 0
+    calm: list[int] = []
+    while turns < planned or (turns < most and len(calm) < _CALM_SHARE * planned):
+        all_were_calm = True
+        for case in rng.sample(list(workers), len(workers)):
+            with awake(workers[case]) as worker:
+                _, core, was_calm = worker.call(Worker.profile_one_turn, case, core)
+            all_were_calm &= was_calm
+        if all_were_calm:
+            calm.append(turns)
+        turns += 1
+    return calm if len(calm) >= _MIN_TURNS else list(range(turns))

@@ -20,6 +20,10 @@ from benchlib.timing.worker.warmup import WarmupEstimate
 
 CheckAfterTiming = Literal["no", "one call", "new values"]
 
+# A round that waits for calm wants this share of its planned turns to be calm, or this many.
+_CALM_SHARE = 2 / 3
+_CALM_TURNS = 8
+
 
 @dataclass(frozen=True)
 class PlannedCase:
@@ -99,7 +103,9 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
     workers: dict[int, WorkerHandle] = {}
     trials: dict[int, Trial] = {}
     last_core: int | None = None
-    is_calm: dict[int, bool] = {}
+    calm_turns: dict[int, list[int]] = {planned.case: [] for planned in cases}
+    planned_turns = options.round_s / max(1e-9, *(planned.warmup.call_s for planned in cases))
+    wanted_calm = min(_CALM_TURNS, int(_CALM_SHARE * planned_turns)) * options.waits_for_calm
 
     def take_turn(case: int, turn: int) -> bool:
         # Cores differ in speed, so each variant starts on the core that the last one has left.
@@ -107,11 +113,17 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
         try:
             with awake(workers[case]) as worker:
                 result = worker.call(Worker.take_one_turn, case, turn, last_core)
-            succeeded, last_core, is_calm[case] = result
+            succeeded, last_core, was_calm = result
+            if was_calm:
+                calm_turns[case].append(turn)
         except ProcessLost as lost:
             trials[case] = Trial(case=case, **lost.failure)
             succeeded, last_core = False, None
         return succeeded
+
+    def lacks_calm_turns() -> bool:
+        each = [set(calm_turns[case]) for case in calm_turns.keys() - trials.keys()]
+        return bool(each) and len(set.intersection(*each)) < wanted_calm
 
     with contextlib.ExitStack() as stack:
         turn_takers = {}
@@ -131,12 +143,13 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
             options.round_s,
             options.rng,
             slow_sample_every=slow_every,
-            is_lopsided=lambda: options.waits_for_calm and not all(is_calm.values()),
+            needs_more=lacks_calm_turns,
         )
         for case in workers.keys() - trials.keys():
             try:
                 with awake(workers[case]) as worker:
                     trials[case] = worker.call(Worker.finish_trial, case)
+                trials[case].calm_turns = calm_turns[case] if options.waits_for_calm else None
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
         in_order = [trials[planned.case] for planned in cases]

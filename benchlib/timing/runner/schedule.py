@@ -59,6 +59,7 @@ class _Group:
     in_pairs: bool = False  # after running out of memory: one variant at a time meets the baseline
     is_finished: bool = False  # whether the stopping rule is satisfied, or its time is up
     spent_s: float = 0.0  # the wall time of its rounds in this measurement
+    longest_round_s: float = 0.0
     setup_order: list[int] = field(default_factory=list)  # of the last round
 
     @property
@@ -129,7 +130,8 @@ class Schedule:
                         ceilings.measure_if_due()
                     left_s, start = self._time_left(group), time.monotonic()
                     self._run_round(group)
-                    group.spent_s += time.monotonic() - start
+                    group.spent_s += (round_s := time.monotonic() - start)
+                    group.longest_round_s = max(group.longest_round_s, round_s)
                     group.is_finished = self._is_finished(group)
                     bar.update(min(left_s - self._time_left(group), total_s - bar.n))
                 groups = [group for group in groups if self._rounds_left(group)]
@@ -280,7 +282,8 @@ class Schedule:
         if (is_enough := self._stopping_rule) is None:
             return False
         working, trials = self._working_cases(group), self._history.good_trials
-        if self._settings.margin is not None and group.spent_s >= self._settings.margin_timeout:
+        next_end_s = group.spent_s + group.longest_round_s
+        if self._settings.margin is not None and next_end_s >= self._settings.margin_timeout:
             return all(len(trials(case)) >= MIN_ROUNDS for case in working)
         if len(working) > 1 and group.baseline in working:
             return all(is_enough(trials(case), trials(group.baseline)) for case in working[1:])

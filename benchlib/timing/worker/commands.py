@@ -65,7 +65,7 @@ class ProbeTimes(NamedTuple):
 class TurnResult(NamedTuple):
     succeeded: bool
     core: int | None  # the core on which the turn ended
-    has_calm_samples: bool = True
+    was_calm: bool  # whether other work left its cores alone
 
 
 class Worker:
@@ -200,7 +200,7 @@ class Worker:
             random.Random(order_seed),
             expected_turn_s=max(expected) if len(expected) > 1 else math.inf,
             slow_sample_every=max((r.slow_sample_every for r in recorders), default=0),
-            is_lopsided=self._is_lopsided,
+            needs_more=self._is_lopsided,
         )
 
     def probe_times(self, seconds: float, order_seed: int, core: int | None) -> ProbeTimes:
@@ -220,8 +220,7 @@ class Worker:
         succeeded = self._attempt(case, self._recorders[case].take_turn_after_waking, turn)
         if self._pinner:
             self._pinner.after_turn()
-        is_calm = self._recorders[case].slowdown_by_other_work() <= _LOPSIDED_FACTOR
-        return TurnResult(succeeded, spread_threads(), is_calm)
+        return TurnResult(succeeded, spread_threads(), self._recorders[case].was_calm)
 
     def profile_one_turn(self, case: int, core: int | None) -> TurnResult:
         """Like `take_one_turn`, under the profiler. `finish_profile` ends such a round."""
@@ -231,13 +230,19 @@ class Worker:
                 on_gpu = self._job.device.startswith("cuda")
                 self._profilers[case] = ProfileRecorder(case, self._prepared[case].watch, on_gpu)
             self._attempt(case, self._profilers[case].take_turn)
-        return TurnResult(case not in self._failed, spread_threads())
+        if self._pinner:
+            self._pinner.after_turn()
+        succeeded = case not in self._failed
+        return TurnResult(
+            succeeded, spread_threads(), not succeeded or self._profilers[case].was_calm
+        )
 
-    def finish_profile(self, case: int) -> CallProfile:
+    def finish_profile(self, case: int, turns: Sequence[int]) -> CallProfile:
+        """Only those turns count."""
         if case in self._failed:
             return CallProfile(case=case, failure=self._failed[case].reason)
         try:
-            return self._profilers[case].finish()
+            return self._profilers[case].finish(turns)
         except self._caught as error:
             return CallProfile(case=case, failure=describe_failure(error)["reason"])
 

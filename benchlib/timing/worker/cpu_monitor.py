@@ -17,6 +17,8 @@ from benchlib.timing.worker.warmup import lower_quartile
 _PACE_LOOP_STEPS = 1000
 # A thread takes part in the work if it is active for this share of the busiest thread's time.
 _ACTIVE_SHARE = 0.03
+# A turn is calm if no thread has waited for a core for more than this share of it.
+_CALM_SHARE = 0.02
 
 
 def _time_fixed_loop() -> float:
@@ -50,6 +52,7 @@ class CpuMonitor:
         self._at_start = _times_by_thread()
         self._paces = [min(_time_fixed_loop() for _ in range(3))]  # the first runs are cold
         self._start = time.perf_counter()
+        self.was_calm = True  # in the last turn
         self._turns_s = 0.0
         self._waits_in_turns: dict[str, float] = defaultdict(float)
 
@@ -65,10 +68,13 @@ class CpuMonitor:
         """For a process that is suspended between its turns: only these count for the wait."""
         before, start = _times_by_thread(), time.perf_counter()
         yield
-        self._turns_s += time.perf_counter() - start
+        turn_s = time.perf_counter() - start
+        self._turns_s += turn_s
+        self.was_calm = True
         for thread, times in _times_by_thread().items():
             waited_s = times.waiting_s - before.get(thread, _ThreadTimes()).waiting_s
             self._waits_in_turns[thread] += waited_s
+            self.was_calm &= waited_s <= _CALM_SHARE * turn_s
 
     def waiting_share(self) -> float | None:
         """The largest share of the time for which one thread waited for a core."""

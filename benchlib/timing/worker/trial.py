@@ -15,7 +15,7 @@ except ImportError:  # Windows
 # A call this slow is too expensive to repeat without need, and outlasts the machine's short bursts.
 SLOW_CALL_S = 0.25
 # Cold caches and sleeping threads add a noticeable share to calls that are shorter than this.
-_SHORT_CALL_S = 0.02
+SHORT_CALL_S = 0.02
 # Waking a process costs time, so it then takes samples for at least this long.
 _TURN_AFTER_WAKING_S = 0.004
 # If reading the clock takes a larger share of a call, the user should know.
@@ -30,7 +30,7 @@ _SMALLEST_TIME_S = 1e-12
 def first_call_is_enough_warmup(call_s: float, round_s: float) -> bool:
     """Whether a call is so long that one is enough, unless the pilot found a longer warm-up."""
     outlasts_round = call_s >= 2 * round_s  # another call would then cost more than the timing
-    return call_s >= SLOW_CALL_S or (call_s >= _SHORT_CALL_S and outlasts_round)
+    return call_s >= SLOW_CALL_S or (call_s >= SHORT_CALL_S and outlasts_round)
 
 
 def _page_faults() -> int:
@@ -80,7 +80,7 @@ class TrialRecorder:
     def rewarm(self) -> None:
         """After the process was suspended, an unrecorded sample warms its caches and threads."""
         # A periodic slow call could fall into that sample every time, and so stay hidden.
-        if self._call_s < _SHORT_CALL_S and not self.slow_sample_every:
+        if self._call_s < SHORT_CALL_S and not self.slow_sample_every:
             self._watch.sample(self._loops)
             spread_threads()
 
@@ -92,6 +92,11 @@ class TrialRecorder:
             self.take_sample(turn)
             while self._watch.clock() < deadline:
                 self.take_sample(turn)
+
+    @property
+    def was_calm(self) -> bool:
+        """Whether its threads had their cores throughout the last turn after waking."""
+        return self._cpu is None or self._cpu.was_calm
 
     def slowdown_by_other_work(self) -> float:
         """If the threads have waited for cores: the third-best sample over the pilot's time."""
@@ -141,7 +146,7 @@ class TrialRecorder:
         if self._special_values is None:
             return []
         watch = self._watch
-        output = watch.call()[1] if self._call_s < _SHORT_CALL_S else None
+        output = watch.call()[1] if self._call_s < SHORT_CALL_S else None
         now = decay.find_special_values(watch.workload, output)
         warnings = decay.warnings(self._special_values, now)
         if watch.times_every_call:

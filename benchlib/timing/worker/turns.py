@@ -25,13 +25,13 @@ def take_turns(
     *,
     expected_turn_s: float = math.inf,
     slow_sample_every: int = 0,
-    is_lopsided: Callable[[], bool] = bool,
+    needs_more: Callable[[], bool] = bool,
 ) -> None:
     """Gives every case turn 0, then turn 1, and so on, each time in a new random order.
 
     It stops after about `seconds` for each case, or later if other work has cost it most of the
-    turns that `expected_turn_s` leads one to expect, or has so far hit one case more than the
-    others (`is_lopsided`). A case that fails takes no more turns.
+    turns that `expected_turn_s` leads one to expect, or for as long as `needs_more` says
+    that it has left too few calm ones. A case that fails takes no more turns.
     With rare slow samples, it goes on until it should have met a few of them.
     """
     planned_s = seconds * len(cases)
@@ -44,7 +44,7 @@ def take_turns(
         turns += 1
         elapsed = clock() - start
         limit_s = planned_s * _MAX_EXTENSION if turns + 1 <= min_turns else planned_s
-        if elapsed + elapsed / turns / 2 >= limit_s and is_lopsided():
+        if elapsed + elapsed / turns / 2 >= limit_s and needs_more():
             limit_s = planned_s * _MAX_EXTENSION
         if turns < _SLOW_SAMPLES_PER_ROUND * slow_sample_every:
             limit_s = planned_s * _MAX_EXTENSION_FOR_SLOW_SAMPLES

@@ -61,6 +61,7 @@ def profile_calls(
     watch: Stopwatch,
     calls: int,
     on_gpu: bool,
+    around_calls: contextlib.AbstractContextManager[Any] | None = None,
     around_phase: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
 ) -> list[ProfiledCall]:
     """With `around_phase`, the calls are to be described and not timed, so shapes are recorded."""
@@ -74,9 +75,12 @@ def profile_calls(
 
     silence_profiler()
     # This is the class behind torch.profiler's, which would also import the compiler.
-    with torch.autograd.profiler.profile(
-        use_kineto=True, use_device="cuda" if on_gpu else None, record_shapes=bool(around_phase)
-    ) as profile:
+    with (
+        torch.autograd.profiler.profile(
+            use_kineto=True, use_device="cuda" if on_gpu else None, record_shapes=bool(around_phase)
+        ) as profile,
+        around_calls or contextlib.nullcontext(),
+    ):
         for _ in range(calls):
             watch.make_calls(1, phase)
     return split_into_calls(profile.kineto_results.events(), calls, on_gpu)

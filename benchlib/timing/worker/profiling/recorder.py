@@ -8,10 +8,12 @@ import bisect
 import contextlib
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
 from benchlib.timing.worker import compiling
+from benchlib.timing.worker.cpu_monitor import CpuMonitor
 from benchlib.timing.worker.profiling.events import (
     BACKWARD,
     Operator,
@@ -22,12 +24,14 @@ from benchlib.timing.worker.profiling.events import (
 from benchlib.timing.worker.profiling.places import Place, PlaceTracer
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.threads import spread_threads
-from benchlib.timing.worker.trial import SLOW_CALL_S, rounded
+from benchlib.timing.worker.trial import SHORT_CALL_S, SLOW_CALL_S, rounded
 from benchlib.timing.worker.warmup import lower_quartile
 
 # A turn profiles about this much work, in at most so many calls.
 _TURN_S = 0.005
 _MAX_CALLS_IN_A_TURN = 10
+# A long call needs no warming, so it runs without the profiler only this often.
+_PLAIN_LONG_CALLS = 4
 # Parts below this share of a call are stored with only their module, which keeps the run small.
 _SMALLEST_PART = 2e-4
 # The profiler's names for dtypes.
@@ -51,6 +55,16 @@ class _Context(NamedTuple):
     dtypes: str = ""
 
 
+class _CallTimes(NamedTuple):
+    slot_s: dict[Slot, float]
+    outside_s: float
+
+    @classmethod
+    def of(cls, call: ProfiledCall) -> "_CallTimes":
+        slot_s = {slot: operator.own_s for slot, operator in call.operators.items()}
+        return cls(slot_s, call.seconds - sum(slot_s.values()))
+
+
 class ProfileRecorder:
     def __init__(self, case: int, watch: Stopwatch, on_gpu: bool) -> None:
         self._case = case
@@ -58,31 +72,39 @@ class ProfileRecorder:
         self._on_gpu = on_gpu
         self._module_calls: dict[str, int] = {}
         self._plain_s: list[float] = []
-        self._outside_s: list[float] = []
-        self._slot_s: dict[Slot, list[float]] = defaultdict(list)
+        self._cpu = CpuMonitor()
+        self._turns: list[list[_CallTimes]] = []
+
+    @property
+    def was_calm(self) -> bool:
+        """Whether its threads had their cores throughout the last turn's profiled calls."""
+        return self._cpu.was_calm
 
     def take_turn(self) -> None:
         """The plain call also warms the caches and threads for the profiled ones."""
-        self._plain_s.append(sum(self._watch.call()[0]))
+        if len(self._plain_s) < _PLAIN_LONG_CALLS or min(self._plain_s) < SHORT_CALL_S:
+            self._plain_s.append(sum(self._watch.call()[0]))
         spread_threads()
-        calls = max(1, min(_MAX_CALLS_IN_A_TURN, int(_TURN_S / max(min(self._plain_s), 1e-9))))
-        for call in profile_calls(self._watch, calls, self._on_gpu):
-            for slot, operator in call.operators.items():
-                self._slot_s[slot].append(operator.own_s)
-            self._outside_s.append(call.seconds - sum(o.own_s for o in call.operators.values()))
+        count = max(1, min(_MAX_CALLS_IN_A_TURN, int(_TURN_S / max(min(self._plain_s), 1e-9))))
+        calls = profile_calls(self._watch, count, self._on_gpu, self._cpu.during_turn())
+        self._turns.append([_CallTimes.of(call) for call in calls])
 
-    def finish(self) -> CallProfile:
+    def finish(self, turns: Sequence[int]) -> CallProfile:
         """Each operator gets the lower quartile of its own times, so no one call has to be calm."""
         contexts, outside_shares = self._describe()
         seconds: dict[_Context, float] = defaultdict(float)
         counts: dict[_Context, float] = defaultdict(float)
-        calls = len(self._outside_s)
-        for slot, times in self._slot_s.items():
+        kept = [call for turn in turns for call in self._turns[turn]]
+        calls, slot_s = len(kept), defaultdict(list)
+        for call in kept:
+            for slot, own_s in call.slot_s.items():
+                slot_s[slot].append(own_s)
+        for slot, times in slot_s.items():
             context = contexts.get(slot) or _Context(slot[0])
             # A slot that only some calls have, as with varying inputs, counts by its share of them.
             seconds[context] += max(0.0, lower_quartile(times)) * len(times) / calls
             counts[context] += len(times) / calls
-        outside_s = max(0.0, lower_quartile(self._outside_s))
+        outside_s = max(0.0, lower_quartile([call.outside_s for call in kept]))
         for place, share in outside_shares.items():
             seconds[_Context(OUTSIDE_OPERATORS, place)] += share * outside_s
         return CallProfile(
@@ -97,7 +119,7 @@ class ProfileRecorder:
         tracer, count = PlaceTracer(), 1 if min(self._plain_s) >= SLOW_CALL_S else 3
         # torch.compile would try to compile the tracer too.
         around = contextlib.nullcontext if compiling.activity().frames else tracer.tracing
-        calls = profile_calls(self._watch, count, self._on_gpu, around)
+        calls = profile_calls(self._watch, count, self._on_gpu, around_phase=around)
         places = list(tracer.places)
         self._module_calls = {name: n // count for name, n in tracer.module_calls.items()}
         between = [_time_outside_operators(call) for call in calls]
