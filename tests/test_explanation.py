@@ -115,6 +115,15 @@ def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_
     assert "900 page faults" in found.changes[0].note
 
 
+def test_a_clear_change_comes_before_the_larger_noise_of_another_operator():
+    pairs = profiles(large=(0.02, 0.02), small=(0.001, 0.0014))
+    for (_, new), noise in zip(pairs, (0.004, -0.001, 0), strict=True):
+        new.parts[0].own_s += noise
+    small, large = explain(1, 0, pairs, results(0.95, "slower")).changes
+    assert (small.operator, small.blamed, large.blamed) == ("small", True, False)
+    assert large.difference_s > small.difference_s
+
+
 def test_a_failure_under_the_profiler_costs_no_time(measure):
     def setup(n):
         def call():

@@ -8,7 +8,7 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid
-from benchlib.timing.analysis import margin
+from benchlib.timing.analysis import margin, stats
 from benchlib.timing.spec.records import Pilot, Round, Trial
 from benchlib.timing.store import History
 
@@ -77,22 +77,42 @@ def test_a_run_without_variants_has_no_gate(measure):
         measure(lambda: int, margin="3%")
 
 
-def test_looking_again_and_again_keeps_the_error_rate():
-    """The change lies right at the margin, and time is up after 100 rounds."""
+def outcome(rounds, miss_rate):
+    return margin.decide(stats.trimmed_mean_over_turns(rounds, miss_rate), 0.03)
+
+
+@pytest.mark.parametrize(("between", "within"), [(0.04, 0.001), (0.02, 0.02), (0.005, 0.04)])
+def test_looking_again_and_again_keeps_the_error_rate(between, within):
+    """The change lies right at the margin, and time is up after 60 rounds of 1 to 8 turns."""
     rng, outcomes = np.random.default_rng(0), []
     for _ in range(2000):
-        ratios = list(1.03 * np.exp(0.04 * rng.standard_t(5, 100)))
-        for count in [*(look for look in margin.LOOKS if look < 100), 100]:
-            outcome = margin.decide(margin.bounds(ratios[:count], True), 0.03)
-            if outcome != "unjudged":
-                break
-        outcomes.append(outcome)
+        logs = between * rng.standard_t(5, (60, 1)) + within * rng.standard_t(3, (60, 8))
+        ratios = [row[: rng.integers(1, 9)] for row in (1.03 * np.exp(logs)).tolist()]
+        looks = (look for look in margin.LOOKS if look < 60)
+        decided = (n for n in looks if outcome(ratios[:n], margin.LOOK_MISS_RATE) != "unjudged")
+        outcomes.append(outcome(ratios[: next(decided, 60)], margin.MISS_RATE))
     assert outcomes.count("within") < 100 > outcomes.count("slower")
 
 
 def test_a_ruined_round_does_not_hide_the_answer():
     ratios = [0.415, 0.979, 1.002, 0.985, 0.998, 1.01, 0.997, 2.5]
-    assert margin.decide(margin.bounds(ratios, False), 0.03) == "within"
+    assert outcome([[ratio] for ratio in ratios], margin.MISS_RATE) == "within"
+
+
+@pytest.mark.parametrize(
+    ("old_calm", "new_calm", "speedup"),
+    [
+        ([0, 1, 2], [0, 1, 7], 1),
+        (list(range(8)), [0, 1], 1 / 1.3),  # the candidate is in its own way
+        ([2, 5], [0, 3], 1 / 1.3),  # no calm turns are neighbours
+        ([1, 5], [0, 3], 1),  # the candidate's turn 0 comes right before the baseline's turn 1
+    ],
+)
+def test_calm_turns_stand_for_a_round_if_other_work_hit_both_alike(old_calm, new_calm, speedup):
+    turns = list(range(8))
+    old = Trial(case=0, seconds=[1] * 8, turns=turns, calm_turns=old_calm)
+    new = Trial(case=1, seconds=[1, 1, *[1.3] * 6], turns=turns, calm_turns=new_calm)
+    assert stats.round_speedup(old, new) == pytest.approx(speedup)
 
 
 def sleeping(seconds):

@@ -81,4 +81,7 @@ def test_a_suspended_workers_wait_counts_against_its_turns_alone(monkeypatch):
     now.update(time=9.0, waiting=1.0)  # suspended, and then woken
     with monitor.during_turn():
         now.update(time=10.0, waiting=1.25)
-    assert monitor.waiting_share() == 0.25
+    assert monitor.waiting_share() == 0.25 and not monitor.was_calm
+    with monitor.during_turn():
+        now.update(time=11.0, waiting=1.26)
+    assert monitor.was_calm

@@ -1,6 +1,6 @@
 """The gate within one run: is each variant shown to be at most a margin slower than its baseline?
 
-Each case's slowdown gets two one-sided bounds, from the trimmed mean of its rounds:
+Each case's slowdown gets two one-sided bounds, from the trimmed mean of its turns:
 
     within    the upper bound is below the margin
     slower    the lower bound is above it
@@ -10,8 +10,9 @@ A run passes only if every case does, so the number of cases needs no correction
 slips through no more often than it would alone.
 
 With the setting `margin`, rounds are added until the bounds decide. Each look is another chance of
-being wrong, so looks get rarer as the rounds go on, and each uses 0.75% in place of 2.5%. A
-change right at the margin then passes in under 5% of runs, which `tests/test_margin.py` simulates.
+being wrong, so looks get rarer as the rounds go on, and only far stricter bounds end a run early.
+The judgement itself can then keep its usual bounds, as in the Haybittle–Peto rule. A change right
+at the margin passes in under 5% of runs, which `tests/test_margin.py` simulates.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,8 +31,9 @@ Outcome = Literal["slower", "mismatch", "newly failing", "unjudged", "within"]  
 
 # The numbers of rounds after which the bounds are looked at. Each order of set-ups has half.
 LOOKS = (8, 12, 18, 26, 38, 56, 84, 126, 190, 284, 426, 640)
-_SEQUENTIAL_MISS_RATE = 0.0075
-_FIXED_MISS_RATE = 0.025
+# The chance that a bound lies on the wrong side of the truth: at each look, and in the judgement.
+LOOK_MISS_RATE = 0.003
+MISS_RATE = 0.025
 
 
 @dataclass(frozen=True)
@@ -49,28 +51,24 @@ def decide(slowdown: stats.Estimate, margin: float) -> Outcome:
     return "slower" if slowdown.low is not None and slowdown.low > 1 + margin else "unjudged"
 
 
-def bounds(ratios: Sequence[float], is_sequential: bool) -> stats.Estimate:
-    return stats.trimmed_mean_over_rounds(ratios, _miss_rate(is_sequential))
-
-
-def _miss_rate(is_sequential: bool) -> float:
-    return _SEQUENTIAL_MISS_RATE if is_sequential else _FIXED_MISS_RATE
-
-
 def judge_times(
-    baseline: Mapping[int, Trial], trials: Mapping[int, Trial], margin: float, is_sequential: bool
+    baseline: Mapping[int, Trial], trials: Mapping[int, Trial], margin: float, miss_rate: float
 ) -> Judgement:
     """Rare slow calls can hide from the medians. With those, the means have to pass as well."""
     pairs = [
         (baseline[number], trials[number]) for number in sorted(baseline.keys() & trials.keys())
     ]
     case = pairs[0][1].case
-    typical = bounds([1 / stats.round_speedup(*pair) for pair in pairs], is_sequential)
+    speedups = stats.calm_speedups(pairs)
+    if len(speedups) <= len(pairs) / 2:
+        speedups = [stats.turn_speedups(*pair) for pair in pairs]
+    slowdowns = [[1 / speedup for speedup in of_round] for of_round in speedups]
+    typical = stats.trimmed_mean_over_turns(slowdowns, miss_rate)
     outcome = decide(typical, margin)
     if outcome != "slower" and slow_calls.has_slow_calls([new for _, new in pairs]):
         ratios = [fmean(new.seconds) / fmean(old.seconds) for old, new in pairs]
         # These are not trimmed, since the slow calls may fall into only some of the rounds.
-        of_means = stats.mean_over_rounds(ratios, _miss_rate(is_sequential))
+        of_means = stats.mean_over_rounds(ratios, miss_rate)
         if (by_means := decide(of_means, margin)) != "within":
             return Judgement(case, by_means, of_means, by_means=True)
     return Judgement(case, outcome, typical)
@@ -87,7 +85,7 @@ class MarginRule:
             return len(trials) >= LOOKS[0]
         if len(trials.keys() & baseline.keys()) not in LOOKS:
             return False
-        return judge_times(baseline, trials, self._margin, True).outcome != "unjudged"
+        return judge_times(baseline, trials, self._margin, LOOK_MISS_RATE).outcome != "unjudged"
 
 
 def judge_run(
@@ -95,7 +93,6 @@ def judge_run(
 ) -> list[Judgement]:
     """One for each variant that is no baseline. A case that no side supports is left out."""
     settings, judgements = manifest["settings"], []
-    is_sequential = settings.get("margin") is not None
     for baseline, *others in group_variants(manifest["cases"], settings["compare"]):
         old = results[baseline]
         if not others:
@@ -115,6 +112,6 @@ def judge_run(
                 judgement = Judgement(case, "unjudged", reason=reason)
             else:
                 trials = history.good_trials(baseline), history.good_trials(case)
-                judgement = judge_times(*trials, margin, is_sequential)
+                judgement = judge_times(*trials, margin, MISS_RATE)
             judgements.append(judgement)
     return judgements

@@ -6,6 +6,7 @@ follows Georges, Buytaert and Eeckhout, "Statistically Rigorous Java Performance
 All averages are taken on logarithms, so that swapping two variants exactly inverts the speed-up.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -32,13 +33,12 @@ CROWDED_SHARE = 0.1
 _INTERRUPTED_FACTOR = 1.5
 # Lost time slices explain slow turns only up to this many times the wait of the worst-hit thread.
 _LOST_OVER_WAITING = 3
-# Calm turns stand for a round if there are this many, and each side has this share of the other's.
-_MIN_CALM_TURNS = 2
-_ALIKE_SHARE = 0.5
+# Calm turns stand for a round if each side has at least this share of the other's number of them.
+_ALIKE_SHARE = 0.6
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
 # With fewer rounds, trimming would leave too few for a useful interval.
-_MIN_ROUNDS_TO_TRIM = 8
+_MIN_ROUNDS_TO_TRIM = 6
 # A smaller change from the start of a round to its end is not worth a warning.
 _SMALLEST_TREND = 1.05
 
@@ -99,21 +99,27 @@ def mean_over_orders(values: Sequence[float], candidate_first: Sequence[bool]) -
     return _from_logs(fmean(means), variance, degrees_of_freedom, _MISS_RATE)
 
 
-def trimmed_mean_over_rounds(values: Sequence[float], miss_rate: float) -> Estimate:
-    """Like `mean_over_rounds`, but a few rounds that other work has ruined can't widen it.
+def trimmed_mean_over_turns(rounds: Sequence[Sequence[float]], miss_rate: float) -> Estimate:
+    """Takes the ratios of each round's turns. Those that other work has ruined can't widen it.
 
-    Of n logarithms, the g = n // 4 at each end are left out of the mean. With s² the variance after
-    setting those to the nearest kept value, and h = n − 2g, the mean's variance is
-    s² (n − 1) / (h (h − 1)), with h − 1 degrees of freedom, as in Yuen's test.
+    The logarithms of all rounds are pooled, so a round with few good turns weighs little. The
+    quarter at each end is left out of the mean, and h values from k rounds remain. The interval
+    still comes from the spread between rounds. After the ends are set to the nearest kept value,
+    let d be a round's sum of deviations from the mean of all. The variance is Σd² / h² · k/(k − 1),
+    with k − 1 degrees of freedom. With one turn in each round, that is Yuen's test.
     """
-    logs, cut = sorted(map(math.log, values)), len(values) // 4
-    if len(values) < _MIN_ROUNDS_TO_TRIM:
-        return mean_over_rounds(values, miss_rate)
-    kept = logs[cut:-cut]
-    clipped = [*[kept[0]] * cut, *kept, *[kept[-1]] * cut]
-    centre = fmean(clipped)
-    variance = sum((value - centre) ** 2 for value in clipped) / (len(kept) * (len(kept) - 1))
-    return _from_logs(fmean(kept), variance, len(kept) - 1, miss_rate)
+    logs = [list(map(math.log, ratios)) for ratios in rounds]
+    pooled = sorted(itertools.chain(*logs))
+    kept = pooled[len(pooled) // 4 : len(pooled) - len(pooled) // 4]
+    low, high = kept[0], kept[-1]
+    count = sum(any(low <= value <= high for value in values) for values in logs)
+    if len(rounds) < _MIN_ROUNDS_TO_TRIM or count < len(rounds) // 2:
+        return mean_over_rounds([math.exp(median(values)) for values in logs], miss_rate)
+    clipped = [[min(max(value, low), high) for value in values] for values in logs]
+    centre = fmean(itertools.chain(*clipped))
+    squares = sum((sum(values) - len(values) * centre) ** 2 for values in clipped)
+    variance = squares / len(kept) ** 2 * count / (count - 1)
+    return _from_logs(fmean(kept), variance, count - 1, miss_rate)
 
 
 def is_crowded(trial: Trial) -> bool:
@@ -127,27 +133,44 @@ def _time_by_turn(trial: Trial) -> dict[int, float]:
     return {turn: median(times) for turn, times in samples.items()}
 
 
-def _calm_turns(baseline: Trial, candidate: Trial) -> set[int]:
-    """The turns in which neither waited for a core. It is empty unless they can be trusted.
+def calm_speedups(pairs: Sequence[tuple[Trial, Trial]]) -> list[list[float]]:
+    """For each round that has any, the speed-ups of neighbouring turns that were both calm.
 
-    Other work hits both alike. A variant that waits far more often is in its own way, and that
-    is part of its time.
+    Other work hits both alike. A variant that waits far more often is in its own way, which is
+    part of its time, and then nothing is returned.
     """
-    old, new = set(baseline.calm_turns or ()), set(candidate.calm_turns or ())
-    are_alike = min(len(old), len(new)) >= _ALIKE_SHARE * max(len(old), len(new))
-    return old & new if are_alike and len(old & new) >= _MIN_CALM_TURNS else set()
+    fewer, more = sorted(sum(len(pair[side].calm_turns or ()) for pair in pairs) for side in (0, 1))
+    if fewer < _ALIKE_SHARE * more:
+        return []
+    rounds = []
+    for baseline, candidate in pairs:
+        old, new = _calm_times(baseline), _calm_times(candidate)
+        # They alternate in the order of their set-ups, so each turn has two neighbours.
+        steps = (0, 1 if was_set_up_first(candidate, baseline) else -1)
+        rounds.append([old[t] / new[t + step] for t in old for step in steps if t + step in new])
+    return list(filter(None, rounds))
+
+
+def _calm_times(trial: Trial) -> dict[int, float]:
+    calm = set(trial.calm_turns or ())
+    return {turn: seconds for turn, seconds in _time_by_turn(trial).items() if turn in calm}
 
 
 def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> float:
-    """One round's speed-up: the median, over its turns, of baseline time / candidate time.
+    """One round's speed-up: the median of its turns' own."""
+    return math.exp(median(map(math.log, turn_speedups(baseline, candidate, allow_for_load))))
+
+
+def turn_speedups(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> list[float]:
+    """Baseline time / candidate time, for each turn of a round that counts.
 
     The two times of a turn are taken milliseconds apart, so a slow period of the machine cancels.
     """
+    if allow_for_load and (calm := calm_speedups([(baseline, candidate)])):
+        return calm[0]
     old, new = _time_by_turn(baseline), _time_by_turn(candidate)
     turns = list(old.keys() & new.keys())
-    if allow_for_load and (calm := _calm_turns(baseline, candidate).intersection(turns)):
-        turns = list(calm)
-    elif allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
+    if allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
         # If most turns lose a time slice to other work, the median would be one of those.
         best_old, best_new = min(old[t] for t in turns), min(new[t] for t in turns)
         quick = [
@@ -159,9 +182,9 @@ def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True
         lost_share = sum(spent[t] - best for t in spent.keys() - set(quick)) / sum(spent.values())
         if lost_share <= _LOST_OVER_WAITING * max(baseline.waiting or 0, candidate.waiting or 0):
             if not quick:
-                return best_old / best_new
+                return [best_old / best_new]
             turns = quick
-    return math.exp(median(math.log(old[t] / new[t]) for t in turns))
+    return [old[t] / new[t] for t in turns]
 
 
 def was_set_up_first(candidate: Trial, baseline: Trial) -> bool:

@@ -20,14 +20,14 @@ TurnTaker = Callable[[int], bool]  # takes the turn with that number; returns Fa
 def take_turns(
     cases: Mapping[int, TurnTaker],
     seconds: float,
-    rng: random.Random,
+    rng: random.Random | None,
     clock: Callable[[], float] = time.perf_counter,
     *,
     expected_turn_s: float = math.inf,
     slow_sample_every: int = 0,
     needs_more: Callable[[], bool] = bool,
 ) -> None:
-    """Gives every case turn 0, then turn 1, and so on, each time in a new random order.
+    """Gives every case turn 0, then turn 1, and so on, with `rng` each time in a new order.
 
     It stops after about `seconds` for each case, or later if other work has cost it most of the
     turns that `expected_turn_s` leads one to expect, or for as long as `needs_more` says
@@ -39,7 +39,8 @@ def take_turns(
     active = list(cases)
     start, turns = clock(), 0
     while active:
-        rng.shuffle(active)
+        if rng:
+            rng.shuffle(active)
         active = [case for case in active if cases[case](turns)]
         turns += 1
         elapsed = clock() - start
