@@ -17,7 +17,7 @@ dependencies:
   - click>=8.1
   - cloudpickle>=3.0
   - filelock>=3.12
-  - nbconvert-core>=7.10
+  - nbconvert-core>=7.16.5
   - numba>=0.61
   - numpy>=1.26
   - nvidia-ml-py>=12.535

@@ -1,7 +1,6 @@
 """Counts a model's work, without computing anything where it can."""
 
 import contextlib
-import copy
 import math
 import re
 import warnings
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchlib.copying import deep_copy
 from benchlib.errors import MissingFigure
 from benchlib.timing.worker.leaves import leaves
 
@@ -125,13 +125,13 @@ def count(
     }
     try:
         on_meta = tree_map_only(torch.Tensor, _on_meta, arguments)
-        return _counted(copy.deepcopy(model, on_meta_by_id), on_meta, backward)
+        return _counted(deep_copy(model, on_meta_by_id), on_meta, backward)
     except (RuntimeError, NotImplementedError):
         # The model looks at its data, so a copy really runs, on kernels that the counter knows.
         with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.backends.mkldnn.flags(enabled=False):
-                return _counted(*copy.deepcopy((model, arguments)), backward)
+                return _counted(*deep_copy((model, arguments)), backward)
 
 
 def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import torch
@@ -118,3 +119,40 @@ def test_masks_are_compared_and_hidden_values_are_not():
     assert not judge(array, np.ma.array([1.0, 7.0], mask=[False, True])).problem
     assert judge(array, np.ma.array([1.0, 0.0], mask=[False, False])).problem
     assert judge(array, np.ma.array([1.0, 0.0], mask=[True, False])).problem
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(
+            np.dtype(name).type
+            for name in ("uint16", "uint32", "uint64", "ulonglong", "longdouble")
+        ),
+        lambda values: np.array(values, ">f4"),
+        lambda values: torch.tensor(values).to(torch.uint32),
+        lambda values: torch.tensor(values).to(torch.float8_e4m3fn),
+        pd.Series,
+        lambda values: pd.Series(values, list("abc"), "Int64"),
+        pd.Index,
+    ],
+)
+def test_less_common_arrays_are_checked_like_any_other(form):
+    assert not judge(np.array([1, 2, 3]), form([1, 2, 3])).problem
+    assert not judge(form([1, 2, 3]), form([1, 2, 3])).problem
+    assert "1 of 3" in judge(form([1, 2, 3]), form([1, 2, 8])).problem
+
+
+def test_tables_are_checked_with_their_labels_and_missing_values():
+    table = pd.DataFrame({"name": ["a", None], "value": [0.1, np.nan]})
+    assert not judge(table, table.assign(value=table.value + 1e-13)).problem
+    assert "iloc[:, 0]" in judge(table, table.fillna({"name": "b"})).problem
+    assert "output.index" in judge(table, table.set_axis([1, 0])).problem
+
+
+def test_a_cache_beside_the_result_is_passed_over_but_cannot_stand_for_numbers():
+    with_cache = {"logits": 1.0, "cache": object()}
+    for other in (with_cache, {"logits": 1.0}, {"logits": 1.0, "cache": None}):
+        found = judge(with_cache, other)
+        assert (found.problem, found.unchecked) == ("", ["output['cache'] (object)"])
+    assert judge(with_cache, with_cache | {"logits": 2.0}).problem
+    assert judge({"logits": 1.0, "cache": 2.0}, with_cache).problem

@@ -161,3 +161,29 @@ def test_other_line_ends_lose_no_trial(measure, folder, end):
     assert benchlib.load(folder).table().rounds.tolist() == [2, 2]
     measure(setup, grid(n=[1, 2]), out=folder, resume=True)
     assert path.read_bytes() == saved
+
+
+def test_a_large_package_counts_by_its_files_and_its_objects_are_left_alone(tmp_path, monkeypatch):
+    (package := tmp_path / "vast").mkdir()
+    for number in range(201):
+        (package / f"part{number}.py").touch()
+    (package / "__init__.py").write_text(
+        "class Lazy(dict):\n    def items(self): raise SystemExit('it imports every model')\n"
+        "MODELS = Lazy()\nclass Auto:\n    known = MODELS"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from vast import Auto
+
+    first = fingerprints({"setup": lambda: Auto})
+    (package / "part7.py").write_text("changed = True")
+    changed = dict(first.items() - fingerprints({"setup": lambda: Auto}).items())
+    assert changed.keys() == {"the module vast"}
+
+
+def test_a_value_that_many_paths_lead_to_is_walked_once():
+    def nested(value):
+        for _ in range(60):
+            value = [value, value]
+        return fingerprints({"value": value})
+
+    assert nested(1) == nested(1) != nested(2)

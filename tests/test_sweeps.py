@@ -101,3 +101,8 @@ def test_a_resumed_run_keeps_the_default_seconds_that_it_began_with(tmp_path):
 def test_slurms_options_need_slurm(cli, project):
     done = cli("run", "params", "--gpus", "1", cwd=project)
     assert (done.returncode, "need --slurm" in done.stderr) == (2, True)
+
+
+def test_braces_in_the_output_folder_are_plain_text(cli, project):
+    done = cli("run", "params/tiny/quick.yaml", "--out", "{a} {0} }", cwd=project)
+    assert (project / "{a} {0} }/report.html").exists(), done.stderr

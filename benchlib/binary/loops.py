@@ -12,6 +12,7 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from benchlib.binary import tiles
+from benchlib.binary.compiling import cached_jit
 from benchlib.binary.tiles import BYTE_STEPS, LOOKUP_STEPS, PANEL, TILE_ROWS
 
 Array = Any
@@ -27,8 +28,8 @@ _SHORT_WORDS = 136 * _LOOKUP_WORDS
 # `pack_across` builds this many words at a time. They take 8 KiB, and stay in the L1 cache.
 _PACKED_COLUMNS = 2048
 
-_serial = njit(cache=True, nogil=True, error_model="numpy")
-_threaded = njit(cache=True, nogil=True, parallel=True)
+_serial = cached_jit(nogil=True, error_model="numpy")
+_threaded = cached_jit(nogil=True, parallel=True)
 
 
 def _callable(emit: Callable[..., None]) -> Any:

@@ -1,23 +1,17 @@
-"""Finds what `file.py:name` or `package.module:name` stands for, and reads checkpoints."""
+"""Finds what `file.py:name` or `package.module:name` stands for."""
 
 import contextlib
 import importlib
-import pickle
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
 from benchlib.timing.worker.libraries import is_users_file
-
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
-_PREFIXES = ("module.", "_orig_mod.", "model.")  # as DataParallel, compile and Lightning add them
 
 _MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
 
@@ -81,25 +75,3 @@ def _from_file(path: Path) -> ModuleType:
             module = importlib.reload(module)
         _imported_sources[path] = source
         return module
-
-
-def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
-    """Reads only tensors, so a checkpoint can't run any code."""
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint {path}.")
-    with as_input_error(f"Can't read the checkpoint {path.name}"):
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise InputError(
-                f"{path.name} is no checkpoint of plain weights. "
-                "Write one with torch.save(model.state_dict(), path)."
-            ) from None
-    if not isinstance(state, Mapping):
-        raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
-    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
-    for prefix in 2 * _PREFIXES:  # twice, because they can be nested in any order
-        if state.keys().isdisjoint(model.state_dict()):
-            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
-    with as_input_error(f"The checkpoint {path.name} does not fit the model"):
-        model.load_state_dict(state)

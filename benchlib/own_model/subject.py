@@ -1,6 +1,5 @@
 """A model and its inputs, as the user names them."""
 
-import copy
 import math
 import sys
 from collections.abc import Mapping
@@ -12,9 +11,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from benchlib import models
+from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.files import expand_user
-from benchlib.own_model.loading import as_input_error, load_checkpoint, resolve
+from benchlib.own_model.checkpoints import load_checkpoint
+from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.steps import Inputs, tensors
 from benchlib.timing.worker.devices import open_device
 
@@ -71,7 +72,7 @@ class Subject:
         if isinstance(self._factory, str):
             model = models.build(self._factory)
         elif isinstance(self._factory, nn.Module):
-            model = copy.deepcopy(self._factory)
+            model = deep_copy(self._factory)
         elif not isinstance(model := self._factory(), nn.Module):
             raise InputError(f"{self.name} gave a {type(model).__name__}, and no torch.nn.Module.")
         if self._checkpoint:

@@ -87,8 +87,9 @@ def _papermill(run: ConfigRun, draft: Path) -> None:
     # Failures are shown in the report. These loggers would add their own tracebacks after Ctrl-C.
     for name in ("papermill", "asyncio", "traitlets"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    path = str(draft).replace("{", "{{").replace("}", "}}")  # papermill fills in a path's braces
     papermill.execute_notebook(
-        draft, draft, parameters, kernel_name="python3", cwd=config.path.parent,
+        path, path, parameters, kernel_name="python3", cwd=config.path.parent,
         progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
         extra_arguments=[
             "--log-level=CRITICAL",

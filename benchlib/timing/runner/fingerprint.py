@@ -9,9 +9,10 @@ import dis
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,15 @@ _BOOKKEEPING = (
     *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__"),
     *("__slotnames__", "__annotations__", "_abc_impl"),
 )
+# A package of more files counts by their text alone. Following its objects would take minutes.
+_MAX_WALKED_FILES = 200
+# Compiling a large package to find its imports would take as long.
+_IMPORT = re.compile(rb"\b(?:from[ \t]+([\w.]+)[ \t]+import\b|import[ \t]+([\w., \t]+))")
 
 
 def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
     """A digest for each value, and for each helper, global and input file that it uses."""
-    walker = _Walker()
+    walker = _Walker({getattr(value, "__module__", None) for value in values.values()})
     for name, value in values.items():
         walker.add(name, value)
     return walker.digests
@@ -57,14 +62,28 @@ def _names_used_by(code: types.CodeType, *operations: str) -> Iterator[str]:
             yield from _names_used_by(constant, *operations)
 
 
+def _python_files(folders: Iterable[str]) -> list[Path]:
+    return sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+
+
+def _imported_by(source: bytes) -> Iterator[str]:
+    """It also finds a few words of comments, which name no module and so do no harm."""
+    for module, listed in _IMPORT.findall(source):
+        for name in (module or listed).decode().split(","):
+            yield name.strip().partition(" ")[0]
+
+
 class _Walker:
     """Turns values into canonical text, and keeps a digest of that text for each name."""
 
-    def __init__(self) -> None:
+    def __init__(self, always_walked: Container[str | None]) -> None:
         self.digests: dict[str, str] = {}
+        self._always_walked = always_walked  # the modules of the set-ups
         self._seen_values: set[tuple[str, int]] = set()
         self._seen_packages: set[str] = set()
+        self._file_counts: dict[str, int] = {}  # by package
         self._seen_files: set[str] = set()
+        self._texts: dict[int, tuple[Any, str]] = {}  # by id; holding the value keeps that unique
         self._enclosing: list[int] = []  # the ids of the values that enclose the current one
 
     def add(self, name: str, value: Any) -> None:
@@ -78,11 +97,14 @@ class _Walker:
     def _text(self, value: Any) -> str:
         if id(value) in self._enclosing:
             return "cycle"
-        self._enclosing.append(id(value))
-        try:
-            return self._describe(value)
-        finally:
+        if id(value) not in self._texts:
+            self._enclosing.append(id(value))
+            text = self._describe(value)
             self._enclosing.pop()
+            if isinstance(value, str | int | float):
+                return text
+            self._texts[id(value)] = value, _hash(text.encode())
+        return self._texts[id(value)][1]
 
     def _describe(self, value: Any) -> str:
         if isinstance(value, str | os.PathLike):
@@ -94,7 +116,7 @@ class _Walker:
             return f"[{','.join(map(self._text, value))}]"
         if isinstance(value, set | frozenset):
             return f"{{{','.join(sorted(map(self._text, value)))}}}"
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not self._is_large(type(value).__module__):
             return self._text(list(value.items()))
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach().cpu())
@@ -104,7 +126,7 @@ class _Walker:
             return self._module(value.__name__)
         if isinstance(value, types.CodeType):
             return self._text([value.co_code.hex(), value.co_names, value.co_consts])
-        if isinstance(value, types.FunctionType | type) and is_library(value.__module__):
+        if isinstance(value, types.FunctionType | type) and self._counts_by_name(value):
             return f"{self._module(value.__module__)}.{value.__qualname__}"
         if isinstance(value, types.FunctionType):
             return self._function(value)
@@ -120,6 +142,18 @@ class _Walker:
         except Exception:
             return type(value).__qualname__
         return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
+
+    def _counts_by_name(self, value: Any) -> bool:
+        is_named = "<" not in value.__qualname__
+        return is_library(value.__module__) or (is_named and self._is_large(value.__module__))
+
+    def _is_large(self, module: str | None) -> bool:
+        if module is None or module in self._always_walked or is_library(module):
+            return False
+        if (top := module.partition(".")[0]) not in self._file_counts:
+            folders = getattr(sys.modules.get(top), "__path__", ())
+            self._file_counts[top] = len(_python_files(folders))
+        return self._file_counts[top] > _MAX_WALKED_FILES
 
     def _function(self, function: types.FunctionType) -> str:
         for name in _names_used_by(function.__code__, "IMPORT_NAME"):
@@ -150,17 +184,14 @@ class _Walker:
         if top in self._seen_packages or not top or (top in sys.modules and is_library(top)):
             return
         self._seen_packages.add(top)
-        with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError):
+        with contextlib.suppress(ImportError, ValueError, OSError):
             spec = importlib.util.find_spec(top)
             if spec is None or (spec.origin or "").startswith(LIBRARY_FOLDERS):
                 return
-            folders = map(Path, spec.submodule_search_locations or ())
-            files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+            files = _python_files(spec.submodule_search_locations or ())
             for file in files or [Path(spec.origin or "")]:
                 self._add_file(f"the module {top}", file)
-                for imported in _names_used_by(
-                    compile(file.read_bytes(), file, "exec"), "IMPORT_NAME"
-                ):
+                for imported in _imported_by(file.read_bytes()):
                     self._add_source(imported)
 
     def _tensor(self, tensor: torch.Tensor) -> str:

@@ -103,6 +103,13 @@ class Checker:
         tolerance, expected = next(_read(file))
         return self._compare(expected, first, self._looser(tolerance))
 
+    def reference_follows_seed(self, file: Path) -> bool:
+        """Whether the reference gave another output under another seed."""
+        entries = _read(file)
+        _, first = next(entries)
+        reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
+        return not self._is_repeat(first, next(reseeded, first))
+
     def compare_repeats(self, file: Path) -> str:
         """What is wrong if one of several calls does not give the reference's first output."""
         tolerance, expected = next(_read(file))

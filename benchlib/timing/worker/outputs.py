@@ -1,11 +1,11 @@
 """Decides whether two outputs agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from benchlib.timing.worker.snapshots import Numbers, Snapshot
+from benchlib.timing.worker.snapshots import Labels, Numbers, Snapshot, Unchecked
 
 # These allow for another order of summation, and lie far below the error of a wrong formula.
 DEFAULT_RTOL = {
@@ -47,6 +47,7 @@ class Agreement:
     max_error: float | None = None
     relative_error: float | None = None
     informative: bool = False  # False when there was nothing but None, zeros and NaN to compare
+    unchecked: list[str] = field(default_factory=list)  # the parts that were passed over
     values: int = 0
     wrong_values: int = 0
 
@@ -55,14 +56,24 @@ def compare_outputs(
     expected: Snapshot, actual: Snapshot, tolerance: Tolerance, start: Snapshot | None = None
 ) -> Agreement:
     """For a workload with state, `start` is the expected output of its first call."""
+    unchecked = _unchecked(expected, actual) | _unchecked(actual, expected)
+    expected, actual = (
+        {
+            path: leaf
+            for path, leaf in one.items()
+            if path not in unchecked and (path in other or not isinstance(leaf, Labels))
+        }
+        for one, other in ((expected, actual), (actual, expected))
+    )
     if unmatched := expected.keys() ^ actual.keys():
         path = max(unmatched)
         return Agreement(f"only {'the baseline' if path in expected else 'this one'} has {path}")
     result, only_values_differ = Agreement(), True
+    result.unchecked = [f"{path} ({kind})" for path, kind in unchecked.items()]
     for path, old in expected.items():
         new, problem = actual[path], ""
         if not (isinstance(old, Numbers) and isinstance(new, Numbers)):
-            result.informative |= old is not None
+            result.informative |= old is not None and not isinstance(old, Labels)
             if type(old) is not type(new) or not bool(old == new):
                 old, new = (
                     leaf.values if isinstance(leaf, Numbers) else leaf for leaf in (old, new)
@@ -83,6 +94,15 @@ def compare_outputs(
     if start and only_values_differ and result.wrong_values <= _UNSTABLE_SHARE * result.values:
         result.problem = ""
     return result
+
+
+def _unchecked(one: Snapshot, other: Snapshot) -> dict[str, str]:
+    """The types to pass over, by path. Such an object can't stand in for the other's numbers."""
+    return {
+        path: leaf.kind
+        for path, leaf in one.items()
+        if isinstance(leaf, Unchecked) and isinstance(other.get(path), Unchecked | None)
+    }
 
 
 def _distance(start: object, now: Numbers) -> float:

@@ -1,0 +1,25 @@
+"""Copies models, also those that `copy.deepcopy` refuses."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+Value = TypeVar("Value")
+
+
+class _DetachResults(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def deep_copy(value: Value, replacements: dict[int, Any] | None = None) -> Value:
+    """A tensor that autograd has computed, as `weight_norm` keeps one, loses its history.
+
+    `replacements` gives, by an object's id, what to use in place of a copy of it.
+    """
+    with _DetachResults():
+        return copy.deepcopy(value, replacements)

@@ -1,0 +1,89 @@
+"""Reads the weights in a checkpoint, and runs none of its code."""
+
+import pickle
+import types
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchlib.errors import InputError
+from benchlib.own_model.loading import as_input_error
+
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
+_COMPILED = "_orig_mod."  # torch.compile adds this to the name of whatever it wraps
+_TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+
+
+class _Skipped:
+    """Stands in for every other class and function, and drops whatever it is given."""
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __init__ = __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _TensorsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes of what it gets from here, so it gets only throwaway objects.
+        if (module, name) == ("collections", "OrderedDict"):
+            return partial(OrderedDict)
+        if module == "torch._utils" and name in _TENSOR_BUILDERS:
+            return partial(getattr(torch._utils, name))
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        return type(name, (_Skipped,), {})
+
+
+def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint {path}.")
+    with as_input_error(f"Can't read the checkpoint {path.name}"):
+        state = _read(path)
+    if isinstance(state, _Skipped | None):
+        raise InputError(
+            f"{path.name} is no checkpoint of plain weights. "
+            "Write one with torch.save(model.state_dict(), path)."
+        )
+    if not isinstance(state, Mapping):
+        raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
+    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
+    state = {str(key).replace(_COMPILED, ""): value for key, value in state.items()}
+    names = {name.replace(_COMPILED, ""): name for name in model.state_dict()}
+    prefix = _find_prefix(state, names, path)
+    own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    with as_input_error(f"The checkpoint {path.name} does not fit the model"):
+        model.load_state_dict({names.get(key, key): value for key, value in own.items()})
+
+
+def _read(path: Path) -> Any:
+    """None if it is no pickle at all."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # there are other objects beside the weights, such as arguments
+        reader: Any = types.ModuleType("tensors_only")
+        reader.Unpickler = _TensorsOnly
+        reader.load = lambda file, **options: _TensorsOnly(file, **options).load()
+    try:
+        return torch.load(path, map_location="cpu", pickle_module=reader, weights_only=False)
+    except pickle.UnpicklingError:
+        return None
+
+
+def _find_prefix(keys: Collection[str], names: Collection[str], path: Path) -> str:
+    """What a wrapper such as DataParallel or Lightning has put before the model's own names."""
+    counts: Counter[str] = Counter({"": 0})
+    for key in keys:
+        starts = [0, *(i + 1 for i, letter in enumerate(key) if letter == ".")]
+        counts.update(key[:start] for start in starts if key[start:] in names)
+    complete = [prefix for prefix, count in counts.items() if count == len(names)]
+    if len(complete) > 1 and "" not in complete:
+        raise InputError(
+            f"{path.name} holds weights for this model under both {complete[0]!r} and "
+            f"{complete[1]!r}. Save the state dict of the one that you mean."
+        )
+    return max(counts, key=counts.__getitem__)
