@@ -45,7 +45,11 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext benchlib` adds the `%%compare` cell magic."""
-    from benchlib.notebook import magic
+    """`%load_ext benchlib` adds the `%%compare` cell magic, and starts the template."""
+    from benchlib.progress import Progress
+
+    with Progress():
+        import_module("benchlib.timing.runner.templates").start_base_early()
+        from benchlib.notebook import magic
 
     magic.register(shell)

@@ -2,19 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user
-from benchlib.results import Comparison, Run
-from benchlib.timing.analysis.margin import MarginRule
-from benchlib.timing.analysis.precision import PrecisionRule
-from benchlib.timing.runner.measurement import run_measurement
-from benchlib.timing.runner.request import check_request
-from benchlib.timing.runner.schedule import StoppingRule
+from benchlib.progress import Progress
 from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.settings import Settings
 from benchlib.timing.spec.workload import Check, FunctionPair, Setup, check_tolerances
+
+if TYPE_CHECKING:
+    from benchlib.results import Comparison, Run
 
 
 def measure(
@@ -28,7 +25,7 @@ def measure(
     environments: Mapping[str, Any] | Iterable[Any] | None = None,
     only: str | Iterable[str] | None = None,
     **settings: Any,
-) -> Run:
+) -> "Run":
     """Times what `setup(**case)` returns, for each case, in rounds of fresh processes.
 
     Args:
@@ -38,7 +35,7 @@ def measure(
         compare: The axis whose values are variants. Its first value is the baseline.
         out: A folder to store the run in. Without one, it lives in memory only.
         resume: Continue the run in `out`: what is missing, and what failed.
-        progress: Show a progress bar once the work has taken a few seconds.
+        progress: Show a progress bar while the work takes longer than a moment.
         environments: Compare each case under these, the first as the baseline. Each is "current",
             a revision such as "git:main", another Python or its folder, `NAME=VALUE` variables, or
             several of these. A dict names them.
@@ -66,22 +63,25 @@ def measure(
             `(expected, actual) -> bool` replaces the usual tolerances.
         apart (False): Give each variant its own process even if they could share one.
         cold_cache (False): Empty the GPU's L2 cache before each call.
-        in_process (False): Run here, for a debugger. Exceptions pass through.
+        in_process (False): Run here: for objects that can't be sent to a worker, or a debugger.
+            Exceptions pass through, and the intervals leave out how processes differ.
     """
-    request = check_request(setup, cases, environments, only, compare=compare, **settings)
-    folder = None if out is None else expand_user(out).absolute()
-    stopping_rule = _stopping_rule(request.settings)
-    manifest, history = run_measurement(request, folder, resume, progress, stopping_rule)
-    return Run(manifest, history, folder)
+    with Progress(progress) as bar:
+        # These import torch and pandas, for which the bar should show.
+        from benchlib.timing.runner.request import check_request
+        from benchlib.timing.runner.templates import start_base_early
 
+        request = check_request(setup, cases, environments, only, compare=compare, **settings)
+        if not request.settings.in_process:
+            start_base_early()
+        from benchlib.results import Run
+        from benchlib.timing.analysis.stopping import stopping_rule
+        from benchlib.timing.runner.measurement import run_measurement
 
-def _stopping_rule(settings: Settings) -> StoppingRule | None:
-    rules: list[StoppingRule] = [PrecisionRule(settings.precision)] if settings.precision else []
-    if settings.margin is not None:
-        rules.append(MarginRule(settings.margin))
-    if not rules:
-        return None
-    return lambda trials, baseline: all(rule(trials, baseline) for rule in rules)
+        folder = None if out is None else expand_user(out).absolute()
+        rule = stopping_rule(request.settings)
+        manifest, history = run_measurement(request, folder, resume, bar, rule)
+        return Run(manifest, history, folder)
 
 
 def compare(
@@ -93,7 +93,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     **settings: Any,
-) -> Comparison:
+) -> "Comparison":
     """Is `candidate` faster than `baseline`, and by how much?
 
     Both are called with the tuple that `inputs()` makes, each with its own, equally seeded copy.
@@ -108,4 +108,7 @@ def compare(
     check_tolerances(rtol, atol)
     setups = {"compare": FunctionPair(baseline, candidate, inputs, rtol, atol)}
     cases = grid(variant=["baseline", "candidate"])
-    return Comparison.of(measure(setups, cases, compare="variant", check=check, **settings))
+    run = measure(setups, cases, compare="variant", check=check, **settings)
+    from benchlib.results import Comparison
+
+    return Comparison.of(run)

@@ -81,7 +81,7 @@ def test_the_second_of_three_fails_and_only_it_is_repeated(measure, tmp_path, fa
     assert table.median_s.isna().tolist() == [False, True, False]
     assert "marker" in table.traceback[1]
     assert "worker" not in table.traceback[1]
-    assert len(living(psutil.Process().children(recursive=True))) <= 1  # the base template
+    assert len(living(psutil.Process().children(recursive=True))) <= 2  # the lasting templates
     strays = [
         p for p in psutil.process_iter(["cmdline"]) if "benchlib-stray" in (p.info["cmdline"] or ())
     ]

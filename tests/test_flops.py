@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from benchlib import flops, models
+from benchlib import Workload, flops, models, own_model
 
 small = st.integers(1, 4)
 
@@ -106,3 +106,18 @@ def test_a_total_with_an_uncounted_product_is_unknown_and_names_it(measure, make
     row = measure(lambda: models.inference(make(), torch.ones(4, 4)), rounds=1).table().iloc[0]
     assert (row.status, row.isna().flops) == ("ok", True)
     assert name in row.warnings
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_weight_norm_can_be_counted_trained_and_given_as_a_model():
+    model = nn.Sequential(nn.Flatten(), nn.utils.weight_norm(nn.Linear(12, 5)))
+    images = torch.ones(2, 3, 2, 2)
+    assert flops.count(model, images).flops == 2 * 2 * 12 * 5
+    assert models.training(model, images, torch.tensor([0, 1])).flops() == 2 * 2 * 2 * 12 * 5
+    built = own_model.Subject(model, shape="3x2x2").build()
+    assert built is not model and torch.equal(built(images), model(images))
+
+
+def test_a_failed_count_never_costs_the_time(measure):
+    row = measure(lambda: Workload(int, flops=lambda: 1 / 0)).table().iloc[0]
+    assert row.median_s > 0 and "Counting flops failed. ZeroDivisionError" in row.warnings

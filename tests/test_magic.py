@@ -56,3 +56,27 @@ def test_three_statements_give_a_run():
 def test_a_bad_cell_is_explained(line, cell, words):
     with pytest.raises(InputError, match=words):
         compared(cell, line)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "with torch.inference_mode(): x @ x",
+        "with torch.no_grad():\n  y: float = x @ x",
+        "if x is None: 0\nelif len(x): x @ x",
+        "try: 1 / 0\nexcept ZeroDivisionError: x @ x\nfinally: 0",
+        "for n in range(5): torch.tensor(n)",
+        "match len(x):\n  case 4: x @ x",
+    ],
+)
+def test_a_block_that_ends_in_a_compound_statement_has_its_last_value(block):
+    assert compared(f"x.sum()\n---\n{block}", "rounds=1 seconds=0.001").speedup is not None
+
+
+@pytest.mark.parametrize(
+    ("baseline", "is_random"),
+    [("x + 1", False), ("torch.rand(4)", True), ("x * __import__('os').urandom(1)[0] + 0.5", True)],
+)
+def test_a_mismatch_says_if_the_baseline_disagrees_with_itself(baseline, is_random):
+    reason = compared(f"{baseline}\nx").run.table().reason[1]
+    assert "differs" in reason and ("disagrees with itself" in reason) == is_random

@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import sys
-import threading
 import time
 
 import numpy as np
@@ -180,7 +179,7 @@ def test_in_process_mode_raises_and_restores_the_caller(measure):
         return reporting(pid=os.getpid(), threads_seen=torch.get_num_threads())
 
     before = read_flags(), torch.get_num_threads(), torch.get_rng_state().tolist()
-    with pytest.warns(UserWarning, match="debugging"):
+    with pytest.warns(UserWarning, match="intervals leave out"):
         row = measure(setup, in_process=True, threads=1).table().iloc[0]
         with pytest.raises(ZeroDivisionError):
             measure(lambda: 1 / 0, in_process=True)
@@ -226,7 +225,7 @@ def test_several_set_ups_share_a_run(measure):
         ({"batch": 1}, {}, "list of dicts"),
         (grid(batch=1, status=1), {}, "can't be named 'status'"),
         (grid(batch=1, threads=0), {}, "'threads'"),
-        (grid(batch=threading.Lock()), {}, "Can't send the case"),
+        ([{"batch": (n for n in ())}], {}, "Can't send the case"),
         (grid(batch=1), {"rounds": 0}, "'rounds'"),
         (grid(batch=1), {"rounds": True}, "'rounds'"),
         (grid(batch=1), {"seconds": float("nan")}, "'seconds'"),

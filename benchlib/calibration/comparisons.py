@@ -15,8 +15,8 @@ from benchlib.calibration.load import bursty_load
 from benchlib.calibration.workloads import UNITS, planted
 from benchlib.errors import InputError
 from benchlib.files import write_atomically
+from benchlib.progress import Progress
 from benchlib.timing.runner import lock
-from benchlib.timing.runner.progress import progress_bar
 from benchlib.timing.spec.cases import MAX_CASES, grid
 from benchlib.timing.spec.manifest import conditions as run_conditions
 
@@ -102,7 +102,8 @@ def conduct(
         PlantedComparison(*map(row.get, PlantedComparison.__annotations__)): row for row in rows
     }
     missing = [comparison for comparison in trials if comparison not in done]
-    with progress_bar("Trials  ", len(missing), True) as bar:
+    with Progress() as progress:
+        progress.begin("Trials", len(missing))
         for comparison in missing:
             load = bursty_load() if comparison.load == "loaded" else contextlib.nullcontext()
             with lock.holding(lock.MACHINE, lock.TIMING), load:
@@ -111,7 +112,7 @@ def conduct(
             done[comparison] = asdict(comparison) | answer
             content = {"conditions": conditions, "trials": list(done.values())}
             write_atomically(folder / _ANSWERS_FILE, json.dumps(content))
-            bar.update(1)
+            progress.advance()
     return pd.DataFrame([done[comparison] for comparison in trials]).astype(
         {"low": float, "high": float}
     )

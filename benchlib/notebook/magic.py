@@ -1,23 +1,30 @@
 """The `%%compare` cell magic."""
 
 import ast
+import copy
 import inspect
 import linecache
 import re
 import shlex
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import torch
 
 from benchlib import api
 from benchlib.errors import InputError
 from benchlib.results import Comparison, Run
+from benchlib.timing.runner.templates import import_early
 from benchlib.timing.spec.cases import grid
 from benchlib.timing.spec.workload import Statement, check_tolerances
+from benchlib.timing.worker.libraries import is_library
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
+_LAST_VALUE = "_last_value"
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
 def register(shell: Any) -> None:
@@ -33,7 +40,23 @@ def register(shell: Any) -> None:
         """
         return compare_cell(line, cell, shell.user_ns)
 
+    seen: set[str] = set()
+
+    def prepare_for_models(_: object) -> None:
+        """A model's library can take longer to import than a whole comparison takes."""
+        if not (libraries := _libraries_of_models(shell.user_ns.values())) <= seen:
+            seen.update(libraries)
+            import_early(sorted(libraries))
+
     shell.register_magic_function(compare, "cell")
+    shell.events.register("post_run_cell", prepare_for_models)
+
+
+def _libraries_of_models(values: Iterable[Any]) -> set[str]:
+    models = [value for value in list(values) if issubclass(type(value), torch.nn.Module)]
+    # A model whose constructor has failed lacks its list of layers.
+    layers = [layer for model in models if "_modules" in vars(model) for layer in model.modules()]
+    return set(filter(is_library, {type(layer).__module__ for layer in layers}))
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
@@ -139,6 +162,21 @@ def _variables(block: list[ast.stmt]) -> _Variables:
     return _Variables(read, written)
 
 
+def _keep_last_value(block: list[ast.stmt]) -> None:
+    """Makes each branch of a closing `with`, `if`, `try`, `match` or loop store its last value."""
+    last = block[-1]
+    if isinstance(last, ast.Expr):
+        block[-1:] = ast.parse(f"{_LAST_VALUE} = ({ast.unparse(last)})").body
+    elif isinstance(last, _ASSIGNMENTS):
+        target = last.targets[0] if isinstance(last, ast.Assign) else last.target
+        block += ast.parse(f"{_LAST_VALUE} = ({ast.unparse(target)})").body
+    elif not isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        for part in (last, *getattr(last, "handlers", ()), *getattr(last, "cases", ())):
+            for name in ("body", "orelse"):
+                if branch := getattr(part, name, None):
+                    _keep_last_value(branch)
+
+
 def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], Any]:
     """The block as a function that returns its last value.
 
@@ -147,9 +185,13 @@ def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[
     lines, last = [ast.unparse(statement) for statement in block], block[-1]
     if isinstance(last, ast.Expr):
         lines[-1] = f"return ({lines[-1]})"
-    elif isinstance(last, ast.Assign | ast.AugAssign):
+    elif isinstance(last, _ASSIGNMENTS):
         target = last.targets[0] if isinstance(last, ast.Assign) else last.target
         lines.append(f"return ({ast.unparse(target)})")
+    else:
+        kept = copy.deepcopy(block[-1:])
+        _keep_last_value(kept)
+        lines[-1:] = [f"{_LAST_VALUE} = None", *map(ast.unparse, kept), f"return {_LAST_VALUE}"]
     read, written = _variables(block)
     assigned = sorted(read & written & namespace.keys())
     body = textwrap.indent("\n".join(lines), "    ")

@@ -22,7 +22,7 @@ from benchlib.errors import InputError
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
-_PROGRESS_BAR = re.compile(r".* gone, \S+ left\s*")
+_PROGRESS_BAR = re.compile(r"(.* gone, \S+ left|Starting +\S+ gone)\s*")
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 

@@ -59,8 +59,11 @@ def _describe_system(
 
 def _describe_environments(request: Request, pool: Pool) -> dict[str, SystemInfo]:
     systems, required_modules = {}, pool.job.imports
-    for name, environment in request.environments.items():
-        config = ProcessConfig(request.process_configs[0].threads, environment)
+    threads = request.process_configs[0].threads
+    configs = {name: ProcessConfig(threads, each) for name, each in request.environments.items()}
+    with contextlib.suppress(ProcessLost):  # the loop meets it again, and knows whose it is
+        pool.prepare(list(dict.fromkeys(configs.values())))
+    for name, config in configs.items():
         try:
             systems[name] = _describe_system(request, pool, config, required_modules)
         except (ProcessLost, InputError) as error:
@@ -78,5 +81,8 @@ def _warnings(request: Request) -> list[str]:
             "they will wait for each other. Lower threads."
         )
     if request.settings.in_process:
-        warnings.append("in_process is for debugging: its intervals are too narrow.")
+        warnings.append(
+            "With in_process, all rounds share one process and the tensors that already exist. The "
+            "intervals leave out how the time varies with those, often by a few percent."
+        )
     return warnings

@@ -2,36 +2,37 @@
 
 import contextlib
 import dataclasses
-import os
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
 
 from benchlib.errors import InputError
+from benchlib.progress import Progress
 from benchlib.timing import store
 from benchlib.timing.runner import lock, own_copies
 from benchlib.timing.runner.interpreters import check_python_version
 from benchlib.timing.runner.manifest import build_manifest
 from benchlib.timing.runner.pickling import CodePickler
 from benchlib.timing.runner.plan import SINGLE_CASE_SECONDS
-from benchlib.timing.runner.pool import new_pool, scratch_folder
+from benchlib.timing.runner.pool import new_pool
 from benchlib.timing.runner.request import Request
 from benchlib.timing.runner.reuse import GpuPool
 from benchlib.timing.runner.schedule import Schedule, StoppingRule
+from benchlib.timing.runner.templates import callers_surroundings, scratch_folder
 from benchlib.timing.spec.cases import describe
 from benchlib.timing.spec.manifest import Manifest
 from benchlib.timing.spec.workload import FunctionPair
-from benchlib.timing.worker.commands import UserCode
 from benchlib.timing.worker.job import Job, Task
+from benchlib.timing.worker.libraries import is_library
 from benchlib.timing.worker.switches import read_flags, read_modes
+from benchlib.timing.worker.user_code import UserCode
 
 
 def run_measurement(
     request: Request,
     out: Path | None,
     resume: bool,
-    progress: bool,
+    progress: Progress,
     stopping_rule: StoppingRule | None,
 ) -> tuple[Manifest, store.History]:
     if resume and out is None:
@@ -89,6 +90,7 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
     checkouts = own_copies.check_out(request.environments, scratch)
     pickler = CodePickler(
         [*functions, request.own_check],
+        scratch / "data",
         lambda function: own_copies.can_travel_by_name(function, environments, checkouts.values()),
     )
 
@@ -104,14 +106,15 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
     # Compared environments keep their own defaults, which are part of how two versions differ.
     flags = read_modes() if request.environments else read_flags()
     assert settings.threads is not None
+    imports = pickler.modules_to_preload()
     job = Job(
         code=scratch / "code",
-        imports=pickler.modules_to_preload(),
-        sys_path=tuple(sys.path),
-        cwd=str(Path.cwd()),
-        environ=os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"},
+        data=scratch / "data",
+        imports=imports,
+        # What an environment imports is part of how it differs from the others.
+        libraries=() if environments else tuple(filter(is_library, imports)),
+        surroundings=callers_surroundings(settings.threads),
         flags=pickler.dumps(flags, "torch's settings"),
-        threads=settings.threads,
         device=settings.device,
         cold_cache=settings.cold_cache,
         cold_compile=settings.cold_compile,

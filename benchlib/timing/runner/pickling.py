@@ -19,10 +19,14 @@ import torch
 
 from benchlib import errors
 from benchlib.errors import InputError
-from benchlib.timing import spec
+from benchlib.timing import spec, worker
+from benchlib.timing.runner.blocks import BlockWriter
+from benchlib.timing.runner.culprit import path_to
+from benchlib.timing.runner.reducers import reduce_misnamed_class, reduce_object
+from benchlib.timing.worker import rebuilding
 from benchlib.timing.worker.libraries import is_library
 
-_TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_CACHED_FUNCTION = type(functools.cache(int))
 
 
 def _compiler_of(function: types.FunctionType) -> Any:
@@ -41,8 +45,12 @@ class _Pickler(cloudpickle.Pickler):
         self._imports = into.imports
         self._sources = into.sources
         self._built_models = into.built_models
+        self._blocks = into.blocks
+        self._by_value = into.by_value
+        self.latest: Any = None  # after a failure, this is the object that has caused it
 
     def reducer_override(self, value: Any) -> Any:
+        self.latest = value
         if isinstance(value, types.ModuleType):
             self._imports.add(value.__name__)
             # Modules such as torch.backends.cudnn are subclasses, on which cloudpickle fails.
@@ -56,24 +64,35 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(value, types.FunctionType) and (compiler := _compiler_of(value)):
             # torch.compile's wrapper can't be pickled, so the worker applies its options again.
             return type(compiler).__call__, (compiler, vars(value)["_torchdynamo_orig_callable"])
-        elif type(value).__name__ == "JITFunction":
-            # A Triton kernel holds a lock and compiled code, so the worker makes it again.
-            self._imports.add(type(value).__module__)
-            options = {name: vars(value)[name] for name in _TRITON_OPTIONS if name in vars(value)}
-            kind: Any = type(value)
-            return functools.partial(kind, **options), (value.fn,)
         elif isinstance(value, types.FunctionType | type):
             self._imports.add(value.__module__)
-        elif isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
-            self._built_models.add(type(value))
+            if isinstance(value, type) and is_library(value.__module__):
+                return reduce_misnamed_class(value) or super().reducer_override(value)
+        elif isinstance(value, _CACHED_FUNCTION):
+            return self._cached_function(value)
+        else:
+            if isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
+                self._built_models.add(type(value))
+            return self._blocks.reduce(value) or reduce_object(value) or NotImplemented
         return super().reducer_override(value)
+
+    def _cached_function(self, function: Any) -> Any:
+        """If its code travels, it gets a new, empty cache. Otherwise it is imported."""
+        module = function.__module__
+        if module in ("__main__", *self._by_value) or "<" in function.__qualname__:
+            return rebuilding.cached_function, (function.__wrapped__, function.cache_parameters())
+        self._imports.add(module)
+        return NotImplemented
 
 
 class CodePickler:
     """Pickles values, and notes the modules and source lines that they rely on."""
 
     def __init__(
-        self, functions: Iterable[Any], by_name: Callable[[Any], bool] = lambda function: False
+        self,
+        functions: Iterable[Any],
+        data_file: Path,
+        by_name: Callable[[Any], bool] = lambda function: False,
     ) -> None:
         """The modules of these functions are pickled by value: importing a script would run it.
 
@@ -82,7 +101,8 @@ class CodePickler:
         self.imports: set[str] = set()
         self.sources: dict[str, list[str]] = {}  # of all the code that travels by value, by file
         self.built_models: set[type] = set()  # the user's own classes of the models that travel
-        self._by_value = {
+        self.blocks = BlockWriter(data_file)
+        self.by_value = {
             name
             for function in map(_unwrap_partial, functions)
             if (name := getattr(function, "__module__", None)) in sys.modules
@@ -91,19 +111,23 @@ class CodePickler:
 
     def dumps(self, value: Any, what: str) -> bytes:
         """`what` names the value in an error message."""
-        file = io.BytesIO()
+        pickler = _Pickler(file := io.BytesIO(), self)
         try:
             with self._modules_by_value():
-                _Pickler(file, self).dump(value)
+                pickler.dump(value)
+        except InputError:
+            raise
         except Exception as error:
+            path = path_to(pickler.latest, value)
             raise InputError(
-                f"Can't send {what} to a worker process: {error}. "
-                "Create that object inside the set-up function."
+                f"Can't send {f'`{path}`' if path else what} to a worker process: "
+                f"{str(error).rstrip('.')}. Make it inside the set-up function, or pass "
+                "in_process=True to measure in this process, with a less certain interval."
             ) from None
         return file.getvalue()
 
     def write_setups(self, setups: Any, own_check: Any, path: Path) -> None:
-        """Writes the file that `Worker._unpickle_code` reads."""
+        """Writes the file that `UserCodeLoader` reads."""
         # Unpickled functions of one module share their globals, so this one leads to all of them.
         from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
         packed = self.dumps((setups, own_check, from_main), "the benchmark")
@@ -114,20 +138,20 @@ class CodePickler:
 
     def modules_to_preload(self) -> tuple[str, ...]:
         """Modules that every worker would import, and that the base template lacks."""
-        names = self.imports - self._by_value - {"__main__", "torch", "numpy", "benchlib"}
+        names = self.imports - self.by_value - {"__main__", "torch", "numpy", "benchlib"}
         return tuple(
             sorted(
                 name
                 for name in names
                 if name in sys.modules
                 and name.partition(".")[0] not in (*sys.stdlib_module_names, "cloudpickle")
-                and not name.startswith((spec.__name__, errors.__name__))
+                and not name.startswith((spec.__name__, worker.__name__, errors.__name__))
             )
         )
 
     @contextlib.contextmanager
     def _modules_by_value(self) -> Iterator[None]:
-        names = self._by_value - cloudpickle.list_registry_pickle_by_value()
+        names = self.by_value - cloudpickle.list_registry_pickle_by_value()
         with contextlib.ExitStack() as stack:
             for name in names:
                 cloudpickle.register_pickle_by_value(sys.modules[name])

@@ -1,41 +1,24 @@
 """Starts new workers.
 
-On Linux, one base template imports torch and lives as long as the caller. Each measurement forks
-its own template from that one, which imports what the benchmark needs and ends with the
-measurement. Workers are forks of the measurement's template.
+On Linux, each measurement forks its own template from a lasting one. That imports what the
+benchmark needs, and ends with the measurement. Workers are forks of the measurement's template.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import itertools
-import os
-import shutil
-import sys
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from benchlib.timing.runner.interpreters import start_template, start_worker, users_folders
+from benchlib.timing.runner.interpreters import start_worker, users_folders
 from benchlib.timing.runner.processes import Process, ProcessLost, TemplateProcess
+from benchlib.timing.runner.templates import FORK_IS_SAFE, BaseTemplate, shared_base_template
 from benchlib.timing.spec.environments import Environment
 from benchlib.timing.worker.commands import LocalSetups, Worker
 from benchlib.timing.worker.global_state import restored_afterwards
 from benchlib.timing.worker.job import Job
-from benchlib.timing.worker.quotas import given_cores
 from benchlib.timing.worker.template import Template
-
-FORK_IS_SAFE = sys.platform == "linux"
-# A fork that can compute answers in milliseconds, so after this long it has hung.
-_FORK_TEST_TIMEOUT_S = 5.0
-
-# Libraries read variables with these prefixes as they load, so a change needs a new base template.
-_READ_AT_START = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "NPY_", "THP_"),
-    *("MALLOC_", "GLIBC_", "LD_", "CUDA_", "NVIDIA_", "TORCH_", "PYTORCH_", "PYTHON"),
-)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,6 +74,9 @@ class Pool:
         worker.timeout = timeout
         return worker
 
+    def prepare(self, configs: Sequence[ProcessConfig]) -> None:
+        """Gets ready for all of these at once, if this kind of pool can."""
+
     def preload(self, modules: list[str]) -> None:
         """Imports these modules once for all later workers, if this kind of pool can."""
 
@@ -110,63 +96,14 @@ class Pool:
 
     def _job_for(self, config: ProcessConfig) -> Job:
         checkout = self.job.checkouts.get(config.environment.revision or "")
-        job = dataclasses.replace(self.job, threads=config.threads, checkout=checkout)
-        if config.environment.interpreter == Environment():
-            return job
-        environ = job.environ | dict(config.environment.variables)
-        return dataclasses.replace(
-            job, environ=environ, sys_path=tuple(users_folders()), keeps_own_path=True
-        )
-
-
-class _BaseTemplate:
-    """An interpreter that has imported torch and nothing of the user's."""
-
-    def __init__(self, environment: Environment) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="benchlib-"))
-        self._environment = environment
-        self._owner = os.getpid()
-        self._inherited = _inherited_state()
-        self.process = start_template(environment, self.scratch)
-        atexit.register(self.close)
-
-    def is_reusable(self) -> bool:
-        is_ours = self._owner == os.getpid() and self.scratch.exists()
-        is_busy = self.process.is_alive() and not self.process.is_idle  # after an interrupt
-        return is_ours and not is_busy and self._inherited == _inherited_state()
-
-    def fork_template(self) -> TemplateProcess:
-        """If the process was killed, a new one takes over its folder, which holds the code."""
-        with contextlib.suppress(ProcessLost):
-            if self.process.is_alive():
-                return self.process.fork_template()
-        self.process.close()
-        self.process = start_template(self._environment, self.scratch)
-        return self.process.fork_template()
-
-    def close(self) -> None:
-        if self._owner == os.getpid():  # a fork of the caller must leave it alone
-            self.process.close(descendants=True)
-            shutil.rmtree(self.scratch, ignore_errors=True)
-
-
-def _inherited_state() -> tuple[dict[str, str], set[int]]:
-    """What a new interpreter would inherit from the caller and could not change later."""
-    variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_START)}
-    return variables, given_cores()
-
-
-_shared_base: _BaseTemplate | None = None
-_shared_base_lock = threading.RLock()
-
-
-def _shared_base_template() -> _BaseTemplate:
-    global _shared_base
-    if _shared_base is None or not _shared_base.is_reusable():
-        if _shared_base is not None:
-            _shared_base.close()
-        _shared_base = _BaseTemplate(Environment())
-    return _shared_base
+        surroundings = self.job.surroundings._replace(threads=config.threads)
+        if config.environment.interpreter != Environment():
+            surroundings = surroundings._replace(
+                environ=surroundings.environ | dict(config.environment.variables),
+                sys_path=tuple(users_folders()),
+                keeps_own_path=True,
+            )
+        return dataclasses.replace(self.job, surroundings=surroundings, checkout=checkout)
 
 
 class _ForkPool(Pool):
@@ -175,10 +112,15 @@ class _ForkPool(Pool):
     def __init__(self, job: Job, scratch: Path) -> None:
         super().__init__(job, scratch)
         self._templates: dict[ProcessConfig, TemplateProcess] = {}
-        self._other_bases: dict[Environment, _BaseTemplate] = {}
+        self._other_bases: dict[Environment, BaseTemplate] = {}
         self._may_preload = True
         self._spoilt: set[ProcessConfig] = set()  # their templates are to be replaced
         self._replaced = 0  # templates that had died
+        self._untested: set[ProcessConfig] = set()  # whether their forks can compute
+
+    def prepare(self, configs: Sequence[ProcessConfig]) -> None:
+        self._untested |= set(configs) if self.job.imports else set()
+        self._renew_templates(configs)
 
     def preload(self, modules: list[str]) -> None:
         if self._may_preload and (new := [m for m in modules if m not in self.job.imports]):
@@ -203,47 +145,46 @@ class _ForkPool(Pool):
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
         if config in self._spoilt:
             self._spoilt.remove(config)
-            self._renew_template(config)
+            self._renew_templates([config])
         if config not in self._templates or not self._templates[config].is_alive():
             self._replaced += config in self._templates
-            self._renew_template(config)
-            if self.job.imports and not self._forks_can_compute(config, log):
+            self.prepare([config])
+        if config in self._untested:
+            self._untested.remove(config)
+            if not self._templates[config].forks_can_compute():
                 # From now on, each worker imports the benchmark's modules for itself.
                 self._may_preload = False
-                self.job = dataclasses.replace(self.job, imports=())
-                self._renew_template(config)
+                self.job = dataclasses.replace(self.job, imports=(), libraries=())
+                self._renew_templates([config])
         self._workers.append(self._templates[config].fork_worker(log))
         return self._workers[-1]
 
-    def _base_template(self, environment: Environment) -> _BaseTemplate:
-        if environment == Environment():
-            return _shared_base_template()
-        if environment not in self._other_bases:
-            self._other_bases[environment] = _BaseTemplate(environment)
-        return self._other_bases[environment]
+    def _fork_template(self, config: ProcessConfig) -> TemplateProcess:
+        if (interpreter := config.environment.interpreter) != Environment():
+            if interpreter not in self._other_bases:
+                self._other_bases[interpreter] = BaseTemplate(interpreter)
+            return self._other_bases[interpreter].fork_template()
+        base, job = shared_base_template(), self.job
+        # The library template serves one thread count, since libraries read it as they load.
+        is_usual = config.threads == job.surroundings.threads
+        if is_usual and (with_libraries := base.with_libraries(job.libraries, job.surroundings)):
+            with contextlib.suppress(ProcessLost):
+                return with_libraries.fork_template()
+        return base.fork_template()
 
-    def _renew_template(self, config: ProcessConfig) -> None:
-        if config in self._templates:
-            self._templates.pop(config).close(descendants=True)
-        base = self._base_template(config.environment.interpreter)
-        self._templates[config] = base.fork_template()
-        # If an import kills the template, `_forks_can_compute` notices.
-        with contextlib.suppress(ProcessLost):
-            self._templates[config].call(Template.apply_job, self._job_for(config))
-
-    def _forks_can_compute(self, config: ProcessConfig, log: Path) -> bool:
-        """A module that computes as it is imported leaves a template whose forks hang.
-
-        One that starts CUDA leaves forks that can't use it, whatever the declared device.
-        """
-        with contextlib.suppress(ProcessLost):
-            if self._templates[config].call(Template.has_started_cuda):
-                return False
-            worker = self._templates[config].fork_worker(log)
-            worker.timeout = _FORK_TEST_TIMEOUT_S
-            with contextlib.closing(worker):
-                return worker.call(Worker.can_compute)
-        return False
+    def _renew_templates(self, configs: Sequence[ProcessConfig]) -> None:
+        """They import at the same time. If that kills one, `forks_can_compute` notices."""
+        for config in configs:
+            if config in self._templates:
+                self._templates.pop(config).close(descendants=True)
+        forks = {config: self._fork_template(config) for config in configs}
+        self._templates |= forks
+        for config, template in forks.items():
+            with contextlib.suppress(ProcessLost):
+                template.send((Template.apply_job, (self._job_for(config),), {}))
+        for template in forks.values():
+            with contextlib.suppress(ProcessLost):
+                template.receive()
 
 
 class _InProcessWorker:
@@ -279,18 +220,6 @@ class _InProcessPool(Pool):
         self, config: ProcessConfig, timeout: float, reuse: bool = False
     ) -> WorkerHandle:
         return _InProcessWorker(Worker(self.job, self._local_setups), config.threads)
-
-
-@contextlib.contextmanager
-def scratch_folder(in_process: bool) -> Iterator[Path]:
-    """A temporary folder for one measurement. Other threads' measurements wait meanwhile.
-
-    It lies inside the base template's folder, which the template removes if the caller is killed.
-    """
-    with _shared_base_lock:
-        parent = _shared_base_template().scratch if FORK_IS_SAFE and not in_process else None
-        with tempfile.TemporaryDirectory(prefix="benchlib-", dir=parent) as folder:
-            yield Path(folder)
 
 
 def new_pool(job: Job, scratch: Path, local_setups: LocalSetups | None) -> Pool:

@@ -28,6 +28,8 @@ _POLL_S = 1.0
 _STACK_DUMP_S = 0.2
 # A killed process may be stuck in the kernel, and must not hold up the run for longer than this.
 _KILL_TIMEOUT_S = 5.0
+# A fork that can compute answers in milliseconds, so after this long it has hung.
+_FORK_TEST_TIMEOUT_S = 5.0
 
 Server = TypeVar("Server")
 P = ParamSpec("P")
@@ -62,7 +64,7 @@ class Process(Generic[Server]):
         self._reap_later = reap_later
         self._log = log
         self._process = psutil.Process(pid)
-        self._spent_s = 0.0
+        self._sent_at = self._spent_s = 0.0
         self._oom_kills_at_start = _count_oom_kills()
         self._exit_code: int | None = None
         self._output = ""
@@ -75,17 +77,26 @@ class Process(Generic[Server]):
 
     def exchange(self, message: object, handle: int | None = None) -> Any:
         """Sends a message, and perhaps a file descriptor, and waits for the answer."""
-        start, self.is_idle = time.monotonic(), False
+        self.send(message, handle)
+        return self.receive()
+
+    def send(self, message: object, handle: int | None = None) -> None:
+        self._sent_at, self.is_idle = time.monotonic(), False
         try:
             self._connection.send(message)
             if handle is not None:
                 send_handle(self._connection, handle, self.pid)
                 os.set_blocking(self._connection.fileno(), True)  # see Template.fork
-            self._wait_for_answer(deadline=start + self.timeout - self._spent_s)
+        except OSError:
+            raise self._explain_death() from None
+
+    def receive(self) -> Any:
+        try:
+            self._wait_for_answer(deadline=self._sent_at + self.timeout - self._spent_s)
             answer = self._connection.recv()
         except (EOFError, OSError):
             raise self._explain_death() from None
-        self._spent_s += time.monotonic() - start
+        self._spent_s += time.monotonic() - self._sent_at
         self.is_idle = True
         if isinstance(answer, ScratchFull):
             raise answer
@@ -204,6 +215,18 @@ class TemplateProcess(Process[Template]):
     def fork_template(self) -> "TemplateProcess":
         pid, connection = self._fork(None)
         return TemplateProcess(pid, connection, partial(self._reap_fork, pid))
+
+    def forks_can_compute(self) -> bool:
+        """A module that computes as it is imported leaves a template whose forks hang.
+
+        One that starts CUDA leaves forks that can't use it, whatever the declared device.
+        """
+        with contextlib.suppress(ProcessLost):
+            if not self.call(Template.has_started_cuda):
+                with contextlib.closing(fork := self.fork_template()):
+                    fork.timeout = _FORK_TEST_TIMEOUT_S
+                    return fork.call(Template.can_compute)
+        return False
 
     def _fork(self, log: str | None) -> tuple[int, Connection]:
         ours, theirs = multiprocessing.Pipe()

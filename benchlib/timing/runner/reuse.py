@@ -1,7 +1,7 @@
 """Lets one process serve many pilots and rounds, since opening a GPU takes most of a second."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
@@ -42,6 +42,9 @@ class GpuPool(Pool):
             if reuse:
                 process.call(Worker.remember_fresh_state)
         return _Loan(process, lambda: self._take_back(config, process) if reuse else _end(process))
+
+    def prepare(self, configs: Sequence[ProcessConfig]) -> None:
+        self._source.prepare(configs)
 
     def preload(self, modules: list[str]) -> None:
         self._source.preload(modules)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,9 @@ CheckAfterTiming = Literal["no", "one call", "new values"]
 
 # A round that waits for calm wants this share of its planned turns to be calm, or this many.
 _CALM_SHARE = 2 / 3
-_CALM_TURNS = 8
+_CALM_TURNS = 6
+# For that, it may take this many times as long. Beyond that, a new round is worth more.
+_MAX_EXTENSION = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class RoundOptions:
     rng: random.Random
     setup_order: list[int]
     check: CheckAfterTiming = "no"
-    waits_for_calm: bool = False  # whether a round apart goes on until other work has paused
+    # Until this moment of `time.monotonic`, a round apart goes on if it lacks calm turns.
+    waits_for_calm_until: float | None = None
+    shares_data: bool = False  # whether variants that run together get the same large tensors
     reuse: bool = False  # whether variants that run together may get a process that has served
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
@@ -86,6 +91,8 @@ def run_together(
         timeout = options.timeout * len(cases)
         worker = pool.start_worker(cases[0].process_config, timeout, options.reuse)
         with contextlib.closing(worker):
+            if options.shares_data:
+                worker.call(Worker.share_data)
             for planned in options.in_setup_order(cases):
                 set_up(worker, planned, options)
             worker.call(Worker.take_turns, options.round_s, options.new_seed())
@@ -104,8 +111,9 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
     trials: dict[int, Trial] = {}
     last_core: int | None = None
     calm_turns: dict[int, list[int]] = {planned.case: [] for planned in cases}
-    planned_turns = options.round_s / max(1e-9, *(planned.warmup.call_s for planned in cases))
-    wanted_calm = min(_CALM_TURNS, int(_CALM_SHARE * planned_turns)) * options.waits_for_calm
+    # Other work may have slowed a pilot, so this goes by the quickest.
+    planned_turns = options.round_s / max(1e-9, min(planned.warmup.call_s for planned in cases))
+    wanted_calm = min(_CALM_TURNS, int(_CALM_SHARE * planned_turns))
 
     def take_turn(case: int, turn: int) -> bool:
         # Cores differ in speed, so each variant starts on the core that the last one has left.
@@ -123,7 +131,9 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
 
     def lacks_calm_turns() -> bool:
         each = [set(calm_turns[case]) for case in calm_turns.keys() - trials.keys()]
-        return bool(each) and len(set.intersection(*each)) < wanted_calm
+        own_deadline = turns_began + _MAX_EXTENSION * options.round_s * len(cases)
+        has_time = time.monotonic() < min(own_deadline, options.waits_for_calm_until or 0)
+        return has_time and bool(each) and len(set.intersection(*each)) < wanted_calm
 
     with contextlib.ExitStack() as stack:
         turn_takers = {}
@@ -138,10 +148,12 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
         slow_every = max(planned.warmup.slow_sample_every for planned in cases)
+        turns_began = time.monotonic()
         take_turns(
             turn_takers,
             options.round_s,
-            options.rng,
+            # Calm stretches are short, and strict alternation gets the most pairs out of them.
+            options.rng if options.waits_for_calm_until is None else None,
             slow_sample_every=slow_every,
             needs_more=lacks_calm_turns,
         )
@@ -149,7 +161,8 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
             try:
                 with awake(workers[case]) as worker:
                     trials[case] = worker.call(Worker.finish_trial, case)
-                trials[case].calm_turns = calm_turns[case] if options.waits_for_calm else None
+                if options.waits_for_calm_until is not None:
+                    trials[case].calm_turns = calm_turns[case]
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
         in_order = [trials[planned.case] for planned in cases]

@@ -2,19 +2,18 @@
 
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import torch
 
+from benchlib.progress import Progress
 from benchlib.timing.runner.ceilings import CeilingMonitor
 from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
 from benchlib.timing.runner.pilots import PilotRunner
 from benchlib.timing.runner.plan import MIN_ROUNDS, plan_group, trial_cost_s
 from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.profiles import count_profile_rounds, run_profile_round
-from benchlib.timing.runner.progress import progress_bar
 from benchlib.timing.runner.request import Request
 from benchlib.timing.runner.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.runner.rounds import (
@@ -28,10 +27,12 @@ from benchlib.timing.runner.sharing import (
     differ_from_pilots,
     disturb_each_other,
     have_rival_threads,
+    may_share_data,
     reason_to_run_apart,
 )
 from benchlib.timing.spec.records import FINAL_STATUSES, Profiles, Round, Trial
 from benchlib.timing.store import Journal
+from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.job import Task
 from benchlib.timing.worker.trial import SLOW_CALL_S
 from benchlib.timing.worker.warmup import WarmupEstimate
@@ -40,9 +41,8 @@ from benchlib.timing.worker.warmup import WarmupEstimate
 _CHEAP_CHECK_SHARE = 0.02
 
 
-class StoppingRule(Protocol):
-    def __call__(self, trials: Mapping[int, Trial], baseline: Mapping[int, Trial] | None) -> bool:
-        """Whether a case needs no more rounds, given its trials and its baseline's by round."""
+# Whether a case needs no more rounds, given its trials and its baseline's by round.
+StoppingRule = Callable[[Mapping[int, Trial], Mapping[int, Trial] | None], bool]
 
 
 @dataclass
@@ -59,7 +59,7 @@ class _Group:
     in_pairs: bool = False  # after running out of memory: one variant at a time meets the baseline
     is_finished: bool = False  # whether the stopping rule is satisfied, or its time is up
     spent_s: float = 0.0  # the wall time of its rounds in this measurement
-    longest_round_s: float = 0.0
+    shortest_round_s: float = 0.0
     setup_order: list[int] = field(default_factory=list)  # of the last round
 
     @property
@@ -90,20 +90,20 @@ class Schedule:
         # This does not use `seed`: runs with the same layouts and orders would share their luck.
         self._rng = random.Random()
 
-    def run(self, progress: bool) -> None:
+    def run(self, progress: Progress) -> None:
         pilots = PilotRunner(self._request, self._tasks, self._pool, self._journal)
-        with progress_bar("Checking", len(self._tasks), progress) as bar:
-            for cases in self._request.groups:
-                pilots.run_group(cases)
-                bar.update(len(cases))
+        progress.begin("Checking", len(self._tasks))
+        for cases in self._request.groups:
+            pilots.run_group(cases)
+            progress.advance(len(cases))
         groups = [self._plan(cases) for cases in self._request.groups]
         if unfinished := [group for group in groups if self._rounds_left(group)]:
             self._run_passes(unfinished, progress)
         if self._settings.explain:
-            with progress_bar("Profiling", len(groups), progress) as bar:
-                for group in groups:
-                    self._profile(group)
-                    bar.update(1)
+            progress.begin("Profiling", len(groups))
+            for group in groups:
+                self._profile(group)
+                progress.advance()
 
     def _profile(self, group: _Group) -> None:
         timed = [case for case in self._working_cases(group) if self._history.good_trials(case)]
@@ -118,23 +118,22 @@ class Schedule:
             if any(profile.failure for profile in profiles):
                 return
 
-    def _run_passes(self, groups: list[_Group], progress: bool) -> None:
+    def _run_passes(self, groups: list[_Group], progress: Progress) -> None:
         """Passes spread a case's rounds over the whole run, so its interval includes any drift."""
         ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
-        total_s = sum(map(self._time_left, groups))
-        with progress_bar("Timing  ", total_s, progress) as bar:
-            while groups:
-                self._rng.shuffle(groups)
-                for group in groups:
-                    if self._settings.ceilings:
-                        ceilings.measure_if_due()
-                    left_s, start = self._time_left(group), time.monotonic()
-                    self._run_round(group)
-                    group.spent_s += (round_s := time.monotonic() - start)
-                    group.longest_round_s = max(group.longest_round_s, round_s)
-                    group.is_finished = self._is_finished(group)
-                    bar.update(min(left_s - self._time_left(group), total_s - bar.n))
-                groups = [group for group in groups if self._rounds_left(group)]
+        progress.begin("Timing", sum(map(self._time_left, groups)))
+        while groups:
+            self._rng.shuffle(groups)
+            for group in groups:
+                if self._settings.ceilings:
+                    ceilings.measure_if_due()
+                left_s, start = self._time_left(group), time.monotonic()
+                self._run_round(group)
+                group.spent_s += (round_s := time.monotonic() - start)
+                group.shortest_round_s = min(group.shortest_round_s or round_s, round_s)
+                group.is_finished = self._is_finished(group)
+                progress.advance(left_s - self._time_left(group))
+            groups = [group for group in groups if self._rounds_left(group)]
         if self._settings.ceilings:
             ceilings.measure()
 
@@ -165,6 +164,8 @@ class Schedule:
             group.setup_order = group.setup_order[::-1]
         else:
             group.setup_order = self._rng.sample(group.cases, len(group.cases))
+        pilots = [self._history.pilots[case] for case in self._working_cases(group)]
+        deadline = time.monotonic() + self._settings.margin_timeout - group.spent_s
         return RoundOptions(
             round_s=group.round_s,
             timeout=self._settings.timeout,
@@ -172,7 +173,8 @@ class Schedule:
             rng=self._rng,
             setup_order=group.setup_order,
             check=self._check_after_timing(group, number),
-            waits_for_calm=self._settings.margin is not None,
+            waits_for_calm_until=None if self._settings.margin is None else deadline,
+            shares_data=may_share_data(pilots),
             reuse=self._pool.can_reuse and not group.needs_fresh_processes,
         )
 
@@ -234,6 +236,8 @@ class Schedule:
             was_tested, group.sharing_is_tested = group.sharing_is_tested, True
             if was_tested or any(trial.gpu and trial.gpu.is_exclusive for trial in trials):
                 return ""
+            if options.shares_data and not worker.call(Worker.unchanged_bytes):
+                return "they write to data that they would share"
             is_worth_testing = differ_from_pilots(pilots, trials, is_dear=options.reuse)
             if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
                 return "they disturb each other in one process"
@@ -282,7 +286,7 @@ class Schedule:
         if (is_enough := self._stopping_rule) is None:
             return False
         working, trials = self._working_cases(group), self._history.good_trials
-        next_end_s = group.spent_s + group.longest_round_s
+        next_end_s = group.spent_s + group.shortest_round_s
         if self._settings.margin is not None and next_end_s >= self._settings.margin_timeout:
             return all(len(trials(case)) >= MIN_ROUNDS for case in working)
         if len(working) > 1 and group.baseline in working:

@@ -64,6 +64,11 @@ def reason_to_run_apart(
     return ""
 
 
+def may_share_data(pilots: Sequence[Pilot]) -> bool:
+    """Whether the caller has sent large tensors, and no variant writes to them."""
+    return len(pilots) > 1 and all(pilot.unchanged_bytes for pilot in pilots)
+
+
 def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) -> bool:
     """Whether more threads work in the shared process than any variant needs alone.
 
@@ -130,6 +135,8 @@ def disturb_each_other(
         for planned in cases:
             worker = pool.start_worker(planned.process_config, options.timeout * _MAX_PROBES)
             stack.callback(worker.close)
+            if options.shares_data:
+                worker.call(Worker.map_data)
             if not set_up(worker, planned, replace(options, check_decay=False)):
                 return True
             worker.suspend()

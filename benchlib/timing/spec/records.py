@@ -125,6 +125,7 @@ class Pilot(Outcome):
     # Signs that the timed calls may differ from the first.
     changed_inputs: list[int] = field(default_factory=list)  # positions among `compare`'s arguments
     changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
+    unchanged_bytes: int = 0  # of the caller's large tensors and arrays; 0 if it writes to any
     returns_old_result: bool = False
     records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen

@@ -2,12 +2,10 @@
 
 import functools
 import importlib
-import linecache
 import math
-import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +14,6 @@ import torch
 from benchlib.errors import InputError, Unsupported
 from benchlib.timing.spec.manifest import SystemInfo
 from benchlib.timing.spec.records import CallProfile, Ceilings, HeldSampling, Pilot, Trial
-from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.ceilings import measure_ceilings
 from benchlib.timing.worker.checks import Checker, Exchange
 from benchlib.timing.worker.compiling import use_private_cache
@@ -32,9 +29,10 @@ from benchlib.timing.worker.profiling.recorder import ProfileRecorder
 from benchlib.timing.worker.revision import note_sources
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.system_info import system_info
-from benchlib.timing.worker.threads import PARALLEL_ELEMENTS, ThreadPinner, spread_threads
+from benchlib.timing.worker.threads import ThreadPinner, spread_threads
 from benchlib.timing.worker.trial import TrialRecorder
 from benchlib.timing.worker.turns import TurnTaker, take_turns
+from benchlib.timing.worker.user_code import UserCode, UserCodeLoader
 from benchlib.timing.worker.warmup import WarmupEstimate
 
 # These are slow to import, are often imported lazily, and do no harm before a set-up.
@@ -47,11 +45,6 @@ _WORTH_PRELOADING = (
 )
 # A sample that has lost a time slice is slower by more than this factor.
 _LOPSIDED_FACTOR = 1.5
-
-
-class UserCode(NamedTuple):
-    setup: Setup  # with the case's arguments bound
-    own_check: Check | None
 
 
 LocalSetups = Callable[[Task], UserCode]  # gives a case's code from the caller's own memory
@@ -88,7 +81,7 @@ class Worker:
         self._profilers: dict[int, ProfileRecorder] = {}
         self._failed: dict[int, Trial] = {}
         self._padding: list[Any] = []
-        self._added_to_main: list[str] = []
+        self._loader = UserCodeLoader(job)
         self._fresh_state: FreshState | None = None
         self._pinner = None if local_setups else ThreadPinner()
 
@@ -109,13 +102,6 @@ class Worker:
             return describe_failure(error)["reason"]
         return ""
 
-    def can_compute(self) -> bool:
-        """Hangs or fails if an import started a thread pool before the fork."""
-        try:
-            return bool(torch.ones(PARALLEL_ELEMENTS, device="cpu").add(1).any())
-        except RuntimeError:
-            return False
-
     def remember_fresh_state(self) -> None:
         self._fresh_state = FreshState()
 
@@ -123,8 +109,7 @@ class Worker:
         """Drops all that the cases have made. Returns whether the process may serve others."""
         for held in (self._recorders, self._prepared, self._failed, self._padding):
             held.clear()
-        while self._added_to_main:
-            vars(sys.modules["__main__"]).pop(self._added_to_main.pop(), None)
+        self._loader.forget()
         return self._fresh_state is not None and self._fresh_state.is_regained()
 
     def measure_ceilings(self, dtypes: list[str], max_bytes: float) -> Ceilings:
@@ -139,11 +124,25 @@ class Worker:
             names.append("torch._inductor.compile_fx")
         return [name for name in names if name in sys.modules]
 
+    def share_data(self) -> None:
+        """From now on, the cases that are set up here share the caller's large tensors."""
+        self._loader.shares_data = True
+
+    def map_data(self) -> None:
+        """From now on, large tensors take no memory of their own. That is not for timed rounds."""
+        self._loader.data.is_mapped = True
+
+    def unchanged_bytes(self) -> int:
+        """The size of the caller's large tensors. It is 0 if the cases have written to any."""
+        return self._loader.data.unchanged_bytes()
+
     def run_pilot(self, task: Task, options: PilotOptions) -> Pilot:
         try:
             pilot = run_pilot(task.case, lambda: self._build(task), self._job.device, options)
         except self._caught as error:
             return Pilot(case=task.case, **describe_failure(error))
+        if options.is_variant and not pilot.changed_inputs:
+            pilot.unchanged_bytes = self.unchanged_bytes()
         if self._job.compares_environments:
             note_sources(pilot, self._job)
         return pilot
@@ -293,7 +292,7 @@ class Worker:
             cold_cache=job.cold_cache,
             before_sample=self._pinner.before_sample if self._pinner else None,
         )
-        code = self._local_setups(task) if self._local_setups else self._unpickle_code(task)
+        code = self._local_setups(task) if self._local_setups else self._loader.load(task)
         if job.cold_compile:
             use_private_cache(job.code.with_name(f"compiled-{task.case}"))
         if self._pinner:
@@ -303,18 +302,3 @@ class Worker:
             prepared.inputs.remember(changed_inputs)
             prepared.restore_before_each_call(changed_inputs)
         return prepared
-
-    def _unpickle_code(self, task: Task) -> UserCode:
-        """The code is unpickled again for each case, so that variants share no captured data."""
-        with self._job.code.open("rb") as file:
-            sources: Mapping[str, list[str]] = pickle.load(file)
-            for name, lines in sources.items():
-                linecache.cache[name] = (0, None, lines, name)
-            setups, own_check, function_from_main = pickle.load(file)
-        # torch.compile may look up a function's globals in the module that the function names.
-        main, carried = vars(sys.modules["__main__"]), function_from_main.__globals__
-        for name in carried.keys() - main.keys():
-            main[name] = carried[name]
-            self._added_to_main.append(name)
-        setup = functools.partial(setups[task.benchmark], **pickle.loads(task.arguments))
-        return UserCode(setup, own_check)

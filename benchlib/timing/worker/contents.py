@@ -17,6 +17,9 @@ import torch
 Array = Any  # a torch tensor or a NumPy array
 
 _KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_MIN_SUMMED_BYTES = 1 << 22
+# It is odd, so that flipping every sign shows, and prime, so that it matches no tensor's rows.
+_TABLE_WIDTH = 1021
 
 
 def is_array(value: Any) -> bool:
@@ -41,14 +44,26 @@ def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 
 
+def _checksum(flat_bytes: Any) -> int:
+    """Large data is first summed as a table, by rows and by columns, which is much quicker.
+
+    A changed word alters both sums, and a moved word at least one of them.
+    """
+    if len(flat_bytes) < _MIN_SUMMED_BYTES:
+        return zlib.crc32(flat_bytes)
+    end = len(flat_bytes) - len(flat_bytes) % (8 * _TABLE_WIDTH)
+    table = flat_bytes[:end].view(np.uint64).reshape(-1, _TABLE_WIDTH)
+    return zlib.crc32(b"".join([table.sum(0), table.sum(1), flat_bytes[end:]]))
+
+
 def _digest(array: Array) -> tuple[Any, ...]:
     if isinstance(array, np.ndarray):
         flat_bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return _layout(array), zlib.crc32(flat_bytes.data)
+        return _layout(array), _checksum(flat_bytes)
     tensor, gradient = array.detach(), _gradient(array)
     if _is_dense(tensor):
         flat = tensor.resolve_conj().resolve_neg().contiguous().flatten().cpu()
-        values: Any = zlib.crc32(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
+        values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
     elif tensor.is_sparse:
         values = _digest(tensor._values()), _digest(tensor._indices())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,17 +15,27 @@ class Checkout:
     folder: Path
 
 
+class Surroundings(NamedTuple):
+    """What a module can find as it is imported."""
+
+    sys_path: tuple[str, ...]
+    cwd: str
+    environ: dict[str, str]
+    threads: int
+    # In another Python environment, `sys_path` is added to that one's own search path.
+    keeps_own_path: bool = False
+
+
 @dataclass(frozen=True)
 class Job:
     """What is the same for every worker of one measurement."""
 
     code: Path  # a file with the pickled set-ups and their source lines
+    data: Path  # a file with the memory of their tensors and arrays, if they have any
     imports: tuple[str, ...]  # modules to import before the workers are forked
-    sys_path: tuple[str, ...]
-    cwd: str
-    environ: dict[str, str]
+    libraries: tuple[str, ...]  # those of them that may stay imported for later measurements
+    surroundings: Surroundings
     flags: bytes  # the caller's torch modes and switches, pickled
-    threads: int
     device: str
     cold_cache: bool
     cold_compile: bool
@@ -33,8 +44,6 @@ class Job:
     compares_environments: bool = False
     checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
     checkout: Checkout | None = None  # the one from which these workers import
-    # In another Python environment, `sys_path` is added to that one's own search path.
-    keeps_own_path: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,26 @@ from benchlib.timing.worker.checks import Checker, Exchange, Output, Probe
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
 from benchlib.timing.worker.devices import Cuda, open_device
+from benchlib.timing.worker.failures import describe_failure
 from benchlib.timing.worker.global_state import effective_flags
 from benchlib.timing.worker.gpu.use import examine_gpu_use, refusal
 from benchlib.timing.worker.leaves import leaves
 from benchlib.timing.worker.prepared import PreparedCase
+from benchlib.timing.worker.rebuilding import LostHistory
 from benchlib.timing.worker.threads import spread_threads
 from benchlib.timing.worker.warmup import estimate_warmup
 
 # A cache answers more quickly than this, and slower calls are too expensive to test for one.
 _MAX_CACHED_CALL_S = 0.02
+_MAX_NAMED_PARTS = 3
+_CUT_SHORT = (
+    "The backward pass ends at a tensor whose autograd graph has stayed in the caller, so the time "
+    "leaves that graph out. Compute the tensor in the timed code, or detach it."
+)
+_RANDOM_OUTPUT = (
+    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
+    "return a part that is not, or pass check=False or a function of your own"
+)
 
 
 @dataclass(frozen=True)
@@ -63,11 +74,14 @@ def run_pilot(
     variables = _variables(prepared.workload) if options.is_variant else {}
     tensors_from_setup = caching.existing_tensors() if options.is_variant else set()
 
+    LostHistory.was_reached = False
     compiled_after_setup = compiling.activity()
     sample, result = prepared.watch.call()
     compiled_in_first_call = compiling.activity().since(compiled_after_setup)
     compiling.require_graph(compiling.activity().since(compiled_at_start))
     pilot.first_call_s = sum(sample)
+    if LostHistory.was_reached:
+        pilot.warnings.append(_CUT_SHORT)
     spread_threads()
     pilot.flags = effective_flags()
     pilot.records_gradients = any(
@@ -150,8 +164,14 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
     pilot.max_error = _finite_or_none(agreement.max_error)
     pilot.relative_error = _finite_or_none(agreement.relative_error)
     problem = agreement.problem
-    if options.reference_repeats:
-        problem = problem or checker.compare_repeats(file) or checker.compare_probes(file)
+    if not problem and options.reference_repeats:
+        problem = checker.compare_repeats(file) or checker.compare_probes(file)
+    elif problem and (not options.reference_repeats or checker.reference_follows_seed(file)):
+        problem = f"{problem}. {_RANDOM_OUTPUT}"
+    if agreement.unchecked:
+        shown = ", ".join(agreement.unchecked[:_MAX_NAMED_PARTS])
+        more = " and more" if len(agreement.unchecked) > _MAX_NAMED_PARTS else ""
+        pilot.warnings.append(f"The check passes over {shown}{more}, which it can't compare.")
     if problem:
         pilot.status, pilot.reason = "mismatch", problem
     elif not agreement.informative:
@@ -184,6 +204,8 @@ def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
             amount = declared() if callable(declared) else declared
         except MissingFigure as missing:
             pilot.warnings.append(str(missing))
+        except Exception as error:  # a failed count must not cost the time
+            pilot.warnings.append(f"Counting {name} failed. {describe_failure(error)['reason']}")
         else:
             setattr(pilot, name, None if amount is None else float(amount))
 

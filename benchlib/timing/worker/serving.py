@@ -18,7 +18,7 @@ import torch
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.failures import ScratchFull
 from benchlib.timing.worker.global_state import THREAD_VARIABLES, seed_everything, set_threads
-from benchlib.timing.worker.job import Job
+from benchlib.timing.worker.job import Job, Surroundings
 from benchlib.timing.worker.memory_limit import limit_memory
 from benchlib.timing.worker.revision import RevisionFinder
 from benchlib.timing.worker.switches import apply_flags
@@ -34,21 +34,27 @@ def answer_command(connection: Connection, server: object) -> None:
     connection.send(answer)
 
 
+def enter(surroundings: Surroundings) -> None:
+    os.chdir(surroundings.cwd)
+    own_path = sys.path if surroundings.keeps_own_path else []
+    sys.path[:] = [*own_path, *surroundings.sys_path]
+    os.environ.clear()
+    os.environ.update(surroundings.environ)
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(surroundings.threads)))
+    importlib.invalidate_caches()
+
+
 def apply_job(job: Job) -> None:
     """Gives this process the caller's folder, search path, variables, imports and switches."""
-    os.chdir(job.cwd)
-    sys.path[:] = [*sys.path, *job.sys_path] if job.keeps_own_path else job.sys_path
-    os.environ.clear()
-    os.environ.update(job.environ | dict.fromkeys(THREAD_VARIABLES, str(job.threads)))
+    enter(job.surroundings)
     if job.checkouts:
         sys.dont_write_bytecode = True  # the working tree is to stay as it is
     if job.checkout:
         sys.meta_path.insert(0, RevisionFinder(job.checkout))
-    importlib.invalidate_caches()
     torch.manual_seed(job.seed)  # also for any device that a worker opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     preload(job.imports)
-    set_threads(job.threads)
+    set_threads(job.surroundings.threads)
     apply_flags(pickle.loads(job.flags))
 
 

@@ -5,9 +5,11 @@ import ctypes
 import math
 import os
 import signal
+import sys
 import time
 import traceback
 import warnings
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -17,8 +19,10 @@ import psutil
 import torch
 
 from benchlib.timing.worker import serving
-from benchlib.timing.worker.job import Job
+from benchlib.timing.worker.job import Job, Surroundings
+from benchlib.timing.worker.libraries import is_library
 from benchlib.timing.worker.memory_limit import current_memory_limit
+from benchlib.timing.worker.threads import PARALLEL_ELEMENTS
 
 # Working out the memory limit reads several files, which is too slow to do for every fork.
 _MEMORY_LIMIT_LIFETIME_S = 1.0
@@ -70,6 +74,23 @@ class Template:
         serving.preload(modules)
         self._note_helpers()
         self._memory_limit_read_at = -math.inf
+
+    def lacks_any(self, modules: Sequence[str]) -> bool:
+        return any(name not in sys.modules for name in modules)
+
+    def import_libraries(self, modules: Sequence[str], surroundings: Surroundings) -> bool:
+        """Returns False if they have pulled in a module of the user's, which could go stale."""
+        known = set(sys.modules)
+        serving.enter(surroundings)
+        self.preload(list(modules))
+        return all(map(is_library, sys.modules.keys() - known - {"__mp_main__"}))
+
+    def can_compute(self) -> bool:
+        """For a fork that is then ended. It hangs or fails if an import has started threads."""
+        try:
+            return bool(torch.ones(PARALLEL_ELEMENTS, device="cpu").add(1).any())
+        except RuntimeError:
+            return False
 
     def has_started_cuda(self) -> bool:
         """Whether an import has started CUDA's driver, which no fork can then use."""

@@ -1,0 +1,70 @@
+"""The progress bar. It is plain text, so that it works in a terminal and in any notebook."""
+
+import threading
+import time
+
+from tqdm import tqdm
+
+# Quicker work needs no bar.
+_DELAY_S = 1.5
+_REDRAW_S = 1.0
+_WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
+_WITHOUT_TOTAL = "{desc:9} {elapsed} gone"
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    # tqdm's own lock and monitor would start a helper process and a thread in the caller.
+    _lock = threading.RLock()
+    monitor_interval = 0
+
+
+class Progress:
+    """One line for all the stages of some work, which is erased at the end.
+
+    A thread draws it, so that it also shows while the caller waits for an import or a worker.
+    """
+
+    def __init__(self, shown: bool = True) -> None:
+        self._shown = shown
+        self._shown_from = time.monotonic() + _DELAY_S
+        self._bar = _Bar(disable=True)
+        self._has_ended = threading.Event()
+        self._drawer = threading.Thread(target=self._draw, daemon=True)
+
+    def __enter__(self) -> "Progress":
+        self.begin("Starting")
+        if self._shown:
+            self._drawer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
+        if self._shown:
+            self._drawer.join()
+        self._bar.close()
+
+    def begin(self, stage: str, total: float | None = None) -> None:
+        with _Bar._lock:
+            self._bar.close()
+            self._bar = _Bar(
+                desc=stage,
+                total=total,
+                bar_format=_WITH_TOTAL if total else _WITHOUT_TOTAL,
+                disable=not self._shown,
+                delay=max(0, self._shown_from - time.monotonic()),
+                leave=False,
+                mininterval=_REDRAW_S / 2,
+                miniters=0,
+                smoothing=0,
+            )
+
+    def advance(self, amount: float = 1) -> None:
+        with _Bar._lock:
+            self._bar.n = min(self._bar.n + amount, self._bar.total or 0)
+
+    def _draw(self) -> None:
+        pause_s = _DELAY_S
+        while not self._has_ended.wait(pause_s):
+            pause_s = _REDRAW_S
+            with _Bar._lock:
+                self._bar.update(0)

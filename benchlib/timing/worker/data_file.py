@@ -1,0 +1,117 @@
+"""The caller's tensors and arrays, which lie in one file beside the pickled code.
+
+Each round reads them into new memory from the usual allocators. Mapping the file would be quicker,
+but all rounds would then share the luck of the same pages, and the intervals would be too narrow.
+"""
+
+import ctypes
+import io
+import mmap
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+# Variants may share blocks from this size on. Smaller ones cost too little to be worth the risk.
+_MIN_SHARED_BYTES = 1 << 20
+# The file and the memory are compared in pieces of this size, which stay in the cache.
+_PIECE_BYTES = 1 << 18
+
+NUMPY = "numpy"
+PINNED = "pinned"
+
+
+class Block(NamedTuple):
+    """The memory under a tensor or an array, and under all its views."""
+
+    offset: int  # in the file
+    size: int
+    place: str  # NUMPY, PINNED or the name of a torch device
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= _MIN_SHARED_BYTES and self.place in (NUMPY, "cpu")
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
+def load_block(block: Block) -> Any:
+    """Stands in a pickle for a block's storage or array of bytes. `DataFile.load` replaces it."""
+    raise NotImplementedError
+
+
+class DataFile:
+    """Unpickles the code of a worker's cases."""
+
+    def __init__(self, path: Path) -> None:
+        self.is_mapped = False  # whether large blocks stay in the file until they are written to
+        self._path = path
+        self._large: dict[Block, Any] = {}  # each as it was loaded first
+
+    def load(self, pickles: list[bytes], share: bool) -> list[Any]:
+        """The pickles are those of one case. With `share`, it gets the large blocks of others."""
+        blocks = dict(self._large) if share else {}
+
+        def get(block: Block) -> Any:
+            if block not in blocks:
+                read = self._map if self.is_mapped and block.is_large else self._read
+                blocks[block] = read(block)
+                if block.is_large:
+                    self._large.setdefault(block, blocks[block])
+            return blocks[block]
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                is_block = (module, name) == (__name__, load_block.__name__)
+                return get if is_block else super().find_class(module, name)
+
+        values = [Unpickler(io.BytesIO(data)).load() for data in pickles]
+        blocks.clear()  # the class is freed only by the garbage collector
+        return values
+
+    def unchanged_bytes(self) -> int:
+        """The size of all the large blocks, if each still holds what the file does. Otherwise 0."""
+        for block, loaded in self._large.items():
+            if len(loaded) != block.size:
+                return 0
+            with self._path.open("rb") as file:
+                file.seek(block.offset)
+                memory = _memory_of(loaded)
+                for start in range(0, block.size, _PIECE_BYTES):
+                    piece = memory[start : start + _PIECE_BYTES]
+                    if not file.read(len(piece)).startswith(piece):  # `==` would go byte by byte
+                        return 0
+        return sum(block.size for block in self._large)
+
+    def forget(self) -> None:
+        self._large.clear()
+
+    def _map(self, block: Block) -> Any:
+        with self._path.open("rb") as file:
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        array = np.frombuffer(whole, np.uint8, block.size, block.offset)
+        return array if block.place == NUMPY else torch.from_numpy(array).untyped_storage()
+
+    def _read(self, block: Block) -> Any:
+        loaded: Any
+        if block.place == NUMPY:
+            loaded = np.empty(block.size, np.uint8)
+        else:
+            loaded = torch.UntypedStorage(block.size, device="cpu")
+        with self._path.open("rb") as file:
+            file.seek(block.offset)
+            file.readinto(_memory_of(loaded))
+        if block.place == PINNED:
+            return loaded.pin_memory()
+        if block.place in (NUMPY, "cpu"):
+            return loaded
+        return torch.UntypedStorage(block.size, device=block.place).copy_(loaded)
+
+
+def _memory_of(loaded: Any) -> memoryview:
+    is_array = isinstance(loaded, np.ndarray)
+    return memory_at(loaded.ctypes.data if is_array else loaded.data_ptr(), len(loaded))
