@@ -6,15 +6,18 @@ trial runs beside the calibration's load. N is the number of trials: 40 for the 
 
 import contextlib
 import importlib
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import pstdev
 
 import benchlib
 from benchlib.calibration.load import bursty_load
+from benchlib.timing.analysis.stats import calm_speedups
 
 MARGIN = "3%"
 PLANTED_SHARE = 0.06
@@ -123,6 +126,14 @@ def against_main(source: str, is_loaded: bool, **settings: object) -> tuple[benc
         return run, time.monotonic() - start
 
 
+def noise(run: benchlib.Run) -> str:
+    """What the machine left the gate to judge by."""
+    old, new = (run._history.good_trials(case).values() for case in (0, 1))
+    rounds = calm_speedups(list(zip(old, new, strict=True)))
+    logs = [math.log(ratio) for ratios in rounds for ratio in ratios]
+    return f"{len(logs)} calm pairs, which scatter by {pstdev(logs or [0]):.0%}"
+
+
 def gate(trials: int) -> None:
     right, longest_s = 0, 0.0
     for trial in range(trials):
@@ -138,7 +149,8 @@ def gate(trials: int) -> None:
         longest_s, row = max(longest_s, seconds), run.table().iloc[1]
         print(
             f"{'loaded' if is_loaded else 'idle':6} {'6%' if is_slower else '0%'}: {outcome:8} "
-            f"{1 / row.speedup - 1:+.1%} in {row.rounds} rounds and {seconds:.0f} s",
+            f"{1 / row.speedup - 1:+.1%} in {row.rounds} rounds and {seconds:.0f} s; "
+            f"{noise(run)}",
             flush=True,
         )
     print(f"Right within 60 s: {right} of {trials}. The longest took {longest_s:.0f} s.")

@@ -105,4 +105,4 @@ def test_slurms_options_need_slurm(cli, project):
 
 def test_braces_in_the_output_folder_are_plain_text(cli, project):
     done = cli("run", "params/tiny/quick.yaml", "--out", "{a} {0} }", cwd=project)
-    assert (project / "{a} {0} }/report.html").exists(), done.stderr
+    assert (project / "{a} {0} }/tiny/quick/report.html").exists(), done.stderr

@@ -17,7 +17,7 @@ from typing import Literal
 
 from scipy.special import stdtrit
 
-from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.records import CROWDED_SHARE, Trial
 
 Verdict = Literal["faster", "slower", "same", "inconclusive", "mismatch"]
 
@@ -27,8 +27,6 @@ _MISS_RATE = 0.025
 SMALLEST_CHANGE = 1.01
 # An interval that lies within this factor of 1 rules out any change that matters.
 SAME_WITHIN = 1.02
-# A round is "crowded" if other work kept one of its threads off a core for this share of the time.
-CROWDED_SHARE = 0.1
 # In a crowded round, a turn this much slower than the quickest has lost a time slice.
 _INTERRUPTED_FACTOR = 1.5
 # Lost time slices explain slow turns only up to this many times the wait of the worst-hit thread.

@@ -9,7 +9,7 @@ from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS, Settings
 from benchlib.timing.worker.trial import first_call_is_enough_warmup
 
 # Rounds differ more than the samples within one, so more time buys more rounds and not longer ones.
-_MAX_ROUND_S = 0.05
+MAX_ROUND_S = 0.05
 # With two rounds, Student's t makes an interval three times as wide as with three.
 MIN_ROUNDS = 3
 # Beyond this many, the cost of starting processes outweighs the little that the interval gains.
@@ -79,7 +79,7 @@ def count_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
 
 def _preferred_round_s(settings: Settings) -> float:
     rounds = _COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
-    return min(_MAX_ROUND_S, settings.seconds / rounds)
+    return min(MAX_ROUND_S, settings.seconds / rounds)
 
 
 def _mean_trial_cost_s(pilots: Sequence[Pilot], round_s: float) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from benchlib.timing.runner.plan import MAX_ROUND_S
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
 from benchlib.timing.spec.records import HeldSampling, Trial
@@ -54,6 +55,7 @@ class RoundOptions:
     check: CheckAfterTiming = "no"
     # Until this moment of `time.monotonic`, a round apart goes on if it lacks calm turns.
     waits_for_calm_until: float | None = None
+    is_crowded: bool = False  # whether the variants have lately had to wait for cores
     shares_data: bool = False  # whether variants that run together get the same large tensors
     reuse: bool = False  # whether variants that run together may get a process that has served
 
@@ -65,13 +67,18 @@ class RoundOptions:
 
 
 def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) -> bool:
+    if options.is_crowded:
+        worker.call(Worker.expect_crowding)
     return worker.call(
         Worker.set_up,
         planned.task,
         planned.changed_inputs,
         planned.warmup,
         planned.held_sampling,
-        options.round_s,
+        # A round that waits for calm is long only to get more turns, and needs no longer warm-up.
+        options.round_s
+        if options.waits_for_calm_until is None
+        else min(options.round_s, MAX_ROUND_S),
         options.check_decay,
         options.new_seed(),
     )
@@ -110,6 +117,7 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
     workers: dict[int, WorkerHandle] = {}
     trials: dict[int, Trial] = {}
     last_core: int | None = None
+    last_turn = 0
     calm_turns: dict[int, list[int]] = {planned.case: [] for planned in cases}
     # Other work may have slowed a pilot, so this goes by the quickest.
     planned_turns = options.round_s / max(1e-9, min(planned.warmup.call_s for planned in cases))
@@ -117,7 +125,8 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
 
     def take_turn(case: int, turn: int) -> bool:
         # Cores differ in speed, so each variant starts on the core that the last one has left.
-        nonlocal last_core
+        nonlocal last_core, last_turn
+        last_turn = turn
         try:
             with awake(workers[case]) as worker:
                 result = worker.call(Worker.take_one_turn, case, turn, last_core)
@@ -133,7 +142,11 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
         each = [set(calm_turns[case]) for case in calm_turns.keys() - trials.keys()]
         own_deadline = turns_began + _MAX_EXTENSION * options.round_s * len(cases)
         has_time = time.monotonic() < min(own_deadline, options.waits_for_calm_until or 0)
-        return has_time and bool(each) and len(set.intersection(*each)) < wanted_calm
+        if not (has_time and each):
+            return False
+        calm = set.intersection(*each)
+        # Calm stretches are scarce on a crowded machine, so the next set-ups wait for this to end.
+        return len(calm) < wanted_calm or (options.is_crowded and last_turn in calm)
 
     with contextlib.ExitStack() as stack:
         turn_takers = {}

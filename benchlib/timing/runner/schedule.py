@@ -30,7 +30,7 @@ from benchlib.timing.runner.sharing import (
     may_share_data,
     reason_to_run_apart,
 )
-from benchlib.timing.spec.records import FINAL_STATUSES, Profiles, Round, Trial
+from benchlib.timing.spec.records import CROWDED_SHARE, FINAL_STATUSES, Profiles, Round, Trial
 from benchlib.timing.store import Journal
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.job import Task
@@ -174,9 +174,15 @@ class Schedule:
             setup_order=group.setup_order,
             check=self._check_after_timing(group, number),
             waits_for_calm_until=None if self._settings.margin is None else deadline,
+            is_crowded=self._was_crowded(group),
             shares_data=may_share_data(pilots),
             reuse=self._pool.can_reuse and not group.needs_fresh_processes,
         )
+
+    def _was_crowded(self, group: _Group) -> bool:
+        """Other work holds up every variant. One that waits alone is in its own way."""
+        latest = [self._history.latest[case] for case in self._working_cases(group)]
+        return len(latest) > 1 and all((last.waiting or 0) >= CROWDED_SHARE for last in latest)
 
     def _run_round(self, group: _Group) -> None:
         numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from benchlib.timing.runner.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.runner.processes import ProcessLost
 from benchlib.timing.runner.rounds import PlannedCase, RoundOptions, awake, set_up
-from benchlib.timing.spec.records import Pilot, Trial
+from benchlib.timing.spec.records import CROWDED_SHARE, Pilot, Trial
 from benchlib.timing.spec.settings import Settings
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.trial import SLOW_CALL_S
@@ -35,8 +35,6 @@ _CLEARLY_BEYOND = 2
 _NOISY_FACTOR = 1.25
 # The same holds if its best is this many times its pilot's time. A CPU's speed varies less.
 _CALM_FACTOR = 2.5
-# A pilot whose threads waited for this share of the time met a busy machine.
-_BUSY_SHARE = 0.1
 # Each probe takes a few samples of each case.
 _PROBE_S = 0.003
 
@@ -80,7 +78,7 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
 
 def _threads_alone(pilot: Pilot) -> float:
     """On a busy machine a worker starts torch's pool to pin it, and that thread counts too."""
-    if pilot.active_threads and (pilot.waiting or 0) >= _BUSY_SHARE and "threads" in pilot.flags:
+    if pilot.active_threads and (pilot.waiting or 0) >= CROWDED_SHARE and "threads" in pilot.flags:
         return min(pilot.active_threads, max(pilot.flags["threads"]))
     return pilot.active_threads or math.inf
 

@@ -21,6 +21,9 @@ WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
 # A call that is this much slower on new values than on repeated ones may answer from a cache.
 SUSPICIOUS_CACHE_FACTOR = 1.5
 
+# A process is "crowded" if one of its threads has waited for a core for this share of the time.
+CROWDED_SHARE = 0.1
+
 # In a profile, these stand in for the name of an operator and of a module.
 OUTSIDE_OPERATORS = "(outside operators)"
 ROOT_MODULE = "(the model's own code)"

@@ -6,7 +6,6 @@ from typing import Literal
 from benchlib.timing.spec.records import (
     CallProfile,
     Ceilings,
-    Outcome,
     Pilot,
     Profiles,
     Record,
@@ -25,7 +24,7 @@ class History:
         self.pilots: dict[int, Pilot] = {}
         self.ceilings: list[Ceilings] = []
         self.all_rounds: list[Round] = []
-        self.latest: dict[int, Outcome] = {}  # each case's last pilot or trial
+        self.latest: dict[int, Pilot | Trial] = {}  # each case's last pilot or trial
         self._profiles: dict[int, list[Profiles]] = defaultdict(list)
         self._rounds: dict[int, list[Round]] = defaultdict(list)
         self._good_trials: dict[int, dict[int, Trial]] = defaultdict(dict)

@@ -128,6 +128,11 @@ class Worker:
         """From now on, the cases that are set up here share the caller's large tensors."""
         self._loader.shares_data = True
 
+    def expect_crowding(self) -> None:
+        """Earlier processes have had to wait for cores, so this one pins its threads at once."""
+        if self._pinner:
+            self._pinner.expects_crowding = True
+
     def map_data(self) -> None:
         """From now on, large tensors take no memory of their own. That is not for timed rounds."""
         self._loader.data.is_mapped = True
@@ -301,4 +306,6 @@ class Worker:
         if prepared.inputs and changed_inputs:
             prepared.inputs.remember(changed_inputs)
             prepared.restore_before_each_call(changed_inputs)
+        if self._pinner:
+            self._pinner.after_set_up()
         return prepared

@@ -18,7 +18,8 @@ _PACE_LOOP_STEPS = 1000
 # A thread takes part in the work if it is active for this share of the busiest thread's time.
 _ACTIVE_SHARE = 0.03
 # A turn is calm if no thread has waited for a core for more than this share of it.
-_CALM_SHARE = 0.02
+# Even on an idle machine, a thread may wait a millisecond for the runner to fall asleep.
+_CALM_SHARE = 0.05
 
 
 def _time_fixed_loop() -> float:

@@ -77,29 +77,39 @@ class ThreadPinner:
         self._pinned: list[int] = []  # the threads that were pinned last
         self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
         self._was_oversubscribed = False  # before the last sample
+        self._own_core: int | None = None  # the one that was kept free of the pool's threads
+        self.expects_crowding = False  # it then pins without waiting for other work to show
 
     def before_set_up(self) -> None:
         """Unpins this thread, because the threads that a set-up starts would inherit its core."""
         pool_threads = torch.get_num_threads() - 1
-        if not self._pinned and pool_threads and _is_oversubscribed(pool_threads):
+        if not self._pinned and pool_threads and self._is_crowded(pool_threads):
             torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
             self._pin()
         if self._this_thread_is_pinned:
             self._this_thread_is_pinned = False
             os.sched_setaffinity(0, self._cores)
 
+    def after_set_up(self) -> None:
+        """The set-up may have moved this thread onto the core of one that is pinned."""
+        if self._own_core is not None:
+            _move(threading.get_native_id(), self._own_core)
+
     def before_sample(self) -> None:
         """Pins if the machine is oversubscribed now, and this is not the first sign of it."""
         if not self._this_thread_is_pinned and len(self._cores) > 1:
-            is_oversubscribed = _is_oversubscribed()
+            is_oversubscribed = self._is_crowded()
             if is_oversubscribed and (self._was_oversubscribed or self._pinned):
                 self._pin()
             self._was_oversubscribed = is_oversubscribed
 
     def after_turn(self) -> None:
         """For a process that is suspended next. When it wakes, its pool is asleep and unseen."""
-        if not self._this_thread_is_pinned and len(self._cores) > 1 and _is_oversubscribed():
+        if not self._this_thread_is_pinned and len(self._cores) > 1 and self._is_crowded():
             self._pin()
+
+    def _is_crowded(self, extra_threads: int = 0) -> bool:
+        return self.expects_crowding or _is_oversubscribed(extra_threads)
 
     def _unpin_new_thread(self, *_: object) -> None:
         """Runs in each thread or fork that a call starts, which has inherited a single core."""
@@ -120,6 +130,9 @@ class ThreadPinner:
                 self._this_thread_is_pinned = True
                 threading.settrace(self._unpin_new_thread)
                 os.register_at_fork(after_in_child=self._unpin_new_thread)
-                for thread, core in cores.items():
+                # Cores differ in speed, so every variant gives its threads the same order.
+                self._own_core, this_thread = min(cores.values()), threading.get_native_id()
+                threads = sorted(cores, key=lambda thread: (thread != this_thread, thread))
+                for thread, core in zip(threads, sorted(cores.values()), strict=True):
                     self._pinned.append(thread)
                     os.sched_setaffinity(thread, {core})

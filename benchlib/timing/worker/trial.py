@@ -1,6 +1,6 @@
 """One case in one round, from its first call to its `Trial`."""
 
-from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.records import CROWDED_SHARE, Trial
 from benchlib.timing.worker import decay
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
 from benchlib.timing.worker.stopwatch import Sample, Stopwatch
@@ -20,8 +20,7 @@ SHORT_CALL_S = 0.02
 _TURN_AFTER_WAKING_S = 0.004
 # If reading the clock takes a larger share of a call, the user should know.
 _MAX_CLOCK_SHARE = 0.05
-# While threads wait for this share of the time, each variant needs this many calm samples.
-_CROWDED_SHARE = 0.1
+# In a crowded process, each variant needs this many calm samples.
 _CALM_SAMPLES = 3
 # A coarse clock can measure zero, which has no logarithm.
 _SMALLEST_TIME_S = 1e-12
@@ -101,7 +100,7 @@ class TrialRecorder:
     def slowdown_by_other_work(self) -> float:
         """If the threads have waited for cores: the third-best sample over the pilot's time."""
         times = sorted(map(sum, self._samples))[:_CALM_SAMPLES]
-        if not (times and self._cpu and (self._cpu.waiting_share() or 0) >= _CROWDED_SHARE):
+        if not (times and self._cpu and (self._cpu.waiting_share() or 0) >= CROWDED_SHARE):
             return 1.0
         return max(1.0, times[-1] / self._pilot_call_s)
 
