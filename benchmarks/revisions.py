@@ -1,7 +1,8 @@
-"""The gate and the explanation on planted commits: `python benchmarks/revisions.py [gate|why] [N]`.
+"""The gate and its explanation: `python benchmarks/revisions.py [gate|why [N [THREADS]]]`.
 
-It makes a scratch repository around torchvision's resnet18 and a transformer block. Every second
-trial runs beside the calibration's load. N is the number of trials: 40 for the gate, 25 for why.
+It plants commits in a scratch repository around torchvision's resnet18 and a transformer block.
+Every second trial runs beside the calibration's load. N is the number of trials: 40 for the gate,
+25 for why. THREADS is by default one for each core.
 """
 
 import contextlib
@@ -134,12 +135,12 @@ def noise(run: benchlib.Run) -> str:
     return f"{len(logs)} calm pairs, which scatter by {pstdev(logs or [0]):.0%}"
 
 
-def gate(trials: int) -> None:
+def gate(trials: int = 40, threads: int | None = None) -> None:
     right, longest_s = 0, 0.0
     for trial in range(trials):
         is_loaded, is_slower = bool(trial % 2), bool(trial // 2 % 2)
         source = MODEL + SLOWER if is_slower else MODEL.replace("pooled", "summary")
-        run, seconds = against_main(source, is_loaded, margin=MARGIN)
+        run, seconds = against_main(source, is_loaded, margin=MARGIN, threads=threads)
         try:
             run.assert_no_slower(MARGIN)
             outcome = "within"
@@ -156,11 +157,12 @@ def gate(trials: int) -> None:
     print(f"Right within 60 s: {right} of {trials}. The longest took {longest_s:.0f} s.")
 
 
-def why(trials: int) -> None:
+def why(trials: int = 25, threads: int | None = None) -> None:
     right = 0
     for trial in range(trials):
         cause, (old, new, names) = list(CAUSES.items())[trial % len(CAUSES)]
-        run, seconds = against_main(MODEL.replace(old, new), bool(trial % 2), explain=True)
+        source = MODEL.replace(old, new)
+        run, seconds = against_main(source, bool(trial % 2), explain=True, threads=threads)
         first = (table := run.explanation()).iloc[0]
         right += (is_named := any(name in f"{first.operator} {first.note}" for name in names))
         print(
@@ -172,7 +174,7 @@ def why(trials: int) -> None:
     print(f"The first row names the cause in {right} of {trials}.")
 
 
-def main(parts: list[str], trials: int | None) -> None:
+def main(parts: list[str], numbers: list[int]) -> None:
     Path("scratch_model.py").write_text(MODEL)
     git("init", "--initial-branch=main")
     git("add", "--all")
@@ -181,12 +183,12 @@ def main(parts: list[str], trials: int | None) -> None:
     sys.path.insert(0, str(Path.cwd()))
     sys.dont_write_bytecode = True  # two trials may write files of one size within a second
     if "gate" in parts:
-        gate(trials or 40)
+        gate(*numbers)
     if "why" in parts:
-        why(trials or 25)
+        why(*numbers)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        main(sys.argv[1:2] or ["gate", "why"], int(sys.argv[2]) if sys.argv[2:] else None)
+        main(sys.argv[1:2] or ["gate", "why"], list(map(int, sys.argv[2:])))

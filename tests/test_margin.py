@@ -131,3 +131,15 @@ def test_rounds_end_as_soon_as_the_case_is_decided():
 def test_or_when_the_time_is_up():
     result = benchlib.compare(int, int, margin="0%", margin_timeout=1e-6, seconds=0.01)
     assert result.run.table().rounds[1] == 3
+
+
+@pytest.mark.parametrize(
+    ("waiting", "threads", "is_advised"), [(0.4, 2, True), (0.4, 1, False), (0.01, 2, False)]
+)
+def test_fewer_threads_are_advised_only_if_several_had_to_wait(waiting, threads, is_advised):
+    run = invented((1, 1.03), noise=0.05)
+    for trial in run._history.good_trials(1).values():
+        trial.waiting, trial.active_threads = waiting, threads
+    with pytest.raises(AssertionError, match="could not be judged") as failure:
+        run.assert_no_slower("3%")
+    assert ("lower threads" in str(failure.value)) == is_advised

@@ -9,6 +9,7 @@ import benchlib
 from benchlib import InputError
 from benchlib.timing.analysis import stats
 from benchlib.timing.analysis.precision import MIN_PRECISION_ROUNDS, is_precise
+from benchlib.timing.runner.round_length import best_round_s
 from benchlib.timing.spec.records import Trial
 from benchlib.timing.spec.settings import check_settings
 from benchlib.timing.worker.turns import take_turns
@@ -59,6 +60,28 @@ def test_rounds_stop_at_the_precision_or_warn_at_their_limit():
     assert MIN_PRECISION_ROUNDS <= loose.rounds[1] < 200
     tight = benchlib.measure(lambda: int, precision=0.0005, rounds=1, **options).table()
     assert "wider than the precision of 0.05%" in tight.warnings[0]
+
+
+def simulated_trials(rng, of_process, of_sample, samples, rounds):
+    def trial():
+        level, turns = rng.gauss(0, of_process), list(range(samples))
+        return Trial(
+            case=0, seconds=[math.exp(rng.gauss(level, of_sample)) for _ in turns], turns=turns
+        )
+
+    return [{number: trial() for number in range(rounds)} for _ in range(2)]
+
+
+def test_rounds_get_short_if_processes_differ_and_long_if_samples_do():
+    rng = random.Random(0)
+    assert best_round_s(simulated_trials(rng, 0.03, 0.01, 20, 12), 0.02, 0.03) == 0.01
+    assert best_round_s(simulated_trials(rng, 0, 0.1, 20, 100), 0.02, 0.03) > 0.035
+
+
+@pytest.mark.parametrize(("samples", "rounds"), [(1, 12), (20, 3)])
+def test_rounds_keep_their_length_while_too_little_is_known(samples, rounds):
+    trials = simulated_trials(random.Random(0), 0.03, 0.01, samples, rounds)
+    assert best_round_s(trials, 0.02, 0.03) == 0.02
 
 
 @pytest.mark.parametrize("given", ["1%", " 1,0 %", 0.01, "0.01"])

@@ -9,6 +9,7 @@ import pandas as pd
 from benchlib.report import explanation, summary, tables, units
 from benchlib.timing.analysis.margin import Judgement, Outcome, judge_run
 from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.analysis.stats import is_crowded
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
 _MAX_LISTED = 30  # so that the text fits into a pull request's comment
@@ -93,8 +94,16 @@ class Gate:
         remedy = "Raise margin_timeout" if has_margin else f"Pass margin='{100 * self.margin:g}%'"
         return (
             f"could not be judged: its time changed by {_change(found)}{mean}, which may lie on "
-            f"either side of the margin. {remedy} for more rounds."
+            f"either side of the margin. {remedy} for more rounds.{self._crowding(found.case)}"
         )
+
+    def _crowding(self, case: int) -> str:
+        """A turn needs a free core for every thread, so fewer threads help more than more time."""
+        trials = self.run._history.good_trials(case).values()
+        crowded = [t for t in trials if is_crowded(t) and (t.active_threads or 1) > 1]
+        if len(crowded) <= len(trials) / 2:
+            return ""
+        return " Its threads had to wait for cores: lower threads, to leave some to other work."
 
 
 def _change(found: Judgement) -> str:

@@ -10,6 +10,7 @@ from benchlib.errors import InputError
 from benchlib.progress import Progress
 from benchlib.timing import store
 from benchlib.timing.runner import lock, own_copies
+from benchlib.timing.runner.group import StoppingRule
 from benchlib.timing.runner.interpreters import check_python_version
 from benchlib.timing.runner.manifest import build_manifest
 from benchlib.timing.runner.pickling import CodePickler
@@ -17,7 +18,7 @@ from benchlib.timing.runner.plan import SINGLE_CASE_SECONDS
 from benchlib.timing.runner.pool import new_pool
 from benchlib.timing.runner.request import Request
 from benchlib.timing.runner.reuse import GpuPool
-from benchlib.timing.runner.schedule import Schedule, StoppingRule
+from benchlib.timing.runner.schedule import Schedule
 from benchlib.timing.runner.templates import callers_surroundings, scratch_folder
 from benchlib.timing.spec.cases import describe
 from benchlib.timing.spec.manifest import Manifest

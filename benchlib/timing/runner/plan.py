@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benchlib.timing.runner.round_length import FIRST_ROUND_S
 from benchlib.timing.spec.records import Pilot
 from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS, Settings
 from benchlib.timing.worker.trial import first_call_is_enough_warmup
@@ -55,9 +56,16 @@ def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
         rounds = count_rounds(pilots, settings)
         return Plan(rounds, settings.seconds / rounds)
     round_s = _preferred_round_s(settings)
+    if adapts_round_length(settings):
+        round_s = min(round_s, FIRST_ROUND_S)
     affordable = int(_PRECISION_BUDGET_S / _mean_trial_cost_s(pilots, round_s))
     rounds = max(MIN_PRECISION_ROUNDS, min(_MAX_PRECISION_ROUNDS, affordable))
     return Plan(settings.rounds or rounds, round_s)
+
+
+def adapts_round_length(settings: Settings) -> bool:
+    """With `precision`, the spread of the results chooses the length of the later rounds."""
+    return settings.precision is not None and settings.margin is None
 
 
 def _turns_worth_a_round(pilots: Sequence[Pilot]) -> float:

@@ -99,7 +99,7 @@ class Pilot(Outcome):
     slow_sample_every: int = 0  # if rare slow calls add much to the cost: one in this many samples
     active_threads: int | None = None
     waiting: float | None = None  # as for a trial
-    flags: dict[str, Any] = field(default_factory=dict)  # process-wide state after the set-up
+    flags: dict[str, Any] = field(default_factory=dict)  # a variant's process-wide state
     # The work in one call, as the Workload declares it.
     flops: float | None = None
     bytes: float | None = None

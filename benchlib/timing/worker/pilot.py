@@ -83,7 +83,8 @@ def run_pilot(
     if LostHistory.was_reached:
         pilot.warnings.append(_CUT_SHORT)
     spread_threads()
-    pilot.flags = effective_flags()
+    if options.is_variant:  # reading them takes a new process 10 ms, and only sharing needs them
+        pilot.flags = effective_flags()
     pilot.records_gradients = any(
         isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in leaves(result)
     )
@@ -129,7 +130,7 @@ def run_pilot(
 
 def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
     cpu = CpuMonitor()
-    warmup = estimate_warmup(prepared.watch, seconds)
+    warmup = estimate_warmup(prepared.watch, seconds, cpu.measure_pace)
     pilot.active_threads, pilot.waiting = cpu.active_threads(), cpu.waiting_share()
     pilot.call_s, pilot.warmup_calls = warmup.call_s, warmup.calls
     pilot.trend, pilot.slow_sample_every = warmup.trend, warmup.slow_sample_every
