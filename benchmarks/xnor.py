@@ -26,10 +26,10 @@ INNER_LOOPS = {
         1024,
     ),
     "avx2": (
-        "vpshufb %ymm0,%ymm1,%ymm2; vpshufb %ymm0,%ymm1,%ymm3; vpaddb %ymm2,%ymm3,%ymm3;"
-        "vpshufb %ymm0,%ymm1,%ymm2; vpaddb %ymm2,%ymm3,%ymm3; vpaddb %ymm3,%ymm0,%ymm4;"
-        "vpsrlw $$4,%ymm3,%ymm3; vpaddb %ymm3,%ymm0,%ymm4",
-        768,
+        "vpshufb %ymm0,%ymm1,%ymm3;"
+        + "vpshufb %ymm0,%ymm1,%ymm2; vpaddb %ymm2,%ymm3,%ymm3;" * 6
+        + "vpaddb %ymm3,%ymm0,%ymm4; vpsrlw $$4,%ymm3,%ymm3; vpaddb %ymm3,%ymm0,%ymm4",
+        1792,
     ),
     "neon": (
         "eor v2.16b,v0.16b,v1.16b\nbsl v2.16b,v0.16b,v1.16b\ncnt v2.16b,v2.16b\n"

@@ -61,11 +61,25 @@ def test_the_product_is_exact(each_kernel, rows, depth, columns, left, right):
     assert torch.equal(result, expected(a, b))
 
 
-@pytest.mark.parametrize("depth", [480, 993, 65_280, 140_001])
+@pytest.mark.parametrize("depth", [448, 480, 993, 65_408, 140_001])
 def test_no_counter_overflows_when_every_bit_differs(each_kernel, depth):
     a, b = torch.ones(3, depth), -torch.ones(depth, 34)
     a[1], b[:, 17] = -1, 1
     assert torch.equal(binary.matmul(a, b), a @ b)
+
+
+def test_a_large_result_gives_its_memory_to_the_next_only_when_no_view_is_left():
+    a, b = values(2048, 5), values(5, 4096)
+    first = binary.matmul(a, b)
+    address, row = first.data_ptr(), first[7].numpy()
+    del first
+    second = binary.matmul(-a, b)
+    assert second.data_ptr() != address and (row == expected(a, b)[7].numpy()).all()
+    del row
+    blocker = torch.empty(2048, 4096)  # it would take the address if that had been freed
+    third = binary.matmul(a.flip(0), b)
+    assert third.data_ptr() == address != blocker.data_ptr()
+    assert torch.equal(third, expected(a.flip(0), b))
 
 
 def test_packed_operands_and_a_preallocated_output(each_kernel):

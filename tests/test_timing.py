@@ -101,13 +101,6 @@ def test_a_burst_of_other_work_is_no_warm_up():
     assert (found.calls, found.trend) == (0, 0)
 
 
-@pytest.mark.parametrize(("early_pace", "calls"), [(1.4, 0), (1.1, 30), (1.0, 30), (0.7, 30)])
-def test_a_slow_period_of_the_cpu_is_no_warm_up(early_pace, calls):
-    paces = itertools.chain([early_pace] * 30, itertools.repeat(1.0))
-    watch = scripted([0.013] * 30 + [0.010] * 40)
-    assert estimate_warmup(watch, 0.8, paces.__next__).calls == calls
-
-
 def test_the_collector_works_during_a_sample():
     seen = []
     FakeDevice().watch(Workload(lambda: seen.append(gc.isenabled()))).sample(1)

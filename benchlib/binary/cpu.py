@@ -1,6 +1,7 @@
 """Packs and multiplies CPU tensors: picks the kernel for this CPU, and the threads."""
 
 import functools
+import itertools
 import os
 import threading
 from typing import Any
@@ -17,8 +18,6 @@ from benchlib.binary import loops
 _MIN_FLOATS_PER_THREAD = 1 << 15
 # The same holds for multiplying fewer pairs of words than this.
 _MIN_WORD_PAIRS_PER_THREAD = 1 << 17
-# From this size on, glibc maps each block anew, so every result would pay for its page faults.
-_HUGE_BYTES = 1 << 25
 
 # The code that LLVM emits for this function shows how the CPU can count bits.
 _PROBE = """
@@ -28,15 +27,17 @@ define <16 x i32> @probe(<16 x i32> %x) {
   ret <16 x i32> %count
 }"""
 
-# A row for each pair of nibbles (16 · second + first), and a column for each third nibble. An entry
-# holds the third one's Hamming distance from the first in its low half, and from the second above.
+
+def _table_entry(row: int, column: int) -> int:
+    """g, from 0 to 2, for two nibbles. See `tiles.lookup_tile`."""
+    return ((row ^ column).bit_count() + row.bit_count() % 2 - column.bit_count() % 2) // 2
+
+
+# A table for each two rows' nibbles (16 · second + first), with an entry for each column's nibble.
 _TABLES = np.array(
     [
-        [
-            (pair % 16 ^ nibble).bit_count() + 16 * (pair // 16 ^ nibble).bit_count()
-            for nibble in range(16)
-        ]
-        for pair in range(256)
+        [_table_entry(first, column) + 16 * _table_entry(second, column) for column in range(16)]
+        for second, first in itertools.product(range(16), repeat=2)
     ],
     np.uint8,
 )
@@ -121,12 +122,3 @@ def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) ->
     else:
         wide = kernel() == "avx512"
         _run(loops.multiply_by_popcount, loops.popcount_threaded, shares, *arguments, wide)
-
-
-def empty(rows: int, columns: int) -> torch.Tensor:
-    """An empty result. A large one comes from NumPy, whose huge pages cause fewer page faults."""
-    if 4 * rows * columns < _HUGE_BYTES:
-        return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
-    block = np.empty(rows * columns + 16, np.float32)
-    skipped = -block.ctypes.data % 64 // 4
-    return torch.from_numpy(block[skipped : skipped + rows * columns].reshape(rows, columns))

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from benchlib.binary import tiles
 from benchlib.binary.compiling import cached_jit
-from benchlib.binary.tiles import BYTE_STEPS, LOOKUP_STEPS, PANEL, TILE_ROWS
+from benchlib.binary.tiles import BYTE_STEPS, LOOKUPS, PANEL, STREAMS, TILE_ROWS
 
 Array = Any
 
@@ -21,10 +21,10 @@ Array = Any
 _BLOCK_PANELS = 8
 # This many words of one panel of columns take 32 KiB, which fits the L1 cache.
 _POPCOUNT_WORDS = 128
-# This many words are 120 nibbles: 15 KiB for two panels, and exactly two runs of LOOKUP_STEPS.
-_LOOKUP_WORDS = 15
-# The differing bits of this many words (65,280) still fit a 16-bit count.
-_SHORT_WORDS = 136 * _LOOKUP_WORDS
+# This many words are 112 nibbles: 14 KiB for two panels, and exactly 16 steps of the lookup tile.
+_LOOKUP_WORDS = 14
+# The table entries of this many words still fit a 16-bit count.
+_SHORT_WORDS = 146 * _LOOKUP_WORDS
 # `pack_across` builds this many words at a time. They take 8 KiB, and stay in the L1 cache.
 _PACKED_COLUMNS = 2048
 
@@ -45,6 +45,7 @@ def _callable(emit: Callable[..., None]) -> Any:
 _sign_word, _spread_nibbles = _callable(tiles.sign_word), _callable(tiles.spread_nibbles)
 _wide_tile, _narrow_tile = _callable(tiles.wide_tile), _callable(tiles.narrow_tile)
 _lookup_tile, _count_bits = _callable(tiles.lookup_tile), _callable(tiles.count_bits)
+_sign_rows = _callable(tiles.sign_rows)
 _prefetch, _write_row = _callable(tiles.prefetch), _callable(tiles.write_row)
 
 
@@ -59,19 +60,19 @@ def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: 
     lines, depth = shape
     source, target, width = _address(x), _address(words), words.shape[1]
     for start in range(first * 16, len(words) * PANEL, step * 16):  # a cache line of words each
-        for line in range(start, start + 16):
-            panel, place = divmod(line, PANEL)
-            if line >= lines:
-                words[panel, :, place] = 0
-                continue
-            into = target + 4 * (panel * width * PANEL + place)
-            for word in range(depth // 32):
-                _sign_word((source + 4 * (line * stride + 32 * word), into + 4 * PANEL * word))
-            if depth % 32:
-                bits = 0
-                for k in range(depth // 32 * 32, depth):
-                    bits |= (x[line * stride + k] < 0) << (k % 32)
-                words[panel, width - 1, place] = bits
+        panel, place = divmod(start, PANEL)
+        count = max(0, min(16, lines - start))
+        words[panel, :, place + count : place + 16] = 0
+        into = target + 4 * (panel * width * PANEL + place)
+        for word in range(depth // 32):
+            for i in range(count):  # memory is read quickest at several places by turns
+                floats = source + 4 * ((start + i) * stride + 32 * word)
+                _sign_word((floats, into + 4 * (PANEL * word + i)))
+        for i in range(count if depth % 32 else 0):
+            bits = 0
+            for k in range(depth // 32 * 32, depth):
+                bits |= (x[(start + i) * stride + k] < 0) << (k % 32)
+            words[panel, width - 1, place + i] = bits
 
 
 @_serial
@@ -79,14 +80,21 @@ def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words:
     """For floats whose other axis is contiguous."""
     lines, depth = shape
     width, bits = words.shape[1], np.empty(_PACKED_COLUMNS, np.uint32)
+    target = _address(bits)
     for task in range(first, width * -(-lines // _PACKED_COLUMNS), step):
         start, word = task // width * _PACKED_COLUMNS, task % width
         count = min(_PACKED_COLUMNS, lines - start)
         bits[:] = 0
-        for k in range(32 * word, min(32 * word + 32, depth)):
-            values, bit = x[k * stride + start :], np.uint32(1 << (k % 32))
-            for i in range(count):
-                bits[i] |= bit if values[i] < 0 else np.uint32(0)
+        for top in range(32 * word, min(32 * word + 32, depth), STREAMS):
+            done = count // PANEL * PANEL if top + STREAMS <= depth else 0
+            source = _address(x) + 4 * (top * stride + start)
+            for i in range(0, done, PANEL):
+                _sign_rows((source + 4 * i, 4 * stride, target + 4 * i, top % 32))
+            for k in range(top, min(top + STREAMS, depth) if done < count else top):
+                values, rest = x[k * stride + start + done :], bits[done:]
+                bit = np.uint32(1 << (k % 32))
+                for i in range(count - done):
+                    rest[i] |= bit if values[i] < 0 else np.uint32(0)
         for offset in range(0, count, PANEL):
             into, some = words[(start + offset) // PANEL, word], bits[offset:]
             for i in range(PANEL):
@@ -94,15 +102,14 @@ def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words:
 
 
 @njit(inline="always")
-def _write(out: Array, row: int, column: int, counts: Array, depth: int, is_first: bool) -> None:
-    """Each differing bit takes 2 off the sum."""
-    into = out[row, column : column + len(counts)]
+def _write(into: Array, counts: Array, terms: Array, base: int, is_first: bool) -> None:
+    """Like `tiles.write_row`, for 16-bit counts and with no masked stores, which AMD finds slow."""
     if is_first:
         for i in range(len(into)):
-            into[i] = np.float32(depth) - np.float32(2) * np.float32(np.int32(counts[i]))
+            into[i] = np.float32(np.int32(base - 2 * terms[i] - 4 * np.int32(counts[i])))
     else:
         for i in range(len(into)):
-            into[i] -= np.float32(2) * np.float32(np.int32(counts[i]))
+            into[i] += np.float32(np.int32(base - 2 * terms[i] - 4 * np.int32(counts[i])))
 
 
 @_serial
@@ -182,48 +189,48 @@ def multiply_by_lookup(
     first: int, step: int, a: Array, b: Array, depth: int, out: Array, tables: Array
 ) -> None:
     width, half = a.shape[1], PANEL // 2
-    counts = np.empty((min(len(a), _BLOCK_PANELS) * PANEL, 2 * PANEL), np.uint16)
-    nibbles = _aligned(8 * _LOOKUP_WORDS * 2 * PANEL)
+    counts = _aligned(4 * min(len(a), _BLOCK_PANELS) * PANEL * PANEL).view(np.uint16)
+    counts = counts.reshape(-1, 2 * PANEL)
+    nibbles = _aligned((8 * _LOOKUP_WORDS + LOOKUPS) * 2 * PANEL)
     into, columns, lookups = _address(counts), _address(nibbles), _address(tables)
     upper, lower, left, right = _share(first, step, len(a), len(b), 2)
     for top in range(upper, lower, _BLOCK_PANELS):
         bottom = min(top + _BLOCK_PANELS, lower)
         height = min(bottom * PANEL, len(out)) - top * PANEL
         for outer in range(0, width, _SHORT_WORDS):
-            end = min(width, outer + _SHORT_WORDS)
-            pairs = _paired_nibbles(a[top:bottom], outer, end)
-            all_pairs = _address(pairs)
+            end, is_first = min(width, outer + _SHORT_WORDS), outer == 0
+            pairs = _table_offsets(a[top:bottom], outer, end)
+            all_pairs, row_terms = _address(pairs), _count_odd_nibbles(a[top:bottom], outer, end)
             for panel in range(left, right, 2):
                 counts[:height] = 0
-                for start in range(outer, end, _LOOKUP_WORDS):
+                column_terms = _count_odd_nibbles(b[panel : panel + 2], outer, end)
+                # A full piece goes last, and hides the wait for the result's memory.
+                last = outer + (end - 1 - outer) // _LOOKUP_WORDS * _LOOKUP_WORDS
+                for start in range(last, outer - 1, -_LOOKUP_WORDS):
                     words = min(_LOOKUP_WORDS, end - start)
+                    steps = -(-8 * words // LOOKUPS)
                     _spread(b, panel, start, words, nibbles)
                     for pair in range(-(-height // 2)):
-                        own = all_pairs + pair // half * pairs.strides[0] + pair % half
-                        own += 8 * (start - outer) * half
-                        _lookup_tiles(own, columns, lookups, into + 8 * PANEL * pair, words)
-                        if start + words == end:
-                            for i in range(2 * pair, min(2 * pair + 2, height)):
-                                row = top * PANEL + i
-                                _write(out, row, panel * PANEL, counts[i], depth, outer == 0)
+                        finished = 2 * (start == outer)
+                        for i in range(2 * pair, 2 * pair + finished):
+                            place = _address(out) + (top * PANEL + i) * out.strides[0]
+                            _prefetch((place + 4 * PANEL * panel,))
+                            _prefetch((place + 4 * PANEL * (panel + 1),))
+                        own = all_pairs + pair // half * pairs.strides[0] + 2 * (pair % half)
+                        own += 8 * (start - outer) * PANEL
+                        _lookup_tile((own, columns, lookups, into + 8 * PANEL * pair, steps))
+                        for i in range(2 * pair, min(2 * pair + finished, height)):
+                            target = out[top * PANEL + i, panel * PANEL : (panel + 2) * PANEL]
+                            base = 2 * row_terms[i] + depth * is_first
+                            _write(target, counts[i], column_terms, base, is_first)
             _keep_alive(pairs, nibbles)
 
 
-@njit(inline="always")
-def _lookup_tiles(pairs: int, nibbles: int, tables: int, counts: int, words: int) -> None:
-    """This is unrolled by hand. In a loop, LLVM would keep the counts in registers and spill."""
-    steps = (8 * words + 2) // 3
-    _lookup_tile((pairs, nibbles, tables, counts, min(steps, LOOKUP_STEPS)))
-    if steps > LOOKUP_STEPS:
-        pairs, nibbles = pairs + 3 * LOOKUP_STEPS * PANEL // 2, nibbles + 6 * LOOKUP_STEPS * PANEL
-        _lookup_tile((pairs, nibbles, tables, counts, steps - LOOKUP_STEPS))
-
-
 @_serial
-def _paired_nibbles(a: Array, start: int, end: int) -> Array:
-    """For each nibble, a byte for each two rows. Two more, of zeros, fill the last step."""
-    pairs = np.empty((len(a), 8 * (end - start) + 2, PANEL // 2), np.uint8)
-    pairs[:, -2:] = 0
+def _table_offsets(a: Array, start: int, end: int) -> Array:
+    """For each nibble, where the table of each two rows begins. Zeros fill the last step."""
+    pairs = np.empty((len(a), 8 * (end - start) + LOOKUPS, PANEL // 2), np.uint16)
+    pairs[:, -LOOKUPS:] = 0
     for panel in range(len(a)):
         for word in range(end - start):
             both = a[panel, start + word].view(np.uint64)
@@ -231,8 +238,28 @@ def _paired_nibbles(a: Array, start: int, end: int) -> Array:
                 into, shift = pairs[panel, 8 * word + nibble], np.uint64(4 * nibble)
                 for i in range(PANEL // 2):
                     moved = both[i] >> shift
-                    into[i] = moved & np.uint64(15) | moved >> np.uint64(28) & np.uint64(240)
+                    table = moved & np.uint64(15) | moved >> np.uint64(28) & np.uint64(240)
+                    into[i] = np.uint64(16) * table
     return pairs
+
+
+@_serial
+def _count_odd_nibbles(panels: Array, start: int, end: int) -> Array:
+    """For each line, how many of its nibbles hold an odd number of set bits."""
+    totals, some = np.zeros(len(panels) * PANEL, np.int32), np.empty(PANEL, np.uint32)
+    for panel in range(len(panels)):
+        into = totals[panel * PANEL :]
+        for first in range(start, end, 15):  # each nibble of `some` can count up to 15
+            some[:] = 0
+            for word in range(first, min(first + 15, end)):
+                words = panels[panel, word]
+                for i in range(PANEL):
+                    halves = np.uint32(words[i] ^ words[i] >> 2)
+                    some[i] += (halves ^ halves >> 1) & 0x11111111
+            for i in range(PANEL):
+                in_bytes = (some[i] & 0x0F0F0F0F) + (some[i] >> 4 & 0x0F0F0F0F)
+                into[i] += np.uint32(in_bytes * 0x01010101) >> 24
+    return totals
 
 
 @_serial
@@ -243,7 +270,7 @@ def _spread(b: Array, panel: int, start: int, words: int, nibbles: Array) -> Non
         own = source + 4 * PANEL * (min(panel + side, len(b) - 1) * b.shape[1] + start)
         for word in range(words):
             _spread_nibbles((own + 4 * PANEL * word, target + 16 * PANEL * word + PANEL * side))
-    nibbles[16 * PANEL * words : 16 * PANEL * words + 4 * PANEL] = 0
+    nibbles[16 * PANEL * words : 16 * PANEL * words + 2 * PANEL * LOOKUPS] = 0
 
 
 @_serial

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchlib.binary import cpu
+from benchlib.binary import cpu, results
 from benchlib.binary.gpu import choice
 from benchlib.binary.kernels import FLOATS, Bits, Kernel, PanelKernel, finish
 from benchlib.errors import InputError
@@ -99,7 +99,7 @@ def scaled_matmul(
     if out is not None:
         torch.autograd.graph.increment_version(out)
     elif a.device.type == "cpu":
-        out = cpu.empty(rows, columns)
+        out = results.empty(rows, columns)
     else:
         out = torch.empty(rows, columns, dtype=torch.float32, device=a.device)
     if not (depth and rows and columns):

@@ -13,7 +13,8 @@ from numba.core import cgutils
 PANEL = 64  # rows or columns whose words lie side by side
 TILE_ROWS = 4  # with 4 vectors of columns, a tile's counts fill 16 of the 32 vector registers
 BYTE_STEPS = 31  # a byte can hold the sum of this many counts of up to 8
-LOOKUP_STEPS = 20  # a byte can hold the sum of at most 21 counts of up to 12
+STREAMS = 8  # memory is read quickest at about this many places by turns
+LOOKUPS = 7  # half a byte can hold the sum of this many entries of up to 2
 
 Value = Any
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
@@ -44,6 +45,18 @@ def _pick(builder: Any, vector: Value, places: list[int]) -> Value:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(places))(places))
 
 
+def _repeated(builder: Any, value: Value) -> Value:
+    """An integer, as 64 words."""
+    one = ir.VectorType(I32, 1)(None)
+    one = builder.insert_element(one, builder.trunc(value, I32), I32(0))
+    return _pick(builder, one, [0] * PANEL)
+
+
+def _in_this_order(builder: Any, value: Value) -> Value:
+    """Hides a sum from LLVM, which would regroup the additions and run out of x86 registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], False)
+
+
 def _call(builder: Any, name: str, *arguments: Value) -> Value:
     kind = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
@@ -58,6 +71,18 @@ def sign_word(builder: Any, source: Value, target: Value) -> None:
     values = _load(builder, source, 0, ir.VectorType(ir.FloatType(), 32))
     negative = builder.fcmp_ordered("<", values, values.type(None))
     _store(builder, builder.bitcast(negative, I32), target, 0)
+
+
+def sign_rows(builder: Any, source: Value, stride: Value, target: Value, first_bit: Value) -> None:
+    """Adds the signs of 8 rows of 64 floats to 64 words, from that bit on. `stride` is in bytes."""
+    floats, words = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
+    bits = words(None)
+    for row in range(STREAMS):
+        values = _load(builder, _advanced(builder, source, stride, row), 0, floats)
+        negative = builder.fcmp_ordered("<", values, floats(None))
+        bits = builder.or_(bits, builder.select(negative, _filled(bits, 1 << row), words(None)))
+    bits = builder.shl(bits, _repeated(builder, first_bit))
+    _store(builder, builder.or_(bits, _load(builder, target, 0, words)), target, 0)
 
 
 def count_bits(builder: Any, source: Value, total: Value) -> None:
@@ -124,13 +149,7 @@ def write_row(
 ) -> None:
     """Writes `count` floats of base + 2 × terms − 4 × counts, or `adds` them to what is there."""
     whole, floats = ir.VectorType(I32, PANEL), ir.VectorType(ir.FloatType(), PANEL)
-
-    def repeated(value: Value) -> Value:
-        one = ir.VectorType(I32, 1)(None)
-        return _pick(
-            builder, builder.insert_element(one, builder.trunc(value, I32), I32(0)), [0] * PANEL
-        )
-
+    repeated = partial(_repeated, builder)
     g, not_r = (_load(builder, source, 0, whole) for source in (counts, terms))
     half = builder.sub(not_r, builder.add(g, g))
     values = builder.sitofp(builder.add(repeated(base), builder.add(half, half)), floats)
@@ -169,38 +188,34 @@ def lookup_tile(
     """Two rows against 128 columns on AVX2, which has no vector popcount.
 
     A nibble of each row picks a table, and one byte shuffle looks 32 columns' nibbles up in it.
-    That does the XOR and the count for both rows, one in each half of a byte. Three lookups add up
-    to at most 12, so the halves are separated only after every third: 8 instructions for 768 bits.
+    That does the XOR and the count for both rows, one in each half of a byte. As in the other tile,
+    the differing bits are 2g - p + r, with p and r the nibbles' parities, and only g is looked up.
+    So the halves are separated only after every seventh lookup: 16 instructions for 1,792 bits.
+    A byte can hold the sum of 18 such `steps`.
     """
     bytes_, shorts = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
     plain, shifted = (
         [cgutils.alloca_once_value(builder, bytes_(None)) for _ in range(4)] for _ in range(2)
     )
     with cgutils.for_range(builder, steps) as loop:
-        choices = _advanced(builder, pairs, loop.index, 3 * PANEL // 2)
-        columns = _advanced(builder, nibbles, loop.index, 3 * 128)
-        chosen = []
-        for i in range(3):
-            choice = builder.zext(_load(builder, choices, i * PANEL // 2, I8), I64)
-            table = _load(builder, _advanced(builder, tables, choice, 16), 0, ir.VectorType(I8, 16))
-            chosen.append(_pick(builder, table, [*range(16)] * 2))
-        for column in range(4):
-            first, second, third = (
-                _call(
-                    builder,
-                    "llvm.x86.avx2.pshuf.b",
-                    table,
-                    _load(builder, columns, 128 * i + 32 * column, bytes_),
-                )
-                for i, table in enumerate(chosen)
-            )
-            found = builder.add(builder.add(first, second), third)
+        choices = _advanced(builder, pairs, loop.index, LOOKUPS * PANEL)
+        columns = _advanced(builder, nibbles, loop.index, LOOKUPS * 128)
+        sums = [bytes_(None)] * 4
+        for i in range(LOOKUPS):
+            offset = builder.zext(_load(builder, choices, i * PANEL, I16), I64)
+            table = _load(builder, builder.add(tables, offset), 0, ir.VectorType(I8, 16))
+            table = _pick(builder, table, [*range(16)] * 2)
+            for column in range(4):
+                places = _load(builder, columns, 128 * i + 32 * column, bytes_)
+                entries = _call(builder, "llvm.x86.avx2.pshuf.b", table, places)
+                sums[column] = _in_this_order(builder, builder.add(sums[column], entries))
+        for column, found in enumerate(sums):
             moved = builder.lshr(builder.bitcast(found, shorts), shorts([4] * 16))
             _add_into(builder, plain[column], found)
             _add_into(builder, shifted[column], builder.bitcast(moved, bytes_))
     for column in range(4):
-        sums = (builder.bitcast(builder.load(each[column]), shorts) for each in (plain, shifted))
-        for (row, odd), count in _separated(builder, *sums).items():
+        both = (builder.bitcast(builder.load(each[column]), shorts) for each in (plain, shifted))
+        for (row, odd), count in _separated(builder, *both).items():
             offset = 2 * (128 * row + 32 * column + 16 * odd)
             total = builder.add(count, _load(builder, counts, offset, shorts))
             _store(builder, total, counts, offset)

@@ -57,9 +57,8 @@ class CpuMonitor:
         self._turns_s = 0.0
         self._waits_in_turns: dict[str, float] = defaultdict(float)
 
-    def measure_pace(self) -> float:
+    def measure_pace(self) -> None:
         self._paces.append(_time_fixed_loop())
-        return self._paces[-1]
 
     def pace_s(self) -> float:
         """The typical time of the fixed loop."""

@@ -130,7 +130,7 @@ def run_pilot(
 
 def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
     cpu = CpuMonitor()
-    warmup = estimate_warmup(prepared.watch, seconds, cpu.measure_pace)
+    warmup = estimate_warmup(prepared.watch, seconds)
     pilot.active_threads, pilot.waiting = cpu.active_threads(), cpu.waiting_share()
     pilot.call_s, pilot.warmup_calls = warmup.call_s, warmup.calls
     pilot.trend, pilot.slow_sample_every = warmup.trend, warmup.slow_sample_every

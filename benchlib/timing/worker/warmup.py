@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -90,21 +90,15 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
     return SampleSize(loops, call_s)
 
 
-def estimate_warmup(
-    watch: Stopwatch, seconds: float, measure_pace: Callable[[], float] = lambda: 1.0
-) -> WarmupEstimate:
-    """Watches for longer than a round does, because a slow plateau looks steady at first.
-
-    `measure_pace` times a fixed piece of work, which shows when the CPU itself changes speed.
-    """
+def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
+    """Watches for longer than a round does, because a slow plateau looks steady at first."""
     deadline = watch.clock() + seconds
     loops, call_s = size_samples(watch, 0)
-    times, calls_so_far, paces = [call_s], [watch.calls], [measure_pace()]
+    times, calls_so_far = [call_s], [watch.calls]
     while len(times) < PILOT_SAMPLES and watch.clock() + loops * times[-1] < deadline:
         times.append(sum(watch.sample(loops)))
         calls_so_far.append(watch.calls)
-        paces.append(measure_pace())
-    steady_from = _first_steady_sample(times, paces)
+    steady_from = _first_steady_sample(times)
     return WarmupEstimate(
         call_s=lower_quartile(times[steady_from:]),
         calls=calls_so_far[steady_from - 1] if steady_from else 0,
@@ -118,20 +112,14 @@ def lower_quartile(times: Sequence[float]) -> float:
     return sorted(times)[len(times) // 4]
 
 
-def _first_steady_sample(times: Sequence[float], paces: Sequence[float]) -> int:
-    """The index at which the times first hold the level of their last quarter.
-
-    While the CPU had another speed, a time may differ by as much as that did.
-    """
+def _first_steady_sample(times: Sequence[float]) -> int:
+    """The index at which the times first hold the level of their last quarter."""
     if len(times) < 4:
         return 0
-    last = slice(-max(2, len(times) // 4), None)
-    final, final_pace = median(times[last]), median(paces[last])
+    final = median(times[-max(2, len(times) // 4) :])
+    lowest, highest = final / _STEADY_FACTOR, final * _STEADY_FACTOR
     for index, value in enumerate(times):
-        window = slice(index, index + _STEADY_WINDOW)
-        levels = final, final * median(paces[window]) / final_pace
-        lowest, highest = min(levels) / _STEADY_FACTOR, max(levels) * _STEADY_FACTOR
-        if value <= highest and lowest <= median(times[window]) <= highest:
+        if value <= highest and lowest <= median(times[index : index + _STEADY_WINDOW]) <= highest:
             return index
     return 0
 
