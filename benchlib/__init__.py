@@ -52,4 +52,5 @@ def load_ipython_extension(shell: Any) -> None:
         import_module("benchlib.timing.runner.templates").start_base_early()
         from benchlib.notebook import magic
 
+        import_module("benchlib.plots.overview")  # or the first answer would wait for it, unseen
     magic.register(shell)

@@ -11,6 +11,7 @@ import benchlib
 from benchlib import InputError, grid, notebook, own_model, plots
 from benchlib.notebook.magic import compare_cell
 from benchlib.own_model import profiling
+from benchlib.report.explanation import sentence
 from benchlib.timing.analysis.case_results import CaseResult
 from benchlib.timing.analysis.explanation import explain
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
@@ -113,6 +114,16 @@ def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_
     assert [change.blamed for change in found.changes] == [True, False]
     assert (found.profiled_change, found.measured_change) == pytest.approx((0.105, 0.1))
     assert "900 page faults" in found.changes[0].note
+
+
+@pytest.mark.parametrize(
+    ("least", "ending"),
+    [(1.02, "[+2.0%, +90.0%] measured."), (1.3, "[+30.0%, +90.0%] measured, so they are rough.")],
+)
+def test_the_rows_are_rough_only_if_the_timings_noise_does_not_explain_the_gap(least, ending):
+    both = results(1 / 1.5, "slower")
+    both[1].speedup_low, both[1].speedup_high = 1 / 1.9, 1 / least
+    assert sentence(explain(1, 0, profiles(a=(0.005, 0.006)), both)).endswith(ending)
 
 
 def test_a_clear_change_comes_before_the_larger_noise_of_another_operator():

@@ -119,7 +119,8 @@ def multiply_by_popcount(
     width, most_tiles = a.shape[1], min(len(a), _BLOCK_PANELS) * PANEL // TILE_ROWS
     counts = _aligned(4 * TILE_ROWS * PANEL).view(np.int32).reshape(TILE_ROWS, PANEL)
     columns = _aligned(4 * _POPCOUNT_WORDS * PANEL).view(np.uint32).reshape(-1, PANEL)
-    rows = np.empty((most_tiles, _POPCOUNT_WORDS, TILE_ROWS), np.uint32)
+    by_tile = columns.view(np.complex128)  # this type moves the words of a tile's rows at once
+    rows = np.empty((most_tiles, _POPCOUNT_WORDS), np.complex128)
     row_terms, column_terms = np.empty(most_tiles * TILE_ROWS, np.int32), np.empty(PANEL, np.int32)
     into, all_rows, theirs = _address(counts), _address(rows), _address(columns)
     upper, lower, left, right = _share(first, step, len(a), len(b), 1)
@@ -133,9 +134,7 @@ def multiply_by_popcount(
                 _pair_words(a[panel, start:], pairs, False, columns, row_terms[place:])
                 for tile in range(min(PANEL // TILE_ROWS, tile_count - place // TILE_ROWS)):
                     for word in range(2 * pairs):
-                        for i in range(TILE_ROWS):
-                            value = columns[word, tile * TILE_ROWS + i]
-                            rows[place // TILE_ROWS + tile, word, i] = value
+                        rows[place // TILE_ROWS + tile, word] = by_tile[word, tile]
             for panel in range(left, right):
                 _pair_words(b[panel, start:], pairs, True, columns, column_terms)
                 column, count = panel * PANEL, min(PANEL, out.shape[1] - panel * PANEL)
@@ -278,7 +277,7 @@ def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
     """This thread's rectangle of panels. The longer side is split; columns in `unit`s."""
     top, bottom, left, right = 0, rows, 0, columns
     units = (columns + unit - 1) // unit
-    if units > rows // 2:
+    if columns > rows:
         left, right = first * units // step * unit, min(columns, (first + 1) * units // step * unit)
     else:
         top, bottom = first * rows // step, (first + 1) * rows // step

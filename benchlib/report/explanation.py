@@ -11,7 +11,8 @@ from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS
 
 _MAX_NAMED_OPERATORS = 3
-# If the rows' sum and the measured difference are further apart than this, the rows are rough.
+# If the rows' sum and the measured difference are further apart than this, and than the timing's
+# noise explains, the rows are rough.
 _MAX_DISTORTION = 0.3
 _COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
 
@@ -45,10 +46,12 @@ def sentence(explanation: Explanation) -> str:
     blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
     cause = " ".join(map(_phrase, blamed)) or "No single operator has clearly changed."
     profiled, measured = explanation.profiled_change, explanation.measured_change
-    is_rough = abs(profiled - measured) > _MAX_DISTORTION * abs(measured)
+    low, high = explanation.measured_interval or (measured, measured)
+    is_near = low <= profiled <= high or abs(profiled - measured) <= _MAX_DISTORTION * abs(measured)
+    interval = f" [{low:+.1%}, {high:+.1%}]" if explanation.measured_interval else ""
     return (
-        f"{cause} All rows add up to {profiled:+.1%} of a call, against {measured:+.1%} measured"
-        f"{', so they are rough' if is_rough else ''}."
+        f"{cause} All rows add up to {profiled:+.1%} of a call, against {measured:+.1%}{interval} "
+        f"measured{'' if is_near else ', so they are rough'}."
     )
 
 

@@ -50,9 +50,8 @@ class Explanation:
     # Both are shares of the baseline's time, because the machine's speed may have moved in between.
     profiled_change: float = 0.0
     measured_change: float = 0.0
-    has_difference: bool = (
-        False  # whether the timed rounds found one, or the profiles leave no doubt
-    )
+    measured_interval: tuple[float, ...] = ()  # one round gives none
+    has_difference: bool = False  # whether the rounds found one, or the profiles leave no doubt
     failure: str = ""
 
 
@@ -104,9 +103,10 @@ def explain(
     if has_difference:
         _blame(changes, total_s)
     assert result.speedup is not None
-    profiled_change = total_s / call_s
+    measured = 1 / result.speedup - 1
+    interval = tuple(1 / end - 1 for end in (result.speedup_high, result.speedup_low) if end)
     return Explanation(
-        case, baseline, changes, profiled_change, 1 / result.speedup - 1, has_difference
+        case, baseline, changes, total_s / call_s, measured, interval, has_difference
     )
 
 
