@@ -29,7 +29,7 @@ THIS = Path(__file__).resolve().parents[1]
 # What each version is asked, to find a change of 2%, and of 1%.
 SETTINGS = {
     "other": {2: {"seconds": 1}, 1: {"seconds": 4}},
-    "this": {2: {"precision": "1.4%"}, 1: {"precision": "0.7%", "rounds": 160}},
+    "this": {2: {"precision": "1.3%", "rounds": 30}, 1: {"precision": "0.7%", "rounds": 60}},
 }
 
 SERVER = """
@@ -66,7 +66,9 @@ Ask = Callable[..., tuple[float, Any]]  # runs a function of SERVER; gives its s
 
 
 def in_checkout(checkout: Path) -> dict[str, Any]:
-    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout)}, "text": True}
+    """The working folder is another, since workers leave that out of their search path."""
+    variables = os.environ | {"PYTHONPATH": str(checkout)}
+    return {"cwd": checkout / "params", "env": variables, "text": True}
 
 
 @contextlib.contextmanager
@@ -129,7 +131,7 @@ def planted(versions: dict[str, Ask], count: int = 420) -> None:
 
 
 def report(other: Path) -> None:
-    configs = sorted(str(path.relative_to(other)) for path in other.glob("params/*/quick.yaml"))
+    configs = sorted(f"{path.parent.name}/quick.yaml" for path in other.glob("params/*/quick.yaml"))
     seconds = []
     for checkout in (other, THIS):
         with tempfile.TemporaryDirectory() as out:

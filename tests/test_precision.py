@@ -74,14 +74,19 @@ def simulated_trials(rng, of_process, of_sample, samples, rounds):
 
 def test_rounds_get_short_if_processes_differ_and_long_if_samples_do():
     rng = random.Random(0)
-    assert best_round_s(simulated_trials(rng, 0.03, 0.01, 20, 12), 0.02, 0.03) == 0.01
-    assert best_round_s(simulated_trials(rng, 0, 0.1, 20, 100), 0.02, 0.03) > 0.035
+    assert best_round_s(simulated_trials(rng, 0.03, 0.01, 20, 12), 0.02, 0.03, 0.001) == 0.01
+    assert best_round_s(simulated_trials(rng, 0, 0.1, 20, 100), 0.02, 0.03, 0.001) > 0.035
+
+
+def test_rounds_are_no_longer_than_the_precision_calls_for():
+    trials = simulated_trials(random.Random(0), 0, 0.1, 20, 100)
+    assert best_round_s(trials, 0.02, 0.03, 0.1) == 0.01
 
 
 @pytest.mark.parametrize(("samples", "rounds"), [(1, 12), (20, 3)])
 def test_rounds_keep_their_length_while_too_little_is_known(samples, rounds):
     trials = simulated_trials(random.Random(0), 0.03, 0.01, samples, rounds)
-    assert best_round_s(trials, 0.02, 0.03) == 0.02
+    assert best_round_s(trials, 0.02, 0.03, 0.001) == 0.02
 
 
 @pytest.mark.parametrize("given", ["1%", " 1,0 %", 0.01, "0.01"])

@@ -110,10 +110,11 @@ class Group:
         return self._settings.margin_timeout - sum(self._wall_s)
 
     def _adapt_round_length(self) -> None:
-        if pilots := self._pilots():
+        if (pilots := self._pilots()) and (precision := self._settings.precision):
             trials = [self._history.good_trials(pilot.case) for pilot in pilots]
             start_s = sum(trial_cost_s(pilot, 0) for pilot in pilots) / len(pilots)
-            self._round_s = best_round_s(trials, self._timed_s / len(self._wall_s), start_s)
+            mean_s = self._timed_s / len(self._wall_s)
+            self._round_s = best_round_s(trials, mean_s, start_s, precision)
 
     def _was_crowded(self) -> bool:
         """Other work holds up every variant. One that waits alone is in its own way."""

@@ -12,6 +12,7 @@ from statistics import fmean, median, variance
 from typing import NamedTuple
 
 from benchlib.timing.spec.records import Trial
+from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS
 
 # Rounds begin at this length.
 FIRST_ROUND_S = 0.02
@@ -22,6 +23,8 @@ _LONGEST_S = 0.2
 _MIN_ROUNDS = 6
 # b is a difference of two noisy estimates, so it is taken to be at least this share of their sum.
 _MIN_PROCESS_SHARE = 0.2
+# An interval reaches 2.2 standard errors to either side, and must be narrow some rounds early.
+_ERRORS_IN_A_PRECISION = 3
 
 
 class _Spread(NamedTuple):
@@ -48,7 +51,9 @@ def _spread(trials: Mapping[int, Trial], baseline: Mapping[int, Trial] | None) -
     return _Spread(variance(map(fmean, halves)), fmean((a - b) ** 2 for a, b in halves) / 4)
 
 
-def best_round_s(cases: Sequence[Mapping[int, Trial]], round_s: float, start_s: float) -> float:
+def best_round_s(
+    cases: Sequence[Mapping[int, Trial]], round_s: float, start_s: float, precision: float
+) -> float:
     """For the variant that is least precise. The baseline comes first, and trials are by round.
 
     `round_s` is the mean length of the rounds so far, and `start_s` the cost of starting one, both
@@ -61,4 +66,8 @@ def best_round_s(cases: Sequence[Mapping[int, Trial]], round_s: float, start_s: 
         return round_s
     of_process = max(worst.total - worst.of_samples, _MIN_PROCESS_SHARE * worst.total)
     best_s = math.sqrt(start_s * worst.of_samples * round_s / of_process)
+    # Some rounds are taken in any case, and need be no longer than the precision calls for.
+    allowed = MIN_PRECISION_ROUNDS * (precision / _ERRORS_IN_A_PRECISION) ** 2
+    if allowed > of_process:
+        best_s = min(best_s, worst.of_samples * round_s / (allowed - of_process))
     return max(_SHORTEST_S, min(_LONGEST_S, best_s))
