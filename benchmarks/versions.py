@@ -4,7 +4,7 @@ OTHER is the folder of the other version's checkout. The two take turns. The par
 
     xnor      N calls of the 4096² product, from float32 inputs (200)
     sweep     N small cases (1,000)
-    planted   N trials of a planted 2%, and a tenth as many of 1% (420)
+    planted   N trials of a planted 2%, and a tenth as many of 1% (420, which take over an hour)
     report    the other version's quick configs
 """
 
