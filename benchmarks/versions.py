@@ -100,9 +100,9 @@ def sweep(versions: dict[str, Ask], cases: int = 1000) -> None:
     rows = []
     for ask in versions.values():
         ask("sweep", [1])
-    for first in range(1, 6):
+    for first in range(1, 26):
         for name, ask in versions.items():
-            wall_s, (rounds, timed_s) = ask("sweep", list(range(first, cases // 4 + 1, 5)))
+            wall_s, (rounds, timed_s) = ask("sweep", list(range(first, cases // 4 + 1, 25)))
             rows.append({"version": name, "wall_s": wall_s, "rounds": rounds, "timed_s": timed_s})
     totals = pd.DataFrame(rows).groupby("version").sum()
     totals.loc["ratio"] = totals.loc["this"] / totals.loc["other"]

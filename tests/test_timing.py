@@ -135,3 +135,17 @@ def test_mps_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
     monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("mps"))
     devices.open_device("cpu").synchronize()
     assert waits == ["mps"]
+
+
+@pytest.mark.parametrize(("slow_calls", "is_cut_short"), [(0, True), (150, False)])
+def test_a_quick_call_is_watched_briefly_unless_it_warms_up(slow_calls, is_cut_short):
+    now = [0.0]
+
+    def call():
+        now[0] += 1e-4 if watch.calls < slow_calls else 5e-5
+
+    watch = Stopwatch(Workload(call), devices.open_device("cpu"), clock=lambda: now[0])
+    estimate = estimate_warmup(watch, 1)
+    assert (now[0] < 0.02) == is_cut_short
+    assert estimate.call_s == pytest.approx(5e-5)
+    assert slow_calls - 20 <= estimate.calls <= slow_calls + 20

@@ -20,6 +20,7 @@ from benchlib import InputError, grid
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.runner import templates
 from benchlib.timing.runner.pickling import CodePickler
+from benchlib.timing.worker.data_file import NUMPY, Block, DataFile
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.data_file import DataFile
 
@@ -207,3 +208,10 @@ def test_a_library_is_imported_once_and_the_users_module_every_time(measure, tmp
     second = measure(setup, rounds=1).table().iloc[0]
     assert (first.value, second.value) == (1, 22)
     assert first.template == second.template != templates.shared_base_template().process.pid
+
+
+def test_a_block_that_several_threads_read_arrives_whole(tmp_path):
+    data = np.random.default_rng(0).bytes((9 << 20) + 77)
+    (tmp_path / "data").write_bytes(data)
+    loaded = DataFile(tmp_path / "data")._read(Block(64, len(data) - 64, NUMPY))
+    assert loaded.tobytes() == data[64:]

@@ -91,6 +91,7 @@ def _papermill(run: ConfigRun, draft: Path) -> None:
     papermill.execute_notebook(
         path, path, parameters, kernel_name="python3", cwd=config.path.parent,
         progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
+        request_save_on_cell_execute=False,  # only the finished notebook is ever read
         extra_arguments=[
             "--log-level=CRITICAL",
             # As in JupyterLab, a notebook can import its neighbours.

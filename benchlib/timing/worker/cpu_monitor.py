@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from benchlib.timing.worker.warmup import lower_quartile
 
-# This takes about 40 µs: enough to time, and little beside a sample of 1 ms.
+# This takes about 40 µs, which is enough to time.
 _PACE_LOOP_STEPS = 1000
+# At this interval it takes 1% of a round, and a round still has a dozen readings.
+_PACE_INTERVAL_S = 0.004
 # A thread takes part in the work if it is active for this share of the busiest thread's time.
 _ACTIVE_SHARE = 0.03
 # A turn is calm if no thread has waited for a core for more than this share of it.
@@ -53,12 +55,15 @@ class CpuMonitor:
         self._at_start = _times_by_thread()
         self._paces = [min(_time_fixed_loop() for _ in range(3))]  # the first runs are cold
         self._start = time.perf_counter()
+        self._pace_due_at = self._start
         self.was_calm = True  # in the last turn
         self._turns_s = 0.0
         self._waits_in_turns: dict[str, float] = defaultdict(float)
 
-    def measure_pace(self) -> None:
-        self._paces.append(_time_fixed_loop())
+    def measure_pace_if_due(self) -> None:
+        if (now := time.perf_counter()) >= self._pace_due_at:
+            self._pace_due_at = now + _PACE_INTERVAL_S
+            self._paces.append(_time_fixed_loop())
 
     def pace_s(self) -> float:
         """The typical time of the fixed loop."""

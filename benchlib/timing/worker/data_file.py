@@ -6,18 +6,25 @@ but all rounds would then share the luck of the same pages, and the intervals wo
 
 import ctypes
 import io
+import math
 import mmap
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from benchlib.timing.worker.quotas import usable_cores
+
 # Variants may share blocks from this size on. Smaller ones cost too little to be worth the risk.
 _MIN_SHARED_BYTES = 1 << 20
 # The file and the memory are compared in pieces of this size, which stay in the cache.
 _PIECE_BYTES = 1 << 18
+# Page faults take most of the time of a read, and threads share them out. Each gets this much.
+_MIN_BYTES_PER_READER = 1 << 22
+_MAX_READERS = 4
 
 NUMPY = "numpy"
 PINNED = "pinned"
@@ -102,14 +109,27 @@ class DataFile:
             loaded = np.empty(block.size, np.uint8)
         else:
             loaded = torch.UntypedStorage(block.size, device="cpu")
-        with self._path.open("rb") as file:
-            file.seek(block.offset)
-            file.readinto(_memory_of(loaded))
+        self._fill(_memory_of(loaded), block.offset)
         if block.place == PINNED:
             return loaded.pin_memory()
         if block.place in (NUMPY, "cpu"):
             return loaded
         return torch.UntypedStorage(block.size, device=block.place).copy_(loaded)
+
+    def _fill(self, memory: memoryview, offset: int) -> None:
+        most = len(memory) // _MIN_BYTES_PER_READER
+        readers = min(most, _MAX_READERS, math.ceil(usable_cores())) if most > 1 else 1
+
+        def read(part: int) -> None:
+            start, end = (len(memory) * edge // readers for edge in (part, part + 1))
+            with self._path.open("rb") as file:
+                file.seek(offset + start)
+                file.readinto(memory[start:end])
+
+        with ThreadPoolExecutor(readers) as pool:  # it starts a thread only when it gets work
+            others = pool.map(read, range(1, readers))
+            read(0)
+            list(others)
 
 
 def _memory_of(loaded: Any) -> memoryview:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 
 import torch
 
@@ -12,6 +13,8 @@ _STATE_FIELD = 0
 _CORE_FIELD = 36
 # torch works on this many elements in parallel (twice its grain size), and so starts its pool.
 PARALLEL_ELEMENTS = 1 << 16
+# A look at the load costs a tenth of a sample, and threads that share a core lose this long anyway.
+_CALM_LOOK_INTERVAL_S = 0.004
 
 
 def _running_threads() -> dict[int, int]:
@@ -76,7 +79,8 @@ class ThreadPinner:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
         self._pinned: list[int] = []  # the threads that were pinned last
         self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
-        self._was_oversubscribed = False  # before the last sample
+        self._was_oversubscribed = False  # at the last look
+        self._look_due_at = 0.0
         self._own_core: int | None = None  # the one that was kept free of the pool's threads
         self.expects_crowding = False  # it then pins without waiting for other work to show
 
@@ -92,13 +96,16 @@ class ThreadPinner:
 
     def after_set_up(self) -> None:
         """The set-up may have moved this thread onto the core of one that is pinned."""
+        self._look_due_at = 0.0
         if self._own_core is not None:
             _move(threading.get_native_id(), self._own_core)
 
     def before_sample(self) -> None:
         """Pins if the machine is oversubscribed now, and this is not the first sign of it."""
-        if not self._this_thread_is_pinned and len(self._cores) > 1:
+        may_pin = not self._this_thread_is_pinned and len(self._cores) > 1
+        if may_pin and (now := time.perf_counter()) >= self._look_due_at:
             is_oversubscribed = self._is_crowded()
+            self._look_due_at = now if is_oversubscribed else now + _CALM_LOOK_INTERVAL_S
             if is_oversubscribed and (self._was_oversubscribed or self._pinned):
                 self._pin()
             self._was_oversubscribed = is_oversubscribed

@@ -74,7 +74,7 @@ class TrialRecorder:
         self._cpu = self._cpu or CpuMonitor()
         self._samples.append(self._sample(turn))
         self._turns.append(turn)
-        self._cpu.measure_pace()
+        self._cpu.measure_pace_if_due()
 
     def rewarm(self) -> None:
         """After the process was suspended, an unrecorded sample warms its caches and threads."""

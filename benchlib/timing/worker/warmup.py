@@ -24,6 +24,9 @@ _CLOCK_HEADROOM = 1.2
 _MAX_LOOP_GROWTH = 20
 # A pilot watches this many samples: enough to show a warm-up of several tens of calls.
 PILOT_SAMPLES = 64
+# Warm-ups last for a number of calls, so this many samples do if they hold this many calls.
+_FEWEST_PILOT_SAMPLES = 16
+_MANY_CALLS = 256
 # Times within this factor of each other count as steady, since noise moves them that much.
 _STEADY_FACTOR = 1.05
 # The median of this many samples ignores one or two outliers.
@@ -98,6 +101,8 @@ def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
     while len(times) < PILOT_SAMPLES and watch.clock() + loops * times[-1] < deadline:
         times.append(sum(watch.sample(loops)))
         calls_so_far.append(watch.calls)
+        if watch.calls >= _MANY_CALLS and _has_been_steady(times):
+            break
     steady_from = _first_steady_sample(times)
     return WarmupEstimate(
         call_s=lower_quartile(times[steady_from:]),
@@ -105,6 +110,14 @@ def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
         trend=_trend(times),
         slow_sample_every=_slow_sample_every(times[steady_from:]),
     )
+
+
+def _has_been_steady(times: Sequence[float]) -> bool:
+    """Whether enough samples have shown nothing that a longer watch would have to measure."""
+    if len(times) % _FEWEST_PILOT_SAMPLES:
+        return False
+    is_level = _first_steady_sample(times) < len(times) // 4 and not _trend(times)
+    return is_level and not _slow_sample_every(times)
 
 
 def lower_quartile(times: Sequence[float]) -> float:
