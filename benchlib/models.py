@@ -76,6 +76,7 @@ def _work(model: nn.Module, batch: torch.Tensor, backward: bool) -> dict[str, An
     work = functools.cache(lambda: flops.count(model, batch, backward=backward))
     return {
         "items": len(batch),
+        "item_name": "images" if batch.dim() == 4 else None,
         "dtype": batch.dtype if batch.is_floating_point() else torch.float32,
         "flops": lambda: work().known_flops(),
         "bytes": lambda: work().bytes,
@@ -104,11 +105,15 @@ def sgd_step(
     loss: Callable[[], torch.Tensor],
     lr: float,
     inputs: Sequence[torch.Tensor] = (),
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Workload:
-    """`training`, for any way to reach a loss. `inputs` are those that may get a gradient."""
+    """`training`, for any way to reach a loss. `inputs` are those that may get a gradient.
+
+    An `optimizer` must be plain SGD at that rate, or its steps could not be undone.
+    """
     model.train()
     parameters = list(model.parameters())
-    optimizer = torch.optim.SGD(parameters, lr=lr)
+    optimizer = optimizer or torch.optim.SGD(parameters, lr=lr)
     last: dict[str, torch.Tensor] = {}
 
     def forward() -> torch.Tensor:

@@ -20,9 +20,8 @@ from benchlib import InputError, grid
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.runner import templates
 from benchlib.timing.runner.pickling import CodePickler
-from benchlib.timing.worker.data_file import NUMPY, Block, DataFile
 from benchlib.timing.worker.contents import Contents
-from benchlib.timing.worker.data_file import DataFile
+from benchlib.timing.worker.data_file import NUMPY, Block, DataFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|weight_norm)")
 

@@ -68,6 +68,7 @@ def _read_share(value: Any) -> Any:
 
 
 Share = Annotated[float, BeforeValidator(_read_share), Field(ge=0, le=1)]
+Amount = Annotated[float, BeforeValidator(_read_share), Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_read_count), Field(ge=1)]
 ModelName = Annotated[str, AfterValidator(_read_model_name)]
 ImageSize = Annotated[int | str, BeforeValidator(_read_image_size)]

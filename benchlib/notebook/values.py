@@ -74,7 +74,7 @@ def as_argument(value: Any) -> str:
     """Text that `convert` reads back as the same value."""
     if not isinstance(value, list):
         return getattr(value, "__name__", None) or str(value).partition("\n")[0]
-    items = [str(item) for item in value]
+    items = [as_argument(item) if callable(item) else str(item) for item in value]
     needs_quotes = not items or any(re.search(r"[\s,;]", item) for item in items)
     return repr(items) if needs_quotes else ",".join(items)
 

@@ -1,30 +1,34 @@
-"""Changes that may make a model faster. What is measured is the very code that is printed."""
+"""Turns a name such as "channels_last + threads=1" into a recipe, and applies it."""
 
+import contextlib
+import importlib.util
+import logging
+import os
 import platform
-from collections.abc import Sequence
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from benchlib.backends import has_bfloat16, require_bfloat16_autocast
-from benchlib.errors import Unsupported
+from benchlib.errors import InputError, Unsupported, suggestion
+from benchlib.own_model import catalogue
+from benchlib.own_model.cache import Cache
+from benchlib.own_model.catalogue import BUILT_IN, Change, Step
+from benchlib.own_model.source import source_of
 from benchlib.timing.worker.compiling import require_compiler
+from benchlib.timing.worker.failures import describe_failure
 
-CHANGES = ("threads", "allocator", "channels_last", "bfloat16", "compile")  # in the order applied
+CHANGES = tuple(
+    dict.fromkeys(["threads", "allocator", "channels_last", "bfloat16", "compile", *BUILT_IN])
+)
 UNCHANGED = "unchanged"
 SEPARATOR = " + "  # between the changes of a combination
-
-_LINES = {
-    "allocator": (
-        "libc = ctypes.CDLL(None)  # keep freed memory, so that calls stop faulting it in again\n"
-        "libc.mallopt(-4, 0)  # M_MMAP_MAX\n"
-        "libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD"
-    ),
-    "channels_last": "model = model.to(memory_format=torch.channels_last)",
-    "bfloat16": 'model.forward = torch.autocast("{device}", torch.bfloat16)(model.forward)',
-    "compile": "model = torch.compile(model{options})",
-    "threads": "torch.set_num_threads({count})",
-}
 
 
 def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
@@ -40,37 +44,171 @@ def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
     return names
 
 
-def _parts(changes: str) -> dict[str, str]:
-    """Each change with its argument, in the order in which they are applied."""
-    named = (part.partition("=") for part in changes.split(SEPARATOR) if part != UNCHANGED)
-    return {name: count for name, _, count in sorted(named, key=lambda p: CHANGES.index(p[0]))}
-
-
 def recipe(changes: str, mode: str, device: str) -> str:
     """The lines that apply changes such as "channels_last + threads=1" to `model`."""
-    # Dropout must draw what the eager model draws, or the outputs could not be compared.
-    options = ', options={"fallback_random": True}' if mode == "training" else ""
-    parts, kind = _parts(changes), device.partition(":")[0]
-    lines = [
-        _LINES[name].format(count=n, device=kind, options=options) for name, n in parts.items()
-    ]
-    imports = ["import ctypes", "import torch"] if "allocator" in parts else ["import torch"]
-    return "\n".join([*imports, "", *lines])
+    return Recipe(changes, mode, device).code()
 
 
 def changed(model: nn.Module, changes: str, mode: str, device: str) -> nn.Module:
     """The model after its recipe, which may change the whole process."""
-    parts = _parts(changes)
-    if "allocator" in parts and platform.libc_ver()[0] != "glibc":
-        raise Unsupported("These allocator settings are glibc's.")
-    if "channels_last" in parts and not any(p.dim() == 4 for p in model.parameters()):
-        raise Unsupported("The model has no 2-D convolution.")
-    if "bfloat16" in parts and device == "cpu" and not has_bfloat16():
-        raise Unsupported("This CPU has no bfloat16 kernels.")
-    if "bfloat16" in parts and device != "cpu":
-        require_bfloat16_autocast(device)
-    if "compile" in parts:
-        require_compiler()
-    names: dict[str, Any] = {"model": model}
-    exec(recipe(changes, mode, device), names)
-    return names["model"]
+    return Recipe(changes, mode, device).apply(model).model
+
+
+def split(changes: str) -> dict[str, str]:
+    """Each change of a combination, with its argument."""
+    named = (part.partition("=") for part in changes.split(SEPARATOR) if part != UNCHANGED)
+    return {name: argument for name, _, argument in named}
+
+
+@dataclass
+class Applied:
+    model: Any
+    optimizer: torch.optim.Optimizer | None = None
+    one_off_s: float = 0.0  # what writing its files took, when they were written
+    apply_s: float = 0.0  # what the other steps took, which every new process repeats
+
+
+@dataclass(frozen=True)
+class Recipe:
+    changes: str
+    mode: str
+    device: str
+    own: Mapping[str, Change] = field(default_factory=dict)
+
+    def code(self, *first_lines: str) -> str:
+        steps = [step for change in self._parts().values() for step in change.steps]
+        definitions = source_of({name: used for step in steps for name, used in step.uses.items()})
+        gap = "\n\n\n" if "\n\n" in definitions else "\n\n"
+        return definitions + gap + "\n".join([*first_lines, *(step.code for step in steps)])
+
+    def apply(self, model: Any, example_inputs: Any = None, cache: Cache | None = None) -> Applied:
+        """`cache` keeps the files of the one-off steps. It must serve one set of inputs only."""
+        parts, result, cache = self._parts(), Applied(model), cache or Cache()
+        for name, change in parts.items():
+            self._require(name, change, model, example_inputs is not None)
+        names = {"torch": torch, "model": model, "example_inputs": example_inputs}
+        earlier: list[str] = []  # files depend on these
+        for name, change in parts.items():
+            folder = cache.folder(["files", *earlier])
+            for step in change.steps:
+                names |= step.uses
+                if name in self.own:
+                    result.apply_s += _run(step, names)
+                    if not callable(made := names["model"]):
+                        raise TypeError(f"{name} must return a callable, not {made!r:.60}.")
+                elif step.is_one_off:
+                    result.one_off_s += _run_once(step, names, name, change, folder, cache)
+                else:
+                    with _as_back_end(name, change, folder):
+                        result.apply_s += _run(step, names)
+            earlier += [name] * change.alters_model
+        return replace(result, model=names["model"], optimizer=names.get("optimizer"))
+
+    def _parts(self) -> dict[str, Change]:
+        """In the order in which they are applied, and with their code filled in."""
+        known = {**catalogue.BEFORE_OWN, **self.own, **catalogue.AFTER_OWN}
+        arguments = split(self.changes)
+        for name in arguments.keys() - known.keys():
+            raise InputError(f"There is no change {name!r}. {suggestion(name, known)}")
+        parts = {name: change for name, change in known.items() if name in arguments}
+        if {"int8", "onnxruntime"} <= parts.keys():
+            del parts["int8"]
+            parts["onnxruntime"] = replace(
+                known["onnxruntime"], steps=catalogue.INT8_IN_ONNXRUNTIME
+            )
+        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        fields = {
+            "count": arguments.get("threads"),
+            "device": self.device,
+            "kind": self.device.partition(":")[0],
+            # Dropout must draw what the eager model draws, or the outputs could not be compared.
+            "options": ', options={"fallback_random": True}' * (self.mode == "training"),
+            "signed": "onnxruntime" in parts and (not is_x86 or torch.cpu._is_vnni_supported()),
+        }
+        return {
+            name: replace(c, steps=tuple(replace(s, code=s.code.format(**fields)) for s in c.steps))
+            for name, c in parts.items()
+        }
+
+    def _require(self, name: str, change: Change, model: nn.Module, has_inputs: bool) -> None:
+        if change.mode not in ("", self.mode):
+            raise Unsupported(f"{name} is for {change.mode}. Use: -p modes {change.mode}")
+        if change.device == "cuda" and not self.device.startswith("cuda"):
+            raise Unsupported(f"{name} is for CUDA. Use: -p device cuda")
+        if missing := [each for each in change.packages if not importlib.util.find_spec(each)]:
+            raise Unsupported(f"A package is missing. Run: pip install {' '.join(missing)}")
+        needs_search = change.kind == catalogue.OPTIMIZER or any(
+            "example_inputs" in step.code for step in change.steps
+        )
+        if needs_search and not has_inputs:
+            raise Unsupported(f"{name} needs own_model.Search, as in notebooks/model.ipynb.")
+        if name == "allocator" and platform.libc_ver()[0] != "glibc":
+            raise Unsupported("These allocator settings are glibc's.")
+        if name == "channels_last" and not any(p.dim() == 4 for p in model.parameters()):
+            raise Unsupported("The model has no 2-D convolution.")
+        if name == "int8" and not any(isinstance(layer, nn.Linear) for layer in model.modules()):
+            raise Unsupported("The model has no linear layer.")
+        if name == "bfloat16" and self.device == "cpu" and not has_bfloat16():
+            raise Unsupported("This CPU has no bfloat16 kernels.")
+        if name == "bfloat16" and self.device != "cpu":
+            require_bfloat16_autocast(self.device)
+        if name == "compile":
+            require_compiler()
+        if name == "onnxruntime" and self.device != "cpu":
+            _require_onnxruntime_on(self.device)
+
+
+def _require_onnxruntime_on(device: str) -> None:
+    """Without its GPU build, ONNX Runtime would only warn, and use the CPU."""
+    import onnxruntime
+
+    if not device.startswith("cuda"):
+        raise Unsupported(f"ONNX Runtime can't use {device}. Use: -p device cpu")
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise Unsupported("Run: pip uninstall onnxruntime && pip install onnxruntime-gpu")
+
+
+def _run(step: Step, names: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    exec(step.code, names)
+    return time.perf_counter() - start
+
+
+def _run_once(
+    step: Step, names: dict[str, Any], name: str, change: Change, folder: Path, cache: Cache
+) -> float:
+    """A refusal is kept too, since it can take as long as a success."""
+
+    def attempt() -> float | Unsupported:
+        try:
+            with _as_back_end(name, change, folder):
+                return _run(step, names)
+        except Unsupported as refusal:
+            return refusal
+
+    if isinstance(outcome := cache.get((folder.name, step.code), attempt), Unsupported):
+        raise outcome
+    return outcome
+
+
+@contextlib.contextmanager
+def _as_back_end(name: str, change: Change, folder: Path) -> Iterator[None]:
+    """Works in that folder, without the libraries' chatter. A failure gets the change's hint."""
+    here, level = Path.cwd(), logging.root.manager.disable
+    os.chdir(folder)
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # an exporter's own message only says that it failed
+            cause = cause.__cause__
+        if not change.hint or (failure := describe_failure(cause))["status"] == "out_of_memory":
+            raise
+        reason = failure["reason"][:200].rstrip(". ")
+        raise Unsupported(f"{name} can't take this model ({reason}). {change.hint}") from None
+    finally:
+        logging.disable(level)
+        os.chdir(here)

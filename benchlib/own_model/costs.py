@@ -19,6 +19,12 @@ def usual_threads(device: str) -> list[int]:
     return [most, 1] if device == "cpu" and most > 1 else [most]
 
 
+def time_of(results: pd.DataFrame, mode: str, batch: int) -> float:
+    """The quickest time of that case, or 0 if it has none."""
+    times = results["median_s"][(results["mode"] == mode) & (results["batch"] == batch)]
+    return float(times.min()) if len(times) else 0.0
+
+
 def with_tails(run: RunData) -> pd.DataFrame:
     """The run's table, with `p95_s`, `p99_s` and their intervals where there are enough calls."""
     table = run.table()
@@ -63,10 +69,11 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
         if (best := best_within(rows, latency_s, memory)) is None:
             sentences.append(f"{text} No measured case is known to fit{within}.")
             continue
+        rate = throughput(best, best["item_name"])
         size = f" and {units.size(_total_bytes(best))}" if pd.notna(best["peak_bytes"]) else ""
         sentences.append(
             f"{text} The best throughput{within} is at {_case(best, run)}: "
-            f"{throughput(best, 'examples')}, in {units.duration(best['median_s'])} a call{size}."
+            f"{rate}, in {units.duration(best['median_s'])} a call{size}."
         )
     return sentences
 

@@ -1,13 +1,15 @@
-"""The most expensive parts of a call, as bars."""
+"""The model notebook's own plots: where the time goes, and speed against accuracy."""
 
 import pandas as pd
 
+from benchlib.own_model.advice import Tuning
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report import units
 
 _MAX_BARS = 12  # the rest share one more bar
 _MAX_NAME_LENGTH = 42  # a longer name would leave no room for its bar
+_SMALLEST_ERROR = 1e-7  # float32's rounding. A logarithmic axis has no place for 0
 
 
 def shares(*tables: pd.DataFrame) -> Plot | None:
@@ -33,4 +35,36 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
         canvas.name_rows(panel, names)
         canvas.label_with_units(panel.xaxis, "own_s")
         panel.locator_params(axis="x", nbins=4)
+    return figure
+
+
+def speed_against_error(tuned: Tuning) -> Plot | None:
+    """Each trial's speed-up against its error, with the budgets drawn in."""
+    if (rows := tuned._points().sort_values("speedup", ascending=False)).empty:
+        return None
+    figure, (panel,) = canvas.new_figure("Speed-up against error, with 95% intervals", 1, 3.6)
+    for number, row in enumerate(rows.to_dict("records")):
+        style, x = canvas.style(number), max(row["error"], _SMALLEST_ERROR)
+        is_refused = row["status"] == "mismatch"
+        label = canvas.escape(row["changes"] + " (over its budget)" * is_refused)
+        panel.plot([x, x], [row["speedup_low"], row["speedup_high"]], color=style["color"])
+        face = "white" if is_refused else style["color"]
+        panel.plot(x, row["speedup"], label=label, linestyle="", markerfacecolor=face, **style)
+    budgets = rows.dropna(subset="budget").groupby("budget")["changes"].agg(list)
+    for budget, names in (budgets if len(budgets) else {tuned._budget(): []}).items():
+        whose = f" of {min(names, key=len)}" if len(budgets) > 1 else ""
+        x = max(budget, _SMALLEST_ERROR)
+        panel.axvline(x, color="#47525f", linestyle="--", linewidth=1)
+        panel.annotate(
+            canvas.escape(f"budget{whose}: {budget:g}"), (x, 0), (2, 4), ("data", "axes fraction"),
+            "offset points", rotation=90, size=9, color="#47525f",
+        )  # fmt: skip
+    panel.axhline(1, color="black", linewidth=0.8)
+    panel.set(xscale="log", xlabel=f"error ({_SMALLEST_ERROR:g} stands for any less)")
+    panel.set(ylabel="speed-up", ylim=(0, None))
+    panel.set_xlim(right=3 * panel.get_xlim()[1])
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.yaxis.set_major_formatter("{x:g}×")
+    panel.grid(True, color=canvas.GRID_COLOUR)
+    canvas.legend(figure, columns=4)
     return figure

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from benchlib.timing.worker.leaves import leaves
 
 _RTOL = 1e-3  # a deep network accumulates more rounding error than one kernel
 _TF32_RTOL = 0.1  # TF32 rounds each operand to three digits
-_LEARNING_RATE = 1e-4  # small, so that undoing a step restores the weights almost exactly
+LEARNING_RATE = 1e-4  # small, so that undoing a step restores the weights almost exactly
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class Inputs:
 
     def call(self, model: nn.Module) -> Any:
         return model(*self.args, **self.keywords)
+
+    @property
+    def example(self) -> tuple[Any, ...] | dict[str, Any]:
+        """As a change gets them."""
+        return self.keywords or self.args
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
@@ -45,16 +50,42 @@ def _loss(output: Any) -> torch.Tensor:
     return sum(squares[1:], squares[0])
 
 
-def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = None) -> Workload:
-    """`mode` is inference or training. Each call is a sample, so that the slow ones show."""
+def network_step(
+    model: nn.Module,
+    inputs: Inputs,
+    mode: str,
+    rtol: float | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> NetworkStep:
+    """`workload` without the count of its work."""
     if mode == "training":
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise Unsupported("The model has no weights to train.")
-        step = models.sgd_step(model, lambda: _loss(inputs.call(model)), lr=_LEARNING_RATE)
+        step = models.sgd_step(
+            model, lambda: _loss(inputs.call(model)), LEARNING_RATE, optimizer=optimizer
+        )
     else:
-        model.eval()
+        with contextlib.suppress(NotImplementedError):  # an exported module keeps its mode
+            model.eval()
         forward = torch.no_grad()(functools.partial(inputs.call, model))
         step = Workload(phases={"forward": forward}, output=lambda: tensors(forward()))
+    dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
+    are_images = [tensor.dim() for tensor in tensors(inputs.example)] == [4]
+    return NetworkStep(
+        phases=step.phases,
+        reset=step.reset,
+        output=step.output,
+        tf32_rtol=0 if rtol else _TF32_RTOL,
+        items=inputs.batch,
+        item_name="images" if are_images else "examples",
+        dtype=dtype if dtype in DTYPES else "float32",
+        rtol=rtol or (_RTOL if dtype == "float32" else None),
+        singly=True,
+    )
+
+
+def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = None) -> Workload:
+    """`mode` is inference or training. Each call is a sample, so that the slow ones show."""
 
     @functools.cache
     def work() -> flops.Work | None:
@@ -65,17 +96,9 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
 
     # The count splits a recurrent layer into operators that a real call never launches.
     is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    dtype = next((str(p.dtype).removeprefix("torch.") for p in model.parameters()), "float32")
-    return NetworkStep(
-        phases=step.phases,
-        reset=step.reset,
-        output=step.output,
-        tf32_rtol=0 if rtol else _TF32_RTOL,
-        items=inputs.batch,
+    return replace(
+        network_step(model, inputs, mode, rtol),
         flops=lambda: (counted.known_flops() or None) if (counted := work()) else None,
         bytes=lambda: getattr(work(), "bytes", None) or None,
         operators=None if is_fused else lambda: getattr(work(), "operators", None),
-        dtype=dtype if dtype in DTYPES else "float32",
-        rtol=rtol or (_RTOL if dtype == "float32" else None),
-        singly=True,
     )

@@ -1,11 +1,14 @@
 """A model and its inputs, as the user names them."""
 
+import functools
 import math
+import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -14,10 +17,13 @@ from benchlib import models
 from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.files import expand_user
+from benchlib.own_model.cache import Cache
 from benchlib.own_model.checkpoints import load_checkpoint
 from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.steps import Inputs, tensors
+from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.devices import open_device
+from benchlib.timing.worker.global_state import seed_everything
 
 MAX_ELEMENTS = 10**9  # in one example; that is 4 GB, so more is most likely a typing mistake
 # Random tokens lie below this. Every real vocabulary is larger.
@@ -66,9 +72,27 @@ class Subject:
         self._device = device
         self._tokens = 2
         self._modules: list[Any] = []
+        self._cache: Cache | None = None
+        self._seed = 0
+        self._convolution_share = 0.0  # of the weights, without embeddings
         self.parameters = self.weight_bytes = 0
 
+    def load_once(self, seed: int = 0) -> None:
+        """From now on, the factory and `inputs` run once, and each set-up gets a saved copy."""
+        self._cache, self._seed = Cache(), seed
+
     def build(self) -> nn.Module:
+        return self._once("model", self._make_model).to(self._device)
+
+    def inputs(self, batch: int) -> Inputs:
+        return self._as_inputs(self._once(batch, lambda: self._draw(batch)), batch)
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if self._cache is None:
+            return make()
+        return self._cache.get(key, lambda: _seeded(self._seed, make))
+
+    def _make_model(self) -> nn.Module:
         if isinstance(self._factory, str):
             model = models.build(self._factory)
         elif isinstance(self._factory, nn.Module):
@@ -79,9 +103,9 @@ class Subject:
             load_checkpoint(model, self._checkpoint)
         if self._dtype.is_floating_point and self._dtype != torch.float32:
             model = model.to(self._dtype)
-        return model.to(self._device)
+        return model
 
-    def inputs(self, batch: int) -> Inputs:
+    def _draw(self, batch: int) -> tuple[Any, ...] | dict[str, Any]:
         if self._inputs is not None:
             made = self._inputs(batch)
         elif self._dtype.is_floating_point:
@@ -89,9 +113,34 @@ class Subject:
         else:
             made = torch.randint(self._tokens, (batch, *self._shape), dtype=self._dtype)
         if isinstance(made, Mapping):
-            return Inputs((), _moved(dict(made), self._device), batch)
-        arguments = tuple(made) if isinstance(made, tuple | list) else (made,)
-        return Inputs(_moved(arguments, self._device), {}, batch)
+            return dict(made)
+        return tuple(made) if isinstance(made, tuple | list) else (made,)
+
+    def _as_inputs(self, drawn: Any, batch: int) -> Inputs:
+        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), drawn)
+        return Inputs((), moved, batch) if isinstance(moved, dict) else Inputs(moved, {}, batch)
+
+    def _second_draw(self, batch: int) -> Any:
+        return self._once((batch, 2), lambda: _seeded(self._seed + 1, lambda: self._draw(batch)))
+
+    def _other_inputs(self, batch: int) -> Inputs | None:
+        """Other values in the same shapes: a new draw, or else the same ones in another order."""
+        first = self.inputs(batch).example
+        by_example, within_example = (
+            tree_map_only(torch.Tensor, functools.partial(_rolled, axis=axis), first)
+            for axis in (0, -1)
+        )
+        for other in (self._second_draw(batch), by_example, within_example):
+            shapes = [[tensor.shape for tensor in tensors(each)] for each in (first, other)]
+            if shapes[0] == shapes[1] and _differ(first, other):
+                return self._as_inputs(other, batch)
+        return None
+
+    def _inputs_in_words(self, batch: int) -> str:
+        if self._inputs is None:
+            return "random inputs"
+        is_random = _differ(self.inputs(batch).example, self._second_draw(batch))
+        return "inputs that your function draws at random" if is_random else "your inputs"
 
     def check(self, batch: int) -> None:
         """Calls the model once, so that a mistake stops the notebook early. Counts the weights."""
@@ -110,10 +159,33 @@ class Subject:
             raise InputError(f"{self.name} returns no tensor, alone or in a tuple, list or dict.")
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
+        filters_size = sum(weight.numel() for weight in model.parameters() if weight.dim() > 2)
+        self._convolution_share = filters_size / max(1, self.parameters - tables_size)
         # Modules that are pickled with the benchmark are imported once, and not in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
         self._modules = [sys.modules[name] for name in names if name in sys.modules]
 
 
-def _moved(value: Any, device: str) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.to(device), value)
+def _seeded(seed: int, make: Callable[[], Any]) -> Any:
+    """Leaves the generators as they were, since a later set-up will not call `make`."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_everything(seed)
+    try:
+        return make()
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _rolled(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    return tensor.roll(1, axis) if tensor.dim() and tensor.layout == torch.strided else tensor
+
+
+def _differ(some: Any, others: Any) -> bool:
+    return not Contents(tensors(_on_cpu(some))).equals(Contents(tensors(_on_cpu(others))))
+
+
+def _on_cpu(value: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, value)

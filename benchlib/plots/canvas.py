@@ -43,6 +43,10 @@ class Plot(Figure):
         return data | {"text/plain": self.get_suptitle()}, {"image/png": {"width": width}}
 
 
+def style(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+
+
 def escape(text: object) -> str:
     """matplotlib would read dollar signs as mathematics, and hide a label that starts with `_`."""
     escaped = str(text).replace("$", r"\$")

@@ -45,7 +45,17 @@ _TITLES = {
 _LEFT_OUT = (
     *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
     *("mean_s", "std_s", "max_error"),
-    *("flops", "bytes", "traffic", "items", "first_call_s", "page_faults", "apart", "traceback"),
+    *(
+        "flops",
+        "bytes",
+        "traffic",
+        "items",
+        "item_name",
+        "first_call_s",
+        "page_faults",
+        "apart",
+        "traceback",
+    ),
 )
 
 
@@ -56,7 +66,7 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return units.duration
     if column.endswith("_bytes"):
         return units.size
-    if column.startswith("speedup"):
+    if column.endswith(("speedup", "speedup_low", "speedup_high")):
         return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
     if column in ("limit_share", "share"):
         return units.share
@@ -64,6 +74,8 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return "{:.1%}".format
     if column in ("error_median", "error_p90"):
         return "{:.2%}".format
+    if column in ("error", "cosine"):
+        return "{:.2g}".format if column == "error" else "{:.4f}".format
     if column.endswith("_error"):
         return "{:.1g}".format
     return lambda value: f"{value:,.0f}" if value == int(value) else units.number(value)
@@ -74,20 +86,56 @@ def _texts(values: pd.Series, plain: bool = False) -> list[str]:
     return ["" if pd.isna(value) else show(value) for value in values]
 
 
+def item_names(run: RunData | None, table: pd.DataFrame) -> pd.Series:
+    """What `items_per_s` counts, in each row that has it."""
+    if "items_per_s" not in table:
+        return pd.Series(None, table.index, object)
+    if run is None or "item_name" in run._users_columns:
+        names = "items"
+    elif "item_name" in table:
+        names = table["item_name"].fillna("items")
+    else:  # a notebook has picked some columns
+        known = {result.item_name for result in run._results if result.items is not None}
+        names = (len(known) == 1 and known.pop()) or "items"
+    return pd.Series(names, table.index, object).where(table["items_per_s"].notna())
+
+
 def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
     """The columns that a reader wants, as strings with units. Empty columns are dropped."""
     if table is None:
         table = run.table() if run else pd.DataFrame()
     axes = run.axes if run else []
+    intervals, left_out, titles = dict(INTERVAL_COLUMNS), set(_LEFT_OUT), dict(_TITLES)
+    for phase in run._phases if run else ():
+        of_phase = {
+            f"{phase}_s": (f"{phase}_low_s", f"{phase}_high_s"),
+            f"{phase}_speedup": (f"{phase}_speedup_low", f"{phase}_speedup_high"),
+        }
+        intervals |= of_phase
+        titles[f"{phase}_speedup"] = f"{phase} speed-up"
+        left_out |= {end for ends in of_phase.values() for end in ends}
+        if run and len(run._phases) == 1:  # they would repeat the whole call's
+            del intervals[f"{phase}_s"]
+            left_out |= {f"{phase}_speedup", f"{phase}_verdict"}
+    if run and "item_name" in run._users_columns:
+        left_out.discard("item_name")
+    items = item_names(run, table)
+    if items.nunique() == 1:
+        titles["items_per_s"] = f"{items.dropna().iloc[0]}/s"
     shown: dict[str, list[str]] = {}
     for column in table:
-        if column in _LEFT_OUT or (column == "benchmark" and table[column].nunique() == 1):
-            continue
         is_axis = column in axes
-        title = column if is_axis else _TITLES.get(column, column.removesuffix("_s"))
+        if column == "benchmark" and table[column].nunique() == 1:
+            continue
+        if column in left_out and not is_axis:
+            continue
+        title = column if is_axis else titles.get(column, column.removesuffix("_s"))
         title = column if title in shown or title in axes else title.replace("_", " ")
         shown[title] = _texts(table[column], plain=is_axis)
-        if (ends := INTERVAL_COLUMNS.get(column)) and set(ends) <= set(table):
+        if column == "items_per_s" and items.nunique() > 1:
+            named = zip(shown.pop(title), items, strict=True)
+            shown["throughput"] = [text and f"{text} {name}/s" for text, name in named]
+        if (ends := intervals.get(column)) and set(ends) <= set(table):
             pairs = zip(*(_texts(table[end]) for end in ends), strict=True)
             shown[f"{title}, 95%"] = [f"{low} – {high}" if low else "" for low, high in pairs]
     order = sorted(shown, key=lambda title: title in ("reason", "warnings"))

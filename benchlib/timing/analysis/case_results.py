@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from benchlib.timing.analysis import caveats, gpu, roofline, slow_calls, stats
+from benchlib.timing.analysis import caveats, gpu, phases, roofline, slow_calls, stats
 from benchlib.timing.analysis.gpu import GpuFigures
+from benchlib.timing.analysis.phases import PhaseResult
 from benchlib.timing.analysis.precision import is_within
 from benchlib.timing.spec.cases import Case, group_variants
 from benchlib.timing.spec.environments import ENVIRONMENT_AXIS
@@ -25,11 +26,13 @@ WIDE_INTERVAL_WARNING = (
 class CaseResult:
     """What is known of one case. None means unknown. docs/runs.md explains each column."""
 
-    # These three become one column for each of their keys.
+    # These two become one column for each of their keys.
     axes: Case
     details: dict[str, Any] = field(default_factory=dict)
-    phases: dict[str, float] = field(default_factory=dict)  # by column, such as "forward_s"
-    gpu: GpuFigures | None = None  # the table adds these columns, unless the user has such names
+    # The table adds the columns of these three, unless the user has such names.
+    phases: dict[str, PhaseResult] = field(default_factory=dict)
+    gpu: GpuFigures | None = None
+    item_name: str | None = None
 
     status: CaseStatus
     reason: str = ""
@@ -74,9 +77,10 @@ class CaseResult:
     def as_row(self) -> dict[str, Any]:
         """The known values by column name, for pandas."""
         known = {name: value for name, value in vars(self).items() if value is not None}
-        known.pop("gpu", None)
-        details, axes, phases = known.pop("details"), known.pop("axes"), known.pop("phases")
-        return details | axes | known | phases | {"warnings": " ".join(self.warnings)}
+        for name in ("details", "axes", "phases", "gpu", "item_name"):
+            known.pop(name, None)
+        times = {f"{name}_s": phase.s for name, phase in self.phases.items()}
+        return self.details | self.axes | known | times | {"warnings": " ".join(self.warnings)}
 
 
 def case_results(manifest: Manifest, history: History, baseline: Any = None) -> list[CaseResult]:
@@ -144,9 +148,7 @@ def _single_result(history: History, case: int, axes: Case) -> CaseResult:
 def _add_times(result: CaseResult, trials: list[Trial]) -> None:
     time = stats.mean_over_rounds([median(trial.seconds) for trial in trials])
     result.median_s, result.low_s, result.high_s = time.value, time.low, time.high
-    for name in trials[0].phases:
-        medians = [median(trial.phases[name]) for trial in trials if name in trial.phases]
-        result.phases[f"{name}_s"] = stats.mean_over_rounds(medians).value
+    result.phases = phases.phase_times(trials)
 
     samples = [seconds for trial in trials for seconds in trial.seconds]
     result.mean_s = mean = fmean(samples)
@@ -169,7 +171,7 @@ def _add_pilot_figures(result: CaseResult, pilot: Pilot, cost_s: float) -> None:
     result.flops, result.flops_per_s = pilot.flops, rate(pilot.flops)
     result.bytes, result.bytes_per_s = pilot.bytes, rate(pilot.bytes)
     result.items, result.items_per_s = pilot.items, rate(pilot.items)
-    result.traffic = pilot.traffic
+    result.traffic, result.item_name = pilot.traffic, pilot.item_name
     result.peak_bytes, result.held_bytes = pilot.peak_bytes, pilot.held_bytes
     result.compile_s = pilot.compile_s
     result.graphs, result.graph_breaks = pilot.graphs, pilot.graph_breaks
@@ -219,6 +221,8 @@ def _compare_group(
     """Adds the speed-up over the baseline to each other variant of a group."""
     if len(group) > 1 and results[baseline].status == "ok":
         results[baseline].speedup = 1.0
+        for phase in results[baseline].phases.values():
+            phase.speedup = 1.0
     pilots = [history.pilots[case] for case in group if case in history.pilots]
     for case in group:
         result = results[case]
@@ -249,6 +253,8 @@ def _compare_group(
         if reason := caveats.contradiction(result.verdict, ratio.value, *trials):
             result.verdict = "inconclusive"
             result.warnings.append(reason)
+        for name, phase in result.phases.items():
+            phases.add_speedup(phase, name, *trials)
         result.warnings += _other_causes(results, history, baseline, case, settings.get("threads"))
         if any(side.gpu and side.gpu.bound_by == "host" for side in (result, results[baseline])):
             result.warnings += gpu.other_clock(*trials, _is_on_device_clock(settings))

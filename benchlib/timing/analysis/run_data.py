@@ -26,13 +26,15 @@ _TIME_COLUMNS = ("median_s", "low_s", "high_s", "mean_s", "std_s")
 _COMPARISON_COLUMNS = (
     *("speedup", "speedup_low", "speedup_high", "verdict", "max_error", "relative_error"),
 )
+_PHASE_INTERVAL = ("low_s", "high_s")
+_PHASE_COMPARISON = ("speedup", "speedup_low", "speedup_high", "verdict")
 _COST_COLUMNS = ("flops", "peak_bytes")
 _OPTIONAL_COLUMNS = (  # left out if no case fills them
     *("limit_share", "bound", "flops_per_s", "bytes", "traffic", "bytes_per_s", "items"),
     *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
 )
 _LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
-_NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds")
+_NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds", "item_name")
 
 
 class RunData:
@@ -80,10 +82,14 @@ class RunData:
         return found
 
     @cached_property
-    def _phase_columns(self) -> list[str]:
+    def _phases(self) -> list[str]:
         cases = range(len(self._manifest["cases"]))
         trials = (trial for case in cases for trial in self._history.good_trials(case).values())
-        return list(dict.fromkeys(f"{name}_s" for trial in trials for name in trial.phases))
+        return list(dict.fromkeys(name for trial in trials for name in trial.phases))
+
+    @property
+    def _phase_columns(self) -> list[str]:
+        return [f"{name}_s" for name in self._phases]
 
     @cached_property
     def _users_columns(self) -> set[str]:
@@ -104,9 +110,12 @@ class RunData:
             if axis is None or not any(case[axis] == baseline for case in self._manifest["cases"]):
                 raise InputError(f"{baseline!r} is no value of a compared axis.")
             results = case_results(self._manifest, self._history, baseline)
-        rows = [result.as_row() | self._unclaimed(result.gpu) for result in results]
+        rows = [result.as_row() | self._further_columns(result) for result in results]
         filled = {name for row in rows for name in row}
         on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
+        fields = (*_PHASE_INTERVAL, *(() if axis is None else _PHASE_COMPARISON))
+        of_phases = [f"{phase}_{name}" for phase in self._phases for name in fields]
+        of_phases = [name for name in of_phases if name not in self._users_columns]
         figures = [
             *_TIME_COLUMNS,
             *self._phase_columns,
@@ -115,11 +124,14 @@ class RunData:
             *_COST_COLUMNS,
             *(name for name in _OPTIONAL_COLUMNS if name in filled),
             *_LAST_COLUMNS,
+            *of_phases,
+            *({"item_name"} & filled - self._users_columns),
         ]
         details = [name for pilot in self._history.pilots.values() for name in pilot.details]
         notes = ["traceback"] if axis is None else ["apart", "traceback"]
         table = self._frame(rows, [*_STATUS_COLUMNS, *figures, *details, *notes])
-        return table.astype({name: float for name in figures if name not in _NOT_FLOATS})
+        words = {*_NOT_FLOATS, *(f"{phase}_verdict" for phase in self._phases)}
+        return table.astype({name: float for name in figures if name not in words})
 
     def samples(self) -> "pd.DataFrame":
         """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round.
@@ -141,6 +153,15 @@ class RunData:
                 )
         columns = ["round", "turn", "loops", "time_s", *self._phase_columns]
         return self._frame(rows, [*columns, *dict.fromkeys(name for row in rows for name in row)])
+
+    def _further_columns(self, result: CaseResult) -> dict[str, Any]:
+        further = {"item_name": result.item_name} | {
+            f"{name}_{field}": value
+            for name, phase in result.phases.items()
+            for field, value in vars(phase).items()
+        }
+        known = {k: v for k, v in further.items() if v is not None and k not in self._users_columns}
+        return known | self._unclaimed(result.gpu)
 
     def _clocks_by_turn(self, trial: Trial) -> dict[int, dict[str, float]]:
         if trial.both_clocks is None:

@@ -133,6 +133,8 @@ class _Walker:
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return self._text([value.__qualname__, value.__bases__, members])
+        if getattr(type(value), "is_scratch", False):
+            return type(value).__qualname__
         if isinstance(value, property):
             return self._text(value.fget)
         if wrapped := getattr(value, "__wrapped__", None):

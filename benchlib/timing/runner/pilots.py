@@ -35,7 +35,7 @@ _MAX_REPLAY_S = 0.3
 # That pilot runs first, so it is also the one that compiles.
 _FROM_MEMORY_PILOT = (
     *(*AMOUNTS, "dtype", "details", "peak_bytes", "held_bytes", "workspace_bytes"),
-    *("compile_s", "graphs", "graph_breaks"),
+    *("item_name", "compile_s", "graphs", "graph_breaks"),
 )
 
 

@@ -104,6 +104,7 @@ class Pilot(Outcome):
     flops: float | None = None
     bytes: float | None = None
     items: float | None = None
+    item_name: str | None = None
     traffic: float | None = None
     operators: float | None = None
     dtype: str = "float32"

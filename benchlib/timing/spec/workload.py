@@ -29,6 +29,7 @@ class Workload:
         output: Gives what to check after a call. By default, the last result that is not None.
         flops, bytes, items: The work in one call, for rates. Give a function where counting is
             slow: it runs once, untimed.
+        item_name: What `items` counts, in the plural. With "tokens", tables say tokens/s.
         traffic, operators, dtype: For the machine's limits: the bytes in the cache lines that a
             call touches (by default `bytes`), the operators that it launches (1), and the type of
             its arithmetic.
@@ -54,6 +55,7 @@ class Workload:
     atol: float | None = None
     details: Callable[[], Mapping[str, Any]] | None = None
     singly: bool = False
+    item_name: str | None = None
 
     def __post_init__(self) -> None:
         if (self.call is None) == (not self.phases):
@@ -68,6 +70,8 @@ class Workload:
         for name in self.phases or ():
             if not isinstance(name, str) or f"{name}_s" in RESERVED_COLUMNS:
                 raise ValueError(f"Workload: a phase can't be named {name!r}.")
+        if self.item_name is not None and not (isinstance(self.item_name, str) and self.item_name):
+            raise ValueError("Workload: item_name must be a word, such as 'tokens'.")
         dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
         if dtype not in DTYPES:
             raise ValueError(f"Workload: dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
@@ -91,6 +95,8 @@ class NetworkStep(Workload):
     """A deep network's step, whose own `rtol` is for float32 and would be too tight for TF32."""
 
     tf32_rtol: float = 0.0
+    # Gets both snapshots, their usual Agreement and whether it is the first call; gives another.
+    judge: Callable[[Any, Any, Any, bool], Any] | None = None
 
 
 class Application(NamedTuple):

@@ -222,7 +222,10 @@ class Checker:
         self, expected: Output, actual: Output, tolerance: Tolerance, start: Output = None
     ) -> Agreement:
         if (own_check := self._case.own_check) is None:
-            return compare_outputs(expected, actual, tolerance, start)
+            usual = compare_outputs(expected, actual, tolerance, start)
+            if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
+                return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
+            return usual
         agrees = own_check(pickle.loads(expected), pickle.loads(actual))
         is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
         if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):

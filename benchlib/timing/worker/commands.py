@@ -39,6 +39,7 @@ from benchlib.timing.worker.warmup import WarmupEstimate
 _WORTH_PRELOADING = (
     "torch._dynamo",
     "torchvision",
+    "torchao",
     "scipy.linalg",
     "scipy.sparse",
     "scipy.special",

@@ -1,7 +1,7 @@
 """Decides whether two outputs agree."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,6 +50,7 @@ class Agreement:
     unchecked: list[str] = field(default_factory=list)  # the parts that were passed over
     values: int = 0
     wrong_values: int = 0
+    figures: dict[str, Any] = field(default_factory=dict)  # a judge's, which become columns
 
 
 def compare_outputs(

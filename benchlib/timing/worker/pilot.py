@@ -164,6 +164,7 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
     agreement = checker.compare_first(file, first)
     pilot.max_error = _finite_or_none(agreement.max_error)
     pilot.relative_error = _finite_or_none(agreement.relative_error)
+    pilot.details |= _storable(agreement.figures)
     problem = agreement.problem
     if not problem and options.reference_repeats:
         problem = checker.compare_repeats(file) or checker.compare_probes(file)
@@ -196,7 +197,7 @@ def _look_for_cache(pilot: Pilot, prepared: PreparedCase, tensors_from_setup: se
 def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
     if workload.details:
         pilot.details = _storable(workload.details())
-    pilot.dtype = workload.dtype
+    pilot.dtype, pilot.item_name = workload.dtype, workload.item_name
     if workload.compile_s is not None:
         pilot.compile_s = workload.compile_s
     for name in AMOUNTS:

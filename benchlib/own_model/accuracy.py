@@ -1,0 +1,130 @@
+"""Judges a changed model's outputs: lossless, within the error budget, or a mismatch."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from benchlib.timing.worker.outputs import Agreement
+from benchlib.timing.worker.snapshots import Numbers, Snapshot
+
+# The two parts of the output that is checked.
+GIVEN, OTHER = "on the inputs", "on other inputs"
+
+# Sixteen-bit floats stay well below this, and a wrong formula seldom does.
+DEFAULT_BUDGET = 0.05
+# A transformer's activations have outliers, so honest int8 errs by more. This is a cosine of 0.98.
+INT8_BUDGET = 0.2
+BFLOAT16_TOLERANCE = 0.1
+# The budget is for the given inputs. On any others, only a gross fault counts.
+_SLACK_ELSEWHERE = 4
+
+Tensors = Sequence[torch.Tensor]
+
+
+def relative_error(expected: Tensors, actual: Tensors) -> float:
+    """‖actual − expected‖ / ‖expected‖ of the worst output. For labels, the share that differs."""
+    errors = [0.0]
+    for old, new in zip(expected, actual, strict=True):
+        if not (old.is_floating_point() or old.is_complex()):
+            errors.append(float((old != new).sum()) / max(1, old.numel()))
+            continue
+        wide = torch.complex128 if old.is_complex() else torch.float64
+        old, new = old.to(wide), new.to(wide)
+        agrees = (old == new) | (old.isnan() & new.isnan())  # masked logits are -inf on both sides
+        if distance := float((new - old)[~agrees].norm()):
+            size = float(old[old.isfinite()].norm())
+            errors.append(distance / size if size and math.isfinite(distance) else math.inf)
+    return max(errors)
+
+
+def lowest_cosine(expected: Tensors, actual: Tensors, batch: int) -> float | None:
+    """Over the examples of the first output that holds a vector for each."""
+    for old, new in zip(expected, actual, strict=True):
+        if old.is_floating_point() and old.numel() > batch and len(old) == batch:
+            a, b = (t.double().reshape(batch, -1).nan_to_num(0, 0, 0) for t in (old, new))
+            norms = a.norm(dim=1) * b.norm(dim=1)
+            cosines = ((a * b).sum(1) / norms).nan_to_num(0)
+            return float(cosines.where((a != b).any(1), 1.0).min())
+    return None
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The notebook's parameters of these names."""
+
+    error: Callable[[Any, Any], Any] | None = None
+    error_budget: float | None = None
+    bfloat16_tolerance: float = BFLOAT16_TOLERANCE
+
+    def limit(self, changes: Collection[str]) -> float:
+        if self.error_budget is not None:
+            return self.error_budget
+        if "bfloat16" in changes and self.error is None:
+            return self.bfloat16_tolerance
+        return INT8_BUDGET if "int8" in changes else DEFAULT_BUDGET
+
+    def tolerance(self, changes: Collection[str]) -> float | None:
+        """bfloat16's limit for each single value. A budget replaces it, unless both are set."""
+        has_budget = self.error is not None or self.error_budget is not None
+        is_replaced = has_budget and self.bfloat16_tolerance == BFLOAT16_TOLERANCE
+        return self.bfloat16_tolerance if "bfloat16" in changes and not is_replaced else None
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Has the last word on the usual check of one combination of changes."""
+
+    error: Callable[[Tensors, Tensors], float]
+    limit: float
+    batch: int
+    rounds_numbers: bool  # it is then never called lossless, however small its error
+    must_pass_usual_check: bool
+
+    def __call__(
+        self, expected: Snapshot, actual: Snapshot, usual: Agreement, is_first: bool
+    ) -> Agreement:
+        if _shapes(expected) != _shapes(actual):
+            return usual
+        old, new = _part(expected, GIVEN), _part(actual, GIVEN)
+        error, is_lossless = self.error(old, new), not (self.rounds_numbers or usual.problem)
+        figures: dict[str, Any] = {"error": error, "cosine": lowest_cosine(old, new, self.batch)}
+        figures |= {"lossless": is_lossless, "budget": None if is_lossless else self.limit}
+        other_old, other_new = _part(expected, OTHER), _part(actual, OTHER)
+        problem = ""
+        if other_old and _are_equal(new, other_new) and _differ_clearly(old, other_old):
+            problem = "its output stays the same when the inputs change"
+        elif is_lossless or (usual.problem and self.must_pass_usual_check):
+            problem = usual.problem
+        elif not error <= self.limit * (1 if is_first else _SLACK_ELSEWHERE):
+            problem = f"its error is {error:.3g}, and the budget is {self.limit:g}"
+        elif other_old:
+            problem = self._problem_elsewhere(other_old, other_new)
+        return replace(usual, problem=problem, figures=figures)
+
+    def _problem_elsewhere(self, expected: Tensors, actual: Tensors) -> str:
+        """The user's function may hold labels that fit only the given inputs, so it is not used."""
+        error = relative_error(expected, actual)
+        limit = _SLACK_ELSEWHERE * max(self.limit, DEFAULT_BUDGET)
+        return f"its relative error is {error:.3g} on other inputs" if error > limit else ""
+
+
+def _shapes(output: Snapshot) -> dict[str, Any]:
+    return {path: leaf.values.shape for path, leaf in output.items() if isinstance(leaf, Numbers)}
+
+
+def _part(output: Snapshot, name: str) -> list[torch.Tensor]:
+    prefix = f"output[{name!r}]"
+    return [leaf.values.to_dense() for path, leaf in output.items() if path.startswith(prefix)]
+
+
+def _are_equal(some: Tensors, others: Tensors) -> bool:
+    return all(map(torch.equal, some, others))
+
+
+def _differ_clearly(some: Tensors, others: Tensors) -> bool:
+    """Rounding may swallow a smaller difference, as between the outputs of an untrained model."""
+    has_same_shapes = [t.shape for t in some] == [t.shape for t in others]
+    return not has_same_shapes or relative_error(some, others) > 0.01

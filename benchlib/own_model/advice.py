@@ -1,0 +1,191 @@
+"""What tuning has found: the recommendation, in sentences, as code and as a table."""
+
+from dataclasses import dataclass
+from html import escape
+
+import pandas as pd
+
+from benchlib.own_model.accuracy import Budget
+from benchlib.own_model.changes import recipe, split
+from benchlib.own_model.combining import PROMISING_SPEEDUP
+from benchlib.own_model.search import Search, is_lossy
+from benchlib.report import units
+from benchlib.report.phrases import speedup
+from benchlib.report.sections import Section
+from benchlib.results import Run
+from benchlib.timing.spec.records import FAILURES
+
+_SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high"]
+_RANKING_COLUMNS = [
+    *("changes", *_SPEEDUP_COLUMNS, "verdict", "median_s", "error", "cosine"),
+    *("relative_error", "one_off_s", "break_even_calls", "page_faults", "reason"),
+]
+_CACHED = "it runs no operator and hands back an old result, so it only caches the output"
+
+
+def outcomes(run: Run) -> pd.DataFrame:
+    """The run's table, with every column that tuning reads, whichever set-up has made it."""
+    table = run.table()
+    numbers = ["error", "cosine", "budget", "apply_s", "compile_s", "break_even_calls"]
+    table[numbers] = table.reindex(columns=numbers).astype(float)
+    flags = table.reindex(columns=["lossless", "is_module"])
+    table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
+    table["is_module"] = flags["is_module"].ne(False)
+    table["is_over_budget"] = table["error"] > table["budget"]
+    first = table["first_call_s"] - table["median_s"]
+    one_off = table["compile_s"].fillna((first - first[0]).clip(lower=0))
+    table["one_off_s"] = one_off + table["apply_s"].fillna(0)
+    table.loc[0, "one_off_s"] = None
+    pilots = run._history.pilots
+    for case, pilot in pilots.items():
+        if pilot.returns_old_result and not pilots[0].returns_old_result:
+            table.loc[case, ["status", "verdict", "reason"]] = "mismatch", "mismatch", _CACHED
+            table.loc[case, [*_SPEEDUP_COLUMNS, "median_s"]] = None
+    return table
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The outcome of `tune`.
+
+    `trials` has each change alone. `tried` is the best row of the confirmation, if there was one,
+    and `winner` is that row if it came out faster. `lossless` is the best such row with no loss.
+    """
+
+    trials: Run
+    tried: pd.Series | None
+    lossless: pd.Series | None = None
+    _over_budget: Run | None = None
+    _combinations: Run | None = None
+    _search: Search | None = None
+
+    @classmethod
+    def of(
+        cls,
+        trials: Run,
+        over_budget: Run | None,
+        combinations: Run | None,
+        confirmation: Run | None,
+        search: Search | None,
+    ) -> "Tuning":
+        tried = lossless = None
+        if confirmation:
+            rows = outcomes(confirmation)[1:].sort_values("speedup", ascending=False)
+            faster = rows[rows["verdict"] == "faster"]
+            tried = (rows if faster.empty else faster).iloc[0]
+            lossless = next((row for _, row in faster.iterrows() if row["lossless"]), None)
+        return cls(trials, tried, lossless, over_budget, combinations, search)
+
+    @property
+    def winner(self) -> pd.Series | None:
+        return self.tried if self.tried is not None and self.tried["verdict"] == "faster" else None
+
+    def ranking(self) -> pd.DataFrame:
+        """`one_off_s` is what exporting, compiling and applying a change add to the first call."""
+        table = self._rows()[_RANKING_COLUMNS]
+        ranked = table.sort_values("speedup", ascending=False, kind="stable")
+        return ranked.rename(columns={"page_faults": "page faults a call"})
+
+    def sentences(self, case: str) -> list[str]:
+        rows = self._rows()
+        if rows["status"][0] != "ok":
+            return [f"No change could be tried on {case}. {rows['reason'][0]}"]
+        if (best := self.winner) is None:
+            return [*self._without_winner(rows, case), *_left_out(rows)]
+        sentences = [f"For {case}, {self._confirmed(best)}"]
+        if self.lossless is None:
+            sentences.append("No lossless change was confirmed as faster.")
+        elif self.lossless["changes"] != best["changes"]:
+            sentences.append(f"Without any loss of accuracy, {self._confirmed(self.lossless)}")
+        return [*sentences, *_left_out(rows)]
+
+    def recipe(self, mode: str, device: str) -> Section | None:
+        """The winner's code, and that of the best lossless recipe if it is another."""
+        names = [row["changes"] for row in (self.winner, self.lossless) if row is not None]
+        if not names:
+            return None
+        codes = {
+            n: self._search.code(n) if self._search else recipe(n, mode, device) for n in names
+        }
+        markup = ""
+        for number, (name, code) in enumerate(codes.items()):
+            needs = "<code>model</code>"
+            if "example_inputs" in code:
+                needs += " and <code>example_inputs</code>, a tuple or a dict of its arguments"
+            use = " Then call it under <code>torch.no_grad()</code>." * (mode == "inference")
+            lead = f"<b>{escape(name)}.</b> Run these lines once, after making {needs}.{use}"
+            block = f'<p>{lead}</p><pre class="benchlib-recipe">{escape(code)}</pre>'
+            folded = f"<details><summary>The lossless recipe</summary>{block}</details>"
+            markup += folded if number else block
+        return Section(markup, codes[names[0]])
+
+    def _rows(self) -> pd.DataFrame:
+        """The first measurement of each change and combination, which found no cache warm."""
+        tables = [outcomes(run) for run in (self.trials, self._combinations) if run]
+        return pd.concat(tables).drop_duplicates("changes", ignore_index=True)
+
+    def _points(self) -> pd.DataFrame:
+        """The rows that have an error and a speed-up, those over the budget too."""
+        rows = self._rows()[1:].set_index("changes")
+        if self._over_budget:
+            rows.update(self._over_budget.table().set_index("changes")[_SPEEDUP_COLUMNS])
+        return rows.dropna(subset=["error", "speedup"]).reset_index()
+
+    def _budget(self) -> float:
+        return (self._search._budget if self._search else Budget()).limit(())
+
+    def _confirmed(self, row: pd.Series) -> str:
+        first = self._rows().set_index("changes").loc[row["changes"]]
+        text = f"{row['changes']} is {speedup(row)}, confirmed on fresh rounds"
+        if pd.notna(first["compile_s"]):
+            text += f", after a one-off cost of {units.duration(first['one_off_s'])}"
+        if self._search is None or pd.isna(row["error"]):
+            return f"{text}. The outputs' largest relative error is {row['relative_error']:.1g}."
+        error = (
+            "your error function gives" if self._search._budget.error else "the relative error is"
+        )
+        loss = "which is only rounding"
+        if not row["lossless"]:
+            loss = f"within the budget of {row['budget']:g}"
+        text += f". On {self._search.inputs_in_words()}, {error} {row['error']:.2g}, {loss}"
+        if pd.notna(row["cosine"]):
+            text += f", and each example's output keeps a cosine similarity of {_cosine(row)}"
+        return f"{text}."
+
+    def _without_winner(self, rows: pd.DataFrame, case: str) -> list[str]:
+        if self.tried is not None and self.tried["status"] != "ok":
+            return [f"{self.tried['changes']} could not be confirmed. {self.tried['reason']}"]
+        timed = rows[1:].dropna(subset="speedup")
+        sentences = [
+            f"Nothing helps {case}, of the changes timed: {', '.join(timed['changes'])}."
+            if len(timed)
+            else f"No change could be timed on {case}."
+        ]
+        if self.tried is not None and pd.notna(self.tried["speedup"]):
+            sentences.append(
+                f"On fresh rounds, {self.tried['changes']} gave: {speedup(self.tried)}."
+            )
+        elif (highest := timed["speedup_high"].max()) > PROMISING_SPEEDUP:
+            sentences.append(
+                f"A gain of up to {highest:.2f}x may hide in the noise; raise trial_rounds."
+            )
+        with_int8 = [name for name in rows["changes"] if "int8" in split(name)]
+        if with_int8 == ["int8"] and "int8" in set(timed["changes"]):
+            sentences.append("int8 seldom pays without compile or onnxruntime among the changes.")
+        return sentences
+
+
+def _cosine(row: pd.Series) -> str:
+    """It is rounded down, since the sentence promises at least this much."""
+    return f"{int(min(row['cosine'], 0.99995) * 1e4) / 1e4:.4f} or more"
+
+
+def _left_out(rows: pd.DataFrame) -> list[str]:
+    sentences = [
+        f"{row['changes']} is a mismatch, and is not recommended: {row['reason'].rstrip('.')}."
+        for row in rows[rows["status"] == "mismatch"].to_dict("records")
+    ]
+    has_failed = rows["status"].isin(FAILURES) & (rows["status"] != "mismatch")
+    if failed := ", ".join(rows["changes"][has_failed]):
+        sentences.append(f"These failed, for the reasons in the table of trials: {failed}.")
+    return sentences

@@ -1,0 +1,44 @@
+"""Keeps what is slow to make, so that the workers of all rounds pay for it once."""
+
+import hashlib
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+Value = TypeVar("Value")
+
+
+class Cache:
+    """A temporary folder that lasts as long as this object. Copies in workers share it."""
+
+    is_scratch = True  # its path must not count as a part of the benchmark
+
+    def __init__(self) -> None:
+        self._root = Path(tempfile.mkdtemp(prefix="benchlib-model-"))
+        weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
+
+    def folder(self, key: Any) -> Path:
+        folder = self._root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def get(self, key: Any, make: Callable[[], Value]) -> Value:
+        """A new copy of the value. One that can't be pickled is made again each time."""
+        file = self.folder(key) / "value.pt"
+        if file.exists():
+            return torch.load(file, weights_only=False)
+        value, draft = make(), file.with_suffix(".draft")
+        try:
+            torch.save(value, draft, pickle_module=cloudpickle)
+            copy = torch.load(draft, weights_only=False)
+        except Exception:
+            draft.unlink(missing_ok=True)
+            return value
+        draft.replace(file)
+        return copy
