@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# `make report TORCH_INDEX=URL` takes torch from another index, such as the CPU-only one.
+# `make install TORCH_INDEX=URL` takes torch from another index, such as the CPU-only one.
 TORCH_INDEX ?=
 
-.PHONY: report test lint lab
+.PHONY: report install test lint lab docs
 
 report: .venv/installed
 	$(BIN)/benchlib run $(wildcard params/*/quick.yaml)
+
+install: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
@@ -19,6 +21,13 @@ lint: .venv/installed
 
 lab: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab
+
+# docs/api.md comes from the docstrings. sed drops the types, whose links lead nowhere.
+docs: .venv/installed
+	{ echo '# API reference'; echo; echo '`make docs` writes this page from the docstrings.'; \
+	  for module in "" .plots .notebook .models .flops .sparse .binary .own_model; do \
+	    echo; $(BIN)/griffe2md benchlib$$module || exit 1; done; } > docs/api.md
+	sed -i -E 's/ \(<code>.*<\/code>\)//; s/\[(\*\*[^]]*)\]\(#[^)]*\)/\1/; s/<\/?code>//g; s/\[([^][]*)\]\(#[^)]*\)/\1/g' docs/api.md
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "benchlib needs Python 3.10 or later: try make PYTHON=python3.12")'

@@ -35,4 +35,4 @@ dependencies:
   - python-build
   - pip
   - pip:
-      - -e .
+      - -e .[int8,onnxruntime]

@@ -10,13 +10,29 @@ from benchlib.timing.spec.workload import Workload
 
 if TYPE_CHECKING:
     from benchlib.api import compare, measure
-    from benchlib.results import Run, load
+    from benchlib.results import Comparison, Run, load
 
-__all__ = ["InputError", "Run", "Unsupported", "Workload", "compare", "grid", "load", "measure"]
+__all__ = [
+    "Comparison",
+    "InputError",
+    "Run",
+    "Unsupported",
+    "Workload",
+    "compare",
+    "grid",
+    "load",
+    "measure",
+]
 
 # Python runs this file before any other module of the package, in the workers too. So these names
 # are imported on first use: a worker must not load pandas, and `benchlib show` need not load torch.
-_LAZY_NAMES = {"Run": "results", "load": "results", "compare": "api", "measure": "api"}
+_LAZY_NAMES = {
+    "Comparison": "results",
+    "Run": "results",
+    "load": "results",
+    "compare": "api",
+    "measure": "api",
+}
 _LAZY_MODULES = (
     "arrays",
     "backends",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import InputError
+from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
 from benchlib.files import expand_user
 from benchlib.progress import Progress
 from benchlib.timing.spec.cases import grid
@@ -41,32 +41,34 @@ def measure(
             several of these. A dict names them.
         only: Measure the cases that fit this pattern, such as "model=resnet*,batch=32".
 
-    Settings:
-        seconds (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
-        rounds (None): New set-ups for each case, each in a fresh process. By default 3 to 100, to
-            fit `seconds`.
-        precision (None): Such as "1%": add rounds until each speed-up, or each time that has no
-            baseline, is known to within this. `rounds` is then the most that it may take.
-        margin (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
-        margin_timeout (45): The most seconds that those rounds may take, for each comparison.
-        explain (False): Also profile the variants, for `Run.explanation`.
-        threads (None): For torch, BLAS and numba. By default the usable physical cores.
-        device ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
-        clock ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
-        fresh_processes (False): On CUDA, one process serves many rounds unless this is set.
-        timeout (600): Seconds for one case's round.
-        seed (0): Seeds torch, NumPy and `random` before each set-up.
-        memory (False): Also measure peak memory, in a process of its own.
-        ceilings (False): Also measure the machine's limits, and each case's share of them.
-        cold_compile (False): Give each case an empty torch.compile cache.
-        check (True): Compare each variant's outputs with the baseline's. A function
-            `(expected, actual) -> bool` replaces the usual tolerances.
-        apart (False): Give each variant its own process even if they could share one.
-        cold_cache (False): Empty the GPU's L2 cache before each call.
-        in_process (False): Run here: for objects that can't be sent to a worker, or a debugger.
-            Exceptions pass through, and the intervals leave out how processes differ.
+    The settings, with their defaults:
+
+    - `seconds` (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
+    - `rounds` (None): New set-ups for each case, each in a fresh process. By default 3 to 100, to
+      fit `seconds`.
+    - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
+      baseline, is known to within this. `rounds` is then the most that it may take.
+    - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
+    - `margin_timeout` (45): The most seconds that those rounds may take, for each comparison.
+    - `explain` (False): Also profile the variants, for `Run.explanation`.
+    - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
+    - `device` ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
+    - `clock` ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
+    - `fresh_processes` (False): On CUDA, one process serves many rounds unless this is set.
+    - `timeout` (600): Seconds for one case's round.
+    - `seed` (0): Seeds torch, NumPy and `random` before each set-up.
+    - `memory` (False): Also measure peak memory, in a process of its own.
+    - `ceilings` (False): Also measure the machine's limits, and each case's share of them.
+    - `cold_compile` (False): Give each case an empty torch.compile cache.
+    - `check` (True): Compare each variant's outputs with the baseline's. A function
+      `(expected, actual) -> bool` replaces the usual tolerances.
+    - `apart` (False): Give each variant its own process even if they could share one.
+    - `cold_cache` (False): Empty the GPU's L2 cache before each call.
+    - `in_process` (False): Run here: for objects that can't be sent to a worker, or a debugger.
+      Exceptions pass through, and the intervals leave out how processes differ.
     """
-    with Progress(progress) as bar:
+    folder = None if out is None else expand_user(out).absolute()
+    with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # These import torch and pandas, for which the bar should show.
         from benchlib.timing.runner.request import check_request
         from benchlib.timing.runner.templates import start_base_early
@@ -78,9 +80,8 @@ def measure(
         from benchlib.timing.analysis.stopping import stopping_rule
         from benchlib.timing.runner.measurement import run_measurement
 
-        folder = None if out is None else expand_user(out).absolute()
-        rule = stopping_rule(request.settings)
-        manifest, history = run_measurement(request, folder, resume, bar, rule)
+        rule, command = stopping_rule(request.settings), getattr(out, "command", "")
+        manifest, history = run_measurement(request, folder, resume, bar, rule, command)
         return Run(manifest, history, folder)
 
 

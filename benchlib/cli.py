@@ -3,7 +3,9 @@
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,13 +14,11 @@ from benchlib.errors import InputError
 from benchlib.timing.spec.cases import describe
 
 PATH = click.Path(path_type=Path)
-FORMAT = click.option(
-    "--format",
-    "style",
-    type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
-    default="table",
-    show_default=True,
-)
+
+
+def _format_option(*further: str) -> Callable[..., Any]:
+    styles = click.Choice(["table", "csv", "json", "markdown", *further], case_sensitive=False)
+    return click.option("--format", "style", type=styles, default="table", show_default=True)
 
 
 def _percentage(text: str) -> float:
@@ -138,14 +138,21 @@ def export(notebook: Path, output: Path | None) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="RUN", type=PATH)
-@FORMAT
-def show(folder: Path, style: str) -> None:
+@_format_option("latex")
+@click.option("--method", is_flag=True, help="Print a paragraph on how it was measured instead.")
+def show(folder: Path, style: str, method: bool) -> None:
     """Print a stored run's table, without measuring."""
-    from benchlib.report import tables
+    from benchlib.report import latex, tables
     from benchlib.results import load
 
     stored = load(folder)
-    if style == "csv":
+    if stored._unfinished and not method:
+        click.echo(stored._unfinished, err=True)
+    if method:
+        click.echo(latex.escape(stored.method()) if style == "latex" else stored.method())
+    elif style == "latex":
+        click.echo(latex.as_latex(stored))
+    elif style == "csv":
         click.echo(tables.as_csv(stored.table()).encode(), nl=False)
     elif style == "json":
         click.echo(tables.as_json(stored.table()))
@@ -164,7 +171,7 @@ def show(folder: Path, style: str) -> None:
     help="Exit with 1 if a case is surely this much slower, newly fails, or is unfinished.",
 )
 @click.option("--strict", is_flag=True, help="Also exit with 1 if a case could not be judged.")
-@FORMAT
+@_format_option()
 def diff(old: Path, new: Path, fail_over: float | None, strict: bool, style: str) -> None:
     """Compare two stored runs, or two folders that `run` wrote."""
     from benchlib.report.diff import render, unjudged_sentence

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,13 @@ def reports_folder() -> Path:
     """`reports/`, which stands beside `notebooks/`."""
     here = Path.cwd()
     return (here.parent if here.name == "notebooks" else here) / "reports"
+
+
+def from_project(text: str, start: Path | None = None) -> str:
+    """Writes the paths in a text as from the folder that has `notebooks/`, where they lie in it."""
+    here = start or Path.cwd()
+    root = next((f for f in (here, *here.parents) if (f / "notebooks").is_dir()), here)
+    return text if root == root.parent else re.sub(rf"(?<![\w/.]){re.escape(f'{root}/')}", "", text)
 
 
 def new_report_folder(name: str = "") -> Path:

@@ -4,11 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import InputError
+from benchlib.errors import InputError, NoTime
 from benchlib.files import expand_user
 from benchlib.report import units
 from benchlib.timing import store
-from benchlib.timing.analysis.case_results import WIDE_INTERVAL_WARNING
 from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.spec.settings import read_margin
 
@@ -48,6 +47,12 @@ class Run(RunData):
         if not (gate := Gate.of(self, read_margin(margin))).has_passed:
             raise AssertionError("\n".join([gate.headline(), *gate.objections()]))
 
+    def method(self) -> str:
+        """A paragraph for a paper: the hardware, the versions, the rounds and the checks."""
+        from benchlib.report.method import method
+
+        return method(self)
+
     def _repr_html_(self, heading: str = "") -> str:
         from benchlib.plots.overview import overview  # measuring must work without matplotlib
 
@@ -78,10 +83,10 @@ class Comparison:
         """Reads a run of two variants. Raises RuntimeError if either one failed."""
         for result in run._results:
             if result.status not in ("ok", "mismatch"):
-                raise RuntimeError(
-                    f"The {result.axes['variant']} gave no time ({result.status}): "
-                    f"{result.reason}\n{result.traceback}".strip()
-                )
+                name = result.axes["variant"]
+                who = f"The {name}" if name in ("baseline", "candidate") else f"`{name}`"
+                cause = f"{who} gave no time ({result.status}): {result.reason}"
+                raise NoTime(cause, result.traceback)
         candidate = run._results[1]
         verdict = candidate.verdict or "inconclusive"
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
@@ -96,7 +101,7 @@ class Comparison:
         self.run.assert_no_slower(margin)
 
     def _repr_html_(self) -> str:
-        return self.run._repr_html_(self._summary())
+        return self.run._repr_html_(self._summary().partition("\n")[0])
 
     def __repr__(self) -> str:
         if not self.run._explanations:
@@ -111,8 +116,6 @@ class Comparison:
             return f"{self.verdict}: {' '.join([candidate.reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
         if candidate.max_error is not None:
-            headline += f", outputs agree (largest error {candidate.max_error:.1g})"
+            headline += f", outputs agree (largest absolute difference {candidate.max_error:.1g})"
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
-        # Two times can vary together while their ratio, which has its own interval, stays sharp.
-        warnings.pop(WIDE_INTERVAL_WARNING, None)
         return "\n".join([headline, *warnings])

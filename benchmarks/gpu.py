@@ -241,7 +241,27 @@ def mlp(sizes: Sizes) -> Iterator[Figure]:
         )
 
 
-PARTS = {part.__name__: part for part in (clock, speed, planted, spread, xnor, mlp, tests)}
+def changes(sizes: Sizes) -> Iterator[Figure]:
+    from benchlib.own_model import Search, Subject  # only this part needs torchvision
+
+    def build() -> torch.nn.Module:
+        side = max(8, sizes.width // 16)
+        layers = [torch.nn.Conv2d(3, side, 3), torch.nn.ReLU(), torch.nn.Conv2d(side, 8, 3)]
+        return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(8 * 144, side))
+
+    names = ["cudnn_benchmark", "tf32", "float16", "cuda_graph"]
+    search = Search(Subject(build, shape="3x16x16", device="cuda"), names, "inference", 8)
+    cases = grid(changes=["unchanged", *names])
+    options = {"compare": "changes", "apart": True, "rounds": 2, "seconds": sizes.seconds}
+    for row in measured(search.workload, cases, **options).table()[1:].itertuples():
+        found = row.reason or (
+            f"{row.speedup:.2f}x [{row.speedup_low:.2f}, {row.speedup_high:.2f}], "
+            f"error {row.error:.1g}"
+        )
+        yield Figure(f"A small convnet with {row.changes}", found, "it runs", row.status == "ok")
+
+
+PARTS = {part.__name__: part for part in (clock, speed, planted, spread, xnor, mlp, changes, tests)}
 
 
 def main() -> int:

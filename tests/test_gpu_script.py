@@ -32,7 +32,7 @@ def test_every_part_runs_without_jupyter(script):
     assert done.returncode == 0, done.stdout + done.stderr
     lines = done.stdout.splitlines()
     assert lines[0].startswith("Simulated GPU")
-    assert sum("Target: " in line for line in lines) == 13
+    assert sum("Target: " in line for line in lines) == 17
     assert sum(line.startswith("met") and "device_s" in line for line in lines) == 2
 
 

@@ -30,7 +30,7 @@ def test_blocks_may_assign_the_notebooks_variables_and_show_as_a_table_and_a_plo
     )
     assert result.speedup is not None
     page = result._repr_html_()
-    assert "<td>y = (x &lt; 2).sum() * 2.0</td>" in page
+    assert ">y = (x &lt; 2).sum() * 2.0" in page
     assert "outputs agree" in page
     assert page.count("<img") == 1
 
@@ -80,3 +80,26 @@ def test_a_block_that_ends_in_a_compound_statement_has_its_last_value(block):
 def test_a_mismatch_says_if_the_baseline_disagrees_with_itself(baseline, is_random):
     reason = compared(f"{baseline}\nx").run.table().reason[1]
     assert "differs" in reason and ("disagrees with itself" in reason) == is_random
+
+
+@pytest.mark.parametrize(
+    ("cell", "lines"),
+    [
+        (
+            "x\ntroch.neg(x)",
+            ["The name 'troch' is not defined in this notebook. Did you mean 'torch'?"],
+        ),
+        ("x\nx[9]", ["`x[9]` gave no time (error): IndexError", "    in: return (x[9])"]),
+    ],
+)
+def test_a_failing_statement_is_a_line_or_two(cell, lines):
+    with pytest.raises(RuntimeError) as caught:
+        compared(cell)
+    shown = caught.value._render_traceback_()
+    assert all(line.startswith(start) for line, start in zip(shown, lines, strict=True))
+
+
+def test_the_kernels_threads_are_used_and_shown(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert "Measured on 1 thread." in compared("x + x\nx * 2")._repr_html_()
+    assert compared("x\nx", f"{QUICK} threads=2").run.manifest["settings"]["threads"] == 2

@@ -252,3 +252,22 @@ def test_weights_that_are_mapped_from_a_file_count_as_held(measure, tmp_path):
         return torch.load(tmp_path / "weights.pt", mmap=True, weights_only=True).sum
 
     assert measure(setup, memory=True).table().held_bytes[0] == pytest.approx(32 << 20, rel=0.1)
+
+
+def test_each_phase_has_its_own_interval_and_items_have_their_name(measure):
+    import time
+
+    from benchlib.report import tables
+
+    def setup(decode, forward_low_s):
+        steps = {"forward": lambda: time.sleep(0.004), "decode": lambda: time.sleep(decode) or 1}
+        return benchlib.Workload(phases=steps, items=8, item_name="tokens")
+
+    cases = benchlib.grid(decode=[0.02, 0.001], forward_low_s="mine")
+    run = measure(setup, cases, compare="decode", rounds=6, seconds=0.3)
+    row = run.table().iloc[1]
+    assert row.decode_low_s <= row.decode_s <= row.decode_high_s
+    assert row.decode_speedup > row.speedup > row.forward_speedup
+    assert row.decode_speedup_low <= row.decode_speedup <= row.decode_speedup_high
+    assert (row.decode_verdict, row.forward_low_s) == ("faster", "mine")
+    assert {"tokens/s", "decode speed-up, 95%"} <= set(tables.readable(run))

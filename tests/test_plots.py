@@ -1,42 +1,23 @@
 """What each plot draws, for invented runs whose figures are known."""
 
+import io
 import math
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from invented_runs import invented
+from matplotlib.colors import to_hex
+from matplotlib.text import Text
 
-from benchlib import InputError, Run, grid, plots
+from benchlib import InputError, grid, plots
 from benchlib.calibration.plots import planted
 from benchlib.own_model.plots import shares
+from benchlib.plots import figure as figure_module
+from benchlib.report.sections import NARROW_IMAGE
 from benchlib.side_by_side.plots import by_source, history
-from benchlib.timing.spec.records import Ceilings, Pilot, Round, Trial
-from benchlib.timing.store import History
-
-MACHINE = Ceilings(
-    threads=1,
-    call_s=1e-6,
-    flops_per_s={"float32": 1e11},
-    kernels={"float32": "mm"},
-    bytes_per_s=[(2**12, 4e10), (2**20, 1e10)],
-)
-
-
-def invented(cases, times, compare=None, phases=None, **pilots):
-    """`times` has each case's time in each round; a case with none is a mismatch."""
-    records = History()
-    records.add(MACHINE)
-    for case, rounds in enumerate(times):
-        fields = {name: values[case] for name, values in pilots.items()}
-        records.add(Pilot(case=case, reference=0, status="ok" if rounds else "mismatch", **fields))
-        for number, time in enumerate(rounds):
-            parts = {name: [share * time] for name, share in (phases or {}).items()}
-            trial = Trial(case=case, loops=1, seconds=[time], turns=[0], phases=parts)
-            records.add(Round(number=number, trials=[trial]))
-    settings = {"compare": compare, "check": True, "threads": 1}
-    cases = [{"benchmark": "b"} | case for case in cases]
-    return Run({"cases": cases, "settings": settings, "warnings": []}, records, None)
 
 
 def texts(artists):
@@ -67,7 +48,7 @@ def test_phases_stack_to_the_time_and_carry_its_interval():
     assert texts(panel.get_yticklabels()) == ["a", "b"]
     assert texts(panel.texts) == ["1.00 s", "4.00 s"]
     assert legend(figure) == ["forward", "backward"]
-    assert panel.get_xlim()[0] == 0 and panel.get_xlim()[1] > table.high_s.max()
+    assert panel.get_xlim()[0] == 0 and 4 < panel.get_xlim()[1] < 8 < table.high_s.max()
     assert panel.xaxis.get_major_formatter()(0.002, 0) == "2 ms"
 
 
@@ -112,7 +93,8 @@ def test_speedups_are_hollow_unless_they_are_clear():
     assert texts(panel.get_yticklabels()) == ["wins", "wavers"]
     assert figure.get_suptitle().startswith("Speed-up over old")
     assert panel.get_xscale() == "log"
-    assert panel.get_xlim()[0] < wavers.speedup_low < wavers.speedup_high < panel.get_xlim()[1]
+    # That interval spans decades, and must not flatten the rest.
+    assert wavers.speedup_low < 0.5 < panel.get_xlim()[0] < 1 < 4 < panel.get_xlim()[1] < 8
 
 
 def test_the_heat_map_marks_every_kind_of_cell():
@@ -230,3 +212,71 @@ def test_a_label_is_neither_read_as_mathematics_nor_hidden(draw):
     shown = texts(figure.axes[0].get_yticklabels()) + (legend(figure) if figure.legends else [])
     assert {r"\$\bad{\$", " _b"} <= set(shown)
     assert data["text/plain"] == figure.get_suptitle()
+
+
+def test_a_variant_keeps_its_colour_whichever_others_a_plot_shows():
+    cases = grid(n=[1, 2], v=["a", "b", "c"])
+    run = invented(cases, [[1, 1]] * 6, compare="v", flops=[1e9] * 6, bytes=[1e7] * 6)
+    figures = [plots.speedups(run), plots.scaling(run, "n", where={"v": ["b", "c"]})]
+    figures += [plots.speedups(run, where={"v": ["a", "c"]}), plots.roofline(run, "v")]
+    keys = [dict(zip(legend(f), f.legends[0].legend_handles, strict=True)) for f in figures]
+    colours = {to_hex(np.ravel(key["c"].get_color())[:3]) for key in keys}
+    assert len(colours) == 1 and to_hex(keys[0]["b"].get_color()) not in colours
+    assert figures[1].get_suptitle().startswith("Time against n")
+
+
+LONG = "a_rather_long_name_of_a_variant, with options=(1, 2, 3)"
+
+
+@pytest.mark.parametrize("width", [3.4, 10.5])
+@pytest.mark.parametrize("draw", RUN_PLOTS)
+def test_all_text_stays_within_the_figure_at_a_readable_size(draw, width):
+    cases = grid(n=[1, 1000, 10**6], v=[LONG, "中文标签", f"{LONG} too"])
+    sizes = dict.fromkeys(["flops", "bytes", "peak_bytes", "held_bytes"], (10**6,) * 9)
+    run = invented(cases, [[1e-3 * k, 1.1e-3 * k] for k in range(1, 10)], compare="v", **sizes)
+    figure = draw(run)._at_width(width)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # as when the layout collapses
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(io.BytesIO(), format="png")
+        box = figure.get_tightbbox()
+    assert box.x0 > -0.01 and box.x1 < width + 0.01
+    assert min(text.get_fontsize() for text in figure.findobj(Text) if text.get_text()) >= 8
+    assert all(panel.get_position().width * width > 1.2 for panel in figure.axes)
+
+
+def test_chinese_labels_have_glyphs_or_are_left_to_the_browser(monkeypatch):
+    run = invented(grid(v=["旧", "新"]), [[1, 1], [2, 2]], compare="v")
+    if "Noto Sans CJK JP" in figure_module._fonts():
+        assert "image/png" in plots.speedups(run)._repr_mimebundle_()[0]
+    monkeypatch.setattr(figure_module, "_fonts", lambda: ["DejaVu Sans"])
+    assert ">新<" in plots.speedups(run)._repr_mimebundle_()[0]["image/svg+xml"]
+
+
+def test_a_figure_is_saved_at_a_columns_width(tmp_path):
+    figure = plots.phases(invented(grid(n=["旧", "b"]), [[1, 1], [2, 2]]))
+    figure.save(tmp_path / "f.PDF")
+    figure.save(tmp_path / "f.svg", width=5)
+    assert b"/MediaBox [ 0 0 244.8 " in (tmp_path / "f.PDF").read_bytes()
+    assert 'width="360pt"' in (tmp_path / "f.svg").read_text(encoding="utf-8")
+    for name, width, words in (
+        ("f.doc", 3, "pdf"),
+        ("f.pdf", 85, "inches"),
+        ("a/f.pdf", 3, "write"),
+    ):
+        with pytest.raises(InputError, match=words):
+            figure.save(tmp_path / name, width)
+
+
+def test_a_figure_that_the_user_has_edited_gets_no_narrow_form_without_the_edit():
+    figure = plots.phases(invented(grid(n=[1]), [[1, 1]]))
+    assert all(NARROW_IMAGE in figure._repr_mimebundle_()[0] for _ in range(2))
+    figure.axes[0].set_xlabel("mine")
+    assert not any(NARROW_IMAGE in figure._repr_mimebundle_()[0] for _ in range(2))
+
+
+def test_a_plot_of_very_many_cases_says_what_it_leaves_out():
+    run = invented(grid(x=range(30), y=range(40), v=["a", "b"]), [[1]] * 2400, compare="v")
+    assert "48 largest of 2,400" in plots.phases(run).get_suptitle()
+    assert "48 largest changes of 1,200" in plots.speedups(run).get_suptitle().replace("\n", " ")
+    assert "of 1,200 cases" in plots.heat_map(run, "x", "y").get_suptitle()

@@ -86,6 +86,9 @@ def test_commands_and_flags(pinned):
 
 def test_notebook_parameters_and_their_defaults(pinned, root):
     current = surface.notebook_parameters(root)
+    # "all" holds every change that a release tried by default.
+    assert current["model"]["changes"] == "['all']"
+    current["model"]["changes"] = pinned["notebooks"]["model"]["changes"]
     for name, defaults in pinned["notebooks"].items():
         assert defaults.items() <= current[name].items(), name
 

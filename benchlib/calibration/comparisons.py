@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib.calibration.load import bursty_load
 from benchlib.calibration.workloads import UNITS, planted
-from benchlib.errors import InputError
+from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
 from benchlib.files import write_atomically
 from benchlib.progress import Progress
 from benchlib.timing.runner import lock
@@ -102,7 +102,7 @@ def conduct(
         PlantedComparison(*map(row.get, PlantedComparison.__annotations__)): row for row in rows
     }
     missing = [comparison for comparison in trials if comparison not in done]
-    with Progress() as progress:
+    with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress() as progress:
         progress.begin("Trials", len(missing))
         for comparison in missing:
             load = bursty_load() if comparison.load == "loaded" else contextlib.nullcontext()

@@ -7,6 +7,7 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 
 
+@canvas.redrawable
 def planted(answers: pd.DataFrame) -> Plot | None:
     """Each trial's slowdown and interval, beside the one that was planted."""
     if answers.empty:

@@ -17,6 +17,7 @@ from benchlib.notebook.types import (
     shape_of,
 )
 from benchlib.notebook.values import by_name
+from benchlib.report.fastest import fastest
 from benchlib.report.phrases import (
     environment_differences,
     limits,
@@ -47,6 +48,7 @@ __all__ = [
     "choice",
     "duration",
     "environment_differences",
+    "fastest",
     "findings",
     "footer",
     "limits",

@@ -25,6 +25,16 @@ def declarations(source: str) -> Declarations:
     return declared
 
 
+def names_read(source: str) -> set[str]:
+    """The variables that a cell reads as it runs, and not only in the functions that it defines."""
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError:
+        return set()
+    nodes = (n for s in statements if not isinstance(s, ast.FunctionDef) for n in ast.walk(s))
+    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
 def find_parameters_cell(history: Sequence[str]) -> Declarations | None:
     """The latest cell that sets `out` and annotates a variable. A kernel can't see cell tags."""
     for source in reversed(history):

@@ -11,15 +11,17 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from benchlib import api
-from benchlib.errors import InputError
+from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.results import Comparison, Run
 from benchlib.timing.runner.templates import import_early
 from benchlib.timing.spec.cases import grid
 from benchlib.timing.spec.workload import Statement, check_tolerances
 from benchlib.timing.worker.libraries import is_library
+from benchlib.timing.worker.quotas import usable_cores
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -85,9 +87,21 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
         return Statement(function, variables=variables, **tolerances)
 
     cases = grid(variant=list(functions))
-    settings["compare"] = "variant"
+    settings = {"threads": _chosen_threads(), **settings, "compare": "variant"}
     run = api.measure({"compare": statement}, cases, **settings)
+    for result in run._results:
+        if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
+            known = [name for name in namespace if not name.startswith("_")]
+            hint = suggestion(unknown[1], known, or_list=False)
+            raise NoTime(f"The name {unknown[1]!r} is not defined in this notebook. {hint}".strip())
     return Comparison.of(run) if len(functions) == 2 else run
+
+
+def _chosen_threads() -> int | None:
+    """What the kernel has set. torch's own default ignores a CPU quota, so it does not count."""
+    count = torch.get_num_threads()
+    defaults = (psutil.cpu_count(logical=False), psutil.cpu_count())
+    return None if count in defaults and count > usable_cores() else count
 
 
 def _parse_settings(line: str) -> dict[str, Any]:

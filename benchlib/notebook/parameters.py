@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.files import new_report_folder
-from benchlib.notebook.cells import find_parameters_cell, respelled_names
+from benchlib.files import from_project, new_report_folder
+from benchlib.notebook.cells import find_parameters_cell, names_read, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
+from benchlib.timing.spec.manifest import Manifest, NotebookFolder
 from benchlib.timing.spec.settings import NOTEBOOK_PRECISION, check_settings
 
 # `benchlib run --only` puts its patterns into this environment variable, one on each line.
@@ -47,6 +48,10 @@ class Parameters:
                 raise InputError(f"The parameters cell does not set {parameter!r}.")
             namespace[parameter] = convert(parameter, namespace[parameter], kind)
         namespace.update(self._check_settings())
+        self._cells_run = len(history := namespace.get("In", []))
+        used_here = names_read(history[-1]) if history else set()
+        self._built_from = {n: as_argument(namespace[n]) for n in kinds if n in used_here}
+        self._last_command = ""
 
     @property
     def only_listing(self) -> bool:
@@ -55,6 +60,7 @@ class Parameters:
 
     def settings(self) -> dict[str, Any]:
         """Keywords for `measure`. Unless `out` is set, every call names a new folder."""
+        self._refuse_stale_values()
         settings = self._check_settings()
         resume = convert("resume", self._namespace.get("resume", False), bool)
         out = self._namespace.get("out")
@@ -68,7 +74,10 @@ class Parameters:
         precision = self._namespace.get("precision")
         if "precision" not in settings and _SHARE.fullmatch(str(precision)):
             settings[NOTEBOOK_PRECISION] = precision
-        return {**settings, "resume": resume, "out": out if out is None else str(out)}
+        folder = None if out is None else NotebookFolder(out)
+        if folder is not None:
+            folder.command = self._last_command = self.command()
+        return {**settings, "resume": resume, "out": folder}
 
     def command(self) -> str:
         """The shell command that measures the same again."""
@@ -76,10 +85,25 @@ class Parameters:
         for name in dict.fromkeys([*self._kinds, *self._setting_names]):
             value = self._namespace.get(name)
             if value is not None or name in self._kinds:
-                words += ["-p", name, as_argument(value)]
+                words += ["-p", name, from_project(as_argument(value))]
         if patterns := os.environ.get(ONLY_VARIABLE):
             return f"{ONLY_VARIABLE}={shlex.quote(patterns)} {shlex.join(words)}"
         return shlex.join(words)
+
+    def _command_of(self, manifest: Manifest) -> str:
+        """The variables may have been edited since that run was measured."""
+        return manifest.get("command") or self._last_command or self.command()
+
+    def _refuse_stale_values(self) -> None:
+        """What the checking cell has built from a parameter, such as a model, would be the old."""
+        if find_parameters_cell(self._namespace.get("In", [])[self._cells_run :]) is None:
+            return
+        for name, before in self._built_from.items():
+            if as_argument(convert(name, self._namespace[name], self._kinds[name])) != before:
+                raise InputError(
+                    f"{name!r} has changed since it was checked. Run the cells again, from the "
+                    "one after the parameters."
+                )
 
     def _check_settings(self) -> dict[str, Any]:
         given = {n: self._namespace[n] for n in self._setting_names if n in self._namespace}

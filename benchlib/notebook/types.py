@@ -68,10 +68,15 @@ def _read_share(value: Any) -> Any:
 
 
 Share = Annotated[float, BeforeValidator(_read_share), Field(ge=0, le=1)]
+"""A number from 0 to 1, which may be written as "5%"."""
 Amount = Annotated[float, BeforeValidator(_read_share), Field(ge=0, allow_inf_nan=False)]
+"""A number from 0 up, which may be written as "5%"."""
 Count = Annotated[int, BeforeValidator(_read_count), Field(ge=1)]
+"""A whole number from 1 up, which may be written as "1e6"."""
 ModelName = Annotated[str, AfterValidator(_read_model_name)]
+"""The name of a torchvision classifier, in any letter case."""
 ImageSize = Annotated[int | str, BeforeValidator(_read_image_size)]
+"""Such as 224 or "240x320", with the height first."""
 
 
 def _read_percent(value: Any) -> Any:
@@ -122,8 +127,12 @@ def _require_size_unit(value: Any) -> Any:
 
 
 Duration = Annotated[float, BeforeValidator(_read_seconds), Field(gt=0), AfterValidator(_Seconds)]
+"""A time with its unit, such as "50ms". It becomes seconds."""
 Size = Annotated[ByteSize, BeforeValidator(_require_size_unit), AfterValidator(_Bytes)]
+"""An amount of memory with its unit, such as "2GiB". It becomes bytes."""
 Percent = Annotated[float, BeforeValidator(_read_percent), Field(ge=0, le=1e6)]
+"""A percentage, such as 5 or "5%". Both become 5."""
 Environments = Annotated[
     list[str], BeforeValidator(_split_environments), AfterValidator(_check_environments)
 ]
+"""What `measure` takes as `environments`, separated by commas."""

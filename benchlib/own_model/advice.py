@@ -125,11 +125,11 @@ class Tuning:
         return pd.concat(tables).drop_duplicates("changes", ignore_index=True)
 
     def _points(self) -> pd.DataFrame:
-        """The rows that have an error and a speed-up, those over the budget too."""
-        rows = self._rows()[1:].set_index("changes")
+        """The rows that have an error and a speed-up, also those over the budget."""
+        rows = self._rows().set_index("changes")
         if self._over_budget:
             rows.update(self._over_budget.table().set_index("changes")[_SPEEDUP_COLUMNS])
-        return rows.dropna(subset=["error", "speedup"]).reset_index()
+        return rows.reset_index().dropna(subset=["error", "speedup"])
 
     def _budget(self) -> float:
         return (self._search._budget if self._search else Budget()).limit(())

@@ -1,5 +1,6 @@
 """The functions that recipes call. A recipe prints their source, so none may use benchlib."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -71,20 +72,34 @@ def quantize_onnx(file: str, quantized_file: str, signed: bool) -> None:
     )
 
 
-def load_onnx(file: str, device: str) -> Callable[..., Any]:
+def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]:
+    """Inputs of the example's shapes get a session that is specialised, and a little faster."""
+    import onnx
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    on_gpu = ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0})
-    providers = ["CPUExecutionProvider" if device == "cpu" else on_gpu]
-    session = onnxruntime.InferenceSession(file, options, providers=providers)
-    positions = {given.name: int(given.name.split("_")[-1]) for given in session.get_inputs()}
+    shapes = [tensor.shape for tensor in tensors_in(example_inputs)]
+    inputs = onnx.load(file, load_external_data=False).graph.input
+    positions = {given.name: int(given.name.split("_")[-1]) for given in inputs}
+
+    @functools.cache
+    def session(is_specialised: bool) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        for given in inputs if is_specialised else ():
+            axes = given.type.tensor_type.shape.dim
+            for axis, size in zip(axes, shapes[positions[given.name]], strict=True):
+                if axis.dim_param:
+                    options.add_free_dimension_override_by_name(axis.dim_param, size)
+        on_gpu = ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0})
+        providers = ["CPUExecutionProvider" if device == "cpu" else on_gpu]
+        return onnxruntime.InferenceSession(file, options, providers=providers)
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         arrays = {name: tensors[i].numpy(force=True) for name, i in positions.items()}
-        return [torch.from_numpy(array).to(device) for array in session.run(None, arrays)]
+        outputs = session([tensor.shape for tensor in tensors] == shapes).run(None, arrays)
+        return [torch.from_numpy(array).to(device) for array in outputs]
 
+    session(True)
     return run
 
 

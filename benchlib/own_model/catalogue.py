@@ -55,6 +55,11 @@ def _in_place_of_model(code: str, *uses: Any) -> Step:
     return _step(f"model = like_model({code}, model, example_inputs)", back_ends.like_model, *uses)
 
 
+def _load_onnx(file: str) -> Step:
+    code = f'load_onnx("{file}", example_inputs, "{{device}}")'
+    return _in_place_of_model(code, back_ends.load_onnx)
+
+
 def own_change(name: str, function: Callable[..., Any]) -> Change:
     return Change((Step(f"model = {name}(model, example_inputs)", {name: function}),))
 
@@ -72,7 +77,7 @@ INT8_IN_ONNXRUNTIME = (
         back_ends.quantize_onnx,
         is_one_off=True,
     ),
-    _in_place_of_model('load_onnx("int8.onnx", "{device}")', back_ends.load_onnx),
+    _load_onnx("int8.onnx"),
 )
 
 # They are applied in this order, and the user's own changes between the two tables.
@@ -117,7 +122,7 @@ AFTER_OWN = {
         hint="Make torch.jit.trace(model, example_inputs) work, or try: -p changes compile",
     ),
     "onnxruntime": Change(
-        (_EXPORT, _in_place_of_model('load_onnx("model.onnx", "{device}")', back_ends.load_onnx)),
+        (_EXPORT, _load_onnx("model.onnx")),
         ENGINE,
         excludes=("channels_last", "bfloat16", "float16", "tf32", "cudnn_benchmark", "cuda_graph"),
         mode="inference",

@@ -70,7 +70,8 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
             sentences.append(f"{text} No measured case is known to fit{within}.")
             continue
         rate = throughput(best, best["item_name"])
-        size = f" and {units.size(_total_bytes(best))}" if pd.notna(best["peak_bytes"]) else ""
+        size = f", with a peak memory of {units.size(_total_bytes(best))}"
+        size *= bool(pd.notna(best["peak_bytes"]))
         sentences.append(
             f"{text} The best throughput{within} is at {_case(best, run)}: "
             f"{rate}, in {units.duration(best['median_s'])} a call{size}."

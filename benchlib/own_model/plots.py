@@ -1,10 +1,12 @@
 """The model notebook's own plots: where the time goes, and speed against accuracy."""
 
 import pandas as pd
+from matplotlib import ticker
 
 from benchlib.own_model.advice import Tuning
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
+from benchlib.plots.fitting import Thinned
 from benchlib.report import units
 
 _MAX_BARS = 12  # the rest share one more bar
@@ -12,6 +14,7 @@ _MAX_NAME_LENGTH = 42  # a longer name would leave no room for its bar
 _SMALLEST_ERROR = 1e-7  # float32's rounding. A logarithmic axis has no place for 0
 
 
+@canvas.redrawable
 def shares(*tables: pd.DataFrame) -> Plot | None:
     """A panel for each table, which has names in its first column, `own_s` and `share`."""
     if not (filled := [table for table in tables if not table.empty]):
@@ -30,20 +33,22 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
         colours = [COLOURS[0]] * len(top) + [COLOURS[7]]
         bars = panel.barh(range(len(parts)), [seconds for seconds, _ in parts], 0.7, color=colours)
         panel.bar_label(bars, [units.share(share) for _, share in parts], padding=4, size=9)
-        panel.set_xlim(0, 1.2 * max(seconds for seconds, _ in parts) or None)
+        panel.set_xlim(
+            0, (1.4 if canvas.is_narrow() else 1.2) * max(seconds for seconds, _ in parts) or None
+        )
         canvas.title_panel(panel, f"By {table.columns[0]}")
         canvas.name_rows(panel, names)
         canvas.label_with_units(panel.xaxis, "own_s")
-        panel.locator_params(axis="x", nbins=4)
     return figure
 
 
+@canvas.redrawable
 def speed_against_error(tuned: Tuning) -> Plot | None:
     """Each trial's speed-up against its error, with the budgets drawn in."""
     if (rows := tuned._points().sort_values("speedup", ascending=False)).empty:
         return None
     figure, (panel,) = canvas.new_figure("Speed-up against error, with 95% intervals", 1, 3.6)
-    for number, row in enumerate(rows.to_dict("records")):
+    for number, row in zip(rows.index, rows.to_dict("records"), strict=True):
         style, x = canvas.style(number), max(row["error"], _SMALLEST_ERROR)
         is_refused = row["status"] == "mismatch"
         label = canvas.escape(row["changes"] + " (over its budget)" * is_refused)
@@ -62,7 +67,10 @@ def speed_against_error(tuned: Tuning) -> Plot | None:
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set(xscale="log", xlabel=f"error ({_SMALLEST_ERROR:g} stands for any less)")
     panel.set(ylabel="speed-up", ylim=(0, None))
+    canvas.keep_in_view(panel.yaxis, pd.concat([rows["speedup"], pd.Series([1.0])]))
     panel.set_xlim(right=3 * panel.get_xlim()[1])
+    panel.xaxis.set_major_locator(Thinned(ticker.LogLocator(numticks=12), "{:g}".format))
+    panel.xaxis.set_minor_locator(ticker.NullLocator())
     panel.xaxis.set_major_formatter("{x:g}")
     panel.yaxis.set_major_formatter("{x:g}×")
     panel.grid(True, color=canvas.GRID_COLOUR)

@@ -35,7 +35,8 @@ class Search:
     Args:
         changes: Names, "all", functions `(model, example_inputs) -> callable`, or
             "file.py:function".
-        mode, batch: The case to tune.
+        mode: "inference" or "training".
+        batch: The batch size to tune.
         error: A function `(expected, actual) -> float`, or "file.py:function".
     """
 

@@ -37,8 +37,8 @@ class Subject:
         model: A torchvision name, "file.py:factory", "package.module:factory", or a class, a
             function or a module.
         inputs: A function of the batch size, named likewise. It gives a tensor, a tuple or a dict.
-        shape, dtype: Without `inputs`: one example's, such as "3x224x224". The model is cast to a
-            floating-point dtype other than float32.
+        shape: Without `inputs`: one example's, such as "3x224x224".
+        dtype: That example's. The model is cast to a floating-point type other than float32.
         checkpoint: A state dict's file.
     """
 

@@ -5,13 +5,16 @@ from typing import Any
 
 from benchlib.plots.bars import memory, phases
 from benchlib.plots.ceilings import bandwidth, roofline
+from benchlib.plots.figure import Plot
+from benchlib.plots.heat_maps import heat_map
 from benchlib.plots.lines import scaling
 from benchlib.plots.nonzeros import matrices
-from benchlib.plots.ratios import heat_map, speedups
+from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
-from benchlib.plots.waterfall import waterfall
+from benchlib.plots.waterfalls import waterfall
 
 __all__ = [
+    "Plot",
     "bandwidth",
     "heat_map",
     "history",

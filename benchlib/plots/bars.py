@@ -9,13 +9,19 @@ from benchlib.report import units
 from benchlib.report.summary import case_names
 from benchlib.timing.analysis.run_data import RunData
 
+_MAX_BARS = 48  # more would not fit on a screen
+_MAX_WHISKER = 1.6  # times the longest bar
+
 
 def _bar_panels(
-    run: RunData, table: pd.DataFrame, by: Names, title: str
+    run: RunData, table: pd.DataFrame, by: Names, title: str, size: str
 ) -> tuple[Plot, list[tuple[Axes, pd.DataFrame]]]:
     axes = canvas.check_columns(by, table)
-    parts = canvas.split(table, axes)
     naming = canvas.distinguishing_axes(run, table, axes) or run.axes[:1] or ["benchmark"]
+    if len(table) > _MAX_BARS:
+        title += f": the {_MAX_BARS} largest of {len(table):,} cases"
+        table = table.nlargest(_MAX_BARS, size).sort_index()
+    parts, title = canvas.first_panels(canvas.split(table, axes), title)
     height = [0.8 + 0.26 * len(rows) for _, rows in parts]
     figure, panels = canvas.new_figure(title, len(parts), height)
     for panel, (name, rows) in zip(panels, parts, strict=True):
@@ -38,16 +44,25 @@ def _stack(panel: Axes, parts: pd.DataFrame) -> None:
 def _annotate(panel: Axes, ends: pd.Series, texts: list[str]) -> None:
     for position, (end, text) in enumerate(zip(ends, texts, strict=True)):
         panel.annotate(
-            text, (end, position), (5, 0), textcoords="offset points", va="center", size=9
+            text,
+            (end, position),
+            (5, 0),
+            textcoords="offset points",
+            va="center",
+            size=9,
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
+            in_layout=False,
         )
-    panel.set_xlim(0, (ends.max() or 1) * 1.25)
+    panel.set_xlim(0, (ends.max() or 1) * (1.6 if canvas.is_narrow() else 1.25))
 
 
+@canvas.redrawable
 def phases(run: RunData, by: Names = None) -> Plot | None:
     """Time per call, split by phase, in a panel for each value of the `by` axes."""
     if (table := canvas.timed_rows(run)).empty:
         return None
-    figure, panels = _bar_panels(run, table, by, "Time per call by phase, with 95% intervals")
+    title = f"Time per call{' by phase' * bool(run._phases)}, with 95% intervals"
+    figure, panels = _bar_panels(run, table, by, title, "median_s")
     for panel, rows in panels:
         time, parts = (
             rows["median_s"],
@@ -57,18 +72,23 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
         _stack(panel, parts)
         errors = canvas.whiskers(time, rows["low_s"], rows["high_s"])
         panel.errorbar(time, range(len(rows)), xerr=errors, fmt="none", color="black", capsize=2)
-        _annotate(panel, rows["high_s"].fillna(time), [units.duration(value) for value in time])
+        # A far wider interval runs off the plot, since it would flatten the bars.
+        is_in_view = rows["high_s"] <= _MAX_WHISKER * time.max()
+        _annotate(
+            panel, rows["high_s"].where(is_in_view, time), [units.duration(value) for value in time]
+        )
         canvas.label_with_units(panel.xaxis, "median_s")
     canvas.legend(figure)
     return figure
 
 
+@canvas.redrawable
 def memory(run: RunData, by: Names = None) -> Plot | None:
     """What the set-up holds, and what one call adds at its peak."""
     table = canvas.timed_rows(run)
     if (table := table[table["peak_bytes"].notna()]).empty:
         return None
-    figure, panels = _bar_panels(run, table, by, "Memory")
+    figure, panels = _bar_panels(run, table, by, "Peak memory", "peak_bytes")
     names = {"held_bytes": "held between calls", "peak_bytes": "added by a call, at its peak"}
     for panel, rows in panels:
         parts = rows[list(names)].rename(columns=names)

@@ -1,7 +1,5 @@
 """The look that all plots share: panels, palette and axes with units."""
 
-import base64
-import io
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,40 +9,66 @@ import seaborn as sns
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
+from matplotlib.collections import LineCollection
 
 from benchlib.errors import InputError, suggestion
+from benchlib.plots.figure import Plot as Plot
+from benchlib.plots.figure import redrawable as redrawable
+from benchlib.plots.figure import width_inches
+from benchlib.plots.fitting import Thinned, text_inches, wrapped
 from benchlib.report import units
+from benchlib.report.columns import RATE_UNITS
 from benchlib.report.summary import case_names
-from benchlib.report.tables import RATE_UNITS
 from benchlib.timing.analysis.run_data import RunData
 
 COLOURS = sns.color_palette("colorblind")
 MARKERS = "osD^vPX"
 GRID_COLOUR = "#e4e7eb"
-# At 100 pixels an inch, this fills the width of the report's page.
-_WIDTH_INCHES = 10.5
-# Images have more pixels than are shown, so that they stay sharp on dense screens.
-_DPI = 140
+# A panel needs this width to have room for its labels.
+_MIN_PANEL_INCHES = 3
+# More panels would take too long to draw, and to read.
+MAX_PANELS = 12
+_MAX_LEGEND_ENTRIES = 40
+# An interval may stretch an axis by this factor beyond the estimates, or it would flatten them.
+_MAX_STRETCH = 1.6
 # A title and tick labels take about this much of a panel's height.
 _MARGIN_INCHES = 0.7
 
 Names = str | Sequence[str] | None
 
 
-class Plot(Figure):
-    """A figure that shows itself in any notebook, without pyplot's global state."""
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        file = io.BytesIO()
-        self.savefig(file, format="png", dpi=_DPI)
-        data = {"image/png": base64.b64encode(file.getvalue()).decode()}
-        width = round(self.get_figwidth() * 100)
-        return data | {"text/plain": self.get_suptitle()}, {"image/png": {"width": width}}
-
-
 def style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+
+
+def places(run: RunData, axes: Sequence[str]) -> Callable[[pd.DataFrame], int]:
+    """Numbers the values of those axes as the whole run has them, so that each keeps its colour."""
+    cases = run._manifest["cases"]
+    numbers: dict[tuple[Any, ...], int] = {}
+    for case in cases:
+        numbers.setdefault(tuple(map(case.get, axes)), len(numbers))
+    return lambda rows: numbers[tuple(map(cases[rows.index[0]].get, axes))]
+
+
+def is_narrow() -> bool:
+    return width_inches.get() < 2 * _MIN_PANEL_INCHES
+
+
+def first_panels(parts: list[Any], title: str) -> tuple[list[Any], str]:
+    if len(parts) > MAX_PANELS:
+        title += f" (the first {MAX_PANELS} of {len(parts):,} panels)"
+    return parts[:MAX_PANELS], title
+
+
+def keep_in_view(axis: Axis, estimates: pd.Series) -> None:
+    """Lets very wide intervals run off the axis."""
+    low, high = axis.get_view_interval()
+    least, most, stretch = estimates.min(), estimates.max(), _MAX_STRETCH
+    if axis.get_scale() == "log":
+        stretch = max(stretch, (most / least) ** 0.25)
+        low = max(low, least / stretch)
+    setter = axis.axes.set_xlim if axis is axis.axes.xaxis else axis.axes.set_ylim
+    setter(low, min(high, most * stretch))
 
 
 def escape(text: object) -> str:
@@ -86,8 +110,9 @@ def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
     """The rows for each value of those axes, in the grid's order, with a title."""
     if not by:
         return [("", table)]
-    parts = [rows for _, rows in table.groupby(by, sort=False, dropna=False)]
-    return [(escape(case_names(rows.head(1), by)[0]), rows) for rows in parts]
+    groups = table.groupby(by, sort=False, dropna=False)
+    names = case_names(groups.head(1), by)
+    return [(escape(name), rows) for name, (_, rows) in zip(names, groups, strict=True)]
 
 
 def distinguishing_axes(run: RunData, table: pd.DataFrame, used: Iterable[str] = ()) -> list[str]:
@@ -106,12 +131,14 @@ def new_figure(
     title: str, count: int, height: float | list[float], columns: int = 2, **sharing: Any
 ) -> tuple[Plot, list[Axes]]:
     """A figure with `count` panels. `height` is in inches, for all panels or for each."""
-    columns = min(columns, count)
+    width = width_inches.get()
+    columns = max(1, min(columns, count, int(width / _MIN_PANEL_INCHES)))
     rows = math.ceil(count / columns)
     wanted = height if isinstance(height, list) else [height] * count
     heights = [max(wanted[row * columns : (row + 1) * columns]) for row in range(rows)]
-    figure = Plot(figsize=(_WIDTH_INCHES, sum(heights) + _MARGIN_INCHES), layout="constrained")
-    figure.suptitle(escape(title), x=0.01, ha="left", fontweight="bold", fontsize=12)
+    figure = Plot(figsize=(width, sum(heights) + _MARGIN_INCHES), layout="constrained")
+    size = 10 if is_narrow() else 12
+    figure.suptitle(escape(title), x=0.01, ha="left", fontweight="bold", fontsize=size)
     # Ratios size the drawing area, which is what remains beside a title and ticks.
     ratios = [max(0.2, inches - _MARGIN_INCHES) for inches in heights]
     axes = list(figure.subplots(rows, columns, squeeze=False, height_ratios=ratios, **sharing).flat)
@@ -128,16 +155,20 @@ def title_panel(panel: Axes, title: str) -> None:
     panel.set_title(title, loc="left", fontsize=10)
 
 
-def legend(figure: Plot, columns: int = 6) -> None:
-    """One legend under the figure, for all its panels."""
-    entries: dict[str, Any] = {}
+def legend(figure: Plot, columns: int = 6, keys: Sequence[Any] = ()) -> None:
+    """One legend under the figure, for all its panels and any further keys."""
+    entries: dict[str, Any] = {key.get_label(): key for key in keys}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    if entries:
-        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(entries) / columns))
+    if entries := dict(list(entries.items())[:_MAX_LEGEND_ENTRIES]):
+        labels = [wrapped(label, figure.get_figwidth() - 0.7, max_lines=2) for label in entries]
+        entry_inches = max(map(text_inches, labels)) + 0.55
+        columns = max(1, min(columns, int(figure.get_figwidth() / entry_inches)))
+        lines = math.ceil(len(labels) / columns) + sum(label.count("\n") for label in labels)
+        figure.set_figheight(figure.get_figheight() + 0.2 * lines)
         figure.legend(
-            entries.values(), entries.keys(), loc="outside lower center", ncols=columns,
+            entries.values(), labels, loc="outside lower center", ncols=columns, columnspacing=1,
             frameon=False, fontsize=9,
         )  # fmt: skip
 
@@ -162,6 +193,8 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1,)))
+    if axis is axis.axes.xaxis:
+        axis.set_major_locator(Thinned(axis.get_major_locator(), text))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: text(value)))
     axis.grid(True, color=GRID_COLOUR)
@@ -181,10 +214,12 @@ def whiskers(values: pd.Series, low: pd.Series, high: pd.Series) -> list[pd.Seri
 def name_rows(panel: Axes, names: list[str]) -> None:
     """One row for each name, from the top down, with faint lines between."""
     panel.set_yticks(range(len(names)), map(escape, names))
-    panel.set_yticks([row + 0.5 for row in range(len(names) - 1)], minor=True)
     panel.set_ylim(len(names) - 0.45, -0.55)
     panel.tick_params(axis="y", which="both", length=0)
-    panel.yaxis.grid(True, which="minor", color="#eef0f3")
+    between = [[(0, row + 0.5), (1, row + 0.5)] for row in range(len(names) - 1)]
+    lines = LineCollection(between, colors="#eef0f3", linewidths=0.8, zorder=0)
+    lines.set_transform(panel.get_yaxis_transform())
+    panel.add_collection(lines, autolim=False)
 
 
 def label_as_ratio(panel: Axes) -> None:

@@ -13,15 +13,20 @@ from benchlib.timing.analysis.run_data import RunData
 
 # With more points than this, error bars and large markers would hide each other.
 _MANY_POINTS = 100
+_MAX_VECTOR_POINTS = 1000  # more would make an SVG file large
 
 
-def _scatter(panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str) -> None:
+def _scatter(
+    run: RunData, panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str
+) -> None:
     """Plots the rate `y` against the column `x`, with a colour and a marker for those axes."""
     shapes = canvas.split(table, canvas.check_columns(marker, table))
     has_room = len(table) < _MANY_POINTS
     size = 6 if has_room else 4
-    for number, (name, rows) in enumerate(canvas.split(table, canvas.check_columns(colour, table))):
-        rgb = COLOURS[number % len(COLOURS)]
+    coloured = canvas.check_columns(colour, table)
+    place = canvas.places(run, coloured) if set(coloured) <= {"benchmark", *run.axes} else None
+    for number, (name, rows) in enumerate(canvas.split(table, coloured)):
+        rgb = COLOURS[(place(rows) if place else number) % len(COLOURS)]
         panel.plot([], [], color=rgb, linewidth=7, label=name)
         for index, (_, shaped) in enumerate(shapes):
             points = rows.loc[rows.index.intersection(shaped.index)]
@@ -30,10 +35,16 @@ def _scatter(panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: 
             panel.errorbar(
                 points["x"], points[y], errors if has_room else None, color=rgb, alpha=0.75,
                 fmt=MARKERS[index % len(MARKERS)], markersize=size, elinewidth=0.8,
+                rasterized=len(table) > _MAX_VECTOR_POINTS,
             )  # fmt: skip
     for index, (name, _) in enumerate(shapes):
         panel.plot([], [], MARKERS[index % len(MARKERS)], color="#47525f", label=name)
     panel.set(xscale="log", yscale="log")
+
+
+def _keep_in_view(panel: Axes, rates: pd.Series) -> None:
+    limits = [line.get_ydata() for line in panel.lines if str(line.get_label()).startswith("limit")]
+    canvas.keep_in_view(panel.yaxis, pd.concat([rates, *map(pd.Series, limits)]))
 
 
 def _label_axes(panel: Axes, x: str, y: str) -> None:
@@ -50,13 +61,14 @@ def _rows_with(run: RunData, *columns: str) -> pd.DataFrame:
     return table[(table[list(columns)] > 0).all(axis=1)]
 
 
+@canvas.redrawable
 def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
     """FLOP rate against FLOPs per byte, under the limits of arithmetic and memory."""
     if (table := _rows_with(run, "flops_per_s", "bytes")).empty:
         return None
     table = table.assign(x=table["flops"] / table["bytes"])
     figure, (panel,) = canvas.new_figure("Roofline", 1, 4)
-    _scatter(panel, table, colour, marker, "flops_per_s")
+    _scatter(run, panel, table, colour, marker, "flops_per_s")
     ceilings = run.ceilings[max(run.ceilings)]
     size, rate = ceilings.bytes_per_s[-1]
     for number, (dtype, peak) in enumerate(ceilings.flops_per_s.items()):
@@ -66,11 +78,13 @@ def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot |
         panel.plot(x, np.minimum(peak, x * rate), ["k-", "k--", "k:"][number % 3], label=label)
     slope = f"{units.rate(rate, 'B/s')}, the limit for {units.size(size, trim=True)} of data"
     panel.set_xlabel(f"FLOPs per byte. The slope is {slope}.", size=9)
+    _keep_in_view(panel, table["flops_per_s"])
     _label_axes(panel, "intensity", "flops_per_s")
     canvas.legend(figure, columns=4)
     return figure
 
 
+@canvas.redrawable
 def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
     """The rate at which each case moves cache lines, under the limit for that much data."""
     if (table := _rows_with(run, "bytes")).empty:
@@ -83,7 +97,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     if (moved := table["x"]).empty:
         return None
     figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
-    _scatter(panel, table, colour, marker, "moved_per_s")
+    _scatter(run, panel, table, colour, marker, "moved_per_s")
     sizes = sorted({moved.min(), moved.max(), *(size for size, _ in ceilings.bytes_per_s)})
     sizes = [size for size in sizes if size >= moved.min() / 4]
     label = f"limit on {units.counted(ceilings.threads, 'thread')}"
@@ -96,6 +110,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     rates = [bandwidth_ceiling(ceilings, size) for size in sizes]
     panel.step(sizes, rates, "k-", where="post", label=label)
     panel.set_xlabel(touched, size=9)
+    _keep_in_view(panel, table["moved_per_s"])
     _label_axes(panel, "moved_bytes", "bytes_per_s")
     canvas.legend(figure, columns=7)
     return figure

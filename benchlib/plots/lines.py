@@ -3,24 +3,31 @@
 from typing import Any
 
 import pandas as pd
+from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
+from benchlib.plots.fitting import Thinned
 from benchlib.report import units
-from benchlib.report.tables import INTERVAL_COLUMNS
+from benchlib.report.columns import intervals_of, title_of
 from benchlib.timing.analysis.run_data import RunData
 
 # More tick labels than this would run into each other.
 _MAX_TICKS = 11
+_MAX_LINES = 30  # in a panel
 
 
-def _interval(rows: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
+def _interval(run: RunData, rows: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
     if column.endswith("_per_s"):
         work = rows[column] * rows["median_s"]
         return work / rows["high_s"], work / rows["low_s"]
-    low, high = INTERVAL_COLUMNS.get(column, (column, column))
+    low, high = intervals_of(run).get(column, (column, column))
     return rows[low], rows[high]
+
+
+def _tick_text(value: float) -> str:
+    return units.rate(value, trim=True) if value >= 1e4 else f"{value:g}"
 
 
 def _tick_at_values(panel: Axes, x: pd.Series) -> None:
@@ -28,10 +35,12 @@ def _tick_at_values(panel: Axes, x: pd.Series) -> None:
         panel.set_xscale("log")
     values = sorted(x.unique())
     values = values[:: len(values) // _MAX_TICKS + 1]
-    panel.set_xticks(values, [units.rate(v, trim=True) if v >= 1e4 else f"{v:g}" for v in values])
+    panel.xaxis.set_major_locator(Thinned(ticker.FixedLocator(values), _tick_text))
+    panel.xaxis.set_major_formatter(lambda value, _: _tick_text(value))
     panel.set_xticks([], minor=True)
 
 
+@canvas.redrawable
 def scaling(
     run: RunData,
     x: str,
@@ -59,28 +68,37 @@ def scaling(
         if (table := table[pd.Series(points, table.index) > 1]).empty:
             return None
         series = canvas.distinguishing_axes(run, table, [*axes, x])
-    parts = canvas.split(table, axes)
-    styles = {name: number for number, (name, _) in enumerate(canvas.split(table, series))}
-    heading = f"{title or y} against {x}, with 95% intervals"
+    # A variant keeps its colour, and other axes then differ by their marker.
+    compared = [axis for axis in [run._manifest["settings"]["compare"]] if axis]
+    coloured = compared if set(compared) & {*series, *axes} else series
+    colour = canvas.places(run, coloured)
+    marker = canvas.places(run, [axis for axis in series if axis not in coloured] or coloured)
+    title = title or title_of(y, run)
+    heading = f"{title[0].upper()}{title[1:]} against {x}, with 95% intervals"
+    parts, heading = canvas.first_panels(canvas.split(table, axes), heading)
+    if any(rows.groupby(series).ngroups > _MAX_LINES for _, rows in parts if series):
+        heading += f" (the first {_MAX_LINES} lines)"
     figure, panels = canvas.new_figure(heading, len(parts), 3.2, 3 if len(parts) % 3 == 0 else 2)
     for panel, (name, rows) in zip(panels, parts, strict=True):
-        for label, line in canvas.split(rows, series):
-            line, style = line.sort_values(x), styles[label]
+        for label, line in canvas.split(rows, series)[:_MAX_LINES]:
+            line = line.sort_values(x)
             panel.errorbar(
-                line[x], line[y], canvas.whiskers(line[y], *_interval(line, y)), label=label,
-                color=COLOURS[style % len(COLOURS)], marker=MARKERS[style % len(MARKERS)],
+                line[x], line[y], canvas.whiskers(line[y], *_interval(run, line, y)), label=label,
+                color=COLOURS[colour(line) % len(COLOURS)],
+                marker=MARKERS[marker(line) % len(MARKERS)],
                 markersize=5, capsize=2, linewidth=1.4,
             )  # fmt: skip
         canvas.title_panel(panel, name)
         panel.set_xlabel(canvas.escape(x))
-        panel.set_ylabel(canvas.escape(title or y), size=9)
+        panel.set_ylabel(canvas.escape(title), size=9)
         if (decades := canvas.decades_spanned(rows[y])) >= 1:
             panel.set_yscale("log")
             canvas.label_with_units(panel.yaxis, y, decades)
         else:
             panel.set_ylim(bottom=0)
             canvas.label_with_units(panel.yaxis, y)
+        canvas.keep_in_view(panel.yaxis, rows[y][rows[y] > 0])
         if pd.api.types.is_numeric_dtype(rows[x]):
             _tick_at_values(panel, rows[x])
-    canvas.legend(figure, columns=5 if max(map(len, styles)) < 24 else 3)
+    canvas.legend(figure, columns=5)
     return figure

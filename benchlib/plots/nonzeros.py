@@ -12,6 +12,7 @@ from benchlib.plots.canvas import Plot
 _PIXELS = 200  # along each side; finer dots would be lost at the size of a panel
 
 
+@canvas.redrawable
 def matrices(named: Mapping[str, Any]) -> Plot | None:
     """A picture of each torch matrix. Darker pixels hold more non-zeros."""
     if not named:

@@ -5,8 +5,10 @@ from html import escape
 from benchlib.plots.bars import phases
 from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
-from benchlib.plots.waterfall import waterfall
-from benchlib.report import explanation, summary, tables
+from benchlib.plots.waterfalls import waterfall
+from benchlib.report import explanation, summary, units
+from benchlib.report.fastest import fastest
+from benchlib.report.html_table import html_table
 from benchlib.report.sections import Section
 from benchlib.timing.analysis.run_data import RunData
 
@@ -17,20 +19,29 @@ _MAX_PLOTTED_CASES = 40
 
 
 def overview(run: RunData, heading: str = "") -> str:
-    """HTML. The heading's first line is shown in bold, and by default counts the cases."""
+    """HTML. The heading is shown in bold, and by default counts the cases."""
     rows = run.table()
-    heading = heading or summary.tally(rows)
+    lines = [heading] if heading else [summary.tally(rows), *fastest(run)]
+    lines += [run._unfinished, *explanation.sentences(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
-        heading += f" The first {_MAX_ROWS} follow; .table() has all."
-    table = tables.as_html(tables.readable(run, rows.head(_MAX_ROWS)))
-    first, *notes = map(escape, [*heading.splitlines(), *explanation.sentences(run)])
-    markup = "<br>".join([f"<p><b>{first}</b>", *notes])
-    markup += f'</p><div style="max-height:26rem;overflow:auto">{table}</div>'
+        lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
+    first, *notes = map(escape, units.spell_intervals(filter(None, lines)))
+    markup = f"{'<br>'.join([f'<p><b>{first}</b>', *notes])}</p>"
+    markup += html_table(run, rows.head(_MAX_ROWS))
     times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
     for plot in filter(None, [times, waterfall(run)]):
-        data, metadata = plot._repr_mimebundle_()
+        kind, image = plot._wide_image()
         markup += (
-            f'<img src="data:image/png;base64,{data["image/png"]}" '
-            f'alt="{escape(data["text/plain"])}" width="{metadata["image/png"]["width"]}">'
+            f'<img src="data:{kind};base64,{image}" alt="{escape(plot.get_suptitle())}" '
+            f'width="{plot.get_figwidth() * 100:.0f}">'
         )
     return Section(markup, "")._repr_html_()
+
+
+def _conditions(run: RunData) -> str:
+    settings = run._manifest["settings"]
+    if run._is_on_gpu:
+        return f"Measured on {settings.get('device')}."
+    if "threads" in run.axes or not settings["threads"]:
+        return ""
+    return f"Measured on {units.counted(settings['threads'], 'thread')}."

@@ -10,6 +10,7 @@ from benchlib.timing.analysis.run_data import RunData
 _MAX_CASES = 40  # more rows would not fit on a screen
 
 
+@canvas.redrawable
 def samples(run: RunData) -> Plot | None:
     """Every sample over its case's estimate. Of a large grid, the least certain cases."""
     if (table := canvas.timed_rows(run)).empty:
@@ -29,6 +30,7 @@ def samples(run: RunData) -> Plot | None:
             panel.plot(
                 ratios, np.full(len(ratios), height), ".", color=COLOURS[number % len(COLOURS)],
                 markersize=9 if len(ratios) < 10 else 4, alpha=0.8, markeredgewidth=0,
+                rasterized=True,
             )  # fmt: skip
     canvas.name_rows(panel, case_names(table, naming))
     panel.axvline(1, color="black", linewidth=0.8)

@@ -52,6 +52,7 @@ def sentences(diff: Diff) -> list[str]:
         f"{slower:,} of {len(diff.cases):,} cases {'is' if slower == 1 else 'are'} surely more "
         f"than {diff.percent:g}% slower{others}.",
         f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
+        *(f"The {side} run is partial: it was stopped before its end." for side in diff.partial),
         _drift_sentence(diff),
         f"What differs: {differences}.",
         *_what_could_hide([c for c in diff.unjudged if c.verdict == "inconclusive"], diff.percent),

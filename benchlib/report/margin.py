@@ -37,6 +37,11 @@ class Gate:
 
     def headline(self) -> str:
         limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "case")
+        if self.run._unfinished:
+            return f"{self.run._unfinished} {self._verdict(limit, total)}"
+        return self._verdict(limit, total)
+
+    def _verdict(self, limit: str, total: str) -> str:
         if not self.judgements:
             return "Failed: no case is supported, so nothing was judged."
         if self.has_passed:

@@ -18,6 +18,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from benchlib.errors import InputError
+from benchlib.report.parameters import with_values_in_effect
+from benchlib.report.sections import NARROW_IMAGE
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
@@ -43,6 +45,7 @@ def render(notebook: NotebookNode, folder: Path) -> str:
     """The title, then any failure, then the findings, then the rest. Images come from `folder`."""
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
+    cells = with_values_in_effect(cells)
     blocks: list[str] = []
     lead: list[str] = []  # what moves up to just below the title
     folded: list[NotebookNode] = []  # neighbouring code cells share one fold
@@ -128,16 +131,29 @@ def _output(output: NotebookNode) -> str:
 
 
 def _rich(data: Any, metadata: Any) -> str:
-    for kind in ("image/png", "image/jpeg"):
-        if kind in data:
-            width = metadata.get(kind, {}).get("width")
-            size = f' width="{int(width)}"' if width else ""
-            source, text = (html.escape(data.get(key, "").strip()) for key in (kind, "text/plain"))
-            return f'<img src="data:{kind};base64,{source}" alt="{text}"{size}>'
+    images = {kind: data[kind] for kind in ("image/png", "image/jpeg") if kind in data}
+    if NARROW_IMAGE in data and "image/svg+xml" in data:
+        images["image/svg+xml"] = base64.b64encode(data["image/svg+xml"].encode()).decode()
+    for kind, encoded in images.items():
+        width = metadata.get(kind, {}).get("width")
+        size = f' width="{int(width)}"' if width else ""
+        source, text = (html.escape(part.strip()) for part in (encoded, data.get("text/plain", "")))
+        image = f'<img src="data:{kind};base64,{source}" alt="{text}"{size}>'
+        return _with_narrow_form(image, data) if NARROW_IMAGE in data else image
     if "text/markdown" in data:
         return str(markdown2html(data["text/markdown"]))
     return str(
         data.get("text/html") or data.get("image/svg+xml") or _pre(data.get("text/plain", ""))
+    )
+
+
+def _with_narrow_form(image: str, data: Any) -> str:
+    source = f"data:image/svg+xml;base64,{html.escape(data[NARROW_IMAGE].strip())}"
+    name = "-".join(re.findall(r"\w+", data.get("text/plain", "").lower())[:5]) or "figure"
+    return (
+        f'<picture><source media="screen and (max-width: 820px)" srcset="{source}">{image}'
+        f'</picture><a class="benchlib-save" download="{name}.svg" href="{source}">'
+        "Save as SVG, one column wide</a>"
     )
 
 

@@ -6,8 +6,18 @@ import pandas as pd
 
 from benchlib.report import units
 from benchlib.report.summary import case_names, varying_axes
+from benchlib.timing.analysis.roofline import SUSPICIOUS_SHARE
 from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.spec.manifest import describe_changes, flatten
+
+# For the first part of a sentence, which names the baseline, and for later parts.
+_VERDICT_WORDS = {
+    "faster": ("faster than", "faster"),
+    "slower": ("slower than", "slower"),
+    "same": ("as fast as", "equally fast"),
+    "inconclusive": ("not clearly different from", "not clearly different"),
+}
+_BOUNDS = {"compute": "arithmetic", "memory": "memory", "overhead": "the cost of calling operators"}
 
 
 def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = None) -> list[str]:
@@ -42,26 +52,35 @@ def speedup(row: pd.Series) -> str:
 
 def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
     """How often a variant wins, and which of its wins and losses are the clearest."""
-    table, axis = run.table(), run.manifest["settings"]["compare"]
+    table, axis = run.table(), run._manifest["settings"]["compare"]
     rows = table[(table[axis] == variant) & table["speedup"].notna() & table["verdict"].notna()]
     if rows.empty:
         return []
+    if len(rows) == 1:
+        return [f"{variant} {_against(rows.iloc[0], baseline)}."]
     counts = rows["verdict"].value_counts()
-    faster, slower, same, unclear = (
-        counts.get(verdict, 0) for verdict in ("faster", "slower", "same", "inconclusive")
-    )
-    sentences = [
-        f"Of {len(rows):,} comparisons with {baseline}, {variant} is faster in {faster:,}, slower "
-        f"in {slower:,} and the same in {same:,}; inconclusive: {unclear:,}."
-    ]
+    parts: list[str] = []
+    for verdict, (first, later) in _VERDICT_WORDS.items():
+        if count := counts.get(verdict, 0):
+            share = units.part(count, len(rows), "comparison")
+            parts.append(f"{later} in {count:,}" if parts else f"{first} {baseline} in {share}")
+    sentences = [f"{variant} is {units.listed(parts)}."]
     rows = rows.assign(name=names(run, rows, without=axis))
-    if faster:
-        win = rows.loc[rows["speedup_low"].idxmax()]
-        sentences.append(f"Its clearest win is {win['name']}: {speedup(win)}.")
-    if slower:
-        loss = rows.loc[rows["speedup_high"].idxmin()]
-        sentences.append(f"Its clearest loss is {loss['name']}: {speedup(loss)}.")
+    for verdict, noun, index in (
+        ("faster", "win", rows["speedup_low"].fillna(0).idxmax()),
+        ("slower", "loss", rows["speedup_high"].fillna(math.inf).idxmin()),
+    ):
+        if count := counts.get(verdict, 0):
+            row, which = rows.loc[index], "only" if count == 1 else "clearest"
+            sentences.append(f"Its {which} {noun} is with {row['name']}, at {speedup(row)}.")
     return sentences
+
+
+def _against(row: pd.Series, baseline: str) -> str:
+    if row["verdict"] in ("faster", "slower"):
+        return f"is {speedup(row)} than {baseline}"
+    ratio = speedup(row).partition(": speed-up ")[2]
+    return f"is {_VERDICT_WORDS[row['verdict']][0]} {baseline}, with a speed-up of {ratio}"
 
 
 def limits(run: RunData) -> str:
@@ -74,14 +93,22 @@ def limits(run: RunData) -> str:
     size, rate = ceilings.bytes_per_s[-1]
     figures = [f"{units.rate(v, 'FLOP/s')} in {k}" for k, v in ceilings.flops_per_s.items()]
     figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
-    owner = "GPU" if run._is_on_gpu else "machine"
-    bounds = table["bound"].replace("overhead", "call overhead").value_counts()
-    shares = table["limit_share"].dropna()
-    reach = " to ".join(dict.fromkeys(map(units.share, (shares.min(), shares.max()))))
-    return (
-        f"The cases reach {reach} of this {owner}'s limit ({', '.join(figures)}). What bounds "
-        f"them: {', '.join(f'{name} in {count:,}' for name, count in bounds.items())}."
-    )
+    sentences = [f"This {'GPU' if run._is_on_gpu else 'machine'} reaches {units.listed(figures)}."]
+    rows = table.dropna(subset="limit_share")
+    within = rows[rows["limit_share"] <= SUSPICIOUS_SHARE]
+    if len(within):
+        ends = within["limit_share"].clip(upper=1).agg(["min", "max"])
+        reach = " to ".join(dict.fromkeys(map(units.share, ends)))
+        counts = within["bound"].map(_BOUNDS).value_counts()
+        causes = [f"{cause} in {units.counted(n, 'case')}" for cause, n in counts.items()]
+        sentences.append(
+            f"The work runs at {reach} of the limit that applies, and is held back by "
+            f"{units.listed(causes) if len(counts) > 1 else counts.index[0]}."
+        )
+    if beyond := len(rows) - len(within):
+        cases = units.part(beyond, len(rows), "case")
+        sentences.append(f"The limit does not describe {cases}, where the work outruns it.")
+    return " ".join(sentences)
 
 
 def environment_differences(run: RunData) -> list[str]:

@@ -8,10 +8,15 @@ from typing import Protocol
 
 import pandas as pd
 
-from benchlib.errors import WithoutTraceback
-from benchlib.report import explanation, summary, tables
+from benchlib.errors import NoTime
+from benchlib.report import explanation, summary, tables, units
+from benchlib.report.fastest import fastest
+from benchlib.report.html_table import html_table
+from benchlib.report.method import method
 from benchlib.timing.analysis.run_data import RunData
 
+# Beside its usual image, a plot's output holds one for a phone under this type: SVG, in base64.
+NARROW_IMAGE = "application/vnd.benchlib.narrow-svg"
 # The findings list this many kinds of problem, so that they stay readable. The table has them all.
 _MAX_NOTES = 8
 # The plain text is only seen where HTML can't be shown, and would double the notebook's size.
@@ -39,7 +44,7 @@ class Section:
         return self.text
 
 
-class NothingMeasured(WithoutTraceback, RuntimeError):
+class NothingMeasured(NoTime):
     """No case of a run has a time."""
 
 
@@ -48,7 +53,7 @@ def results(run: RunData) -> pd.DataFrame:
     rows = run.table()
     if not (rows["status"] == "ok").any():
         causes = [f"{text}\n{trace}".strip() for text, trace in summary.problems(run)[:_MAX_NOTES]]
-        raise NothingMeasured("\n".join(["No case succeeded.", *causes]))
+        raise NothingMeasured(f"No case succeeded. {causes[0]}", "\n".join(causes[1:]))
     return rows[rows["status"] == "ok"].reset_index(drop=True)
 
 
@@ -64,16 +69,23 @@ def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
 
 
 def findings(run: RunData, sentences: list[str]) -> Section:
-    """Those sentences, any explanations, and how the cases ended. The report opens with this."""
+    """Those sentences, any explanations, and how the cases ended. The report opens with this.
+
+    If there are no sentences, or over two variants, it also says which variant is the fastest.
+    """
     results(run)  # stops the notebook if no case has a time
     notes = [*summary.problems(run), *((text, "") for text in summary.warnings(run))]
     why = explanation.sentences(run)[:_MAX_NOTES]
-    return opening([*sentences, *why], summary.tally(run.table()), notes)
+    axis = run._manifest["settings"]["compare"]
+    has_many = axis is not None and run.table()[axis].nunique() > 2
+    ranking = fastest(run) if has_many or not sentences else []
+    lines = list(dict.fromkeys([run._unfinished, *sentences, *ranking, *why]))
+    return opening(lines, summary.tally(run.table()), notes)
 
 
 def opening(sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = ()) -> Section:
     """Like `findings`, for a report that has no single run. A note is a text and its traceback."""
-    entries = [(sentence, "") for sentence in sentences if sentence]
+    entries = [(sentence, "") for sentence in units.spell_intervals(sentences) if sentence]
     markup = (
         f'<div class="benchlib-findings"><h2>Findings</h2>{_html_list(entries, len(entries))}'
         f"<p><b>{escape(tally)}</b></p><small>{_html_list(notes, _MAX_NOTES)}</small></div>"
@@ -88,27 +100,29 @@ def table(
     rows = run.table() if run and rows is None else rows
     if rows is None or rows.empty:
         return None
-    shown = tables.readable(run, rows)
-    data = base64.b64encode(tables.as_csv(rows.drop(columns="traceback", errors="ignore")).encode())
+    csv = tables.as_csv(rows.drop(columns="traceback", errors="ignore"))
+    data = base64.b64encode(csv.encode("utf-8-sig")).decode()  # or Excel would guess a code page
     markup = (
-        (f"<p><b>{escape(caption)}</b></p>" if caption else "")
-        + f'<div style="max-height:34rem;overflow:auto">{tables.as_html(shown)}</div>'
-        f'<a download="{escape(name)}.csv" href="data:text/csv;base64,{data.decode()}">'
-        f"Save as CSV</a>"
+        f'{html_table(run, rows, caption)}<a class="benchlib-save" download="{escape(name)}.csv" '
+        f'href="data:text/csv;base64,{data}">Save as CSV</a>'
     )
-    return Section(markup, tables.as_text(shown.head(_MAX_TEXT_ROWS)))
+    return Section(markup, tables.as_text(tables.readable(run, rows.head(_MAX_TEXT_ROWS))))
 
 
 def footer(run: RunData, parameters: Repeatable) -> Section:
-    """The machine, and the command that repeats the measurement."""
-    return closing(summary.machine(run), parameters)
+    """The method, the machine, and the command that repeats the measurement."""
+    stored = getattr(parameters, "_command_of", None)
+    command = stored(run._manifest) if stored else parameters.command()
+    return closing(summary.machine(run), command, method(run))
 
 
-def closing(facts: dict[str, str], parameters: Repeatable) -> Section:
+def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:
     """Like `footer`, for a report that has no single run."""
-    rows = "".join(f"<tr><th>{escape(k)}</th><td>{escape(v)}</td></tr>" for k, v in facts.items())
+    rows = "".join(f"<p><b>{escape(k)}:</b> {escape(v)}</p>" for k, v in facts.items())
     markup = (
-        f'<footer class="benchlib-footer"><table>{rows}</table>'
-        f"To repeat it:<pre>{escape(parameters.command())}</pre></footer>"
+        '<footer class="benchlib-footer">'
+        + f"<h2>Method</h2><p>{escape(paragraph)}</p>" * bool(paragraph)
+        + f'<p>To repeat it:</p><pre style="white-space:pre-wrap">{escape(command)}</pre>'
+        f"<details><summary>Machine and settings</summary>{rows}</details></footer>"
     )
-    return Section(markup, "\n".join([*map(": ".join, facts.items()), parameters.command()]))
+    return Section(markup, "\n".join([paragraph, *map(": ".join, facts.items()), command]).strip())

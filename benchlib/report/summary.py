@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -10,6 +12,7 @@ from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
+_BARE = re.compile(r"all|[\d.x]+")
 
 
 def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
@@ -18,18 +21,20 @@ def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
     return [a for a in axes if table[a].nunique(dropna=False) > 1] or run.axes or axes
 
 
-def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
+def case_name(case: Mapping[Any, Any], axes: list[str]) -> str:
     """Such as "resnet18, batch 8, training": a bare number or yes/no is given with its axis."""
 
     def part(axis: str, value: object) -> str:
-        if isinstance(value, str) and not re.fullmatch(r"all|[\d.x]+", value):
+        if isinstance(value, str) and not _BARE.fullmatch(value):
             return value
         return f"{axis} {value:,}" if type(value) is int and value > 9999 else f"{axis} {value}"
 
-    return [
-        ", ".join(part(axis, row[axis]) for axis in axes if not pd.isna(row[axis]))
-        for row in table.to_dict("records")
-    ]
+    return ", ".join(part(axis, case[axis]) for axis in axes if not pd.isna(case.get(axis)))
+
+
+def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
+    rows = table[list(dict.fromkeys(axes))].to_dict("records") if axes else [{}] * len(table)
+    return [case_name(row, axes) for row in rows]
 
 
 def tally(table: pd.DataFrame) -> str:
@@ -39,12 +44,14 @@ def tally(table: pd.DataFrame) -> str:
     return f"{total}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}."
 
 
-def _first_few(names: list[str]) -> str:
+def _first_few(names: list[str], total: int = 0) -> str:
+    if len(names) == total > 1:
+        return "every case"
     more = f"; and {len(names) - _MAX_NAMED_CASES:,} more" if len(names) > _MAX_NAMED_CASES else ""
     return "; ".join(names[:_MAX_NAMED_CASES]) + more
 
 
-def _without_numbers(text: str) -> str:
+def without_numbers(text: str) -> str:
     return re.sub(r"\d[\d.,e+-]*", "#", text)
 
 
@@ -54,7 +61,7 @@ def problems(run: RunData) -> list[tuple[str, str]]:
     table["name"] = case_names(table, varying_axes(run, table))
     bad = table[table["status"] != "ok"]
     # Reasons that differ only in their numbers are one problem.
-    kinds = bad["reason"].map(_without_numbers)
+    kinds = bad["reason"].map(without_numbers)
     return [
         (
             f"{status}: {rows['reason'].iloc[0]} ({_first_few(list(rows['name']))})",
@@ -71,12 +78,12 @@ def warnings(run: RunData) -> list[str]:
     kinds: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, result in zip(names, run._results, strict=True):
         for warning in result.warnings:
-            kinds[_without_numbers(warning)][warning].append(name)
+            kinds[without_numbers(warning)][warning].append(name)
     notes = []
     for (warning, cases), *others in (kind.items() for kind in kinds.values()):
         alike = [name for _, more in others for name in more]
         likewise = f". With other figures: {_first_few(alike)}" if alike else ""
-        notes.append(f"{warning} ({_first_few(cases)}{likewise})")
+        notes.append(f"{warning} ({_first_few(cases, len(names))}{likewise})")
     return notes
 
 

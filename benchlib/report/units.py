@@ -1,6 +1,8 @@
 """Numbers as people read them: three digits and a unit."""
 
 import math
+import re
+from collections.abc import Iterable
 
 
 def _digits(value: float) -> str:
@@ -34,6 +36,7 @@ def rate(value: float | None, unit: str = "", trim: bool = False) -> str:
 
 
 def number(value: float | None) -> str:
+    """1234.5 gives "1,234", and 0.12345 gives "0.123"."""
     if value is None or math.isnan(value):
         return "–"
     return _digits(value) if value else "0"
@@ -42,6 +45,21 @@ def number(value: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as "1 case" or "1,200 cases"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def part(count: int, total: int, noun: str) -> str:
+    """Such as "both cases", "all 6 cases" or "2 of the 6 cases"."""
+    if count < total:
+        return f"{f'{count:,}' if count else 'none'} of the {counted(total, noun)}"
+    return {1: f"the only {noun}", 2: f"both {noun}s"}.get(total, f"all {counted(total, noun)}")
+
+
+def listed(words: Iterable[str], limit: int | None = None, last: str = "and") -> str:
+    """Such as "a, b and c", or past the limit, "a, b and 5 others"."""
+    items = list(words)
+    if limit is not None and len(items) > limit + 1:
+        items[limit:] = [f"{len(items) - limit:,} others"]
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def share(value: float) -> str:
@@ -64,3 +82,18 @@ def speedup(value: float, low: float | None, high: float | None, verdict: str) -
     if verdict in ("faster", "slower"):
         return f"{value:.{decimals}f}x {verdict} {interval}"
     return f"{verdict}: speed-up {value:.{decimals}f}x {interval}"
+
+
+_END = r"[-+−]?[\d.,]+(?:%| ?[nµm]?s)?"
+_INTERVAL = re.compile(rf"(\d(?:x faster|x slower|x|%| \S*s)) \[({_END}), ({_END})\]")
+
+
+def spell_intervals(sentences: Iterable[str]) -> list[str]:
+    """Writes "[1.27, 1.35]" after a figure in words, and says the first time what it is."""
+    labels = ["95% interval: "]
+
+    def spelled(found: re.Match[str]) -> str:
+        unit = "x" if "x" in found[1] and "/" not in found[1] else ""
+        return f"{found[1]} ({labels.pop() if labels else ''}{found[2]}{unit} to {found[3]}{unit})"
+
+    return [_INTERVAL.sub(spelled, sentence) for sentence in sentences]

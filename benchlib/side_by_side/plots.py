@@ -9,6 +9,7 @@ from benchlib.side_by_side.matching import PASSES
 
 _MAX_CASES = 12  # each case takes a panel
 _MAX_SOURCES = 20  # more runs are easier to read as a history
+_MAX_WHISKER = 1.6  # times the longest time. A wider interval runs off the plot
 
 
 def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
@@ -20,6 +21,7 @@ def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
     return parts, note
 
 
+@canvas.redrawable
 def by_source(times: pd.DataFrame) -> Plot | None:
     """A panel for each case, and a row for each source. `times` is from `compare_runs`."""
     if times["source"].nunique() > _MAX_SOURCES and times["created"].notna().all():
@@ -33,12 +35,13 @@ def by_source(times: pd.DataFrame) -> Plot | None:
         places, total = range(len(rows)), rows["total_s"]
         errors = canvas.whiskers(total, rows["low_s"], rows["high_s"])
         panel.errorbar(total, places, xerr=errors, fmt="o", color="black", label="total, 95%")
-        shown = [total, rows["high_s"]]
+        ends = rows["high_s"].where(rows["high_s"] <= _MAX_WHISKER * total.max(), total)
+        shown = [total, ends]
         for number, name in enumerate(PASSES if rows["backward_s"].any() else ()):
             shown.append(values := rows[f"{name}_s"])
             style = {"color": COLOURS[number], "markersize": 4, "label": name}
             panel.plot(values, places, MARKERS[number + 1], **style)
-        for place, end, value in zip(places, rows["high_s"].fillna(total), total, strict=True):
+        for place, end, value in zip(places, ends, total, strict=True):
             text = units.duration(value)
             panel.annotate(
                 text, (end, place), (7, 0), textcoords="offset points", va="center", size=8
@@ -57,6 +60,7 @@ def by_source(times: pd.DataFrame) -> Plot | None:
     return figure
 
 
+@canvas.redrawable
 def history(times: pd.DataFrame) -> Plot | None:
     """Each case's time from run to run, if there are three or more."""
     times = times[times["created"].notna()]
@@ -74,5 +78,6 @@ def history(times: pd.DataFrame) -> Plot | None:
         labels = [canvas.escape(sources[tick]) for tick in ticks]
         panel.set_xticks(ticks, labels, rotation=30, ha="right", size=8)
         panel.set_ylim(bottom=0)
+        canvas.keep_in_view(panel.yaxis, rows["total_s"])
         canvas.label_with_units(panel.yaxis, "total_s")
     return figure

@@ -10,7 +10,8 @@ import pandas as pd
 from benchlib.errors import InputError
 from benchlib.files import reports_folder
 from benchlib.report import diff as diff_report
-from benchlib.report import sections, summary, tables, units
+from benchlib.report import sections, summary, units
+from benchlib.report.html_table import html_table
 from benchlib.report.sections import Repeatable, Section
 from benchlib.side_by_side.matching import SourceTime, is_published, load_sweeps, matched_times
 from benchlib.timing.analysis.diff import Diff, Sweep, diff
@@ -26,8 +27,14 @@ class RunComparison:
     def __init__(self, sources: dict[str, Sweep], percent: float) -> None:
         self._sources = sources
         self._own = [name for name, sweep in sources.items() if not is_published(sweep)]
+        self._partial = [
+            run._unfinished.replace("This run", "/".join(filter(None, ["The run " + name, report])))
+            for name, sweep in sources.items()
+            for report, run in sweep.items()
+            if run._unfinished
+        ]
         if not (times := matched_times(sources)):
-            message = "No case has a time in two of these runs."
+            message = " ".join(["No case has a time in two of these runs.", *self._partial])
             if len(self._own) < len(sources):
                 message += " The published ones are those of params/convnets/cnn_benchmarks.yaml."
             raise InputError(message)
@@ -47,8 +54,11 @@ class RunComparison:
             first, *rest = diff_report.sentences(latest)
             sentences = [f"From {self._own[0]} to {name}: {first}", *rest]
         sources, cases = self.times["source"].nunique(), self.times["case"].nunique()
-        tally = f"{sources} sources; matched cases: {cases:,}."
-        return sections.opening([*sentences, *self._extremes()], tally, self._notes)
+        tally = (
+            f"{units.counted(sources, 'source')}, with {units.counted(cases, 'case')} in common."
+        )
+        sentences = [*self._partial, *sentences, *self._extremes()]
+        return sections.opening(sentences, tally, self._notes)
 
     def _extremes(self) -> list[str]:
         """The fastest and the slowest source against the first, over the cases that they share."""
@@ -75,7 +85,7 @@ class RunComparison:
             items = "".join(f"<li>{escape(line)}</li>" for line in diff_report.sentences(result))
             rows = diff_report.notable_cases(result)
             markup += f"<h3>{escape(name)}</h3><ul>{items}</ul>"
-            markup += "" if rows.empty else tables.as_html(rows)
+            markup += "" if rows.empty else html_table(None, rows)
             text += [name, diff_report.render(result, "table")]
         return Section(markup, "\n".join(text))
 
@@ -91,7 +101,7 @@ class RunComparison:
                 text for topic, text in machine.items() if topic not in ("Settings", "Switches")
             )
             facts[name] = ". ".join(brief)
-        return sections.closing(facts, parameters)
+        return sections.closing(facts, parameters.command())
 
 
 def compare_runs(

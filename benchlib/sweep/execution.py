@@ -16,14 +16,16 @@ from nbclient.exceptions import DeadKernelError
 from traitlets import default
 
 from benchlib.errors import InputError
-from benchlib.files import write_atomically
+from benchlib.files import from_project, write_atomically
 from benchlib.report import page
+from benchlib.report.parameters import forget_folders
 from benchlib.sweep.config import Config
 from benchlib.timing.runner import lock
 from benchlib.timing.spec.patterns import NoMatch
 
 NOTEBOOK = "report.ipynb"
 REPORT = "report.html"
+_IMAGES = ("image/", page.NARROW_IMAGE)
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,26 @@ def execute(run: ConfigRun) -> None:
                 f"Can't write to {folder}: {error.strerror or error}. "
                 "The finished trials are kept; resume the run once that is mended."
             ) from None
-        draft.replace(folder / NOTEBOOK)
-        notebook = page.read_notebook(folder / NOTEBOOK)
+        notebook = _without_paths(page.read_notebook(draft), run)
+        write_atomically(folder / NOTEBOOK, nbformat.writes(notebook))
+        draft.unlink()
         write_atomically(folder / REPORT, page.render(notebook, run.config.notebook.parent))
+
+
+def _without_paths(notebook: nbformat.NotebookNode, run: ConfigRun) -> nbformat.NotebookNode:
+    """A report gets sent on, and should not show where its author keeps things."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: v if k.startswith(_IMAGES) else cleaned(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        if not isinstance(value, str):
+            return value
+        return from_project(value.replace(str(run.folder), run.folder.name), run.config.path.parent)
+
+    forget_folders(notebook)
+    return nbformat.from_dict(cleaned(notebook))
 
 
 def _papermill(run: ConfigRun, draft: Path) -> None:
@@ -89,7 +108,7 @@ def _papermill(run: ConfigRun, draft: Path) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     path = str(draft).replace("{", "{{").replace("}", "}}")  # papermill fills in a path's braces
     papermill.execute_notebook(
-        path, path, parameters, kernel_name="python3", cwd=config.path.parent,
+        path, path, parameters, kernel_name="python3", language="python", cwd=config.path.parent,
         progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
         request_save_on_cell_execute=False,  # only the finished notebook is ever read
         extra_arguments=[

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 from benchlib.errors import InputError
 from benchlib.files import write_atomically
 from benchlib.report import page, summary
@@ -26,14 +28,16 @@ class Entry:
 
 
 class Index:
-    """Lists a sweep's folders, and the reports that earlier commands left under the same root."""
+    """Lists a sweep's folders, and the reports of other commands under the same root."""
 
     def __init__(self, root: Path, folders: list[Path]) -> None:
         self.path = root / "index.html"
         self._root = root
-        earlier = sorted(report.parent for report in root.glob(f"*/*/{REPORT}"))
-        self._entries = {folder: self._read(folder) for folder in earlier}
-        self._entries |= {f: Entry(self._name(f), "", WAITING) for f in folders if f not in earlier}
+        self._entries: dict[Path, Entry] = {}
+        self._written_at: dict[Path, int] = {}  # of each report, when it was read
+        self._look_for_reports()
+        for folder in folders:
+            self._entries.setdefault(folder, Entry(self._name(folder), "", WAITING))
 
     def add_report(self, folder: Path) -> Entry:
         return self._set(folder, self._read(folder))
@@ -44,11 +48,24 @@ class Index:
         return self._set(folder, Entry(old.name, old.link, status, _tally(folder)[0], reason))
 
     def _set(self, folder: Path, entry: Entry) -> Entry:
-        self._entries[folder] = entry
+        """Another command may write under the same root, so this looks again, under a lock."""
         template = page.TEMPLATES.get_template("index.html")
-        text = template.render(title="benchlib reports", entries=self._entries.values())
-        write_atomically(self.path, text)
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self._root / ".index.lock"):
+                self._look_for_reports()
+                self._entries[folder] = entry
+                text = template.render(title="benchlib reports", entries=self._entries.values())
+                write_atomically(self.path, text)
+        except OSError as error:
+            raise InputError(f"Can't write {self.path}: {error.strerror}.") from None
         return entry
+
+    def _look_for_reports(self) -> None:
+        for report in sorted(self._root.glob(f"*/*/{REPORT}")):
+            if self._written_at.get(report) != (written := report.stat().st_mtime_ns):
+                self._written_at[report] = written
+                self._entries[report.parent] = self._read(report.parent)
 
     def _name(self, folder: Path) -> str:
         return Path(os.path.relpath(folder, self._root)).as_posix()

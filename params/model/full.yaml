@@ -1,4 +1,4 @@
-# Every change, torch.compile among them, and enough calls for the tails.
+# Every change, and enough calls for the tails.
 model: resnet18
 batch: [1, 8, 32]
 trial_rounds: 10

@@ -258,9 +258,18 @@ def _compare_group(
         result.warnings += _other_causes(results, history, baseline, case, settings.get("threads"))
         if any(side.gpu and side.gpu.bound_by == "host" for side in (result, results[baseline])):
             result.warnings += gpu.other_clock(*trials, _is_on_device_clock(settings))
+        _drop_idle_warning(result, results[baseline], ratio)
         result.break_even_calls = _break_even_calls(result, results[baseline])
         if not settings["check"]:
             result.warnings.append("The outputs were not checked.")
+
+
+def _drop_idle_warning(result: CaseResult, baseline: CaseResult, ratio: stats.Estimate) -> None:
+    """Two times can vary together while their ratio, which is what is read, stays sharp."""
+    is_wide = ratio.low is None or (ratio.high or 0) > ratio.low * _WIDE_INTERVAL_FACTOR
+    is_unclear = result.verdict == "inconclusive" and is_wide
+    for side in [baseline] if is_unclear else [baseline, result]:
+        side.warnings = [text for text in side.warnings if text != WIDE_INTERVAL_WARNING]
 
 
 def _warn_of_same_code(

@@ -98,6 +98,7 @@ class Diff:
     same_machine: bool
     on_gpu: bool = False
     gpu_mhz: tuple[float, float] | None = None  # the typical clock in the old and the new runs
+    partial: tuple[str, ...] = ()  # "old" and "new", where a run was stopped before its end
 
     @property
     def failed(self) -> bool:
@@ -173,9 +174,10 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
     on_gpu = any(run._is_on_gpu for run in new.values())
     both = [trials for pairs in matched.values() for _, trials in pairs if trials]
     mhz = _gpu_mhz(TrialPair([t for p in both for t in p.old], [t for p in both for t in p.new]))
-    return Diff(
-        cases, _axes(old, new), percent, differences, drifts, all_on_same_machine, on_gpu, mhz
-    )
+    sweeps = {"old": old, "new": new}
+    partial = tuple(side for side in sweeps if any(r._unfinished for r in sweeps[side].values()))
+    facts = differences, drifts, all_on_same_machine, on_gpu, mhz, partial
+    return Diff(cases, _axes(old, new), percent, *facts)
 
 
 def _gpu_mhz(trials: TrialPair) -> tuple[float, float] | None:

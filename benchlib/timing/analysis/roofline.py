@@ -16,7 +16,7 @@ from benchlib.timing.spec.records import Ceilings, Pilot
 Bound = Literal["compute", "memory", "overhead"]
 
 # The ceilings are measured too, so a case may exceed them slightly without anything being wrong.
-_SUSPICIOUS_SHARE = 1.1
+SUSPICIOUS_SHARE = 1.1
 # A case with no FLOP count that takes this many times its least time must be busy computing.
 _UNEXPLAINED_FACTOR = 3
 # If the overhead time is this many times the memory time, the case has only a few elements.
@@ -95,7 +95,7 @@ def position(pilot: Pilot, seconds: float, ceilings: Ceilings) -> RooflinePositi
 
 def warning(found: RooflinePosition) -> str | None:
     """Explains how a case can seem faster than the machine allows."""
-    if found.share <= _SUSPICIOUS_SHARE:
+    if found.share <= SUSPICIOUS_SHARE:
         return None
     cause = (
         "a kernel can move less than is declared, or keep part of it in cache"

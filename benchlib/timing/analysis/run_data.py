@@ -96,6 +96,22 @@ class RunData:
         details = (name for pilot in self._history.pilots.values() for name in pilot.details)
         return {*self.axes, *self._phase_columns, *details}
 
+    @cached_property
+    def _unfinished(self) -> str:
+        """A sentence, if the run was stopped before its end."""
+        settings, history, count = self._manifest["settings"], self._history, len(self._results)
+        if pending := sum(result.status == "pending" for result in self._results):
+            return (
+                f"This run is partial: it stopped with {count - pending:,} of {count:,} cases done."
+            )
+        if "finished_rounds" in self._manifest:
+            planned = self._manifest["finished_rounds"]
+            is_partial = planned is None or len(history.all_rounds) < planned
+        else:  # an older run only tells if its number of rounds was fixed
+            fixed = 0 if settings.get("precision") else settings.get("rounds") or 0
+            is_partial = any(r.status == "ok" and r.rounds < fixed for r in self._results)
+        return "This run is partial: it stopped before its last round." * is_partial
+
     @property
     def _is_on_gpu(self) -> bool:
         return self._manifest["settings"].get("device", "cpu") != "cpu"
@@ -105,11 +121,19 @@ class RunData:
 
         `baseline` gives the speed-ups over another value of the compared axis than its first.
         """
-        axis, results = self._manifest["settings"]["compare"], self._results
-        if baseline is not None:
-            if axis is None or not any(case[axis] == baseline for case in self._manifest["cases"]):
-                raise InputError(f"{baseline!r} is no value of a compared axis.")
-            results = case_results(self._manifest, self._history, baseline)
+        if baseline is None:
+            return self._table.copy()
+        axis = self._manifest["settings"]["compare"]
+        if axis is None or not any(case[axis] == baseline for case in self._manifest["cases"]):
+            raise InputError(f"{baseline!r} is no value of a compared axis.")
+        return self._table_of(case_results(self._manifest, self._history, baseline))
+
+    @cached_property
+    def _table(self) -> "pd.DataFrame":
+        return self._table_of(self._results)
+
+    def _table_of(self, results: list[CaseResult]) -> "pd.DataFrame":
+        axis = self._manifest["settings"]["compare"]
         rows = [result.as_row() | self._further_columns(result) for result in results]
         filled = {name for row in rows for name in row}
         on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]

@@ -35,6 +35,7 @@ def run_measurement(
     resume: bool,
     progress: Progress,
     stopping_rule: StoppingRule | None,
+    command: str = "",
 ) -> tuple[Manifest, store.History]:
     if resume and out is None:
         raise InputError("resume needs out, the folder of the run to continue.")
@@ -57,12 +58,16 @@ def run_measurement(
 
         manifest = build_manifest(request, pool, resumable=out is not None)
         manifest["warnings"] += cautions
+        manifest["finished_rounds"] = None
+        if command:
+            manifest["command"] = command
         journal = store.Journal(store.History())
         if out is not None:
             manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
         for message in manifest["warnings"]:
             warnings.warn(message, stacklevel=3)
         Schedule(request, tasks, pool, journal, stopping_rule).run(progress)
+        store.mark_finished(out, manifest, journal.history)
     return manifest, journal.history
 
 

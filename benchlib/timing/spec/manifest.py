@@ -24,6 +24,7 @@ class StoredSettings(TypedDict):
     check: bool
     precision: NotRequired[float | None]
     seconds: NotRequired[float]
+    rounds: NotRequired[int | None]
     device: NotRequired[str]
     clock: NotRequired[str]
     explain: NotRequired[bool]
@@ -41,9 +42,17 @@ class Manifest(TypedDict):
     environment: SystemInfo
     environments: NotRequired[dict[str, SystemInfo]]  # only if environments were compared
     own_code: NotRequired[list[str]]  # the environments that should run other code than the rest
+    command: NotRequired[str]  # the one that repeats the run, if a notebook has measured it
+    finished_rounds: NotRequired[int | None]  # how many it had at its end; None until then
     warnings: list[str]
     fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
     cases: list[Case]
+
+
+class NotebookFolder(str):
+    """`out` as a notebook passes it on, with the command that the run is to store."""
+
+    command = ""
 
 
 def flatten(system: SystemInfo) -> dict[str, Any]:

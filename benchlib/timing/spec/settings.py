@@ -56,6 +56,7 @@ def _check_precision(value: float) -> float:
 Precision = (
     Annotated[float, BeforeValidator(_read_percentage), AfterValidator(_check_precision)] | None
 )
+"""Such as "1%" or 0.01, or None."""
 
 
 def _read_margin(value: Any) -> Any:

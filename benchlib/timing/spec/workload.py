@@ -27,14 +27,18 @@ class Workload:
             result of the step before it.
         reset: Runs untimed before every call.
         output: Gives what to check after a call. By default, the last result that is not None.
-        flops, bytes, items: The work in one call, for rates. Give a function where counting is
-            slow: it runs once, untimed.
+        flops: The arithmetic in one call, for rates. Like the next four, it may be a function,
+            which runs once, untimed.
+        bytes: The data that one call reads and writes.
+        items: The examples, tokens or other things that one call handles.
+        traffic: The bytes in the cache lines that a call touches; by default `bytes`.
+        operators: The operators that a call launches; by default 1.
         item_name: What `items` counts, in the plural. With "tokens", tables say tokens/s.
-        traffic, operators, dtype: For the machine's limits: the bytes in the cache lines that a
-            call touches (by default `bytes`), the operators that it launches (1), and the type of
-            its arithmetic.
+        dtype: The type of its arithmetic, for the machine's limits.
         compile_s: How long the set-up compiled, if not through torch.compile.
-        rtol, atol: How far the output may be from the baseline's. The default follows the dtype.
+        rtol: How far the output may be from the baseline's, as a share. The default follows
+            the dtype.
+        atol: The same as an amount.
         singly: Each call is a sample of its own, however short, so that slow calls show.
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """

@@ -140,6 +140,12 @@ def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[M
         lock.release()
 
 
+def mark_finished(folder: Path | None, manifest: Manifest, history: History) -> None:
+    manifest["finished_rounds"] = len(history.all_rounds)
+    if folder is not None:
+        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+
+
 def _repair_last_line(path: Path) -> None:
     """Ends a last line that is complete, and removes one that a kill cut short."""
     data = path.read_bytes() if path.exists() else b""

@@ -14,6 +14,7 @@ _MAX_NAME_LENGTH = 48
 _SLOWER, _FASTER, _UNCLEAR = COLOURS[1], COLOURS[4], "#b8bfc7"
 
 
+@canvas.redrawable
 def waterfall(run: RunData) -> Plot | None:
     """For a run with `explain=True`: a panel for each of the variants that differ most."""
     found = [each for each in run._explanations if each.has_difference and each.changes]

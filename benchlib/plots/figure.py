@@ -1,0 +1,142 @@
+"""A figure that shows itself in a notebook, and can be drawn again at a column's width."""
+
+import base64
+import contextlib
+import functools
+import io
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+
+from benchlib.errors import InputError, suggestion
+from benchlib.files import expand_user
+from benchlib.plots.fitting import fit_text
+from benchlib.report.sections import NARROW_IMAGE
+
+# At 100 pixels an inch, the first fills the report's page, and the second a phone.
+PAGE_INCHES = 10.5
+COLUMN_INCHES = 3.4
+# Images have more pixels than are shown, so that they stay sharp on dense screens.
+_DPI = 140
+_WIDTH_LIMITS = (2.5, 40)
+# matplotlib's own font has no Chinese, Japanese or Korean. These come with common systems.
+_FALLBACK_FONTS = (
+    *("Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "WenQuanYi Zen Hei"),
+    *("WenQuanYi Micro Hei", "PingFang SC", "Hiragino Sans GB", "Microsoft YaHei"),
+    *("Malgun Gothic", "Arial Unicode MS", "Droid Sans Fallback"),
+)
+
+Arguments = ParamSpec("Arguments")
+width_inches = ContextVar("width_inches", default=PAGE_INCHES)  # of the figure being made
+
+
+@functools.cache
+def _fonts() -> list[str]:
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return [
+        "DejaVu Sans",
+        *[name for name in _FALLBACK_FONTS if name in installed][:2],
+        "sans-serif",
+    ]
+
+
+@contextlib.contextmanager
+def _own_look() -> Iterator[None]:
+    """Text stays text in SVG and PDF, as publishers ask."""
+    look: Any = {"font.family": _fonts(), "svg.fonttype": "none", "pdf.fonttype": 42}
+    log = logging.getLogger(font_manager.__name__)  # it tells of each fallback that has no bold
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with matplotlib.rc_context(look):
+            yield
+    finally:
+        log.setLevel(level)
+
+
+class Plot(Figure):
+    """A matplotlib figure, without pyplot's global state."""
+
+    _redraw: Callable[[], "Plot | None"] | None = None
+
+    def save(self, path: str | os.PathLike[str], width: float = COLUMN_INCHES) -> None:
+        """Writes a PDF, SVG or PNG file, laid out anew for a width in inches.
+
+        The default fits one column of a two-column paper. The layout starts from the run again, so
+        to keep changes that you have made to this figure, use matplotlib's `savefig`.
+        """
+        path, formats = expand_user(path), ("pdf", "svg", "png")
+        if (suffix := path.suffix[1:].lower()) not in formats:
+            raise InputError(f"{path.name} needs another ending. {suggestion(suffix, formats)}")
+        if not (isinstance(width, int | float) and _WIDTH_LIMITS[0] <= width <= _WIDTH_LIMITS[1]):
+            raise InputError("width is in inches, from {} to {}.".format(*_WIDTH_LIMITS))
+        try:
+            self._at_width(width).savefig(path, format=suffix, dpi=300)
+        except OSError as error:
+            raise InputError(f"Can't write {path}: {error.strerror}.") from None
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+        with _own_look():
+            super().savefig(*arguments, **options)
+
+    def _at_width(self, inches: float) -> "Plot":
+        token = width_inches.set(inches)
+        try:
+            return (self._redraw and self._redraw()) or self
+        finally:
+            width_inches.reset(token)
+
+    def _encoded(self, kind: str) -> str:
+        """savefig would draw everything twice, the first time only to lay it out."""
+        file, engine = io.BytesIO(), self.get_layout_engine()
+        with _own_look():
+            if engine:
+                engine.execute(self)
+            self.set_layout_engine(None)
+            try:
+                self.savefig(file, format=kind, dpi=_DPI)
+            finally:
+                self.set_layout_engine(engine)
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _wide_image(self) -> tuple[str, str]:
+        """Its type and its data. If a glyph is missing here, the reader's browser may have it."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            png = self._encoded("png")
+            if any("missing from" in str(warning.message) for warning in caught):
+                return "image/svg+xml", self._encoded("svg")
+        return "image/png", png
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        is_as_made, (kind, image) = not self.stale, self._wide_image()
+        data = {"text/plain": self.get_suptitle().replace("\n", " ")}
+        data[kind] = image if kind == "image/png" else base64.b64decode(image).decode()
+        if is_as_made and self._redraw:  # the user's own changes would be missing in it
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")
+                data[NARROW_IMAGE] = self._at_width(COLUMN_INCHES)._encoded("svg")
+        self.stale = not is_as_made
+        return data, {kind: {"width": round(self.get_figwidth() * 100)}}
+
+
+def redrawable(draw: Callable[Arguments, Plot | None]) -> Callable[Arguments, Plot | None]:
+    """Every function that makes a Plot has this, so that it can be laid out for another width."""
+
+    @functools.wraps(draw)
+    def drawn(*arguments: Arguments.args, **options: Arguments.kwargs) -> Plot | None:
+        with _own_look():
+            if figure := draw(*arguments, **options):
+                fit_text(figure)
+                figure._redraw = functools.partial(drawn, *arguments, **options)
+                figure.stale = False
+        return figure
+
+    return drawn

@@ -1,0 +1,148 @@
+"""Speed-ups over the baseline on a grid, for many cases."""
+
+import itertools
+import math
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm
+from matplotlib.patches import Patch, Rectangle
+
+from benchlib.plots import canvas
+from benchlib.plots.canvas import Names, Plot
+from benchlib.plots.fitting import text_inches, wrapped
+from benchlib.plots.ratios import compared_rows
+from benchlib.report.summary import case_names
+from benchlib.timing.analysis.run_data import RunData
+
+# The scale is fixed, so that a colour means the same speed-up in every report.
+_COLOUR_SCALE: Any = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")
+_UNDECIDED_STYLES: dict[str, dict[str, Any]] = {
+    "same": {"facecolor": "#d9dde2"},
+    "inconclusive": {"facecolor": "white", "hatch": "////", "edgecolor": "#d0d5db"},
+}
+_FAILED_STYLE: dict[str, Any] = {"facecolor": "#ffd9d0"}
+# Beyond this many doublings or halvings, a cell is too dark for black text.
+_DARK_DOUBLINGS = 2.3
+# Drawing more cells takes too long, and nobody would read them.
+_MAX_CELLS = 750
+_EXCERPT_CELLS = 400  # of a grid that can't be shown whole anyway
+_MAX_ROWS, _MAX_COLUMNS = 60, 24
+_MAX_NARROW_COLUMNS = 5  # a narrow figure continues in further panels
+_X, _Y = " column", " row"  # no axis of the user's has these names
+
+
+def _cell_text(value: float) -> str:
+    if value >= 9.95:
+        return f"{value:.0f}"
+    return f"{value:#.2g}" if value >= 0.1 else f"{value:.1g}"
+
+
+def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
+    value, text_colour = row["speedup"], "black"
+    if pd.isna(value):
+        style, text = _FAILED_STYLE, "×"
+    elif row["verdict"] in _UNDECIDED_STYLES:
+        style, text_colour = _UNDECIDED_STYLES[row["verdict"]], "#47525f"
+        text = "=" if row["verdict"] == "same" else f"{_cell_text(value)}?"
+    else:
+        style, text = {"facecolor": _COLOUR_SCALE.to_rgba(value)}, _cell_text(value)
+        text_colour = "white" if abs(math.log2(value)) > _DARK_DOUBLINGS else "black"
+    cell = Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, in_layout=False, **style)
+    panel.add_artist(cell)  # add_patch would take far longer, to update the limits
+    panel.text(x, y, text, ha="center", va="center", size=8, color=text_colour, in_layout=False)
+
+
+def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) -> None:
+    """The last axis under each column, and the others once above each block of columns."""
+    labels = [canvas.escape(column[-1].replace("_", "\n")) for column in columns]
+    fit = max(text_inches(label, 8) for label in labels) < inches / len(columns)
+    slant: Any = {} if fit else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    labels = labels if fit else [wrapped(label.replace("\n", " "), 1.3, 8, 1) for label in labels]
+    panel.set_xticks(range(len(columns)), labels, size=8, **slant)
+    start = 0
+    for outer, block in itertools.groupby(columns, key=lambda column: column[:-1]):
+        end = start + len(list(block))
+        name = wrapped(canvas.escape(", ".join(outer)), inches * (end - start) / len(columns), 9, 1)
+        panel.text((start + end - 1) / 2, -0.6, name, ha="center", va="bottom", size=9)
+        if start:
+            panel.axvline(start - 0.5, color="#47525f", linewidth=0.8)
+        start = end
+
+
+def _within_limits(table: pd.DataFrame, rest: list[str]) -> pd.DataFrame:
+    """The first rows, columns and panels."""
+    limit = _MAX_CELLS if len(table) <= _MAX_CELLS else _EXCERPT_CELLS
+    xs, ys = (pd.factorize(table[name])[0] for name in (_X, _Y))
+    table = table[(xs < _MAX_COLUMNS) & (ys < _MAX_ROWS)]
+    if len(table) > limit:
+        rows = limit // table[_X].nunique()
+        table = table[pd.factorize(table[_Y])[0] < rows]
+    if rest:
+        panels = table.groupby(rest, sort=False, dropna=False).ngroup()
+        fitting = (panels.value_counts().sort_index().cumsum() <= limit).sum()
+        table = table[panels < min(canvas.MAX_PANELS, max(1, fitting))]
+    return table
+
+
+def _blocks(columns: list[tuple[str, ...]]) -> list[list[tuple[str, ...]]]:
+    """The columns of each panel. A narrow figure breaks them, where it can between two blocks."""
+    if not canvas.is_narrow():
+        return [columns]
+    blocks: list[list[tuple[str, ...]]] = [[]]
+    for _, grouped in itertools.groupby(columns, key=lambda column: column[:-1]):
+        block = list(grouped)
+        if blocks[-1] and len(blocks[-1]) + len(block) > _MAX_NARROW_COLUMNS:
+            blocks.append([])
+        for column in block:
+            if len(blocks[-1]) == _MAX_NARROW_COLUMNS:
+                blocks.append([])
+            blocks[-1].append(column)
+    return blocks
+
+
+@canvas.redrawable
+def heat_map(
+    run: RunData, rows: Names, columns: Names, where: dict[str, Any] | None = None
+) -> Plot | None:
+    """Speed-ups on a grid of those axes, with a panel for each value of the other axes."""
+    table, axis, baseline = compared_rows(run, where)
+    if table.empty:
+        return None
+    down, across = canvas.check_columns(rows, table), canvas.check_columns(columns, table)
+    rest = canvas.distinguishing_axes(run, table, [*down, *across])
+    labels = [table[name].astype(object).map(canvas.short_label) for name in across]
+    table = table.assign(**{_Y: case_names(table, down), _X: list(zip(*labels, strict=True))})
+    variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
+    title, total = f"Speed-up of {variants} over {baseline}", len(table)
+    if len(table := _within_limits(table, rest)) < total:
+        title += f" (the first {len(table):,} of {total:,} cases; choose others with where)"
+    ys, xs = list(table[_Y].unique()), list(dict.fromkeys(table[_X]))
+    parts = [(*part, block) for part in canvas.split(table, rest) for block in _blocks(xs)]
+    height = 0.9 + 0.17 * len(across) + 0.25 * len(ys)
+    abreast = 1 if len(xs) > 6 or len(parts) == 1 or canvas.is_narrow() else 2
+    figure, panels = canvas.new_figure(title, len(parts), height, abreast)
+    inches = figure.get_figwidth() / abreast
+    inches -= min(0.4 * inches, max(map(text_inches, ys))) + 0.2
+    for panel, (heading, part, block) in zip(panels, parts, strict=True):
+        for row in part[[_X, _Y, "speedup", "verdict"]].to_dict("records"):
+            if row[_X] in block:
+                _draw_cell(panel, block.index(row[_X]), ys.index(row[_Y]), row)
+        panel.set_title(heading or " ", loc="left", fontsize=10, pad=16)
+        _name_columns(panel, block, inches)
+        panel.set_xlim(-0.5, len(block) - 0.5)
+        panel.set_xlabel(canvas.escape(" / ".join(across)), size=9)
+        canvas.name_rows(panel, ys)
+        panel.spines[:].set_visible(False)
+        panel.tick_params(length=0)
+    keys = [
+        Patch(label="faster", facecolor=_COLOUR_SCALE.to_rgba(4.0)),
+        Patch(label="slower", facecolor=_COLOUR_SCALE.to_rgba(0.25)),
+        Patch(label="= same", **_UNDECIDED_STYLES["same"]),
+        Patch(label="? inconclusive", **_UNDECIDED_STYLES["inconclusive"]),
+        Patch(label="× failed", **_FAILED_STYLE),
+    ]
+    canvas.legend(figure, keys=keys)
+    return figure

@@ -1,0 +1,145 @@
+"""Gives a table's columns their titles, units and intervals. A column's name decides these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from benchlib.report import units
+from benchlib.timing.analysis.roofline import SUSPICIOUS_SHARE
+from benchlib.timing.analysis.run_data import RunData
+
+INTERVAL_COLUMNS = {
+    "median_s": ("low_s", "high_s"),
+    "speedup": ("speedup_low", "speedup_high"),
+    "difference_s": ("difference_low_s", "difference_high_s"),
+    "p95_s": ("p95_low_s", "p95_high_s"),
+    "p99_s": ("p99_low_s", "p99_high_s"),
+}
+RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
+TOTAL_MEMORY = "peak memory"  # what is held between calls, plus what a call adds
+_TITLES = {
+    "median_s": "time",
+    "flops_per_s": "FLOP rate",
+    "bytes_per_s": "data rate",
+    "items_per_s": "items/s",
+    "peak_bytes": "added by a call",
+    "held_bytes": "held between calls",
+    "speedup": "speed-up",
+    "storage_bytes": "storage",
+    "weight_bytes": "weights",
+    "limit_share": "share of limit",
+    "own_s": "own time",
+    "one_off_s": "one-off cost",
+    "break_even_calls": "calls to repay it",
+    "wall_s": "wall time",
+    "device_s": "device time",
+    "host_s": "host time",
+    "workspace_bytes": "cuBLAS workspace",
+    "sm_mhz": "GPU MHz",
+}
+# These are only in the CSV, or are shown within another column.
+_LEFT_OUT = (
+    *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
+    *("mean_s", "std_s", "max_error", "flops", "bytes", "traffic", "items", "item_name"),
+    *("first_call_s", "page_faults", "apart", "traceback"),
+)
+
+
+@dataclass
+class Column:
+    """What is unknown is an empty text."""
+
+    name: str
+    title: str
+    texts: list[str]
+    intervals: list[str] | None = None
+    is_axis: bool = False
+
+
+def title_of(name: str, run: RunData | None = None) -> str:
+    if run and name in run.axes:
+        return name.replace("_", " ")
+    title = _TITLES.get(name, name.removesuffix("_s").replace("speedup", "speed-up"))
+    if run and name == "items_per_s" and len(known := _declared_item_names(run)) == 1:
+        title = f"{known[0]}/s"
+    return title.replace("_", " ")
+
+
+def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
+    """The columns that hold the ends of each figure's interval."""
+    found = dict(INTERVAL_COLUMNS)
+    for phase in run._phases if run else ():
+        found[f"{phase}_s"] = f"{phase}_low_s", f"{phase}_high_s"
+        found[f"{phase}_speedup"] = f"{phase}_speedup_low", f"{phase}_speedup_high"
+    users = run._users_columns if run else set()
+    return {name: ends for name, ends in found.items() if users.isdisjoint(ends)}
+
+
+def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
+    """The columns that a reader wants. Empty ones are dropped."""
+    axes, intervals = ["benchmark", *run.axes] if run else [], intervals_of(run)
+    left_out = {*_LEFT_OUT, *(end for ends in intervals.values() for end in ends)}
+    if run and "item_name" in run._users_columns:
+        left_out.remove("item_name")
+    if run and len(run._phases) == 1:  # it would repeat the whole call
+        left_out |= {f"{run._phases[0]}_{name}" for name in ("speedup", "verdict")}
+    columns: dict[str, Column] = {}
+    for name in table:
+        is_only_benchmark = name == "benchmark" and table[name].nunique() == 1
+        if is_only_benchmark or (name in left_out and name not in axes):
+            continue
+        title = title_of(name, run)
+        is_taken = title in columns or (title in axes and name not in axes)
+        column = Column(name, name if is_taken else title, _texts(table[name], name in axes))
+        column.is_axis = name in axes
+        if (ends := intervals.get(name)) and set(ends) <= set(table):
+            pairs = zip(*(_texts(table[end]) for end in ends), strict=True)
+            column.intervals = [f"{low} – {high}" if low else "" for low, high in pairs]
+        if name == "items_per_s" and run and len(_declared_item_names(run)) > 1:
+            _name_each_rate(column, table)
+        if name == "peak_bytes" and "held_bytes" in table:
+            total = (table["peak_bytes"] + table["held_bytes"]).rename("total_bytes")
+            columns[TOTAL_MEMORY] = Column(TOTAL_MEMORY, TOTAL_MEMORY, _texts(total))
+        columns[column.title] = column
+    return [column for column in columns.values() if any(column.texts)]
+
+
+def _declared_item_names(run: RunData) -> list[str]:
+    return list({result.item_name or "items" for result in run._results if result.items})
+
+
+def _name_each_rate(column: Column, table: pd.DataFrame) -> None:
+    names = table.reindex(columns=["item_name"])["item_name"].astype(object).fillna("items")
+    column.title = "throughput"
+    column.texts = [t and f"{t} {name}/s" for t, name in zip(column.texts, names, strict=True)]
+
+
+def _formatter(column: str) -> Callable[[Any], str]:
+    if column in RATE_UNITS:
+        return lambda value: units.rate(value, RATE_UNITS[column])
+    if column.endswith("_s") and not column.endswith("_per_s"):
+        return units.duration
+    if column.endswith("_bytes"):
+        return units.size
+    if column.startswith("speedup") or column.endswith(("speedup", "speedup_low", "speedup_high")):
+        return lambda value: f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
+    if column == "limit_share":
+        return lambda value: "beyond it" if value > SUSPICIOUS_SHARE else units.share(value)
+    if column == "share":
+        return units.share
+    if column in ("accuracy", "coverage", "false_alarms", "detection"):
+        return "{:.1%}".format
+    if column in ("error_median", "error_p90"):
+        return "{:.2%}".format
+    if column in ("error", "cosine"):
+        return "{:.2g}".format if column == "error" else "{:.4f}".format
+    if column.endswith("_error"):
+        return "{:.1g}".format
+    return lambda value: f"{value:,.0f}" if value % 1 == 0 else units.number(value)
+
+
+def _texts(values: pd.Series, plain: bool = False) -> list[str]:
+    show = str if plain or values.dtype != float else _formatter(str(values.name))
+    return ["" if gap else show(value) for value, gap in zip(values, values.isna(), strict=True)]

@@ -1,0 +1,145 @@
+"""A table for a page: the result first, constants in the caption, and the rest folded away."""
+
+from collections.abc import Sequence
+from html import escape
+
+import pandas as pd
+
+from benchlib.report import summary
+from benchlib.report.columns import TOTAL_MEMORY, Column, columns_of
+from benchlib.report.tables import one_line
+from benchlib.timing.analysis.run_data import RunData
+
+# These follow the case's name, in this order, and never move into the caption.
+_RESULTS = ("speedup", "difference_s", "median_s", "verdict")
+# A run's whole table also shows these unfolded, and the first rate that it has.
+_MAIN = ("p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
+_RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
+_NOTES = ("reason", "warnings")
+_MAX_ROWS = 2000  # more would make the page slow to open. The CSV file has all
+_MAX_NOTES = 12  # beyond this, notes that differ only in their figures become one
+_MAX_UNWRAPPED_LENGTH = 24  # a sentence wraps, but a number stays with its unit
+# The styles are inline, since a notebook has no style sheet of ours.
+_LEFT = "text-align:left"
+
+
+def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str:
+    rows = table.head(_MAX_ROWS)
+    columns = columns_of(run, rows)
+    marks, notes = _footnotes(run, rows) if run else ([""] * len(rows), [])
+    if run:
+        columns = _with_status_as_result([c for c in columns if c.name not in _NOTES], rows)
+    axes = [column for column in columns if column.is_axis]
+    # Without any axis, the first column names the rows.
+    names = [c for c in axes if len(set(c.texts)) > 1] or axes[:1] or columns[:1]
+    if not axes and set(_RESULTS) & {column.name for column in names}:
+        names = []
+    others = [column for column in columns if all(column is not name for name in names)]
+    constant = [c for c in others if _is_constant(c)]
+    others = [column for column in others if not _is_constant(column)]
+    others.sort(key=lambda c: _RESULTS.index(c.name) if c.name in _RESULTS else len(_RESULTS))
+    main = others
+    if run and "rounds" in rows:
+        rate = next((name for name in _RATES for c in others if c.name == name), "")
+        hidden = {"peak_bytes"} if any(c.name == TOTAL_MEMORY for c in columns) else set()
+        main = [c for c in others if c.name in {*_RESULTS, *_MAIN, rate} - hidden]
+
+    first = [_case_column(names, rows)] if names else []
+    caption = _caption(title, constant, main, len(rows), len(table))
+    markup = caption + _table([*first, *main], marks)
+    if notes:
+        items = "".join(f"<li>{escape(one_line(note))}</li>" for note in notes)
+        markup += f'<ol class="benchlib-notes" style="font-size:.85em">{items}</ol>'
+    if len(main) < len(others):
+        whole = _table([*first, *others], marks)
+        markup += f"<details><summary>All columns</summary>{whole}</details>"
+    return markup
+
+
+def _is_constant(column: Column) -> bool:
+    is_repeated = len(set(column.texts)) == 1 and (len(column.texts) > 1 or column.is_axis)
+    return is_repeated and column.name not in _RESULTS[:3]
+
+
+def _with_status_as_result(columns: list[Column], rows: pd.DataFrame) -> list[Column]:
+    """A case without a result shows its status in the result's place."""
+    lead = next((c for name in _RESULTS[:3] for c in columns if c.name == name), None)
+    if lead is None or "status" not in rows:
+        return columns
+    pairs = zip(lead.texts, rows["status"], strict=True)
+    lead.texts = [text or ("" if status == "ok" else status) for text, status in pairs]
+    return [column for column in columns if column.name != "status"]
+
+
+def _case_column(names: list[Column], rows: pd.DataFrame) -> Column:
+    if len(names) == 1:
+        return names[0]
+    return Column("case", "case", summary.case_names(rows, [column.name for column in names]))
+
+
+def _footnotes(run: RunData, rows: pd.DataFrame) -> tuple[list[str], list[str]]:
+    """For each row the numbers of its notes, and each note once."""
+    parts = {" ".join(result.warnings): result.warnings for result in run._results}
+    texts = rows.reindex(columns=list(_NOTES)).astype(object).fillna("")
+    by_row = [
+        list(filter(None, [reason, *parts.get(warnings, [warnings])]))
+        for reason, warnings in texts.itertuples(index=False)
+    ]
+    distinct = dict.fromkeys(note for notes in by_row for note in notes)
+    kind_of = summary.without_numbers if len(distinct) > _MAX_NOTES else str
+    kinds: dict[str, list[str]] = {}
+    for note in distinct:
+        kinds.setdefault(kind_of(note), []).append(note)
+    numbers = {note: str(n) for n, alike in enumerate(kinds.values(), 1) for note in alike}
+    remark = " (These figures are the first case's. The CSV file has those of each.)"
+    return (
+        [",".join(dict.fromkeys(numbers[note] for note in notes)) for notes in by_row],
+        [alike[0] + remark * (len(alike) > 1) for alike in kinds.values()],
+    )
+
+
+def _caption(title: str, constant: list[Column], shown: list[Column], rows: int, total: int) -> str:
+    sentences = []
+    if constant:
+        facts = "; ".join(f"{column.title} {column.texts[0]}" for column in constant)
+        sentences.append(f"{'In every row' if rows > 1 else 'With'}: {facts}.")
+    if any(any(column.intervals or ()) for column in shown):
+        sentences.append("The small figures are 95% confidence intervals.")
+    if rows < total:
+        sentences.append(f"These are the first {rows:,} of {total:,} rows.")
+    heading = f"<b>{escape(title)}</b><br>" if title else ""
+    text = escape(one_line(" ".join(sentences)))
+    return (
+        f'<p class="benchlib-caption">{heading}<small>{text}</small></p>' if heading or text else ""
+    )
+
+
+def _unbroken(text: str) -> str:
+    return f'<span style="white-space:nowrap">{escape(text)}</span>'
+
+
+def _cell(column: Column, row: int, is_name: bool, mark: str) -> str:
+    text = one_line(column.texts[row])
+    if is_name:
+        note = f" <sup>{mark}</sup>" if mark else ""
+        return (
+            f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:7rem">{escape(text)}{note}</td>'
+        )
+    if len(text) > _MAX_UNWRAPPED_LENGTH:
+        return f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:14rem">{escape(text)}</td>'
+    interval = column.intervals and column.intervals[row]
+    small = f" <small>{_unbroken(interval)}</small>" if interval else ""
+    return f'<td style="{_LEFT}">{_unbroken(text)}{small}</td>'
+
+
+def _table(columns: Sequence[Column], marks: list[str]) -> str:
+    header = "".join(f'<th style="{_LEFT}">{escape(one_line(c.title))}</th>' for c in columns)
+    body = "".join(
+        f"<tr>{''.join(_cell(c, row, i == 0, mark) for i, c in enumerate(columns))}</tr>"
+        for row, mark in enumerate(marks)
+    )
+    return (
+        '<div class="benchlib-table" style="max-height:34rem;overflow:auto">'
+        '<table style="margin-left:0;table-layout:auto">'
+        f"<thead><tr>{header}</tr></thead><tbody>{body}</tbody></table></div>"
+    )

@@ -1,0 +1,94 @@
+"""A run as a booktabs table, with as many digits as each interval supports."""
+
+import math
+import re
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
+
+import pandas as pd
+
+from benchlib.report.summary import varying_axes
+from benchlib.report.tables import one_line
+from benchlib.timing.analysis.run_data import RunData
+
+_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    # After the end of a row, LaTeX would read these as an option of that.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+}
+_TIME_UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, r"\textmu{}s"), (1e-9, "ns"))
+_MAX_DIGITS = 5  # even if all rounds agree exactly
+
+
+def escape(text: object) -> str:
+    escaped = "".join(_ESCAPES.get(character, character) for character in one_line(str(text)))
+    return re.sub(r"-(?=-)", "-{}", escaped)  # two hyphens would become a dash
+
+
+def rounded(value: float, low: float, high: float) -> tuple[str, str]:
+    """The value and its interval, which is rounded outwards. Without one, two digits remain.
+
+    The last place is that of the half-width's first digit, or of its second if the first is 1 or 2.
+    """
+    magnitude = math.floor(math.log10(value))
+    place = magnitude - 1
+    if not math.isnan(low):
+        half_width = max((high - low) / 2, 1e-300)
+        place = math.floor(math.log10(half_width / 3))
+        place = min(magnitude, max(magnitude + 1 - _MAX_DIGITS, place))
+
+    def digits(number: float, rounding: str, place: int) -> str:
+        return f"{Decimal(f'{number:.12g}').quantize(Decimal(1).scaleb(place), rounding):f}"
+
+    text = digits(value, ROUND_HALF_EVEN, place)
+    if math.isnan(low):
+        return text, ""
+    # An end that is far from the value keeps one digit of its own, and never becomes 0.
+    first = digits(low, ROUND_FLOOR, min(place, math.floor(math.log10(low))))
+    last = digits(high, ROUND_CEILING, max(place, math.floor(math.log10(high)) - _MAX_DIGITS))
+    return text, f"[{first}, {last}]"
+
+
+def _time(row: pd.Series) -> list[str]:
+    if pd.isna(row["median_s"]):
+        return [escape(row["status"]), ""]
+    factor, unit = next(
+        (step for step in _TIME_UNITS if row["median_s"] >= step[0]), _TIME_UNITS[-1]
+    )
+    value, interval = rounded(*(row[name] / factor for name in ("median_s", "low_s", "high_s")))
+    return [rf"{value}\,{unit}", interval]
+
+
+def _speedup(row: pd.Series) -> list[str]:
+    if pd.isna(row["speedup"]):
+        return ["", "", ""]
+    if pd.isna(row["verdict"]):
+        return ["1", "", "baseline"]
+    value, interval = rounded(row["speedup"], row["speedup_low"], row["speedup_high"])
+    return [rf"{value}$\times$", interval, row["verdict"]]
+
+
+def as_latex(run: RunData) -> str:
+    """A `tabular`, which needs the package booktabs."""
+    table = run.table()
+    axes, is_compared = varying_axes(run, table), "speedup" in table
+    header = [*map(escape, axes), "Time", r"95\% interval"]
+    header += ["Speed-up", r"95\% interval", "Verdict"] * is_compared
+    rows = [
+        [
+            *("" if pd.isna(case.get(axis)) else escape(case[axis]) for axis in axes),
+            *_time(row),
+            *(_speedup(row) if is_compared else ()),
+        ]
+        for case, (_, row) in zip(run._manifest["cases"], table.iterrows(), strict=True)
+    ]
+    first, *rest = (rf"{' & '.join(cells)} \\" for cells in [header, *rows])
+    layout = "l" * len(axes) + "rl" + "rll" * is_compared
+    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", first, r"\midrule", *rest]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, r"\bottomrule", r"\end{tabular}"])
