@@ -43,7 +43,8 @@ def test_where_the_winner_changes():
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
     assert notebook.fastest(invented(cases, times, compare="v")) == [
         "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2. In the other one, "
-        "csr and dense can't be told apart.",
+        "csr and dense can't be told apart. Where dense wins, it is from 2.00x faster [2.00, 2.00] "
+        "to 5.00x faster [5.00, 5.00] than the next.",
         "The winner changes with density (mv): csr wins from 0.01 to 0.04, and dense at 0.5.",
     ]
 

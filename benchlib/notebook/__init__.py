@@ -19,6 +19,7 @@ from benchlib.notebook.types import (
 from benchlib.notebook.values import by_name
 from benchlib.report.fastest import fastest
 from benchlib.report.phrases import (
+    against,
     environment_differences,
     limits,
     names,
@@ -43,6 +44,7 @@ __all__ = [
     "Precision",
     "Share",
     "Size",
+    "against",
     "benchmark_of",
     "by_name",
     "choice",

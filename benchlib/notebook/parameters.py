@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.files import from_project, new_report_folder
+from benchlib.files import expand_user, from_project, new_report_folder
 from benchlib.notebook.cells import find_parameters_cell, names_read, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
 from benchlib.timing.spec.manifest import Manifest, NotebookFolder
@@ -85,7 +85,7 @@ class Parameters:
         for name in dict.fromkeys([*self._kinds, *self._setting_names]):
             value = self._namespace.get(name)
             if value is not None or name in self._kinds:
-                words += ["-p", name, from_project(as_argument(value))]
+                words += ["-p", name, from_project(as_argument(_absolute(value)))]
         if patterns := os.environ.get(ONLY_VARIABLE):
             return f"{ONLY_VARIABLE}={shlex.quote(patterns)} {shlex.join(words)}"
         return shlex.join(words)
@@ -144,6 +144,17 @@ def read_parameters(name: str, namespace: Namespace) -> Parameters:
     }
     optional = [setting for setting in _OPTIONAL_SETTINGS if setting in declared]
     return _DeclaredParameters(name, namespace, optional, **kinds)
+
+
+def _absolute(value: Any) -> Any:
+    """The command starts from the project's folder, and this notebook may run in another."""
+    if isinstance(value, list):
+        return list(map(_absolute, value))
+    if isinstance(value, Path) or (
+        isinstance(value, str) and re.fullmatch(r".+\.py:[\w.]+", value)
+    ):
+        return os.path.abspath(expand_user(value))  # noqa: PTH100  (it must not follow links)
+    return value
 
 
 def _evaluate(parameter: str, annotation: Any, namespace: Namespace) -> Any:

@@ -20,6 +20,7 @@ _RANKING_COLUMNS = [
     *("changes", *_SPEEDUP_COLUMNS, "verdict", "median_s", "error", "cosine"),
     *("relative_error", "one_off_s", "break_even_calls", "page_faults", "reason"),
 ]
+_MAX_UNFOLDED_LINES = 25
 _CACHED = "it runs no operator and hands back an old result, so it only caches the output"
 
 
@@ -114,7 +115,7 @@ class Tuning:
                 needs += " and <code>example_inputs</code>, a tuple or a dict of its arguments"
             use = " Then call it under <code>torch.no_grad()</code>." * (mode == "inference")
             lead = f"<b>{escape(name)}.</b> Run these lines once, after making {needs}.{use}"
-            block = f'<p>{lead}</p><pre class="benchlib-recipe">{escape(code)}</pre>'
+            block = f"<p>{lead}</p>{_code_block(code)}"
             folded = f"<details><summary>The lossless recipe</summary>{block}</details>"
             markup += folded if number else block
         return Section(markup, codes[names[0]])
@@ -173,6 +174,16 @@ class Tuning:
         if with_int8 == ["int8"] and "int8" in set(timed["changes"]):
             sentences.append("int8 seldom pays without compile or onnxruntime among the changes.")
         return sentences
+
+
+def _code_block(code: str) -> str:
+    """Long definitions would bury the few lines that use them."""
+    whole = f'<pre class="benchlib-recipe">{escape(code)}</pre>'
+    if code.count("\n") < _MAX_UNFOLDED_LINES:
+        return whole
+    last_lines = escape(code.rpartition("\n\n")[2])
+    label = "The whole recipe to paste, with the functions that those lines call"
+    return f"<pre>{last_lines}</pre><details><summary>{label}</summary>{whole}</details>"
 
 
 def _cosine(row: pd.Series) -> str:

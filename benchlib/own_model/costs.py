@@ -65,7 +65,7 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
         quickest = rows.loc[rows["median_s"].idxmin()]
         case = _case(quickest, run)
-        text = f"{mode.capitalize()} takes {_latency(quickest)} at its quickest, {case}."
+        text = f"{mode.capitalize()} was quickest at {case}, with {_latency(quickest)} a call."
         if (best := best_within(rows, latency_s, memory)) is None:
             sentences.append(f"{text} No measured case is known to fit{within}.")
             continue
@@ -73,7 +73,7 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
         size = f", with a peak memory of {units.size(_total_bytes(best))}"
         size *= bool(pd.notna(best["peak_bytes"]))
         sentences.append(
-            f"{text} The best throughput{within} is at {_case(best, run)}: "
+            f"{text} The best throughput{within} was at {_case(best, run)}: "
             f"{rate}, in {units.duration(best['median_s'])} a call{size}."
         )
     return sentences

@@ -61,14 +61,14 @@ def speed_against_error(tuned: Tuning) -> Plot | None:
         x = max(budget, _SMALLEST_ERROR)
         panel.axvline(x, color="#47525f", linestyle="--", linewidth=1)
         panel.annotate(
-            canvas.escape(f"budget{whose}: {budget:g}"), (x, 0), (2, 4), ("data", "axes fraction"),
-            "offset points", rotation=90, size=9, color="#47525f",
+            canvas.escape(f"budget{whose}: {budget:g}"), (x, 1), (3, -2), ("data", "axes fraction"),
+            "offset points", rotation=90, va="top", size=9, color="#47525f",
         )  # fmt: skip
     panel.axhline(1, color="black", linewidth=0.8)
-    panel.set(xscale="log", xlabel=f"error ({_SMALLEST_ERROR:g} stands for any less)")
+    panel.set(xscale="log", xlabel=f"error, at least {_SMALLEST_ERROR:g}")
     panel.set(ylabel="speed-up", ylim=(0, None))
     canvas.keep_in_view(panel.yaxis, pd.concat([rows["speedup"], pd.Series([1.0])]))
-    panel.set_xlim(right=3 * panel.get_xlim()[1])
+    panel.set_xlim(right=4 * panel.get_xlim()[1])
     panel.xaxis.set_major_locator(Thinned(ticker.LogLocator(numticks=12), "{:g}".format))
     panel.xaxis.set_minor_locator(ticker.NullLocator())
     panel.xaxis.set_major_formatter("{x:g}")

@@ -50,7 +50,8 @@ class Profile:
                 )
         for share in self._idle_rows()["share"]:
             parts.append(f"launching leaves the GPU idle for {units.share(share)}")
-        return [f"In {case}, {'; '.join(parts)}."]
+        first, *rest = parts or ["no operator was seen"]
+        return [" ".join([f"In {case}, {first}.", *(f"{p[0].upper()}{p[1:]}." for p in rest)])]
 
     def fidelity(self) -> str:
         """Says how closely the modules' times add up to a whole call, and where the trace is."""

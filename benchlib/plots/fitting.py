@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 _INCHES_PER_POINT = 0.6 / 72
 _LINE_INCHES = 0.16
 _MAX_LABEL_LINES = 3
+_OVERHANG = 2  # a word is not broken for this many characters too many
 
 
 def text_inches(text: str, points: float = 9) -> float:
@@ -28,12 +29,12 @@ def wrapped(text: str, inches: float, points: float = 9, max_lines: int = 6) -> 
     if text_inches(text, points) <= inches:
         return text
     width = max(4, int(len(text) * inches / text_inches(text.replace("\n", " "), points)))
-    # A line must not end between the backslash and the dollar sign that it escapes.
-    lines = [
-        line for part in text.replace(r"\$", "$").split("\n") for line in textwrap.wrap(part, width)
-    ]
+    plain = text.replace(r"\$", "$")  # a line must not end between these two
+    parts = plain.split("\n")
+    loose = (line for part in parts for line in textwrap.wrap(part, width, break_long_words=False))
+    lines = [piece for line in loose for piece in textwrap.wrap(line, width + _OVERHANG)]
     if len(lines) > max_lines:
-        lines[max_lines - 1 :] = [f"…{text.replace(chr(92) + '$', '$')[1 - width :]}"]
+        lines[max_lines - 1 :] = [f"…{plain[1 - width :]}"]
     return "\n".join(lines).replace("$", r"\$")
 
 

@@ -18,7 +18,10 @@ def fastest(run: RunData) -> list[str]:
         return []
     if len(leads) == 1:
         return [*_one_group(run, leads[0]), *_phases(run, leads[0])]
-    return [_many_groups(run, leads), *_changes_of_winner(run, leads)]
+    return [
+        f"{_many_groups(run, leads)} {_size_of_lead(run, leads)}".strip(),
+        *_changes_of_winner(run, leads),
+    ]
 
 
 def _variant(run: RunData, case: int) -> str:
@@ -83,6 +86,18 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
         return f"In {units.part(total, total, 'comparison')}, {who} can't be told apart."
     others = "the other one" if ties.total() == 1 else f"the other {ties.total():,}"
     return f"{units.listed(parts)}. In {others}, {who} can't be told apart."
+
+
+def _size_of_lead(run: RunData, leads: list[Lead]) -> str:
+    """By how much the most frequent winner beats the next variant."""
+    clear = [lead for lead in leads if not lead.tied]
+    for name, _ in Counter(_variant(run, lead.best) for lead in clear).most_common(1):
+        gains = [x.gains[x.beaten[0]] for x in clear if _variant(run, x.best) == name]
+        ends = (pick(gains, key=lambda gain: gain.value) for pick in (min, max))
+        size = " to ".join(dict.fromkeys(map(_gain, ends)))
+        who = "It" if len(gains) == len(leads) else f"Where {name} wins, it"
+        return f"{who} is {'from ' * (' to ' in size)}{size} than the next."
+    return ""
 
 
 class _Point(NamedTuple):

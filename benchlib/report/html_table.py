@@ -11,12 +11,13 @@ from benchlib.report.tables import one_line
 from benchlib.timing.analysis.run_data import RunData
 
 # These follow the case's name, in this order, and never move into the caption.
-_RESULTS = ("speedup", "difference_s", "median_s", "verdict")
-# A run's whole table also shows these unfolded, and the first rate that it has.
-_MAIN = ("p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
+_RESULTS = ("speedup", "difference_s", "median_s", "own_s")
+# A run's whole table also shows these unfolded, and the rate that most rows have.
+_MAIN = ("verdict", "p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
 _RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
 _NOTES = ("reason", "warnings")
 _MAX_ROWS = 2000  # more would make the page slow to open. The CSV file has all
+_MAX_UNSCROLLED_ROWS = 32
 _MAX_NOTES = 12  # beyond this, notes that differ only in their figures become one
 _MAX_UNWRAPPED_LENGTH = 24  # a sentence wraps, but a number stays with its unit
 # The styles are inline, since a notebook has no style sheet of ours.
@@ -35,12 +36,14 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
     if not axes and set(_RESULTS) & {column.name for column in names}:
         names = []
     others = [column for column in columns if all(column is not name for name in names)]
-    constant = [c for c in others if _is_constant(c)]
-    others = [column for column in others if not _is_constant(column)]
-    others.sort(key=lambda c: _RESULTS.index(c.name) if c.name in _RESULTS else len(_RESULTS))
+    constant = [column for column in others if run and _is_constant(column)]
+    others = [column for column in others if not (run and _is_constant(column))]
+    order = (*_RESULTS, "verdict", *_RATES)
+    others.sort(key=lambda c: order.index(c.name) if c.name in order else len(order))
     main = others
     if run and "rounds" in rows:
-        rate = next((name for name in _RATES for c in others if c.name == name), "")
+        rates = [column for column in others if column.name in _RATES]
+        rate = min(rates, key=lambda column: column.texts.count("")).name if rates else ""
         hidden = {"peak_bytes"} if any(c.name == TOTAL_MEMORY for c in columns) else set()
         main = [c for c in others if c.name in {*_RESULTS, *_MAIN, rate} - hidden]
 
@@ -58,12 +61,12 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
 
 def _is_constant(column: Column) -> bool:
     is_repeated = len(set(column.texts)) == 1 and (len(column.texts) > 1 or column.is_axis)
-    return is_repeated and column.name not in _RESULTS[:3]
+    return is_repeated and column.name not in _RESULTS
 
 
 def _with_status_as_result(columns: list[Column], rows: pd.DataFrame) -> list[Column]:
     """A case without a result shows its status in the result's place."""
-    lead = next((c for name in _RESULTS[:3] for c in columns if c.name == name), None)
+    lead = next((c for name in _RESULTS for c in columns if c.name == name), None)
     if lead is None or "status" not in rows:
         return columns
     pairs = zip(lead.texts, rows["status"], strict=True)
@@ -138,8 +141,9 @@ def _table(columns: Sequence[Column], marks: list[str]) -> str:
         f"<tr>{''.join(_cell(c, row, i == 0, mark) for i, c in enumerate(columns))}</tr>"
         for row, mark in enumerate(marks)
     )
+    height = "max-height:34rem;" * (len(marks) > _MAX_UNSCROLLED_ROWS)
     return (
-        '<div class="benchlib-table" style="max-height:34rem;overflow:auto">'
+        f'<div class="benchlib-table" style="{height}overflow:auto">'
         '<table style="margin-left:0;table-layout:auto">'
         f"<thead><tr>{header}</tr></thead><tbody>{body}</tbody></table></div>"
     )

@@ -57,7 +57,7 @@ def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
     if rows.empty:
         return []
     if len(rows) == 1:
-        return [f"{variant} {_against(rows.iloc[0], baseline)}."]
+        return [f"{variant} {against(rows.iloc[0], baseline)}."]
     counts = rows["verdict"].value_counts()
     parts: list[str] = []
     for verdict, (first, later) in _VERDICT_WORDS.items():
@@ -76,7 +76,8 @@ def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
     return sentences
 
 
-def _against(row: pd.Series, baseline: str) -> str:
+def against(row: pd.Series, baseline: str) -> str:
+    """Such as "is 1.31x faster [1.27, 1.35] than the baseline", or what else the verdict says."""
     if row["verdict"] in ("faster", "slower"):
         return f"is {speedup(row)} than {baseline}"
     ratio = speedup(row).partition(": speed-up ")[2]

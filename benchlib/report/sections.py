@@ -113,7 +113,9 @@ def footer(run: RunData, parameters: Repeatable) -> Section:
     """The method, the machine, and the command that repeats the measurement."""
     stored = getattr(parameters, "_command_of", None)
     command = stored(run._manifest) if stored else parameters.command()
-    return closing(summary.machine(run), command, method(run))
+    # A notebook that stores results of its own, as `calibration` does, only passes a probe.
+    is_probe = run.folder is None and getattr(parameters, "_last_command", "")
+    return closing(summary.machine(run), command, "" if is_probe else method(run))
 
 
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:

@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from benchlib.report.phrases import speedup
+from benchlib.report.phrases import against
 from benchlib.report.units import duration
 from benchlib.timing.analysis.run_data import RunData
 
@@ -81,7 +81,7 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
         # Of generated inputs, which have several sparsities, the largest stands for all.
         are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
         for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
-            sentences.append(f"{name} on {subject}: {_best(group[group[of] == subject])}.")
+            sentences.append(f"For {name} on {subject}, {_best(group[group[of] == subject])}.")
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 
@@ -90,9 +90,16 @@ def _best(rows: pd.DataFrame) -> str:
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
     if pd.notna(best.get("reference")):
         lead = f"the dense form does not fit, and the quickest is {best['variant']}"
-        gain = f" (against SciPy, {speedup(best)})" if best["verdict"] == "faster" else ""
+        gain = f". It {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
         return f"{lead}, at {duration(best['median_s'])}{gain}"
-    text = f"at sparsity {best['sparsity']:g} the best sparse variant is {best['variant']}"
+    text = f"the best sparse variant at sparsity {best['sparsity']:g} is {best['variant']}"
+    if pd.notna(best["verdict"]):
+        text += f". It {against(best, 'dense')}"
     own = rows[rows["variant"] == best["variant"]]
-    crossing = f"; crossover: {_crossover_of(own)}" if len(own) > 1 else ""
-    return f"{text} ({speedup(best)}){crossing}"
+    if len(own) > 1 and best["verdict"] == "faster":
+        span = _crossover_of(own)
+        start = span.replace("at or below", "at a sparsity of") + " or less"
+        if not span.startswith("at"):
+            start = f"between the sparsities {span.replace(' to ', ' and ')}"
+        text += f", and begins to win {start}"
+    return text

@@ -20,6 +20,7 @@ _WIDE_INTERVAL_FACTOR = 1.5
 WIDE_INTERVAL_WARNING = (
     "The rounds disagree widely on this time. Raise rounds, or quieten the machine."
 )
+_UNSETTLED = "The time never settled"
 
 
 @dataclass(kw_only=True)
@@ -102,6 +103,7 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
             named = [case for case in group if baseline is None or cases[case][axis] == baseline]
             if named:
                 _compare_group(results, group, named[0], history, settings)
+                _drop_shared_trend(results, group, named[0], history)
                 _warn_of_same_code(results, group, named[0], history, manifest.get("own_code", []))
 
     for result in results:
@@ -181,7 +183,7 @@ def _timing_warnings(result: CaseResult, pilot: Pilot, trials: list[Trial]) -> l
     warnings = [*pilot.warnings, *(warning for trial in trials for warning in trial.warnings)]
     if trend := pilot.trend or stats.trend(trials):
         warnings.append(
-            f"The time never settled: it kept {'rising' if trend > 0 else 'falling'}. "
+            f"{_UNSETTLED}: it kept {'rising' if trend > 0 else 'falling'}. "
             "Reset what calls change, or raise seconds."
         )
     if result.low_s is None or result.high_s is None:
@@ -270,6 +272,22 @@ def _drop_idle_warning(result: CaseResult, baseline: CaseResult, ratio: stats.Es
     is_unclear = result.verdict == "inconclusive" and is_wide
     for side in [baseline] if is_unclear else [baseline, result]:
         side.warnings = [text for text in side.warnings if text != WIDE_INTERVAL_WARNING]
+
+
+def _drop_shared_trend(
+    results: list[CaseResult], group: list[int], baseline: int, history: History
+) -> None:
+    """Rounds that warm up alike on all sides leave the speed-ups alone. A pilot's trend stays."""
+    warned = [c for c in group if any(w.startswith(_UNSETTLED) for w in results[c].warnings)]
+    compared = [case for case in group if results[case].verdict and results[case].speedup]
+    if not (warned and compared):
+        return
+    trials = history.good_trials
+    if all(stats.speedup_trend(trials(baseline), trials(case)) == 0 for case in compared):
+        for case in warned:
+            if not history.pilots[case].trend:
+                kept = [text for text in results[case].warnings if not text.startswith(_UNSETTLED)]
+                results[case].warnings = kept
 
 
 def _warn_of_same_code(

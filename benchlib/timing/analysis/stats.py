@@ -39,6 +39,7 @@ _MIN_ROUNDS_PER_ORDER = 3
 _MIN_ROUNDS_TO_TRIM = 6
 # A smaller change from the start of a round to its end is not worth a warning.
 _SMALLEST_TREND = 1.05
+_MIN_ROUNDS_FOR_A_TREND = 3
 
 
 @dataclass(frozen=True)
@@ -223,7 +224,22 @@ def trend(trials: Sequence[Trial]) -> int:
         for trial in trials
         if (third := len(trial.seconds) // 3)
     ]
-    if len(ratios) < 3:
+    return _trend_of(ratios)
+
+
+def speedup_trend(baseline: Mapping[int, Trial], candidate: Mapping[int, Trial]) -> int | None:
+    """Like `trend`, for the ratio within each turn. It is None with too few turns to tell."""
+    ratios = []
+    for number in baseline.keys() & candidate.keys():
+        old, new = _time_by_turn(baseline[number]), _time_by_turn(candidate[number])
+        turns = [old[turn] / new[turn] for turn in sorted(old.keys() & new.keys())]
+        if third := len(turns) // 3:
+            ratios.append(median(turns[-third:]) / median(turns[:third]))
+    return _trend_of(ratios) if len(ratios) >= _MIN_ROUNDS_FOR_A_TREND else None
+
+
+def _trend_of(ratios: list[float]) -> int:
+    if len(ratios) < _MIN_ROUNDS_FOR_A_TREND:
         return 0
     change = mean_over_rounds(ratios)
     if change.value > _SMALLEST_TREND and (change.low or 0) > SMALLEST_CHANGE:
