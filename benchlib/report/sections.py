@@ -114,7 +114,7 @@ def footer(run: RunData, parameters: Repeatable) -> Section:
     stored = getattr(parameters, "_command_of", None)
     command = stored(run._manifest) if stored else parameters.command()
     # A notebook that stores results of its own, as `calibration` does, only passes a probe.
-    is_probe = run.folder is None and getattr(parameters, "_last_command", "")
+    is_probe = run.folder is None and bool(getattr(parameters, "_last_command", None))
     return closing(summary.machine(run), command, "" if is_probe else method(run))
 
 
