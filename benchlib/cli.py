@@ -53,6 +53,12 @@ def commands() -> None:
     metavar="PERCENT",
     help="With --against: exit with 1 unless every case is shown to be at most this much slower.",
 )
+@click.option(
+    "--margin-timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="With --fail-over: the most time for each case's rounds. [default: 45]",
+)
 @click.option("--slurm", is_flag=True, help="Send each config to an exclusive Slurm node.")
 @click.option("--partition", help="With --slurm. [default: the cluster's]")
 @click.option("--gpus", type=click.IntRange(0), help="With --slurm: GPUs for each job.")
@@ -67,6 +73,7 @@ def run(
     only: tuple[str, ...],
     against: str | None,
     fail_over: float | None,
+    margin_timeout: float | None,
     slurm: bool,
     partition: str | None,
     gpus: int | None,
@@ -85,6 +92,8 @@ def run(
         raise InputError("--partition, --gpus and --time-limit need --slurm.")
     if fail_over is not None and against is None:
         raise InputError("--fail-over needs --against. For two stored runs, use benchlib diff.")
+    if margin_timeout is not None and fail_over is None:
+        raise InputError("--margin-timeout needs --fail-over.")
     limit = None if time_limit is None else parse_minutes(time_limit)
     loaded = [load_config(path, notebook, list(overrides)) for path in find_configs(list(configs))]
     if resume and out is None and not all(config.parameters.get("out") for config in loaded):
@@ -95,7 +104,9 @@ def run(
     selected = loaded if listed is None else [config for config, _ in listed]
     if against is not None:
         against = against.removeprefix("git:")
-        selected = [as_comparison(config, against, fail_over) for config in selected]
+        selected = [
+            as_comparison(config, against, fail_over, margin_timeout) for config in selected
+        ]
     root = (out or new_report_folder()).absolute()
     runs = orchestration.plan(selected, root, out is None, resume)
     if dry_run:
@@ -210,7 +221,7 @@ def init(folder: Path) -> None:
     for path in kept:
         click.echo(f"Kept {path}")
     click.echo(f"Wrote {len(written)} files to {folder}. There, try:")
-    click.echo("  benchlib run params/convnets/quick.yaml")
+    click.echo("  benchlib run params/template/quick.yaml")
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ from tqdm import tqdm
 # Quicker work needs no bar.
 _DELAY_S = 1.5
 _REDRAW_S = 1.0
-_WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
-_WITHOUT_TOTAL = "{desc:9} {elapsed} gone"
+_WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} elapsed, {remaining} left"
+_WITHOUT_TOTAL = "{desc:9} {elapsed} elapsed"
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

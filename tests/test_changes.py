@@ -171,7 +171,12 @@ def test_what_cannot_run_says_what_would_mend_it(net, monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [("onxruntime", "Did you mean 'onnxruntime'"), ("nope.py:f", "no file"), (3, "a function")],
+    [
+        ("onxruntime", "Did you mean 'onnxruntime'"),
+        ("nope.py:f", "no file"),
+        (3, "a function"),
+        (lambda model: model, "two arguments"),
+    ],
 )
 def test_a_bad_change_is_refused_at_once(net, changes, words):
     with pytest.raises(InputError, match=words):

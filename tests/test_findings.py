@@ -8,6 +8,7 @@ from invented_runs import invented
 
 from benchlib import grid, notebook
 from benchlib.report import units
+from benchlib.timing.spec.records import Round, Trial
 
 
 def steady(*times):
@@ -43,8 +44,9 @@ def test_where_the_winner_changes():
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
     assert notebook.fastest(invented(cases, times, compare="v")) == [
         "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2. In the other one, "
-        "csr and dense can't be told apart. Where dense wins, it is from 2.00x faster [2.00, 2.00] "
-        "to 5.00x faster [5.00, 5.00] than the next.",
+        "csr and dense can't be told apart. dense leads most with mv, density 0.5, where it is "
+        "5.00x faster [5.00, 5.00] than csr. csr leads most with mv, density 0.01, where it is "
+        "9.00x faster [9.00, 9.00] than dense.",
         "The winner changes with density (mv): csr wins from 0.01 to 0.04, and dense at 0.5.",
     ]
 
@@ -117,3 +119,23 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
 def test_rates_of_different_items_each_carry_their_name():
     run = invented(grid(n=[1, 2]), steady(1, 1), items=[5, 7], item_name=["tokens", "images"])
     assert {"5.00 tokens/s", "7.00 images/s"} <= {td.text for td in soup(notebook.table(run))("td")}
+
+
+def test_a_speedup_far_from_the_ratio_of_the_times_says_why():
+    def trial(case, seconds):
+        return Trial(case=case, loops=1, seconds=seconds, turns=[0, 1, 2], waiting=0.9)
+
+    run = invented(grid(v=["a", "b"]), steady(10, 1), compare="v")
+    assert run.table().warnings[1] == ""
+    run = invented(grid(v=["a", "b"]), steady(10, 1), compare="v")
+    for number in range(3):
+        run._history.add(Round(number=number, trials=[trial(0, [10, 14, 14]), trial(1, [1, 7, 7])]))
+    row = run.table().iloc[1]
+    assert row.speedup == pytest.approx(10)
+    assert "ratio of the two times is 2x" in row.warnings and "waiting for a core" in row.warnings
+
+
+def test_a_single_round_is_not_called_a_tie():
+    run = invented(grid(v=["a", "b"]), [[9], [1]], compare="v")
+    assert notebook.verdicts(run, "b", "a") == ["b ran at 9.00x the speed of a in a single round."]
+    assert notebook.fastest(run)[0].startswith("A single round gives no interval")

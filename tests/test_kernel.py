@@ -1,5 +1,8 @@
 """`%%compare` in a real kernel, on what people have in theirs."""
 
+import os
+import signal
+
 import pytest
 from jupyter_client.manager import run_kernel
 
@@ -17,6 +20,7 @@ def run_cell(tmp_path_factory):
             assert reply["content"]["status"] == "ok", reply["content"]
             return " ".join(str(message["content"]) for message in messages[2:])
 
+        run.client = client
         run("%load_ext benchlib\nimport time, torch\nfrom torch import nn")
         yield run
 
@@ -61,3 +65,21 @@ def test_data_loaders_and_a_word_on_their_random_augmentation(run_cell):
 def test_progress_shows_during_a_long_first_call(run_cell):
     cell = "%%compare rounds=1 seconds=0.004\ntime.sleep(2) or 1 / 0\n1\n1"
     assert "Checking" in run_cell(cell)
+
+
+def test_a_mistake_and_an_interrupt_each_show_one_line(run_cell):
+    def error_of(code, on_output=lambda message: None):
+        reply = run_cell.client.execute_interactive(code, timeout=300, output_hook=on_output)
+        return reply["content"]["traceback"]
+
+    (line,) = error_of(f"{QUICK}\ntroch.ones(1)\ntorch.ones(1)")
+    assert "Did you mean 'torch'?" in line
+
+    kernel = [int(run_cell("import os; print('<', os.getpid(), '>')").split("< ")[1].split()[0])]
+
+    def interrupt_once(message):
+        if kernel and "Timing" in str(message["content"].get("text")):
+            os.kill(kernel.pop(), signal.SIGINT)
+
+    (line,) = error_of("%%compare rounds=1000 seconds=100 out=cut\n1\n1", interrupt_once)
+    assert line.startswith("Stopped.") and "cut' and resume=True" in line

@@ -62,6 +62,8 @@ def test_the_tutorial(root, tmp_path, monkeypatch):
     assert "95% interval" in shown and "outputs agree" in shown and "mismatch" in shown
     for page in ("notebooks/distances.html", "out.html", "reports/first/index.html"):
         assert "by_product" in (folder / page).read_text("utf-8")
+    assert "PYTHONPATH=notebooks papermill" in (folder / "out.html").read_text("utf-8")
+    assert "name of your copy" not in (folder / "out.html").read_text("utf-8")
     summary = (folder / "reports/gate/summary.md").read_text("utf-8")
     assert "| slower |" in summary and "distances.py:" in summary
 

@@ -77,7 +77,7 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
         )
 
     (tmp_path / "local.png").write_bytes(b"picture")
-    progress = "\rTiming  10%|#| 00:01 gone, 00:09 left\n"
+    progress = "\rTiming  10%|#| 00:01 elapsed, 00:09 left\n"
     cells = [
         v4.new_markdown_cell("# Title"),
         v4.new_markdown_cell("## Later\n![far](https://example.org/a.png) ![near](local.png)"),
@@ -92,5 +92,5 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
     assert [tag["src"][:14] for tag in soup.find_all(src=True)] == ["data:image/png"]
     assert not soup.find_all(["script", "link"])
     assert all(code.find_parent("details") for code in soup.select(".highlight"))
-    assert "gone" not in text
+    assert "elapsed" not in text
     assert page.headline(text) == "First."

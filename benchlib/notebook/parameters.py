@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
@@ -86,9 +87,10 @@ class Parameters:
             value = self._namespace.get(name)
             if value is not None or name in self._kinds:
                 words += ["-p", name, from_project(as_argument(_absolute(value)))]
+        variables = "PYTHONPATH=notebooks " * _has_imported_a_neighbour()
         if patterns := os.environ.get(ONLY_VARIABLE):
-            return f"{ONLY_VARIABLE}={shlex.quote(patterns)} {shlex.join(words)}"
-        return shlex.join(words)
+            variables += f"{ONLY_VARIABLE}={shlex.quote(patterns)} "
+        return variables + shlex.join(words)
 
     def _command_of(self, manifest: Manifest) -> str:
         """The variables may have been edited since that run was measured."""
@@ -144,6 +146,13 @@ def read_parameters(name: str, namespace: Namespace) -> Parameters:
     }
     optional = [setting for setting in _OPTIONAL_SETTINGS if setting in declared]
     return _DeclaredParameters(name, namespace, optional, **kinds)
+
+
+def _has_imported_a_neighbour() -> bool:
+    """JupyterLab finds a module beside the notebook, and papermill does not."""
+    modules = (module for name, module in sys.modules.copy().items() if "." not in name)
+    files = (getattr(module, "__dict__", {}).get("__file__") or "" for module in modules)
+    return any("notebooks" in Path(file).parts[-3:-1] for file in files)
 
 
 def _absolute(value: Any) -> Any:

@@ -6,6 +6,7 @@ from html import escape
 import pandas as pd
 
 from benchlib.own_model.accuracy import Budget
+from benchlib.own_model.catalogue import BUILT_IN
 from benchlib.own_model.changes import recipe, split
 from benchlib.own_model.combining import PROMISING_SPEEDUP
 from benchlib.own_model.search import Search, is_lossy
@@ -39,7 +40,8 @@ def outcomes(run: Run) -> pd.DataFrame:
     table.loc[0, "one_off_s"] = None
     pilots = run._history.pilots
     for case, pilot in pilots.items():
-        if pilot.returns_old_result and not pilots[0].returns_old_result:
+        is_users = bool(split(table["changes"][case]).keys() - BUILT_IN.keys())
+        if is_users and pilot.returns_old_result and not pilots[0].returns_old_result:
             table.loc[case, ["status", "verdict", "reason"]] = "mismatch", "mismatch", _CACHED
             table.loc[case, [*_SPEEDUP_COLUMNS, "median_s"]] = None
     return table

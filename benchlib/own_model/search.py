@@ -1,6 +1,8 @@
 """The changes to try on one model: which there are, which go together, and their workloads."""
 
+import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -51,7 +53,11 @@ class Search:
         bfloat16_tolerance: float = accuracy.BFLOAT16_TOLERANCE,
     ) -> None:
         self._subject, self._mode, self._batch = subject, mode, batch
-        self._budget = Budget(error and _function(error, "error"), error_budget, bfloat16_tolerance)
+        self._budget = Budget(
+            error and _function(error, "error", "expected, actual"),
+            error_budget,
+            bfloat16_tolerance,
+        )
         self._own: dict[str, Change] = {}
         self._wanted = list(dict.fromkeys(n for each in changes or () for n in self._add(each)))
         self._cache = Cache()
@@ -130,7 +136,7 @@ class Search:
                 for name, known in BUILT_IN.items()
                 if known.device in ("", device) and known.mode in ("", self._mode)
             ]
-        function = _function(change, "A change")
+        function = _function(change, "A change", "model, example_inputs")
         own_name = getattr(getattr(function, "func", function), "__name__", "")
         stem = own_name if own_name.isidentifier() else "own_change"
         taken = {*BUILT_IN, *self._own, *catalogue.NAMES_IN_RECIPES, UNCHANGED}
@@ -176,9 +182,14 @@ def can_combine(names: Collection[str], engines: Collection[str] = ()) -> bool:
     return len(kinds) == len(set(kinds)) and not is_excluded
 
 
-def _function(value: Any, what: str) -> Callable[..., Any]:
+def _function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
     if not callable(function := resolve(value) if isinstance(value, str) else value):
         raise InputError(f"{what} must be a function or file.py:function, not {value!r:.60}.")
+    try:
+        with contextlib.suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise InputError(f"{what} must take two arguments: ({arguments}).") from None
     return function
 
 

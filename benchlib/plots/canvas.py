@@ -184,7 +184,8 @@ def tick_text(column: str) -> Callable[[float], str]:
 
 def label_with_units(axis: Axis, column: str, decades: float | None = None) -> None:
     """Labels the ticks with the column's unit. For a log axis, give the `decades` that it spans."""
-    text = tick_text(column)
+    text, is_across = tick_text(column), axis is axis.axes.xaxis
+    most_decades = 4 if is_across else 2  # for ticks at 2 and 5. Those across are thinned out
     if decades is None:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
@@ -192,8 +193,10 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
     elif decades < 0.8:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1,)))
-    if axis is axis.axes.xaxis:
+        axis.set_major_locator(
+            ticker.LogLocator(subs=(1, 2, 5) if decades < most_decades else (1,))
+        )
+    if is_across:
         axis.set_major_locator(Thinned(axis.get_major_locator(), text))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: text(value)))

@@ -38,8 +38,13 @@ def wrapped(text: str, inches: float, points: float = 9, max_lines: int = 6) -> 
     return "\n".join(lines).replace("$", r"\$")
 
 
+def _rank(tick: float) -> tuple[bool, bool]:
+    """1 is kept first, and then 0 and the powers of ten."""
+    return tick != 1, tick != 0 and f"{abs(tick):e}"[:4] != "1.00"
+
+
 class Thinned(ticker.Locator):
-    """Those ticks of another locator whose labels don't run into each other. 1 is kept first."""
+    """Those ticks of another locator whose labels don't run into each other."""
 
     def __init__(self, base: ticker.Locator, text: Callable[[float], str]) -> None:
         self._base, self._text = base, text
@@ -55,7 +60,7 @@ class Thinned(ticker.Locator):
         panel: Axes = self.axis.axes  # type: ignore[union-attr]
         low, high = sorted(panel.get_xlim())
         kept: dict[float, tuple[float, float]] = {}
-        for tick in sorted((t for t in self._base() if low <= t <= high), key=lambda t: t != 1):
+        for tick in sorted((t for t in self._base() if low <= t <= high), key=_rank):
             middle = panel.get_xaxis_transform().transform((tick, 0))[0] / panel.figure.dpi
             half = text_inches(self._text(tick)) / 2 + 0.04
             if all(middle - half > right or middle + half < left for left, right in kept.values()):

@@ -31,7 +31,9 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
         return None
     axes = canvas.check_columns(by, table)
     naming = canvas.distinguishing_axes(run, table, [*axes, axis]) or [axis]
-    title = f"Speed-up over {baseline}, with 95% intervals; hollow where not clearly different"
+    title = f"Speed-up over {baseline}, with 95% intervals"
+    if not table["verdict"].isin(["faster", "slower"]).all():
+        title += "; hollow where not clearly different"
     if len(table) > _MAX_POINTS:
         title += f". These are the {_MAX_POINTS} largest changes of {len(table):,}"
         table = table.loc[np.log(table["speedup"]).abs().nlargest(_MAX_POINTS).index].sort_index()
@@ -59,6 +61,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     canvas.keep_in_view(panels[0].xaxis, pd.concat([table["speedup"], pd.Series([1.0])]))
     for panel in panels:
         canvas.label_as_ratio(panel)
+    panels[-1].set_xlabel("speed-up; higher is faster", size=9)
     if not rows_are_variants:
         canvas.legend(figure)
     return figure

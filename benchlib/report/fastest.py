@@ -16,10 +16,12 @@ def fastest(run: RunData) -> list[str]:
     """Sentences on the fastest variant, and on where along an axis another one takes over."""
     if not (leads := find_leads(run)):
         return []
+    if all(gain.low is None for lead in leads for gain in lead.gains.values()):
+        return ["A single round gives no interval, so no variant is called the fastest."]
     if len(leads) == 1:
         return [*_one_group(run, leads[0]), *_phases(run, leads[0])]
     return [
-        f"{_many_groups(run, leads)} {_size_of_lead(run, leads)}".strip(),
+        f"{_many_groups(run, leads)} {_size_of_leads(run, leads)}".strip(),
         *_changes_of_winner(run, leads),
     ]
 
@@ -88,16 +90,24 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
     return f"{units.listed(parts)}. In {others}, {who} can't be told apart."
 
 
-def _size_of_lead(run: RunData, leads: list[Lead]) -> str:
-    """By how much the most frequent winner beats the next variant."""
-    clear = [lead for lead in leads if not lead.tied]
-    for name, _ in Counter(_variant(run, lead.best) for lead in clear).most_common(1):
-        gains = [x.gains[x.beaten[0]] for x in clear if _variant(run, x.best) == name]
-        ends = (pick(gains, key=lambda gain: gain.value) for pick in (min, max))
-        size = " to ".join(dict.fromkeys(map(_gain, ends)))
-        who = "It" if len(gains) == len(leads) else f"Where {name} wins, it"
-        return f"{who} is {'from ' * (' to ' in size)}{size} than the next."
-    return ""
+def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
+    cases, compared = run._manifest["cases"], run._manifest["settings"]["compare"]
+    axes = [axis for axis in ("benchmark", *run.axes) if axis != compared]
+    return [axis for axis in axes if len({cases[lead.best].get(axis) for lead in leads}) > 1]
+
+
+def _size_of_leads(run: RunData, leads: list[Lead]) -> str:
+    """For each winner, where it is furthest ahead of the next variant, and by how much."""
+    clear, axes, sentences = [x for x in leads if not x.tied], _varying_axes(run, leads), []
+    for name, count in Counter(_variant(run, x.best) for x in clear).most_common(_MAX_NAMED):
+        own = (lead for lead in clear if _variant(run, lead.best) == name)
+        lead = max(own, key=lambda lead: lead.gains[lead.beaten[0]].low or 0)
+        where, second = case_name(run._manifest["cases"][lead.best], axes), lead.beaten[0]
+        sentences.append(
+            f"{name} {'leads most' if count > 1 else 'wins'} with {where}, where it is "
+            f"{_gain(lead.gains[second])} than {_variant(run, second)}."
+        )
+    return " ".join(sentences)
 
 
 class _Point(NamedTuple):
@@ -108,9 +118,7 @@ class _Point(NamedTuple):
 
 def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     """Follows each numeric axis while the others stay fixed. Equal courses share a sentence."""
-    cases, compared = run._manifest["cases"], run._manifest["settings"]["compare"]
-    axes = [axis for axis in ("benchmark", *run.axes) if axis != compared]
-    varying = [a for a in axes if len({cases[lead.best].get(a) for lead in leads}) > 1]
+    cases, varying = run._manifest["cases"], _varying_axes(run, leads)
     sentences = []
     for axis in varying:
         fixed = [other for other in varying if other != axis]

@@ -31,8 +31,8 @@ def escape(text: object) -> str:
     return re.sub(r"-(?=-)", "-{}", escaped)  # two hyphens would become a dash
 
 
-def rounded(value: float, low: float, high: float) -> tuple[str, str]:
-    """The value and its interval, which is rounded outwards. Without one, two digits remain.
+def rounded(value: float, low: float, high: float, is_ratio: bool = False) -> tuple[str, str]:
+    """The value and its interval, which is rounded outwards. At least two digits remain.
 
     The last place is that of the half-width's first digit, or of its second if the first is 1 or 2.
     """
@@ -41,7 +41,10 @@ def rounded(value: float, low: float, high: float) -> tuple[str, str]:
     if not math.isnan(low):
         half_width = max((high - low) / 2, 1e-300)
         place = math.floor(math.log10(half_width / 3))
-        place = min(magnitude, max(magnitude + 1 - _MAX_DIGITS, place))
+        for end in (low, high):  # rounding must not move an end onto 1, which decides a verdict
+            if is_ratio and not low <= 1 <= high:
+                place = min(place, math.floor(math.log10(abs(end - 1))))
+        place = min(magnitude - 1, max(magnitude + 1 - _MAX_DIGITS, place))
 
     def digits(number: float, rounding: str, place: int) -> str:
         return f"{Decimal(f'{number:.12g}').quantize(Decimal(1).scaleb(place), rounding):f}"
@@ -70,7 +73,9 @@ def _speedup(row: pd.Series) -> list[str]:
         return ["", "", ""]
     if pd.isna(row["verdict"]):
         return ["1", "", "baseline"]
-    value, interval = rounded(row["speedup"], row["speedup_low"], row["speedup_high"])
+    value, interval = rounded(
+        row["speedup"], row["speedup_low"], row["speedup_high"], is_ratio=True
+    )
     return [rf"{value}$\times$", interval, row["verdict"]]
 
 

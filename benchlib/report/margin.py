@@ -117,4 +117,4 @@ def _change(found: Judgement) -> str:
     interval = (
         " in one round" if low is None or high is None else f" [{low - 1:+.1%}, {high - 1:+.1%}]"
     )
-    return f"{value - 1:+.1%}{interval}"
+    return f"{value - 1:+.1%}{interval}" + f", to {value:.1f} times as long" * (value >= 2)

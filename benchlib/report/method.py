@@ -2,6 +2,7 @@
 
 from benchlib.report import units
 from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.analysis.stats import is_crowded
 from benchlib.timing.spec.manifest import conditions
 
 
@@ -64,10 +65,13 @@ def _rounds(run: RunData) -> str:
 def _comparison(run: RunData) -> str:
     if not any(result.verdict and result.speedup for result in run._results):
         return ""
-    return (
+    text = (
         "The variants took turns within each round. A speed-up is the geometric mean, over the "
         "rounds, of the median ratio within a turn."
     )
+    if any(is_crowded(trial) for stored in run._history.all_rounds for trial in stored.trials):
+        text += " Where threads had to wait for a core, the turns that this delayed were left out."
+    return text
 
 
 def _checks(run: RunData) -> str:

@@ -24,7 +24,7 @@ from benchlib.report.sections import NARROW_IMAGE
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
-_PROGRESS_BAR = re.compile(r"(.* gone, \S+ left|Starting +\S+ gone)\s*")
+_PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left|Starting +\S+ (elapsed|gone))\s*")
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 
@@ -45,7 +45,7 @@ def render(notebook: NotebookNode, folder: Path) -> str:
     """The title, then any failure, then the findings, then the rest. Images come from `folder`."""
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
-    cells = with_values_in_effect(cells)
+    cells = with_values_in_effect([c for c in cells if "not-in-report" not in c.metadata.tags])
     blocks: list[str] = []
     lead: list[str] = []  # what moves up to just below the title
     folded: list[NotebookNode] = []  # neighbouring code cells share one fold

@@ -58,6 +58,8 @@ def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
         return []
     if len(rows) == 1:
         return [f"{variant} {against(rows.iloc[0], baseline)}."]
+    if rows["speedup_low"].isna().all():
+        return [f"{variant} can't be judged against {baseline} from a single round."]
     counts = rows["verdict"].value_counts()
     parts: list[str] = []
     for verdict, (first, later) in _VERDICT_WORDS.items():
@@ -80,6 +82,8 @@ def against(row: pd.Series, baseline: str) -> str:
     """Such as "is 1.31x faster [1.27, 1.35] than the baseline", or what else the verdict says."""
     if row["verdict"] in ("faster", "slower"):
         return f"is {speedup(row)} than {baseline}"
+    if pd.isna(row["speedup_low"]):
+        return f"ran at {row['speedup']:.2f}x the speed of {baseline} in a single round"
     ratio = speedup(row).partition(": speed-up ")[2]
     return f"is {_VERDICT_WORDS[row['verdict']][0]} {baseline}, with a speed-up of {ratio}"
 

@@ -82,7 +82,7 @@ def warnings(run: RunData) -> list[str]:
     notes = []
     for (warning, cases), *others in (kind.items() for kind in kinds.values()):
         alike = [name for _, more in others for name in more]
-        likewise = f". With other figures: {_first_few(alike)}" if alike else ""
+        likewise = f"; similar for {_first_few(alike)}" if alike else ""
         notes.append(f"{warning} ({_first_few(cases, len(names))}{likewise})")
     return notes
 

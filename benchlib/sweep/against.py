@@ -23,7 +23,9 @@ DEFAULT_MARGIN = 0.03  # for the words of a report that is no gate
 _DROPPED_SETTINGS = ("compare", "environments", "memory", "ceilings", "out", "resume")
 
 
-def as_comparison(config: Config, revision: str, percent: float | None) -> Config:
+def as_comparison(
+    config: Config, revision: str, percent: float | None, timeout: float | None = None
+) -> Config:
     """A config for notebooks/revisions.ipynb, under the given one's name."""
     git.resolve(git.find_repository(config.path.parent), revision)
     own = {k: v for k, v in config.parameters.items() if k in ("out", "resume")}
@@ -34,6 +36,8 @@ def as_comparison(config: Config, revision: str, percent: float | None) -> Confi
         "config_notebook": str(config.notebook),
         "config_values": {k: v for k, v in config.parameters.items() if k not in own},
     }
+    if timeout is not None:
+        parameters["margin_timeout"] = timeout
     notebook = starter_folder() / "notebooks/revisions.ipynb"
     return Config(config.path, notebook, parameters, config.name)
 

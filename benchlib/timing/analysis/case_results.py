@@ -255,6 +255,9 @@ def _compare_group(
         if reason := caveats.contradiction(result.verdict, ratio.value, *trials):
             result.verdict = "inconclusive"
             result.warnings.append(reason)
+        of_times = (results[baseline].median_s or 0) / (result.median_s or 1)
+        both = [trial for side in trials for trial in side.values()]
+        result.warnings += caveats.other_ratio(ratio, of_times, both)
         for name, phase in result.phases.items():
             phases.add_speedup(phase, name, *trials)
         result.warnings += _other_causes(results, history, baseline, case, settings.get("threads"))

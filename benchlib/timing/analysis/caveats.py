@@ -16,6 +16,8 @@ _SMALLEST_SAVING_S = 1e-5
 _PAGE_FAULT_S = 1e-6
 # Page faults are named if they can explain this share of a difference.
 _FAULT_SHARE = 0.5
+# A reader who divides two times would not stumble over a smaller gap to the speed-up.
+_NOTICEABLE_FACTOR = 1.25
 
 
 def duration(seconds: float) -> str:
@@ -43,6 +45,21 @@ def contradiction(
                 f"turns, and {plain.value:.3g}x in all of them. Quieten the machine."
             )
     return ""
+
+
+def other_ratio(speedup: stats.Estimate, of_times: float, trials: Sequence[Trial]) -> list[str]:
+    """Explains why a reader who divides the two times gets another figure than the speed-up."""
+    low, high = speedup.low or speedup.value, speedup.high or speedup.value
+    is_near = 1 / _NOTICEABLE_FACTOR < of_times / speedup.value < _NOTICEABLE_FACTOR
+    if is_near or low <= of_times <= high:
+        return []
+    cause = "it compares neighbouring turns, and the machine's speed varied."
+    if any(map(stats.is_crowded, trials)):
+        cause = (
+            "it comes from the turns that other work left alone, while the times include waiting "
+            "for a core. Lower threads, or quieten the machine."
+        )
+    return [f"The ratio of the two times is {of_times:.3g}x. The speed-up differs because {cause}"]
 
 
 def restored_inputs(baseline: Pilot, group: Sequence[Pilot]) -> list[str]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import InputError
+from benchlib.errors import InputError, suggestion
 from benchlib.timing.analysis.case_results import CaseResult, case_results
 from benchlib.timing.analysis.explanation import Explanation, explain
 from benchlib.timing.analysis.gpu import GpuFigures
@@ -125,7 +125,9 @@ class RunData:
             return self._table.copy()
         axis = self._manifest["settings"]["compare"]
         if axis is None or not any(case[axis] == baseline for case in self._manifest["cases"]):
-            raise InputError(f"{baseline!r} is no value of a compared axis.")
+            values = [str(case[axis]) for case in self._manifest["cases"]] if axis else []
+            hint = suggestion(str(baseline), values) if values else ""
+            raise InputError(f"{baseline!r} is no value of a compared axis. {hint}".strip())
         return self._table_of(case_results(self._manifest, self._history, baseline))
 
     @cached_property

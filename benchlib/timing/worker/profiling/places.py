@@ -20,7 +20,7 @@ from benchlib.timing.worker.profiling.events import mark
 
 # A mark costs some microseconds and some memory. After this many, the place stays what it was.
 _MAX_MARKS = 50_000
-_MAX_CODE_LENGTH = 80
+_MAX_CODE_LENGTH = 120
 
 
 class Place(NamedTuple):
@@ -69,7 +69,8 @@ class PlaceTracer:
             file, number = frame.f_code.co_filename, frame.f_lineno
             is_cell = file.startswith("<") or Path(file).stem.isdigit()
             line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
-            code = linecache.getline(file, number).strip()[:_MAX_CODE_LENGTH]
+            code = linecache.getline(file, number).strip()
+            code = code if len(code) <= _MAX_CODE_LENGTH else f"{code[:_MAX_CODE_LENGTH]}…"
             self._stack[-1] = self._stack[-1]._replace(line=line, code=code)
         self._mark()
         return self._on_step
