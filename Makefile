@@ -28,6 +28,7 @@ docs: .venv/installed
 	  for module in "" .plots .notebook .models .flops .sparse .binary .own_model; do \
 	    echo; $(BIN)/griffe2md benchlib$$module || exit 1; done; } > docs/api.md
 	sed -i -E 's/ \(<code>.*<\/code>\)//; s/\[(\*\*[^]]*)\]\(#[^)]*\)/\1/; s/<\/?code>//g; s/\[([^][]*)\]\(#[^)]*\)/\1/g' docs/api.md
+	$(BIN)/ruff format -q docs/api.md
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "benchlib needs Python 3.10 or later: try make PYTHON=python3.12")'
