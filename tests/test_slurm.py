@@ -72,7 +72,7 @@ def test_jobs_on_one_node_never_overlap_and_a_cancelled_one_resumes(cli, project
     assert lines[: len(kept)] == kept
     assert [json.loads(line)["number"] for line in lines[1:]] == list(range(40))
     assert benchlib.load(out / "b").table().status.tolist() == ["ok"]
-    assert (project / "o/index.html").read_text().count("<td>done</td>") == 3
+    assert (project / "o/index.html").read_text().count("<b>done</b>") == 3
 
 
 @needs_slurm
