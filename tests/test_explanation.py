@@ -15,7 +15,10 @@ from benchlib.report.explanation import sentence
 from benchlib.timing.analysis.case_results import CaseResult
 from benchlib.timing.analysis.explanation import explain
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
+from benchlib.timing.worker.devices import open_device
 from benchlib.timing.worker.profiling.events import BACKWARD, split_into_calls
+from benchlib.timing.worker.profiling.recorder import ProfileRecorder
+from benchlib.timing.worker.stopwatch import Stopwatch
 
 QUICK = {"rounds": 6, "seconds": 0.03, "threads": 1, "explain": True}
 
@@ -61,7 +64,7 @@ def test_the_rows_add_up_and_reports_show_them(run):
     assert rows.difference_s.sum() == pytest.approx(rows.candidate_s.sum() - rows.baseline_s.sum())
     assert rows.difference_s.sum() >= 0.009
     assert "All rows add up to +" in rows.attrs["sentences"][1]
-    assert "Why copy is slower: aten::copy_: +" in repr(notebook.findings(run, []))
+    assert "Why copy is slower: aten::copy_ changes by +" in repr(notebook.findings(run, []))
     assert len(plots.waterfall(run).axes) == 2
     assert run._repr_html_().count("<img") == 2
     with pytest.raises(AssertionError, match=r"copy is slower.* aten::copy_"):
@@ -124,6 +127,24 @@ def test_the_rows_are_rough_only_if_the_timings_noise_does_not_explain_the_gap(l
     both = results(1 / 1.5, "slower")
     both[1].speedup_low, both[1].speedup_high = 1 / 1.9, 1 / least
     assert sentence(explain(1, 0, profiles(a=(0.005, 0.006)), both)).endswith(ending)
+
+
+def test_a_place_is_named_once():
+    pairs = profiles(a=(0.005, 0.006), b=(0.001, 0.0015))
+    for part in (part for pair in pairs for profile in pair for part in profile.parts):
+        part.line, part.code = "net.py:3", "y = f(x)"
+    text = sentence(explain(1, 0, pairs, results(0.8, "slower")))
+    assert text.count("at net.py:3: y = f(x)") == text.count("in the same place") == 1
+
+
+def test_a_short_calls_plain_time_is_not_that_of_the_first_call_after_waking():
+    watch = Stopwatch(benchlib.Workload(torch.ones(1).neg), open_device("cpu"))
+    recorder, times = ProfileRecorder(0, watch, on_gpu=False), []
+    watch.call = lambda: ([times.pop() if times else 1e-6], None)
+    for _ in range(4):
+        times.append(1e-4)
+        recorder.take_turn()
+    assert recorder.finish(range(4)).unprofiled_s == 1e-6
 
 
 def test_a_clear_change_comes_before_the_larger_noise_of_another_operator():

@@ -79,6 +79,10 @@ def test_a_trend_must_repeat_to_count():
     assert stats.trend([rising, flat, flat, flat]) == 0
 
 
+def test_a_slow_first_sample_is_no_trend():
+    assert stats.trend([trial([1.4, 1, 1, 1, 1])] * 8) == 0
+
+
 @pytest.mark.parametrize(
     ("call_s", "seconds", "rounds"), [(1e-6, 0.4, 8), (1e-6, 2, 40), (60, 0.4, 3)]
 )

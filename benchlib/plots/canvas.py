@@ -178,6 +178,8 @@ def tick_text(column: str) -> Callable[[float], str]:
         return lambda value: units.size(value, trim=True)
     if column.endswith("_s") and not column.endswith("_per_s"):
         return lambda value: units.duration(value, trim=True)
+    if column == "ratio":
+        return "{:g}×".format
     unit = RATE_UNITS.get(column, "")
     return lambda value: units.rate(value, unit, trim=True)
 
@@ -190,8 +192,10 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
         axis.set_major_locator(ticker.LogLocator(base=2 if decades < 2.5 else 8, numticks=12))
-    elif decades < 0.8:
+    elif decades < 0.5:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    elif decades < 0.8:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     else:
         axis.set_major_locator(
             ticker.LogLocator(subs=(1, 2, 5) if decades < most_decades else (1,))
@@ -229,4 +233,3 @@ def label_as_ratio(panel: Axes) -> None:
     """Labels a logarithmic x axis as factors."""
     low, high = panel.get_xlim()
     label_with_units(panel.xaxis, "ratio", math.log10(high / low))
-    panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))

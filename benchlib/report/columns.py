@@ -124,7 +124,7 @@ def _formatter(column: str) -> Callable[[Any], str]:
     if column.endswith("_bytes"):
         return units.size
     if column.startswith("speedup") or column.endswith(("speedup", "speedup_low", "speedup_high")):
-        return lambda value: f"{units.number(value)}x" if value >= 1 else f"{value:#.2g}x"
+        return lambda value: f"{units.number(value)}x" if value >= 0.995 else f"{value:#.2g}x"
     if column == "limit_share":
         return lambda value: "beyond it" if value > SUSPICIOUS_SHARE else units.share(value)
     if column == "share":

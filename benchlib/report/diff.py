@@ -47,14 +47,18 @@ def sentences(diff: Diff) -> list[str]:
     others = "".join(
         f", and {counts[verdict]:,} {verdict}" for verdict in failing if counts[verdict]
     )
-    differences = "; ".join(diff.differences) or "nothing in hardware, software or settings"
+    if diff.unjudged:
+        others += f"; {len(diff.unjudged):,} could not be judged"
+    differences = "; ".join(diff.differences)
     return [
         f"{slower:,} of {len(diff.cases):,} cases {'is' if slower == 1 else 'are'} surely more "
         f"than {diff.percent:g}% slower{others}.",
         f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
         *(f"The {side} run is partial: it was stopped before its end." for side in diff.partial),
         _drift_sentence(diff),
-        f"What differs: {differences}.",
+        f"What differs: {differences}."
+        if differences
+        else "Hardware, software and settings are the same.",
         *_what_could_hide([c for c in diff.unjudged if c.verdict == "inconclusive"], diff.percent),
     ]
 
@@ -87,8 +91,8 @@ def _drift_sentence(diff: Diff) -> str:
     pace = max((drift.pace or 0.0 for drift in diff.drifts), key=abs)
     memory = max((drift.memory for drift in diff.drifts), key=abs)
     return (
-        f"The machine itself took {_percent(math.expm1(pace))} for fixed arithmetic and "
-        f"{_percent(math.expm1(memory))} for a fixed copy; the changes allow for that."
+        f"The machine's own time changed by {_percent(math.expm1(pace))} for fixed arithmetic and "
+        f"by {_percent(math.expm1(memory))} for a fixed copy. The verdicts allow for that."
     )
 
 
@@ -108,7 +112,8 @@ def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
         )
     if unjudged := sum(bool(case.reason) for case in inconclusive):
         result.append(
-            f"Cases with one round or a crowded machine, which could hide any change: {unjudged:,}."
+            f"{units.counted(unjudged, 'case')} had only one round or a crowded machine, "
+            "which could hide any change."
         )
     return result
 

@@ -4,8 +4,7 @@ import dataclasses
 
 import pandas as pd
 
-from benchlib.report import units
-from benchlib.report.summary import case_names, varying_axes
+from benchlib.report import summary, units
 from benchlib.timing.analysis.explanation import Explanation, OperatorChange
 from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS
@@ -18,24 +17,34 @@ _COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
 
 
 def case_name(run: RunData, case: int) -> str:
-    cases = pd.DataFrame(run._manifest["cases"], dtype=object)
-    return case_names(cases.iloc[[case]], varying_axes(run, cases))[0]
+    """The variant, and after it what tells its comparison from the others."""
+    cases, axis = run._manifest["cases"], run._manifest["settings"]["compare"] or ""
+    others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
+    variant, comparison = (summary.case_name(cases[case], axes) for axes in ([axis], others))
+    return f"{variant} ({comparison})" if comparison else variant
 
 
 def signed(seconds: float) -> str:
     return f"{'+' if seconds > 0 else '−' if seconds else ''}{units.duration(abs(seconds))}"
 
 
-def _phrase(change: OperatorChange) -> str:
+def _phrase(change: OperatorChange, named_place: str) -> str:
     is_outside = change.operator == OUTSIDE_OPERATORS
     name = "Time outside operators" if is_outside else change.operator
-    text = f"{name}: {signed(change.difference_s)}"
+    text = f"{name} changes by {signed(change.difference_s)}"
     if change.difference_low_s is not None and change.difference_high_s is not None:
         text += f" [{signed(change.difference_low_s)}, {signed(change.difference_high_s)}]"
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
-    where = f" ({change.where})" if change.where else ""
-    return f"{text}{where}. {change.note}".strip()
+    if named_place and _place(change) == named_place:
+        text += f", in the same place{change.where.removeprefix(named_place)}"
+    elif change.where:
+        text += f", {'' if change.where.startswith(('in ', 'through ')) else 'at '}{change.where}"
+    return f"{text}. {change.note}".strip()
+
+
+def _place(change: OperatorChange) -> str:
+    return change.where.partition(", through ")[0]
 
 
 def sentence(explanation: Explanation) -> str:
@@ -44,7 +53,8 @@ def sentence(explanation: Explanation) -> str:
     if not explanation.has_difference:
         return "The times do not clearly differ, so no operator is blamed."
     blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
-    cause = " ".join(map(_phrase, blamed)) or "No single operator has clearly changed."
+    phrases = map(_phrase, blamed, ["", *map(_place, blamed)])
+    cause = " ".join(phrases) or "No single operator has clearly changed."
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
     is_near = low <= profiled <= high or abs(profiled - measured) <= _MAX_DISTORTION * abs(measured)

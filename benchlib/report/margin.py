@@ -36,7 +36,7 @@ class Gate:
         return {found.outcome for found in self.judgements} == {"within"}
 
     def headline(self) -> str:
-        limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "case")
+        limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "comparison")
         if self.run._unfinished:
             return f"{self.run._unfinished} {self._verdict(limit, total)}"
         return self._verdict(limit, total)
@@ -53,11 +53,9 @@ class Gate:
     def objections(self, with_causes: bool = True) -> list[str]:
         """A line for each case that does not pass, with its explanation if there is one."""
         failed = [found for found in self.judgements if found.outcome != "within"]
-        explained = self.run._explanations if with_causes else []
-        why = {e.case: explanation.sentence(e) for e in explained if e.has_difference}
+        why = self._causes() if with_causes else {}
         lines = [
-            f"{explanation.case_name(self.run, found.case)} {self._words(found)} "
-            f"{why.get(found.case, '')}".strip()
+            f"{self._name(found)} {self._words(found)} {why.get(found.case, '')}".strip()
             for found in failed[:_MAX_LISTED]
         ]
         return lines + [f"And {len(failed) - _MAX_LISTED:,} more."] * (len(failed) > _MAX_LISTED)
@@ -66,7 +64,7 @@ class Gate:
         """As text."""
         rows = [
             {
-                "case": explanation.case_name(self.run, found.case),
+                "case": self._name(found),
                 "gate": found.outcome,
                 "change of time": _change(found) if found.slowdown else "",
                 "rounds": str(self.run._results[found.case].rounds),
@@ -76,14 +74,29 @@ class Gate:
         return pd.DataFrame(rows)
 
     def markdown(self, title: str) -> str:
-        notes = [*self.objections(), *summary.warnings(self.run)[:_MAX_LISTED]]
+        """Below the table comes only what it lacks: causes, remedies and warnings."""
+        why, notes = self._causes(), []
+        for found in self.judgements[:_MAX_LISTED]:
+            if found.outcome not in ("within", "slower") or found.by_means:
+                notes.append(f"{self._name(found)} {self._words(found)}")
+            if found.outcome != "within" and found.case in why:
+                notes.append(f"Why, for {self._name(found)}: {why[found.case]}")
+        if (rest := len(self.judgements) - _MAX_LISTED) > 0:
+            notes.append(f"The report has {rest:,} more.")
+        notes += summary.warnings(self.run)[:_MAX_LISTED]
         blocks = [
             f"### {tables.markdown_text(title)}",
             f"**{self.headline()}**",
             tables.as_markdown(self.table()) if self.judgements else "",
-            "\n".join(f"- {tables.markdown_text(note)}" for note in notes),
+            "\n".join(f"- {tables.markdown_text(note)}" for note in units.spell_intervals(notes)),
         ]
         return "\n\n".join(filter(None, blocks)) + "\n"
+
+    def _name(self, found: Judgement) -> str:
+        return explanation.case_name(self.run, found.case)
+
+    def _causes(self) -> dict[int, str]:
+        return {e.case: explanation.sentence(e) for e in self.run._explanations if e.has_difference}
 
     def _words(self, found: Judgement) -> str:
         if found.outcome == "mismatch":

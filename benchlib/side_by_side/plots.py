@@ -41,10 +41,11 @@ def by_source(times: pd.DataFrame) -> Plot | None:
             shown.append(values := rows[f"{name}_s"])
             style = {"color": COLOURS[number], "markersize": 4, "label": name}
             panel.plot(values, places, MARKERS[number + 1], **style)
-        for place, end, value in zip(places, ends, total, strict=True):
+        for place, end, high, value in zip(places, ends, rows["high_s"], total, strict=True):
+            shift = (7, 7 * (high > end))  # above an interval that runs off the panel
             text = units.duration(value)
             panel.annotate(
-                text, (end, place), (7, 0), textcoords="offset points", va="center", size=8
+                text, (end, place), shift, textcoords="offset points", va="center", size=8
             )
         canvas.title_panel(panel, canvas.escape(rows["case"].iloc[0]))
         canvas.name_rows(panel, list(rows["source"]))

@@ -217,12 +217,13 @@ def verdict(ratio: Estimate) -> Verdict:
 def trend(trials: Sequence[Trial]) -> int:
     """+1 if the rounds clearly end slower than they begin, −1 if faster, and otherwise 0.
 
-    Each round gives the median of its last third over the median of its first third.
+    Each round gives the median of its last third over the median of its first third. Its first
+    sample is left out, since that finds the caches as other set-ups have left them.
     """
     ratios = [
-        median(trial.seconds[-third:]) / median(trial.seconds[:third])
+        median(trial.seconds[-third:]) / median(trial.seconds[1 : 1 + third])
         for trial in trials
-        if (third := len(trial.seconds) // 3)
+        if (third := (len(trial.seconds) - 1) // 3)
     ]
     return _trend_of(ratios)
 

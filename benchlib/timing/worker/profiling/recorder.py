@@ -86,6 +86,8 @@ class ProfileRecorder:
             self._plain_s.append(sum(self._watch.call()[0]))
         spread_threads()
         count = max(1, min(_MAX_CALLS_IN_A_TURN, int(_TURN_S / max(min(self._plain_s), 1e-9))))
+        if count > 1:  # a short call takes many times as long just after waking
+            self._plain_s += [sum(self._watch.call()[0]) for _ in range(count)]
         calls = profile_calls(self._watch, count, self._on_gpu, self._cpu.during_turn())
         self._turns.append([_CallTimes.of(call) for call in calls])
 
