@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from benchlib import Workload
-from benchlib.timing.worker import devices
+from benchlib.timing.worker import devices, trial
 from benchlib.timing.worker.devices import Device
 from benchlib.timing.worker.stopwatch import Stopwatch
 from benchlib.timing.worker.trial import TrialRecorder
 from benchlib.timing.worker.turns import take_turns
-from benchlib.timing.worker.warmup import estimate_warmup, size_samples
+from benchlib.timing.worker.warmup import WarmupEstimate, estimate_warmup, size_samples
 
 
 class FakeDevice(Device):
@@ -99,6 +99,37 @@ def test_an_endless_trend_is_noticed(factor, direction):
 def test_a_burst_of_other_work_is_no_warm_up():
     found = estimate_warmup(scripted([0.001] * 20 + [0.003] * 15 + [0.001] * 40), 0.8)
     assert (found.calls, found.trend) == (0, 0)
+
+
+def test_noise_is_no_warm_up_and_does_not_hide_a_slow_start():
+    def warmups(slow_calls):
+        for seed in range(100):
+            rng = random.Random(seed)
+            levels = itertools.chain([0.002] * slow_calls, itertools.repeat(0.001))
+            times = (level * rng.lognormvariate(0, 0.1) for level in levels)
+            yield estimate_warmup(scripted(times), 0.8).calls
+
+    assert sum(calls > 2 for calls in warmups(0)) <= 3
+    assert all(calls >= 20 for calls in warmups(20))
+
+
+@pytest.mark.parametrize(("first_s", "is_warm_up"), [(0.0007, False), (0.0002, True)])
+def test_a_quick_start_counts_only_if_the_machine_cannot_explain_it(first_s, is_warm_up):
+    found = estimate_warmup(scripted([first_s] * 30 + [0.001] * 400), 0.8)
+    assert (found.calls >= 20) == is_warm_up
+
+
+@pytest.mark.parametrize(
+    ("call_s", "pilot_calls", "faults", "is_enough"),
+    [(0.05, 0, 0, True), (0.05, 0, 10_000, False), (0.05, 3, 0, False), (0.005, 0, 0, False)],
+)
+def test_one_long_call_is_enough_warm_up_if_it_needs_no_new_memory(
+    monkeypatch, call_s, pilot_calls, faults, is_enough
+):
+    monkeypatch.setattr(trial, "_page_faults", itertools.count(0, faults).__next__)
+    watch = scripted(itertools.repeat(call_s))
+    TrialRecorder(0, watch).warm_up(WarmupEstimate(call_s, pilot_calls, 0), 0.05, False)
+    assert (watch.calls == 1) == is_enough
 
 
 def test_the_collector_works_during_a_sample():

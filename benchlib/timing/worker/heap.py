@@ -30,11 +30,17 @@ def shift_heap(rng: random.Random) -> list[bytearray]:
 
 
 def _resident_bytes() -> int:
-    """Only Linux has glibc's habit. In a new fork, psutil would take a millisecond."""
+    """Without the pages of libraries' files. Only Linux has glibc's habit, and psutil is slow."""
     if sys.platform != "linux":
         return 0
     with open("/proc/self/statm", "rb", 0) as file:  # noqa: PTH123
-        return int(file.read().split()[1]) * mmap.PAGESIZE
+        resident, of_files = map(int, file.read().split()[1:3])
+    return (resident - of_files) * mmap.PAGESIZE
+
+
+def slows(new_bytes: int, work_s: float) -> bool:
+    """Whether touching this much new memory adds noticeably to work of that length."""
+    return new_bytes * _NEW_BYTE_S > _MIN_GROWTH_SHARE * work_s
 
 
 class HeapGrowth:
@@ -46,7 +52,7 @@ class HeapGrowth:
     def has_grown(self, during_s: float) -> bool:
         """Whether it has passed its highest mark by enough to slow work of that length."""
         before, self._most = self._most, max(self._most, _resident_bytes())
-        return (self._most - before) * _NEW_BYTE_S > _MIN_GROWTH_SHARE * during_s
+        return slows(self._most - before, during_s)
 
     def wait_until_over(self, sample: Callable[[], float]) -> float:
         """Takes samples for as long as they make the heap grow. Returns the shortest one's time."""

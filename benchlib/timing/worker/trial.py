@@ -1,8 +1,11 @@
 """One case in one round, from its first call to its `Trial`."""
 
+import mmap
+
 from benchlib.timing.spec.records import CROWDED_SHARE, Trial
 from benchlib.timing.worker import decay
 from benchlib.timing.worker.cpu_monitor import CpuMonitor
+from benchlib.timing.worker.heap import slows
 from benchlib.timing.worker.stopwatch import Sample, Stopwatch
 from benchlib.timing.worker.threads import spread_threads
 from benchlib.timing.worker.warmup import SAMPLE_S, WarmupEstimate, warm_up
@@ -58,15 +61,19 @@ class TrialRecorder:
         self._cpu: CpuMonitor | None = None
 
     def warm_up(self, estimate: WarmupEstimate, round_s: float, check_decay: bool) -> None:
+        faults_before = _page_faults()
         sample, output = self._watch.call()
         spread_threads()
+        # A call that has touched little new memory can't begin a stretch of heap growth.
+        touched = (_page_faults() - faults_before) * mmap.PAGESIZE
+        is_warm = estimate.call_s >= SHORT_CALL_S and not slows(touched, estimate.call_s)
         self._first_call_s, self._call_s = sum(sample), estimate.call_s
         self._pilot_call_s = max(estimate.call_s, _SMALLEST_TIME_S)
         self.slow_sample_every = estimate.slow_sample_every
         if check_decay:
             self._special_values = decay.find_special_values(self._watch.workload, output)
         del output  # later calls should find its memory free
-        if estimate.calls or not first_call_is_enough_warmup(estimate.call_s, round_s):
+        if estimate.calls or not (is_warm or first_call_is_enough_warmup(estimate.call_s, round_s)):
             self._loops, self._call_s = warm_up(self._watch, estimate.calls, round_s)
         self.expected_sample_s = max(SAMPLE_S, self._loops * estimate.call_s)
 

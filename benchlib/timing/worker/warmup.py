@@ -29,6 +29,10 @@ _FEWEST_PILOT_SAMPLES = 16
 _MANY_CALLS = 256
 # Times within this factor of each other count as steady, since noise moves them that much.
 _STEADY_FACTOR = 1.05
+# On a noisy machine, so do times within this many typical steps from one sample to the next.
+_STEADY_STEPS = 2
+# A machine's own speed falls by up to this factor, so a start that is less quick is no warm-up.
+_MACHINE_FACTOR = 2
 # The median of this many samples ignores one or two outliers.
 _STEADY_WINDOW = 5
 # In a trend, each quarter of the samples differs from the last by more than this factor.
@@ -130,11 +134,18 @@ def _first_steady_sample(times: Sequence[float]) -> int:
     if len(times) < 4:
         return 0
     final = median(times[-max(2, len(times) // 4) :])
-    lowest, highest = final / _STEADY_FACTOR, final * _STEADY_FACTOR
+    lowest, highest = final / _MACHINE_FACTOR, final * _steady_factor(times)
     for index, value in enumerate(times):
         if value <= highest and lowest <= median(times[index : index + _STEADY_WINDOW]) <= highest:
             return index
     return 0
+
+
+def _steady_factor(times: Sequence[float]) -> float:
+    """Steps of a steady rise or fall cancel here, so that they don't pass for noise."""
+    steps = [math.log(max(new, 1e-12) / max(old, 1e-12)) for old, new in itertools.pairwise(times)]
+    drift = median(steps)
+    return max(_STEADY_FACTOR, math.exp(_STEADY_STEPS * median(abs(s - drift) for s in steps)))
 
 
 def _slow_sample_every(times: Sequence[float]) -> int:
@@ -149,11 +160,11 @@ def _trend(times: Sequence[float]) -> int:
     if (size := len(times) // 4) < 2:
         return 0
     levels = [median(times[i * size : (i + 1) * size]) for i in range(4)]
-    if _rises(levels):
+    if _rises(levels, factor := _steady_factor(times)):
         return 1
-    return -1 if _rises(levels[::-1]) else 0
+    return -1 if _rises(levels[::-1], factor) else 0
 
 
-def _rises(levels: list[float]) -> bool:
+def _rises(levels: list[float], factor: float) -> bool:
     at_every_step = all(new > old * _TREND_STEP for old, new in itertools.pairwise(levels))
-    return at_every_step and levels[-1] > levels[0] * _STEADY_FACTOR
+    return at_every_step and levels[-1] > levels[0] * factor
