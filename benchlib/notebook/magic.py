@@ -2,13 +2,13 @@
 
 import ast
 import copy
-import inspect
 import linecache
 import re
 import shlex
 import textwrap
 import types
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -19,7 +19,7 @@ from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.results import Comparison, Run
 from benchlib.timing.runner.templates import import_early
 from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import Statement, check_tolerances
+from benchlib.timing.spec.workload import check_tolerances, statement
 from benchlib.timing.worker.libraries import is_library
 from benchlib.timing.worker.quotas import usable_cores
 
@@ -76,19 +76,11 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
         settings["check"] = namespace[check]
 
-    def statement(variant: str) -> Statement:
-        function = functions[variant]
-        # In a worker, these are that variant's own copies.
-        known = function.__globals__ | {
-            parameter.name: parameter.default
-            for parameter in inspect.signature(function).parameters.values()
-        }
-        variables = {name: known[name] for name in named[variant] & known.keys()}
-        return Statement(function, variables=variables, **tolerances)
-
     cases = grid(variant=list(functions))
     settings = {"threads": _chosen_threads(), **settings, "compare": "variant"}
-    run = api.measure({"compare": statement}, cases, **settings)
+    run = api.measure(
+        {"compare": partial(statement, functions, named, tolerances)}, cases, **settings
+    )
     for result in run._results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
             known = [name for name in namespace if not name.startswith("_")]
@@ -129,7 +121,7 @@ def _parse_blocks(cell: str) -> list[list[ast.stmt]]:
     except SyntaxError as error:
         raise InputError(f"Can't read {(error.text or '').strip()!r}: {error.msg}.") from None
     if len(blocks) == 1:
-        blocks = [[statement] for statement in blocks[0]]
+        blocks = [[line] for line in blocks[0]]
         if _looks_like_one_program(blocks):
             raise InputError(
                 "Put a line of --- between the blocks to compare, and set-up in a cell above."
@@ -171,8 +163,8 @@ def _variables(block: list[ast.stmt]) -> _Variables:
                 if isinstance(child, ast.AST):
                     visit(child)
 
-    for statement in block:
-        visit(statement)
+    for line in block:
+        visit(line)
     return _Variables(read, written)
 
 
@@ -196,7 +188,7 @@ def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
     """
-    lines, last = [ast.unparse(statement) for statement in block], block[-1]
+    lines, last = list(map(ast.unparse, block)), block[-1]
     if isinstance(last, ast.Expr):
         lines[-1] = f"return ({lines[-1]})"
     elif isinstance(last, _ASSIGNMENTS):

@@ -166,7 +166,7 @@ class Schedule:
                 return ""
             if options.shares_data and not worker.call(Worker.unchanged_bytes):
                 return "they write to data that they would share"
-            is_worth_testing = differ_from_pilots(pilots, trials, is_dear=options.reuse)
+            is_worth_testing = differ_from_pilots(pilots, trials, opens_gpu=options.reuse)
             if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
                 return "they disturb each other in one process"
             return ""

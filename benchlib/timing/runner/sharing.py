@@ -12,7 +12,7 @@ from benchlib.timing.runner.rounds import PlannedCase, RoundOptions, awake, set_
 from benchlib.timing.spec.records import CROWDED_SHARE, Pilot, Trial
 from benchlib.timing.spec.settings import Settings
 from benchlib.timing.worker.commands import Worker
-from benchlib.timing.worker.trial import SLOW_CALL_S
+from benchlib.timing.worker.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.worker.warmup import lower_quartile
 
 # Times in two processes differ by less than this factor by chance, unless the machine is busy.
@@ -84,13 +84,15 @@ def _threads_alone(pilot: Pilot) -> float:
 
 
 def differ_from_pilots(
-    pilots: Sequence[Pilot], shared_trials: Sequence[Trial], is_dear: bool
+    pilots: Sequence[Pilot], shared_trials: Sequence[Trial], opens_gpu: bool
 ) -> bool:
     """Whether to test for a disturbance. Pilots ran alone, so times that match theirs show none.
 
-    `is_dear` if the test's new processes would each have to open a GPU.
+    `opens_gpu` if the test's new processes would each have to. That makes it expensive, and so do
+    long calls, of which a round has only one or two to judge by.
     """
-    limit = math.log(_DISTORTED_FACTOR if is_dear else _AS_IN_THE_PILOT_FACTOR)
+    is_expensive = opens_gpu or max(pilot.call_s for pilot in pilots) >= SHORT_CALL_S
+    limit = math.log(_DISTORTED_FACTOR if is_expensive else _AS_IN_THE_PILOT_FACTOR)
     for pilot, trial in zip(pilots, shared_trials, strict=True):
         wall_s = trial.both_clocks.wall_s if trial.both_clocks else trial.seconds
         if abs(_log_ratio(lower_quartile(wall_s), pilot.call_s)) > limit:

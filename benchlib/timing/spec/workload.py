@@ -1,5 +1,6 @@
 """What a set-up function returns."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -92,6 +93,22 @@ class Statement(Workload):
     """One side of `%%compare`, with the notebook's variables that it names."""
 
     variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+def statement(
+    functions: Mapping[str, Callable[[], Any]],
+    named: Mapping[str, set[str]],
+    tolerances: Mapping[str, Any],
+    variant: str,
+) -> Statement:
+    """The set-up of `%%compare`. In a worker, the variables are that variant's own copies."""
+    function = functions[variant]
+    known = function.__globals__ | {
+        parameter.name: parameter.default
+        for parameter in inspect.signature(function).parameters.values()
+    }
+    variables = {name: known[name] for name in named[variant] & known.keys()}
+    return Statement(function, variables=variables, **tolerances)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ but all rounds would then share the luck of the same pages, and the intervals wo
 """
 
 import ctypes
+import functools
 import io
 import math
 import mmap
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +22,12 @@ from benchlib.timing.worker.quotas import usable_cores
 
 # Variants may share blocks from this size on. Smaller ones cost too little to be worth the risk.
 _MIN_SHARED_BYTES = 1 << 20
-# The file and the memory are compared in pieces of this size, which stay in the cache.
-_PIECE_BYTES = 1 << 18
+# The file is read, and compared with the memory, in pieces of this size, which stay in the cache.
+_PIECE_BYTES = 1 << 19
 # Page faults take most of the time of a read, and threads share them out. Each gets this much.
 _MIN_BYTES_PER_READER = 1 << 22
 _MAX_READERS = 4
+_MADV_POPULATE_WRITE = 23  # from Linux's headers
 
 NUMPY = "numpy"
 PINNED = "pinned"
@@ -124,12 +127,27 @@ class DataFile:
             start, end = (len(memory) * edge // readers for edge in (part, part + 1))
             with self._path.open("rb") as file:
                 file.seek(offset + start)
-                file.readinto(memory[start:end])
+                for first in range(start, end, _PIECE_BYTES):
+                    _map_pages(piece := memory[first : min(end, first + _PIECE_BYTES)])
+                    file.readinto(piece)
 
         with ThreadPoolExecutor(readers) as pool:  # it starts a thread only when it gets work
             others = pool.map(read, range(1, readers))
             read(0)
             list(others)
+
+
+def _map_pages(memory: memoryview) -> None:
+    """One call for all its pages is quicker than a fault for each. An older Linux refuses it."""
+    if sys.platform == "linux" and len(memory) == _PIECE_BYTES:
+        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(memory))
+        first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        _libc().madvise(first_page, ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _memory_of(loaded: Any) -> memoryview:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from pathlib import Path
 
 from benchlib.timing.worker.memory import status_bytes
 from benchlib.timing.worker.quotas import usable_memory
@@ -28,8 +27,8 @@ def limit_memory(limit: int | None) -> None:
         return
     import resource
 
-    with contextlib.suppress(OSError, ValueError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as file:  # noqa: PTH123
+        file.write(b"1000")
     if limit is not None:
         # RLIMIT_AS would not do, because the imports alone reserve gigabytes of address space.
         with contextlib.suppress(OSError, ValueError):

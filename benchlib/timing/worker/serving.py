@@ -56,6 +56,8 @@ def apply_job(job: Job) -> None:
     preload(job.imports)
     set_threads(job.surroundings.threads)
     apply_flags(pickle.loads(job.flags))
+    # Every new process would repeat this notice, and it would end up in the report.
+    warnings.filterwarnings("ignore", "Sparse .* support is in beta")
 
 
 def preload(modules: Iterable[str]) -> None:
@@ -77,8 +79,6 @@ def serve_as_worker(connection: Connection, job: Job, log: str, memory_limit: in
     if hasattr(faulthandler, "register"):
         faulthandler.register(signal.SIGUSR1, all_threads=False)
     limit_memory(memory_limit if job.device == "cpu" else None)
-    # Every new process would repeat this notice, and it would end up in the report.
-    warnings.filterwarnings("ignore", "Sparse .* support is in beta")
     worker = Worker(job)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
