@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ from benchlib.timing.spec.patterns import NoMatch
 NOTEBOOK = "report.ipynb"
 REPORT = "report.html"
 _IMAGES = ("image/", page.NARROW_IMAGE)
+_SETS_VARIABLES = re.compile(r"\benviron\b|putenv|dotenv|%(set_)?env\b")
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,23 @@ class _OwnKernel(AsyncKernelManager):
         return _OwnInterpreter()
 
 
-def execute(run: ConfigRun) -> None:
+class _ForkedKernel(_OwnKernel):
+    def __init__(self, **options: Any) -> None:
+        from benchlib.sweep.forked_kernel import ForkingProvisioner  # it loads torch
+
+        super().__init__(**options)
+        self.provisioner = ForkingProvisioner(kernel_spec=self.kernel_spec, parent=self)
+
+
+def execute(run: ConfigRun, is_one_of_several: bool = False) -> None:
     """A failing cell ends up in the report. Bad input raises, and leaves an old report as it is."""
     folder, draft = run.folder, run.folder / ".running.ipynb"
     with lock.holding(lock.MACHINE):
         new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
         write_atomically(draft, run.config.notebook.read_text(encoding="utf-8-sig"))
+        forks = is_one_of_several and sys.platform == "linux" and not _may_set_variables(draft)
         try:
-            _papermill(run, draft)
+            _papermill(run, draft, _ForkedKernel if forks else _OwnKernel)
         except papermill.PapermillExecutionError as error:
             if error.ename in (InputError.__name__, NoMatch.__name__):
                 draft.unlink()
@@ -82,6 +93,12 @@ def execute(run: ConfigRun) -> None:
         write_atomically(folder / REPORT, page.render(notebook, run.config.notebook.parent))
 
 
+def _may_set_variables(notebook: Path) -> bool:
+    """A forked kernel has imported torch already, which would then not see them."""
+    code = [cell.source for cell in page.read_notebook(notebook).cells if cell.cell_type == "code"]
+    return any(map(_SETS_VARIABLES.search, code))
+
+
 def _without_paths(notebook: nbformat.NotebookNode, run: ConfigRun) -> nbformat.NotebookNode:
     """A report gets sent on, and should not show where its author keeps things."""
 
@@ -98,7 +115,7 @@ def _without_paths(notebook: nbformat.NotebookNode, run: ConfigRun) -> nbformat.
     return nbformat.from_dict(cleaned(notebook))
 
 
-def _papermill(run: ConfigRun, draft: Path) -> None:
+def _papermill(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
     config = run.config
     parameters: dict[str, Any] = config.parameters | {"out": str(run.folder)}
     if run.resume:
@@ -109,7 +126,7 @@ def _papermill(run: ConfigRun, draft: Path) -> None:
     path = str(draft).replace("{", "{{").replace("}", "}}")  # papermill fills in a path's braces
     papermill.execute_notebook(
         path, path, parameters, kernel_name="python3", language="python", cwd=config.path.parent,
-        progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=_OwnKernel,
+        progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=kernel,
         request_save_on_cell_execute=False,  # only the finished notebook is ever read
         extra_arguments=[
             "--log-level=CRITICAL",

@@ -93,7 +93,7 @@ def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     for number, run in enumerate(runs, 1):
         print(f"[{number}/{len(runs)}] {run.config.name}", file=sys.stderr)
         try:
-            execute(run)
+            execute(run, is_one_of_several=len(runs) > 1)
         except InputError as error:
             if number == 1:
                 raise

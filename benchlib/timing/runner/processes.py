@@ -86,7 +86,7 @@ class Process(Generic[Server]):
             self._connection.send(message)
             if handle is not None:
                 send_handle(self._connection, handle, self.pid)
-                os.set_blocking(self._connection.fileno(), True)  # see Template.fork
+                os.set_blocking(self._connection.fileno(), True)  # see receive_descriptor
         except OSError:
             raise self._explain_death() from None
 
@@ -198,6 +198,11 @@ class Process(Generic[Server]):
 
 class TemplateProcess(Process[Template]):
     """Its forks are its own children and not the runner's, so it has to reap them."""
+
+    @property
+    def descriptor(self) -> int:
+        """Of the connection, with which another process can take the template over."""
+        return self._connection.fileno()
 
     def fork_worker(self, log: Path) -> Process[Worker]:
         try:

@@ -35,12 +35,17 @@ _READ_AT_START = (
 class BaseTemplate:
     """An interpreter that has imported torch and nothing of the user's."""
 
-    def __init__(self, environment: Environment) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="benchlib-"))
+    def __init__(
+        self,
+        environment: Environment,
+        running: TemplateProcess | None = None,
+        parent_folder: Path | None = None,
+    ) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="benchlib-", dir=parent_folder))
         self._environment = environment
         self._owner = os.getpid()
         self._inherited = _inherited_state()
-        self.process = start_template(environment, self.scratch)
+        self.process = running or start_template(environment, self.scratch)
         self._library_template: TemplateProcess | None = None
         self._library_surroundings: Surroundings | None = None
         self._unfit_libraries: set[tuple[str, ...]] = set()
@@ -120,6 +125,12 @@ def shared_base_template() -> BaseTemplate:
                 _shared_base.close()
             _shared_base = BaseTemplate(Environment())
         return _shared_base
+
+
+def adopt_base(process: TemplateProcess, its_scratch: Path) -> None:
+    """For a new caller: takes over a fork of another's base, which began with the same state."""
+    global _shared_base
+    _shared_base = BaseTemplate(Environment(), process, its_scratch)
 
 
 def start_base_early() -> None:

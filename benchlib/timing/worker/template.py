@@ -101,14 +101,19 @@ class Template:
                 return True
         return torch.cuda.is_initialized()
 
+    def receive_descriptor(self) -> int:
+        """The one that the runner has sent right after the current command."""
+        descriptor = recv_handle(self._connection)
+        os.set_inheritable(descriptor, False)
+        os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
+        return descriptor
+
     def fork(self, log: str | None) -> int:
         """Starts a worker that writes to `log`, or without one, another template. Returns its id.
 
         The runner sends the new process's end of a connection right after this command.
         """
-        descriptor = recv_handle(self._connection)
-        os.set_inheritable(descriptor, False)
-        os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
+        descriptor = self.receive_descriptor()
         if time.monotonic() - self._memory_limit_read_at >= _MEMORY_LIMIT_LIFETIME_S:
             self._reap_killed()
             self._end_orphans()
