@@ -11,6 +11,7 @@ OTHER is the folder of the other version's checkout. The two take turns. The par
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -134,10 +135,16 @@ def report(other: Path) -> None:
     configs = sorted(f"{path.parent.name}/quick.yaml" for path in other.glob("params/*/quick.yaml"))
     seconds = []
     for checkout in (other, THIS):
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(checkout / "notebooks", Path(folder, "notebooks"))
+            params = shutil.copytree(other / "params", Path(folder, "params"))
+            if checkout == THIS:  # the first version has no such cases
+                with (params / "calibration/quick.yaml").open("a") as config:
+                    config.write("tricks: false\n")
             start = time.perf_counter()
-            command = [sys.executable, "-m", "benchlib", "run", *configs, "--out", out]
-            subprocess.run(command, check=True, capture_output=True, **in_checkout(checkout))
+            command = [sys.executable, "-m", "benchlib", "run", *configs]
+            options = in_checkout(checkout) | {"cwd": params}
+            subprocess.run(command, check=True, capture_output=True, **options)
             seconds.append(time.perf_counter() - start)
     print(f"{seconds[0]:.0f} s, then {seconds[1]:.0f} s: {seconds[1] / seconds[0]:.2f} of that")
 
