@@ -39,6 +39,13 @@ def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
     assert notebook.fastest(run)[0].startswith("b and c are the fastest, and can't be told apart")
 
 
+def test_variants_that_tie_for_the_lead_everywhere_are_called_the_fastest():
+    run = invented(grid(n=[1, 2], v=list("abc")), steady(4, 1, 1) * 2, compare="v")
+    assert notebook.fastest(run) == [
+        "In both comparisons, b and c are the fastest, and can't be told apart."
+    ]
+
+
 def test_where_the_winner_changes():
     cases = grid(kernel=["mv", "mm"], density=[0.5, 0.1, 0.04, 0.01], v=["dense", "csr"])
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)

@@ -30,6 +30,7 @@ _TITLES = {
     "storage_bytes": "storage",
     "weight_bytes": "weights",
     "limit_share": "share of limit",
+    "bound": "limited by",
     "own_s": "own time",
     "one_off_s": "one-off cost",
     "break_even_calls": "calls to repay it",

@@ -84,6 +84,8 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
     if not ties:
         return f"{units.listed(parts)}."
     who = units.listed(next(iter(ties)), _MAX_NAMED) if len(ties) == 1 else "the fastest variants"
+    if len(ties) == 1 and any(lead.tied and lead.beaten for lead in leads):
+        who += " are the fastest, and"
     if not wins:
         return f"In {units.part(total, total, 'comparison')}, {who} can't be told apart."
     others = "the other one" if ties.total() == 1 else f"the other {ties.total():,}"
