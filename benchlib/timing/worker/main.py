@@ -14,7 +14,8 @@ import psutil
 
 from benchlib.timing.worker import serving
 from benchlib.timing.worker.memory_limit import current_memory_limit
-from benchlib.timing.worker.template import Template, move_heap_to_huge_pages
+from benchlib.timing.worker.pages import move_heap_to_huge_pages, pass_on_library_pages
+from benchlib.timing.worker.template import Template
 
 
 def template_main(scratch: str) -> None:
@@ -22,6 +23,7 @@ def template_main(scratch: str) -> None:
     connection = _inherited_connection()
     gc.freeze()
     move_heap_to_huge_pages()
+    pass_on_library_pages()
     Template(connection).serve()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)

@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -22,6 +21,7 @@ from benchlib.timing.worker import serving
 from benchlib.timing.worker.job import Job, Surroundings
 from benchlib.timing.worker.libraries import is_library
 from benchlib.timing.worker.memory_limit import current_memory_limit
+from benchlib.timing.worker.pages import pass_on_library_pages
 from benchlib.timing.worker.threads import PARALLEL_ELEMENTS
 
 # Working out the memory limit reads several files, which is too slow to do for every fork.
@@ -32,8 +32,6 @@ _PARENT_CHECK_S = 1.0
 # From Linux's headers.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_MADV_COLLAPSE = 25
-_HUGE_PAGE_BYTES = 1 << 21
 
 
 class Template:
@@ -66,12 +64,16 @@ class Template:
 
     def apply_job(self, job: Job) -> None:
         self._job = job
+        known = len(sys.modules)
         serving.apply_job(job)
+        if len(sys.modules) > known:
+            pass_on_library_pages()
         self._note_helpers()
 
     def preload(self, modules: list[str]) -> None:
         self._end_orphans()
         serving.preload(modules)
+        pass_on_library_pages()
         self._note_helpers()
         self._memory_limit_read_at = -math.inf
 
@@ -178,17 +180,3 @@ def _children() -> list[psutil.Process]:
     except ChildProcessError:
         return []
     return psutil.Process().children()
-
-
-def move_heap_to_huge_pages() -> None:
-    """Halves the cost of starting and ending a fork, which then has fewer page tables to copy."""
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            span, rights, _, _, _, *name = line.split()
-            if rights == "rw-p" and name in ([], ["[heap]"]):
-                start, end = (int(address, 16) for address in span.split("-"))
-                aligned = start + -start % _HUGE_PAGE_BYTES
-                for page in range(aligned, end - _HUGE_PAGE_BYTES + 1, _HUGE_PAGE_BYTES):
-                    madvise(page, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)  # refused for unused pages

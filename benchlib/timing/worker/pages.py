@@ -1,0 +1,59 @@
+"""Prepares a template's memory for its forks. Linux only."""
+
+import contextlib
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_MADV_COLLAPSE = 25  # from Linux's headers
+_HUGE_PAGE_BYTES = 1 << 21
+# Each library that is passed on slows every fork, so those of the GPU are left out.
+_CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
+# So are small ones, since a read maps the 64 KiB around it too.
+_MIN_CONSTANTS_BYTES = 1 << 20
+
+
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    rights: str
+    offset: int
+    name: str
+
+
+def _mappings() -> Iterator[_Mapping]:
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, rights, offset, _, _, *name = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        yield _Mapping(start, end, rights, int(offset, 16), "".join(name))
+
+
+def move_heap_to_huge_pages() -> None:
+    """Halves the cost of starting and ending a fork, which then has fewer page tables to copy."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+    with contextlib.suppress(OSError):
+        for start, end, rights, _, name in _mappings():
+            if rights == "rw-p" and name in ("", "[heap]"):
+                aligned = start + -start % _HUGE_PAGE_BYTES
+                for page in range(aligned, end - _HUGE_PAGE_BYTES + 1, _HUGE_PAGE_BYTES):
+                    madvise(page, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)  # refused for unused pages
+
+
+def pass_on_library_pages() -> None:
+    """Lets forks begin with the libraries' pages that an ordinary process has after its imports.
+
+    A fork usually maps them only as it reads them. A masked vector load reads nothing, and is slow
+    for as long as its page is missing: that makes `sigmoid` 25 times as slow on AMD's Zen 5.
+    Linux passes a file's pages on if one of them was written to, so this rewrites one byte.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", 0) as memory:  # noqa: PTH123
+        for start, end, rights, offset, name in _mappings():
+            # A library's first part has only symbols, unless it also has the code.
+            has_constants = rights == ("r--p" if offset else "r-xp")
+            is_large = end - start >= _MIN_CONSTANTS_BYTES
+            if has_constants and is_large and _CPU_LIBRARY.match(name):
+                os.pwrite(memory.fileno(), os.pread(memory.fileno(), 1, start), start)
