@@ -31,6 +31,7 @@ run = benchlib.measure(setup, cases, compare="variant", **parameters.settings())
     "plots.phases(run, by='network')",
     "plots.heat_map(run, 'variant', ['network', 'layout'])",
     "notebook.table(run)",
+    "run",
     "notebook.footer(run, parameters)",
 ]
 
@@ -98,14 +99,14 @@ def test_the_result_and_the_warnings_are_in_view(pages, visit, width):
     ]
     assert in_view[:3] == ["case", "speed-up", "time"]
     assert width < 1000 or len(in_view) == headings.count()
-    assert "A reason that goes on" in page.locator(".benchlib-notes").inner_text()
+    assert "A reason that goes on" in page.locator(".benchlib-notes").first.inner_text()
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_labels_of_plots_can_be_read(pages, visit, width):
     shown = "images => images.map(i => [i.currentSrc, i.clientWidth, i.naturalWidth])"
     images = visit(pages[0], width).eval_on_selector_all("img", shown)
-    assert len(images) == 3
+    assert len(images) == 4
     for source, pixels, natural in images:
         if source.startswith("data:image/svg"):
             svg = base64.b64decode(source.partition(",")[2]).decode()

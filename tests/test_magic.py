@@ -89,7 +89,7 @@ def test_a_mismatch_says_if_the_baseline_disagrees_with_itself(baseline, is_rand
             "x\ntroch.neg(x)",
             ["The name 'troch' is not defined in this notebook. Did you mean 'torch'?"],
         ),
-        ("x\nx[9]", ["`x[9]` gave no time (error): IndexError", "    in: return (x[9])"]),
+        ("x\nx[9]", ["`x[9]` gave no time (error): IndexError", "    in: return x[9]"]),
     ],
 )
 def test_a_failing_statement_is_a_line_or_two(cell, lines):

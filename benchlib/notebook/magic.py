@@ -190,10 +190,10 @@ def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[
     """
     lines, last = list(map(ast.unparse, block)), block[-1]
     if isinstance(last, ast.Expr):
-        lines[-1] = f"return ({lines[-1]})"
+        lines[-1] = f"return {lines[-1]}"
     elif isinstance(last, _ASSIGNMENTS):
         target = last.targets[0] if isinstance(last, ast.Assign) else last.target
-        lines.append(f"return ({ast.unparse(target)})")
+        lines.append(f"return {ast.unparse(target)}")
     else:
         kept = copy.deepcopy(block[-1:])
         _keep_last_value(kept)

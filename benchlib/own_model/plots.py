@@ -28,7 +28,7 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
         ]
         parts = list(zip(top["own_s"], top["share"], strict=True))
         if len(rest):
-            names.append(f"{len(rest):,} others")
+            names.append(units.counted(len(rest), "other"))
             parts.append((rest["own_s"].sum(), rest["share"].sum()))
         colours = [COLOURS[0]] * len(top) + [COLOURS[7]]
         bars = panel.barh(range(len(parts)), [seconds for seconds, _ in parts], 0.7, color=colours)

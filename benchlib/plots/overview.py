@@ -9,7 +9,7 @@ from benchlib.plots.waterfalls import waterfall
 from benchlib.report import explanation, summary, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
-from benchlib.report.sections import Section
+from benchlib.report.sections import Section, with_narrow_form
 from benchlib.timing.analysis.run_data import RunData
 
 # A longer table would make the notebook slow to open.
@@ -31,10 +31,11 @@ def overview(run: RunData, heading: str = "") -> str:
     times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
     for plot in filter(None, [times, waterfall(run)]):
         kind, image = plot._wide_image()
-        markup += (
+        wide = (
             f'<img src="data:{kind};base64,{image}" alt="{escape(plot.get_suptitle())}" '
             f'width="{plot.get_figwidth() * 100:.0f}">'
         )
+        markup += with_narrow_form(wide, plot._narrow_image(), plot.get_suptitle())
     return Section(markup, "")._repr_html_()
 
 

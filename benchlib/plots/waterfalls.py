@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.explanation import case_name, signed
+from benchlib.report.units import counted
 from benchlib.timing.analysis.explanation import Explanation
 from benchlib.timing.analysis.run_data import RunData
 
@@ -53,7 +54,7 @@ def _draw(panel: Axes, explanation: Explanation) -> None:
         level += change.difference_s
     if rest:
         rest_s = sum(change.difference_s for change in rest)
-        bar(f"{len(rest):,} others", level, rest_s, _UNCLEAR)
+        bar(counted(len(rest), "other"), level, rest_s, _UNCLEAR)
         level += rest_s
     bar("all together", 0, level, "#47525f")
     panel.axvline(0, color="#47525f", linewidth=0.8)

@@ -122,7 +122,7 @@ def _advice(row: dict[Any, Any]) -> str:
     if row["verdict"] != "inconclusive":
         return ""
     if not row["unjudged"]:
-        return "It is no slower than the threshold allows."
+        return "Judged alone, it is no slower than the threshold allows."
     if row["rounds_needed"]:
         return f"Unjudged: about {row['rounds_needed']:,} rounds in each run would decide it."
     return "Unjudged, and more rounds would not decide it. Compare both sides in one run."
@@ -149,10 +149,10 @@ def notable_cases(diff: Diff) -> pd.DataFrame:
                 {
                     "case": name,
                     "verdict": verdict,
-                    "old": units.duration(row["old_s"]),
-                    "new": units.duration(row["new_s"]),
                     "change": _percent(row["change"]),
                     "bounds": " to ".join(bounds),
+                    "old": units.duration(row["old_s"]),
+                    "new": units.duration(row["new_s"]),
                     "reason": row["reason"] or _advice(row),
                 }
             )

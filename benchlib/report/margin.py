@@ -12,6 +12,7 @@ from benchlib.timing.analysis.run_data import RunData
 from benchlib.timing.analysis.stats import is_crowded
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
+_WORDS = {"mismatch": "a mismatch", "within": "within the margin"}
 _MAX_LISTED = 30  # so that the text fits into a pull request's comment
 
 
@@ -46,9 +47,11 @@ class Gate:
             return "Failed: no case is supported, so nothing was judged."
         if self.has_passed:
             return f"Passed: no more than {limit} slower, in {total}."
-        counts = Counter(found.outcome for found in self.judgements)
-        tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
-        return f"Failed at a margin of {limit}. Of {total}: {tally}."
+        (first, count), *rest = Counter(found.outcome for found in self.judgements).items()
+        share = units.part(count, len(self.judgements), "comparison")
+        parts = [f"{_WORDS.get(outcome, outcome)} in {n:,}" for outcome, n in rest]
+        tally = units.listed([f"{_WORDS.get(first, first)} in {share}", *parts])
+        return f"Failed at a margin of {limit}: {tally}."
 
     def objections(self, with_causes: bool = True) -> list[str]:
         """A line for each case that does not pass, with its explanation if there is one."""

@@ -19,7 +19,7 @@ from pygments.lexers import PythonLexer
 
 from benchlib.errors import InputError
 from benchlib.report.parameters import with_values_in_effect
-from benchlib.report.sections import NARROW_IMAGE
+from benchlib.report.sections import NARROW_IMAGE, with_narrow_form
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
@@ -139,21 +139,13 @@ def _rich(data: Any, metadata: Any) -> str:
         size = f' width="{int(width)}"' if width else ""
         source, text = (html.escape(part.strip()) for part in (encoded, data.get("text/plain", "")))
         image = f'<img src="data:{kind};base64,{source}" alt="{text}"{size}>'
-        return _with_narrow_form(image, data) if NARROW_IMAGE in data else image
+        if NARROW_IMAGE in data:
+            return with_narrow_form(image, data[NARROW_IMAGE], data.get("text/plain", ""))
+        return image
     if "text/markdown" in data:
         return str(markdown2html(data["text/markdown"]))
     return str(
         data.get("text/html") or data.get("image/svg+xml") or _pre(data.get("text/plain", ""))
-    )
-
-
-def _with_narrow_form(image: str, data: Any) -> str:
-    source = f"data:image/svg+xml;base64,{html.escape(data[NARROW_IMAGE].strip())}"
-    name = "-".join(re.findall(r"\w+", data.get("text/plain", "").lower())[:5]) or "figure"
-    return (
-        f'<picture><source media="screen and (max-width: 820px)" srcset="{source}">{image}'
-        f'</picture><a class="benchlib-save" download="{name}.svg" href="{source}">'
-        "Save as SVG, one column wide</a>"
     )
 
 

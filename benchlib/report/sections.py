@@ -1,6 +1,7 @@
 """The parts that every report has. All text is escaped."""
 
 import base64
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -128,3 +129,14 @@ def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section
         f"<details><summary>Machine and settings</summary>{rows}</details></footer>"
     )
     return Section(markup, "\n".join([paragraph, *map(": ".join, facts.items()), command]).strip())
+
+
+def with_narrow_form(image: str, narrow_svg: str, title: str) -> str:
+    """Wraps an `<img>`, so that a phone gets the narrow layout. That is in base 64."""
+    source = f"data:image/svg+xml;base64,{escape(narrow_svg.strip())}"
+    name = "-".join(re.findall(r"\w+", title.lower())[:5]) or "figure"
+    return (
+        f'<picture><source media="screen and (max-width: 820px)" srcset="{source}">{image}'
+        f'</picture><a class="benchlib-save" download="{name}.svg" href="{source}">'
+        "Save as SVG, one column wide</a>"
+    )
