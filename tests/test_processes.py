@@ -136,3 +136,14 @@ def test_a_child_of_the_setup_that_has_ended_leaves_the_figure(measure):
         return Workload(lambda: torch.ones(2**22))
 
     assert measure(setup, memory=True, rounds=1).table().peak_bytes[0] > 2**23
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older pool is left alone")
+def test_no_two_threads_can_race_to_renew_torchs_pool_in_a_fork(measure):
+    def setup():
+        before = psutil.Process().num_threads()
+        torch.set_num_threads(2)  # as each thread does at its first operator
+        started = psutil.Process().num_threads() - before
+        return Workload(int, details=lambda: {"started": started})
+
+    assert measure(setup, threads=2).table().started[0] == 0

@@ -168,10 +168,20 @@ class Template:
             if log is None or self._job is None:
                 Template(connection).serve()
             else:
+                _renew_thread_pool(self._job.device)
                 serving.serve_as_worker(connection, self._job, log, self._memory_limit)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
+
+
+def _renew_thread_pool(device: str) -> None:
+    """torch would do it at the first need, and aborts if two of autograd's threads need it at once.
+
+    An older torch's new threads may spin, which only the long start of a GPU would hide.
+    """
+    if device != "cpu" or torch.__version__ >= "2.14":
+        torch.set_num_threads(torch.get_num_threads())
 
 
 def _children() -> list[psutil.Process]:
