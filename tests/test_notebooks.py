@@ -188,3 +188,11 @@ def test_binary_on_synthetic_images(smallest, monkeypatch, tmp_path):
     assert table.max_error.dropna().tolist() == [0] * 5
     assert table.accuracy.isna().all()
     assert "10,000 synthetic images" in page
+
+
+def test_a_filter_may_leave_out_the_variants_that_findings_compare_with(cli, root, tmp_path):
+    configs = [root / f"params/{name}/quick.yaml" for name in ("binary", "conv_backends")]
+    only = ["--only", "variant=xnor,size=256", "--only", "backend=channels_last,mode=inference"]
+    done = cli("run", *configs, *only, "-p", "rounds", 1, "-p", "seconds", 0.01, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("2 cases: 2 ok") == 2
