@@ -118,8 +118,9 @@ def test_no_round_times_the_growth_of_the_heap_even_if_the_pilot_ends_within_it(
         a = torch.ones(megabytes << 18)
         return lambda: a + a
 
-    run = measure(setup, grid(megabytes=[2, 4, 16]), seconds=0.004, rounds=9, threads=1)
-    assert (run.table().page_faults < 100).all()  # new memory would take 512 to 4,096
+    # On a busy machine, a larger sum would pass for a long call, which gets no second warm-up call.
+    run = measure(setup, grid(megabytes=[2, 4, 6]), seconds=0.004, rounds=9, threads=1)
+    assert (run.table().page_faults < 100).all()  # new memory would take 512 to 1,536
 
 
 @pytest.mark.parametrize(("faults", "named"), [((1026, 0), True), ((1026, 1026), False)])

@@ -13,12 +13,15 @@ import psutil
 from ipykernel.kernelapp import launch_new_instance
 from jupyter_client.provisioning import LocalProvisioner
 
+from benchlib.api import measure
+from benchlib.notebook import read_parameters
+from benchlib.plots import overview
 from benchlib.timing.runner import templates
 from benchlib.timing.runner.processes import ProcessLost, TemplateProcess
 from benchlib.timing.worker.quotas import default_threads, usable_cores
 from benchlib.timing.worker.template import Template
 
-_PRELOADED = (__name__, "benchlib.api", "benchlib.notebook", "benchlib.plots")
+_PRELOADED = (__name__, measure.__module__, read_parameters.__module__, overview.__name__)
 # matplotlib reads this as it loads. ipykernel would set it, but too late.
 _INLINE_PLOTS = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 
