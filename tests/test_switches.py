@@ -160,3 +160,10 @@ print(run.manifest["environment"]["hardware"]["usable_cores"] > 1, run.table().c
 def test_a_pool_that_was_only_started_for_pinning_hides_no_rivals(waiting, are_rivals):
     pilot = Pilot(case=0, active_threads=3, waiting=waiting, flags={"threads": [2]})
     assert have_rival_threads([pilot], [Trial(case=0, active_threads=3)]) == are_rivals
+
+
+@pytest.mark.parametrize("waiting", [0.0, 0.5])
+@pytest.mark.parametrize(("active", "are_rivals"), [(2, False), (4, False), (5, True)])
+def test_a_pool_that_a_round_started_for_pinning_is_no_rival(waiting, active, are_rivals):
+    pilot = Pilot(case=0, active_threads=1, waiting=waiting, flags={"threads": [4]})
+    assert have_rival_threads([pilot], [Trial(case=0, active_threads=active)]) == are_rivals

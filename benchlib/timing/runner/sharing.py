@@ -77,10 +77,14 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
 
 
 def _threads_alone(pilot: Pilot) -> float:
-    """On a busy machine a worker starts torch's pool to pin it, and that thread counts too."""
-    if pilot.active_threads and (pilot.waiting or 0) >= CROWDED_SHARE and "threads" in pilot.flags:
-        return min(pilot.active_threads, max(pilot.flags["threads"]))
-    return pilot.active_threads or math.inf
+    """A worker may start torch's pool only to pin it, in a pilot or in a round, and it then spins.
+
+    So one whole pool is always allowed, and a crowded pilot gets no more than that.
+    """
+    pool = max(pilot.flags.get("threads", [0]))
+    if pool and (pilot.waiting or 0) >= CROWDED_SHARE:
+        return pool
+    return max(pool, pilot.active_threads or math.inf)
 
 
 def differ_from_pilots(
