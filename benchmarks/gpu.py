@@ -33,7 +33,7 @@ import torch  # noqa: E402
 import benchlib  # noqa: E402
 from benchlib import Workload, binary, grid  # noqa: E402
 from benchlib.backends import silence_profiler  # noqa: E402
-from benchlib.timing.analysis.stats import round_speedup  # noqa: E402
+from benchlib.timing.analysis.pairing import round_speedup  # noqa: E402
 
 # This process never opens the GPU, so no fault in a kernel can stop the later parts.
 ON_GPU = {"device": "cuda", "progress": False, "timeout": 60}

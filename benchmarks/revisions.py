@@ -18,7 +18,7 @@ from statistics import pstdev
 
 import benchlib
 from benchlib.calibration.load import bursty_load
-from benchlib.timing.analysis.stats import calm_speedups
+from benchlib.timing.analysis.pairing import calm_speedups
 
 MARGIN = "3%"
 PLANTED_SHARE = 0.06

@@ -8,7 +8,7 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid
-from benchlib.timing.analysis import margin, stats
+from benchlib.timing.analysis import margin, pairing, stats
 from benchlib.timing.spec.records import Pilot, Round, Trial
 from benchlib.timing.store import History
 
@@ -114,7 +114,7 @@ def test_calm_turns_stand_for_a_round_if_other_work_hit_both_alike(old_calm, new
     turns = list(range(8))
     old = Trial(case=0, seconds=[1] * 8, turns=turns, calm_turns=old_calm)
     new = Trial(case=1, seconds=[1, 1, *[1.3] * 6], turns=turns, calm_turns=new_calm)
-    assert stats.round_speedup(old, new) == pytest.approx(speedup)
+    assert pairing.round_speedup(old, new) == pytest.approx(speedup)
 
 
 def sleeping(seconds):

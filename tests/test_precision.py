@@ -7,7 +7,7 @@ import pytest
 
 import benchlib
 from benchlib import InputError
-from benchlib.timing.analysis import stats
+from benchlib.timing.analysis import pairing, stats
 from benchlib.timing.analysis.precision import MIN_PRECISION_ROUNDS, is_precise
 from benchlib.timing.runner.round_length import best_round_s
 from benchlib.timing.spec.records import Trial
@@ -39,7 +39,7 @@ def test_only_a_crowded_round_passes_over_its_interrupted_turns(waiting, expecte
     turns = list(range(5))
     baseline = Trial(case=0, seconds=[1, 1, 1, 1, 5], turns=turns, waiting=waiting)
     candidate = Trial(case=1, seconds=[1.05, 5.05, 5.05, 5.05, 1.05], turns=turns)
-    assert stats.round_speedup(baseline, candidate) == pytest.approx(expected)
+    assert pairing.round_speedup(baseline, candidate) == pytest.approx(expected)
 
 
 def test_a_round_robbed_of_its_turns_goes_on():

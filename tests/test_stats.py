@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib.report import units
-from benchlib.timing.analysis import stats
+from benchlib.timing.analysis import pairing, stats
 from benchlib.timing.analysis.stats import Estimate
 from benchlib.timing.runner.plan import count_rounds
 from benchlib.timing.spec.records import Pilot, Trial
@@ -42,7 +42,7 @@ def test_swapping_the_variants_inverts_the_speedup(first, second):
 
 def test_a_slow_spell_cancels_between_neighbouring_turns():
     baseline, candidate = trial([2, 2, 20, 20, 20]), trial([1, 1, 1, 10, 10])
-    assert stats.round_speedup(baseline, candidate) == pytest.approx(2)
+    assert pairing.round_speedup(baseline, candidate) == pytest.approx(2)
 
 
 def test_intervals_cover_the_truth_when_each_process_has_its_own_luck():

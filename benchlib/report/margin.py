@@ -8,8 +8,8 @@ import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
 from benchlib.timing.analysis.margin import Judgement, Outcome, judge_run
+from benchlib.timing.analysis.pairing import is_crowded
 from benchlib.timing.analysis.run_data import RunData
-from benchlib.timing.analysis.stats import is_crowded
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
 _WORDS = {"mismatch": "a mismatch", "within": "within the margin"}

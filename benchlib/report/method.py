@@ -1,8 +1,8 @@
 """A paragraph on how a run was measured, for a paper's section on methods."""
 
 from benchlib.report import units
+from benchlib.timing.analysis.pairing import is_crowded
 from benchlib.timing.analysis.run_data import RunData
-from benchlib.timing.analysis.stats import is_crowded
 from benchlib.timing.spec.manifest import conditions
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from benchlib.timing.analysis import slow_calls, stats
+from benchlib.timing.analysis import pairing, slow_calls, stats
 from benchlib.timing.spec.records import SUSPICIOUS_CACHE_FACTOR, Pilot, Trial
 
 # Returning an old result is worth a warning only if it makes a variant this much faster.
@@ -37,7 +37,7 @@ def contradiction(
             f"The mean and the median disagree: the speed-up is {speedup:.3g}x for a "
             f"typical call, and {of_means:.3g}x on average."
         )
-    if any(map(stats.is_crowded, [*baseline.values(), *trials.values()])):
+    if any(map(pairing.is_crowded, [*baseline.values(), *trials.values()])):
         plain = stats.speedup(baseline, trials, allow_for_load=False)
         if plain and {verdict, stats.verdict(plain)} == {"faster", "slower"}:
             return (
@@ -54,7 +54,7 @@ def other_ratio(speedup: stats.Estimate, of_times: float, trials: Sequence[Trial
     if is_near or low <= of_times <= high:
         return []
     cause = "it compares neighbouring turns, and the machine's speed varied."
-    if any(map(stats.is_crowded, trials)):
+    if any(map(pairing.is_crowded, trials)):
         cause = (
             "it comes from the turns that other work left alone, while the times include waiting "
             "for a core. Lower threads, or quieten the machine."

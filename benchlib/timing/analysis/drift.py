@@ -20,7 +20,7 @@ from scipy.special import stdtrit
 
 from benchlib.timing.analysis import pace_regression
 from benchlib.timing.analysis.pace_regression import Fit, Floats
-from benchlib.timing.analysis.stats import is_crowded
+from benchlib.timing.analysis.pairing import is_crowded
 from benchlib.timing.spec.records import Round, Trial
 
 # The chance that any case's low bound is wrong. The high bounds have the same chance.

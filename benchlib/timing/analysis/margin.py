@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from benchlib.timing.analysis import slow_calls, stats
+from benchlib.timing.analysis import pairing, slow_calls, stats
 from benchlib.timing.analysis.case_results import CaseResult
 from benchlib.timing.spec.cases import group_variants
 from benchlib.timing.spec.manifest import Manifest
@@ -59,9 +59,9 @@ def judge_times(
         (baseline[number], trials[number]) for number in sorted(baseline.keys() & trials.keys())
     ]
     case = pairs[0][1].case
-    speedups = stats.calm_speedups(pairs)
+    speedups = pairing.calm_speedups(pairs)
     if len(speedups) <= len(pairs) / 2:
-        speedups = [stats.turn_speedups(*pair) for pair in pairs]
+        speedups = [pairing.turn_speedups(*pair) for pair in pairs]
     slowdowns = [[1 / speedup for speedup in of_round] for of_round in speedups]
     typical = stats.trimmed_mean_over_turns(slowdowns, miss_rate)
     outcome = decide(typical, margin)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from benchlib.timing.analysis import stats
+from benchlib.timing.analysis import pairing, stats
 from benchlib.timing.spec.records import Trial
 from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS
 
@@ -44,7 +44,7 @@ class PrecisionRule:
         speedups, candidate_first = [], []
         for number in sorted(trials.keys() & baseline.keys()):
             if (key := (trials[number].case, number)) not in self._speedups:
-                self._speedups[key] = stats.round_speedup(baseline[number], trials[number])
+                self._speedups[key] = pairing.round_speedup(baseline[number], trials[number])
             speedups.append(self._speedups[key])
-            candidate_first.append(stats.was_set_up_first(trials[number], baseline[number]))
+            candidate_first.append(pairing.was_set_up_first(trials[number], baseline[number]))
         return is_precise(speedups, candidate_first, self._precision)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
-from benchlib.timing.analysis import stats
+from benchlib.timing.analysis import pairing, stats
 from benchlib.timing.spec.records import Trial
 
 # A busy neighbour on the same core slows a sample by less than this factor.
@@ -53,6 +53,8 @@ def contradicting_speedup(
         return None
     if any(has_slow_calls(side) for side in zip(*pairs, strict=True)):
         return of_means
-    gaps = [old / new / stats.round_speedup(*p) for (old, new), p in zip(means, pairs, strict=True)]
+    gaps = [
+        old / new / pairing.round_speedup(*p) for (old, new), p in zip(means, pairs, strict=True)
+    ]
     is_repeated = stats.verdict(stats.mean_over_rounds(gaps)) in ("faster", "slower")
     return of_means if is_repeated else None

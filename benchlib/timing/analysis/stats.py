@@ -8,7 +8,6 @@ All averages are taken on logarithms, so that swapping two variants exactly inve
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +16,8 @@ from typing import Literal
 
 from scipy.special import stdtrit
 
-from benchlib.timing.spec.records import CROWDED_SHARE, Trial
+from benchlib.timing.analysis.pairing import round_speedup, time_by_turn, was_set_up_first
+from benchlib.timing.spec.records import Trial
 
 Verdict = Literal["faster", "slower", "same", "inconclusive", "mismatch"]
 
@@ -27,12 +27,6 @@ _MISS_RATE = 0.025
 SMALLEST_CHANGE = 1.01
 # An interval that lies within this factor of 1 rules out any change that matters.
 SAME_WITHIN = 1.02
-# In a crowded round, a turn this much slower than the quickest has lost a time slice.
-_INTERRUPTED_FACTOR = 1.5
-# Lost time slices explain slow turns only up to this many times the wait of the worst-hit thread.
-_LOST_OVER_WAITING = 3
-# Calm turns stand for a round if each side has at least this share of the other's number of them.
-_ALIKE_SHARE = 0.6
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
 # With fewer rounds, trimming would leave too few for a useful interval.
@@ -121,75 +115,6 @@ def trimmed_mean_over_turns(rounds: Sequence[Sequence[float]], miss_rate: float)
     return _from_logs(fmean(kept), variance, count - 1, miss_rate)
 
 
-def is_crowded(trial: Trial) -> bool:
-    return (trial.waiting or 0) >= CROWDED_SHARE
-
-
-def _time_by_turn(trial: Trial) -> dict[int, float]:
-    samples = defaultdict(list)
-    for turn, seconds in zip(trial.turns, trial.seconds, strict=True):
-        samples[turn].append(seconds)
-    return {turn: median(times) for turn, times in samples.items()}
-
-
-def calm_speedups(pairs: Sequence[tuple[Trial, Trial]]) -> list[list[float]]:
-    """For each round that has any, the speed-ups of neighbouring turns that were both calm.
-
-    Other work hits both alike. A variant that waits far more often is in its own way, which is
-    part of its time, and then nothing is returned.
-    """
-    fewer, more = sorted(sum(len(pair[side].calm_turns or ()) for pair in pairs) for side in (0, 1))
-    if fewer < _ALIKE_SHARE * more:
-        return []
-    rounds = []
-    for baseline, candidate in pairs:
-        old, new = _calm_times(baseline), _calm_times(candidate)
-        # They alternate in the order of their set-ups, so each turn has two neighbours.
-        steps = (0, 1 if was_set_up_first(candidate, baseline) else -1)
-        rounds.append([old[t] / new[t + step] for t in old for step in steps if t + step in new])
-    return list(filter(None, rounds))
-
-
-def _calm_times(trial: Trial) -> dict[int, float]:
-    calm = set(trial.calm_turns or ())
-    return {turn: seconds for turn, seconds in _time_by_turn(trial).items() if turn in calm}
-
-
-def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> float:
-    """One round's speed-up: the median of its turns' own."""
-    return math.exp(median(map(math.log, turn_speedups(baseline, candidate, allow_for_load))))
-
-
-def turn_speedups(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> list[float]:
-    """Baseline time / candidate time, for each turn of a round that counts.
-
-    The two times of a turn are taken milliseconds apart, so a slow period of the machine cancels.
-    """
-    if allow_for_load and (calm := calm_speedups([(baseline, candidate)])):
-        return calm[0]
-    old, new = _time_by_turn(baseline), _time_by_turn(candidate)
-    turns = list(old.keys() & new.keys())
-    if allow_for_load and (is_crowded(baseline) or is_crowded(candidate)):
-        # If most turns lose a time slice to other work, the median would be one of those.
-        best_old, best_new = min(old[t] for t in turns), min(new[t] for t in turns)
-        quick = [
-            t for t in turns if max(old[t] / best_old, new[t] / best_new) < _INTERRUPTED_FACTOR
-        ]
-        old_loops, new_loops = baseline.loops or 1, candidate.loops or 1
-        best = best_old * old_loops + best_new * new_loops
-        spent = {t: old[t] * old_loops + new[t] * new_loops for t in turns}
-        lost_share = sum(spent[t] - best for t in spent.keys() - set(quick)) / sum(spent.values())
-        if lost_share <= _LOST_OVER_WAITING * max(baseline.waiting or 0, candidate.waiting or 0):
-            if not quick:
-                return [best_old / best_new]
-            turns = quick
-    return [old[t] / new[t] for t in turns]
-
-
-def was_set_up_first(candidate: Trial, baseline: Trial) -> bool:
-    return (candidate.place or 0) < (baseline.place or 0)
-
-
 def speedup(
     baseline: Mapping[int, Trial], candidate: Mapping[int, Trial], allow_for_load: bool = True
 ) -> Estimate | None:
@@ -232,7 +157,7 @@ def speedup_trend(baseline: Mapping[int, Trial], candidate: Mapping[int, Trial])
     """Like `trend`, for the ratio within each turn. It is None with too few turns to tell."""
     ratios = []
     for number in baseline.keys() & candidate.keys():
-        old, new = _time_by_turn(baseline[number]), _time_by_turn(candidate[number])
+        old, new = time_by_turn(baseline[number]), time_by_turn(candidate[number])
         turns = [old[turn] / new[turn] for turn in sorted(old.keys() & new.keys())]
         if third := len(turns) // 3:
             ratios.append(median(turns[-third:]) / median(turns[:third]))

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
+from statistics import fmean
 
 from benchlib.timing.runner.plan import MIN_ROUNDS, adapts_round_length, plan_group, trial_cost_s
 from benchlib.timing.runner.request import Request
@@ -112,8 +113,12 @@ class Group:
     def _adapt_round_length(self) -> None:
         if (pilots := self._pilots()) and (precision := self._settings.precision):
             trials = [self._history.good_trials(pilot.case) for pilot in pilots]
-            start_s = sum(trial_cost_s(pilot, 0) for pilot in pilots) / len(pilots)
             mean_s = self._timed_s / len(self._wall_s)
+            # Other work makes a start dearer than the pilots foretold.
+            start_s = max(
+                fmean(trial_cost_s(pilot, 0) for pilot in pilots),
+                fmean(self._wall_s) / len(pilots) - mean_s,
+            )
             self._round_s = best_round_s(trials, mean_s, start_s, precision)
 
     def _was_crowded(self) -> bool:

@@ -8,6 +8,7 @@ from benchlib.timing.runner.round_length import FIRST_ROUND_S
 from benchlib.timing.spec.records import Pilot
 from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS, Settings
 from benchlib.timing.worker.trial import first_call_is_enough_warmup
+from benchlib.timing.worker.warmup import SAMPLE_S
 
 # Rounds differ more than the samples within one, so more time buys more rounds and not longer ones.
 MAX_ROUND_S = 0.05
@@ -32,6 +33,9 @@ _PRECISION_BUDGET_S = 60.0
 _MAX_PRECISION_ROUNDS = 1000
 # With `margin`, a round is made long enough for up to this many calls.
 _MAX_TURNS_FOR_A_MARGIN = 12
+# Samples this close in time have met the same machine. Comparing more distant ones gains nothing.
+_REACH_S = 0.012
+_MAX_REACH = 3
 
 
 class Plan(NamedTuple):
@@ -66,6 +70,12 @@ def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
 def adapts_round_length(settings: Settings) -> bool:
     """With `precision`, the spread of the results chooses the length of the later rounds."""
     return settings.precision is not None and settings.margin is None
+
+
+def reach_in_turns(calls_s: Sequence[float]) -> int:
+    """How far apart two samples may lie and still be compared, for variants in one process."""
+    turn_s = sum(max(SAMPLE_S, call_s) for call_s in calls_s)
+    return min(_MAX_REACH, int(_REACH_S / turn_s)) if len(calls_s) > 1 else 0
 
 
 def _turns_worth_a_round(pilots: Sequence[Pilot]) -> float:

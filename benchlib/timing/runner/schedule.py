@@ -12,6 +12,7 @@ from benchlib.timing.runner.ceilings import CeilingMonitor
 from benchlib.timing.runner.group import Group, StoppingRule
 from benchlib.timing.runner.machine_state import MemorySpeedProbe, load_average
 from benchlib.timing.runner.pilots import PilotRunner
+from benchlib.timing.runner.plan import reach_in_turns
 from benchlib.timing.runner.pool import Pool, WorkerHandle
 from benchlib.timing.runner.profiles import count_profile_rounds, run_profile_round
 from benchlib.timing.runner.request import Request
@@ -126,8 +127,9 @@ class Schedule:
             group.in_pairs = True
             return  # nothing is recorded, so the next pass repeats this round
 
+        reach = 0 if group.apart else reach_in_turns([planned.warmup.call_s for planned in cases])
         for trial in trials:
-            trial.place = options.setup_order.index(trial.case)
+            trial.place, trial.reach = options.setup_order.index(trial.case), reach
         self._leave_out_own_processes(trials, workers=len(trials) if group.apart else 1)
         group.failed |= {trial.case for trial in trials if trial.status != "ok"}
         load, copy_s = load_average(), self._memory_probe.measure_if_due()

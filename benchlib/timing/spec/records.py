@@ -145,6 +145,7 @@ class Trial(Outcome):
     loops: int = 0  # the number of calls in each sample
     seconds: list[float] = field(default_factory=list)  # each sample's mean time per call
     turns: list[int] = field(default_factory=list)  # the turn in which each sample was taken
+    reach: int = 0  # a sample is compared with the baseline's from up to this many turns away
     calm_turns: list[int] | None = None  # apart, with `margin`: where no thread waited for a core
     phases: dict[str, list[float]] = field(default_factory=dict)  # like `seconds`, for each phase
     first_call_s: float | None = None

@@ -81,6 +81,8 @@ def _check_ceilings(ceilings: Ceilings) -> None:
 
 
 def _check_samples(trial: Trial) -> None:
+    if trial.reach < 0:
+        raise ValueError("its reach is negative")
     if trial.pace_s is not None:
         _check_range([trial.pace_s])
     for times in (trial.seconds, *trial.phases.values()):
