@@ -25,7 +25,7 @@ import timeit, torch
 model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(15))).requires_grad_(False)
 def distance(x):
     return abs(min(timeit.repeat(lambda: model(x), number=1, repeat=3)) - 0.05)
-x = min((torch.randn(n, 2048) for n in (8, 12, 16, 24, 32, 48, 64)), key=distance)
+x = min((torch.randn(n, 2048) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)), key=distance)
 """
 CELL = "%%compare\nmodel(x)\nmodel(x.clone())"
 
