@@ -1,6 +1,7 @@
 import math
 import random
 import statistics
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,9 +9,12 @@ from hypothesis import strategies as st
 
 import benchlib
 from benchlib.timing.analysis import stats
-from benchlib.timing.analysis.pairing import round_speedup
+from benchlib.timing.analysis.pairing import round_speedup, rounds_to_compare
+from benchlib.timing.analysis.precision import PrecisionRule
 from benchlib.timing.runner.plan import reach_in_turns
 from benchlib.timing.spec.records import Trial
+from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.trial import TrialRecorder
 
 milliseconds = st.floats(0.5, 20)
 waiting = st.sampled_from([0.0, 0.5])
@@ -49,6 +53,59 @@ def test_samples_count_even_if_no_turn_was_calm_on_both_sides():
 def test_slow_samples_stay_unless_waiting_explains_them(waiting, expected):
     old, new = trial([1] * 8, waiting=waiting), trial([9, 9, 9, 1] * 2, waiting=waiting)
     assert round_speedup(old, new) == pytest.approx(expected)
+
+
+def rounds(calm_ms, hit=(), count=16, **options):
+    """In the rounds that are `hit`, every sample has lost 8 ms."""
+    options = {"waiting": 0.6} | options
+    return {n: trial([calm_ms + 8 * (n in hit)] * 2, **options) for n in range(count)}
+
+
+@given(st.sets(st.integers(0, 15), max_size=6), st.sets(st.integers(0, 15), max_size=6))
+def test_rounds_in_which_a_side_had_no_calm_sample_move_no_speedup(old_hit, new_hit):
+    old, new = rounds(2.4, old_hit), rounds(2.5, new_hit)
+    found = stats.speedup(old, new)
+    assert (found.low, found.high) == pytest.approx((0.96, 0.96))
+
+
+def test_a_ruined_round_does_not_keep_a_run_from_its_precision():
+    assert PrecisionRule(0.01)(rounds(2.5, [3]), rounds(2.4))
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    [
+        rounds(2.5, [3], waiting=0.0),  # its own slow process
+        rounds(2.5, [3], reach=0),  # apart, or stored by version 0.1
+        rounds(2.5, range(16)),  # really slower
+        rounds(2.5, [1], count=3),  # too few would be left
+    ],
+)
+def test_slow_rounds_count_unless_other_work_explains_them(candidate):
+    assert rounds_to_compare(rounds(2.4), candidate) == list(candidate)
+
+
+@pytest.mark.parametrize(
+    ("old_ms", "new_ms", "waiting", "goes_on"),
+    [
+        ([2.4, 10.5], [10.5, 10.5], 0.6, True),
+        ([2.4, 2.4, 2.4], [2.5, 10.5, 10.5], 0.6, True),
+        ([2.4, 2.4, 2.4, 10.5], [2.5, 10.5, 2.5, 2.5], 0.6, False),
+        ([10.5, 10.5], [10.5, 10.5], 0.6, False),
+        ([2.4, 10.5], [10.5, 10.5], 0.0, False),
+    ],
+)
+def test_a_crowded_round_goes_on_while_calm_samples_are_to_be_had_and_lacking(
+    old_ms, new_ms, waiting, goes_on
+):
+    def recorder(times_ms):
+        made = TrialRecorder(0, None)
+        made._samples, made._pilot_call_s = [(time / 1000,) for time in times_ms], 0.0024
+        made._cpu = SimpleNamespace(waiting_share=lambda: waiting)
+        return made
+
+    worker = SimpleNamespace(_recorders={0: recorder(old_ms), 1: recorder(new_ms)})
+    assert Worker._is_lopsided(worker) == goes_on
 
 
 def test_reach_lowers_the_scatter_and_keeps_the_coverage():

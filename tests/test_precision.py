@@ -62,12 +62,11 @@ def test_rounds_stop_at_the_precision_or_warn_at_their_limit():
     assert "wider than the precision of 0.05%" in tight.warnings[0]
 
 
-def simulated_trials(rng, of_process, of_sample, samples, rounds):
+def simulated_trials(rng, of_process, of_sample, samples, rounds, call_s=0.001):
     def trial():
         level, turns = rng.gauss(0, of_process), list(range(samples))
-        return Trial(
-            case=0, seconds=[math.exp(rng.gauss(level, of_sample)) for _ in turns], turns=turns
-        )
+        seconds = [call_s * math.exp(rng.gauss(level, of_sample)) for _ in turns]
+        return Trial(case=0, seconds=seconds, turns=turns)
 
     return [{number: trial() for number in range(rounds)} for _ in range(2)]
 
@@ -76,6 +75,12 @@ def test_rounds_get_short_if_processes_differ_and_long_if_samples_do():
     rng = random.Random(0)
     assert best_round_s(simulated_trials(rng, 0.03, 0.01, 20, 12), 0.02, 0.03, 0.001) == 0.01
     assert best_round_s(simulated_trials(rng, 0, 0.1, 20, 100), 0.02, 0.03, 0.001) > 0.035
+
+
+@pytest.mark.parametrize(("call_s", "round_s"), [(0.002, 0.016), (0.05, 0.02)])
+def test_rounds_are_not_cut_below_eight_samples(call_s, round_s):
+    trials = simulated_trials(random.Random(0), 0.03, 0.01, 20, 12, call_s)
+    assert best_round_s(trials, 0.02, 0.03, 0.001) == pytest.approx(round_s, rel=0.05)
 
 
 def test_rounds_are_no_longer_than_the_precision_calls_for():

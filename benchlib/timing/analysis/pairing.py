@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from statistics import median
+from collections.abc import Mapping, Sequence
+from statistics import median, median_low
 
 from benchlib.timing.spec.records import CROWDED_SHARE, Trial
 
@@ -15,6 +15,8 @@ _LOST_OVER_WAITING = 3
 _ALIKE_SHARE = 0.6
 # A time slice is no shorter than this. A machine's own speed moves a short sample by less.
 _SHORTEST_SLICE_S = 0.0015
+# Rounds are left out only if this many remain, since fewer give a very wide interval.
+_MIN_ROUNDS_LEFT = 3
 
 
 def is_crowded(trial: Trial) -> bool:
@@ -51,6 +53,31 @@ def _calm_times(trial: Trial) -> dict[int, float]:
     return {turn: seconds for turn, seconds in time_by_turn(trial).items() if turn in calm}
 
 
+def rounds_to_compare(
+    baseline: Mapping[int, Trial], candidate: Mapping[int, Trial], allow_for_load: bool = True
+) -> list[int]:
+    """The rounds that both took part in, without those in which other work hit all of a side.
+
+    Such a round sets a lost time slice against a calm sample, or against another lost slice.
+    It can be told only for calls that are short beside a slice, which are those that have a reach.
+    """
+    shared = sorted(baseline.keys() & candidate.keys())
+    crowded = [n for n in shared if candidate[n].reach and is_crowded(candidate[n])]
+    if not (allow_for_load and crowded):
+        return shared
+    ruined = set()
+    for side in (baseline, candidate):
+        best = {number: min(side[number].seconds) for number in shared}
+        usual = median_low(best.values())
+        ruined |= {n for n in crowded if best[n] >= _interrupted_from(usual, side[n].loops or 1)}
+    left = [number for number in shared if number not in ruined]
+    return left if len(left) >= _MIN_ROUNDS_LEFT else shared
+
+
+def _interrupted_from(calm_s: float, loops: int) -> float:
+    return max(calm_s * _INTERRUPTED_FACTOR, calm_s + _SHORTEST_SLICE_S / loops)
+
+
 def round_speedup(baseline: Trial, candidate: Trial, allow_for_load: bool = True) -> float:
     """The median ratio of samples that were taken at about the same time."""
     find_ratios = _nearby_speedups if candidate.reach else turn_speedups
@@ -80,7 +107,7 @@ def _uninterrupted(trial: Trial) -> tuple[dict[int, float], float]:
     """The times of the turns that have lost no time slice, and the seconds that the rest lost."""
     times, loops = time_by_turn(trial), trial.loops or 1
     best = min(times.values())
-    limit = max(best * _INTERRUPTED_FACTOR, best + _SHORTEST_SLICE_S / loops)
+    limit = _interrupted_from(best, loops)
     lost_s = loops * sum(time - best for time in times.values() if time >= limit)
     return {turn: time for turn, time in times.items() if time < limit}, lost_s
 

@@ -42,7 +42,7 @@ class PrecisionRule:
             times = [median(trial.seconds) for trial in trials.values()]
             return is_precise(times, [False] * len(times), self._precision)
         speedups, candidate_first = [], []
-        for number in sorted(trials.keys() & baseline.keys()):
+        for number in pairing.rounds_to_compare(baseline, trials):
             if (key := (trials[number].case, number)) not in self._speedups:
                 self._speedups[key] = pairing.round_speedup(baseline[number], trials[number])
             speedups.append(self._speedups[key])

@@ -16,7 +16,12 @@ from typing import Literal
 
 from scipy.special import stdtrit
 
-from benchlib.timing.analysis.pairing import round_speedup, time_by_turn, was_set_up_first
+from benchlib.timing.analysis.pairing import (
+    round_speedup,
+    rounds_to_compare,
+    time_by_turn,
+    was_set_up_first,
+)
 from benchlib.timing.spec.records import Trial
 
 Verdict = Literal["faster", "slower", "same", "inconclusive", "mismatch"]
@@ -119,7 +124,7 @@ def speedup(
     baseline: Mapping[int, Trial], candidate: Mapping[int, Trial], allow_for_load: bool = True
 ) -> Estimate | None:
     """The speed-up over the rounds that both took part in. Trials are keyed by round number."""
-    if not (shared := sorted(baseline.keys() & candidate.keys())):
+    if not (shared := rounds_to_compare(baseline, candidate, allow_for_load)):
         return None
     return mean_over_orders(
         [round_speedup(baseline[number], candidate[number], allow_for_load) for number in shared],

@@ -16,7 +16,8 @@ from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS
 
 # Rounds begin at this length.
 FIRST_ROUND_S = 0.02
-# A shorter round has too few samples for a median. A longer one gains little.
+# A round that is cut shorter must keep this many samples, for its median. A long one gains little.
+_MIN_SAMPLES = 8
 _SHORTEST_S = 0.01
 _LONGEST_S = 0.2
 # Fewer rounds tell too little of the two variances.
@@ -70,4 +71,6 @@ def best_round_s(
     allowed = MIN_PRECISION_ROUNDS * (precision / _ERRORS_IN_A_PRECISION) ** 2
     if allowed > of_process:
         best_s = min(best_s, worst.of_samples * round_s / (allowed - of_process))
-    return max(_SHORTEST_S, min(_LONGEST_S, best_s))
+    call_s = max(median(min(trial.seconds) for trial in case.values()) for case in cases if case)
+    shortest_s = max(_SHORTEST_S, min(FIRST_ROUND_S, _MIN_SAMPLES * call_s))
+    return max(shortest_s, min(_LONGEST_S, best_s))

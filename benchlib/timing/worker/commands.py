@@ -279,9 +279,9 @@ class Worker:
         return case not in self._failed
 
     def _is_lopsided(self) -> bool:
-        """Whether one variant has had calm samples and another none, which would fake a ratio."""
-        slowdowns = [recorder.slowdown_by_other_work() for recorder in self._recorders.values()]
-        return len(slowdowns) > 1 and max(slowdowns) > _LOPSIDED_FACTOR * min(slowdowns)
+        """Whether one variant has had a calm sample and some have too few, which fakes a ratio."""
+        each = [recorder.slowdowns_by_other_work() for recorder in self._recorders.values()]
+        return len(each) > 1 and max(map(max, each)) > _LOPSIDED_FACTOR * min(map(min, each))
 
     def _turn_takers(self) -> dict[int, TurnTaker]:
         return {

@@ -104,12 +104,13 @@ class TrialRecorder:
         """Whether its threads had their cores throughout the last turn after waking."""
         return self._cpu is None or self._cpu.was_calm
 
-    def slowdown_by_other_work(self) -> float:
-        """If the threads have waited for cores: the third-best sample over the pilot's time."""
+    def slowdowns_by_other_work(self) -> list[float]:
+        """If the threads have waited for cores: the three best samples over a calm call's time."""
         times = sorted(map(sum, self._samples))[:_CALM_SAMPLES]
         if not (times and self._cpu and (self._cpu.waiting_share() or 0) >= CROWDED_SHARE):
-            return 1.0
-        return max(1.0, times[-1] / self._pilot_call_s)
+            return [1.0]
+        calm_s = max(_SMALLEST_TIME_S, min(times[0], self._pilot_call_s))
+        return [seconds / calm_s for seconds in times]
 
     def best_time_since(self, samples: int) -> float:
         """The time of the quickest sample after the first so many."""
