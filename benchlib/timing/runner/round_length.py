@@ -16,8 +16,9 @@ from benchlib.timing.spec.settings import MIN_PRECISION_ROUNDS
 
 # Rounds begin at this length.
 FIRST_ROUND_S = 0.02
-# A round that is cut shorter must keep this many samples, for its median. A long one gains little.
+# A later round is shorter than that only if it keeps this many samples, for its median.
 _MIN_SAMPLES = 8
+# A shorter round has too few samples even of a quick call. A longer one gains little.
 _SHORTEST_S = 0.01
 _LONGEST_S = 0.2
 # Fewer rounds tell too little of the two variances.
