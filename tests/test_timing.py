@@ -101,6 +101,19 @@ def test_a_burst_of_other_work_is_no_warm_up():
     assert (found.calls, found.trend) == (0, 0)
 
 
+@pytest.mark.parametrize(("own_s", "every"), [(0.001, 0), (0.009, 9)])
+def test_a_lost_time_slice_is_no_slow_call_and_hides_none(own_s, every):
+    device, waits = FakeDevice(), []
+
+    def call():
+        is_eighth = len(waits) % 8 == 7
+        waits.append(0.006 * is_eighth)
+        device.launch(own_s + waits[-1] if is_eighth else 0.001)
+
+    found = estimate_warmup(device.watch(Workload(call)), 0.8, lambda: sum(waits))
+    assert found.slow_sample_every == pytest.approx(every, abs=1)
+
+
 def test_noise_is_no_warm_up_and_does_not_hide_a_slow_start():
     def warmups(slow_calls):
         for seed in range(100):

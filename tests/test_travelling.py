@@ -5,6 +5,7 @@ import importlib
 import sqlite3
 import sys
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import benchlib
 from benchlib import InputError, grid
 from benchlib.notebook.magic import compare_cell
-from benchlib.timing.runner import templates
+from benchlib.timing.runner import schedule, templates
 from benchlib.timing.runner.pickling import CodePickler
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.data_file import NUMPY, Block, DataFile
@@ -163,6 +164,22 @@ def test_variants_share_large_tensors_unless_one_writes_to_them(measure, tmp_pat
     table = measure(setup, grid(side=["a", "b"]), compare="side", threads=1).table()
     assert table.status.tolist() == ["ok", "ok"]
     assert max((tmp_path / "copies").read_text().split()) == ("2" if writes else "1")
+
+
+@pytest.mark.parametrize("disturbs", [False, True])
+def test_variants_part_for_a_switch_and_not_for_the_speed_of_mapped_data(
+    measure, monkeypatch, disturbs
+):
+    monkeypatch.setattr(schedule, "differ_from_pilots", lambda *_, **__: True)
+    x = torch.ones(LARGE)
+
+    def setup(side):
+        np.is_switched = getattr(np, "is_switched", False) or (disturbs and side == "b")
+        is_copy = x.untyped_storage().resizable()
+        return lambda: time.sleep(0.01 * (1 + 2 * is_copy + 2 * np.is_switched)) or x[0]
+
+    table = measure(setup, grid(side=["a", "b"]), compare="side", threads=1).table()
+    assert set(table.apart) == {"they disturb each other in one process" if disturbs else ""}
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,15 @@ from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.failures import Failure
 from benchlib.timing.worker.job import Task
 from benchlib.timing.worker.pilot import PilotOptions
-from benchlib.timing.worker.trial import SLOW_CALL_S
+from benchlib.timing.worker.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.worker.warmup import PILOT_SAMPLES, SAMPLE_S
 
 # A pilot watches for a warm-up for twice `seconds`, but a long run need not wait longer than this.
 _MAX_WARMUP_WATCH_S = 5.0
 # Other work can fake a warm-up or a trend in one process, but hardly in this many more.
 _MAX_REPEATS = 2
+# A round makes this many untimed short calls in any case: the first, and two to size its samples.
+_USUAL_WARMUP_CALLS = 3
 # Threads that share a core wait for about half the time, and a call then takes some time slices.
 _STUCK_SHARE = 0.3
 _STUCK_CALL_S = 0.02
@@ -176,7 +178,8 @@ class PilotRunner:
     def _warmup_is_expensive(self, pilot: Pilot) -> bool:
         """Whether the warm-up would cost the rounds more than another pilot costs."""
         watch_s = min(self._timing_only.warmup_watch_s, PILOT_SAMPLES * max(SAMPLE_S, pilot.call_s))
-        warmups_s = count_rounds([pilot], self._settings) * pilot.warmup_calls * pilot.call_s
+        calls = pilot.warmup_calls - (_USUAL_WARMUP_CALLS if pilot.call_s < SHORT_CALL_S else 0)
+        warmups_s = count_rounds([pilot], self._settings) * calls * pilot.call_s
         return warmups_s > pilot.setup_s + pilot.first_call_s + watch_s
 
     def _start_worker(self, case: int) -> WorkerHandle:

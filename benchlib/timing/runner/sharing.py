@@ -135,16 +135,23 @@ def disturb_each_other(
     with contextlib.suppress(ProcessLost), contextlib.ExitStack() as stack:
         shared_worker.suspend()
         stack.callback(shared_worker.resume)
-        workers = [(shared_worker, shared)]
-        for planned in cases:
-            worker = pool.start_worker(planned.process_config, options.timeout * _MAX_PROBES)
+        new_workers = [([planned], alone) for planned in cases]
+        workers = []
+        if options.shares_data:
+            # Mapped data can be quicker than the round's copy, so both sides of the test need it.
+            new_workers.append((options.in_setup_order(cases), shared))
+        else:
+            workers.append((shared_worker, shared))
+        for own_cases, times in new_workers:
+            timeout = options.timeout * _MAX_PROBES * len(own_cases)
+            worker = pool.start_worker(own_cases[0].process_config, timeout)
             stack.callback(worker.close)
             if options.shares_data:
-                worker.call(Worker.map_data)
-            if not set_up(worker, planned, replace(options, check_decay=False)):
+                worker.call(Worker.share_mapped_data)
+            if not all(set_up(worker, p, replace(options, check_decay=False)) for p in own_cases):
                 return True
             worker.suspend()
-            workers.append((worker, alone))
+            workers.append((worker, times))
 
         core, slowest_s = None, max(_PROBE_S, *(planned.warmup.call_s for planned in cases))
         most = min(_MAX_PROBES, max(_MIN_PROBES_TO_PART, int(_PROBE_BUDGET_S / slowest_s)))

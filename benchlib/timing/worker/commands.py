@@ -134,9 +134,9 @@ class Worker:
         if self._pinner:
             self._pinner.expects_crowding = True
 
-    def map_data(self) -> None:
-        """From now on, large tensors take no memory of their own. That is not for timed rounds."""
-        self._loader.data.is_mapped = True
+    def share_mapped_data(self) -> None:
+        """Like `share_data`, but they take no memory of their own. That is not for timed rounds."""
+        self._loader.shares_data = self._loader.data.is_mapped = True
 
     def unchanged_bytes(self) -> int:
         """The size of the caller's large tensors. It is 0 if the cases have written to any."""

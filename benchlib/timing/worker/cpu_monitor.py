@@ -37,15 +37,26 @@ class _ThreadTimes(NamedTuple):
     waiting_s: float = 0.0  # ready to run, but without a core
 
 
+def _read_times(path: str) -> _ThreadTimes:
+    with open(path, "rb", 0) as file:  # noqa: PTH123
+        running, waiting = map(int, file.read().split()[:2])
+    return _ThreadTimes(running / 1e9, waiting / 1e9)
+
+
 def _times_by_thread() -> dict[str, _ThreadTimes]:
     """Only Linux tells."""
     times = {}
     with contextlib.suppress(OSError, ValueError):
         for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
-            with open(f"/proc/self/task/{thread}/schedstat", "rb") as file:  # noqa: PTH123
-                running, waiting = map(int, file.read().split()[:2])
-                times[thread] = _ThreadTimes(running / 1e9, waiting / 1e9)
+            times[thread] = _read_times(f"/proc/self/task/{thread}/schedstat")
     return times
+
+
+def own_wait_s() -> float:
+    """How long the calling thread has waited for a core so far."""
+    with contextlib.suppress(OSError, ValueError):
+        return _read_times("/proc/thread-self/schedstat").waiting_s
+    return 0.0
 
 
 class CpuMonitor:

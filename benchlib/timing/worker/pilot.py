@@ -16,7 +16,7 @@ from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
 from benchlib.timing.worker import caching, compiling
 from benchlib.timing.worker.checks import Checker, Exchange, Output, Probe
 from benchlib.timing.worker.contents import Contents
-from benchlib.timing.worker.cpu_monitor import CpuMonitor
+from benchlib.timing.worker.cpu_monitor import CpuMonitor, own_wait_s
 from benchlib.timing.worker.devices import Cuda, open_device
 from benchlib.timing.worker.failures import describe_failure
 from benchlib.timing.worker.global_state import effective_flags
@@ -130,7 +130,7 @@ def run_pilot(
 
 def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
     cpu = CpuMonitor()
-    warmup = estimate_warmup(prepared.watch, seconds)
+    warmup = estimate_warmup(prepared.watch, seconds, own_wait_s)
     pilot.active_threads, pilot.waiting = cpu.active_threads(), cpu.waiting_share()
     pilot.call_s, pilot.warmup_calls = warmup.call_s, warmup.calls
     pilot.trend, pilot.slow_sample_every = warmup.trend, warmup.slow_sample_every

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -97,31 +97,38 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float) -> SampleSize:
     return SampleSize(loops, call_s)
 
 
-def estimate_warmup(watch: Stopwatch, seconds: float) -> WarmupEstimate:
-    """Watches for longer than a round does, because a slow plateau looks steady at first."""
+def estimate_warmup(
+    watch: Stopwatch, seconds: float, waited_s: Callable[[], float] = float
+) -> WarmupEstimate:
+    """Watches for longer than a round does, because a slow plateau looks steady at first.
+
+    `waited_s` tells how long this thread has waited for a core so far. Such a wait is no slow call.
+    """
     deadline = watch.clock() + seconds
     loops, call_s = size_samples(watch, 0)
-    times, calls_so_far = [call_s], [watch.calls]
+    times, own_times, calls_so_far = [call_s], [call_s], [watch.calls]
     while len(times) < PILOT_SAMPLES and watch.clock() + loops * times[-1] < deadline:
+        waited_before_s = waited_s()
         times.append(sum(watch.sample(loops)))
+        own_times.append(max(min(times), times[-1] - (waited_s() - waited_before_s) / loops))
         calls_so_far.append(watch.calls)
-        if watch.calls >= _MANY_CALLS and _has_been_steady(times):
+        if watch.calls >= _MANY_CALLS and _has_been_steady(times, own_times):
             break
     steady_from = _first_steady_sample(times)
     return WarmupEstimate(
         call_s=lower_quartile(times[steady_from:]),
         calls=calls_so_far[steady_from - 1] if steady_from else 0,
         trend=_trend(times),
-        slow_sample_every=_slow_sample_every(times[steady_from:]),
+        slow_sample_every=_slow_sample_every(own_times[steady_from:]),
     )
 
 
-def _has_been_steady(times: Sequence[float]) -> bool:
+def _has_been_steady(times: Sequence[float], own_times: Sequence[float]) -> bool:
     """Whether enough samples have shown nothing that a longer watch would have to measure."""
     if len(times) % _FEWEST_PILOT_SAMPLES:
         return False
     is_level = _first_steady_sample(times) < len(times) // 4 and not _trend(times)
-    return is_level and not _slow_sample_every(times)
+    return is_level and not _slow_sample_every(own_times)
 
 
 def lower_quartile(times: Sequence[float]) -> float:
