@@ -87,6 +87,10 @@ def _checked_cases(benchmark: Benchmark) -> list[Case]:
 
 def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     """The executor for this machine."""
+    if len(runs) > 1:
+        from benchlib.timing.runner.templates import start_base_early  # it loads torch
+
+        start_base_early()  # the kernels are forked from it, and it starts during the checks
     # The first config checks its values as it starts. A later one's mistake should not wait.
     for run in runs[1:]:
         check_values(run.config)
