@@ -38,6 +38,7 @@ from benchlib.timing.worker.warmup import WarmupEstimate
 # These are slow to import, are often imported lazily, and do no harm before a set-up.
 _WORTH_PRELOADING = (
     "torch._dynamo",
+    "torch.utils.serialization",
     "torchvision",
     "torchao",
     "scipy.linalg",
