@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import sqlite3
 import sys
 import threading
@@ -21,6 +22,7 @@ from benchlib import InputError, grid
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.runner import schedule, templates
 from benchlib.timing.runner.pickling import CodePickler
+from benchlib.timing.worker import data_file
 from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.data_file import NUMPY, Block, DataFile
 
@@ -149,6 +151,25 @@ def test_data_is_written_once_and_lands_anew_unless_it_is_shared(tmp_path):
     assert torch.equal(data.load([packed[0]], False)[0]["torch"], weights["torch"])
 
 
+@pytest.mark.parametrize("floats", [100, LARGE])
+@pytest.mark.parametrize("in_two_pickles", [False, True])
+def test_no_tensor_always_gets_its_pages_first(tmp_path, monkeypatch, floats, in_two_pickles):
+    touched, firsts, turns = [], set(), set()
+    monkeypatch.setattr(data_file, "_map_pages", touched.append)
+    pair = torch.zeros(floats), torch.ones(floats)
+    pickler = CodePickler([], tmp_path / "data")
+    packed = [pickler.dumps(part, "it") for part in (pair if in_two_pickles else [pair])]
+    for _ in range(40):
+        touched.clear()
+        loaded = DataFile(tmp_path / "data").load(packed, share=False)
+        owners = [piece.cast("f")[0] for piece in touched]
+        assert all(map(torch.equal, loaded if in_two_pickles else loaded[0], pair))
+        firsts.add(owners[0])
+        turns.add(len(list(itertools.groupby(owners))))
+    assert firsts == {0, 1}
+    assert (max(turns) > 2) == (floats == LARGE)
+
+
 @pytest.mark.parametrize("writes", [False, True])
 def test_variants_share_large_tensors_unless_one_writes_to_them(measure, tmp_path, writes):
     x = torch.ones(LARGE)
@@ -229,5 +250,5 @@ def test_a_library_is_imported_once_and_the_users_module_every_time(measure, tmp
 def test_a_block_that_several_threads_read_arrives_whole(tmp_path):
     data = np.random.default_rng(0).bytes((9 << 20) + 77)
     (tmp_path / "data").write_bytes(data)
-    loaded = DataFile(tmp_path / "data")._read(Block(64, len(data) - 64, NUMPY))
+    (loaded,) = DataFile(tmp_path / "data")._read([Block(64, len(data) - 64, NUMPY)]).values()
     assert loaded.tobytes() == data[64:]

@@ -19,6 +19,7 @@ _ALIGNMENT = 64
 
 class BlockWriter:
     def __init__(self, path: Path) -> None:
+        self.used: set[Block] = set()  # by the current pickle
         self._path = path
         # By place, address and size. The owner is held so that nothing else gets its address.
         self._written: dict[tuple[str, int, int], tuple[Block, Any]] = {}
@@ -42,7 +43,7 @@ class BlockWriter:
         if (key := (place, storage.data_ptr(), size)) not in self._written:
             on_cpu = storage.cpu()
             self._written[key] = self._write(on_cpu.data_ptr(), size, place), storage
-        return load_block, (self._written[key][0],)
+        return load_block, (self._use(key),)
 
     def _array(self, array: Any) -> Reduced:
         """All the memory that it spans is written, since a view's strides decide its speed."""
@@ -55,7 +56,11 @@ class BlockWriter:
         if (key := (NUMPY, start, size)) not in self._written:
             self._written[key] = self._write(start, size, NUMPY), array
         layout = array.shape, array.dtype, offset, array.strides
-        return rebuilding.array, (_Loaded(self._written[key][0]), layout, array.flags.writeable)
+        return rebuilding.array, (_Loaded(self._use(key)), layout, array.flags.writeable)
+
+    def _use(self, key: tuple[str, int, int]) -> Block:
+        self.used.add(block := self._written[key][0])
+        return block
 
     def _write(self, address: int, size: int, place: str) -> Block:
         try:

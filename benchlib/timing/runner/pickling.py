@@ -110,7 +110,8 @@ class CodePickler:
         }
 
     def dumps(self, value: Any, what: str) -> bytes:
-        """`what` names the value in an error message."""
+        """For `DataFile.load`. `what` names the value in an error message."""
+        self.blocks.used.clear()
         pickler = _Pickler(file := io.BytesIO(), self)
         try:
             with self._modules_by_value():
@@ -124,7 +125,7 @@ class CodePickler:
                 f"{str(error).rstrip('.')}. Make it inside the set-up function, or pass "
                 "in_process=True to measure in this process, with a less certain interval."
             ) from None
-        return file.getvalue()
+        return pickle.dumps(list(self.blocks.used)) + file.getvalue()
 
     def write_setups(self, setups: Any, own_check: Any, path: Path) -> None:
         """Writes the file that `UserCodeLoader` reads."""

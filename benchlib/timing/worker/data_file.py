@@ -10,7 +10,9 @@ import io
 import math
 import mmap
 import pickle
+import random
 import sys
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,8 +43,18 @@ class Block(NamedTuple):
     place: str  # NUMPY, PINNED or the name of a torch device
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it lies in the host's ordinary memory."""
+        return self.place in (NUMPY, "cpu")
+
+    @property
     def is_large(self) -> bool:
-        return self.size >= _MIN_SHARED_BYTES and self.place in (NUMPY, "cpu")
+        return self.size >= _MIN_SHARED_BYTES and self.is_plain
+
+
+class _Piece(NamedTuple):
+    offset: int  # in the file
+    memory: memoryview
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -63,23 +75,23 @@ class DataFile:
         self._large: dict[Block, Any] = {}  # each as it was loaded first
 
     def load(self, pickles: list[bytes], share: bool) -> list[Any]:
-        """The pickles are those of one case. With `share`, it gets the large blocks of others."""
-        blocks = dict(self._large) if share else {}
+        """The pickles are those of one case. With `share`, it gets the large blocks of others.
 
-        def get(block: Block) -> Any:
-            if block not in blocks:
-                read = self._map if self.is_mapped and block.is_large else self._read
-                blocks[block] = read(block)
-                if block.is_large:
-                    self._large.setdefault(block, blocks[block])
-            return blocks[block]
+        Each begins with a pickled list of its blocks.
+        """
+        files = [io.BytesIO(data) for data in pickles]
+        blocks = dict(self._large) if share else {}
+        missing = {block for file in files for block in pickle.load(file)} - blocks.keys()
+        mapped = {block for block in missing if self.is_mapped and block.is_large}
+        blocks |= {block: self._map(block) for block in mapped} | self._read(missing - mapped)
+        self._large = {block: blocks[block] for block in missing if block.is_large} | self._large
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
                 is_block = (module, name) == (__name__, load_block.__name__)
-                return get if is_block else super().find_class(module, name)
+                return blocks.__getitem__ if is_block else super().find_class(module, name)
 
-        values = [Unpickler(io.BytesIO(data)).load() for data in pickles]
+        values = [Unpickler(file).load() for file in files]
         blocks.clear()  # the class is freed only by the garbage collector
         return values
 
@@ -90,9 +102,7 @@ class DataFile:
                 return 0
             with self._path.open("rb") as file:
                 file.seek(block.offset)
-                memory = _memory_of(loaded)
-                for start in range(0, block.size, _PIECE_BYTES):
-                    piece = memory[start : start + _PIECE_BYTES]
+                for _, piece in _pieces(block, loaded):
                     if not file.read(len(piece)).startswith(piece):  # `==` would go byte by byte
                         return 0
         return sum(block.size for block in self._large)
@@ -106,35 +116,63 @@ class DataFile:
         array = np.frombuffer(whole, np.uint8, block.size, block.offset)
         return array if block.place == NUMPY else torch.from_numpy(array).untyped_storage()
 
-    def _read(self, block: Block) -> Any:
-        loaded: Any
-        if block.place == NUMPY:
-            loaded = np.empty(block.size, np.uint8)
-        else:
-            loaded = torch.UntypedStorage(block.size, device="cpu")
-        self._fill(_memory_of(loaded), block.offset)
-        if block.place == PINNED:
-            return loaded.pin_memory()
-        if block.place in (NUMPY, "cpu"):
-            return loaded
-        return torch.UntypedStorage(block.size, device=block.place).copy_(loaded)
+    def _read(self, blocks: Collection[Block]) -> dict[Block, Any]:
+        """In a new order each time, since the pages that a process gets first can be slower."""
+        rng = random.Random()
+        order = rng.sample(list(blocks), len(blocks))
+        loaded = {block: _allocate(block) for block in order if block.is_plain}
+        self._fill(_interleaved_pieces(loaded, rng))
+        for block in order:
+            if not block.is_plain:  # one at a time, as the host needs room for a copy
+                copy = _allocate(block)
+                self._fill(list(_pieces(block, copy)))
+                loaded[block] = _moved(copy, block.place)
+        return loaded
 
-    def _fill(self, memory: memoryview, offset: int) -> None:
-        most = len(memory) // _MIN_BYTES_PER_READER
+    def _fill(self, pieces: list[_Piece]) -> None:
+        if not pieces:
+            return
+        most = sum(len(piece.memory) for piece in pieces) // _MIN_BYTES_PER_READER
         readers = min(most, _MAX_READERS, math.ceil(usable_cores())) if most > 1 else 1
 
         def read(part: int) -> None:
-            start, end = (len(memory) * edge // readers for edge in (part, part + 1))
+            start, end = (len(pieces) * edge // readers for edge in (part, part + 1))
             with self._path.open("rb") as file:
-                file.seek(offset + start)
-                for first in range(start, end, _PIECE_BYTES):
-                    _map_pages(piece := memory[first : min(end, first + _PIECE_BYTES)])
-                    file.readinto(piece)
+                for offset, memory in pieces[start:end]:
+                    _map_pages(memory)
+                    file.seek(offset)
+                    file.readinto(memory)
 
         with ThreadPoolExecutor(readers) as pool:  # it starts a thread only when it gets work
             others = pool.map(read, range(1, readers))
             read(0)
             list(others)
+
+
+def _allocate(block: Block) -> Any:
+    if block.place == NUMPY:
+        return np.empty(block.size, np.uint8)
+    return torch.UntypedStorage(block.size, device="cpu")
+
+
+def _moved(storage: Any, place: str) -> Any:
+    if place == PINNED:
+        return storage.pin_memory()
+    return torch.UntypedStorage(len(storage), device=place).copy_(storage)
+
+
+def _pieces(block: Block, loaded: Any) -> Iterator[_Piece]:
+    memory = _memory_of(loaded)
+    for start in range(0, block.size, _PIECE_BYTES):
+        yield _Piece(block.offset + start, memory[start : start + _PIECE_BYTES])
+
+
+def _interleaved_pieces(loaded: Mapping[Block, Any], rng: random.Random) -> list[_Piece]:
+    """Blocks take random turns, so that each gets its share of the quick and the slow pages."""
+    pieces = {block: _pieces(block, memory) for block, memory in loaded.items()}
+    turns = [block for block in loaded for _ in range(0, block.size, _PIECE_BYTES)]
+    rng.shuffle(turns)
+    return [next(pieces[block]) for block in turns]
 
 
 def _map_pages(memory: memoryview) -> None:

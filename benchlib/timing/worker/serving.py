@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import importlib
 import os
-import pickle
 import signal
 import sys
 import warnings
@@ -16,6 +15,7 @@ import psutil
 import torch
 
 from benchlib.timing.worker.commands import Worker
+from benchlib.timing.worker.data_file import DataFile
 from benchlib.timing.worker.failures import ScratchFull
 from benchlib.timing.worker.global_state import THREAD_VARIABLES, seed_everything, set_threads
 from benchlib.timing.worker.job import Job, Surroundings
@@ -55,7 +55,7 @@ def apply_job(job: Job) -> None:
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     preload(job.imports)
     set_threads(job.surroundings.threads)
-    apply_flags(pickle.loads(job.flags))
+    apply_flags(*DataFile(job.data).load([job.flags], share=False))
     # Every new process would repeat this notice, and it would end up in the report.
     warnings.filterwarnings("ignore", "Sparse .* support is in beta")
 
