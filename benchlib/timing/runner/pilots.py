@@ -25,7 +25,8 @@ from benchlib.timing.worker.warmup import PILOT_SAMPLES, SAMPLE_S
 _MAX_WARMUP_WATCH_S = 5.0
 # Other work can fake a warm-up or a trend in one process, but hardly in this many more.
 _MAX_REPEATS = 2
-# A round makes this many untimed short calls in any case: the first, and two to size its samples.
+# A round usually makes this many untimed short calls anyway: the first, one to size its samples,
+# and one to see whether they still get faster.
 _USUAL_WARMUP_CALLS = 3
 # Threads that share a core wait for about half the time, and a call then takes some time slices.
 _STUCK_SHARE = 0.3

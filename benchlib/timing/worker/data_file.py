@@ -117,7 +117,7 @@ class DataFile:
         return array if block.place == NUMPY else torch.from_numpy(array).untyped_storage()
 
     def _read(self, blocks: Collection[Block]) -> dict[Block, Any]:
-        """In a new order each time, since the pages that a process gets first can be slower."""
+        """Reads in a new order each time, since a process's first pages can be slower."""
         rng = random.Random()
         order = rng.sample(list(blocks), len(blocks))
         loaded = {block: _allocate(block) for block in order if block.is_plain}
