@@ -1,7 +1,7 @@
 """The progress bar. It is plain text, so that it works in a terminal and in any notebook."""
 
+import math
 import threading
-import time
 
 from tqdm import tqdm
 
@@ -26,7 +26,7 @@ class Progress:
 
     def __init__(self, shown: bool = True) -> None:
         self._shown = shown
-        self._shown_from = time.monotonic() + _DELAY_S
+        self._delay_s = math.inf  # tqdm draws nothing until the thread has lifted this
         self._bar = _Bar(disable=True)
         self._has_ended = threading.Event()
         self._drawer = threading.Thread(target=self._draw, daemon=True)
@@ -51,10 +51,8 @@ class Progress:
                 total=total,
                 bar_format=_WITH_TOTAL if total else _WITHOUT_TOTAL,
                 disable=not self._shown,
-                delay=max(0, self._shown_from - time.monotonic()),
+                delay=self._delay_s,
                 leave=False,
-                mininterval=_REDRAW_S / 2,
-                miniters=0,
                 smoothing=0,
             )
 
@@ -67,4 +65,5 @@ class Progress:
         while not self._has_ended.wait(pause_s):
             pause_s = _REDRAW_S
             with _Bar._lock:
-                self._bar.update(0)
+                self._delay_s = self._bar.delay = 0
+                self._bar.refresh()

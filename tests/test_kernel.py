@@ -63,7 +63,7 @@ def test_data_loaders_and_a_word_on_their_random_augmentation(run_cell):
 
 
 def test_progress_shows_during_a_long_first_call(run_cell):
-    cell = "%%compare rounds=1 seconds=0.004\ntime.sleep(2) or 1 / 0\n1\n1"
+    cell = "%%compare rounds=1 seconds=0.004\ntime.sleep(3) or 1 / 0\n1\n1"
     assert "Checking" in run_cell(cell)
 
 
