@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import time
 
@@ -17,6 +18,7 @@ from benchlib import InputError, Workload, grid
 from benchlib.calibration import tricks
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.worker.contents import Contents
+from benchlib.timing.worker.variables import WatchedVariable
 
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
 # A warning about a cache needs a clear verdict, which two rounds can't give on a busy machine.
@@ -165,6 +167,36 @@ def test_a_variable_that_only_one_statement_changes_earns_a_warning(cell, warns)
     namespace = {"__name__": "__main__", "x": torch.randn(50)}
     result = compare_cell("rounds=2 seconds=0.004", cell, namespace)
     assert ("Only the candidate changes x" in repr(result)) == warns
+
+
+class Scale:
+    @functools.cached_property
+    def factor(self):
+        return torch.ones(2)
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (Scale, False),
+        (lambda: torch.jit.script(torch.nn.Linear(2, 2)), False),
+        (lambda: torch.fx.symbolic_trace(torch.nn.Linear(2, 2)), False),
+        (lambda: torch.compile(torch.nn.Linear(2, 2), backend="eager"), False),
+        (lambda: torch.nn.BatchNorm1d(2), True),
+        (lambda: torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.BatchNorm1d(2))), True),
+        (lambda: torch.compile(torch.nn.BatchNorm1d(2), backend="eager"), True),
+        (lambda: functools.partial(list.append, []), True),
+    ],
+)
+def test_a_cache_or_a_compilers_notes_are_no_change_of_a_variable(make, changes):
+    function = make()
+    watched = WatchedVariable(function)
+    function(torch.ones(3, 2))
+    assert watched.has_changed() == changes
 
 
 @pytest.mark.parametrize(

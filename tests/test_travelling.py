@@ -1,5 +1,7 @@
 """Whatever runs in the caller reaches the workers as it is, or is named."""
 
+import contextvars
+import ctypes
 import functools
 import importlib
 import itertools
@@ -7,6 +9,7 @@ import sqlite3
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -19,8 +22,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import benchlib
 from benchlib import InputError, grid
+from benchlib.errors import NoTime
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.runner import schedule, templates
+from benchlib.timing.runner.fingerprint import fingerprints
 from benchlib.timing.runner.pickling import CodePickler
 from benchlib.timing.worker import data_file
 from benchlib.timing.worker.contents import Contents
@@ -61,6 +66,40 @@ def attention(x):
         return nn.functional.scaled_dot_product_attention(x, x, x)
 
 
+class Branching(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x[..., :].cos(), (x,))
+
+
+def with_hook(model):
+    model.register_forward_hook(lambda model, inputs, output: output + 1)
+    return model
+
+
+def exported(model):
+    return torch.export.export(model, (torch.ones(1, 1, 4, 4),))
+
+
+def dispatching():
+    function = functools.singledispatch(lambda value: value)
+    function.register(torch.Tensor, doubled)
+    function(torch.ones(1))  # this fills its cache, which has weak keys
+    return function
+
+
+def weakly_held():
+    weakly_held.layer = nn.Linear(4, 4)  # its owner does not travel
+    layer, dead = weakref.ref(weakly_held.layer), weakref.ref(set())
+    method = weakref.WeakMethod(layer().forward)
+    return lambda x: layer()(x) + method()(x) + (dead() is None)
+
+
+def with_context():
+    scale, shift = contextvars.ContextVar("scale", default=2), contextvars.ContextVar("shift")
+    shift.set(3)
+    return lambda x: x * scale.get() + shift.get()
+
+
 ORDINARY = {
     "lru_cache": lambda: lambda x: x + table(6),
     "SDPBackend": lambda: attention,
@@ -74,6 +113,12 @@ ORDINARY = {
     "orthogonal": lambda: nn.Sequential(nn.utils.parametrizations.orthogonal(nn.Linear(4, 4))),
     "weight_norm": lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
     "fx": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4))),
+    "fx with a hook": lambda: with_hook(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4)))),
+    "exported module": lambda: exported(nn.Linear(4, 4)).module(),
+    "exported branch": lambda: exported(Branching()).module(),
+    "singledispatch": dispatching,
+    "weak references": weakly_held,
+    "context variables": with_context,
     "locks": lambda: with_lock(nn.Linear(4, 4)),
     "operator": lambda: torch.ops.aten.relu.default,
     "operators": lambda: torch.ops.aten.relu,
@@ -88,6 +133,82 @@ def test_ordinary_objects_compute_the_same_in_a_worker(kind, measure):
     run = measure(lambda side: pair[side], grid(side=list(pair)), compare="side", rounds=1)
     row = run.table().iloc[1]
     assert row.status == "ok", row.reason + row.traceback
+
+
+def test_an_exported_program_travels_whole(travel):
+    layer, x = nn.Linear(4, 4), torch.randn(1, 1, 4, 4)
+    assert torch.equal(travel(exported(layer)).module()(x), layer(x))
+
+
+def test_a_module_that_was_compiled_in_place_stays_compiled(travel):
+    layer = nn.Sequential(nn.Identity())
+    layer.compile(backend=lambda graph, inputs: lambda *_: [torch.tensor(7.0)])
+    layer.register_forward_hook(lambda layer, inputs, output: output * 2)
+    assert travel(layer)(torch.ones(())) == 7
+
+
+def test_an_optimizer_keeps_its_hooks_its_attributes_and_its_scheduler(travel, recwarn):
+    optimizer, steps = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1), []
+    optimizer.register_step_post_hook(lambda optimizer, *_: steps.append(optimizer.note))
+    optimizer.note = "kept"
+    scheduler, copied_steps = travel((torch.optim.lr_scheduler.StepLR(optimizer, 1), steps))
+    scheduler.optimizer.step()
+    scheduler.step()
+    assert (steps, copied_steps, recwarn.list) == ([], ["kept"], [])
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_tensor_keeps_its_hooks_also_if_they_refer_to_it(travel, make):
+    def negate_gradient(tensor):
+        tensor.grad.neg_()
+
+    weight = make(torch.tensor(3.0))
+    weight.register_hook(lambda gradient: gradient * weight.detach())
+    weight.register_post_accumulate_grad_hook(negate_gradient)
+    (copy := travel(weight)).backward()
+    assert copy.grad == -3
+
+
+UNUSUAL_TENSORS = {
+    "float8": lambda x: x.to(torch.float8_e4m3fn),
+    "uint16": lambda x: x.to(torch.uint16),
+    "empty uint16": lambda x: x[:0].to(torch.uint16),
+    "jagged": lambda x: torch.nested.nested_tensor([x[:1], x], layout=torch.jagged),
+    "nested": lambda x: torch.nested.nested_tensor([x[:1], x]),
+    "mkldnn": torch.Tensor.to_mkldnn,
+    "negated view": lambda x: torch.complex(x, -x).conj().imag,
+    "meta": lambda x: x.to("meta"),
+    "lazy": lambda x: nn.UninitializedParameter(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("kind", UNUSUAL_TENSORS)
+def test_an_unusual_tensor_travels_and_has_a_fingerprint(travel, kind):
+    tensor, other = (UNUSUAL_TENSORS[kind](torch.arange(6.0).view(2, 3) + n) for n in (1, 2))
+    copy = travel(tensor)
+    assert (type(copy), copy.dtype) == (type(tensor), tensor.dtype)
+    assert Contents(copy).equals(Contents(copy))
+    of_copy, of_tensor, of_other = (fingerprints({"x": x}) for x in (copy, tensor, other))
+    assert of_copy == of_tensor
+    assert (of_tensor == of_other) == (kind in ("meta", "lazy", "empty uint16"))
+
+
+def test_the_weights_of_a_scripted_model_count_in_its_fingerprint():
+    model = torch.jit.script(nn.Linear(2, 2))
+    before = fingerprints({"model": model})
+    assert before == fingerprints({"model": model})
+    model.bias.detach().add_(1)
+    assert before != fingerprints({"model": model})
+
+
+def test_an_object_that_cannot_be_rebuilt_gets_the_same_advice():
+    class Fragile:
+        def __reduce__(self):
+            return getattr, (ctypes, "missing")
+
+    with pytest.raises(NoTime, match=r"can't be rebuilt.*missing.*in_process=True"):
+        repr(compare_cell(QUICK, "bool(fragile)\nTrue", {"fragile": Fragile()}).speedup)
 
 
 def test_a_data_loader_leaves_its_persistent_workers_behind(travel):

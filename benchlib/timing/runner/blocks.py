@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchlib.timing.runner.reducers import Reduced
+from benchlib.timing.runner.reducers import Call, Reduced
 from benchlib.timing.worker import rebuilding
 from benchlib.timing.worker.data_file import NUMPY, PINNED, Block, load_block, memory_at
 from benchlib.timing.worker.failures import ScratchFull
@@ -36,7 +36,7 @@ class BlockWriter:
 
     def _storage(self, storage: Any) -> Reduced:
         if not (size := storage.nbytes()):
-            return None
+            return rebuilding.empty_storage, (storage.device,)
         place = str(storage.device)
         if place == "cpu" and torch.cuda.is_initialized() and storage.is_pinned():
             place = PINNED
@@ -56,7 +56,7 @@ class BlockWriter:
         if (key := (NUMPY, start, size)) not in self._written:
             self._written[key] = self._write(start, size, NUMPY), array
         layout = array.shape, array.dtype, offset, array.strides
-        return rebuilding.array, (_Loaded(self._use(key)), layout, array.flags.writeable)
+        return rebuilding.array, (Call(load_block, self._use(key)), layout, array.flags.writeable)
 
     def _use(self, key: tuple[str, int, int]) -> Block:
         self.used.add(block := self._written[key][0])
@@ -71,13 +71,3 @@ class BlockWriter:
         except OSError as error:
             raise ScratchFull.of(self._path.parent, error) from None
         return Block(offset, size, place)
-
-
-class _Loaded:
-    """It unpickles as the block's memory."""
-
-    def __init__(self, block: Block) -> None:
-        self._block = block
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_block, (self._block,)

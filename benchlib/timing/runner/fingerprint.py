@@ -18,7 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._library.custom_ops import CustomOpDef
 
+from benchlib.timing.runner.extensions import is_compiled
 from benchlib.timing.worker.libraries import LIBRARY_FOLDERS, is_library
 
 # These attributes of a class say nothing about what it computes.
@@ -119,10 +121,12 @@ class _Walker:
         if isinstance(value, Mapping) and not self._is_large(type(value).__module__):
             return self._text(list(value.items()))
         if isinstance(value, torch.Tensor):
-            return self._tensor(value.detach().cpu())
+            return self._tensor(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return f"{value.dtype}{value.shape}{_hash(value.tobytes())}"
         if isinstance(value, types.ModuleType):
+            if is_compiled(value) and not is_library(value.__name__):
+                self._add_file(f"the module {value.__name__}", value.__file__)
             return self._module(value.__name__)
         if isinstance(value, types.CodeType):
             return self._text([value.co_code.hex(), value.co_names, value.co_consts])
@@ -139,9 +143,13 @@ class _Walker:
             return self._text(value.fget)
         if wrapped := getattr(value, "__wrapped__", None):
             return self._text(wrapped)
+        if isinstance(value, CustomOpDef):
+            return self._text([value._qualname, value._init_fn, value._backward_fn])
         try:
             parts = value.__reduce_ex__(4)
         except Exception:
+            if isinstance(value, torch.nn.Module):  # such as TorchScript's
+                return self._text([type(value).__name__, value.state_dict()])
             return type(value).__qualname__
         return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
 
@@ -197,10 +205,21 @@ class _Walker:
                     self._add_source(imported)
 
     def _tensor(self, tensor: torch.Tensor) -> str:
+        if torch.nn.parameter.is_lazy(tensor):
+            return f"lazy {tensor.dtype}"
+        tensor = tensor.detach()
+        if tensor.is_meta:
+            return f"meta {tensor.dtype}{tuple(tensor.shape)}"
+        if tensor.is_nested:
+            return self._text(tensor.unbind())
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            # Such as a quantized weight, which holds its data in other tensors.
+            return self._text([type(tensor), vars(tensor)])
+        tensor = tensor.to_dense() if tensor.is_mkldnn else tensor.cpu()
         if tensor.layout != torch.strided:
             coo = tensor.to_sparse_coo().coalesce()
             return self._text([str(tensor.layout), list(coo.shape), coo.indices(), coo.values()])
-        plain = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
         data = plain.flatten().contiguous().view(torch.uint8).numpy()
         return f"{tensor.dtype}{tuple(tensor.shape)}{_hash(data)}"
 

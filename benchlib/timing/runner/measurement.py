@@ -10,6 +10,7 @@ from benchlib.errors import InputError
 from benchlib.progress import Progress
 from benchlib.timing import store
 from benchlib.timing.runner import lock, own_copies
+from benchlib.timing.runner.extensions import files_off_the_path
 from benchlib.timing.runner.group import StoppingRule
 from benchlib.timing.runner.interpreters import check_python_version
 from benchlib.timing.runner.manifest import build_manifest
@@ -107,7 +108,8 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
             arguments = pickler.dumps(request.arguments[case], f"the case ({describe(axes)})")
         tasks.append(Task(case, axes["benchmark"], arguments))
     if not settings.in_process:
-        pickler.write_setups(request.setups, request.own_check, scratch / "code")
+        # Compared environments must each bring their own operators.
+        pickler.write_setups(request.setups, request.own_check, scratch / "code", not environments)
 
     # Compared environments keep their own defaults, which are part of how two versions differ.
     flags = read_modes() if request.environments else read_flags()
@@ -127,6 +129,7 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
         seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(environments),
+        module_files={} if environments else files_off_the_path(pickler.imports),
         checkouts=checkouts,
     )
     if not any(environment.has_own_code for environment in environments):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import io
 import linecache
@@ -10,23 +11,28 @@ import pickle
 import pkgutil
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from benchlib import errors
 from benchlib.errors import InputError
 from benchlib.timing import spec, worker
+from benchlib.timing.runner import extensions
 from benchlib.timing.runner.blocks import BlockWriter
 from benchlib.timing.runner.culprit import path_to
 from benchlib.timing.runner.reducers import reduce_misnamed_class, reduce_object
 from benchlib.timing.worker import rebuilding
+from benchlib.timing.worker.failures import IN_PROCESS_ADVICE
 from benchlib.timing.worker.libraries import is_library
 
 _CACHED_FUNCTION = type(functools.cache(int))
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops.HigherOrderOperator)
 
 
 def _compiler_of(function: types.FunctionType) -> Any:
@@ -47,6 +53,7 @@ class _Pickler(cloudpickle.Pickler):
         self._built_models = into.built_models
         self._blocks = into.blocks
         self._by_value = into.by_value
+        self._operator_names = into.operator_names
         self.latest: Any = None  # after a failure, this is the object that has caused it
 
     def reducer_override(self, value: Any) -> Any:
@@ -56,7 +63,16 @@ class _Pickler(cloudpickle.Pickler):
             # Modules such as torch.backends.cudnn are subclasses, on which cloudpickle fails.
             if type(value) is not types.ModuleType:
                 return pkgutil.resolve_name, (value.__name__,)
+            if extensions.is_compiled(value):
+                return importlib.import_module, (value.__name__,)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self._imports.add(value.__module__ or "builtins")
+            owner = value.__self__
+            if isinstance(owner, types.ModuleType) and owner.__name__ not in sys.modules:
+                return getattr, (owner, value.__name__)
         elif isinstance(value, types.CodeType):
+            if "ops" in value.co_names:  # as in torch.ops.mine.twice(x)
+                self._operator_names.update(value.co_names)
             if (name := value.co_filename) not in self._sources:
                 self._sources[name] = linecache.getlines(name)
             # cloudpickle may drop the file name, by which a traceback finds those lines.
@@ -64,12 +80,20 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(value, types.FunctionType) and (compiler := _compiler_of(value)):
             # torch.compile's wrapper can't be pickled, so the worker applies its options again.
             return type(compiler).__call__, (compiler, vars(value)["_torchdynamo_orig_callable"])
+        elif value is torch._utils._rebuild_tensor_v3:
+            return getattr, (rebuilding, rebuilding.tensor_of_newer_dtype.__name__)
         elif isinstance(value, types.FunctionType | type):
             self._imports.add(value.__module__)
             if isinstance(value, type) and is_library(value.__module__):
                 return reduce_misnamed_class(value) or super().reducer_override(value)
         elif isinstance(value, _CACHED_FUNCTION):
             return self._cached_function(value)
+        elif isinstance(value, CustomOpDef):
+            return extensions.reduce_custom_operator(value, self._is_imported)
+        elif isinstance(value, _OPERATORS):
+            self._imports.add(type(value).__module__)
+            self._operator_names.update(str(value).split("."))
+            return extensions.reduce_operator(value)
         else:
             if isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
                 self._built_models.add(type(value))
@@ -78,11 +102,14 @@ class _Pickler(cloudpickle.Pickler):
 
     def _cached_function(self, function: Any) -> Any:
         """If its code travels, it gets a new, empty cache. Otherwise it is imported."""
-        module = function.__module__
-        if module in ("__main__", *self._by_value) or "<" in function.__qualname__:
+        if not self._is_imported(function):
             return rebuilding.cached_function, (function.__wrapped__, function.cache_parameters())
-        self._imports.add(module)
+        self._imports.add(function.__module__)
         return NotImplemented
+
+    def _is_imported(self, function: Any) -> bool:
+        has_module = function.__module__ in sys.modules.keys() - {"__main__", *self._by_value}
+        return has_module and "<" not in function.__qualname__
 
 
 class CodePickler:
@@ -101,6 +128,7 @@ class CodePickler:
         self.imports: set[str] = set()
         self.sources: dict[str, list[str]] = {}  # of all the code that travels by value, by file
         self.built_models: set[type] = set()  # the user's own classes of the models that travel
+        self.operator_names: set[str] = set()  # all that may follow `torch.ops` in that code
         self.blocks = BlockWriter(data_file)
         self.by_value = {
             name
@@ -114,7 +142,8 @@ class CodePickler:
         self.blocks.used.clear()
         pickler = _Pickler(file := io.BytesIO(), self)
         try:
-            with self._modules_by_value():
+            with self._modules_by_value(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # they are about benchlib's ways of saving
                 pickler.dump(value)
         except InputError:
             raise
@@ -122,16 +151,24 @@ class CodePickler:
             path = path_to(pickler.latest, value)
             raise InputError(
                 f"Can't send {f'`{path}`' if path else what} to a worker process: "
-                f"{str(error).rstrip('.')}. Make it inside the set-up function, or pass "
-                "in_process=True to measure in this process, with a less certain interval."
+                f"{str(error).rstrip('.')}. {IN_PROCESS_ADVICE}"
             ) from None
         return pickle.dumps(list(self.blocks.used)) + file.getvalue()
 
-    def write_setups(self, setups: Any, own_check: Any, path: Path) -> None:
-        """Writes the file that `UserCodeLoader` reads."""
+    def write_setups(self, setups: Any, own_check: Any, path: Path, with_operators: bool) -> None:
+        """Writes the file that `UserCodeLoader` reads.
+
+        `with_operators` adds whatever registers the operators that the code takes from `torch.ops`.
+        """
         # Unpickled functions of one module share their globals, so this one leads to all of them.
         from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
-        packed = self.dumps((setups, own_check, from_main), "the benchmark")
+        names: set[str] = set()
+        while True:  # an operator's own code may name further ones
+            providers = extensions.providers_of_operators(names)
+            packed = self.dumps((providers, setups, own_check, from_main), "the benchmark")
+            if not with_operators or names == self.operator_names:
+                break
+            names = set(self.operator_names)
         try:
             path.write_bytes(pickle.dumps(self.sources) + packed)
         except OSError as error:

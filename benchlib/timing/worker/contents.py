@@ -8,7 +8,7 @@ import io
 import pickle
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ _TABLE_WIDTH = 1021
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (type(value) is np.ndarray and value.dtype != object)
+    if isinstance(value, torch.Tensor):
+        return not torch.nn.parameter.is_lazy(value)  # that has no values yet
+    return type(value) is np.ndarray and value.dtype != object
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -91,9 +93,14 @@ def _reference(index: int) -> Any:
     raise NotImplementedError
 
 
+def _reduce(value: Any) -> Any:
+    return value.__reduce_ex__(4)
+
+
 class _Walker(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, take_apart: Callable[[Any], Any] = _reduce) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._take_apart = take_apart
         self.left_out: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -101,7 +108,7 @@ class _Walker(pickle.Pickler):
             return NotImplemented
         if not (is_array(value) or isinstance(value, _KEPT_AS_THEY_ARE)):
             try:
-                if not isinstance(reduced := value.__reduce_ex__(4), str):
+                if not isinstance(reduced := self._take_apart(value), str):
                     return reduced
             except Exception:  # such as a generator or an open file
                 pass
@@ -148,9 +155,11 @@ class _SavedArray:
 class Contents:
     """What a value held at one moment. With `restorable`, its arrays are copied too."""
 
-    def __init__(self, value: Any, restorable: bool = False) -> None:
+    def __init__(
+        self, value: Any, restorable: bool = False, take_apart: Callable[[Any], Any] = _reduce
+    ) -> None:
         file = io.BytesIO()
-        walker = _Walker(file)
+        walker = _Walker(file, take_apart)
         try:
             walker.dump(value)
         except (RecursionError, pickle.PicklingError):  # then only the value's identity is known

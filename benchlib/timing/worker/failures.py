@@ -22,6 +22,15 @@ _FULL_BYTES = 1 << 20
 
 WORKER_FOLDER = str(Path(__file__).parent)  # frames from here are left out of tracebacks
 
+IN_PROCESS_ADVICE = (
+    "Pass in_process=True to measure in this process, with a less certain interval. "
+    "Or make it in a set-up function of `measure`."
+)
+
+
+class NotRebuilt(Exception):
+    """One of the caller's objects was pickled, but can't be unpickled."""
+
 
 class ScratchFull(InputError):
     """The temporary folder can't take a file. That is no case's fault, and stops the run."""
@@ -50,6 +59,10 @@ def describe_failure(error: BaseException) -> Failure:
     text = str(error).strip()
     first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    if isinstance(error, NotRebuilt):
+        reason = f"An object can't be rebuilt in a worker ({first_line}). {IN_PROCESS_ADVICE}"
+    if isinstance(error, AttributeError) and first_line.startswith("'_OpNamespace'"):
+        reason += f". If that operator works outside a worker: {IN_PROCESS_ADVICE}"
     if isinstance(error, Unsupported | NotImplementedError):
         return Failure(status="unsupported", reason=first_line or reason, traceback="")
     if "No working C++ compiler" in text:

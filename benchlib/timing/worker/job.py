@@ -42,6 +42,7 @@ class Job:
     seed: int
     on_device_clock: bool = False
     compares_environments: bool = False
+    module_files: dict[str, str] = field(default_factory=dict)  # for modules off the search path
     checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
     checkout: Checkout | None = None  # the one from which these workers import
 

@@ -15,7 +15,6 @@ from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot
 from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
 from benchlib.timing.worker import caching, compiling
 from benchlib.timing.worker.checks import Checker, Exchange, Output, Probe
-from benchlib.timing.worker.contents import Contents
 from benchlib.timing.worker.cpu_monitor import CpuMonitor, own_wait_s
 from benchlib.timing.worker.devices import Cuda, open_device
 from benchlib.timing.worker.failures import describe_failure
@@ -25,6 +24,7 @@ from benchlib.timing.worker.leaves import leaves
 from benchlib.timing.worker.prepared import PreparedCase
 from benchlib.timing.worker.rebuilding import LostHistory
 from benchlib.timing.worker.threads import spread_threads
+from benchlib.timing.worker.variables import WatchedVariable
 from benchlib.timing.worker.warmup import estimate_warmup
 
 # A cache answers more quickly than this, and slower calls are too expensive to test for one.
@@ -109,9 +109,7 @@ def run_pilot(
         _watch_warmup(pilot, prepared, options.warmup_watch_s)
         _restore_changed_inputs(pilot, prepared)  # a later call may be the first to change one
     compiling.record(pilot, compiled_in_first_call, compiling.activity().since(compiled_at_start))
-    if variables:
-        now = _variables(prepared.workload)
-        pilot.changed_variables = [n for n in variables if not variables[n].equals(now[n])]
+    pilot.changed_variables = [name for name in variables if variables[name].has_changed()]
     if options.gpu_use and isinstance(device, Cuda):
         examine_gpu_use(pilot, prepared.watch, device)
         if options.needs_device_clock and pilot.gpu_use not in (None, "timed"):
@@ -142,11 +140,11 @@ def _restore_changed_inputs(pilot: Pilot, prepared: PreparedCase) -> None:
         prepared.restore_before_each_call(pilot.changed_inputs)
 
 
-def _variables(workload: Workload) -> dict[str, Contents]:
-    """What the notebook's variables hold, as far as a statement of `%%compare` names them."""
+def _variables(workload: Workload) -> dict[str, WatchedVariable]:
+    """The notebook's variables, as far as a statement of `%%compare` names them."""
     if not isinstance(workload, Statement):
         return {}
-    return {name: Contents(value) for name, value in workload.variables.items()}
+    return {name: WatchedVariable(value) for name, value in workload.variables.items()}
 
 
 def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: PilotOptions) -> None:

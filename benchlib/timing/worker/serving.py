@@ -16,6 +16,7 @@ import torch
 
 from benchlib.timing.worker.commands import Worker
 from benchlib.timing.worker.data_file import DataFile
+from benchlib.timing.worker.extensions import FileFinder
 from benchlib.timing.worker.failures import ScratchFull
 from benchlib.timing.worker.global_state import THREAD_VARIABLES, seed_everything, set_threads
 from benchlib.timing.worker.job import Job, Surroundings
@@ -51,6 +52,8 @@ def apply_job(job: Job) -> None:
         sys.dont_write_bytecode = True  # the working tree is to stay as it is
     if job.checkout:
         sys.meta_path.insert(0, RevisionFinder(job.checkout))
+    if job.module_files:
+        sys.meta_path.append(FileFinder(job.module_files))
     torch.manual_seed(job.seed)  # also for any device that a worker opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     preload(job.imports)
@@ -58,6 +61,10 @@ def apply_job(job: Job) -> None:
     apply_flags(*DataFile(job.data).load([job.flags], share=False))
     # Every new process would repeat this notice, and it would end up in the report.
     warnings.filterwarnings("ignore", "Sparse .* support is in beta")
+    # These are about the ways in which benchlib rebuilds the caller's objects.
+    warnings.filterwarnings(
+        "ignore", ".*deprecated", module=r"torch\.(_utils|jit\._serialization)$"
+    )
 
 
 def preload(modules: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from benchlib.timing.spec.workload import Check, Setup
 from benchlib.timing.worker.data_file import DataFile
+from benchlib.timing.worker.failures import NotRebuilt
 from benchlib.timing.worker.job import Job, Task
 
 
@@ -30,8 +31,11 @@ class UserCodeLoader:
             sources: Mapping[str, list[str]] = pickle.load(file)
             for name, lines in sources.items():
                 linecache.cache[name] = (0, None, lines, name)
-            code, arguments = self.data.load([file.read(), task.arguments], self.shares_data)
-        setups, own_check, function_from_main = code
+            try:
+                code, arguments = self.data.load([file.read(), task.arguments], self.shares_data)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise NotRebuilt(f"{type(error).__name__}: {error}") from error
+        _, setups, own_check, function_from_main = code
         # torch.compile may look up a function's globals in the module that the function names.
         main, carried = vars(sys.modules["__main__"]), function_from_main.__globals__
         for name in carried.keys() - main.keys():
