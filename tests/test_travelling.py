@@ -157,6 +157,15 @@ def test_an_optimizer_keeps_its_hooks_its_attributes_and_its_scheduler(travel, r
     assert (steps, copied_steps, recwarn.list) == ([], ["kept"], [])
 
 
+def test_a_scripted_model_and_its_optimizer_still_share_their_parameters(travel):
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 1)))
+    x = torch.ones(2)
+    copy, optimizer = travel((model, torch.optim.SGD(model.parameters(), 1)))
+    copy(x).backward()
+    optimizer.step()
+    assert torch.allclose(copy(x), model(x) - 3)
+
+
 @pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
 def test_a_tensor_keeps_its_hooks_also_if_they_refer_to_it(travel, make):
     def negate_gradient(tensor):
@@ -363,7 +372,8 @@ def test_a_library_is_imported_once_and_the_users_module_every_time(measure, tmp
 
     first = measure(setup, rounds=1).table().iloc[0]
     (tmp_path / "edited_helper.py").write_text("VALUE = 22")
-    second = measure(setup, rounds=1).table().iloc[0]
+    with pytest.warns(UserWarning, match=r"`edited_helper.VALUE` \(22 in its file\)"):
+        second = measure(setup, rounds=1).table().iloc[0]
     assert (first.value, second.value) == (1, 22)
     assert first.template == second.template != templates.shared_base_template().process.pid
 

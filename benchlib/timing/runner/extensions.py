@@ -99,9 +99,9 @@ def _file(module: types.ModuleType) -> str:
     return vars(module).get("__file__") or ""
 
 
-def files_off_the_path(names: Iterable[str | None]) -> dict[str, str]:
+def files_off_the_path(names: Iterable[str]) -> dict[str, str]:
     """The files of those modules that the caller has loaded, and that `import` would not find."""
-    tops = {name.partition(".")[0] for name in names if name} - {"__main__"}
+    tops = {name.partition(".")[0] for name in names} - {"__main__"}
     lost = {top for top in tops if not any(f.find_spec(top, None) for f in sys.meta_path)}
     modules = {name: sys.modules[name] for name in lost & sys.modules.keys()}
     if lost - modules.keys():

@@ -14,6 +14,7 @@ from benchlib.timing.runner.extensions import files_off_the_path
 from benchlib.timing.runner.group import StoppingRule
 from benchlib.timing.runner.interpreters import check_python_version
 from benchlib.timing.runner.manifest import build_manifest
+from benchlib.timing.runner.patches import patch_warnings
 from benchlib.timing.runner.pickling import CodePickler
 from benchlib.timing.runner.plan import SINGLE_CASE_SECONDS
 from benchlib.timing.runner.pool import new_pool
@@ -87,7 +88,7 @@ def _local_code(request: Request, task: Task) -> UserCode:
 def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], list[str]]:
     """Describes the work for the workers, and writes the user's code where they will find it.
 
-    It also returns warnings of code that the compared environments can't have their own copy of.
+    It also returns warnings of code that will not be in the workers what the caller expects.
     """
     settings = request.settings
     functions = [value for case in request.arguments for value in case.values() if callable(value)]
@@ -132,7 +133,11 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
         module_files={} if environments else files_off_the_path(pickler.imports),
         checkouts=checkouts,
     )
+    cautions = []
+    if not settings.in_process:
+        cautions = patch_warnings(pickler.imports, pickler.classes, pickler.by_value)
     if not any(environment.has_own_code for environment in environments):
-        return job, tasks, []
+        return job, tasks, cautions
     models = [model.__name__ for model in pickler.built_models if model.__module__ != "__main__"]
-    return job, tasks, own_copies.shared_code_warnings(pickler.sources, models, checkouts.values())
+    cautions += own_copies.shared_code_warnings(pickler.sources, models, checkouts.values())
+    return job, tasks, cautions

@@ -26,7 +26,7 @@ from benchlib.timing import spec, worker
 from benchlib.timing.runner import extensions
 from benchlib.timing.runner.blocks import BlockWriter
 from benchlib.timing.runner.culprit import path_to
-from benchlib.timing.runner.reducers import reduce_misnamed_class, reduce_object
+from benchlib.timing.runner.reducers import Call, reduce_misnamed_class, reduce_object
 from benchlib.timing.worker import rebuilding
 from benchlib.timing.worker.failures import IN_PROCESS_ADVICE
 from benchlib.timing.worker.libraries import is_library
@@ -54,6 +54,9 @@ class _Pickler(cloudpickle.Pickler):
         self._blocks = into.blocks
         self._by_value = into.by_value
         self._operator_names = into.operator_names
+        self._classes = into.classes
+        self._scripted: list[torch.nn.Module] = []
+        self._tensor_ids: set[int] = set()
         self.latest: Any = None  # after a failure, this is the object that has caused it
 
     def reducer_override(self, value: Any) -> Any:
@@ -83,9 +86,11 @@ class _Pickler(cloudpickle.Pickler):
         elif value is torch._utils._rebuild_tensor_v3:
             return getattr, (rebuilding, rebuilding.tensor_of_newer_dtype.__name__)
         elif isinstance(value, types.FunctionType | type):
-            self._imports.add(value.__module__)
-            if isinstance(value, type) and is_library(value.__module__):
-                return reduce_misnamed_class(value) or super().reducer_override(value)
+            self._imports.add(value.__module__ or "builtins")
+            if isinstance(value, type):
+                self._classes.append(value)
+                if is_library(value.__module__):
+                    return reduce_misnamed_class(value) or super().reducer_override(value)
         elif isinstance(value, _CACHED_FUNCTION):
             return self._cached_function(value)
         elif isinstance(value, CustomOpDef):
@@ -95,10 +100,29 @@ class _Pickler(cloudpickle.Pickler):
             self._operator_names.update(str(value).split("."))
             return extensions.reduce_operator(value)
         else:
-            if isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
-                self._built_models.add(type(value))
+            self._note(value)
             return self._blocks.reduce(value) or reduce_object(value) or NotImplemented
         return super().reducer_override(value)
+
+    def dump_with_links(self, value: Any) -> None:
+        """TorchScript saves its own copies of tensors, which an optimizer would never update."""
+        self.dump(value)
+        self.dump(
+            [
+                Call(rebuilding.replace_tensor, model, name, tensor)
+                for model in self._scripted
+                for name, tensor in (*model.named_parameters(), *model.named_buffers())
+                if id(tensor) in self._tensor_ids
+            ]
+        )
+
+    def _note(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self._tensor_ids.add(id(value))
+        elif isinstance(value, torch.jit.ScriptModule):
+            self._scripted.append(value)
+        elif isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
+            self._built_models.add(type(value))
 
     def _cached_function(self, function: Any) -> Any:
         """If its code travels, it gets a new, empty cache. Otherwise it is imported."""
@@ -128,6 +152,7 @@ class CodePickler:
         self.imports: set[str] = set()
         self.sources: dict[str, list[str]] = {}  # of all the code that travels by value, by file
         self.built_models: set[type] = set()  # the user's own classes of the models that travel
+        self.classes: list[type] = []
         self.operator_names: set[str] = set()  # all that may follow `torch.ops` in that code
         self.blocks = BlockWriter(data_file)
         self.by_value = {
@@ -144,7 +169,7 @@ class CodePickler:
         try:
             with self._modules_by_value(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they are about benchlib's ways of saving
-                pickler.dump(value)
+                pickler.dump_with_links(value)
         except InputError:
             raise
         except Exception as error:

@@ -77,7 +77,7 @@ class DataFile:
     def load(self, pickles: list[bytes], share: bool) -> list[Any]:
         """The pickles are those of one case. With `share`, it gets the large blocks of others.
 
-        Each begins with a pickled list of its blocks.
+        Each has three parts: a list of its blocks, its value, and calls that complete the value.
         """
         files = [io.BytesIO(data) for data in pickles]
         blocks = dict(self._large) if share else {}
@@ -91,7 +91,11 @@ class DataFile:
                 is_block = (module, name) == (__name__, load_block.__name__)
                 return blocks.__getitem__ if is_block else super().find_class(module, name)
 
-        values = [Unpickler(file).load() for file in files]
+        values = []
+        for file in files:
+            unpickler = Unpickler(file)
+            values.append(unpickler.load())
+            unpickler.load()
         blocks.clear()  # the class is freed only by the garbage collector
         return values
 

@@ -28,7 +28,7 @@ IN_PROCESS_ADVICE = (
 )
 
 
-class NotRebuilt(Exception):
+class NotRebuilt(RuntimeError):
     """One of the caller's objects was pickled, but can't be unpickled."""
 
 

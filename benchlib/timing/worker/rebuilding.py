@@ -76,6 +76,11 @@ def script_module(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
 
 
+def replace_tensor(model: Any, path: str, tensor: torch.Tensor) -> None:
+    *layers, name = path.split(".")
+    setattr(functools.reduce(getattr, layers, model), name, tensor)
+
+
 def parametrized_module(kind: type[torch.nn.Module]) -> torch.nn.Module:
     module = kind.__new__(kind)
     parametrize._inject_new_class(module)

@@ -33,7 +33,7 @@ class UserCodeLoader:
                 linecache.cache[name] = (0, None, lines, name)
             try:
                 code, arguments = self.data.load([file.read(), task.arguments], self.shares_data)
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
+            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise NotRebuilt(f"{type(error).__name__}: {error}") from error
         _, setups, own_check, function_from_main = code
         # torch.compile may look up a function's globals in the module that the function names.
