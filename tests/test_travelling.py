@@ -378,6 +378,18 @@ def test_a_library_is_imported_once_and_the_users_module_every_time(measure, tmp
     assert first.template == second.template != templates.shared_base_template().process.pid
 
 
+@pytest.mark.skipif(not templates.FORK_IS_SAFE, reason="there are no templates")
+def test_the_module_of_a_changed_setting_is_imported_once_too(measure):
+    def setup():
+        return benchlib.Workload(
+            int, details=lambda: {"template": psutil.Process().parent().ppid()}
+        )
+
+    with importlib.import_module("torch._inductor.config").patch(epilogue_fusion=False):
+        template = measure(setup, rounds=1).table().template[0]
+    assert template != templates.shared_base_template().process.pid
+
+
 def test_a_block_that_several_threads_read_arrives_whole(tmp_path):
     data = np.random.default_rng(0).bytes((9 << 20) + 77)
     (tmp_path / "data").write_bytes(data)

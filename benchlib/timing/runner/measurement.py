@@ -27,7 +27,7 @@ from benchlib.timing.spec.manifest import Manifest
 from benchlib.timing.spec.workload import FunctionPair
 from benchlib.timing.worker.job import Job, Task
 from benchlib.timing.worker.libraries import is_library
-from benchlib.timing.worker.switches import read_flags, read_modes
+from benchlib.timing.worker.switches import config_modules, read_flags, read_modes
 from benchlib.timing.worker.user_code import UserCode
 
 
@@ -115,6 +115,7 @@ def _pickle_request(request: Request, scratch: Path) -> tuple[Job, list[Task], l
     # Compared environments keep their own defaults, which are part of how two versions differ.
     flags = read_modes() if request.environments else read_flags()
     assert settings.threads is not None
+    pickler.imports |= config_modules(flags)
     imports = pickler.modules_to_preload()
     job = Job(
         code=scratch / "code",

@@ -121,6 +121,9 @@ class _Pickler(cloudpickle.Pickler):
             self._tensor_ids.add(id(value))
         elif isinstance(value, torch.jit.ScriptModule):
             self._scripted.append(value)
+        elif isinstance(value, torch.fx.GraphModule):
+            if type(value).__mro__[1].__module__.startswith("torch.export"):
+                self._imports.add("torch._export")  # torch 2.4 needs this one imported first
         elif isinstance(value, torch.nn.Module) and not is_library(type(value).__module__):
             self._built_models.add(type(value))
 

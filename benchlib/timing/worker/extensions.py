@@ -36,7 +36,7 @@ def defined_operator(definition: OperatorDefinition) -> Any:
     operator = torch.library.custom_op(
         definition.name,
         kernel,
-        mutates_args=[each.name for each in arguments if each.alias_info and each.is_write],
+        mutates_args=[a.name for a in arguments if a.alias_info and a.alias_info.is_write],
         device_types=device,
         schema=definition.schema,
         **({"tags": definition.tags} if definition.tags else {}),

@@ -205,6 +205,11 @@ def read_flags() -> Flags:
     return _read_switches() | _changed_configs()
 
 
+def config_modules(flags: Flags) -> set[str]:
+    """The modules that `apply_flags` has to import, which can take seconds."""
+    return {name.partition(":")[0] for name in flags if name not in _SWITCHES}
+
+
 def read_modes() -> Flags:
     return {name: value for name, value in _read_switches().items() if name in _MODES}
 
