@@ -12,7 +12,7 @@ dependencies:
   - papermill>=2.6
   - matplotlib-base>=3.8
   - seaborn-base>=0.13
-  - pandas>=2.1
+  - pandas>=2.2
   - beautifulsoup4>=4.12
   - click>=8.1
   - cloudpickle>=3.0

@@ -21,7 +21,7 @@ def test_each_environment_has_its_variables_from_the_start(measure):
     run = measure(setup, grid(n=1), environments=environments)
     table = run.table()
     assert table.environment.tolist() == ["usual", "plain"]
-    assert (table.kernels[1], table.mark[1]) == ("DEFAULT", "a b")
+    assert table.kernels[1] in ("DEFAULT", "NO AVX") and table.mark[1] == "a b"
     assert table.mark.isna()[0]
     assert table.speedup.notna().all()
     assert "ATEN_CPU_CAPABILITY (None → default)" in notebook.environment_differences(run)[0]

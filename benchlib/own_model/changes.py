@@ -117,13 +117,14 @@ class Recipe:
                 known["onnxruntime"], steps=catalogue.INT8_IN_ONNXRUNTIME
             )
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
         fields = {
             "count": arguments.get("threads"),
             "device": self.device,
             "kind": self.device.partition(":")[0],
             # Dropout must draw what the eager model draws, or the outputs could not be compared.
             "options": ', options={"fallback_random": True}' * (self.mode == "training"),
-            "signed": "onnxruntime" in parts and (not is_x86 or torch.cpu._is_vnni_supported()),
+            "signed": "onnxruntime" in parts and (not is_x86 or has_vnni),
         }
         return {
             name: replace(c, steps=tuple(replace(s, code=s.code.format(**fields)) for s in c.steps))

@@ -189,7 +189,8 @@ class CodePickler:
         `with_operators` adds whatever registers the operators that the code takes from `torch.ops`.
         """
         # Unpickled functions of one module share their globals, so this one leads to all of them.
-        from_main = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
+        empty = compile("", "<empty>", "exec")
+        from_main = types.FunctionType(empty, vars(sys.modules["__main__"]))
         names: set[str] = set()
         while True:  # an operator's own code may name further ones
             providers = extensions.providers_of_operators(names)

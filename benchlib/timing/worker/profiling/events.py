@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._C._profiler import _RecordFunctionFast
+from torch._C._profiler import RecordScope, _RecordFunctionFast
 from torch.autograd import DeviceType
 
 from benchlib.timing.worker.devices import wait_for_every_gpu
@@ -91,7 +91,7 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
     kernel_ns: dict[int, int] = defaultdict(int)
     spans = []
     for event in events:
-        if event.is_user_annotation():
+        if _is_annotation(event):
             continue
         if event.device_type() != DeviceType.CPU:
             kernel_ns[event.linked_correlation_id()] += event.duration_ns()
@@ -106,6 +106,12 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
         _one_call(spans, phases[call * each : (call + 1) * each], kernel_ns if on_gpu else None)
         for call in range(calls)
     ]
+
+
+def _is_annotation(event: Any) -> bool:
+    if hasattr(event, "is_user_annotation"):
+        return event.is_user_annotation()
+    return event.scope() == RecordScope.USER_SCOPE.value  # torch 2.4
 
 
 def _one_call(
