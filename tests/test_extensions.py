@@ -69,6 +69,7 @@ def test_a_notebooks_custom_operator_keeps_its_kernels_and_its_gradient():
     assert statuses(statements, **names) == {"ok"}
     by_name = "y = x.detach().clone(); torch.ops.from_a_cell.double_(y); y"
     assert statuses([by_name], x=names["x"]) == {"ok"}
+    assert statuses(["mine.twice(x)"], x=names["x"], mine=torch.ops.from_a_cell) == {"ok"}
 
 
 def test_an_operator_from_a_module_is_imported_unless_the_caller_has_replaced_it(

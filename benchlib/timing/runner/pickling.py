@@ -63,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):
         self.latest = value
         if isinstance(value, types.ModuleType):
             self._imports.add(value.__name__)
+            if isinstance(value, torch._ops._OpNamespace):
+                self._operator_names.update([value.name, *vars(value)])
             # Modules such as torch.backends.cudnn are subclasses, on which cloudpickle fails.
             if type(value) is not types.ModuleType:
                 return pkgutil.resolve_name, (value.__name__,)
