@@ -25,7 +25,7 @@ lab: .venv/installed
 # docs/api.md comes from the docstrings. sed drops the types, whose links lead nowhere.
 docs: .venv/installed
 	{ echo '# API reference'; echo; echo '`make docs` writes this page from the docstrings.'; \
-	  for module in "" .plots .notebook .models .flops .sparse .binary .own_model; do \
+	  for module in "" .plots .notebook .models .flops .sparse .binary; do \
 	    echo; $(BIN)/griffe2md benchlib$$module || exit 1; done; } > docs/api.md
 	sed -i -E 's/ \(<code>.*<\/code>\)//; s/\[(\*\*[^]]*)\]\(#[^)]*\)/\1/; s/<\/?code>//g; s/\[([^][]*)\]\(#[^)]*\)/\1/g' docs/api.md
 	$(BIN)/ruff format -q docs/api.md

@@ -65,7 +65,7 @@ def load_ipython_extension(shell: Any) -> None:
     from benchlib.progress import Progress
 
     with Progress():
-        import_module("benchlib.timing.runner.templates").start_base_early()
+        import_module("benchlib.timing.processes.templates").start_base_early()
         from benchlib.notebook import magic
 
         import_module("benchlib.plots.overview")  # or the first answer would wait for it, unseen

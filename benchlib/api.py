@@ -1,6 +1,7 @@
 """`measure` and `compare`."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from benchlib.timing.spec.workload import Check, FunctionPair, Setup, check_tole
 
 if TYPE_CHECKING:
     from benchlib.results import Comparison, Run
+    from benchlib.timing.spec.manifest import Manifest
 
 
 def measure(
@@ -47,7 +49,7 @@ def measure(
     - `rounds` (None): New set-ups for each case, each in a fresh process. By default 3 to 100, to
       fit `seconds`.
     - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
-      baseline, is known to within this. `rounds` is then the most that it may take.
+      baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
     - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
     - `margin_timeout` (45): The most seconds that those rounds may take, for each comparison.
     - `explain` (False): Also profile the variants, for `Run.explanation`.
@@ -70,19 +72,26 @@ def measure(
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # These import torch and pandas, for which the bar should show.
-        from benchlib.timing.runner.request import check_request
-        from benchlib.timing.runner.templates import start_base_early
+        from benchlib.timing.processes.templates import start_base_early
+        from benchlib.timing.schedule.request import check_request
 
         request = check_request(setup, cases, environments, only, compare=compare, **settings)
         if not request.settings.in_process:
             start_base_early()
         from benchlib.results import Run
-        from benchlib.timing.analysis.stopping import stopping_rule
-        from benchlib.timing.runner.measurement import run_measurement
+        from benchlib.timing.schedule.measurement import run_measurement
 
-        rule, command = stopping_rule(request.settings), getattr(out, "command", "")
-        manifest, history = run_measurement(request, folder, resume, bar, rule, command)
+        command = getattr(out, "command", "")
+        manifest, history = run_measurement(request, folder, resume, bar, _warn, command)
         return Run(manifest, history, folder)
+
+
+def _warn(manifest: "Manifest") -> None:
+    """Gives the warnings that are known before any time is, so that the user can stop early."""
+    from benchlib.timing.results import notes
+
+    for note in notes.of_run(manifest):
+        warnings.warn(note.text, stacklevel=4)
 
 
 def compare(

@@ -157,8 +157,8 @@ def show(folder: Path, style: str, method: bool) -> None:
     from benchlib.results import load
 
     stored = load(folder)
-    if stored._unfinished and not method:
-        click.echo(stored._unfinished, err=True)
+    if stored.unfinished and not method:
+        click.echo(stored.unfinished, err=True)
     if method:
         click.echo(latex.escape(stored.method()) if style == "latex" else stored.method())
     elif style == "latex":
@@ -179,14 +179,18 @@ def show(folder: Path, style: str, method: bool) -> None:
     "--fail-over",
     type=_percentage,
     metavar="PERCENT",
-    help="Exit with 1 if a case is surely this much slower, newly fails, or is unfinished.",
+    help="Exit with 1 if a case may be this much slower, newly fails, or is unfinished.",
 )
-@click.option("--strict", is_flag=True, help="Also exit with 1 if a case could not be judged.")
+@click.option(
+    "--strict/--no-strict",
+    default=None,
+    help="Whether a case that could not be judged fails too. With --fail-over, it does by default.",
+)
 @_format_option()
-def diff(old: Path, new: Path, fail_over: float | None, strict: bool, style: str) -> None:
+def diff(old: Path, new: Path, fail_over: float | None, strict: bool | None, style: str) -> None:
     """Compare two stored runs, or two folders that `run` wrote."""
     from benchlib.report.diff import render, unjudged_sentence
-    from benchlib.timing.analysis import diff as gate
+    from benchlib.timing.results import diff as gate
     from benchlib.timing.store import paused_gc
 
     with paused_gc():
@@ -196,7 +200,8 @@ def diff(old: Path, new: Path, fail_over: float | None, strict: bool, style: str
     if style in ("csv", "json"):
         click.echo(unjudged_sentence(result), err=True)
     is_gate = strict or fail_over is not None
-    sys.exit(1 if (is_gate and result.failed) or (strict and result.unjudged) else 0)
+    has_failed = result.failed or (strict is not False and result.unjudged)
+    sys.exit(1 if is_gate and has_failed else 0)
 
 
 @commands.command("import")

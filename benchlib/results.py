@@ -8,7 +8,7 @@ from benchlib.errors import InputError, NoTime
 from benchlib.files import expand_user
 from benchlib.report import units
 from benchlib.timing import store
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.settings import read_margin
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Run(RunData):
         """
         from benchlib.report import explanation  # measuring must work without pandas
 
-        settings = self._manifest["settings"]
+        settings = self.manifest["settings"]
         if not (settings.get("explain") and settings["compare"]):
             raise InputError("An explanation needs variants that were measured with explain=True.")
         return explanation.table(self)
@@ -39,7 +39,7 @@ class Run(RunData):
         from benchlib.report.margin import Gate
 
         __tracebackhide__ = True  # pytest then points to the caller
-        settings = self._manifest["settings"]
+        settings = self.manifest["settings"]
         if not settings["compare"]:
             raise InputError("This run has no variants. Measure it with compare or environments.")
         if (margin := settings.get("margin") if margin is None else margin) is None:
@@ -81,13 +81,13 @@ class Comparison:
     @classmethod
     def of(cls, run: Run) -> "Comparison":
         """Reads a run of two variants. Raises RuntimeError if either one failed."""
-        for result in run._results:
+        for result in run.results:
             if result.status not in ("ok", "mismatch"):
                 name = result.axes["variant"]
                 who = f"The {name}" if name in ("baseline", "candidate") else f"`{name}`"
                 cause = f"{who} gave no time ({result.status}): {result.reason}"
                 raise NoTime(cause, result.traceback)
-        candidate = run._results[1]
+        candidate = run.results[1]
         verdict = candidate.verdict or "inconclusive"
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
 
@@ -104,14 +104,14 @@ class Comparison:
         return self.run._repr_html_(self._summary().partition("\n")[0])
 
     def __repr__(self) -> str:
-        if not self.run._explanations:
+        if not self.run.explanations:
             return self._summary()
         from benchlib.report import explanation
 
-        return "\n".join([self._summary(), explanation.sentence(self.run._explanations[0])])
+        return "\n".join([self._summary(), explanation.sentence(self.run.explanations[0])])
 
     def _summary(self) -> str:
-        baseline, candidate = self.run._results
+        baseline, candidate = self.run.results
         if self.speedup is None:
             return f"{self.verdict}: {' '.join([candidate.reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)

@@ -1,7 +1,7 @@
 """How often `benchlib diff` is wrong: `python benchmarks/gate.py DIR [THREADS]`.
 
-Measures 21 runs of 100 cases into DIR, when idle. Every second run has one case, another each time,
-with 30% more work. Runs that are already there are used again.
+Measures 11 runs of 100 cases into DIR, when idle. In each run another case has 30% more work, and
+each run is set against the one before. Runs that are already there are used again.
 """
 
 import random
@@ -13,13 +13,14 @@ from statistics import median
 import torch
 
 import benchlib
-from benchlib.timing.analysis.diff import diff
+from benchlib.report.diff import table
+from benchlib.timing.results.diff import diff
 
-PAIRS = 10
 CASES = benchlib.grid(kind=["matmul", "add", "sum", "exp", "mlp"], side=range(32, 192, 8))
+SLOWED = random.Random(0).sample(CASES, 11)  # one in each run
 
 
-def suite(slowed: dict[str, object] | None) -> Callable[..., Callable[[], None]]:
+def suite(slowed: dict[str, object]) -> Callable[..., Callable[[], None]]:
     def work(kind: str, side: int) -> Callable[[], None]:
         a, (large, out) = torch.randn(side, side), torch.randn(2, 4 * side, 4 * side)
         layers = [torch.nn.Linear(side, side), torch.nn.ReLU(), torch.nn.Linear(side, side)]
@@ -42,28 +43,33 @@ def suite(slowed: dict[str, object] | None) -> Callable[..., Callable[[], None]]
     return work
 
 
-def main(root: Path, threads: int) -> None:
-    def run(name: str, slowed: dict[str, object] | None = None) -> dict[str, benchlib.Run]:
-        if not (root / name).exists():
-            options = {"threads": threads, "rounds": 16, "seconds": 0.08, "progress": False}
-            benchlib.measure(suite(slowed), CASES, out=root / name, **options)
-        return {"": benchlib.load(root / name)}
+def record(root: Path, threads: int) -> list[benchlib.Run]:
+    options = {"threads": threads, "rounds": 16, "seconds": 0.08, "progress": False}
+    for number, slowed in enumerate(SLOWED):
+        if not (root / str(number)).exists():
+            benchlib.measure(suite(slowed), CASES, out=root / str(number), **options)
+    return [benchlib.load(root / str(number)) for number in range(len(SLOWED))]
 
-    old, alarms, found, drifts = run("same-0"), 0, 0, []
-    for pair, case in enumerate(random.Random(0).sample(CASES, PAIRS), 1):
-        changes = diff(old, run(f"slowed-{pair}", case)).cases
-        (planted,) = [change for change in changes if case.items() <= change.axes.items()]
-        unchanged = diff(old, new := run(f"same-{pair}"))
-        found, alarms = found + (planted.verdict == "slower"), alarms + unchanged.failed
-        drifts.append(median(c.new_s / c.old_s for c in unchanged.cases) - 1)
+
+def main(root: Path, threads: int) -> None:
+    runs, first, found, alarms = record(root, threads), 0, 0, 0
+    for old, new, slowed in zip(runs, runs[1:], SLOWED[1:], strict=False):
+        rows = table(diff({"": old}, {"": new}))
+        is_planted = (rows["kind"] == slowed["kind"]) & (rows["side"] == slowed["side"])
+        planted = rows[is_planted].iloc[0]
+        first += bool(is_planted[0])
+        found += planted["verdict"] == "slower"
+        alarms += (rows[~is_planted]["verdict"] == "slower").any()
         print(
-            f"{case}: {planted.verdict}, {planted.change:+.0%} "
-            f"[{planted.change_low:+.0%}, {planted.change_high:+.0%}]; unchanged pair "
-            f"{'fails' if unchanged.failed else 'passes'}, its raw times {drifts[-1]:+.0%}",
-            flush=True,
+            f"{slowed}: row {planted.name + 1}, {planted['verdict']}, {planted['change']:+.0%} "
+            f"[{planted['change_low']:+.0%}, {planted['change_high']:+.0%}]; the typical raw time "
+            f"moved by {median(rows['new_s'] / rows['old_s']) - 1:+.0%}, and "
+            f"{rows['unjudged'].sum()} cases are unjudged"
         )
-        old = new
-    print(f"False alarms: {alarms} of {PAIRS}. Found and named: {found} of {PAIRS}.")
+    print(
+        f"Of {len(runs) - 1} pairs, the case is named first in {first} and called slower in "
+        f"{found}. Another case is called slower in {alarms}."
+    )
 
 
 if __name__ == "__main__":

@@ -33,11 +33,10 @@ import torch  # noqa: E402
 import benchlib  # noqa: E402
 from benchlib import Workload, binary, grid  # noqa: E402
 from benchlib.backends import silence_profiler  # noqa: E402
-from benchlib.timing.analysis.pairing import round_speedup  # noqa: E402
 
 # This process never opens the GPU, so no fault in a kernel can stop the later parts.
 ON_GPU = {"device": "cuda", "progress": False, "timeout": 60}
-TEST_FILES = ("tests/test_cuda.py", "tests/test_binary_gpu.py")
+TEST_FILES = ("tests/timing/cuda/test_cuda.py", "tests/binary/test_binary_gpu.py")
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ def clock(sizes: Sizes) -> Iterator[Figure]:
     for row, kernel_s in zip(ours.itertuples(), theirs.kernel_s, strict=True):
         yield Figure(
             f"device_s of a kernel of {micros(kernel_s)}",
-            f"{micros(row.device_s)}; host {micros(row.host_s)}, wall {micros(row.median_s)}",
+            f"{micros(row.device_s)}; host {micros(row.host_s)}, wall {micros(row.mean_s)}",
             "within 5% or 1.5 µs",
             abs(row.device_s - kernel_s) <= max(0.05 * kernel_s, 1.5e-6),
         )
@@ -177,8 +176,8 @@ def spread(sizes: Sizes) -> Iterator[Figure]:
         return (lambda: x + x) if variant == "add" else (lambda: x * 2)
 
     def log_ratios(run: benchlib.Run, baseline: int) -> list[float]:
-        old, new = (run._history.good_trials(case) for case in (baseline, baseline + 1))
-        return [math.log(round_speedup(old[number], new[number])) for number in old]
+        old, new = (run.results[case].costs for case in (baseline, baseline + 1))
+        return [math.log(old[number].seconds / new[number].seconds) for number in old]
 
     bounds = ["memory", "launching"]
     cases = grid(cost=bounds, variant=["add", "multiply"])
@@ -217,10 +216,10 @@ def xnor(sizes: Sizes) -> Iterator[Figure]:
         row = run.table(baseline=rival).set_index("variant").loc[variant]
         yield Figure(
             f"{variant} at {sizes.side}², by the {row.kernel} kernel",
-            f"{micros(row.median_s)}; {row.speedup:.2f}x {rival} "
+            f"{micros(row.mean_s)}; {row.speedup:.2f}x {rival} "
             f"[{row.speedup_low:.2f}, {row.speedup_high:.2f}]",
             f"{limit_s * 1e6:.0f} µs, and 3x {rival}",
-            row.median_s <= limit_s and row.speedup >= 3,
+            row.mean_s <= limit_s and row.speedup >= 3,
         )
 
 

@@ -16,7 +16,7 @@ def empty_function() -> None:
     # In turns, and summed up alike: a shared core runs this loop at two quite different speeds.
     ours, theirs = [], []
     for _ in range(10):
-        ours.append(benchlib.measure(lambda: nothing).table()["median_s"][0])
+        ours.append(benchlib.measure(lambda: nothing).table()["mean_s"][0])
         theirs += (seconds / 10**6 for seconds in timeit.repeat(nothing, number=10**6, repeat=8))
     mean_ns = [statistics.geometric_mean(times) * 1e9 for times in (ours, theirs)]
     print("empty function: {:.1f} ns, and {:.1f} ns by timeit".format(*mean_ns))
@@ -35,7 +35,7 @@ def torch_against_numpy() -> None:
     for _ in range(10):
         compared = benchlib.measure(product, cases, compare="library", progress=False).table()
         alone = benchlib.measure(product, cases, progress=False).table()
-        ratios.append((compared["median_s"] / alone["median_s"]).tolist())
+        ratios.append((compared["mean_s"] / alone["mean_s"]).tolist())
     for library, found in zip(("torch", "numpy"), zip(*ratios, strict=True), strict=True):
         print(
             f"384×384 in {library}, compared over alone: median {statistics.median(found):.2f}, "

@@ -21,7 +21,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from benchlib import calibration
-from benchlib.calibration import LOADS, WORKLOADS, Answer, Trial, planted
+from benchlib.calibration import LOADS, WORKLOADS, Answer, PlantedComparison, planted
 
 WALL_S = 1.8  # no less than benchlib takes with its defaults
 BRIEF = "benchlib, rounds=6, seconds=0.24"  # to stay under 2 s on a slow day too
@@ -52,7 +52,7 @@ def judged(ratio: float) -> Answer:
     return Answer(ratio, "slower" if ratio > HALFWAY else "faster" if ratio < 1 / HALFWAY else "")
 
 
-def ask_timer(trial: Trial) -> Answer:
+def ask_timer(trial: PlantedComparison) -> Answer:
     def median(percent: int) -> float:
         names = {"call": planted(trial.workload, percent)}
         timer = Timer("call()", globals=names, num_threads=torch.get_num_threads())
@@ -62,7 +62,7 @@ def ask_timer(trial: Trial) -> Answer:
     return judged(median(trial.percent) / before)
 
 
-def ask_pytest(scratch: Path, statistic: str, trial: Trial) -> Answer:
+def ask_pytest(scratch: Path, statistic: str, trial: PlantedComparison) -> Answer:
     """In this process, which spares it the imports. One run serves both statistics."""
     results = scratch / f"{'-'.join(map(str, vars(trial).values()))}.json"
     if not results.exists():
@@ -75,7 +75,7 @@ def ask_pytest(scratch: Path, statistic: str, trial: Trial) -> Answer:
     return judged(after / before)
 
 
-def ask_pyperf(scratch: Path, trial: Trial) -> Answer:
+def ask_pyperf(scratch: Path, trial: PlantedComparison) -> Answer:
     """Its least: one worker a side, since each must import torch. Its default is twenty."""
     files = [scratch / "before.json", scratch / "after.json"]
     for percent, file in zip((0, trial.percent), files, strict=True):
@@ -105,7 +105,9 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
         "pytest-benchmark, min": (partial(ask_pytest, scratch, "min"), [0, 5], 0.5),
         "pyperf": (partial(ask_pyperf, scratch), [0, 5], 0.1),
     }
-    calibration.ask_benchlib(Trial("idle", "model", 0, 0), rounds=1)  # starts the template
+    calibration.ask_benchlib(
+        PlantedComparison("idle", "model", 0, 0), rounds=1
+    )  # starts the template
     answers = {}
     for done in range(2, repeats + 1, 2):  # in turns, so that all meet the same machine
         for tool, (ask, percents, share) in tools.items():

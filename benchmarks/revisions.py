@@ -3,22 +3,20 @@
 It plants commits in a scratch repository around torchvision's resnet18 and a transformer block.
 Every second trial runs beside the calibration's load. N is the number of trials: 40 for the gate,
 25 for why. THREADS is by default one for each core.
+With another checkout on PYTHONPATH, it tries that one.
 """
 
 import contextlib
 import importlib
-import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import pstdev
 
 import benchlib
 from benchlib.calibration.load import bursty_load
-from benchlib.timing.analysis.pairing import calm_speedups
 
 MARGIN = "3%"
 PLANTED_SHARE = 0.06
@@ -127,14 +125,6 @@ def against_main(source: str, is_loaded: bool, **settings: object) -> tuple[benc
         return run, time.monotonic() - start
 
 
-def noise(run: benchlib.Run) -> str:
-    """What the machine left the gate to judge by."""
-    old, new = (run._history.good_trials(case).values() for case in (0, 1))
-    rounds = calm_speedups(list(zip(old, new, strict=True)))
-    logs = [math.log(ratio) for ratios in rounds for ratio in ratios]
-    return f"{len(logs)} calm pairs, which scatter by {pstdev(logs or [0]):.0%}"
-
-
 def gate(trials: int = 40, threads: int | None = None) -> None:
     right, longest_s = 0, 0.0
     for trial in range(trials):
@@ -145,13 +135,12 @@ def gate(trials: int = 40, threads: int | None = None) -> None:
             run.assert_no_slower(MARGIN)
             outcome = "within"
         except AssertionError as error:
-            outcome = str(error).partition("\n")[0].rpartition(" ")[2].rstrip(".")
+            outcome = "slower" if " is slower: " in str(error) else "unjudged"
         right += outcome == ("slower" if is_slower else "within") and seconds <= 60
         longest_s, row = max(longest_s, seconds), run.table().iloc[1]
         print(
             f"{'loaded' if is_loaded else 'idle':6} {'6%' if is_slower else '0%'}: {outcome:8} "
-            f"{1 / row.speedup - 1:+.1%} in {row.rounds} rounds and {seconds:.0f} s; "
-            f"{noise(run)}",
+            f"{1 / row.speedup - 1:+.1%} in {row.rounds} rounds and {seconds:.0f} s",
             flush=True,
         )
     print(f"Right within 60 s: {right} of {trials}. The longest took {longest_s:.0f} s.")

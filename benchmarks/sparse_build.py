@@ -15,4 +15,4 @@ if __name__ == "__main__":
     cases += benchlib.grid(pattern="uniform", layout=["coo", "csc", "bsr"])
     table = benchlib.measure(build, cases, rounds=1, memory=True).table()
     table["peak_gib"] = table["peak_bytes"] / 2**30
-    print(table[["pattern", "layout", "status", "median_s", "peak_gib"]].round(2).to_string())
+    print(table[["pattern", "layout", "status", "mean_s", "peak_gib"]].round(2).to_string())

@@ -91,7 +91,7 @@ def show(title: str, setup: Any, cases: Any, axis: str = "variant", **settings: 
     print(title)
     for _, row in table.iterrows():
         gain = notebook.speedup(row) if isinstance(row.verdict, str) and row.speedup > 0 else ""
-        print(f"  {row[axis]}: {notebook.duration(row.median_s)} {gain}{row.reason}", flush=True)
+        print(f"  {row[axis]}: {notebook.duration(row.mean_s)} {gain}{row.reason}", flush=True)
     return table
 
 

@@ -6,8 +6,8 @@ import re
 import subprocess
 import sys
 
-from benchlib.timing.analysis import run_data
-from benchlib.timing.analysis.case_results import CaseResult
+from benchlib.timing.results import run_data
+from benchlib.timing.results.row import CaseResult
 from benchlib.timing.spec.records import RESERVED_COLUMNS
 
 
@@ -26,7 +26,9 @@ def test_only_an_init_file_names_one_of_our_modules_in_a_string(root):
 
 def test_every_field_of_a_result_is_a_reserved_column_of_the_table():
     fields = {field.name for field in dataclasses.fields(CaseResult)}
-    assert fields - RESERVED_COLUMNS == {"axes", "details", "phases", "gpu", "item_name"}
+    assert fields - RESERVED_COLUMNS == {
+        *("axes", "details", "phases", "gpu", "item_name", "notes", "baseline", "turns", "costs")
+    }
     listed = [names for key, names in vars(run_data).items() if key.endswith("_COLUMNS")]
     assert (fields & RESERVED_COLUMNS) - set().union(*listed) == {"apart", "traceback"}
 
@@ -35,8 +37,30 @@ def test_measuring_needs_no_jupyter_pandas_or_plotting():
     banned = ["IPython", "papermill", "nbformat", "pandas", "matplotlib", "seaborn", "bs4"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({banned}))\n"
-        "import benchlib.timing.worker.main, benchlib.own_model, benchlib.sparse, benchlib\n"
+        "import benchlib.timing.processes.main, benchlib.own_model, benchlib.sparse, benchlib\n"
         "print(benchlib.compare(lambda: 1, lambda: 2, rounds=1, seconds=0.001).verdict)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "mismatch\n", done.stderr
+
+
+def test_no_module_reads_the_private_members_of_another(root):
+    defined, read = {}, {}
+    for path in root.glob("benchlib/**/*.py"):
+        own, used = defined.setdefault(path, set()), read.setdefault(path, set())
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                own.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                is_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+                (own if is_own else used).add(node.attr)
+            elif isinstance(node, ast.alias):
+                used.add(node.name)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+                used.add(str(getattr(node.args[1], "value", "")))
+    private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
+    private -= {"_base", "_modules", "_name", "_namespace", "_values", "_version"}  # torch's too
+    found = {(path.name, name) for path in read for name in read[path] & private - defined[path]}
+    assert found == set()

@@ -111,7 +111,7 @@ def test_variants_that_slow_each_other_are_moved_apart(measure):
 
     table = measure(setup, grid(variant=["a", "b"]), compare="variant").table()
     assert set(table.apart) == {"they disturb each other in one process"}
-    assert (table.median_s < 0.05).all()
+    assert (table.mean_s < 0.05).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*threads share")

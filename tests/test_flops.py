@@ -120,4 +120,4 @@ def test_weight_norm_can_be_counted_trained_and_given_as_a_model():
 
 def test_a_failed_count_never_costs_the_time(measure):
     row = measure(lambda: Workload(int, flops=lambda: 1 / 0)).table().iloc[0]
-    assert row.median_s > 0 and "Counting flops failed. ZeroDivisionError" in row.warnings
+    assert row.mean_s > 0 and "Counting flops failed. ZeroDivisionError" in row.warnings

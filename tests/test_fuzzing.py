@@ -18,7 +18,7 @@ from benchlib.notebook.values import convert
 from benchlib.side_by_side.importing import import_results
 from benchlib.sweep.config import read_values
 from benchlib.sweep.slurm import parse_minutes
-from benchlib.timing.analysis.diff import diff
+from benchlib.timing.results.diff import diff
 from benchlib.timing.spec.environments import parse_environments
 from benchlib.timing.spec.patterns import select_cases
 
@@ -154,7 +154,7 @@ def replace_one_value(documents, share, value):
 @given(share=st.floats(0, 1), value=VALUES)
 @example(share=None, value=None)
 def test_a_stored_run(root, tmp_path, share, value):
-    folder = shutil.copytree(root / "tests/runs/format-1", tmp_path / "run", dirs_exist_ok=True)
+    folder = shutil.copytree(root / "tests/runs/07260dd", tmp_path / "run", dirs_exist_ok=True)
     manifest = json.loads((folder / "manifest.json").read_text())
     records = list(map(json.loads, (folder / "trials.jsonl").read_text().splitlines()))
     is_harmed = replace_one_value([manifest, records], share, value)

@@ -39,6 +39,7 @@ def edit(path, step, code):
 
 def test_the_tutorial(root, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # other tests share the cores
     folder, cells = tmp_path / "my-benchmarks", []
     for step, language, code in BLOCK.findall((root / "docs/tutorial.md").read_text("utf-8")):
         if language == "sh":
@@ -71,10 +72,10 @@ def test_the_tutorial(root, tmp_path, monkeypatch):
 def test_the_reference_has_every_public_function(root):
     headings = re.findall(r"(?m)^#+ `?([\w.]+)", (root / "docs/api.md").read_text("utf-8"))
     names = {heading.rpartition(".")[2] for heading in headings}
+    changelog = (root / "CHANGELOG.md").read_text("utf-8")
+    left_out = {name for name in notebook.__all__ if f"`{name}`" in changelog}
     for module in (benchlib, notebook, plots):
-        forwarded = getattr(module, "_FORWARDED", {})
-        wanted = {name for name in module.__all__ if name not in forwarded}
-        assert wanted <= names, "run: make docs"
+        assert set(module.__all__) - left_out <= names, "run: make docs"
 
 
 def test_every_link_leads_to_a_page_and_its_heading(root):

@@ -13,9 +13,9 @@ import torch
 
 import benchlib
 from benchlib import InputError, Workload, grid
-from benchlib.timing.runner import pool
-from benchlib.timing.worker import quotas
-from benchlib.timing.worker.switches import read_flags
+from benchlib.timing.machine import quotas
+from benchlib.timing.machine.switches import read_flags
+from benchlib.timing.processes import pool
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -40,10 +40,12 @@ def test_the_table_and_the_samples(measure):
         ["scale", 8, "torch.float64", "ok", 16, 3],
         ["scale", 16, "torch.float64", "ok", 32, 3],
     ]
-    assert ((table.low_s <= table.median_s) & (table.median_s <= table.high_s)).all()
+    assert ((table.low_s <= table.mean_s) & (table.mean_s <= table.high_s)).all()
     assert table.peak_bytes.isna().all()
     assert np.allclose(samples.time_s, samples.forward_s + samples.total_s, rtol=1e-4, atol=0)
-    medians = samples[samples.n == 8].groupby("round").time_s.median()
+    counted = samples[(samples.n == 8) & samples.counted]
+    assert table.mean_s[0] == pytest.approx(counted.time_s.mean())
+    medians = counted.groupby("round").time_s.median()
     assert table.median_s[0] == pytest.approx(np.exp(np.log(medians).mean()))
 
 
@@ -109,7 +111,7 @@ def test_the_default_threads_follow_quota_and_affinity(tmp_path, monkeypatch, me
 
 
 def test_more_threads_than_cores_warns(measure, monkeypatch):
-    monkeypatch.setattr("benchlib.timing.runner.request.usable_cores", lambda: 1.5)
+    monkeypatch.setattr("benchlib.timing.schedule.request.usable_cores", lambda: 1.5)
     assert measure(nothing).manifest["settings"]["threads"] == 1
     with pytest.warns(UserWarning, match="2 threads share the 1.5 cores"):
         assert "Lower threads" in measure(nothing, threads=2).table().warnings[0]
@@ -138,7 +140,7 @@ def test_a_time_that_keeps_rising_warns(measure):
 
 
 @linux_only
-def test_a_freed_block_does_not_retune_the_allocator_for_the_next_case(measure):
+def test_every_case_meets_the_allocator_of_a_program_that_has_freed_a_large_block(measure):
     def setup(megabytes):
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_size_t
@@ -147,7 +149,7 @@ def test_a_freed_block_does_not_retune_the_allocator_for_the_next_case(measure):
         return Workload(lambda: np.ones(megabytes << 17), details=lambda: {"mapped": mapped})
 
     tables = [measure(setup, grid(megabytes=order)).table() for order in ([4, 24], [24, 4])]
-    assert {value for table in tables for value in table.mapped} == {2}
+    assert {value for table in tables for value in table.mapped} == {0}
 
 
 @linux_only
@@ -271,3 +273,9 @@ def test_each_phase_has_its_own_interval_and_items_have_their_name(measure):
     assert row.decode_speedup_low <= row.decode_speedup <= row.decode_speedup_high
     assert (row.decode_verdict, row.forward_low_s) == ("faster", "mine")
     assert {"tokens/s", "decode speed-up, 95%"} <= set(tables.readable(run))
+
+
+def test_a_group_that_lacks_the_named_baseline_gets_no_speedup(measure):
+    cases = grid(n=1, variant=["a", "b"]) + grid(n=2, variant=["a", "c"])
+    table = measure(lambda n, variant: lambda: n, cases, compare="variant").table(baseline="b")
+    assert table.speedup.notna().tolist() == [True, True, False, False]

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from benchlib import Unsupported, models
-from benchlib.timing.worker.devices import Cpu
-from benchlib.timing.worker.stopwatch import Stopwatch
+from benchlib.timing.machine.devices import Cpu
+from benchlib.timing.sampling.stopwatch import Stopwatch
 
 
 def small():

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+import yaml
 from papermill import inspect_notebook
 
 import benchlib
@@ -26,23 +28,59 @@ def papermill(notebook, folder, **parameters):
     )
 
 
-@pytest.fixture
-def smallest(cli, root, tmp_path):
-    """Runs a notebook's quick config with these parameters; gives its table and its page."""
+SMALLEST = {
+    "convnets": {"models": "resnet18", "batch": "1,2", "size": "32x24"},
+    "lstm": {"batch": 2, "length": 3, "hidden": 5, "input_size": 7, "extra_shapes": "1x2x3x4"},
+    "unary": {"functions": "all", "elements": 1000, "layouts": "strided_transposed"}
+    | {"rounds": 1, "seconds": 0.002},
+    "reductions": {"elements": 1000, "layouts": "strided"},
+    "conv_backends": {"models": "squeezenet1_1", "batch": 16, "size": 32, "modes": "training"}
+    | {"input_gradient": True, "emulate_bfloat16": True, "rounds": 1},
+    "sparse/file": {"matrix": "a b.mtx", "kernels": "nop,add,elt_mul,matmul,matvec,sddmm"}
+    | {"backends": "torch,scipy", "rounds": 1},
+    "sparse/vast": {
+        "size": 10**6,
+        "sparsity": 1 - 1e-9,
+        "kernels": "add,matvec",
+        "backends": "torch",
+    },
+    "sparse_models": {"size": 16, "sparsity": 0.5, "lif_shapes": "2x3x4x4"}
+    | {"backends": "torch,scipy", "rounds": 1},
+    "binary": {
+        "size": 70,
+        "hidden": "16,24",
+        "emulate_16bit": True,
+        "download": False,
+        "rounds": 1,
+    },
+}
 
-    def run(name, **parameters):
-        options = {"rounds": 2, "seconds": 0.01} | parameters
-        words = [word for pair in options.items() for word in ("-p", *pair)]
-        done = cli("run", root / f"params/{name}/quick.yaml", "--out", tmp_path, *words)
-        assert done.returncode == 0, done.stderr
-        folder = tmp_path / name / "quick"
-        return benchlib.load(folder).table(), (folder / "report.html").read_text(encoding="utf-8")
 
-    return run
+@pytest.fixture(scope="module")
+def smallest(cli, root, tmp_path_factory):
+    """Gives the table and the page of a quick config with those parameters. One sweep runs all."""
+    folder = tmp_path_factory.mktemp("smallest")
+    shutil.copytree(root / "notebooks", folder / "notebooks")
+    configs = {name: Path(name if "/" in name else f"{name}/quick") for name in SMALLEST}
+    for name, config in configs.items():
+        quick = yaml.safe_load((root / "params" / config.parent / "quick.yaml").read_text("utf-8"))
+        path = folder / f"params/{config}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(yaml.dump(quick | {"rounds": 2, "seconds": 0.01} | SMALLEST[name]))
+    matrix = "%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 3 4\n2 1 5\n"
+    (folder / "params/sparse/a b.mtx").write_text(matrix)
+    done = cli("run", "params", "--out", "o", cwd=folder, env={"TORCH_HOME": str(folder)})
+    assert done.returncode == 0, done.stderr
+
+    def result(name):
+        out = folder / "o" / configs[name]
+        return benchlib.load(out).table(), (out / "report.html").read_text(encoding="utf-8")
+
+    return result
 
 
 def test_convnets(smallest):
-    table, page = smallest("convnets", models="resnet18", batch="1,2", size="32x24")
+    table, page = smallest("convnets")
     # At this size the last feature map is one pixel, so batch norm can't train on one image.
     assert table.status.tolist() == ["ok", "unsupported", "ok", "ok"]
     assert table.loc[3, ["forward_s", "backward_s", "update_s", "flops"]].gt(0).all()
@@ -94,7 +132,7 @@ def test_the_template_runs_where_init_puts_it(cli, tmp_path):
 
 
 def test_lstm_with_unequal_widths(smallest):
-    table, _ = smallest("lstm", batch=2, length=3, hidden=5, input_size=7, extra_shapes="1x2x3x4")
+    table, _ = smallest("lstm")
     forward = 8 * 3 * 2 * 5 * (7 + 5)
     assert table.status.tolist() == ["ok"] * 4
     assert table.flops[:2].tolist() == [forward, 2 * forward + 8 * 2 * 2 * 5 * 5]
@@ -102,8 +140,7 @@ def test_lstm_with_unequal_widths(smallest):
 
 
 def test_every_unary_function_agrees_with_numpy(smallest):
-    options = {"elements": 1000, "layouts": "strided_transposed", "rounds": 1, "seconds": 0.002}
-    table, page = smallest("unary", functions="all", **options)
+    table, page = smallest("unary")
     assert table.status.tolist() == ["ok"] * 46
     assert table.speedup[table.library == "torch"].notna().sum() == 22
     assert not table.warnings.str.contains("shows little").any()
@@ -111,7 +148,7 @@ def test_every_unary_function_agrees_with_numpy(smallest):
 
 
 def test_reductions(smallest):
-    table, _ = smallest("reductions", elements=1000, layouts="strided")
+    table, _ = smallest("reductions")
     assert table.status.tolist() == ["ok"] * 12
     assert set(table.strides) == {"1800, 180, 18"}
 
@@ -131,10 +168,7 @@ def test_axis_0_is_an_axis(root, axis, shape, library):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels differ by architecture")
 def test_conv_backends_name_the_kernel_that_ran(smallest):
-    options = {"models": "squeezenet1_1", "batch": 16, "size": 32, "modes": "training"}
-    table, page = smallest(
-        "conv_backends", input_gradient=True, emulate_bfloat16=True, rounds=1, **options
-    )
+    table, page = smallest("conv_backends")
     assert table.status.tolist() == ["ok"] * 4
     # At this batch, NNPACK would take over if only oneDNN were off.
     assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]
@@ -142,11 +176,8 @@ def test_conv_backends_name_the_kernel_that_ran(smallest):
     assert 'download="wide.csv"' in page
 
 
-def test_every_sparse_kernel_on_a_rectangular_file(smallest, tmp_path):
-    path = tmp_path / "a b.mtx"
-    path.write_text("%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 3 4\n2 1 5\n")
-    kernels = "nop,add,elt_mul,matmul,matvec,sddmm"
-    table, page = smallest("sparse", matrix=path, kernels=kernels, backends="torch,scipy", rounds=1)
+def test_every_sparse_kernel_on_a_rectangular_file(smallest):
+    table, page = smallest("sparse/file")
     assert set(table.status) <= {"ok", "unsupported"}
     ran = table[table.status == "ok"]
     assert ran[ran.variant.str.startswith("scipy")].kernel.nunique() == 6
@@ -156,8 +187,7 @@ def test_every_sparse_kernel_on_a_rectangular_file(smallest, tmp_path):
 
 
 def test_scipy_is_the_reference_where_dense_does_not_fit(smallest):
-    options = {"size": 10**6, "sparsity": 1 - 1e-9, "kernels": "add,matvec", "backends": "torch"}
-    table, page = smallest("sparse", **options)
+    table, page = smallest("sparse/vast")
     dense = table[table.variant == "torch dense"]
     assert dense.reason.str.contains("dense form").all()
     checked = table[table.variant.isin(["torch csr", "torch csr·csr"])]
@@ -166,24 +196,15 @@ def test_scipy_is_the_reference_where_dense_does_not_fit(smallest):
 
 
 def test_sparse_models(smallest):
-    table, _ = smallest(
-        "sparse_models",
-        size=16,
-        sparsity=0.5,
-        lif_shapes="2x3x4x4",
-        backends="torch,scipy",
-        rounds=1,
-    )
+    table, _ = smallest("sparse_models")
     assert table[["benchmark", "status"]].values.tolist() == [
         *[["gcn", "ok"]] * 3, *[["lif", "ok"]] * 2, ["resnet20", "ok"], ["resnet20", "unsupported"],
     ]  # fmt: skip
     assert table.firing_rate.dropna().between(0.05, 0.95).tolist() == [True] * 3
 
 
-def test_binary_on_synthetic_images(smallest, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    options = {"size": 70, "hidden": "16,24", "emulate_16bit": True, "download": False}
-    table, page = smallest("binary", rounds=1, **options)
+def test_binary_on_synthetic_images(smallest):
+    table, page = smallest("binary")
     assert table.status.tolist() == ["ok"] * 7
     assert table.max_error.dropna().tolist() == [0] * 5
     assert table.accuracy.isna().all()

@@ -13,14 +13,12 @@ from benchlib.calibration.comparisons import (
 from benchlib.calibration.tricks import try_tricks
 from benchlib.calibration.workloads import UNITS, WORKLOADS, planted
 
-Trial = PlantedComparison  # its public name
-
 __all__ = [
     "LOADS",
     "UNITS",
     "WORKLOADS",
     "Answer",
-    "Trial",
+    "PlantedComparison",
     "ask_benchlib",
     "conditions",
     "conduct",

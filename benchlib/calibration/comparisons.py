@@ -16,7 +16,7 @@ from benchlib.calibration.workloads import UNITS, planted
 from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
 from benchlib.files import write_atomically
 from benchlib.progress import Progress
-from benchlib.timing.runner import lock
+from benchlib.timing.machine import lock
 from benchlib.timing.spec.cases import MAX_CASES, grid
 from benchlib.timing.spec.manifest import conditions as run_conditions
 
@@ -65,14 +65,14 @@ def schedule(
 
 def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
     """benchlib's answer to one comparison. Takes `measure`'s settings."""
-    from benchlib import api  # the workers import this module too, and need none of the runner
+    from benchlib import api  # the workers import this module too, and need none of that
 
     def side(candidate: bool) -> Callable[[], Any]:
         return planted(trial.workload, trial.percent if candidate else 0)
 
     cases = grid(candidate=[False, True])
     run = api.measure(side, cases, compare="candidate", progress=False, **settings)
-    for result in run._results:
+    for result in run.results:
         if result.status != "ok":
             raise RuntimeError(f"{trial} gave no time. {result.reason}")
     assert result.speedup is not None and result.verdict is not None
@@ -82,7 +82,7 @@ def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
 
 def conditions(run: "Run") -> dict[str, Any]:
     """The settings, software and machine of a run, which resumed trials must share."""
-    return {k: v for k, v in run_conditions(run._manifest).items() if k != "timeout"}
+    return {k: v for k, v in run_conditions(run.manifest).items() if k != "timeout"}
 
 
 def conduct(

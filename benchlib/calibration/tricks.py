@@ -129,7 +129,7 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
     """What benchlib says of each pair. Takes `measure`'s settings."""
     import pandas as pd
 
-    from benchlib import api  # the workers import this module too, and need none of the runner
+    from benchlib import api  # the workers import this module too, and need none of that
 
     rows = []
     for name, pair in pairs().items():

@@ -1,8 +1,5 @@
 """What every notebook uses: checked parameters, and the standard parts of a report."""
 
-import pkgutil
-from typing import Any
-
 from benchlib.notebook.parameters import Parameters, read_parameters
 from benchlib.notebook.types import (
     Count,
@@ -45,7 +42,6 @@ __all__ = [
     "Share",
     "Size",
     "against",
-    "benchmark_of",
     "by_name",
     "choice",
     "duration",
@@ -54,7 +50,6 @@ __all__ = [
     "findings",
     "footer",
     "limits",
-    "line_up",
     "names",
     "number",
     "opening",
@@ -70,16 +65,3 @@ __all__ = [
     "throughput",
     "verdicts",
 ]
-
-# Notebooks that users have copied look for these names here. So do those of the modules `costs`,
-# `crossover`, `profiling` and `tuning`, which only forward.
-_FORWARDED = {
-    "benchmark_of": "benchlib.sweep.dry_run:benchmark_of",
-    "line_up": "benchlib.side_by_side:compare_runs",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _FORWARDED:
-        return pkgutil.resolve_name(_FORWARDED[name])
-    raise AttributeError(f"module 'benchlib.notebook' has no attribute {name!r}")

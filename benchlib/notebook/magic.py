@@ -17,11 +17,11 @@ import torch
 from benchlib import api
 from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.results import Comparison, Run
-from benchlib.timing.runner.templates import import_early
+from benchlib.timing.machine.libraries import is_library
+from benchlib.timing.machine.quotas import usable_cores
+from benchlib.timing.processes.templates import import_early
 from benchlib.timing.spec.cases import grid
 from benchlib.timing.spec.workload import check_tolerances, statement
-from benchlib.timing.worker.libraries import is_library
-from benchlib.timing.worker.quotas import usable_cores
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -81,7 +81,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     run = api.measure(
         {"compare": partial(statement, functions, named, tolerances)}, cases, **settings
     )
-    for result in run._results:
+    for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
             known = [name for name in namespace if not name.startswith("_")]
             hint = suggestion(unknown[1], known, or_list=False)

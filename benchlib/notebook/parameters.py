@@ -12,7 +12,7 @@ from benchlib.errors import InputError
 from benchlib.files import expand_user, from_project, new_report_folder
 from benchlib.notebook.cells import find_parameters_cell, names_read, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
-from benchlib.timing.spec.manifest import Manifest, NotebookFolder
+from benchlib.timing.spec.manifest import NotebookFolder
 from benchlib.timing.spec.settings import NOTEBOOK_PRECISION, check_settings
 
 # `benchlib run --only` puts its patterns into this environment variable, one on each line.
@@ -52,7 +52,7 @@ class Parameters:
         self._cells_run = len(history := namespace.get("In", []))
         used_here = names_read(history[-1]) if history else set()
         self._built_from = {n: as_argument(namespace[n]) for n in kinds if n in used_here}
-        self._last_command = ""
+        self.last_command = ""
 
     @property
     def only_listing(self) -> bool:
@@ -77,7 +77,7 @@ class Parameters:
             settings[NOTEBOOK_PRECISION] = precision
         folder = None if out is None else NotebookFolder(out)
         if folder is not None:
-            folder.command = self._last_command = self.command()
+            folder.command = self.last_command = self.command()
         return {**settings, "resume": resume, "out": folder}
 
     def command(self) -> str:
@@ -91,10 +91,6 @@ class Parameters:
         if patterns := os.environ.get(ONLY_VARIABLE):
             variables += f"{ONLY_VARIABLE}={shlex.quote(patterns)} "
         return variables + shlex.join(words)
-
-    def _command_of(self, manifest: Manifest) -> str:
-        """The variables may have been edited since that run was measured."""
-        return manifest.get("command") or self._last_command or self.command()
 
     def _refuse_stale_values(self) -> None:
         """What the checking cell has built from a parameter, such as a model, would be the old."""

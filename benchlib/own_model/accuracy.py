@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from benchlib.timing.worker.outputs import Agreement
-from benchlib.timing.worker.snapshots import Numbers, Snapshot
+from benchlib.timing.checks.outputs import Agreement
+from benchlib.timing.checks.snapshots import Numbers, Snapshot
 
 # The two parts of the output that is checked.
 GIVEN, OTHER = "on the inputs", "on other inputs"

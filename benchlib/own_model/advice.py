@@ -5,9 +5,8 @@ from html import escape
 
 import pandas as pd
 
-from benchlib.own_model.accuracy import Budget
 from benchlib.own_model.catalogue import BUILT_IN
-from benchlib.own_model.changes import recipe, split
+from benchlib.own_model.changes import split
 from benchlib.own_model.combining import PROMISING_SPEEDUP
 from benchlib.own_model.search import Search, is_lossy
 from benchlib.report import units
@@ -18,7 +17,7 @@ from benchlib.timing.spec.records import FAILURES
 
 _SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high"]
 _RANKING_COLUMNS = [
-    *("changes", *_SPEEDUP_COLUMNS, "verdict", "median_s", "error", "cosine"),
+    *("changes", *_SPEEDUP_COLUMNS, "verdict", "mean_s", "error", "cosine"),
     *("relative_error", "one_off_s", "break_even_calls", "page_faults", "reason"),
 ]
 _MAX_UNFOLDED_LINES = 25
@@ -34,16 +33,16 @@ def outcomes(run: Run) -> pd.DataFrame:
     table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
     table["is_module"] = flags["is_module"].ne(False)
     table["is_over_budget"] = table["error"] > table["budget"]
-    first = table["first_call_s"] - table["median_s"]
+    first = table["first_call_s"] - table["mean_s"]
     one_off = table["compile_s"].fillna((first - first[0]).clip(lower=0))
     table["one_off_s"] = one_off + table["apply_s"].fillna(0)
     table.loc[0, "one_off_s"] = None
-    pilots = run._history.pilots
+    pilots = run.history.pilots
     for case, pilot in pilots.items():
         is_users = bool(split(table["changes"][case]).keys() - BUILT_IN.keys())
-        if is_users and pilot.returns_old_result and not pilots[0].returns_old_result:
+        if is_users and pilot.signs.returns_old_result and not pilots[0].signs.returns_old_result:
             table.loc[case, ["status", "verdict", "reason"]] = "mismatch", "mismatch", _CACHED
-            table.loc[case, [*_SPEEDUP_COLUMNS, "median_s"]] = None
+            table.loc[case, [*_SPEEDUP_COLUMNS, "mean_s", "median_s"]] = None
     return table
 
 
@@ -57,10 +56,10 @@ class Tuning:
 
     trials: Run
     tried: pd.Series | None
-    lossless: pd.Series | None = None
-    _over_budget: Run | None = None
-    _combinations: Run | None = None
-    _search: Search | None = None
+    lossless: pd.Series | None
+    _over_budget: Run | None
+    _combinations: Run | None
+    _search: Search
 
     @classmethod
     def of(
@@ -69,7 +68,7 @@ class Tuning:
         over_budget: Run | None,
         combinations: Run | None,
         confirmation: Run | None,
-        search: Search | None,
+        search: Search,
     ) -> "Tuning":
         tried = lossless = None
         if confirmation:
@@ -107,12 +106,10 @@ class Tuning:
         names = [row["changes"] for row in (self.winner, self.lossless) if row is not None]
         if not names:
             return None
-        codes = {
-            n: self._search.code(n) if self._search else recipe(n, mode, device) for n in names
-        }
+        codes = {name: self._search.code(name) for name in names}
         markup = ""
         for number, (name, code) in enumerate(codes.items()):
-            needs = "<code>model</code>"
+            needs = "<code>model</code>" + f" on {escape(device)}" * (device != "cpu")
             if "example_inputs" in code:
                 needs += " and <code>example_inputs</code>, a tuple or a dict of its arguments"
             use = " Then call it under <code>torch.no_grad()</code>." * (mode == "inference")
@@ -127,25 +124,25 @@ class Tuning:
         tables = [outcomes(run) for run in (self.trials, self._combinations) if run]
         return pd.concat(tables).drop_duplicates("changes", ignore_index=True)
 
-    def _points(self) -> pd.DataFrame:
+    def points(self) -> pd.DataFrame:
         """The rows that have an error and a speed-up, also those over the budget."""
         rows = self._rows().set_index("changes")
         if self._over_budget:
             rows.update(self._over_budget.table().set_index("changes")[_SPEEDUP_COLUMNS])
         return rows.reset_index().dropna(subset=["error", "speedup"])
 
-    def _budget(self) -> float:
-        return (self._search._budget if self._search else Budget()).limit(())
+    def budget(self) -> float:
+        return self._search.budget.limit(())
 
     def _confirmed(self, row: pd.Series) -> str:
         first = self._rows().set_index("changes").loc[row["changes"]]
         text = f"{row['changes']} is {speedup(row)}, confirmed on fresh rounds"
         if pd.notna(first["compile_s"]):
             text += f", after a one-off cost of {units.duration(first['one_off_s'])}"
-        if self._search is None or pd.isna(row["error"]):
+        if pd.isna(row["error"]):
             return f"{text}. The outputs' largest relative error is {row['relative_error']:.1g}."
         error = (
-            "your error function gives" if self._search._budget.error else "the relative error is"
+            "your error function gives" if self._search.budget.error else "the relative error is"
         )
         loss = "which is only rounding"
         if not row["lossless"]:

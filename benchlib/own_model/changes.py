@@ -19,14 +19,11 @@ from benchlib.backends import has_bfloat16, require_bfloat16_autocast
 from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
-from benchlib.own_model.catalogue import BUILT_IN, Change, Step
+from benchlib.own_model.catalogue import Change, Step
 from benchlib.own_model.source import source_of
-from benchlib.timing.worker.compiling import require_compiler
-from benchlib.timing.worker.failures import describe_failure
+from benchlib.timing.machine.compiling import require_compiler
+from benchlib.timing.spec.failures import describe_failure
 
-CHANGES = tuple(
-    dict.fromkeys(["threads", "allocator", "channels_last", "bfloat16", "compile", *BUILT_IN])
-)
 UNCHANGED = "unchanged"
 SEPARATOR = " + "  # between the changes of a combination
 
@@ -42,16 +39,6 @@ def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
         else:
             names.append(change)
     return names
-
-
-def recipe(changes: str, mode: str, device: str) -> str:
-    """The lines that apply changes such as "channels_last + threads=1" to `model`."""
-    return Recipe(changes, mode, device).code()
-
-
-def changed(model: nn.Module, changes: str, mode: str, device: str) -> nn.Module:
-    """The model after its recipe, which may change the whole process."""
-    return Recipe(changes, mode, device).apply(model).model
 
 
 def split(changes: str) -> dict[str, str]:
@@ -81,11 +68,11 @@ class Recipe:
         gap = "\n\n\n" if "\n\n" in definitions else "\n\n"
         return definitions + gap + "\n".join([*first_lines, *(step.code for step in steps)])
 
-    def apply(self, model: Any, example_inputs: Any = None, cache: Cache | None = None) -> Applied:
+    def apply(self, model: Any, example_inputs: Any, cache: Cache) -> Applied:
         """`cache` keeps the files of the one-off steps. It must serve one set of inputs only."""
-        parts, result, cache = self._parts(), Applied(model), cache or Cache()
+        parts, result = self._parts(), Applied(model)
         for name, change in parts.items():
-            self._require(name, change, model, example_inputs is not None)
+            self._require(name, change, model)
         names = {"torch": torch, "model": model, "example_inputs": example_inputs}
         earlier: list[str] = []  # files depend on these
         for name, change in parts.items():
@@ -131,18 +118,13 @@ class Recipe:
             for name, c in parts.items()
         }
 
-    def _require(self, name: str, change: Change, model: nn.Module, has_inputs: bool) -> None:
+    def _require(self, name: str, change: Change, model: nn.Module) -> None:
         if change.mode not in ("", self.mode):
             raise Unsupported(f"{name} is for {change.mode}. Use: -p modes {change.mode}")
         if change.device == "cuda" and not self.device.startswith("cuda"):
             raise Unsupported(f"{name} is for CUDA. Use: -p device cuda")
         if missing := [each for each in change.packages if not importlib.util.find_spec(each)]:
             raise Unsupported(f"A package is missing. Run: pip install {' '.join(missing)}")
-        needs_search = change.kind == catalogue.OPTIMIZER or any(
-            "example_inputs" in step.code for step in change.steps
-        )
-        if needs_search and not has_inputs:
-            raise Unsupported(f"{name} needs own_model.Search, as in notebooks/model.ipynb.")
         if name == "allocator" and platform.libc_ver()[0] != "glibc":
             raise Unsupported("These allocator settings are glibc's.")
         if name == "channels_last" and not any(p.dim() == 4 for p in model.parameters()):

@@ -6,9 +6,9 @@ import pandas as pd
 from benchlib.report import units
 from benchlib.report.phrases import throughput
 from benchlib.report.sections import results
-from benchlib.timing.analysis.run_data import RunData
-from benchlib.timing.analysis.tails import tail
-from benchlib.timing.worker.quotas import default_threads, usable_cores
+from benchlib.timing.machine.quotas import default_threads, usable_cores
+from benchlib.timing.results.run_data import RunData
+from benchlib.timing.stats.tails import tail
 
 _PERCENTILES = (95, 99)
 
@@ -21,7 +21,7 @@ def usual_threads(device: str) -> list[int]:
 
 def time_of(results: pd.DataFrame, mode: str, batch: int) -> float:
     """The quickest time of that case, or 0 if it has none."""
-    times = results["median_s"][(results["mode"] == mode) & (results["batch"] == batch)]
+    times = results["mean_s"][(results["mode"] == mode) & (results["batch"] == batch)]
     return float(times.min()) if len(times) else 0.0
 
 
@@ -29,14 +29,14 @@ def with_tails(run: RunData) -> pd.DataFrame:
     """The run's table, with `p95_s`, `p99_s` and their intervals where there are enough calls."""
     table = run.table()
     trials = [
-        list(run._history.good_trials(case).values()) if status == "ok" else []
+        list(run.history.good_trials(case).values()) if status == "ok" else []
         for case, status in enumerate(table["status"])
     ]
     for percent in _PERCENTILES:
         estimates = [tail(some, percent / 100) for some in trials]
         for suffix, field in (("s", "value"), ("low_s", "low"), ("high_s", "high")):
             values = [getattr(estimate, field, np.nan) for estimate in estimates]
-            table.insert(table.columns.get_loc("mean_s"), f"p{percent}_{suffix}", values)
+            table.insert(table.columns.get_loc("std_s"), f"p{percent}_{suffix}", values)
     return table
 
 
@@ -45,10 +45,10 @@ def best_within(
 ) -> pd.Series | None:
     """The row with the best throughput in budget.
 
-    Latency is the upper end of the interval of p95, or with too few calls, of the median.
+    Latency is the upper end of the interval of p95, or with too few calls, of the mean.
     """
     if latency_s is not None:
-        latency = rows["p95_high_s"].fillna(rows["high_s"]).fillna(rows["median_s"])
+        latency = rows["p95_high_s"].fillna(rows["high_s"]).fillna(rows["mean_s"])
         rows = rows[latency <= latency_s]
     if memory is not None:
         rows = rows[_total_bytes(rows) <= memory]
@@ -63,7 +63,7 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
     within = f" within {' and '.join(budgets)}" if budgets else ""
     sentences = []
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
-        quickest = rows.loc[rows["median_s"].idxmin()]
+        quickest = rows.loc[rows["mean_s"].idxmin()]
         case = _case(quickest, run)
         text = f"{mode.capitalize()} was quickest at {case}, with {_latency(quickest)} a call."
         if (best := best_within(rows, latency_s, memory)) is None:
@@ -74,7 +74,7 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
         size *= bool(pd.notna(best["peak_bytes"]))
         sentences.append(
             f"{text} The best throughput{within} was at {_case(best, run)}: "
-            f"{rate}, in {units.duration(best['median_s'])} a call{size}."
+            f"{rate}, in {units.duration(best['mean_s'])} a call{size}."
         )
     return sentences
 
@@ -84,7 +84,7 @@ def _total_bytes(rows: pd.DataFrame | pd.Series) -> pd.Series:
 
 
 def _case(row: pd.Series, run: RunData) -> str:
-    threads = "" if run._is_on_gpu else f" on {units.counted(row['threads'], 'thread')}"
+    threads = "" if run.is_on_gpu else f" on {units.counted(row['threads'], 'thread')}"
     return f"batch {row['batch']}{threads}"
 
 
@@ -94,4 +94,4 @@ def _latency(row: pd.Series) -> str:
         for p in _PERCENTILES
         if pd.notna(row[f"p{p}_s"])
     ]
-    return units.duration(row["median_s"]) + (f" ({'; '.join(tails)})" if tails else "")
+    return units.duration(row["mean_s"]) + (f" ({'; '.join(tails)})" if tails else "")

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
-from benchlib.timing.worker.libraries import is_users_file
+from benchlib.timing.machine.libraries import is_users_file
 
 _MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
 

@@ -45,7 +45,7 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
 @canvas.redrawable
 def speed_against_error(tuned: Tuning) -> Plot | None:
     """Each trial's speed-up against its error, with the budgets drawn in."""
-    if (rows := tuned._points().sort_values("speedup", ascending=False)).empty:
+    if (rows := tuned.points().sort_values("speedup", ascending=False)).empty:
         return None
     figure, (panel,) = canvas.new_figure("Speed-up against error, with 95% intervals", 1, 3.6)
     for number, row in zip(rows.index, rows.to_dict("records"), strict=True):
@@ -56,7 +56,7 @@ def speed_against_error(tuned: Tuning) -> Plot | None:
         face = "white" if is_refused else style["color"]
         panel.plot(x, row["speedup"], label=label, linestyle="", markerfacecolor=face, **style)
     budgets = rows.dropna(subset="budget").groupby("budget")["changes"].agg(list)
-    for budget, names in (budgets if len(budgets) else {tuned._budget(): []}).items():
+    for budget, names in (budgets if len(budgets) else {tuned.budget(): []}).items():
         whose = f" of {min(names, key=len)}" if len(budgets) > 1 else ""
         x = max(budget, _SMALLEST_ERROR)
         panel.axvline(x, color="#47525f", linestyle="--", linewidth=1)

@@ -12,7 +12,7 @@ from benchlib import api
 from benchlib.files import expand_user
 from benchlib.own_model.trace import TRACE_FILE
 from benchlib.report import units
-from benchlib.timing.analysis.explanation import mean_parts
+from benchlib.timing.results.explanation import mean_parts
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS
 
 OUTSIDE = "(loss, update and the rest)"
@@ -84,9 +84,9 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
         settings, "profile", rounds=1, seconds=0.1, clock="wall", explain=True
     )
     run = api.measure(setup, [{"folder": options["out"]}], **options)
-    if (result := run._results[0]).status != "ok":
+    if (result := run.results[0]).status != "ok":
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)
-    rounds = [each[0] for each in run._history.profiles(0)]
+    rounds = [each[0] for each in run.history.profiles(0)]
     if not (profiles := [profile for profile in rounds if not profile.failure]):
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=rounds[0].failure)
     parts = pd.DataFrame(map(vars, mean_parts(profiles))).rename(columns={"module_type": "type"})

@@ -53,7 +53,7 @@ class Search:
         bfloat16_tolerance: float = accuracy.BFLOAT16_TOLERANCE,
     ) -> None:
         self._subject, self._mode, self._batch = subject, mode, batch
-        self._budget = Budget(
+        self.budget = Budget(
             error and _function(error, "error", "expected, actual"),
             error_budget,
             bfloat16_tolerance,
@@ -64,21 +64,21 @@ class Search:
 
     def candidates(self, threads: int) -> list[str]:
         """Each change alone, and the pairs that pay only together."""
-        share = self._subject._convolution_share
+        share = self._subject.convolution_share
         pairs = _INT8_PAIRS * (share < _MAX_CONVOLUTION_SHARE_FOR_INT8)
         pairs += _CONVOLUTION_PAIRS * (share > 0)
         return [
-            *candidates(self._wanted, threads, self._subject._device),
+            *candidates(self._wanted, threads, self._subject.device),
             *(SEPARATOR.join(pair) for pair in pairs if set(pair) <= set(self._wanted)),
         ]
 
     def workload(self, changes: str) -> Workload:
         """The model after those changes, with the check of its accuracy."""
         model = self._subject.build().train(self._mode == "training")
-        inputs, other = self._subject.inputs(self._batch), self._subject._other_inputs(self._batch)
+        inputs, other = self._subject.inputs(self._batch), self._subject.other_inputs(self._batch)
         applied = self._recipe(changes).apply(model, deep_copy(inputs.example), self._cache)
         parts = split(changes)
-        tolerance = self._budget.tolerance(parts)
+        tolerance = self.budget.tolerance(parts)
         network = applied.model
         if not _is_plain_module(network):
             network = _Wrapped(network, model)
@@ -98,7 +98,7 @@ class Search:
         may_lose = rounds_numbers or bool(parts.keys() & self._own.keys())
         judge = Judge(
             self._error_function(inputs),
-            self._budget.limit(parts),
+            self.budget.limit(parts),
             self._batch,
             rounds_numbers,
             must_pass_usual_check=tolerance is not None or not may_lose,
@@ -117,10 +117,10 @@ class Search:
         )
 
     def inputs_in_words(self) -> str:
-        return self._subject._inputs_in_words(self._batch)
+        return self._subject.inputs_in_words(self._batch)
 
     def _recipe(self, changes: str) -> Recipe:
-        return Recipe(changes, self._mode, self._subject._device, self._own)
+        return Recipe(changes, self._mode, self._subject.device, self._own)
 
     def _add(self, change: Any) -> list[str]:
         """Takes in one entry of `changes`, and gives the names that it stands for."""
@@ -130,7 +130,7 @@ class Search:
             if name != ALL:
                 hint = suggestion(name, [ALL, *BUILT_IN])
                 raise InputError(f"There is no change {change!r}. {hint}")
-            device = self._subject._device.partition(":")[0]
+            device = self._subject.device.partition(":")[0]
             return [
                 name
                 for name, known in BUILT_IN.items()
@@ -147,7 +147,7 @@ class Search:
 
     def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float]:
         """The user's function gets both outputs in the form that the unchanged model returns."""
-        if (own := self._budget.error) is None:
+        if (own := self.budget.error) is None:
             return accuracy.relative_error
 
         @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchlib.own_model import back_ends
-from benchlib.timing.worker.libraries import is_library
+from benchlib.timing.machine.libraries import is_library
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 

@@ -21,9 +21,9 @@ from benchlib.own_model.cache import Cache
 from benchlib.own_model.checkpoints import load_checkpoint
 from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.steps import Inputs, tensors
-from benchlib.timing.worker.contents import Contents
-from benchlib.timing.worker.devices import open_device
-from benchlib.timing.worker.global_state import seed_everything
+from benchlib.timing.machine.devices import open_device
+from benchlib.timing.machine.global_state import seed_everything
+from benchlib.timing.values.contents import Contents
 
 MAX_ELEMENTS = 10**9  # in one example; that is 4 GB, so more is most likely a typing mistake
 # Random tokens lie below this. Every real vocabulary is larger.
@@ -69,12 +69,12 @@ class Subject:
             raise InputError(f"input_shape exceeds the limit of {MAX_ELEMENTS:,} values.")
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._checkpoint = checkpoint and expand_user(checkpoint).absolute()
-        self._device = device
+        self.device = device
         self._tokens = 2
         self._modules: list[Any] = []
         self._cache: Cache | None = None
         self._seed = 0
-        self._convolution_share = 0.0  # of the weights, without embeddings
+        self.convolution_share = 0.0  # of the weights, without embeddings
         self.parameters = self.weight_bytes = 0
 
     def load_once(self, seed: int = 0) -> None:
@@ -82,7 +82,7 @@ class Subject:
         self._cache, self._seed = Cache(), seed
 
     def build(self) -> nn.Module:
-        return self._once("model", self._make_model).to(self._device)
+        return self._once("model", self._make_model).to(self.device)
 
     def inputs(self, batch: int) -> Inputs:
         return self._as_inputs(self._once(batch, lambda: self._draw(batch)), batch)
@@ -117,13 +117,13 @@ class Subject:
         return tuple(made) if isinstance(made, tuple | list) else (made,)
 
     def _as_inputs(self, drawn: Any, batch: int) -> Inputs:
-        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), drawn)
+        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), drawn)
         return Inputs((), moved, batch) if isinstance(moved, dict) else Inputs(moved, {}, batch)
 
     def _second_draw(self, batch: int) -> Any:
         return self._once((batch, 2), lambda: _seeded(self._seed + 1, lambda: self._draw(batch)))
 
-    def _other_inputs(self, batch: int) -> Inputs | None:
+    def other_inputs(self, batch: int) -> Inputs | None:
         """Other values in the same shapes: a new draw, or else the same ones in another order."""
         first = self.inputs(batch).example
         by_example, within_example = (
@@ -136,7 +136,7 @@ class Subject:
                 return self._as_inputs(other, batch)
         return None
 
-    def _inputs_in_words(self, batch: int) -> str:
+    def inputs_in_words(self, batch: int) -> str:
         if self._inputs is None:
             return "random inputs"
         is_random = _differ(self.inputs(batch).example, self._second_draw(batch))
@@ -144,7 +144,7 @@ class Subject:
 
     def check(self, batch: int) -> None:
         """Calls the model once, so that a mistake stops the notebook early. Counts the weights."""
-        open_device(self._device)
+        open_device(self.device)
         with as_input_error(f"{self.name} can't be built"):
             model = self.build().eval()
         tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
@@ -161,7 +161,7 @@ class Subject:
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
         filters_size = sum(weight.numel() for weight in model.parameters() if weight.dim() > 2)
-        self._convolution_share = filters_size / max(1, self.parameters - tables_size)
+        self.convolution_share = filters_size / max(1, self.parameters - tables_size)
         # Modules that are pickled with the benchmark are imported once, and not in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
         self._modules = [sys.modules[name] for name in names if name in sys.modules]

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
+from benchlib.timing.machine.devices import open_device
+from benchlib.timing.profiling.events import silence_profiler
+from benchlib.timing.sampling.stopwatch import Stopwatch
 from benchlib.timing.spec.records import ROOT_MODULE
 from benchlib.timing.spec.workload import Workload
-from benchlib.timing.worker.devices import open_device
-from benchlib.timing.worker.profiling.events import silence_profiler
-from benchlib.timing.worker.stopwatch import Stopwatch
 
 TRACE_FILE = "trace.json"
 

@@ -9,13 +9,10 @@ from benchlib import api
 from benchlib.own_model import combining
 from benchlib.own_model.advice import Tuning, outcomes
 from benchlib.own_model.changes import UNCHANGED
-from benchlib.own_model.combining import winners
 from benchlib.own_model.profiling import subrun_settings
 from benchlib.own_model.search import Search
 from benchlib.results import Run
 from benchlib.timing.spec.cases import grid
-
-__all__ = ["Tuning", "tune", "winners"]
 
 # Changes run in separate processes, whose turns are longer, so a round needs this much time.
 _MIN_ROUND_S = 0.1
@@ -29,7 +26,7 @@ def tune(
     changes: list[str],
     settings: Mapping[str, Any],
     rounds: int,
-    search: Search | None = None,
+    search: Search,
     call_s: float = 0.0,
 ) -> Tuning:
     """`setup` takes `changes`. The confirmation has twice the `rounds` of a trial.

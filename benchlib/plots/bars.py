@@ -7,7 +7,7 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Names, Plot
 from benchlib.report import units
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 _MAX_BARS = 48  # more would not fit on a screen
 _MAX_WHISKER = 1.6  # times the longest bar
@@ -61,12 +61,12 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
     """Time per call, split by phase, in a panel for each value of the `by` axes."""
     if (table := canvas.timed_rows(run)).empty:
         return None
-    title = f"Time per call{' by phase' * bool(run._phases)}, with 95% intervals"
-    figure, panels = _bar_panels(run, table, by, title, "median_s")
+    title = f"Time per call{' by phase' * bool(run.phases)}, with 95% intervals"
+    figure, panels = _bar_panels(run, table, by, title, "mean_s")
     for panel, rows in panels:
         time, parts = (
-            rows["median_s"],
-            rows[run._phase_columns].rename(columns=lambda name: name.removesuffix("_s")),
+            rows["mean_s"],
+            rows[run.phase_columns].rename(columns=lambda name: name.removesuffix("_s")),
         )
         parts["whole call"] = time.where(parts.isna().all(axis=1))
         _stack(panel, parts)
@@ -77,7 +77,7 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
         _annotate(
             panel, rows["high_s"].where(is_in_view, time), [units.duration(value) for value in time]
         )
-        canvas.label_with_units(panel.xaxis, "median_s")
+        canvas.label_with_units(panel.xaxis, "mean_s")
     canvas.legend(figure)
     return figure
 

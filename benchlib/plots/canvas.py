@@ -19,7 +19,7 @@ from benchlib.plots.fitting import Thinned, text_inches, wrapped
 from benchlib.report import units
 from benchlib.report.columns import RATE_UNITS
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 COLOURS = sns.color_palette("colorblind")
 MARKERS = "osD^vPX"
@@ -43,7 +43,7 @@ def style(number: int) -> dict[str, Any]:
 
 def places(run: RunData, axes: Sequence[str]) -> Callable[[pd.DataFrame], int]:
     """Numbers the values of those axes as the whole run has them, so that each keeps its colour."""
-    cases = run._manifest["cases"]
+    cases = run.manifest["cases"]
     numbers: dict[tuple[Any, ...], int] = {}
     for case in cases:
         numbers.setdefault(tuple(map(case.get, axes)), len(numbers))

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.report import units
-from benchlib.timing.analysis.roofline import CACHED_FACTOR
-from benchlib.timing.analysis.roofline import bandwidth as bandwidth_ceiling
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.roofline import CACHED_FACTOR
+from benchlib.timing.results.roofline import bandwidth as bandwidth_ceiling
+from benchlib.timing.results.run_data import RunData
 
 # With more points than this, error bars and large markers would hide each other.
 _MANY_POINTS = 100
@@ -30,7 +30,7 @@ def _scatter(
         panel.plot([], [], color=rgb, linewidth=7, label=name)
         for index, (_, shaped) in enumerate(shapes):
             points = rows.loc[rows.index.intersection(shaped.index)]
-            work = points[y] * points["median_s"]
+            work = points[y] * points["mean_s"]
             errors = canvas.whiskers(points[y], work / points["high_s"], work / points["low_s"])
             panel.errorbar(
                 points["x"], points[y], errors if has_room else None, color=rgb, alpha=0.75,
@@ -93,7 +93,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     ceilings = run.ceilings[max(run.ceilings)]
     if ceilings.gpu_cache_bytes:  # it moves smaller pieces than the cache lines of a CPU
         moved = moved.clip(upper=table["bytes"])
-    table = table.assign(x=moved, moved_per_s=moved / table["median_s"])[moved > 0]
+    table = table.assign(x=moved, moved_per_s=moved / table["mean_s"])[moved > 0]
     if (moved := table["x"]).empty:
         return None
     figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
@@ -102,7 +102,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     sizes = [size for size in sizes if size >= moved.min() / 4]
     label = f"limit on {units.counted(ceilings.threads, 'thread')}"
     touched = "data in the cache lines that one call touches"
-    if run._is_on_gpu:
+    if run.is_on_gpu:
         label = "limit of the GPU's memory"
     if cache := ceilings.gpu_cache_bytes:
         sizes = [CACHED_FACTOR * cache, *(size for size in sizes if size > CACHED_FACTOR * cache)]

@@ -106,7 +106,7 @@ class Plot(Figure):
                 self.set_layout_engine(engine)
         return base64.b64encode(file.getvalue()).decode()
 
-    def _wide_image(self) -> tuple[str, str]:
+    def wide_image(self) -> tuple[str, str]:
         """Its type and its data. If a glyph is missing here, the reader's browser may have it."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -115,17 +115,17 @@ class Plot(Figure):
                 return "image/svg+xml", self._encoded("svg")
         return "image/png", png
 
-    def _narrow_image(self) -> str:
+    def narrow_image(self) -> str:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             return self._at_width(COLUMN_INCHES)._encoded("svg")
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        is_as_made, (kind, image) = not self.stale, self._wide_image()
+        is_as_made, (kind, image) = not self.stale, self.wide_image()
         data = {"text/plain": self.get_suptitle().replace("\n", " ")}
         data[kind] = image if kind == "image/png" else base64.b64decode(image).decode()
         if is_as_made and self._redraw:  # the user's own changes would be missing in it
-            data[NARROW_IMAGE] = self._narrow_image()
+            data[NARROW_IMAGE] = self.narrow_image()
         self.stale = not is_as_made
         return data, {kind: {"width": round(self.get_figwidth() * 100)}}
 

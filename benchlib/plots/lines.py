@@ -11,7 +11,7 @@ from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.plots.fitting import Thinned
 from benchlib.report import units
 from benchlib.report.columns import intervals_of, title_of
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 # More tick labels than this would run into each other.
 _MAX_TICKS = 11
@@ -20,7 +20,7 @@ _MAX_LINES = 30  # in a panel
 
 def _interval(run: RunData, rows: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
     if column.endswith("_per_s"):
-        work = rows[column] * rows["median_s"]
+        work = rows[column] * rows["mean_s"]
         return work / rows["high_s"], work / rows["low_s"]
     low, high = intervals_of(run).get(column, (column, column))
     return rows[low], rows[high]
@@ -44,7 +44,7 @@ def _tick_at_values(panel: Axes, x: pd.Series) -> None:
 def scaling(
     run: RunData,
     x: str,
-    y: str = "median_s",
+    y: str = "mean_s",
     by: Names = None,
     title: str = "",
     where: dict[str, Any] | None = None,
@@ -69,7 +69,7 @@ def scaling(
             return None
         series = canvas.distinguishing_axes(run, table, [*axes, x])
     # A variant keeps its colour, and other axes then differ by their marker.
-    compared = [axis for axis in [run._manifest["settings"]["compare"]] if axis]
+    compared = [axis for axis in [run.manifest["settings"]["compare"]] if axis]
     coloured = compared if set(compared) & {*series, *axes} else series
     colour = canvas.places(run, coloured)
     marker = canvas.places(run, [axis for axis in series if axis not in coloured] or coloured)

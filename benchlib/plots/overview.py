@@ -10,7 +10,7 @@ from benchlib.report import explanation, summary, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Section, with_narrow_form
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 # A longer table would make the notebook slow to open.
 _MAX_ROWS = 200
@@ -22,7 +22,7 @@ def overview(run: RunData, heading: str = "") -> str:
     """HTML. The heading is shown in bold, and by default counts the cases."""
     rows = run.table()
     lines = [heading] if heading else [summary.tally(rows), *fastest(run)]
-    lines += [run._unfinished, *explanation.sentences(run), _conditions(run)]
+    lines += [run.unfinished, *explanation.sentences(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
     first, *notes = map(escape, units.spell_intervals(filter(None, lines)))
@@ -30,18 +30,18 @@ def overview(run: RunData, heading: str = "") -> str:
     markup += html_table(run, rows.head(_MAX_ROWS))
     times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
     for plot in filter(None, [times, waterfall(run)]):
-        kind, image = plot._wide_image()
+        kind, image = plot.wide_image()
         wide = (
             f'<img src="data:{kind};base64,{image}" alt="{escape(plot.get_suptitle())}" '
             f'width="{plot.get_figwidth() * 100:.0f}">'
         )
-        markup += with_narrow_form(wide, plot._narrow_image(), plot.get_suptitle())
-    return Section(markup, "")._repr_html_()
+        markup += with_narrow_form(wide, plot.narrow_image(), plot.get_suptitle())
+    return Section(markup, "").html()
 
 
 def _conditions(run: RunData) -> str:
-    settings = run._manifest["settings"]
-    if run._is_on_gpu:
+    settings = run.manifest["settings"]
+    if run.is_on_gpu:
         return f"Measured on {settings.get('device')}."
     if "threads" in run.axes or not settings["threads"]:
         return ""

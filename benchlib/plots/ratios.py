@@ -8,14 +8,14 @@ import pandas as pd
 from benchlib.plots import canvas
 from benchlib.plots.canvas import Names, Plot
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 _MAX_POINTS = 48  # more would not fit on a screen. The heat map is for many
 
 
 def compared_rows(run: RunData, where: dict[str, Any] | None) -> tuple[pd.DataFrame, str, str]:
     """The rows that have a baseline, the compared axis, and the baseline's name."""
-    table, axis = canvas.filter_rows(run.table(), where), run._manifest["settings"]["compare"]
+    table, axis = canvas.filter_rows(run.table(), where), run.manifest["settings"]["compare"]
     if axis is None or "verdict" not in table or table["verdict"].isna().all():
         return table[:0], "", ""
     baselines = table[table["verdict"].isna() & (table["speedup"] == 1)][axis].unique()

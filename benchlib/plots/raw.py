@@ -5,7 +5,7 @@ import numpy as np
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 _MAX_CASES = 40  # more rows would not fit on a screen
 
@@ -22,8 +22,8 @@ def samples(run: RunData) -> Plot | None:
         width = (table["high_s"] / table["low_s"]).fillna(0)
         table = table.loc[width.nlargest(_MAX_CASES).index].sort_index()
     figure, (panel,) = canvas.new_figure(title, 1, 0.7 + 0.27 * len(table))
-    for position, (case, estimate) in enumerate(table["median_s"].items()):
-        trials = list(run._history.good_trials(case).values())
+    for position, (case, estimate) in enumerate(table["mean_s"].items()):
+        trials = list(run.history.good_trials(case).values())
         for number, trial in enumerate(trials):
             height = position + 0.6 * ((number + 0.5) / len(trials) - 0.5)
             ratios = np.array(trial.seconds) / estimate

@@ -6,8 +6,8 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.explanation import case_name, signed
 from benchlib.report.units import counted
-from benchlib.timing.analysis.explanation import Explanation
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.explanation import Explanation
+from benchlib.timing.results.run_data import RunData
 
 _MAX_BARS = 7  # the rest share one more bar
 _MAX_PANELS = 6
@@ -18,7 +18,7 @@ _SLOWER, _FASTER, _UNCLEAR = COLOURS[1], COLOURS[4], "#b8bfc7"
 @canvas.redrawable
 def waterfall(run: RunData) -> Plot | None:
     """For a run with `explain=True`: a panel for each of the variants that differ most."""
-    found = [each for each in run._explanations if each.has_difference and each.changes]
+    found = [each for each in run.explanations if each.has_difference and each.changes]
     if not (found := sorted(found, key=lambda each: -abs(each.measured_change))[:_MAX_PANELS]):
         return None
     heights = [1 + 0.27 * min(_MAX_BARS + 2, len(each.changes) + 1) for each in found]

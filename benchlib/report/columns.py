@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report import units
-from benchlib.timing.analysis.roofline import SUSPICIOUS_SHARE
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
+from benchlib.timing.results.run_data import RunData
 
 INTERVAL_COLUMNS = {
-    "median_s": ("low_s", "high_s"),
+    "mean_s": ("low_s", "high_s"),
     "speedup": ("speedup_low", "speedup_high"),
     "difference_s": ("difference_low_s", "difference_high_s"),
     "p95_s": ("p95_low_s", "p95_high_s"),
@@ -20,7 +20,7 @@ INTERVAL_COLUMNS = {
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 TOTAL_MEMORY = "peak memory"  # what is held between calls, plus what a call adds
 _TITLES = {
-    "median_s": "time",
+    "mean_s": "time",
     "flops_per_s": "FLOP rate",
     "bytes_per_s": "data rate",
     "items_per_s": "items/s",
@@ -33,7 +33,7 @@ _TITLES = {
     "bound": "limited by",
     "own_s": "own time",
     "one_off_s": "one-off cost",
-    "break_even_calls": "calls to repay it",
+    "break_even_calls": "calls to break even",
     "wall_s": "wall time",
     "device_s": "device time",
     "host_s": "host time",
@@ -43,7 +43,7 @@ _TITLES = {
 # These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (
     *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
-    *("mean_s", "std_s", "max_error", "flops", "bytes", "traffic", "items", "item_name"),
+    *("median_s", "std_s", "max_error", "flops", "bytes", "traffic", "items", "item_name"),
     *("first_call_s", "page_faults", "apart", "traceback"),
 )
 
@@ -65,16 +65,18 @@ def title_of(name: str, run: RunData | None = None) -> str:
     title = _TITLES.get(name, name.removesuffix("_s").replace("speedup", "speed-up"))
     if run and name == "items_per_s" and len(known := _declared_item_names(run)) == 1:
         title = f"{known[0]}/s"
+    if run and name == "break_even_calls" and (axis := run.manifest["settings"]["compare"]):
+        return f"{title} with {run.manifest['cases'][0][axis]}"  # the whole gain repays compiling
     return title.replace("_", " ")
 
 
 def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
     """The columns that hold the ends of each figure's interval."""
     found = dict(INTERVAL_COLUMNS)
-    for phase in run._phases if run else ():
+    for phase in run.phases if run else ():
         found[f"{phase}_s"] = f"{phase}_low_s", f"{phase}_high_s"
         found[f"{phase}_speedup"] = f"{phase}_speedup_low", f"{phase}_speedup_high"
-    users = run._users_columns if run else set()
+    users = run.users_columns if run else set()
     return {name: ends for name, ends in found.items() if users.isdisjoint(ends)}
 
 
@@ -82,10 +84,10 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
     """The columns that a reader wants. Empty ones are dropped."""
     axes, intervals = ["benchmark", *run.axes] if run else [], intervals_of(run)
     left_out = {*_LEFT_OUT, *(end for ends in intervals.values() for end in ends)}
-    if run and "item_name" in run._users_columns:
+    if run and "item_name" in run.users_columns:
         left_out.remove("item_name")
-    if run and len(run._phases) == 1:  # it would repeat the whole call
-        left_out |= {f"{run._phases[0]}_{name}" for name in ("speedup", "verdict")}
+    if run and len(run.phases) == 1:  # it would repeat the whole call
+        left_out |= {f"{run.phases[0]}_{name}" for name in ("speedup", "verdict")}
     columns: dict[str, Column] = {}
     for name in table:
         is_only_benchmark = name == "benchmark" and table[name].nunique() == 1
@@ -108,7 +110,7 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
 
 
 def _declared_item_names(run: RunData) -> list[str]:
-    return list({result.item_name or "items" for result in run._results if result.items})
+    return list({result.item_name or "items" for result in run.results if result.items})
 
 
 def _name_each_rate(column: Column, table: pd.DataFrame) -> None:

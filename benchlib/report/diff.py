@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchlib.report import tables, units
 from benchlib.report.summary import case_names
-from benchlib.timing.analysis.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
+from benchlib.timing.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
 
 _BY_URGENCY: tuple[DiffVerdict, ...] = typing.get_args(DiffVerdict)
 _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
@@ -83,16 +83,15 @@ def _drift_sentence(diff: Diff) -> str:
             f"{clocks} Its speed is not gauged otherwise, so a change that the cases share, up to "
             "a factor of 2, is not held against them."
         )
-    if not diff.drifts or any(drift.pace is None for drift in diff.drifts):
+    if not diff.drifts or None in diff.drifts:
         return (
             "The machine's drift was not gauged alike in both runs, so a change that the cases "
             "share, up to a factor of 2, is not held against them."
         )
-    pace = max((drift.pace or 0.0 for drift in diff.drifts), key=abs)
-    memory = max((drift.memory for drift in diff.drifts), key=abs)
+    pace = max((drift or 0.0 for drift in diff.drifts), key=abs)
     return (
-        f"The machine's own time changed by {_percent(math.expm1(pace))} for fixed arithmetic and "
-        f"by {_percent(math.expm1(memory))} for a fixed copy. The verdicts allow for that."
+        f"The machine's own time for fixed arithmetic changed by {_percent(math.expm1(pace))}. "
+        "The verdicts allow for that."
     )
 
 

@@ -5,8 +5,8 @@ import dataclasses
 import pandas as pd
 
 from benchlib.report import summary, units
-from benchlib.timing.analysis.explanation import Explanation, OperatorChange
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.explanation import Explanation, OperatorChange
+from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.records import OUTSIDE_OPERATORS
 
 _MAX_NAMED_OPERATORS = 3
@@ -18,7 +18,7 @@ _COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
 
 def case_name(run: RunData, case: int) -> str:
     """The variant, and after it what tells its comparison from the others."""
-    cases, axis = run._manifest["cases"], run._manifest["settings"]["compare"] or ""
+    cases, axis = run.manifest["cases"], run.manifest["settings"]["compare"] or ""
     others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
     variant, comparison = (summary.case_name(cases[case], axes) for axes in ([axis], others))
     return f"{variant} ({comparison})" if comparison else variant
@@ -68,8 +68,8 @@ def sentence(explanation: Explanation) -> str:
 def sentences(run: RunData) -> list[str]:
     """One for each variant that clearly differs, or that could not be profiled."""
     lines = []
-    for found in run._explanations:
-        name, verdict = case_name(run, found.case), run._results[found.case].verdict
+    for found in run.explanations:
+        name, verdict = case_name(run, found.case), run.results[found.case].verdict
         if verdict in ("faster", "slower"):
             lines.append(f"Why {name} is {verdict}: {sentence(found)}")
         elif found.has_difference:
@@ -81,11 +81,11 @@ def table(run: RunData) -> pd.DataFrame:
     """An axis that has the name of one of these columns gets the prefix `axis_`."""
     names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
     rows = [
-        {names[axis]: value for axis, value in run._manifest["cases"][found.case].items()}
+        {names[axis]: value for axis, value in run.manifest["cases"][found.case].items()}
         | vars(change)
-        for found in run._explanations
+        for found in run.explanations
         for change in found.changes
     ]
     frame = pd.DataFrame(rows, columns=[*names.values(), *_COLUMNS])
-    frame.attrs["sentences"] = [sentence(found) for found in run._explanations]
+    frame.attrs["sentences"] = [sentence(found) for found in run.explanations]
     return frame.astype({name: float for name in _COLUMNS if name.endswith(("_s", "_calls"))})

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from benchlib.report import units
 from benchlib.report.summary import case_name
-from benchlib.timing.analysis import stats
-from benchlib.timing.analysis.leaders import Lead, find_leads
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.leaders import Lead, find_leads
+from benchlib.timing.results.run_data import RunData
+from benchlib.timing.stats.estimate import Estimate
 
 _MAX_NAMED = 4  # variants in a list, and sentences on a change of the winner
 
@@ -27,23 +27,23 @@ def fastest(run: RunData) -> list[str]:
 
 
 def _variant(run: RunData, case: int) -> str:
-    axis = run._manifest["settings"]["compare"]
+    axis = run.manifest["settings"]["compare"]
     assert axis is not None
-    return case_name(run._manifest["cases"][case], [axis])
+    return case_name(run.manifest["cases"][case], [axis])
 
 
-def _gain(estimate: stats.Estimate) -> str:
+def _gain(estimate: Estimate) -> str:
     return units.speedup(estimate.value, estimate.low, estimate.high, "faster")
 
 
 def _one_group(run: RunData, lead: Lead) -> list[str]:
-    best, time = _variant(run, lead.best), units.duration(run._results[lead.best].median_s)
+    best, time = _variant(run, lead.best), units.duration(run.results[lead.best].mean_s)
     if not lead.tied:
         second = lead.beaten[0]
         rank = "the next, " * (len(lead.beaten) > 1)
         return [
             f"{best} is {_gain(lead.gains[second])} than {rank}{_variant(run, second)}. It takes "
-            f"{time} a call, against {units.duration(run._results[second].median_s)}."
+            f"{time} a call, against {units.duration(run.results[second].mean_s)}."
         ]
     names = units.listed([_variant(run, case) for case in lead.leaders], _MAX_NAMED)
     text = f"{names} can't be told apart, at about {time} a call."
@@ -58,8 +58,8 @@ def _one_group(run: RunData, lead: Lead) -> list[str]:
 
 def _phases(run: RunData, lead: Lead) -> list[str]:
     """For two variants with several phases: how each phase has changed."""
-    compared = [case for case in (lead.best, *lead.gains) if run._results[case].verdict]
-    if len(compared) != 1 or len(phases := run._results[compared[0]].phases) < 2:
+    compared = [case for case in (lead.best, *lead.gains) if run.results[case].verdict]
+    if len(compared) != 1 or len(phases := run.results[compared[0]].phases) < 2:
         return []
     parts = [
         f"{name} is {units.speedup(p.speedup, p.speedup_low, p.speedup_high, p.verdict)}"
@@ -93,7 +93,7 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
 
 
 def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
-    cases, compared = run._manifest["cases"], run._manifest["settings"]["compare"]
+    cases, compared = run.manifest["cases"], run.manifest["settings"]["compare"]
     axes = [axis for axis in ("benchmark", *run.axes) if axis != compared]
     return [axis for axis in axes if len({cases[lead.best].get(axis) for lead in leads}) > 1]
 
@@ -104,7 +104,7 @@ def _size_of_leads(run: RunData, leads: list[Lead]) -> str:
     for name, count in Counter(_variant(run, x.best) for x in clear).most_common(_MAX_NAMED):
         own = (lead for lead in clear if _variant(run, lead.best) == name)
         lead = max(own, key=lambda lead: lead.gains[lead.beaten[0]].low or 0)
-        where, second = case_name(run._manifest["cases"][lead.best], axes), lead.beaten[0]
+        where, second = case_name(run.manifest["cases"][lead.best], axes), lead.beaten[0]
         sentences.append(
             f"{name} {'leads most' if count > 1 else 'wins'} with {where}, where it is "
             f"{_gain(lead.gains[second])} than {_variant(run, second)}."
@@ -120,7 +120,7 @@ class _Point(NamedTuple):
 
 def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     """Follows each numeric axis while the others stay fixed. Equal courses share a sentence."""
-    cases, varying = run._manifest["cases"], _varying_axes(run, leads)
+    cases, varying = run.manifest["cases"], _varying_axes(run, leads)
     sentences = []
     for axis in varying:
         fixed = [other for other in varying if other != axis]

@@ -8,10 +8,11 @@ import pandas as pd
 from benchlib.report import summary
 from benchlib.report.columns import TOTAL_MEMORY, Column, columns_of
 from benchlib.report.tables import one_line
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.row import Note
+from benchlib.timing.results.run_data import RunData
 
 # These follow the case's name, in this order, and never move into the caption.
-_RESULTS = ("speedup", "difference_s", "median_s", "own_s")
+_RESULTS = ("speedup", "difference_s", "mean_s", "own_s")
 # A run's whole table also shows these unfolded, and the rate that most rows have.
 _MAIN = ("verdict", "p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
 _RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
@@ -82,22 +83,22 @@ def _case_column(names: list[Column], rows: pd.DataFrame) -> Column:
 
 def _footnotes(run: RunData, rows: pd.DataFrame) -> tuple[list[str], list[str]]:
     """For each row the numbers of its notes, and each note once."""
-    parts = {" ".join(result.warnings): result.warnings for result in run._results}
+    parts = {" ".join(result.warnings): result.notes for result in run.results}
     texts = rows.reindex(columns=list(_NOTES)).astype(object).fillna("")
     by_row = [
-        list(filter(None, [reason, *parts.get(warnings, [warnings])]))
+        [Note(summary.without_numbers(reason), reason)] * bool(reason)
+        + parts.get(warnings, [Note(warnings, warnings)] * bool(warnings))
         for reason, warnings in texts.itertuples(index=False)
     ]
     distinct = dict.fromkeys(note for notes in by_row for note in notes)
-    kind_of = summary.without_numbers if len(distinct) > _MAX_NOTES else str
-    kinds: dict[str, list[str]] = {}
+    kinds: dict[str, list[Note]] = {}
     for note in distinct:
-        kinds.setdefault(kind_of(note), []).append(note)
+        kinds.setdefault(note.kind if len(distinct) > _MAX_NOTES else note.text, []).append(note)
     numbers = {note: str(n) for n, alike in enumerate(kinds.values(), 1) for note in alike}
     remark = " (These figures are the first case's. The CSV file has those of each.)"
     return (
         [",".join(dict.fromkeys(numbers[note] for note in notes)) for notes in by_row],
-        [alike[0] + remark * (len(alike) > 1) for alike in kinds.values()],
+        [alike[0].text + remark * (len(alike) > 1) for alike in kinds.values()],
     )
 
 

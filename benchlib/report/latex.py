@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchlib.report.summary import varying_axes
 from benchlib.report.tables import one_line
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -59,12 +59,10 @@ def rounded(value: float, low: float, high: float, is_ratio: bool = False) -> tu
 
 
 def _time(row: pd.Series) -> list[str]:
-    if pd.isna(row["median_s"]):
+    if pd.isna(row["mean_s"]):
         return [escape(row["status"]), ""]
-    factor, unit = next(
-        (step for step in _TIME_UNITS if row["median_s"] >= step[0]), _TIME_UNITS[-1]
-    )
-    value, interval = rounded(*(row[name] / factor for name in ("median_s", "low_s", "high_s")))
+    factor, unit = next((step for step in _TIME_UNITS if row["mean_s"] >= step[0]), _TIME_UNITS[-1])
+    value, interval = rounded(*(row[name] / factor for name in ("mean_s", "low_s", "high_s")))
     return [rf"{value}\,{unit}", interval]
 
 
@@ -91,7 +89,7 @@ def as_latex(run: RunData) -> str:
             *_time(row),
             *(_speedup(row) if is_compared else ()),
         ]
-        for case, (_, row) in zip(run._manifest["cases"], table.iterrows(), strict=True)
+        for case, (_, row) in zip(run.manifest["cases"], table.iterrows(), strict=True)
     ]
     first, *rest = (rf"{' & '.join(cells)} \\" for cells in [header, *rows])
     layout = "l" * len(axes) + "rl" + "rll" * is_compared

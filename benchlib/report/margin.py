@@ -1,5 +1,6 @@
 """What the gate within one run has found, in words."""
 
+import math
 import typing
 from collections import Counter
 from dataclasses import dataclass
@@ -7,9 +8,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
-from benchlib.timing.analysis.margin import Judgement, Outcome, judge_run
-from benchlib.timing.analysis.pairing import is_crowded
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.gate import Judgement, Outcome, judge_run
+from benchlib.timing.results.run_data import RunData
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
 _WORDS = {"mismatch": "a mismatch", "within": "within the margin"}
@@ -25,11 +25,11 @@ class Gate:
     @classmethod
     def of(cls, run: RunData, margin: float) -> "Gate":
         def urgency(found: Judgement) -> tuple[int, float]:
-            return _BY_URGENCY.index(found.outcome), -(
-                found.slowdown.value if found.slowdown else 0
-            )
+            return _BY_URGENCY.index(
+                found.outcome
+            ), found.speedup.value if found.speedup else math.inf
 
-        judgements = judge_run(run._manifest, run._history, run._results, margin)
+        judgements = judge_run(run.manifest, run.results, margin)
         return cls(run, margin, sorted(judgements, key=urgency))
 
     @property
@@ -38,8 +38,8 @@ class Gate:
 
     def headline(self) -> str:
         limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "comparison")
-        if self.run._unfinished:
-            return f"{self.run._unfinished} {self._verdict(limit, total)}"
+        if self.run.unfinished:
+            return f"{self.run.unfinished} {self._verdict(limit, total)}"
         return self._verdict(limit, total)
 
     def _verdict(self, limit: str, total: str) -> str:
@@ -69,8 +69,8 @@ class Gate:
             {
                 "case": self._name(found),
                 "gate": found.outcome,
-                "change of time": _change(found) if found.slowdown else "",
-                "rounds": str(self.run._results[found.case].rounds),
+                "change of time": _change(found) if found.speedup else "",
+                "rounds": str(self.run.results[found.case].rounds),
             }
             for found in self.judgements[:_MAX_LISTED]
         ]
@@ -80,7 +80,7 @@ class Gate:
         """Below the table comes only what it lacks: causes, remedies and warnings."""
         why, notes = self._causes(), []
         for found in self.judgements[:_MAX_LISTED]:
-            if found.outcome not in ("within", "slower") or found.by_means:
+            if found.outcome not in ("within", "slower"):
                 notes.append(f"{self._name(found)} {self._words(found)}")
             if found.outcome != "within" and found.case in why:
                 notes.append(f"Why, for {self._name(found)}: {why[found.case]}")
@@ -99,38 +99,36 @@ class Gate:
         return explanation.case_name(self.run, found.case)
 
     def _causes(self) -> dict[int, str]:
-        return {e.case: explanation.sentence(e) for e in self.run._explanations if e.has_difference}
+        return {e.case: explanation.sentence(e) for e in self.run.explanations if e.has_difference}
 
     def _words(self, found: Judgement) -> str:
         if found.outcome == "mismatch":
             return f"gives other outputs: {found.reason}."
         if found.outcome == "newly failing":
             return f"newly fails ({found.reason})."
-        if found.slowdown is None:
+        if found.speedup is None:
             return f"could not be judged. {found.reason}"
-        mean = ", in the mean with its rare slow calls" if found.by_means else ""
         if found.outcome == "slower":
-            return f"is slower: its time changed by {_change(found)}{mean}."
-        has_margin = self.run._manifest["settings"].get("margin") is not None
+            return f"is slower: its time changed by {_change(found)}."
+        has_margin = self.run.manifest["settings"].get("margin") is not None
         remedy = "Raise margin_timeout" if has_margin else f"Pass margin='{100 * self.margin:g}%'"
         return (
-            f"could not be judged: its time changed by {_change(found)}{mean}, which may lie on "
+            f"could not be judged: its time changed by {_change(found)}, which may lie on "
             f"either side of the margin. {remedy} for more rounds.{self._crowding(found.case)}"
         )
 
     def _crowding(self, case: int) -> str:
         """A turn needs a free core for every thread, so fewer threads help more than more time."""
-        trials = self.run._history.good_trials(case).values()
-        crowded = [t for t in trials if is_crowded(t) and (t.active_threads or 1) > 1]
+        trials = self.run.history.good_trials(case).values()
+        crowded = [t for t in trials if t.is_crowded and (t.active_threads or 1) > 1]
         if len(crowded) <= len(trials) / 2:
             return ""
         return " Its threads had to wait for cores: lower threads, to leave some to other work."
 
 
 def _change(found: Judgement) -> str:
-    assert found.slowdown is not None
-    value, low, high = found.slowdown.value, found.slowdown.low, found.slowdown.high
-    interval = (
-        " in one round" if low is None or high is None else f" [{low - 1:+.1%}, {high - 1:+.1%}]"
-    )
+    """The change of the time, which is the inverse of the speed-up."""
+    assert found.speedup is not None
+    value, low, high = 1 / found.speedup.value, found.speedup.low, found.speedup.high
+    interval = f" [{1 / high - 1:+.1%}, {1 / low - 1:+.1%}]" if low and high else " in one round"
     return f"{value - 1:+.1%}{interval}" + f", to {value:.1f} times as long" * (value >= 2)

@@ -6,8 +6,8 @@ import pandas as pd
 
 from benchlib.report import units
 from benchlib.report.summary import case_names, varying_axes
-from benchlib.timing.analysis.roofline import SUSPICIOUS_SHARE
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
+from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import describe_changes, flatten
 
 # For the first part of a sentence, which names the baseline, and for later parts.
@@ -34,8 +34,6 @@ def throughput(row: pd.Series, things: str) -> str:
     text = f"{units.number(row['items_per_s'])} {things}/s"
     if pd.isna(row["low_s"]):
         return text
-    if not math.isclose(row["items_per_s"] * row["median_s"], row["items"]):
-        return f"{text} on average"  # the interval is the median's
     low, high = (units.number(row["items"] / row[end]) for end in ("high_s", "low_s"))
     return f"{text} [{low}, {high}]"
 
@@ -52,7 +50,7 @@ def speedup(row: pd.Series) -> str:
 
 def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
     """How often a variant wins, and which of its wins and losses are the clearest."""
-    table, axis = run.table(), run._manifest["settings"]["compare"]
+    table, axis = run.table(), run.manifest["settings"]["compare"]
     rows = table[(table[axis] == variant) & table["speedup"].notna() & table["verdict"].notna()]
     if rows.empty:
         return []
@@ -98,7 +96,7 @@ def limits(run: RunData) -> str:
     size, rate = ceilings.bytes_per_s[-1]
     figures = [f"{units.rate(v, 'FLOP/s')} in {k}" for k, v in ceilings.flops_per_s.items()]
     figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
-    sentences = [f"This {'GPU' if run._is_on_gpu else 'machine'} reaches {units.listed(figures)}."]
+    sentences = [f"This {'GPU' if run.is_on_gpu else 'machine'} reaches {units.listed(figures)}."]
     rows = table.dropna(subset="limit_share")
     within = rows[rows["limit_share"] <= SUSPICIOUS_SHARE]
     if len(within):

@@ -14,7 +14,7 @@ from benchlib.report import explanation, summary, tables, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.method import method
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 # Beside its usual image, a plot's output holds one for a phone under this type: SVG, in base64.
 NARROW_IMAGE = "application/vnd.benchlib.narrow-svg"
@@ -37,9 +37,11 @@ class Section:
     markup: str
     text: str
 
-    def _repr_html_(self) -> str:
+    def html(self) -> str:
         # These classes keep JupyterLab from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{self.markup}</div>'
+
+    _repr_html_ = html
 
     def __repr__(self) -> str:
         return self.text
@@ -77,10 +79,10 @@ def findings(run: RunData, sentences: list[str]) -> Section:
     results(run)  # stops the notebook if no case has a time
     notes = [*summary.problems(run), *((text, "") for text in summary.warnings(run))]
     why = explanation.sentences(run)[:_MAX_NOTES]
-    axis = run._manifest["settings"]["compare"]
+    axis = run.manifest["settings"]["compare"]
     has_many = axis is not None and run.table()[axis].nunique() > 2
     ranking = fastest(run) if has_many or not sentences else []
-    lines = list(dict.fromkeys([run._unfinished, *sentences, *ranking, *why]))
+    lines = list(dict.fromkeys([run.unfinished, *sentences, *ranking, *why]))
     return opening(lines, summary.tally(run.table()), notes)
 
 
@@ -112,10 +114,12 @@ def table(
 
 def footer(run: RunData, parameters: Repeatable) -> Section:
     """The method, the machine, and the command that repeats the measurement."""
-    stored = getattr(parameters, "_command_of", None)
-    command = stored(run._manifest) if stored else parameters.command()
+    # The notebook's variables may have been edited since the run was measured.
+    last_command = getattr(parameters, "last_command", None)
+    stored = None if last_command is None else run.manifest.get("command")
+    command = stored or last_command or parameters.command()
     # A notebook that stores results of its own, as `calibration` does, only passes a probe.
-    is_probe = run.folder is None and bool(getattr(parameters, "_last_command", None))
+    is_probe = run.folder is None and bool(last_command)
     return closing(summary.machine(run), command, "" if is_probe else method(run))
 
 

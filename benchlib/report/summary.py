@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report import units
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
@@ -76,9 +76,9 @@ def warnings(run: RunData) -> list[str]:
     table = run.table()
     names = case_names(table, varying_axes(run, table))
     kinds: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name, result in zip(names, run._results, strict=True):
-        for warning in result.warnings:
-            kinds[without_numbers(warning)][warning].append(name)
+    for name, result in zip(names, run.results, strict=True):
+        for note in result.notes:
+            kinds[note.kind][note.text].append(name)
     notes = []
     for (warning, cases), *others in (kind.items() for kind in kinds.values()):
         alike = [name for _, more in others for name in more]

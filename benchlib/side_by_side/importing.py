@@ -13,7 +13,7 @@ from benchlib.files import decode_text
 from benchlib.timing import store
 from benchlib.timing.spec.cases import MAX_CASES, Case
 from benchlib.timing.spec.manifest import StoredSettings, SystemInfo
-from benchlib.timing.spec.records import Pilot, Round, Trial
+from benchlib.timing.spec.records import Pilot, Round, Trial, Work
 from benchlib.timing.spec.settings import Count, first_problem, no_bool
 
 MAX_BYTES = 16 << 20  # a real result file has a few kilobytes
@@ -114,7 +114,7 @@ def import_results(path: Path, out: Path) -> tuple[int, int]:
                 f"{phase}_mean_s": fmean(s for trial in trials for s in trial.phases[phase])
                 for phase in ("forward", "backward")
             }
-            journal.add(Pilot(case=case, items=dict(axes)["batch"], details=means))
+            journal.add(Pilot(case=case, work=Work(items=dict(axes)["batch"]), details=means))
             for number, trial in enumerate(trials):
                 journal.add(Round(number=number, trials=[trial]))
     return len(files), len(cases)

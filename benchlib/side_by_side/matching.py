@@ -4,14 +4,22 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 from benchlib.errors import InputError
-from benchlib.timing.analysis import stats
-from benchlib.timing.analysis.diff import CaseKey, Sweep, case_key, load_sweep, stored_cases
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.diff import (
+    CaseKey,
+    StoredCase,
+    Sweep,
+    case_key,
+    load_sweep,
+    stored_cases,
+)
+from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.cases import Case
 from benchlib.timing.spec.records import Trial
+from benchlib.timing.stats import estimate
+from benchlib.timing.stats.costs import costs
 from benchlib.timing.store import MANIFEST
 
 MAX_RUNS = 400  # more than a year of nightly runs; all of them are held in memory
@@ -34,7 +42,7 @@ class SourceTime:
 
 def is_published(sweep: Sweep) -> bool:
     """Whether it came from `benchlib import`."""
-    return any("imported_from" in run._manifest for run in sweep.values())
+    return any("imported_from" in run.manifest for run in sweep.values())
 
 
 def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
@@ -49,7 +57,7 @@ def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
     sweeps = {folder: load_sweep(folder) for folder in folders}
     if not (is_parent and sweeps):
         return sweeps
-    by_age = sorted(sweeps, key=lambda f: min(r._manifest["created"] for r in sweeps[f].values()))
+    by_age = sorted(sweeps, key=lambda f: min(r.manifest["created"] for r in sweeps[f].values()))
     newest_cases = set(_case_keys(sweeps[by_age[-1]]))
     return {f: sweeps[f] for f in by_age if not newest_cases.isdisjoint(_case_keys(sweeps[f]))}
 
@@ -78,17 +86,17 @@ def matched_times(sources: dict[str, Sweep]) -> list[SourceTime]:
 
 def _times_of(name: str, run: RunData, with_published: bool) -> Iterator[SourceTime]:
     for case in stored_cases(run).values():
-        if case.status != "ok":
+        if case.result.status != "ok":
             continue
-        axes = dict(case.axes)
-        if "imported_from" in run._manifest:
+        axes = dict(case.result.axes)
+        if "imported_from" in run.manifest:
             machine = axes.pop("machine")
-            yield _published_time(axes, machine, case.trials)
+            yield _published_time(axes, machine, list(case.trials.values()))
         else:
             # Published results count a GPU without cuDNN as a machine of its own.
             without_cudnn = with_published and not axes.pop("cudnn", True)
             source = f"{name}, no cuDNN" if without_cudnn else name
-            yield _own_time(axes, source, run._manifest["created"], case.trials, with_published)
+            yield _own_time(axes, source, run.manifest["created"], case, with_published)
 
 
 def _published_time(axes: Case, machine: str, trials: list[Trial]) -> SourceTime:
@@ -99,19 +107,11 @@ def _published_time(axes: Case, machine: str, trials: list[Trial]) -> SourceTime
 
 
 def _own_time(
-    axes: Case, source: str, created: str, trials: list[Trial], with_published: bool
+    axes: Case, source: str, created: str, case: StoredCase, with_published: bool
 ) -> SourceTime:
     """Beside published times, which have no update step, the total is forward plus backward."""
-    passes = [name for name in PASSES if all(name in trial.phases for trial in trials)]
-
-    def totals(trial: Trial) -> list[float]:
-        if with_published and passes:
-            return list(map(sum, zip(*(trial.phases[name] for name in passes), strict=True)))
-        return trial.seconds
-
-    total = stats.mean_over_rounds([median(totals(trial)) for trial in trials])
-    by_pass = {
-        f"{name}_s": stats.mean_over_rounds([median(t.phases[name]) for t in trials]).value
-        for name in passes
-    }
+    result = case.result
+    passes = [name for name in PASSES if name in result.phases]
+    total = estimate.time(costs(case.trials, result.turns, passes * with_published)).estimate()
+    by_pass = {f"{name}_s": result.phases[name].s for name in passes}
     return SourceTime(axes, source, created, total.value, total.low, total.high, **by_pass)

@@ -14,7 +14,7 @@ from benchlib.report import sections, summary, units
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Repeatable, Section
 from benchlib.side_by_side.matching import SourceTime, is_published, load_sweeps, matched_times
-from benchlib.timing.analysis.diff import Diff, Sweep, diff
+from benchlib.timing.results.diff import Diff, Sweep, diff
 
 _TIME_COLUMNS = ["forward_s", "backward_s", "total_s", "low_s", "high_s"]
 # Each diff is a section of the report. Older runs appear only in the plots and the table.
@@ -28,10 +28,10 @@ class RunComparison:
         self._sources = sources
         self._own = [name for name, sweep in sources.items() if not is_published(sweep)]
         self._partial = [
-            run._unfinished.replace("This run", "/".join(filter(None, ["The run " + name, report])))
+            run.unfinished.replace("This run", "/".join(filter(None, ["The run " + name, report])))
             for name, sweep in sources.items()
             for report, run in sweep.items()
-            if run._unfinished
+            if run.unfinished
         ]
         if not (times := matched_times(sources)):
             message = " ".join(["No case has a time in two of these runs.", *self._partial])
@@ -91,7 +91,7 @@ class RunComparison:
 
     def table(self) -> Section | None:
         rows = self.times.drop(columns="created").sort_values("case", kind="stable")
-        return sections.table(None, rows.rename(columns={"total_s": "median_s"}), "runs")
+        return sections.table(None, rows.rename(columns={"total_s": "mean_s"}), "runs")
 
     def footer(self, parameters: Repeatable) -> Section:
         facts = {}

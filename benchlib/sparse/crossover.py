@@ -6,7 +6,7 @@ import pandas as pd
 
 from benchlib.report.phrases import against
 from benchlib.report.units import duration
-from benchlib.timing.analysis.run_data import RunData
+from benchlib.timing.results.run_data import RunData
 
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
 
@@ -54,10 +54,10 @@ def costs(run: RunData) -> pd.DataFrame:
     """Storage and one-off costs, with the calls after which converting from dense is repaid."""
     rows = run.table()
     rows = rows[rows["status"] == "ok"].copy()
-    saved_s = (rows["median_s"] * (rows["speedup"] - 1)).where(rows["verdict"] == "faster")
+    saved_s = (rows["mean_s"] * (rows["speedup"] - 1)).where(rows["verdict"] == "faster")
     calls = rows["convert_s"].astype(float) / saved_s
     rows["calls_to_repay_conversion"] = calls.map(math.ceil, na_action="ignore").astype(float)
-    columns = ["median_s", "storage_bytes", "convert_s", "calls_to_repay_conversion", "compile_s"]
+    columns = ["mean_s", "storage_bytes", "convert_s", "calls_to_repay_conversion", "compile_s"]
     return rows[["benchmark", *run.axes, *(name for name in columns if name in rows), "result"]]
 
 
@@ -91,7 +91,7 @@ def _best(rows: pd.DataFrame) -> str:
     if pd.notna(best.get("reference")):
         lead = f"the dense form does not fit, and the quickest is {best['variant']}"
         gain = f". It {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
-        return f"{lead}, at {duration(best['median_s'])}{gain}"
+        return f"{lead}, at {duration(best['mean_s'])}{gain}"
     text = f"the best sparse variant at sparsity {best['sparsity']:g} is {best['variant']}"
     if pd.notna(best["verdict"]):
         text += f". It {against(best, 'dense')}"

@@ -13,12 +13,12 @@ import torch
 from benchlib.errors import Unsupported
 from benchlib.sparse import layouts as sparse_layouts
 from benchlib.sparse import mpact_backend
+from benchlib.timing.machine.compiling import compile_or_refuse
+from benchlib.timing.machine.devices import open_device
+from benchlib.timing.sampling.stopwatch import Stopwatch
+from benchlib.timing.sampling.trial import SLOW_CALL_S
+from benchlib.timing.spec.failures import describe_failure
 from benchlib.timing.spec.workload import Workload
-from benchlib.timing.worker.compiling import compile_or_refuse
-from benchlib.timing.worker.devices import open_device
-from benchlib.timing.worker.failures import describe_failure
-from benchlib.timing.worker.stopwatch import Stopwatch
-from benchlib.timing.worker.trial import SLOW_CALL_S
 
 BACKENDS = ("scipy", "torch", "compile", "mpact")
 BASELINE = "torch dense"

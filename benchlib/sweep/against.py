@@ -14,7 +14,7 @@ from benchlib.shipped import starter_folder
 from benchlib.sweep.config import Config
 from benchlib.sweep.dry_run import Benchmark, dry_run
 from benchlib.sweep.execution import ConfigRun
-from benchlib.timing.runner import git
+from benchlib.timing.revisions import git
 from benchlib.timing.spec.settings import read_margin
 
 SUMMARY = "summary.md"

@@ -20,9 +20,9 @@ from benchlib.files import expand_user
 from benchlib.notebook.parameters import ONLY_LISTING
 from benchlib.report.page import read_notebook
 from benchlib.sweep.config import Config, load_config
+from benchlib.timing.machine.libraries import is_library
 from benchlib.timing.spec.cases import label_cases
 from benchlib.timing.spec.patterns import select_cases
-from benchlib.timing.worker.libraries import is_library
 
 
 @dataclass(frozen=True)

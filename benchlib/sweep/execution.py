@@ -21,7 +21,7 @@ from benchlib.files import from_project, write_atomically
 from benchlib.report import page
 from benchlib.report.parameters import forget_folders
 from benchlib.sweep.config import Config
-from benchlib.timing.runner import lock
+from benchlib.timing.machine import lock
 from benchlib.timing.spec.patterns import NoMatch
 
 NOTEBOOK = "report.ipynb"

@@ -16,10 +16,10 @@ from jupyter_client.provisioning import LocalProvisioner
 from benchlib.api import measure
 from benchlib.notebook import read_parameters
 from benchlib.plots import overview
-from benchlib.timing.runner import templates
-from benchlib.timing.runner.processes import ProcessLost, TemplateProcess
-from benchlib.timing.worker.quotas import default_threads, usable_cores
-from benchlib.timing.worker.template import Template
+from benchlib.timing.machine.quotas import default_threads, usable_cores
+from benchlib.timing.processes import templates
+from benchlib.timing.processes.handles import ProcessLost, TemplateProcess
+from benchlib.timing.processes.template import Template
 
 _PRELOADED = (__name__, measure.__module__, read_parameters.__module__, overview.__name__)
 # matplotlib reads this as it loads. ipykernel would set it, but too late.

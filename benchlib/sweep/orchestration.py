@@ -77,7 +77,7 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
 
 def _checked_cases(benchmark: Benchmark) -> list[Case]:
     """What `measure` would time, after all the checks that need no worker."""
-    from benchlib.timing.runner.request import check_request  # it loads torch, which is slow
+    from benchlib.timing.schedule.request import check_request  # it loads torch, which is slow
 
     options = {
         k: v for k, v in benchmark.settings.items() if k not in ("out", "resume", "progress")
@@ -88,7 +88,7 @@ def _checked_cases(benchmark: Benchmark) -> list[Case]:
 def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     """The executor for this machine."""
     if len(runs) > 1:
-        from benchlib.timing.runner.templates import start_base_early  # it loads torch
+        from benchlib.timing.processes.templates import start_base_early  # it loads torch
 
         start_base_early()  # the kernels are forked from it, and it starts during the checks
     # The first config checks its values as it starts. A later one's mistake should not wait.

@@ -1,4 +1,5 @@
 """The instrument. It knows no particular workload and no notebook.
 
-Data flows through its parts in this order: spec, worker, runner, store, analysis.
+docs/architecture.md lists its folders. Start reading at `schedule/measurement.py`, and for the
+statistics at `stats/costs.py`.
 """

@@ -9,9 +9,9 @@ import torch
 
 from benchlib.binary.kernels import FLOATS, Kernel, PanelKernel
 from benchlib.errors import InputError, Unsupported
+from benchlib.timing.machine.devices import Cpu
+from benchlib.timing.sampling.stopwatch import Stopwatch
 from benchlib.timing.spec.workload import Workload
-from benchlib.timing.worker.devices import Cpu
-from benchlib.timing.worker.stopwatch import Stopwatch
 
 KERNEL_VARIABLE = "BENCHLIB_XNOR_KERNEL"
 KERNELS = ("wgmma", "mma", "triton")

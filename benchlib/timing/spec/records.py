@@ -1,5 +1,6 @@
 """What measuring produces. Records are stored field by field, so this file defines the format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,8 +22,11 @@ WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
 # A call that is this much slower on new values than on repeated ones may answer from a cache.
 SUSPICIOUS_CACHE_FACTOR = 1.5
 
-# A process is "crowded" if one of its threads has waited for a core for this share of the time.
-CROWDED_SHARE = 0.1
+# About what a page fault costs, with the clearing of its page.
+PAGE_FAULT_S = 1e-6
+
+# A process is "crowded" if other work has kept it waiting for this share of its time.
+_CROWDED_SHARE = 0.1
 
 # In a profile, these stand in for the name of an operator and of a module.
 OUTSIDE_OPERATORS = "(outside operators)"
@@ -51,7 +55,7 @@ class Outcome:
     status: Status = "ok"
     reason: str = ""
     traceback: str = ""
-    warnings: list[str] = field(default_factory=list)
+    stored_warnings: list[str] = field(default_factory=list)  # format 1 has sentences, not facts
 
 
 @dataclass(kw_only=True)
@@ -88,19 +92,31 @@ class BothClocks:
 
 
 @dataclass(kw_only=True)
-class Pilot(Outcome):
-    """A case's first run, alone in a process. Its times plan the rounds and enter no estimate."""
+class Warmup:
+    """How the time of a call develops in a new process."""
 
-    setup_s: float = 0.0
-    first_call_s: float = 0.0
-    call_s: float = 0.0  # the time of one call after the warm-up
-    warmup_calls: int = 0
-    trend: int = 0  # +1 or -1 if the time was still rising or falling; stored as "drift"
-    slow_sample_every: int = 0  # if rare slow calls add much to the cost: one in this many samples
+    call_s: float = 0.0  # the typical time of one call after the warm-up
+    calls: int = 0  # how many calls pass before the time is steady
+    trend: int = 0  # +1 or -1 if the time was still rising or falling at the end
+    cycle_calls: int = 0  # if a slow call recurs: the number of calls from one to the next
+    cycle_s: float = 0.0  # and the time of those calls
+    may_hide_a_cycle: bool = False  # if other work kept the pilot from telling
+
+
+@dataclass(kw_only=True)
+class ProcessUse:
+    """What a case does to its process. It decides whether variants may share one."""
+
     active_threads: int | None = None
-    waiting: float | None = None  # as for a trial
-    flags: dict[str, Any] = field(default_factory=dict)  # a variant's process-wide state
-    # The work in one call, as the Workload declares it.
+    is_crowded: bool = False
+    flags: dict[str, Any] = field(default_factory=dict)  # process-wide switches after the set-up
+    unchanged_bytes: int = 0  # of the caller's large tensors and arrays; 0 if it writes to any
+
+
+@dataclass(kw_only=True)
+class Work:
+    """The work in one call, as the Workload declares it."""
+
     flops: float | None = None
     bytes: float | None = None
     items: float | None = None
@@ -108,34 +124,96 @@ class Pilot(Outcome):
     traffic: float | None = None
     operators: float | None = None
     dtype: str = "float32"
-    # What torch.compile did.
-    compile_s: float | None = None
+    uncountable: dict[str, str] = field(default_factory=dict)  # by amount: why it has no count
+    count_errors: dict[str, str] = field(default_factory=dict)  # by amount: what counting raised
+
+
+@dataclass(kw_only=True)
+class Compilation:
+    """What torch.compile did."""
+
+    seconds: float | None = None
     graphs: int | None = None
     graph_breaks: int | None = None
-    # Memory, if it was asked for.
+    reached_limit: bool = False  # on recompiling
+
+
+@dataclass(kw_only=True)
+class MemoryUse:
     peak_bytes: int | None = None
     held_bytes: int | None = None
     workspace_bytes: int | None = None  # what cuBLAS holds, which `held_bytes` leaves out
-    # On CUDA.
-    gpu_use: GpuUse | None = None
+    obstacle: Literal["no meter", "child processes"] | None = None  # why there are no figures
+
+
+@dataclass(kw_only=True)
+class GpuWork:
+    """How a call uses a CUDA GPU."""
+
+    use: GpuUse | None = None
     held_sampling: HeldSampling | None = None
     uses_tf32: bool = False
-    # The check of the output.
+
+
+@dataclass(kw_only=True)
+class OutputCheck:
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
     relative_error: float | None = None
+    unchecked: list[str] = field(default_factory=list)  # parts that can't be compared
+    is_informative: bool = True  # False if the outputs hold only None, zeros, inf or NaN
     repeats: bool = False  # for the reference: whether each call gives the same output
     probe_s: float = 0.0  # for the reference: what it costs to check one more call
-    # Signs that the timed calls may differ from the first.
+
+
+@dataclass(kw_only=True)
+class Signs:
+    """Signs that the timed calls may do other work than the user means."""
+
     changed_inputs: list[int] = field(default_factory=list)  # positions among `compare`'s arguments
     changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
-    unchanged_bytes: int = 0  # of the caller's large tensors and arrays; 0 if it writes to any
     returns_old_result: bool = False
     records_gradients: bool = False  # whether its output is part of an autograd graph
+    backward_is_cut_short: bool = False  # at a tensor whose graph has stayed in the caller
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # and of the next call on the same values
-    source_digest: str | None = None  # with environments: of the user's modules that were loaded
+
+
+@dataclass(kw_only=True)
+class Sources:
+    """The user's modules that a compared environment has loaded."""
+
+    digest: str | None = None
+    revision: str = ""
+    borrowed: list[str] = field(
+        default_factory=list
+    )  # what the revision took from the working tree
+
+
+@dataclass(kw_only=True)
+class Pilot(Outcome):
+    """A case's first run, alone in a process. Its times plan the rounds and enter no estimate."""
+
+    setup_s: float = 0.0
+    first_call_s: float = 0.0
+    warmup: Warmup = field(default_factory=Warmup)
+    process: ProcessUse = field(default_factory=ProcessUse)
+    work: Work = field(default_factory=Work)
+    compilation: Compilation = field(default_factory=Compilation)
+    memory: MemoryUse = field(default_factory=MemoryUse)
+    gpu: GpuWork = field(default_factory=GpuWork)
+    check: OutputCheck = field(default_factory=OutputCheck)
+    signs: Signs = field(default_factory=Signs)
+    sources: Sources = field(default_factory=Sources)
     details: dict[str, Any] = field(default_factory=dict)  # the user's own columns
+
+
+@dataclass(kw_only=True)
+class Decay:
+    """An array that repeated calls have turned into special values."""
+
+    array: str
+    values: list[str]  # "NaN", "inf", "denormals" or "zeros"
 
 
 @dataclass(kw_only=True)
@@ -145,17 +223,29 @@ class Trial(Outcome):
     loops: int = 0  # the number of calls in each sample
     seconds: list[float] = field(default_factory=list)  # each sample's mean time per call
     turns: list[int] = field(default_factory=list)  # the turn in which each sample was taken
-    reach: int = 0  # a sample is compared with the baseline's from up to this many turns away
-    calm_turns: list[int] | None = None  # apart, with `margin`: where no thread waited for a core
+    # By turn, if other work has disturbed its samples: the share of their time that they waited.
+    disturbed: dict[int, float] = field(default_factory=dict)
     phases: dict[str, list[float]] = field(default_factory=dict)  # like `seconds`, for each phase
     first_call_s: float | None = None
     page_faults: float | None = None  # per call
     place: int | None = None  # its position in the order of the round's set-ups
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
-    waiting: float | None = None  # the share of the time for which a thread waited for a core
     active_threads: int | None = None  # in the whole process, during the turns
+    clock_s: float | None = None  # what reading the clock adds, if it is read around every call
+    decay: Decay | None = None
     gpu: GpuState | None = None
     both_clocks: BothClocks | None = None
+
+    @property
+    def is_crowded(self) -> bool:
+        waits = [self.disturbed.get(turn, 0) for turn in self.turns]
+        return bool(self.disturbed) and is_crowded(self.seconds, waits)
+
+
+def is_crowded(seconds: Sequence[float], waits: Sequence[float]) -> bool:
+    """Whether other work has kept these samples waiting for a large share of their time."""
+    waited_s = sum(time * share for time, share in zip(seconds, waits, strict=True))
+    return waited_s > _CROWDED_SHARE * sum(seconds)
 
 
 @dataclass(kw_only=True)
@@ -166,8 +256,6 @@ class Round:
     trials: list[Trial]
     apart: str = ""  # why each variant had its own process; empty if they shared one
     reused_process: bool = False  # on CUDA: whether the process had served before
-    load: float | None = None  # the machine's load average
-    copy_s: float | None = None  # the memory's speed: the time of a fixed copy after the round
 
 
 @dataclass(kw_only=True)

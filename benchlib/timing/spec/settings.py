@@ -15,8 +15,6 @@ from pydantic import (
 
 from benchlib.errors import InputError, suggestion
 
-# With `precision`, the variance of fewer rounds than this is too often far below the true one.
-MIN_PRECISION_ROUNDS = 12
 # A notebook's `precision` travels under this keyword, so that `precision=` can stand beside it.
 NOTEBOOK_PRECISION = "notebook_precision"
 MAX_THREADS = 1024  # more than any machine has cores, so it is most likely a mistake

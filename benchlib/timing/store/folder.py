@@ -19,7 +19,7 @@ from benchlib.timing.store.history import History
 from benchlib.timing.store.resume import obstacles_to_resuming
 from benchlib.timing.store.serialization import check_manifest, record_from_json, record_to_json
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 TRIALS = "trials.jsonl"
 
@@ -70,7 +70,7 @@ def read_run(folder: Path) -> tuple[Manifest, History]:
             if not line.strip():
                 continue
             try:
-                history.add(record_from_json(line, len(manifest["cases"])))
+                history.add(record_from_json(line, len(manifest["cases"]), manifest["format"]))
             except (ValueError, TypeError, KeyError, RecursionError) as error:
                 # A kill can leave a last line with no end. Any other bad line is damage.
                 if line.endswith((b"\n", b"\r")):

@@ -6,6 +6,8 @@ from benchlib.timing.spec.manifest import Manifest, conditions, describe_changes
 
 def obstacles_to_resuming(old: Manifest, new: Manifest) -> list[str]:
     """A phrase for each difference that forbids resuming."""
+    if old["format"] != new["format"]:
+        return [f"the format of stored runs ({old['format']} → {new['format']})"]
     # Raising a timeout is the usual cure for a case that hung, or that was left unjudged.
     ignored = ("timeout", "margin_timeout")
     changes = describe_changes(conditions(old), conditions(new), ignored)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from benchlib.timing.spec.manifest import Manifest
 from benchlib.timing.spec.records import Ceilings, Pilot, Profiles, Record, Round, Trial
 from benchlib.timing.spec.settings import MAX_THREADS, first_problem
+from benchlib.timing.store.migration import from_format_1
 
 # Any real time or rate lies between these, and logarithms and ratios of them stay finite.
 _SMALLEST_NUMBER = 1e-15
@@ -24,15 +25,13 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
 
 def record_to_json(record: Record) -> bytes:
     fields = {"kind": type(record).__name__.lower(), **vars(record)}
-    if isinstance(record, Pilot):
-        fields["drift"] = fields.pop("trend")
     return json.dumps(fields, default=vars, separators=(",", ":")).encode()
 
 
-def record_from_json(line: bytes, case_count: int) -> Record:
+def record_from_json(line: bytes, case_count: int, file_format: int) -> Record:
     fields = json.loads(line)
-    if fields["kind"] == "pilot":
-        fields["trend"] = fields.get("drift", 0)
+    if file_format == 1:
+        fields = from_format_1(fields)
     try:
         record: Record = _RECORDS[fields["kind"]].validate_python(fields)
     except ValidationError as error:
@@ -50,8 +49,6 @@ def record_from_json(line: bytes, case_count: int) -> Record:
             raise ValueError(f"the manifest has no case {outcome.case}")
         if isinstance(outcome, Trial) and outcome.status == "ok":
             _check_samples(outcome)
-    if isinstance(record, Round) and record.copy_s is not None:
-        _check_range([record.copy_s])
     return record
 
 
@@ -81,8 +78,10 @@ def _check_ceilings(ceilings: Ceilings) -> None:
 
 
 def _check_samples(trial: Trial) -> None:
-    if trial.reach < 0:
-        raise ValueError("its reach is negative")
+    if not all(0 < share <= 1 for share in trial.disturbed.values()):
+        raise ValueError("a share of waiting is out of range")
+    if trial.loops < 0 or trial.turns != sorted(trial.turns):
+        raise ValueError("its calls or its turns are out of order")
     if trial.pace_s is not None:
         _check_range([trial.pace_s])
     for times in (trial.seconds, *trial.phases.values()):

@@ -1,1 +1,0 @@
-"""From stored trials to estimates and tables. Nothing here measures."""

@@ -1,0 +1,1 @@
+"""Checks what is timed: outputs, changed inputs, caches and decaying data."""

@@ -1,0 +1,228 @@
+"""A case's first runs, which plan its rounds and look for anything that would spoil them."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchlib.errors import MissingFigure
+from benchlib.timing.checks import caching
+from benchlib.timing.checks.probes import Checker, Exchange, Output, Probe
+from benchlib.timing.checks.variables import WatchedVariable
+from benchlib.timing.cuda.use import examine_gpu_use, refusal
+from benchlib.timing.machine import compiling
+from benchlib.timing.machine.devices import Cuda, open_device
+from benchlib.timing.machine.global_state import effective_flags
+from benchlib.timing.machine.memory import MemoryMeter
+from benchlib.timing.machine.threads import spread_threads
+from benchlib.timing.sampling.disturbance import open_wait_meter
+from benchlib.timing.sampling.prepared import PreparedCase
+from benchlib.timing.sampling.watching import watch_warmup
+from benchlib.timing.spec.cases import label
+from benchlib.timing.spec.failures import describe_failure
+from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot
+from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
+from benchlib.timing.transfer.rebuilding import LostHistory
+from benchlib.timing.values.leaves import leaves
+
+# A cache answers more quickly than this, and slower calls are too expensive to test for one.
+_MAX_CACHED_CALL_S = 0.02
+_RANDOM_OUTPUT = (
+    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
+    "return a part that is not, or pass check=False or a function of your own"
+)
+
+
+@dataclass(frozen=True)
+class PilotOptions:
+    warmup_watch_s: float  # the longest time to watch for a warm-up
+    memory: bool = False  # measure memory in place of the warm-up
+    details: bool = False  # also evaluate the Workload's details and amounts of work
+    is_variant: bool = False  # also look for caches and changed variables
+    gpu_use: bool = False  # on CUDA, also find out how the call uses the GPU
+    needs_device_clock: bool = False  # refuse a call that the GPU's clock can't time
+    check: Exchange | None = None
+    reference_repeats: bool = False  # whether the reference gives the same output on every call
+
+
+def run_pilot(
+    case: int, build: Callable[[], PreparedCase], device_name: str, options: PilotOptions
+) -> Pilot:
+    """Sets a case up with `build`, makes its first calls, and returns all that they have shown."""
+    pilot = Pilot(case=case)
+    device = open_device(device_name)
+    meter = device.open_memory_meter() if options.memory else None
+    if options.memory and meter is None:
+        pilot.memory.obstacle = "no meter"
+    held_before = meter.held() if meter else 0
+
+    compiled_at_start = compiling.activity()
+    prepared = build()
+    pilot.setup_s = prepared.setup_s
+    own_bytes = 0
+    if prepared.inputs:
+        held = meter.held() if meter else 0
+        prepared.inputs.remember(range(len(prepared.inputs.arguments)))
+        own_bytes = meter.held() - held if meter else 0  # the copies are not the workload's
+    variables = _variables(prepared.workload) if options.is_variant else {}
+    tensors_from_setup = caching.existing_tensors() if options.is_variant else set()
+
+    LostHistory.was_reached = False
+    compiled_after_setup = compiling.activity()
+    sample, result = prepared.watch.call()
+    compiled_in_first_call = compiling.activity().since(compiled_after_setup)
+    compiling.require_graph(compiling.activity().since(compiled_at_start))
+    pilot.first_call_s = sum(sample)
+    pilot.signs.backward_is_cut_short = LostHistory.was_reached
+    spread_threads()
+    if options.is_variant:  # reading them takes a new process 10 ms, and only sharing needs them
+        pilot.process.flags = effective_flags()
+    pilot.signs.records_gradients = any(
+        isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in leaves(result)
+    )
+    _restore_changed_inputs(pilot, prepared)
+    checker = Checker(prepared)
+    first_output = checker.keep(prepared.checked_part(result)) if options.check else None
+    del result
+
+    if meter:
+        _measure_memory(pilot, prepared, meter, held_before + own_bytes)
+    else:
+        # This comes before the checks, whose temporary arrays would change the allocator's state.
+        _watch_warmup(pilot, prepared, options.warmup_watch_s)
+        _restore_changed_inputs(pilot, prepared)  # a later call may be the first to change one
+    pilot.compilation = compiling.compilation(
+        compiling.activity().since(compiled_at_start),
+        compiled_in_first_call,
+        pilot.first_call_s - pilot.warmup.call_s,
+    )
+    pilot.signs.changed_variables = [name for name in variables if variables[name].has_changed()]
+    if options.gpu_use and isinstance(device, Cuda):
+        pilot.gpu = examine_gpu_use(prepared.watch, device, bool(pilot.compilation.graphs))
+        if options.needs_device_clock and pilot.gpu.use not in (None, "timed"):
+            raise refusal(pilot.gpu.use)
+    if options.details:
+        _record_declared_work(pilot, prepared.workload)
+    if options.check:
+        _check_outputs(pilot, checker, first_output, options)
+    if options.is_variant and pilot.status == "ok":
+        _look_for_cache(pilot, prepared, tensors_from_setup)
+    if meter and (memory := pilot.memory).held_bytes is not None:
+        memory.workspace_bytes = meter.release_workspace()
+        memory.held_bytes = max(0, memory.held_bytes - (memory.workspace_bytes or 0))
+    return pilot
+
+
+def _measure_memory(
+    pilot: Pilot, prepared: PreparedCase, meter: MemoryMeter, other_bytes: int
+) -> None:
+    """`other_bytes` are held by the process, but not for the workload."""
+    if prepared.workload.reset:
+        prepared.workload.reset()
+    held_bytes, start = max(0, meter.held() - other_bytes), time.perf_counter()
+    peak_bytes = meter.peak(prepared.watch.call)
+    pilot.warmup.call_s = time.perf_counter() - start
+    # torch.compile's children only compile.
+    if meter.misses_other_processes() and not compiling.activity().graphs:
+        pilot.memory.obstacle = "child processes"
+    else:
+        pilot.memory.held_bytes, pilot.memory.peak_bytes = held_bytes, peak_bytes
+
+
+def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
+    with contextlib.closing(open_wait_meter()) as meter:
+        pilot.warmup, pilot.process.is_crowded = watch_warmup(prepared.watch, seconds, meter)
+        pilot.process.active_threads = meter.active_threads()
+
+
+def _restore_changed_inputs(pilot: Pilot, prepared: PreparedCase) -> None:
+    if prepared.inputs and (
+        new := set(prepared.inputs.changed()) - set(pilot.signs.changed_inputs)
+    ):
+        pilot.signs.changed_inputs = sorted({*pilot.signs.changed_inputs, *new})
+        prepared.restore_before_each_call(pilot.signs.changed_inputs)
+
+
+def _variables(workload: Workload) -> dict[str, WatchedVariable]:
+    """The notebook's variables, as far as a statement of `%%compare` names them."""
+    if not isinstance(workload, Statement):
+        return {}
+    return {name: WatchedVariable(value) for name, value in workload.variables.items()}
+
+
+def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: PilotOptions) -> None:
+    """A workload with state gets only its first call checked here, and the rest in a replay."""
+    assert options.check is not None
+    file, checker.tf32 = options.check.file, options.check.tf32 or pilot.gpu.uses_tf32
+    if options.check.is_reference:
+        pilot.check.repeats = checker.repeats_itself(first)
+        start = time.perf_counter()
+        new_values = checker.new_value_probes() if pilot.check.repeats else ()
+        checker.save(file, first, [Probe("reseeded"), *new_values] if pilot.check.repeats else [])
+        pilot.check.probe_s = (time.perf_counter() - start) / (1 + len(new_values))
+        return
+
+    agreement = checker.compare_first(file, first)
+    pilot.check.max_error = _finite_or_none(agreement.max_error)
+    pilot.check.relative_error = _finite_or_none(agreement.relative_error)
+    pilot.details |= _storable(agreement.figures)
+    problem = agreement.problem
+    if not problem and options.reference_repeats:
+        problem = checker.compare_repeats(file) or checker.compare_probes(file)
+    elif problem and (not options.reference_repeats or checker.reference_follows_seed(file)):
+        problem = f"{problem}. {_RANDOM_OUTPUT}"
+    pilot.check.unchecked = list(agreement.unchecked)
+    if problem:
+        pilot.status, pilot.reason = "mismatch", problem
+    else:
+        pilot.check.is_informative = agreement.informative
+
+
+def _look_for_cache(pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int]) -> None:
+    has_new_values = prepared.inputs is not None and prepared.inputs.vary_with_seed()
+    # New values are the better test. Watching operators would make torch.compile compile again.
+    if pilot.warmup.call_s < _MAX_CACHED_CALL_S and not (
+        pilot.compilation.graphs or has_new_values
+    ):
+        with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
+            pilot.signs.returns_old_result = caching.returns_old_result(
+                prepared, tensors_from_setup
+            )
+    if has_new_values:
+        times = caching.time_new_values(prepared, bool(pilot.signs.changed_inputs))
+        pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
+
+
+def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
+    if workload.details:
+        pilot.details = _storable(workload.details())
+    pilot.work.dtype, pilot.work.item_name = workload.dtype, workload.item_name
+    if workload.compile_s is not None:
+        pilot.compilation.seconds = workload.compile_s
+    for name in AMOUNTS:
+        declared = getattr(workload, name)
+        try:
+            amount = declared() if callable(declared) else declared
+        except MissingFigure as missing:
+            pilot.work.uncountable[name] = str(missing)
+        except Exception as error:  # a failed count must not cost the time
+            pilot.work.count_errors[name] = describe_failure(error)["reason"]
+        else:
+            setattr(pilot.work, name, None if amount is None else float(amount))
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _storable(details: Mapping[str, Any]) -> dict[str, Any]:
+    if taken := RESERVED_COLUMNS & details.keys():
+        raise ValueError(f"Workload: a detail can't be named {min(taken)!r}.")
+    return {
+        str(name): _finite_or_none(value) if isinstance(value, float) else label(value)
+        for name, value in details.items()
+    }

@@ -1,0 +1,248 @@
+"""Checks that variants compute the same, on the first call and on later ones.
+
+The reference makes a series of *probes*, which are untimed calls, and writes their outputs to a
+file. Each other variant then makes the same probes, and compares its outputs with that file.
+"""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from benchlib.timing.checks.outputs import Agreement, Tolerance, compare_outputs
+from benchlib.timing.checks.snapshots import snapshot
+from benchlib.timing.sampling.prepared import PreparedCase
+from benchlib.timing.spec.failures import ScratchFull, describe_failure
+from benchlib.timing.spec.workload import NetworkStep
+from benchlib.timing.values.contents import Contents
+
+# Later probes look for gross faults. An honest error that just passed on the first call must not
+# fail on one of many other draws.
+_LATER_TOLERANCE_SCALE = 4
+# A workload repeats itself if it stays this far within the tolerance. Slowly moving state does not.
+_REPEAT_TOLERANCE_SCALE = 0.01
+# This many calls in a row show whether a workload repeats itself, or cycles through a few batches.
+_MAX_REPEATS = 16
+# Slower workloads get only as many of those as fit this time, but at least one.
+_REPEAT_BUDGET_S = 0.005
+# Workloads with state are compared after these calls. Optimizers differ from their second step on.
+_EARLY_CALLS = (2, 3)
+_LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+# Training can amplify rounding without limit. After this many calls, two variants are compared
+# only as long as they have been exactly equal.
+_MAX_INEXACT_CALLS = 16
+
+Output = Any  # a Snapshot, or under the user's own check, the pickled output
+
+
+class Exchange(NamedTuple):
+    file: Path
+    is_reference: bool  # the reference writes the file, and the others read it
+    tf32: bool = False  # whether either variant rounds its products to TF32
+
+
+class Probe(NamedTuple):
+    kind: Literal["same", "reseeded", "new in place", "new tensors", "call"]
+    calls: int = 0  # for "call": how many calls the workload has had, this one included
+
+    def describe(self) -> str:
+        return {
+            "same": "On a later call",
+            "reseeded": "On a later call",
+            "new in place": "With new values written into the same inputs",
+            "new tensors": "With new inputs",
+            "call": f"After {self.calls} calls of each",
+        }[self.kind]
+
+
+# The last probe leaves the inputs changed.
+NEW_VALUE_PROBES = (Probe("new tensors"), Probe("new in place"))
+
+
+class Checker:
+    """Makes one case's probes, and compares their outputs."""
+
+    def __init__(self, case: PreparedCase, tf32: bool = False) -> None:
+        self.tf32 = tf32
+        self._case = case
+        self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
+        self._calls = 0  # in a replay
+
+    def keep(self, output: Any) -> Output:
+        return cloudpickle.dumps(output) if self._case.own_check else snapshot(output)
+
+    def repeats_itself(self, first: Output) -> bool:
+        """Whether later calls give the first output again. If not, the workload has state."""
+        return all(self._is_repeat(first, later) for later in self._repeated_outputs())
+
+    def starts_as_it_ended(self, file: Path) -> bool:
+        """Whether a new set-up gives the output that this same case saved after its timing."""
+        saved = (output for probe, output in _read(file) if probe == Probe("same"))
+        return self._is_repeat(self._run(Probe("same")), next(saved))
+
+    def save(self, file: Path, first: Output, probes: Iterable[Probe]) -> None:
+        """As the reference: writes the first output, if there is one, and those of the probes."""
+        # Each output is written at once, so that only one of them is in memory.
+        _write(file, "wb", (self._tolerance, first))
+        for probe in probes:
+            try:
+                output = self._run(probe)
+            except Exception:  # new values need not suit even the reference
+                if probe not in NEW_VALUE_PROBES:
+                    raise
+                output = None
+            _write(file, "ab", (probe, output))
+
+    def compare_first(self, file: Path, first: Output) -> Agreement:
+        tolerance, expected = next(_read(file))
+        return self._compare(expected, first, self._looser(tolerance))
+
+    def reference_follows_seed(self, file: Path) -> bool:
+        """Whether the reference gave another output under another seed."""
+        entries = _read(file)
+        _, first = next(entries)
+        reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
+        return not self._is_repeat(first, next(reseeded, first))
+
+    def compare_repeats(self, file: Path) -> str:
+        """What is wrong if one of several calls does not give the reference's first output."""
+        tolerance, expected = next(_read(file))
+        for later in self._repeated_outputs():
+            agreement = self._compare(expected, later, self._looser(tolerance, later=True))
+            if agreement.problem:
+                return f"{Probe('same').describe()}, {agreement.problem}"
+        return ""
+
+    def compare_probes(self, file: Path, deadline: float = float("inf")) -> str:
+        """Repeats the reference's probes, and says what is wrong with the first that differs."""
+        entries = _read(file)
+        tolerance, start = next(entries)
+        is_replay = self._calls > 0
+        tolerance, was_exact = self._looser(tolerance, later=not is_replay), True
+        for probe, expected in entries:
+            is_late = probe.calls > _EARLY_CALLS[-1] and time.perf_counter() > deadline
+            if is_late or (probe.calls > _MAX_INEXACT_CALLS and not was_exact):
+                break
+            try:
+                actual = self._run(probe)
+            except Exception as error:
+                if probe not in NEW_VALUE_PROBES or describe_failure(error)["status"] != "error":
+                    raise
+                if expected is not None:
+                    raised = describe_failure(error)["reason"]
+                    return f"{probe.describe()}, only this one raised {raised}"
+                continue
+            if expected is not None and actual is not None:
+                agreement = self._compare(expected, actual, tolerance, start if is_replay else None)
+                if agreement.problem:
+                    return f"{probe.describe()}, {agreement.problem}"
+                was_exact = agreement.max_error == 0
+        return ""
+
+    def new_value_probes(self) -> tuple[Probe, ...]:
+        inputs = self._case.inputs
+        return NEW_VALUE_PROBES if inputs is not None and inputs.vary_with_seed() else ()
+
+    def check_after_timing(self, exchange: Exchange, with_new_values: bool) -> str:
+        if not exchange.is_reference:
+            return self.compare_probes(exchange.file)
+        new_values = self.new_value_probes() if with_new_values else ()
+        self.save(exchange.file, None, [Probe("same"), *new_values])
+        return ""
+
+    def replay(self, exchange: Exchange, seconds: float) -> str:
+        """Compares a workload with state after equal numbers of calls. It must be newly set up."""
+        deadline = time.perf_counter() + seconds
+        first = self._run(Probe("call", 1))
+        if not exchange.is_reference:
+            return self.compare_probes(exchange.file, deadline)
+
+        def probes() -> Iterator[Probe]:
+            yield from (Probe("call", calls) for calls in _EARLY_CALLS)
+            yield from self.new_value_probes()
+            for calls in _LATER_CALLS:
+                if time.perf_counter() < deadline:
+                    yield Probe("call", calls)
+
+        self.save(exchange.file, first, probes())
+        return ""
+
+    def _is_repeat(self, first: Output, later: Output) -> bool:
+        if self._case.own_check:
+            return Contents(pickle.loads(first)).equals(Contents(pickle.loads(later)))
+        tolerance = self._tolerance._replace(scale=_REPEAT_TOLERANCE_SCALE)
+        return not compare_outputs(first, later, tolerance).problem
+
+    def _repeated_outputs(self) -> Iterator[Output]:
+        deadline = time.perf_counter() + _REPEAT_BUDGET_S
+        for _ in range(_MAX_REPEATS):
+            yield self._run(Probe("same"))
+            if time.perf_counter() > deadline:
+                return
+
+    def _run(self, probe: Probe) -> Output:
+        """The probe's output, or None if the inputs don't allow this probe."""
+        case = self._case
+        if probe.kind == "call":
+            while self._calls < probe.calls:
+                self._calls += 1
+                output = case.call(seed_offset=self._calls)
+        elif probe.kind in ("same", "reseeded"):
+            output = case.call(seed_offset=1 if probe.kind == "same" else 2)
+        elif case.inputs is None:
+            return None
+        elif probe.kind == "new tensors":
+            output = case.call_on(case.inputs.make(case.seed + 1))[1]
+        else:
+            try:
+                if not case.inputs.write_new_values(case.seed + 2):
+                    return None
+            except (RuntimeError, ValueError):  # such as an expanded or read-only array
+                return None
+            output = case.call_on(case.inputs.arguments)[1]
+        return self.keep(output)
+
+    def _looser(self, other: Tolerance, later: bool = False) -> Tolerance:
+        """The less precise of two variants decides, whichever of them is the reference."""
+        rtol, atol = (
+            max((value for value in pair if value is not None), default=None)
+            for pair in zip(self._tolerance[:2], other[:2], strict=True)
+        )
+        if self.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
+            rtol = max(rtol, workload.tf32_rtol)
+        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, self.tf32)
+
+    def _compare(
+        self, expected: Output, actual: Output, tolerance: Tolerance, start: Output = None
+    ) -> Agreement:
+        if (own_check := self._case.own_check) is None:
+            usual = compare_outputs(expected, actual, tolerance, start)
+            if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
+                return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
+            return usual
+        agrees = own_check(pickle.loads(expected), pickle.loads(actual))
+        is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
+        if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
+            raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")
+        problem = "" if agrees else "your check function rejects the output"
+        return Agreement(problem, informative=True)
+
+
+def _write(file: Path, mode: str, entry: object) -> None:
+    try:
+        with file.open(mode) as stream:
+            cloudpickle.dump(entry, stream)
+    except OSError as error:
+        raise ScratchFull.of(file.parent, error) from None
+
+
+def _read(file: Path) -> Iterator[Any]:
+    with file.open("rb") as stream, contextlib.suppress(EOFError):
+        while True:
+            yield pickle.load(stream)

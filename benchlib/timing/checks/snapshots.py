@@ -1,0 +1,137 @@
+"""Copies an output into a form that later calls can't change, and that can be compared."""
+
+import copy
+import enum
+import numbers
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ma  # NumPy would load it lazily, in every worker
+
+from benchlib.timing.values.leaves import is_scipy_sparse, leaves
+
+
+class Numbers(NamedTuple):
+    values: torch.Tensor  # on the CPU; dense, or sparse in the COO layout
+    precision: torch.dtype  # the type whose default tolerance applies
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A table's index or columns. They are compared only if both outputs have them."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """An object that can't be compared, such as a language model's cache."""
+
+    kind: str
+
+
+Snapshot = dict[str, Any]  # by a path such as "output[0]['logits']": one of those, or another leaf
+
+# torch stores these types but hardly computes on them.
+_WIDER = {torch.uint16: torch.int64, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_WIDER[torch.complex32] = torch.complex64
+# There is only one of each of these, so it equals itself in another process too.
+_NAMED = (enum.Enum, torch.dtype)
+# torch lacks these.
+_NARROWER: dict[type, type] = {np.longdouble: np.float64, np.clongdouble: np.complex128}
+
+
+def snapshot(output: Any) -> Snapshot:
+    copies = {}
+    for outer_path, outer in leaves(output):
+        for path, leaf in _split_table(outer, outer_path):
+            values, hidden = _split_mask(leaf)
+            copies[path] = _copy(values)
+            if hidden is not None and hidden.any():
+                copies[f"{path}.mask"] = _copy(hidden)
+    unchecked = [leaf for leaf in copies.values() if isinstance(leaf, Unchecked)]
+    if unchecked and len(unchecked) == sum(leaf is not None for leaf in copies.values()):
+        raise TypeError(
+            f"An output of type {unchecked[0].kind} can't be checked. Return tensors, arrays or "
+            "numbers (in tuples, lists or dicts), or pass check=False or a function of your own."
+        )
+    return copies
+
+
+def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The values and the labels of a pandas object. Any other leaf stays as it is."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(leaf, pandas.Index | pandas.api.extensions.ExtensionArray):
+        leaf = pandas.Series(leaf)
+    if pandas is None or not isinstance(leaf, pandas.Series | pandas.DataFrame):
+        yield path, leaf
+        return
+    for name, axis in zip(("index", "columns"), leaf.axes, strict=False):
+        yield f"{path}.{name}", Labels(list(map(str, axis)))
+    if (values := leaf.to_numpy()).dtype != object:
+        yield path, values
+    elif leaf.ndim == 1:
+        yield path, np.array(list(map(str, values)))  # as text, a missing value equals another
+    else:
+        for position in range(leaf.shape[1]):
+            *_, column = _split_table(leaf.iloc[:, position], f"{path}.iloc[:, {position}]")
+            yield column
+
+
+def _split_mask(leaf: Any) -> tuple[Any, Any]:
+    """A masked array's values, with zeros for the hidden ones, and where those are."""
+    if isinstance(leaf, ma.MaskedArray):
+        return leaf.filled(0), ma.getmaskarray(leaf)
+    if isinstance(leaf, torch.masked.MaskedTensor):
+        return leaf.to_tensor(0), ~leaf.get_mask()
+    return leaf, None
+
+
+def _copy(leaf: Any) -> Any:
+    if is_scipy_sparse(leaf):
+        coo = leaf.tocoo()
+        indices = torch.from_numpy(np.array([coo.row, coo.col], dtype=np.int64))
+        values = torch.from_numpy(coo.data.copy())
+        leaf = torch.sparse_coo_tensor(indices, values, coo.shape, check_invariants=False)
+    if isinstance(leaf, torch.Tensor):
+        return _numbers(_copy_tensor(leaf))
+    if isinstance(leaf, list) and isinstance(leaf[0], str | bytes):
+        return leaf
+    # Other objects that convert to an array, such as dask's, may do their work only then.
+    if isinstance(leaf, np.ndarray | np.generic | numbers.Number | list):
+        if (array := np.asarray(leaf)).dtype.kind not in "biufc":
+            return array.tolist()
+        dtype = np.dtype(_NARROWER.get(array.dtype.type, array.dtype.type)).str
+        copied = _numbers(torch.from_numpy(np.array(array, order="C", dtype=dtype).view(dtype)))
+        # A Python float often comes from `.item()`, and nothing tells which precision it had.
+        first = leaf[0] if isinstance(leaf, list) else leaf
+        is_pythons = isinstance(first, numbers.Number) and not isinstance(first, np.generic)
+        if is_pythons and array.dtype.kind in "fc":
+            return copied._replace(precision=torch.float32)
+        return copied
+    if leaf is not None and type(leaf).__eq__ is object.__eq__ and not isinstance(leaf, _NAMED):
+        return Unchecked(type(leaf).__name__)
+    return copy.deepcopy(leaf)
+
+
+def _numbers(tensor: torch.Tensor) -> Numbers:
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    dtype = torch.float32 if is_float8 else _WIDER.get(tensor.dtype, tensor.dtype)
+    return Numbers(tensor.to(dtype), tensor.dtype)
+
+
+def _copy_tensor(leaf: torch.Tensor) -> torch.Tensor:
+    tensor = leaf.detach()
+    if tensor.is_nested:
+        tensor = tensor.to_padded_tensor(0)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    if tensor.layout != torch.strided:
+        return tensor.cpu().to_sparse_coo().clone().coalesce()
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,49 @@
+"""The GPU's state during a trial. With it, the analysis can tell slower code from a slower GPU."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean, median
+
+from benchlib.timing.cuda.clock import response_time
+from benchlib.timing.machine.devices import Cuda
+from benchlib.timing.spec.records import GpuState
+
+# The driver updates its figures no more often than this, and asking it takes time.
+_READING_INTERVAL_S = 0.02
+# A free GPU answers within some tens of microseconds. Another process keeps it for a time slice
+# of a millisecond or two.
+_DELAYED_RESPONSE_S = 3e-4
+
+
+class GpuMonitor:
+    def __init__(self, gpu: Cuda, clock: Callable[[], float]) -> None:
+        self._gpu = gpu
+        self._sensors = gpu.sensors  # opening NVML takes too long to happen between two samples
+        self._clock = clock
+        self._delayed: list[bool] = []
+        self._sm_mhz: list[int] = []
+        self._throttle_reasons: set[str] = set()
+        self._read_at = -math.inf
+
+    def after_sample(self) -> None:
+        """The clock is read now, because an idle GPU soon changes it."""
+        if self._clock() - self._read_at >= _READING_INTERVAL_S:
+            self._sm_mhz += filter(None, [self._sensors.sm_mhz()])
+            self._throttle_reasons |= self._sensors.throttle_reasons()
+            self._read_at = self._clock()
+        self._delayed.append(response_time(self._gpu, self._clock) > _DELAYED_RESPONSE_S)
+
+    def state(self) -> GpuState:
+        sensors = self._sensors
+        processes = sensors.processes()
+        return GpuState(
+            sm_mhz=median(self._sm_mhz) if self._sm_mhz else None,
+            max_sm_mhz=sensors.max_sm_mhz(),
+            memory_mhz=sensors.memory_mhz(),
+            throttle_reasons=sorted(self._throttle_reasons),
+            temperature_c=sensors.temperature_c(),
+            power_limit_w=sensors.power_limit_w(),
+            other_processes=None if processes is None else processes - 1,
+            delayed_share=round(fmean(self._delayed or [0]), 3),
+            is_exclusive=sensors.is_exclusive(),
+        )

@@ -1,0 +1,121 @@
+"""Finds out, in a pilot, how a workload uses the GPU, and so whether its clock can time it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from benchlib.errors import Unsupported
+from benchlib.timing.cuda.clock import DeviceClock, Reading, response_time
+from benchlib.timing.cuda.operators import watching_operators
+from benchlib.timing.machine.devices import Cuda
+from benchlib.timing.sampling.stopwatch import Stopwatch
+from benchlib.timing.spec.records import WHY_NO_DEVICE_TIME, GpuUse, GpuWork, HeldSampling
+
+# A held sample has about this much work. At a microsecond or more for each kernel, that fits into
+# the stream's queue, which makes the host wait when it holds about 1,000 launches.
+_DEVICE_SAMPLE_S = 5e-4
+# Its launching takes at most this long, since the hold has to last longer still.
+_MAX_LAUNCHING_S = 2e-3
+# Even an empty kernel adds more than this to the time between two events.
+_SMALLEST_KERNEL_S = 7e-7
+# A suspicion must hold this many times in a row, so that no stall of the machine can raise it.
+_CONFIRMATIONS = 3
+# After the last launch, the GPU may be busy for this many times the work that the clock saw,
+# plus so many times its response time, plus what cold caches add after long work on the CPU.
+_MAX_REST_FACTOR = 1.25
+_RESPONSES = 4
+_COLD_RESPONSE_S = 2e-4
+# Two streams may reach their events this far apart, though one has waited for the other.
+_STREAM_SKEW_S = 1e-5
+# So many calls let even a tiny kernel on another stream add up to more than that.
+_WATCHED_CALLS = 16
+
+
+def refusal(use: GpuUse) -> Unsupported:
+    return Unsupported(f"{WHY_NO_DEVICE_TIME[use]} Use clock='wall'.")
+
+
+def examine_gpu_use(watch: Stopwatch, gpu: Cuda, has_compiled: bool) -> GpuWork:
+    found, start = GpuWork(), watch.clock()
+    with watching_operators(has_compiled) as seen, contextlib.suppress(Exception):
+        watch.call()  # an operator that can't be watched must not fail an honest workload
+    watched_s = watch.clock() - start
+    found.uses_tf32 = seen.may_use_tf32 and gpu.has_tf32()
+
+    clock = DeviceClock(watch, gpu)
+    reading, loops = clock.read(1), 1
+    if reading and (loops := _loops(reading, watch)) > 1:
+        reading = clock.read(loops)
+    if reading is None:
+        found.use = "waits"
+    elif _outlasts_its_stream(clock, watch, gpu, loops, reading) or (
+        seen.streams - {torch.cuda.current_stream()}
+        and _escapes_the_events(watch, gpu, min(loops, _WATCHED_CALLS), watched_s, has_compiled)
+    ):
+        found.use = "other stream"
+    elif sum(reading.device) * (1 if watch.times_every_call else loops) < _SMALLEST_KERNEL_S:
+        found.use = "none"
+    else:
+        found.use = "timed"
+        found.held_sampling = HeldSampling(loops=loops, launch_s=reading.host)
+    return found
+
+
+def _loops(one_call: Reading, watch: Stopwatch) -> int:
+    if watch.workload.singly or watch.times_every_call:
+        return 1
+    by_work = _DEVICE_SAMPLE_S / max(sum(one_call.device), _SMALLEST_KERNEL_S)
+    by_launching = _MAX_LAUNCHING_S / max(sum(one_call.host), _SMALLEST_KERNEL_S)
+    return max(1, round(min(by_work, by_launching)))
+
+
+def _outlasts_its_stream(
+    clock: DeviceClock, watch: Stopwatch, gpu: Cuda, loops: int, held: Reading
+) -> bool:
+    """Whether, with no hold, more work is left after the last launch than the clock has seen.
+
+    This needs no knowledge of the streams, but misses work that is shorter than its launching.
+    """
+    for _ in range(_CONFIRMATIONS):
+        response_s = max(response_time(gpu, watch.clock) for _ in range(_CONFIRMATIONS))
+        slack_s = (_RESPONSES * response_s + _COLD_RESPONSE_S) * len(held.device) / loops
+        if sum(clock.read_unheld(loops).rest) <= _MAX_REST_FACTOR * sum(held.device) + slack_s:
+            return False
+        held = clock.read(loops) or held
+    return True
+
+
+def _escapes_the_events(
+    watch: Stopwatch, gpu: Cuda, loops: int, watched_s: float, has_compiled: bool
+) -> bool:
+    """Whether another stream that the call uses runs before the first event or after the last.
+
+    A stream that first waits for the current one, and is then waited for, does neither.
+    """
+    own, escapes = torch.cuda.current_stream(), False
+
+    @contextlib.contextmanager
+    def stretch(phase: int) -> Iterator[None]:
+        nonlocal escapes
+        gpu.synchronize()
+        gpu.hold(2 * loops * watched_s)
+        start = gpu.mark()
+        with watching_operators(has_compiled) as seen:
+            yield
+        end, others = gpu.mark(), seen.streams - {own}
+        if any(stream.device != own.device for stream in others):
+            escapes = True
+            return
+        ends = [gpu.mark(stream) for stream in others]
+        gpu.synchronize()
+        escapes |= any(start.elapsed_time(other) / 1e3 < -_STREAM_SKEW_S for other in ends)
+        escapes |= any(end.elapsed_time(other) / 1e3 > _STREAM_SKEW_S for other in ends)
+
+    for _ in range(_CONFIRMATIONS):
+        escapes = False
+        with contextlib.suppress(Exception):
+            watch.make_calls(loops, stretch)
+        if not escapes:
+            return False
+    return True

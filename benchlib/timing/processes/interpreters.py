@@ -1,0 +1,126 @@
+"""Starts a new Python, the caller's or another, as a template or as a worker."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from benchlib.errors import InputError
+from benchlib.timing.machine.libraries import LIBRARY_FOLDERS, SHARED_PACKAGES
+from benchlib.timing.machine.quotas import given_cores
+from benchlib.timing.processes.commands import Worker
+from benchlib.timing.processes.handles import Process, TemplateProcess
+from benchlib.timing.processes.logs import FileLog
+from benchlib.timing.processes.main import template_main, worker_main
+from benchlib.timing.spec.environments import Environment
+
+# Giving another environment our whole search path would give it our torch too.
+_SHARE_PACKAGES = """
+import importlib.machinery
+class SharedPackageFinder:
+    def find_spec(name, path=None, target=None):
+        if name in {folders!r}:
+            return importlib.machinery.PathFinder.find_spec(name, [{folders!r}[name]])
+sys.meta_path.insert(0, SharedPackageFinder)
+sys.path[:] = [folder for folder in sys.path if folder]
+"""
+_PRINT_VERSION = "import sys; print('Python %d.%d' % sys.version_info[:2])"
+# That program imports nothing, so only something that is not Python takes this long.
+_VERSION_TIMEOUT_S = 30
+
+
+def users_folders() -> list[str]:
+    """The part of the search path that holds the caller's own modules, and no library."""
+    return [
+        folder
+        for folder in sys.path
+        if not folder.startswith(LIBRARY_FOLDERS) and not Path(folder, "torch").is_dir()
+    ]
+
+
+def check_python_version(name: str, environment: Environment) -> None:
+    """Functions are sent as bytecode, which another version of Python would misread."""
+    if environment.python is None:
+        return
+    ours = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    try:
+        done = subprocess.run(
+            [environment.python, "-c", _PRINT_VERSION],
+            env=os.environ | dict(environment.variables),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_VERSION_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"The environment {name!r} can't be started: {error}.") from None
+    theirs = done.stdout.strip().rpartition("\n")[2]
+    if not theirs.startswith("Python "):
+        message = done.stderr.strip().rpartition("\n")[2]
+        raise InputError(f"The environment {name!r} is no working Python. {message}".strip())
+    if theirs != ours:
+        raise InputError(f"The environment {name!r} has {theirs}, and needs {ours}, like this one.")
+
+
+def start_template(environment: Environment, scratch: Path) -> TemplateProcess:
+    log = scratch / "log"
+    child, connection = _start(template_main, str(scratch), log, environment)
+    return TemplateProcess(child.pid, connection, child.wait, FileLog(log))
+
+
+def start_worker(environment: Environment, log: Path) -> Process[Worker]:
+    child, connection = _start(worker_main, str(os.getpid()), log, environment)
+    return Process(child.pid, connection, child.wait, FileLog(log))
+
+
+def _start(
+    main: Callable[[str], None], argument: str, log: Path, environment: Environment
+) -> tuple["subprocess.Popen[bytes]", Connection]:
+    """Unlike multiprocessing, this never imports the caller's `__main__` again."""
+    # The child inherits this thread's cores, which OpenMP may have narrowed to one.
+    affinity = f"os.sched_setaffinity(0, {given_cores()})" if sys.platform == "linux" else ""
+    program = (
+        f"import os, sys\n{affinity}\n{_search_path_code(environment)}\n"
+        f"from {main.__module__} import {main.__name__}\n{main.__name__}(sys.argv[1])"
+    )
+    ours, theirs = socket.socketpair()
+    with theirs, log.open("ab") as output:
+        child = subprocess.Popen(
+            [environment.python or sys.executable, "-u", "-c", program, argument],
+            env=os.environ | dict(environment.variables),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=() if sys.platform == "win32" else (theirs.fileno(),),
+            # A template must not get the terminal's Ctrl-C, which the caller handles.
+            start_new_session=main is template_main,
+        )
+        assert child.stdin is not None
+        with child.stdin:
+            if sys.platform == "win32":
+                child.stdin.write(theirs.share(child.pid))
+            else:
+                child.stdin.write(str(theirs.fileno()).encode())
+    ours.setblocking(True)
+    return child, Connection(ours.detach())
+
+
+def _search_path_code(environment: Environment) -> str:
+    if environment != Environment():
+        return _SHARE_PACKAGES.format(folders={name: _folder_of(name) for name in SHARED_PACKAGES})
+    # The working folder is left out, because a file there may have a library's name.
+    path = [folder for folder in sys.path if folder and Path(folder) != Path.cwd()]
+    return f"sys.path[:] = {[*path, _folder_of('benchlib')]!r}"
+
+
+def _folder_of(name: str) -> str:
+    """The entry of the search path under which a module or package is found."""
+    spec = importlib.util.find_spec(name)
+    assert spec is not None and spec.origin is not None
+    folder = Path(spec.origin).parent
+    return str(folder.parent if spec.submodule_search_locations else folder)

@@ -1,0 +1,62 @@
+"""The functions with which a new interpreter starts. `processes/interpreters.py` launches them."""
+
+import contextlib
+import gc
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import psutil
+
+from benchlib.timing.processes import serving
+from benchlib.timing.processes.memory_limit import current_memory_limit
+from benchlib.timing.processes.pages import move_heap_to_huge_pages, pass_on_library_pages
+from benchlib.timing.processes.template import Template
+
+
+def template_main(scratch: str) -> None:
+    """A base template. It removes the scratch folder as it ends, since a killed caller can't."""
+    connection = _inherited_connection()
+    gc.freeze()
+    move_heap_to_huge_pages()
+    pass_on_library_pages()
+    Template(connection).serve()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def worker_main(parent: str) -> None:
+    """A worker that is not forked, for systems on which forking is unsafe."""
+    connection = _inherited_connection()
+    if hasattr(os, "setpgid"):
+        # If the caller dies while this worker is suspended, the kernel then sends it SIGHUP.
+        os.setpgid(0, 0)
+    threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
+    job, log = connection.recv()
+    serving.apply_job(job)
+    connection.send(None)
+    serving.serve_as_worker(connection, job, log, current_memory_limit())
+
+
+def _inherited_connection() -> Connection:
+    """The caller says on standard input which socket to use."""
+    if sys.platform == "win32":
+        end = socket.fromshare(sys.stdin.buffer.read())
+    else:
+        end = socket.socket(fileno=int(sys.stdin.read()))
+    end.set_inheritable(False)
+    end.setblocking(True)
+    return Connection(end.detach())
+
+
+def _exit_with_parent(parent: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    serving.kill_descendants()
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Gives each compared git revision its own files and imports."""

@@ -1,0 +1,1 @@
+"""Takes samples: the clock, the warm-up, the loop of turns and the disturbance flag."""

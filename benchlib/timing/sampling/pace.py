@@ -1,0 +1,34 @@
+"""The CPU's speed during a trial. With it, `diff` can tell slower code from a slower machine."""
+
+import itertools
+import time
+from statistics import median
+
+# This takes about 40 µs, which is enough to time.
+_LOOP_STEPS = 10_000
+# At this interval it takes 1% of a round, and a round still has a dozen readings.
+_INTERVAL_S = 0.004
+
+
+def _time_fixed_loop() -> float:
+    """Times a loop that has no bytecode and allocates nothing, so that no tracer can slow it."""
+    start = time.perf_counter()
+    sum(itertools.repeat(1, _LOOP_STEPS))
+    return time.perf_counter() - start
+
+
+class PaceGauge:
+    def __init__(self) -> None:
+        self._readings: list[float] = []
+        self._due_at = 0.0
+
+    def measure_if_due(self) -> None:
+        if (now := time.perf_counter()) >= self._due_at:
+            self._due_at = now + _INTERVAL_S
+            if not self._readings:  # the first run is cold
+                _time_fixed_loop()
+            self._readings.append(_time_fixed_loop())
+
+    def pace_s(self) -> float:
+        """The typical time of the fixed loop."""
+        return median(self._readings)

@@ -1,0 +1,146 @@
+"""One case in one round, from its first call to its `Trial`."""
+
+import mmap
+import random
+from typing import Any
+
+from benchlib.timing.machine.heap import slows
+from benchlib.timing.machine.threads import spread_threads
+from benchlib.timing.sampling.disturbance import WaitMeter, open_wait_meter
+from benchlib.timing.sampling.pace import PaceGauge
+from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
+from benchlib.timing.sampling.turns import TurnOutcome
+from benchlib.timing.sampling.warmup import SAMPLE_S, warm_up
+from benchlib.timing.spec.records import Trial, Warmup
+
+try:
+    import resource
+except ImportError:  # Windows
+    resource = None  # type: ignore[assignment]
+
+# A call this slow is too expensive to repeat without need, and outlasts the machine's short bursts.
+SLOW_CALL_S = 0.25
+# Cold caches and sleeping threads add a noticeable share to calls that are shorter than this.
+SHORT_CALL_S = 0.02
+# A round begins after a random number of untimed samples, which take up to this share of its time.
+_MAX_OFFSET_SHARE = 0.2
+# If the pilot may have missed a cycle, they take up to about as long as it has watched short calls.
+_MAX_UNSURE_OFFSET_S = 0.07
+# A coarse clock can measure zero, which has no logarithm.
+_SMALLEST_TIME_S = 1e-12
+
+
+def first_call_is_enough_warmup(call_s: float, round_s: float) -> bool:
+    """Whether a call is so long that one is enough, unless the pilot found a longer warm-up."""
+    outlasts_round = call_s >= 2 * round_s  # another call would then cost more than the timing
+    return call_s >= SLOW_CALL_S or (call_s >= SHORT_CALL_S and outlasts_round)
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if resource else 0
+
+
+def rounded(seconds: float) -> float:
+    """Six digits are more than any timing needs, and keep the stored files small."""
+    return max(float(f"{seconds:.6g}"), _SMALLEST_TIME_S)
+
+
+class TrialRecorder:
+    """Warms a workload up, and then collects its samples."""
+
+    def __init__(self, case: int, watch: Stopwatch, warmup: Warmup) -> None:
+        self._case = case
+        self._watch = watch
+        self._warmup = warmup
+        self._loops = self._samples_per_turn = 1
+        self._first_call_s = 0.0
+        self._samples: list[Sample] = []
+        self._turns: list[int] = []
+        self._disturbed: dict[int, float] = {}
+        self._page_faults = self._counted_calls = 0
+        self._meter: WaitMeter | None = None  # opened late, when all the threads exist
+        self._pace = PaceGauge()
+        self._first_call_took_memory = False
+
+    def make_first_call(self) -> Any:
+        """Returns its output."""
+        faults_before = _page_faults()
+        sample, output = self._watch.call()
+        spread_threads()
+        self._first_call_s, call_s = sum(sample), self._warmup.call_s
+        # A call that has touched little new memory can't begin a stretch of heap growth.
+        touched = (_page_faults() - faults_before) * mmap.PAGESIZE
+        self._first_call_took_memory = slows(touched, max(call_s, SAMPLE_S))
+        return output
+
+    def warm_up(self, round_s: float, turn_s: float, rng: random.Random) -> None:
+        """Makes the calls that follow the first, and sizes the samples and the turns."""
+        warmup, took_memory = self._warmup, self._first_call_took_memory
+        is_short = warmup.call_s < SHORT_CALL_S
+        is_enough = first_call_is_enough_warmup(warmup.call_s, round_s)
+        if warmup.calls or is_short or (took_memory and not is_enough):
+            self._loops = warm_up(
+                self._watch, warmup.calls, round_s, is_short and took_memory
+            ).loops
+        sample_s = max(self._loops * warmup.call_s, SAMPLE_S)
+        if warmup.cycle_calls:
+            cycles = max(1, round(turn_s / warmup.cycle_s))
+            self._samples_per_turn = max(1, round(cycles * warmup.cycle_calls / self._loops))
+        else:
+            self._samples_per_turn = max(1, round(turn_s / sample_s))
+        # Rounds that all began at the same call would share their luck with a recurring slow one.
+        is_unsure = warmup.may_hide_a_cycle and is_short
+        offset_s = max(_MAX_OFFSET_SHARE * round_s, is_unsure * _MAX_UNSURE_OFFSET_S)
+        for _ in range(rng.randint(0, int(offset_s / sample_s))):
+            self._watch.sample(self._loops)
+
+    def rewarm(self) -> None:
+        """After the process was suspended, an unrecorded sample warms its caches and threads."""
+        if self._warmup.call_s < SHORT_CALL_S:
+            self._watch.sample(self._loops)
+            spread_threads()
+
+    def take_turn(self, turn: int) -> TurnOutcome:
+        """Takes the samples of one turn, and records whether other work has disturbed them."""
+        meter = self._meter = self._meter or open_wait_meter()
+        meter.start()
+        samples = [self._sample(turn) for _ in range(self._samples_per_turn)]
+        if share := meter.disturbed_share(self._loops * sum(map(sum, samples))):
+            self._disturbed[turn] = share
+        self._samples += samples
+        self._turns += [turn] * len(samples)
+        self._pace.measure_if_due()
+        return "disturbed" if share else "undisturbed"
+
+    def probe(self) -> float:
+        """The time of a call in a sample that belongs to no trial."""
+        return rounded(sum(self._sample(turn=-1)))
+
+    def finish(self) -> Trial:
+        assert self._meter is not None
+        active_threads = self._meter.active_threads()
+        self._meter.close()
+        watch, readings = self._watch, len(self._samples[0])
+        return Trial(
+            case=self._case,
+            loops=self._loops,
+            seconds=[rounded(sum(sample)) for sample in self._samples],
+            turns=self._turns,
+            disturbed=self._disturbed,
+            phases={
+                name: [rounded(sample[i]) for sample in self._samples]
+                for i, name in enumerate(watch.workload.phases or ())
+            },
+            first_call_s=rounded(self._first_call_s),
+            page_faults=round(self._page_faults / self._counted_calls, 2) if resource else None,
+            pace_s=rounded(self._pace.pace_s()),
+            active_threads=active_threads,
+            clock_s=rounded(watch.overhead() * readings) if watch.times_every_call else None,
+        )
+
+    def _sample(self, turn: int) -> Sample:
+        faults_before = _page_faults()
+        sample = self._watch.sample(self._loops)
+        self._page_faults += _page_faults() - faults_before
+        self._counted_calls += self._loops
+        return sample

@@ -1,0 +1,172 @@
+"""The order of work: first every pilot, then passes that give each unfinished group one round."""
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from benchlib.progress import Progress
+from benchlib.timing.processes.commands import Worker
+from benchlib.timing.processes.pool import Pool, WorkerHandle
+from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
+from benchlib.timing.schedule.ceilings import CeilingMonitor
+from benchlib.timing.schedule.group import Group
+from benchlib.timing.schedule.pilots import PilotRunner
+from benchlib.timing.schedule.profiles import count_profile_rounds, run_profile_round
+from benchlib.timing.schedule.request import Request
+from benchlib.timing.schedule.rounds import (
+    PlannedCase,
+    RoundOptions,
+    run_apart,
+    run_together,
+)
+from benchlib.timing.schedule.sharing import (
+    differ_from_pilots,
+    disturb_each_other,
+    have_rival_threads,
+)
+from benchlib.timing.spec.job import Task
+from benchlib.timing.spec.records import Profiles, Round, Trial
+from benchlib.timing.store import Journal
+
+
+class Schedule:
+    """Measures whatever the journal still lacks, so a new run and a resumed one work alike."""
+
+    def __init__(
+        self,
+        request: Request,
+        tasks: Sequence[Task],
+        pool: Pool,
+        journal: Journal,
+    ) -> None:
+        self._request = request
+        self._settings = request.settings
+        self._tasks = tasks
+        self._pool = pool
+        self._journal = journal
+        self._history = journal.history
+        # This does not use `seed`: runs with the same layouts and orders would share their luck.
+        self._rng = random.Random()
+
+    def run(self, progress: Progress) -> None:
+        pilots = PilotRunner(self._request, self._tasks, self._pool, self._journal)
+        progress.begin("Checking", len(self._tasks))
+        for cases in self._request.groups:
+            pilots.run_group(cases)
+            progress.advance(len(cases))
+        groups = [Group(cases, self._request, self._history) for cases in self._request.groups]
+        if unfinished := [group for group in groups if group.rounds_left()]:
+            self._run_passes(unfinished, progress)
+        if self._settings.explain:
+            progress.begin("Profiling", len(groups))
+            for group in groups:
+                self._profile(group)
+                progress.advance()
+
+    def _profile(self, group: Group) -> None:
+        timed = [case for case in group.working_cases() if self._history.good_trials(case)]
+        if not timed or (len(group.cases) > 1 and (group.baseline not in timed or len(timed) < 2)):
+            return
+        cases = [self._planned_case(case, group) for case in timed]
+        done = min(len(self._history.profiles(case)) for case in timed)
+        for number in range(done, count_profile_rounds(cases)):
+            options = replace(
+                group.begin_round(number, self._rng, self._pool.can_reuse), check_decay=False
+            )
+            profiles = run_profile_round(self._pool, cases, options, bool(group.apart))
+            self._journal.add(Profiles(profiles=profiles))
+            if any(profile.failure for profile in profiles):
+                return
+
+    def _run_passes(self, groups: list[Group], progress: Progress) -> None:
+        """Gives each group a round by turns, so that its interval includes the machine's drift."""
+        ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
+        progress.begin("Timing", sum(group.time_left() for group in groups))
+        while groups:
+            self._rng.shuffle(groups)
+            for group in groups:
+                if self._settings.ceilings:
+                    ceilings.measure_if_due()
+                left_s, start = group.time_left(), time.monotonic()
+                cases = group.cases_for_next_round()
+                self._run_round(group, [self._planned_case(case, group) for case in cases])
+                group.end_round(cases, time.monotonic() - start)
+                progress.advance(left_s - group.time_left())
+            groups = [group for group in groups if group.rounds_left()]
+        if self._settings.ceilings:
+            ceilings.measure()
+
+    def _run_round(self, group: Group, cases: list[PlannedCase]) -> None:
+        numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
+        number = max(numbers, default=-1) + 1
+        options = group.begin_round(number, self._rng, self._pool.can_reuse)
+        lost_before, reuses_before = self._pool.lost_templates(), self._pool.reuse_count
+        trials = self._run_trials(group, cases, options)
+        was_reused = self._pool.reuse_count > reuses_before and not group.apart
+        if was_reused and any(trial.status in DOUBTFUL_AFTER_REUSE for trial in trials):
+            group.needs_fresh_processes, was_reused = True, False
+            options = replace(options, reuse=False)
+            trials = self._run_trials(group, cases, options)
+        has_crash = any(trial.status == "crashed" for trial in trials)
+        if has_crash and self._pool.lost_templates() > lost_before:
+            trials = self._run_trials(group, cases, options)  # they died with their template
+        if len(trials) > 2 and any(trial.status == "out_of_memory" for trial in trials):
+            # Each one fitted alone in its pilot, so the waiting ones may be what fills the memory.
+            group.in_pairs = True
+            return  # nothing is recorded, so the next pass repeats this round
+
+        for trial in trials:
+            trial.place = options.setup_order.index(trial.case)
+        self._leave_out_own_processes(trials, workers=len(trials) if group.apart else 1)
+        group.failed |= {trial.case for trial in trials if trial.status != "ok"}
+        self._journal.add(
+            Round(number=number, trials=trials, apart=group.apart, reused_process=was_reused)
+        )
+
+    def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
+        """A worker counts all others on its GPU, the other variants and the caller among them."""
+        own = workers - 1 + (torch.cuda.is_initialized() and not self._settings.in_process)
+        for trial in trials:
+            if trial.gpu and trial.gpu.other_processes:
+                trial.gpu.other_processes = max(0, trial.gpu.other_processes - own)
+
+    def _run_trials(
+        self, group: Group, cases: list[PlannedCase], options: RoundOptions
+    ) -> list[Trial]:
+        """Runs the cases together, and if that proves unsound, apart from now on."""
+        can_part = len(cases) > 1 and not self._settings.in_process
+
+        def find_objection(worker: WorkerHandle, trials: list[Trial]) -> str:
+            if not can_part or any(trial.status != "ok" for trial in trials):
+                return ""
+            pilots = [self._history.pilots[planned.case] for planned in cases]
+            if have_rival_threads(pilots, trials):
+                return "their threads compete in one process"
+            was_tested, group.sharing_is_tested = group.sharing_is_tested, True
+            if was_tested or any(trial.gpu and trial.gpu.is_exclusive for trial in trials):
+                return ""
+            if options.shares_data and not worker.call(Worker.unchanged_bytes):
+                return "they write to data that they would share"
+            is_worth_testing = differ_from_pilots(pilots, trials, opens_gpu=options.reuse)
+            if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
+                return "they disturb each other in one process"
+            return ""
+
+        if not group.apart:
+            trials, group.apart = run_together(self._pool, cases, options, find_objection)
+            if can_part and any(trial.status not in ("ok", "mismatch") for trial in trials):
+                # Running apart shows which case fails, and whether sharing was the cause.
+                group.apart = "one of them failed in a shared process"
+            if not group.apart:
+                return trials
+        return run_apart(self._pool, cases, options)
+
+    def _planned_case(self, case: int, group: Group) -> PlannedCase:
+        pilots, config = self._history.pilots, self._request.process_configs[case]
+        pilot, signs = pilots[case], (pilots[other].signs for other in group.cases)
+        changed_inputs = sorted({position for each in signs for position in each.changed_inputs})
+        held, uses_tf32 = pilot.gpu.held_sampling, pilot.gpu.uses_tf32
+        return PlannedCase(self._tasks[case], config, pilot.warmup, changed_inputs, held, uses_tf32)

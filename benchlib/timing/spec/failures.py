@@ -1,0 +1,82 @@
+"""Turns a workload's exception into a status, a reason and the user's part of the traceback."""
+
+import errno
+import shutil
+import tempfile
+import traceback
+from pathlib import Path
+from typing import TypedDict
+
+from benchlib.errors import InputError, Unsupported
+from benchlib.timing.spec.records import Status
+
+# A failed CPU allocation is a plain RuntimeError, so only its message identifies it.
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+# A longer first line is data and not a reason. The traceback has all of it.
+_MAX_REASON_LENGTH = 400
+# Endless recursion must not fill the stored run.
+_MAX_TRACEBACK_LENGTH = 20_000
+
+# A folder with less room than this is taken to be the one that has filled up.
+_FULL_BYTES = 1 << 20
+
+TIMING_FOLDER = str(Path(__file__).parents[1])  # frames from here are left out of tracebacks
+
+IN_PROCESS_ADVICE = (
+    "Pass in_process=True to measure in this process, with a less certain interval. "
+    "Or make it in a set-up function of `measure`."
+)
+
+
+class NotRebuilt(RuntimeError):
+    """One of the caller's objects was pickled, but can't be unpickled."""
+
+
+class ScratchFull(InputError):
+    """The temporary folder can't take a file. That is no case's fault, and stops the run."""
+
+    @classmethod
+    def of(cls, folder: Path, error: OSError) -> "ScratchFull":
+        return cls(f"Can't write to {folder}: {error.strerror}. Make room there, or set TMPDIR.")
+
+
+class Failure(TypedDict):
+    """The fields of an `Outcome` that say what went wrong."""
+
+    status: Status
+    reason: str
+    traceback: str
+
+
+def describe_failure(error: BaseException) -> Failure:
+    """Raises ScratchFull, if that is the cause."""
+    if isinstance(error, ScratchFull):
+        raise error
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        folder = Path(tempfile.gettempdir())
+        if shutil.disk_usage(folder).free < _FULL_BYTES:
+            raise ScratchFull.of(folder, error)
+    text = str(error).strip()
+    first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
+    reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    if isinstance(error, NotRebuilt):
+        reason = f"An object can't be rebuilt in a worker ({first_line}). {IN_PROCESS_ADVICE}"
+    if isinstance(error, AttributeError) and first_line.startswith("'_OpNamespace'"):
+        reason += f". If that operator works outside a worker: {IN_PROCESS_ADVICE}"
+    if isinstance(error, Unsupported | NotImplementedError):
+        return Failure(status="unsupported", reason=first_line or reason, traceback="")
+    if "No working C++ compiler" in text:
+        reason = "torch.compile needs a C++ compiler, and none was found."
+        return Failure(status="unsupported", reason=reason, traceback="")
+    exhausted = isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(words in text.lower() for words in _OUT_OF_MEMORY)
+    )
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if not frame.filename.startswith(TIMING_FOLDER)
+    ]
+    return Failure(
+        status="out_of_memory" if exhausted else "error",
+        reason=reason,
+        traceback="".join(report.format())[-_MAX_TRACEBACK_LENGTH:],
+    )

@@ -1,0 +1,1 @@
+"""Carries the caller's code and data into the worker processes."""

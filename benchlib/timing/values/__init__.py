@@ -1,0 +1,1 @@
+"""Looks inside any nested input or output."""

@@ -1,2 +1,0 @@
-# 102 trials for each load and slowdown.
-repeats: 34

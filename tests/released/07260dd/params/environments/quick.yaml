@@ -1,5 +1,0 @@
-# What torch's vector kernels are worth: its reductions with them and without.
-config: ../reductions/quick.yaml
-only: library=torch,layout=contiguous
-environments: [current, ATEN_CPU_CAPABILITY=default]
-seconds: 0.15

@@ -1,0 +1,133 @@
+"""The sentences and tables of a report, for runs whose figures are known."""
+
+import base64
+
+import pytest
+from bs4 import BeautifulSoup
+from invented_runs import invented
+
+from benchlib import grid, notebook
+from benchlib.report import units
+
+
+def steady(*times):
+    return [[time * wobble for wobble in (1, 1.001, 0.999)] for time in times]
+
+
+def soup(section):
+    return BeautifulSoup(section._repr_html_(), "html.parser")
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ((2, 1), "b is 2.00x faster [2.00, 2.00] than a. It takes 1.00 s a call, against 2.00 s."),
+        ((1, 1), "a and b can't be told apart, at about 1.00 s a call. a is at most 1.00x faster."),
+        ((3, 6, 1), "c is 3.00x faster [3.00, 3.00] than the next, a. It takes"),
+        ((4, 1, 1), "b and c are the fastest, and can't be told apart, at about 1.00 s a call. b"),
+    ],
+)
+def test_the_fastest_of_one_comparison(times, expected):
+    run = invented(grid(v=list("abc")[: len(times)]), steady(*times), compare="v")
+    (sentence,) = notebook.fastest(run)
+    assert sentence.startswith(expected)
+
+
+def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
+    run = invented(grid(v=list("abcd")), [[9, 9, 9], [1, 2, 1], [2, 1, 2], []], compare="v")
+    assert notebook.fastest(run)[0].startswith("b and c are the fastest, and can't be told apart")
+
+
+def test_variants_that_tie_for_the_lead_everywhere_are_called_the_fastest():
+    run = invented(grid(n=[1, 2], v=list("abc")), steady(4, 1, 1) * 2, compare="v")
+    assert notebook.fastest(run) == [
+        "In both comparisons, b and c are the fastest, and can't be told apart."
+    ]
+
+
+def test_where_the_winner_changes():
+    cases = grid(kernel=["mv", "mm"], density=[0.5, 0.1, 0.04, 0.01], v=["dense", "csr"])
+    times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
+    assert notebook.fastest(invented(cases, times, compare="v")) == [
+        "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2. In the other one, "
+        "csr and dense can't be told apart. dense leads most with mv, density 0.5, where it is "
+        "5.00x faster [5.00, 5.00] than csr. csr leads most with mv, density 0.01, where it is "
+        "9.00x faster [9.00, 9.00] than dense.",
+        "The winner changes with density (mv): csr wins from 0.01 to 0.04, and dense at 0.5.",
+    ]
+
+
+def test_a_variant_that_only_fails_at_some_size_has_not_lost_there():
+    times = [*steady(3, 1, 2), *steady(3), [], *steady(2)]
+    run = invented(grid(n=[1, 2], v=list("abc")), times, compare="v")
+    assert len(notebook.fastest(run)) == 1
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ((2, 1), "b is 2.00x faster (95% interval: 2.00x to 2.00x) than a."),
+        ((1, 1), "b is as fast as a, with a speed-up of 1.000x (95% interval: 1.000x to 1.000x)."),
+        ((2, 1, 3, 1), "b is faster than a in both comparisons."),
+        (
+            (2, 1, 1, 3, 1, 1),
+            "b is faster than a in 1 of the 3 comparisons, slower in 1 and equally",
+        ),
+    ],
+)
+def test_verdicts_read_well_for_one_case_and_for_several(times, expected):
+    run = invented(grid(n=range(len(times) // 2), v=["a", "b"]), steady(*times), compare="v")
+    assert repr(notebook.findings(run, notebook.verdicts(run, "b", "a"))).startswith(expected)
+
+
+def test_only_the_first_interval_is_called_one_and_a_shape_is_none():
+    given = ["Shape [1, 5].", "1,140 images/s [961, 1,366]", "+2.00 ms [+1.00 ms, +3.00 ms]"]
+    assert units.spell_intervals(given) == [
+        "Shape [1, 5].",
+        "1,140 images/s (95% interval: 961 to 1,366)",
+        "+2.00 ms (+1.00 ms to +3.00 ms)",
+    ]
+
+
+def test_a_case_beyond_the_limit_is_not_given_as_a_share_of_it():
+    run = invented(grid(n=[1, 2]), steady(1, 1), flops=[5e10, 1.4e12], bytes=[1, 1])
+    text = notebook.limits(run)
+    assert "at 50% of the limit" in text and "does not describe 1 of the 2 cases" in text
+    assert "1400%" not in text + notebook.table(run).markup
+
+
+def test_times_that_vary_together_earn_no_warning_beside_a_sharp_speedup():
+    together = invented(grid(v=["a", "b"]), [[2, 6, 4], [1, 3, 2]], compare="v").table()
+    apart = invented(grid(v=["a", "b"]), [[2, 6, 4], [6, 2, 4]], compare="v").table()
+    alone = invented(grid(v=["a"]), [[2, 6, 4]]).table()
+    found = [["disagree widely" in text for text in t.warnings] for t in (together, apart, alone)]
+    assert found == [[False, False], [False, True], [True]]
+
+
+def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
+    cases = grid(dtype="float32", n=[1, 2], v=["a·b", "c"])
+    memory = {"peak_bytes": [2**20] * 4, "held_bytes": [2**21, 2**22] * 2}
+    run = invented(
+        cases, [*steady(2, 1, 2), []], compare="v", stored_warnings=[["Mind it."]] * 4, **memory
+    )
+    page = soup(notebook.table(run))
+    main, whole = page.find_all("table")
+    assert [th.text for th in main("th")] == ["case", "speed-up", "time", "verdict", "peak memory"]
+    assert [td.text for td in main("tr")[2]("td")][::4] == ["n 1, c 1", "5.00 MiB"]
+    assert main("tr")[4]("td")[1].text == "mismatch"
+    assert "dtype float32" in page.select_one(".benchlib-caption").text
+    assert page.text.count("Mind it.") == 1
+    assert whole.find_parent("details") and "added by a call" in whole.text
+    saved = base64.b64decode(page.a["href"].partition(",")[2])
+    assert saved.startswith(b"\xef\xbb\xbf") and "a·b" in saved.decode()
+
+
+def test_rates_of_different_items_each_carry_their_name():
+    run = invented(grid(n=[1, 2]), steady(1, 1), items=[5, 7], item_name=["tokens", "images"])
+    assert {"5 tokens/s", "7 images/s"} <= {td.text for td in soup(notebook.table(run))("td")}
+
+
+def test_a_single_round_is_not_called_a_tie():
+    run = invented(grid(v=["a", "b"]), [[9], [1]], compare="v")
+    assert notebook.verdicts(run, "b", "a") == ["b ran at 9.00x the speed of a in a single round."]
+    assert notebook.fastest(run)[0].startswith("A single round gives no interval")

@@ -1,0 +1,314 @@
+"""What a real GPU won't do on request: neighbours, throttling, exclusive mode, a second GPU.
+
+Only the workers see the simulated GPU, as their caller need not touch one.
+"""
+
+import fcntl
+import inspect
+import json
+import os
+import runpy
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import benchlib
+from benchlib import Workload, grid, notebook, plots
+from benchlib.report import diff as diff_report
+from benchlib.report import summary
+from benchlib.timing.cuda.operators import watching_operators
+from benchlib.timing.machine import compiling
+from benchlib.timing.results.diff import diff
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs forks")
+
+MILLISECOND = 2_000_000  # in cycles
+
+
+@pytest.fixture
+def on_gpu(measure, simulated_gpu, monkeypatch, tmp_path):
+    """`gpu` changes the simulated machine. `on_gpu.contexts()` counts those of the last run."""
+    monkeypatch.setenv("PYTHONPATH", simulated_gpu["PYTHONPATH"])
+    log = tmp_path / "contexts"
+
+    def run(*arguments, gpu=None, **options):
+        log.write_text("")
+        monkeypatch.setenv("SIMULATED_GPU", json.dumps({"log": str(log)} | (gpu or {})))
+        return measure(*arguments, **{"device": "cuda", "threads": 1} | options)
+
+    run.contexts = lambda: len(log.read_text().splitlines())
+    return run
+
+
+def spinning(cycles=MILLISECOND, variant=None):
+    return lambda: torch.cuda._sleep(cycles)
+
+
+PAIR = {"cases": grid(variant=["a", "b"]), "compare": "variant", "check": False}
+
+
+@pytest.mark.parametrize("cycles", [1000, 20_000, 4 * MILLISECOND])
+@pytest.mark.parametrize("singly", [False, True])
+def test_the_device_time_is_the_kernels_without_the_events(on_gpu, cycles, singly):
+    table = on_gpu(lambda: Workload(spinning(cycles), singly=singly)).table()
+    assert table.device_s[0] == pytest.approx(1.5e-6 + cycles / 2e9, rel=0.01)
+
+
+def test_a_planted_percent_behind_the_launching_is_found(on_gpu):
+    cases = grid(cycles=[5080, 5000])  # 4.04 µs and 4 µs
+    row = on_gpu(spinning, cases, compare="cycles", clock="device", rounds=8).table().iloc[1]
+    assert row.bound_by == "host"
+    assert 1.009 < row.speedup_low < row.speedup_high < 1.011
+    assert "clock='wall' shows" in row.warnings
+
+
+@pytest.mark.parametrize(
+    ("gpu", "words"),
+    [
+        ({}, ""),
+        ({"neighbours": 10}, ""),
+        ({"neighbours": 10, "busy": True}, "shared with 10 other processes"),
+        ({"neighbours": 10, "busy": True, "listed": False}, "shared with other work"),
+        ({"mhz": 1400, "throttle_bits": 0x24}, "throttled (power limit, temperature) in 2 of 2"),
+        ({"mhz": 1990, "throttle_bits": 0x04}, ""),
+        ({"mhz": 1400, "throttle_bits": 0x02}, ""),  # the user has locked the clock
+    ],
+)
+def test_the_gpus_state_earns_a_warning_only_if_it_changes_the_reading(on_gpu, gpu, words):
+    run = on_gpu(spinning, gpu=gpu, seconds=0.04)
+    found = [text for text in run.results[0].warnings if "GPU" in text]
+    assert [words in text for text in found] == [True] * bool(words)
+    assert run.table().device_s[0] == pytest.approx(2 / gpu.get("mhz", 2000), rel=0.01)
+
+
+def test_throttling_is_no_matter_for_a_call_that_launching_bounds(on_gpu):
+    table = on_gpu(lambda: spinning(1), gpu={"mhz": 1400, "throttle_bits": 4}).table()
+    assert "throttled" not in table.warnings[0]
+
+
+def test_a_comparison_opens_one_context(on_gpu):
+    run = on_gpu(spinning, **PAIR, rounds=8)
+    assert (on_gpu.contexts(), run.table().fresh_rounds.tolist()) == (1, [0, 0])
+
+
+def test_each_round_gets_new_buffers_and_tensors_from_the_caller_are_let_go(on_gpu, tmp_path):
+    def setup():
+        with (tmp_path / "held").open("a") as file:
+            print(torch.cuda.memory_allocated(), file=file)
+        return torch.ones(8, device="cuda").neg
+
+    on_gpu(setup, rounds=4)
+    pilot, *rounds = map(int, (tmp_path / "held").read_text().split())
+    assert (pilot, len(set(rounds[-4:])), on_gpu.contexts()) == (0, 4, 1)
+
+
+def compile_a_graph():
+    """On the CPU, since the compiler would see through the simulation."""
+    without_gpu = mock.patch.object(torch.cuda, "is_available", lambda: False)
+    with torch.overrides._pop_mode_temporarily(), without_gpu:
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+
+LEFT_BEHIND = {
+    "a switch": lambda: torch.set_float32_matmul_precision("high"),
+    "a tensor": lambda: setattr(torch, "kept", torch.ones(1, device="cuda")),
+    "a thread": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
+    "a stream": lambda: torch.cuda.set_stream(torch.cuda.Stream()),
+    "a graph": compile_a_graph,
+}
+
+
+@pytest.mark.parametrize("kind", LEFT_BEHIND)
+def test_a_process_in_which_a_case_leaves_something_behind_serves_no_other(on_gpu, kind):
+    def setup():
+        LEFT_BEHIND[kind]()
+        return spinning()
+
+    row = on_gpu(setup, rounds=3).table().iloc[0]
+    assert row.get("fresh_rounds") == 3, row.traceback
+
+
+@pytest.mark.parametrize("fails_from", [2, 4])
+def test_a_failure_counts_only_if_a_fresh_process_repeats_it(on_gpu, fails_from):
+    def setup(n):
+        torch.set_ups = getattr(torch, "set_ups", 0) + 1
+        assert torch.set_ups < fails_from
+        return spinning()
+
+    assert on_gpu(setup, grid(n=[1, 2]), rounds=3).table().status.tolist() == ["ok", "ok"]
+
+
+def test_state_in_a_module_gives_no_false_mismatch(on_gpu):
+    def setup(variant):
+        def call():
+            torch.steps = getattr(torch, "steps", 0) + 1
+            return torch.full((4,), torch.steps, device="cuda")
+
+        return call
+
+    assert on_gpu(setup, **PAIR | {"check": True}).table().status.tolist() == ["ok", "ok"]
+
+
+def test_a_crash_in_a_later_round_costs_one_row(on_gpu, tmp_path):
+    def setup(variant):
+        (tmp_path / f"{variant}-{len(list(tmp_path.iterdir()))}").touch()
+        if variant == "b" and len(list(tmp_path.glob("b-*"))) > 3:
+            os._exit(3)
+        return spinning()
+
+    table = on_gpu(setup, grid(variant=list("abc")), compare="variant", rounds=5).table()
+    assert table.status.tolist() == ["ok", "crashed", "ok"]
+
+
+def test_an_unlisted_switch_that_shifts_the_other_variant_parts_them(on_gpu):
+    def setup(variant):
+        if variant == "b":
+            torch.is_tuned = True
+        return lambda: torch.cuda._sleep(MILLISECOND // (1 + hasattr(torch, "is_tuned")))
+
+    row = on_gpu(setup, **PAIR, rounds=3).table().iloc[1]
+    assert "disturb" in row.apart
+    assert row.speedup == pytest.approx(2, rel=0.1)
+
+
+def test_what_a_set_up_prints_is_shown_from_a_process_that_lives_on(on_gpu, capsys):
+    on_gpu(lambda n: print("case", n) or spinning(), grid(n=[1, 2]))
+    assert capsys.readouterr().err.split("\n")[:2] == ["case 1", "case 2"]
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_exclusive_mode_works_with_one_process_at_a_time(on_gpu, tmp_path, fresh):
+    def setup(variant):
+        return Workload(spinning(), bytes=1 << 20)
+
+    gpu = {"exclusive": str(tmp_path / "lock")}
+    run = on_gpu(setup, **PAIR, gpu=gpu, fresh_processes=fresh, ceilings=True)
+    assert run.table().status.tolist() == ["ok", "ok"]
+    assert run.ceilings
+
+
+def test_exclusive_mode_is_refused_with_the_reason_where_it_cannot_work(on_gpu, tmp_path):
+    gpu = {"exclusive": str(tmp_path / "lock")}
+    assert "exclusive-process" in "".join(
+        on_gpu(spinning, **PAIR, gpu=gpu, apart=True).table().reason
+    )
+    with (tmp_path / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(benchlib.InputError, match="exclusive-process mode"):
+            on_gpu(spinning, gpu=gpu)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_second_gpu_is_waited_for_and_a_third_is_left_alone(on_gpu, tmp_path, device):
+    def setup():
+        return torch.ones(1 << 22, device="cuda:1").neg_  # 1.7 ms
+
+    row = on_gpu(setup, gpu={"gpus": 3}, device=device).table().iloc[0]
+    assert row.mean_s > 1.6e-3
+    assert ("another stream or GPU" in row.warnings) == (device == "cuda")
+    assert " 2" not in (tmp_path / "contexts").read_text()
+
+
+def test_work_on_a_stream_that_torch_does_not_know_is_noticed(on_gpu):
+    def setup():
+        import timeline
+
+        raw = timeline.Queue(0)
+        return lambda: (torch.cuda._sleep(1), raw.launch(1e-3))[0]
+
+    assert "another stream" in on_gpu(setup, clock="device").table().reason[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_module_that_starts_cuda_on_import(on_gpu, tmp_path, monkeypatch, device):
+    source = "import torch\nif torch.cuda.is_available():\n    torch.cuda.init()\nCYCLES = 10\n"
+    (tmp_path / f"starts_{device}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = __import__(f"starts_{device}")
+    assert on_gpu(lambda: spinning(module.CYCLES), device=device).table().status[0] == "ok"
+
+
+def test_a_users_own_columns_win(on_gpu):
+    def setup(device):
+        return Workload(phases={"host": spinning()}, details=lambda: {"device_s": "mine"})
+
+    run = on_gpu(setup, grid(device=["x"]))
+    row = run.table().iloc[0]
+    assert (row.device, row.device_s, row.bound_by) == ("x", "mine", "device")
+    assert row.host_s == row.mean_s
+    assert (run.samples().host_s == run.samples().time_s).all()
+
+
+def test_a_report_names_each_rows_device_and_no_threads(on_gpu):
+    def setup(place, n):
+        x = torch.ones(n, device=place)
+        return Workload(x.sum, bytes=x.nbytes, flops=n)
+
+    run = on_gpu(setup, grid(place=["cpu", "cuda"], n=[1 << 20]), ceilings=True)
+    assert run.table().device.tolist() == ["cpu", "cuda"]
+    assert run.table().limit_share.notna().tolist() == [False, True]
+    assert "a time on the CPU. (cpu)" in "\n".join(summary.warnings(run))
+    assert "This GPU reaches" in notebook.limits(run) and "in tf32" in notebook.limits(run)
+    labels = [text.get_text() for text in plots.bandwidth(run).legends[0].get_texts()]
+    assert "limit of the GPU's memory" in labels
+
+
+def test_tf32_on_one_side_passes_with_a_warning_and_its_own_limit(on_gpu):
+    def setup(tf32):
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        a = torch.randn(256, 256, device="cuda")
+        return Workload(lambda: a @ a, flops=2 * 256**3)
+
+    table = on_gpu(setup, grid(tf32=[False, True]), compare="tf32", rounds=4, ceilings=True).table()
+    assert table.relative_error[1] > 1e-4
+    assert "TF32" in table.warnings[1]
+    assert table.limit_share.between(0.8, 1.05).all()
+
+
+def test_watching_operators_leaves_compiled_code_compiled():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *arguments: runs.append(1) or graph(*arguments)
+
+    compiled, set_stream = torch.compile(lambda x: x @ x, backend=backend), torch.cuda.set_stream
+    compiled(torch.ones(2, 2))
+    before = compiling.activity()
+    with watching_operators(has_compiled=True) as seen:
+        compiled(torch.ones(2, 2))
+    compiled(torch.ones(2, 2))
+    assert (len(runs), compiling.activity(), seen.may_use_tf32) == (2, before, False)
+    assert torch.cuda.set_stream is set_stream
+
+
+def test_the_gate_compares_the_gpus_clocks(on_gpu):
+    def with_sizes(*cycles, **options):
+        return {"": on_gpu(lambda n: spinning(cycles[n]), grid(n=[0, 1, 2]), rounds=5, **options)}
+
+    same, slower = [MILLISECOND] * 3, [MILLISECOND, MILLISECOND, 2 * MILLISECOND]
+    old = with_sizes(*same)
+    result = diff(old, with_sizes(*same, gpu={"mhz": 800}))
+    assert not result.failed
+    assert "at 2,000 and then 800 MHz" in "".join(diff_report.sentences(result))
+    assert [case.verdict for case in diff(old, with_sizes(*slower)).cases].count("slower") == 1
+    with pytest.raises(benchlib.InputError, match="wall clock and the new one the device clock"):
+        diff(old, with_sizes(*same, clock="device"))
+
+
+def test_the_device_clock_needs_cuda():
+    with pytest.raises(benchlib.InputError, match="needs device='cuda'"):
+        benchlib.measure(spinning, clock="Device")
+
+
+def test_the_simulated_nvml_has_the_real_ones_names_and_values(root, monkeypatch):
+    real = pytest.importorskip("pynvml")
+    monkeypatch.setitem(sys.modules, "timeline", object())
+    simulated = runpy.run_path(str(root / "tests/simulated_gpu/pynvml.py"))
+    for name, value in simulated.items():
+        if name.startswith("NVML_"):
+            assert getattr(real, name) == value
+        elif name.startswith("nvml"):
+            assert inspect.signature(getattr(real, name)) == inspect.signature(value)
