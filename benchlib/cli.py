@@ -190,17 +190,17 @@ def show(folder: Path, style: str, method: bool) -> None:
 def diff(old: Path, new: Path, fail_over: float | None, strict: bool | None, style: str) -> None:
     """Compare two stored runs, or two folders that `run` wrote."""
     from benchlib.report.diff import render, unjudged_sentence
-    from benchlib.timing.results import diff as gate
+    from benchlib.timing.results import diff as diffs
     from benchlib.timing.store import paused_gc
 
     with paused_gc():
-        percent = gate.DEFAULT_PERCENT if fail_over is None else fail_over
-        result = gate.diff(gate.load_sweep(old), gate.load_sweep(new), percent)
+        percent = diffs.DEFAULT_PERCENT if fail_over is None else fail_over
+        result = diffs.diff(diffs.load_sweep(old), diffs.load_sweep(new), percent)
         click.echo(render(result, style).encode(errors="replace"), nl=style != "csv")
     if style in ("csv", "json"):
         click.echo(unjudged_sentence(result), err=True)
     is_gate = strict or fail_over is not None
-    has_failed = result.failed or (strict is not False and result.unjudged)
+    has_failed = result.failed or (strict is not False and not result.is_fully_judged)
     sys.exit(1 if is_gate and has_failed else 0)
 
 

@@ -2,7 +2,8 @@
 
 It measures planted changes with default settings, on 1 and 2 threads, idle and loaded, and keeps
 the runs in DIR, where `rules.py` can replay them. Runs that are already there are used again.
-Ten repeats take half an hour. OTHER is another checkout, which takes every third trial too.
+The default of five repeats takes half an hour. OTHER is another checkout, for its wait and its
+sharpness: it takes half of the trials with even calls too.
 """
 
 import contextlib
@@ -31,9 +32,9 @@ class Planted(NamedTuple):
 
 PLANTED = [
     *(Planted("1 ms", workload, percent) for workload in WORKLOADS for percent in (0, 5)),
-    *(Planted("uneven", f"every {period}", 10) for period in (5, 10, 50)),
+    *(Planted("uneven", f"every {period}", 10) for period in (5, 10, 50) * 2),
     Planted("at random", "at random", 100),
-    *[Planted("30 ms", "long", 10)] * 3,
+    *[Planted("30 ms", "long", 10)] * 5,
 ]
 
 
@@ -62,25 +63,37 @@ def measure(name: str, percent: int, threads: int, out: str | None) -> list[Any]
     return run.table().iloc[1][["speedup", "speedup_low", "speedup_high", "verdict"]].tolist()
 
 
+def try_once(ask: checkouts.Ask, version: str, folder: Path, *condition: Any) -> None:
+    change, threads, load = condition
+    if folder.exists():
+        return
+    with bursty_load() if load == "loaded" else contextlib.nullcontext():
+        wall_s, answer = ask("measure", change.workload, change.percent, threads, str(folder))
+    facts = {"version": version, "threads": threads, "load": load, "wall_s": wall_s}
+    facts |= dict(zip(("speedup", "low", "high", "verdict"), answer, strict=True))
+    (folder / "planted.json").write_text(json.dumps(change._asdict() | facts))
+
+
+@contextlib.contextmanager
+def ready_server(checkout: Path) -> Iterator[checkouts.Ask]:
+    with checkouts.server(__file__, checkout) as ask:
+        for threads in (1, 2):
+            ask("measure", "model", 0, threads, None)  # starts the templates
+        yield ask
+
+
 def record(root: Path, repeats: int, other: Path | None) -> None:
     conditions = list(enumerate(itertools.product(PLANTED, (1, 2), ("idle", "loaded"))))
     with contextlib.ExitStack() as stack:
-        sides = {"this": checkouts.THIS} | ({"other": other} if other else {})
-        asks = {
-            name: stack.enter_context(checkouts.server(__file__, sides[name])) for name in sides
-        }
-        for ask, threads in itertools.product(asks.values(), (1, 2)):
-            ask("measure", "model", 0, threads, None)  # starts the templates
+        ours = stack.enter_context(ready_server(checkouts.THIS))
+        theirs = stack.enter_context(ready_server(other)) if other else None
         for repeat in range(repeats):
-            for index, (change, threads, load) in random.sample(conditions, len(conditions)):
-                for version in asks if (repeat + index // 4) % 3 == 0 else ["this"]:
-                    if (folder := root / f"{version}-{repeat}-{index}").exists():
-                        continue
-                    with bursty_load() if load == "loaded" else contextlib.nullcontext():
-                        wall_s, answer = asks[version]("measure", *change[1:], threads, str(folder))
-                    facts = {"version": version, "threads": threads, "load": load, "wall_s": wall_s}
-                    facts |= dict(zip(("speedup", "low", "high", "verdict"), answer, strict=True))
-                    (folder / "planted.json").write_text(json.dumps(change._asdict() | facts))
+            for index, condition in random.sample(conditions, len(conditions)):
+                try_once(ours, "this", root / f"this-{repeat}-{index}", *condition)
+                row, load = condition[0].row, condition[2]
+                is_compared = row == "1 ms" or (row, load) == ("30 ms", "loaded")
+                if theirs and is_compared and (repeat + index // 4) % 2:
+                    try_once(theirs, "other", root / f"other-{repeat}-{index}", *condition)
 
 
 def recorded(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -120,5 +133,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "--serve":
         checkouts.serve(measure)
     else:
-        folder, count, *rest = *sys.argv[1:], *["10"] * (len(sys.argv) == 2)
+        folder, count, *rest = *sys.argv[1:], *["5"] * (len(sys.argv) == 2)
         main(Path(folder).resolve(), int(count), Path(rest[0]).resolve() if rest else None)

@@ -1,6 +1,7 @@
 """benchlib and its peers on the same planted slowdowns: `python benchmarks/peers.py DIR [REPEATS]`.
 
-Needs the `peers` extra and an idle machine, and takes an hour. Answers in DIR are used again.
+Needs the `peers` extra and an idle machine. A repeat takes a minute.
+Answers in DIR are used again.
 """
 
 import contextlib
@@ -24,7 +25,6 @@ from benchlib import calibration
 from benchlib.calibration import LOADS, WORKLOADS, Answer, PlantedComparison, planted
 
 WALL_S = 1.8  # no less than benchlib takes with its defaults
-BRIEF = "benchlib, rounds=6, seconds=0.24"  # to stay under 2 s on a slow day too
 HALFWAY = 1.025  # for tools that give no verdict: between no change and the planted 5%
 
 PYTEST_FILE = """
@@ -98,8 +98,6 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
     # Each tool, with its planted percentages and the share of the repeats that it gets.
     tools = {
         "benchlib": (calibration.ask_benchlib, [0, 5], 1),
-        "benchlib, seconds=1": (partial(calibration.ask_benchlib, seconds=1), [2], 1),
-        BRIEF: (partial(calibration.ask_benchlib, rounds=6, seconds=0.24), [5], 1),
         "Timer": (ask_timer, [0, 5], 0.5),
         "pytest-benchmark, median": (partial(ask_pytest, scratch, "median"), [0, 5], 0.5),
         "pytest-benchmark, min": (partial(ask_pytest, scratch, "min"), [0, 5], 0.5),
@@ -112,7 +110,7 @@ def main(root: Path, repeats: int, scratch: Path) -> None:
     for done in range(2, repeats + 1, 2):  # in turns, so that all meet the same machine
         for tool, (ask, percents, share) in tools.items():
             trials = calibration.schedule(
-                ["idle"] if tool == BRIEF else [*LOADS],
+                [*LOADS],
                 [*WORKLOADS],
                 percents,
                 math.ceil(done * share),

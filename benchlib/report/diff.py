@@ -128,6 +128,8 @@ def _advice(row: dict[Any, Any]) -> str:
 
 
 def unjudged_sentence(diff: Diff) -> str:
+    if not (diff.unjudged or diff.is_fully_judged):
+        return "No case has a time in both runs, so nothing was judged."
     return f"Unjudged: {len(diff.unjudged):,} of {units.counted(len(diff.cases), 'case')}."
 
 

@@ -1,8 +1,9 @@
-"""The regression gate: matches the cases of two stored runs or sweeps, and judges each one."""
+"""`benchlib diff`: matches the cases of two stored runs or sweeps, and judges each one."""
 
 import math
 import os
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 from benchlib.errors import InputError
@@ -102,6 +103,11 @@ class Diff:
         return any(case.verdict in FAILING_VERDICTS for case in self.cases)
 
     @property
+    def is_fully_judged(self) -> bool:
+        """Whether some times were compared, and none of the cases could hide a slowdown."""
+        return not self.unjudged and any(case.change is not None for case in self.cases)
+
+    @property
     def unjudged(self) -> list[CaseDiff]:
         return [case for case in self.cases if case.unjudged]
 
@@ -164,7 +170,7 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
         changes = estimate_changes(timings, drift, same_machine) if timed else []
         for (case, pair), change in zip(timed, changes, strict=True):
             widened = _allow_for_gpu_clock(change, pair) if same_machine else change
-            _judge(case, widened, pair, percent / 100, total_timed)
+            _judge(case, _allow_for_waiting(widened, pair), pair, percent / 100, total_timed)
 
     differences = list(dict.fromkeys(differences))
     on_gpu = any(run.is_on_gpu for run in new.values())
@@ -188,6 +194,17 @@ def _allow_for_gpu_clock(change: Change, pair: _Pair) -> Change:
         return change
     slowdown, (below, above) = math.log(mhz[0] / mhz[1]), change.allowance
     return replace(change, allowance=(below + max(0.0, slowdown), above + max(0.0, -slowdown)))
+
+
+def _allow_for_waiting(change: Change, pair: _Pair) -> Change:
+    """Widens the bounds by the waiting in a time whose disturbed turns have had to count."""
+
+    def waiting(side: StoredCase) -> float:
+        waits = (t.disturbed.get(turn, 0) for t in side.trials.values() for turn in t.turns)
+        return fmean(waits) if side.result.turns.counts_disturbed else 0.0
+
+    (below, above), (in_old, in_new) = change.allowance, map(waiting, pair)
+    return replace(change, allowance=(below + in_new, above + in_old))
 
 
 def _share_a_case(old: RunData, new: RunData) -> bool:

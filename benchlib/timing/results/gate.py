@@ -47,6 +47,8 @@ def _judge(case: int, old: CaseResult, new: CaseResult, margin: float) -> Judgem
         return Judgement(case, "unjudged", reason=new.reason)
     if (speedup := new.gain) is None:
         reason = f"The baseline has no time ({old.status}). {old.reason}".strip()
+        if old.status == "ok":
+            reason = "It was not checked against the baseline, or shares no round with it."
         return Judgement(case, "unjudged", reason=reason)
     if is_no_slower(speedup, margin):
         return Judgement(case, "within", speedup)

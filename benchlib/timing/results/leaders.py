@@ -1,5 +1,6 @@
 """Finds the fastest variant of each group, and those that can't be told from it."""
 
+import math
 from dataclasses import dataclass
 
 from benchlib.timing.results.run_data import RunData
@@ -35,7 +36,11 @@ def find_leads(run: RunData) -> list[Lead]:
             # Two intervals against the baseline may overlap though the pair's own turns are clear.
             if ratio := estimate.speedup(results[other].costs, results[best].costs):
                 lead.gains[other] = ratio.estimate()
-            is_clear = other in lead.gains and verdict(lead.gains[other]) == "faster"
+                is_clear = verdict(lead.gains[other]) == "faster"
+            else:  # each has met only the baseline
+                is_clear = (results[best].speedup_low or 0) > (
+                    results[other].speedup_high or math.inf
+                )
             (lead.beaten if is_clear else lead.tied).append(other)
         leads.append(lead)
     return leads

@@ -1,14 +1,16 @@
 """Finds a slow call that recurs, such as an optimizer's step after several backward passes.
 
 A round is short, and would hold such a call too often or too seldom. So a case that has one makes
-a whole cycle of calls in each turn. All the functions here take the times of a pilot's samples.
+a whole cycle of calls in each turn. `times` are those of a pilot's samples, of `loops` calls each.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median, median_low
+from statistics import fmean, median_low
 
-# A slow sample takes at least this many times as long as a typical one.
+from benchlib.timing.sampling.warmup import lower_quartile
+
+# A slow sample takes at least this many times as long as a quick one.
 _SLOW_FACTOR = 1.25
 # Slow samples matter if they add this share to the cost.
 _SMALLEST_SHARE = 0.02
@@ -34,26 +36,43 @@ def cycle_calls(times: Sequence[float], loops: int) -> int:
     return 0
 
 
+def has_slow_samples(times: Sequence[float]) -> bool:
+    return any(_candidates(times))
+
+
 def may_show_a_cycle(times: Sequence[float], loops: int, longest: int) -> bool:
-    """Whether more samples may show a cycle of up to `longest` samples, which these don't yet."""
+    """Whether more samples may show a cycle of up to `longest` calls, which these don't yet."""
     few = [slow for slow in _candidates(times) if len(slow) < _ENOUGH_SLOW_SAMPLES]
-    return any(len(times) - slow[-1] <= longest for slow in few) and not cycle_calls(times, loops)
+    is_open = len(times) * loops < longest or any(
+        (len(times) - s[-1]) * loops <= longest for s in few
+    )
+    return is_open and not cycle_calls(times, loops)
+
+
+def split(calls: int, loops: int) -> tuple[int, int]:
+    """Splits a cycle's calls as exactly as it can into samples of about `loops` calls.
+
+    Returns the calls in a sample, and the number of samples.
+    """
+    sizes = range(max(1, min(calls, loops) // 2), 2 * loops) if loops > 1 else [1]
+    best = min(sizes, key=lambda size: (min(calls % size, -calls % size), abs(size - loops)))
+    return best, max(1, round(calls / best))
 
 
 def _candidates(times: Sequence[float]) -> Iterator[list[int]]:
     """Sets of slow samples that add enough to the cost to matter, by their indices.
 
-    A sample is slow if it is nearer to the slowest one than to the typical one. The slowest may be
-    a stall of the machine, so the next two also get to set the standard.
+    A sample is slow if it is nearer to the slowest one than to a quick one. The slowest may be a
+    stall of the machine, so the next two also get to set the standard.
     """
-    typical = median(times)
+    quick = lower_quartile(times)
     for standard in sorted(times)[:-4:-1]:
-        limit = max(_SLOW_FACTOR * typical, (typical + standard) / 2)
+        limit = max(_SLOW_FACTOR * quick, (quick + standard) / 2)
         slow = [index for index, time in enumerate(times) if time > limit]
         if _added_share(times, slow) > _SMALLEST_SHARE:
             yield slow
 
 
 def _added_share(times: Sequence[float], slow: Sequence[int]) -> float:
-    typical = median(times)
-    return sum(times[index] - typical for index in slow) / max(typical * len(times), 1e-12)
+    quick = lower_quartile(times)
+    return sum(times[index] - quick for index in slow) / max(quick * len(times), 1e-12)

@@ -2,12 +2,14 @@
 
 The evidence is the scheduler's and never the sample's duration, since a slow call is part of the
 cost. A sample is disturbed if one of its threads was ready to run but had no core, unless the
-workload's own threads and child processes were using the cores.
+workload's own threads and child processes were using the cores. In a virtual machine, the host can
+also take a core away.
 """
 
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -105,9 +107,11 @@ class _SchedulerMeter(WaitMeter):
 
     def __init__(self) -> None:
         self._files: list[int] = []  # they stay open, which makes a reading take a microsecond
+        self._threads: list[int] = []  # their ids
         self._cores: set[int] = set()
         self._open_threads_of(os.getpid())
         self._own_count = len(self._files)
+        self._this_thread = self._threads.index(threading.get_native_id())
         for child in _child_processes():
             self._open_threads_of(child)
         self._latest = [ThreadTimes()] * len(self._files)
@@ -116,12 +120,16 @@ class _SchedulerMeter(WaitMeter):
 
     def start(self) -> None:
         self._cpu_at_start_s, self._at_start = _cpu_s(), self._read()
+        self._not_running_at_start_s = time.perf_counter() - time.thread_time()
 
     def waited_s(self) -> float:
+        not_running_s = time.perf_counter() - time.thread_time() - self._not_running_at_start_s
         cpu_s = _cpu_s() - self._cpu_at_start_s
         threads = list(map(ThreadTimes.since, self._read(), self._at_start))
         cpu_s += sum(thread.running_s for thread in threads[self._own_count :])
-        return wait_for_other_work(threads, cpu_s, len(self._cores))
+        # If this thread has never left its core and yet did not run, the host has taken the core.
+        stolen_s = 0 if threads[self._this_thread].starts else not_running_s - _WAKING_S
+        return max(stolen_s, wait_for_other_work(threads, cpu_s, len(self._cores)))
 
     def active_threads(self) -> int | None:
         threads = map(ThreadTimes.since, self._read()[: self._own_count], self._at_opening)
@@ -140,6 +148,7 @@ class _SchedulerMeter(WaitMeter):
                 with contextlib.suppress(OSError):
                     self._cores |= os.sched_getaffinity(int(thread))
                     self._files.append(os.open(f"/proc/{process}/task/{thread}/schedstat", 0))
+                    self._threads.append(int(thread))
 
     def _read(self) -> list[ThreadTimes]:
         """A thread that has ended keeps its last reading."""

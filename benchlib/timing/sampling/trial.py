@@ -6,6 +6,7 @@ from typing import Any
 
 from benchlib.timing.machine.heap import slows
 from benchlib.timing.machine.threads import spread_threads
+from benchlib.timing.sampling import cycles
 from benchlib.timing.sampling.disturbance import WaitMeter, open_wait_meter
 from benchlib.timing.sampling.pace import PaceGauge
 from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
@@ -22,10 +23,9 @@ except ImportError:  # Windows
 SLOW_CALL_S = 0.25
 # Cold caches and sleeping threads add a noticeable share to calls that are shorter than this.
 SHORT_CALL_S = 0.02
-# A round begins after a random number of untimed samples, which take up to this share of its time.
-_MAX_OFFSET_SHARE = 0.2
-# If the pilot may have missed a cycle, they take up to about as long as it has watched short calls.
-_MAX_UNSURE_OFFSET_S = 0.07
+# If the pilot may have missed a cycle, a round begins after untimed calls of up to this length,
+# which is about as long as the pilot has watched.
+_MAX_OFFSET_S = 0.07
 # A coarse clock can measure zero, which has no logarithm.
 _SMALLEST_TIME_S = 1e-12
 
@@ -84,15 +84,14 @@ class TrialRecorder:
             ).loops
         sample_s = max(self._loops * warmup.call_s, SAMPLE_S)
         if warmup.cycle_calls:
-            cycles = max(1, round(turn_s / warmup.cycle_s))
-            self._samples_per_turn = max(1, round(cycles * warmup.cycle_calls / self._loops))
+            self._loops, samples = cycles.split(warmup.cycle_calls, self._loops)
+            self._samples_per_turn = samples * max(1, round(turn_s / warmup.cycle_s))
         else:
             self._samples_per_turn = max(1, round(turn_s / sample_s))
-        # Rounds that all began at the same call would share their luck with a recurring slow one.
-        is_unsure = warmup.may_hide_a_cycle and is_short
-        offset_s = max(_MAX_OFFSET_SHARE * round_s, is_unsure * _MAX_UNSURE_OFFSET_S)
-        for _ in range(rng.randint(0, int(offset_s / sample_s))):
-            self._watch.sample(self._loops)
+        if warmup.may_hide_a_cycle and is_short:
+            # Rounds that all began at the same call might all end before the first slow one.
+            for _ in range(rng.randint(0, int(_MAX_OFFSET_S / sample_s))):
+                self._watch.sample(self._loops)
 
     def rewarm(self) -> None:
         """After the process was suspended, an unrecorded sample warms its caches and threads."""
@@ -104,8 +103,9 @@ class TrialRecorder:
         """Takes the samples of one turn, and records whether other work has disturbed them."""
         meter = self._meter = self._meter or open_wait_meter()
         meter.start()
+        start = self._watch.clock()
         samples = [self._sample(turn) for _ in range(self._samples_per_turn)]
-        if share := meter.disturbed_share(self._loops * sum(map(sum, samples))):
+        if share := meter.disturbed_share(self._watch.clock() - start):
             self._disturbed[turn] = share
         self._samples += samples
         self._turns += [turn] * len(samples)

@@ -26,28 +26,31 @@ _STEADY_WINDOW = 5
 _TREND_STEP = 1.01
 # To see whether a slow call recurs, a pilot may watch this many times as long.
 _CYCLE_WATCH_FACTOR = 4
+# Samples of many calls are then made this many times shorter, to tell which call is the slow one.
+_FINER_FACTOR = 32
 
 
 class _Samples:
-    """The samples that a pilot has taken so far."""
+    """Samples that a pilot takes, of `loops` calls each."""
 
-    def __init__(self, watch: Stopwatch, meter: WaitMeter) -> None:
-        self._watch, self._meter = watch, meter
-        meter.start()
-        start = watch.clock()
-        self.loops, call_s = size_samples(watch, 0)
-        self.times = [call_s]
-        self.waits = [meter.disturbed_share(watch.clock() - start)]  # as a share of each time
-        self.calls = [watch.calls]  # how many have been made by the end of each
+    def __init__(self, watch: Stopwatch, meter: WaitMeter, loops: int) -> None:
+        self._watch, self._meter, self.loops = watch, meter, loops
+        self.times: list[float] = []
+        self.waits: list[float] = []  # the share of each that it spent waiting for a core
+        self.calls: list[int] = []  # how many have been made by the end of each
 
     def add(self) -> None:
         self._meter.start()
-        self.times.append(call_s := sum(self._watch.sample(self.loops)))
-        self.waits.append(self._meter.disturbed_share(self.loops * call_s))
+        start = self._watch.clock()
+        self.record(sum(self._watch.sample(self.loops)), start)
+
+    def record(self, call_s: float, start: float) -> None:
+        self.waits.append(self._meter.disturbed_share(self._watch.clock() - start))
+        self.times.append(call_s)
         self.calls.append(self._watch.calls)
 
     def has_time(self, deadline: float) -> bool:
-        """Whether one more sample would end before the deadline."""
+        """Whether one more sample like the last would end before the deadline."""
         return self._watch.clock() + self.loops * self.times[-1] < deadline
 
     def own_times(self, first: int, threads: int) -> list[float]:
@@ -57,34 +60,43 @@ class _Samples:
 
 
 def watch_warmup(watch: Stopwatch, seconds: float, meter: WaitMeter) -> tuple[Warmup, bool]:
-    """Watches for about `seconds` at most, and tells too whether the process was crowded.
+    """Watches for up to `seconds`, or longer for a cycle. It also tells whether it was crowded.
 
     That is longer than a round's warm-up, because a slow plateau looks steady at first.
     """
-    start, seen = watch.clock(), _Samples(watch, meter)
+    meter.start()
+    start = watch.clock()
+    loops, call_s = size_samples(watch, 0)
+    seen = _Samples(watch, meter, loops)
+    seen.record(call_s, start)
     while len(seen.times) < PILOT_SAMPLES and seen.has_time(start + seconds):
         seen.add()
         if watch.calls >= _MANY_CALLS and _has_been_steady(seen.times):
             break
-    first, trend = _first_steady_sample(seen.times), _trend(seen.times)
-    count, threads = len(seen.times), meter.active_threads() or 1
+    first, threads = _first_steady_sample(seen.times), meter.active_threads() or 1
     was_crowded = is_crowded(seen.times, seen.waits)
-    while not trend and cycles.may_show_a_cycle(seen.own_times(first, threads), seen.loops, count):
-        if not seen.has_time(start + _CYCLE_WATCH_FACTOR * seconds):
-            break
-        seen.add()
-
-    own_times = seen.own_times(first, threads)
-    cycle_calls = 0 if trend else cycles.cycle_calls(own_times, seen.loops)
     warmup = Warmup(
         call_s=lower_quartile(seen.times[first:]),
         calls=seen.calls[first - 1] if first else 0,
-        trend=trend,
-        cycle_calls=cycle_calls,
-        cycle_s=cycle_calls * fmean(own_times),
-        # One thread's wait is known exactly. With several, a slow call can hide among their waits.
-        may_hide_a_cycle=was_crowded and threads > 1 and not cycle_calls,
+        trend=_trend(seen.times),
     )
+
+    if not warmup.trend and cycles.has_slow_samples(seen.own_times(first, threads)):
+        longest = loops * len(seen.times)
+        if loops > 1:
+            seen, first = _Samples(watch, meter, max(1, loops // _FINER_FACTOR)), 0
+            seen.add()
+        deadline = start + _CYCLE_WATCH_FACTOR * seconds
+        while cycles.may_show_a_cycle(seen.own_times(first, threads), seen.loops, longest):
+            if not seen.has_time(deadline):
+                break
+            for _ in range(1 + len(seen.times) // 16):  # a look at many samples takes time
+                seen.add()
+        times = seen.own_times(first, threads)
+        warmup.cycle_calls = cycles.cycle_calls(times, seen.loops)
+        warmup.cycle_s = warmup.cycle_calls * fmean(times)
+    # One thread's wait is known exactly. With several, a slow call can hide among their waits.
+    warmup.may_hide_a_cycle = was_crowded and threads > 1 and not warmup.cycle_calls
     return warmup, was_crowded
 
 

@@ -83,16 +83,17 @@ class Group:
             self._setup_order = self._setup_order[::-1]
         else:
             self._setup_order = rng.sample(self.cases, len(self.cases))
+        is_first = not all(map(self._history.rounds, self.cases_for_next_round()))
         extra_s = min(_MAX_EXTRA_S, _MAX_EXTRA_FACTOR * self._plan.round_s)
         return RoundOptions(
             round_s=self._plan.round_s,
             turn_s=self._plan.turn_s,
             extra_s=extra_s if self._may_outwait_other_work() else 0.0,
             timeout=self._settings.timeout,
-            check_decay=number == 0,
+            check_decay=is_first,
             rng=rng,
             setup_order=self._setup_order,
-            check=self._check_after_timing(number),
+            check=self._check_after_timing(is_first),
             is_crowded=self._was_crowded(),
             shares_data=may_share_data(self._pilots()),
             reuse=can_reuse and not self.needs_fresh_processes,
@@ -120,11 +121,10 @@ class Group:
     def _planned_rounds(self) -> int:
         """Rounds that other work has ruined are made up for, until enough are left to go by."""
         planned, rounds = self._plan.rounds, self._history.rounds(self.baseline)
-        is_enough = self._settings.rounds or planned >= 2 * MIN_ROUNDS
-        if is_enough or not self._may_outwait_other_work():
+        if self._settings.rounds or len(rounds) < planned or not self._may_outwait_other_work():
             return planned
-        ruined = sum(not _has_undisturbed_turn(stored) for stored in rounds)
-        return max(planned, MIN_ROUNDS + min(ruined, MIN_ROUNDS))
+        has_too_few = sum(map(_has_undisturbed_turn, rounds)) < MIN_ROUNDS
+        return min(len(rounds) + 1, planned + MIN_ROUNDS) if has_too_few else planned
 
     def _was_crowded(self) -> bool:
         """Whether other work has held up every variant in the last round, or in its pilot."""
@@ -132,13 +132,13 @@ class Group:
         crowded = (x.is_crowded if isinstance(x, Trial) else x.process.is_crowded for x in latest)
         return len(latest) > 1 and all(crowded)
 
-    def _check_after_timing(self, number: int) -> CheckAfterTiming:
-        """The first round is checked thoroughly, and the others if that costs little."""
+    def _check_after_timing(self, is_first: bool) -> CheckAfterTiming:
+        """A case's first round is checked thoroughly, and the others if that costs little."""
         pilots = (self._history.pilots[case] for case in self.cases)
         own = (p.check for p in pilots if p.status == "ok" and p.check.reference == p.case)
         if (reference := next(own, None)) is None or not reference.repeats:
             return "no"
-        if number == 0:
+        if is_first:
             return "new values" if reference.probe_s < SLOW_CALL_S else "one call"
         return "one call" if reference.probe_s < _CHEAP_CHECK_SHARE * self._plan.round_s else "no"
 

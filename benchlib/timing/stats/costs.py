@@ -17,7 +17,7 @@ Trials = Mapping[int, Trial]  # one case's, by the number of their round
 class Cost(NamedTuple):
     """What one case took in the turns of one round that count."""
 
-    seconds: float  # for one call in each of those turns
+    seconds: float  # the sum, over those turns, of the time of one call
     turns: int
     place: int  # its position in the order of the round's set-ups
 
@@ -29,7 +29,7 @@ class TurnChoice(NamedTuple):
     """Which turns count for a group of variants. All of them get the same."""
 
     left_out: Mapping[int, set[int]] = {}  # by round
-    counts_disturbed: bool = False  # True if too few undisturbed turns were left, so all count
+    counts_disturbed: bool = False  # True if the undisturbed turns would not do, so all count
 
 
 def choose_turns(variants: Iterable[Trials]) -> TurnChoice:
@@ -52,12 +52,17 @@ def choose_turns(variants: Iterable[Trials]) -> TurnChoice:
 
     if not all(map(has_enough_rounds, variants)):
         return TurnChoice(counts_disturbed=True)
-    # If other work has hit every slow call, the turns that are left would flatter their variant.
-    surely_long_s = _long_turn([max(t.least_own_s for t in turns) for turns in timelines.values()])
-    kept = (t for n, turns in timelines.items() for t in turns if t.number not in left_out[n])
-    if max(turn.own_s for turn in kept) < surely_long_s / 2:
+    if any(_has_lost_its_slow_calls(trials, left_out) for trials in variants):
         return TurnChoice(counts_disturbed=True)
     return TurnChoice(left_out)
+
+
+def _has_lost_its_slow_calls(trials: Trials, left_out: Mapping[int, set[int]]) -> bool:
+    """Whether other work has hit all of a variant's long turns, so that the rest flatter it."""
+    timelines = {number: _timeline([trial]) for number, trial in trials.items()}
+    kept = [t.own_s for n, turns in timelines.items() for t in turns if t.number not in left_out[n]]
+    longest = [max(turn.least_own_s for turn in turns) for turns in timelines.values()]
+    return bool(kept) and max(kept) < _long_turn(longest) / 2
 
 
 class _Turn(NamedTuple):
@@ -81,7 +86,7 @@ def _timeline(trials: Sequence[Trial]) -> list[_Turn]:
 
 
 def _long_turn(longest_by_round: Sequence[float]) -> float:
-    """The upper quartile, since the very longest may be a stall of the machine."""
+    """The upper quartile, so that among five rounds or more, one stall does not count."""
     return sorted(longest_by_round)[len(longest_by_round) * 3 // 4]
 
 

@@ -48,5 +48,7 @@ def _disturbed(trial: Fields) -> Fields:
     waiting, calm = trial.get("waiting") or 0, trial.get("calm_turns")
     if calm is None and waiting < _DISTURBING_WAIT:
         return {}
-    turns, share = trial.get("turns", []), max(waiting, _DISTURBING_WAIT)
-    return {"disturbed": {turn: share for turn in turns if turn not in (calm or ())}}
+    turns = trial.get("turns", [])
+    hit = [turn for turn in turns if turn not in (calm or ())]
+    share = min(1, max(waiting * len(turns) / max(1, len(hit)), _DISTURBING_WAIT))
+    return {"disturbed": dict.fromkeys(hit, share)}

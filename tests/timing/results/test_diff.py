@@ -273,3 +273,14 @@ def test_side_by_side_keeps_two_configs_with_the_same_cases_apart(tmp_path):
         invented(0, {1: 1.0}, folder=tmp_path / sweep / "net/gpu")
     times = compare_runs([tmp_path / "a", tmp_path / "b"], None, 5).times
     assert times.total_s[0] == times.total_s[1]
+
+
+def test_a_gate_that_compared_no_time_does_not_pass():
+    assert not diff(invented(0, {1: "error"}), invented(1, {1: 1.0})).is_fully_judged
+
+
+def test_waiting_in_the_old_run_hides_no_slowdown():
+    old = with_times(invented(0, {1: 1.0}, slow_share=0, rounds=40), [1.09])
+    for trial in old[""].history.good_trials(0).values():
+        trial.disturbed = {0: 0.08}
+    assert diff(old, invented(1, {1: 1.09}, slow_share=0, rounds=40)).cases[0].unjudged

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -87,3 +88,20 @@ def test_the_pace_loop_runs_no_bytecode_that_a_tracer_could_slow():
     finally:
         sys.settrace(None)
     assert 0 < len(events) < 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+@pytest.mark.parametrize(("starts", "waited_s"), [(0, 0.02), (1, 0)])
+def test_time_that_a_thread_neither_ran_nor_slept_was_taken_by_the_host(
+    monkeypatch, starts, waited_s
+):
+    with contextlib.closing(disturbance._SchedulerMeter()) as meter:
+        now = {"wall": 0.0, "starts": 0}
+        monkeypatch.setattr(
+            meter, "_read", lambda: [ThreadTimes(0, 0, now["starts"])] * len(meter._files)
+        )
+        clocks = {"perf_counter": lambda: now["wall"], "thread_time": float, "process_time": float}
+        monkeypatch.setattr(disturbance, "time", SimpleNamespace(**clocks))
+        meter.start()
+        now.update(wall=0.02, starts=starts)
+        assert meter.waited_s() == pytest.approx(waited_s, abs=1e-4)

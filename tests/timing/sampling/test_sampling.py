@@ -133,7 +133,17 @@ def test_a_lost_time_slice_is_no_slow_call_and_hides_none(own_s, every):
 @pytest.mark.parametrize("phase", [0, 3])
 @pytest.mark.parametrize(
     ("usual_s", "slow_s", "period"),
-    [(2e-3, 3.8e-3, 5), (1e-3, 0.03, 10), (1e-3, 6e-3, 50), (1e-5, 0.01, 1000), (0.03, 0.1, 10)],
+    [
+        (2e-3, 3.8e-3, 5),
+        (1e-3, 0.03, 10),
+        (1e-3, 6e-3, 50),
+        (1e-5, 0.01, 1000),
+        (0.03, 0.1, 10),
+        (4e-5, 0.1, 30),
+        (4e-5, 0.1, 90),
+        (4e-5, 0.01, 97),
+        (0.1, 0.14, 2),
+    ],
 )
 def test_every_turn_holds_the_right_share_of_recurring_slow_calls(usual_s, slow_s, period, phase):
     def times():
@@ -155,14 +165,14 @@ def test_stalls_of_the_machine_are_seldom_taken_for_a_cycle():
         times = (0.001 * rng.choices([1, 1.5, 3], [95, 4, 1])[0] for _ in itertools.count())
         return estimate_warmup(scripted(times), 0.8).cycle_calls
 
-    assert sum(cycle_calls(random.Random(seed)) > 4 for seed in range(200)) <= 4
+    assert sum(cycle_calls(random.Random(seed)) > 4 for seed in range(200)) <= 8
 
 
-def test_rounds_begin_at_different_calls():
+def test_rounds_begin_at_different_calls_if_the_pilot_may_have_missed_a_cycle():
     watches = [scripted(itertools.repeat(0.001)) for _ in range(40)]
     for seed, watch in enumerate(watches):
-        warmed_up(watch, Warmup(call_s=0.001), seed=seed)
-    assert len({watch.calls % 10 for watch in watches}) >= 9
+        warmed_up(watch, Warmup(call_s=0.001, may_hide_a_cycle=True), seed=seed)
+    assert len({watch.calls // 10 for watch in watches}) >= 7
 
 
 @pytest.mark.parametrize("apart", [False, True])

@@ -89,3 +89,17 @@ def test_a_precision_is_a_share_or_a_percentage(given):
 def test_an_unclear_precision_is_refused(given):
     with pytest.raises(InputError, match="'precision'"):
         check_settings(precision=given)
+
+
+@pytest.mark.parametrize(("ruined", "taken"), [((), 3), ((1,), 4), ((0, 2, 4), 6), (range(9), 3)])
+def test_ruined_rounds_of_slow_calls_are_made_up_for_unless_the_load_lasts(ruined, taken):
+    history = History()
+    for case in (0, 1):
+        history.add(pilot_of(case, call_s=5))
+    request = SimpleNamespace(settings=Settings(in_process=True), process_configs=[])
+    group = Group([0, 1], request, history)
+    while group.rounds_left():
+        number = len(history.all_rounds)
+        trials = [trial_of([(5000, 1000 * (number in ruined))], case) for case in (0, 1)]
+        history.add(Round(number=number, trials=trials))
+    assert len(history.all_rounds) == taken

@@ -50,9 +50,9 @@ def test_if_other_work_hits_every_turn_all_count_and_the_row_says_so():
     assert [note.kind for note in result.notes] == ["busy machine"]
 
 
-def test_a_load_that_hits_every_slow_call_does_not_leave_only_the_quick_ones():
-    new = with_slow_calls(10, slow=(30, 30))
-    _, result = by_turns(itertools.repeat(2), new).results
+@pytest.mark.parametrize(("old", "new"), [(2, (10, 1, (30, 30))), (10, (5, 9, (25, 1)))])
+def test_a_load_that_hits_every_slow_call_does_not_leave_only_the_quick_ones(old, new):
+    _, result = by_turns(itertools.repeat(old), with_slow_calls(*new)).results
     assert result.verdict == "slower"
 
 

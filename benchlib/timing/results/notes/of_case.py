@@ -139,7 +139,9 @@ def imprecise(subject: Subject) -> Iterator[Note]:
     if not precision or is_baseline or not (found and found.low) or found.half_width <= precision:
         return
     remedy = "Raise rounds."
-    if not subject.settings.get("rounds"):
+    if subject.settings.get("margin") is not None:
+        remedy = "Raise margin_timeout, or rounds if you have set that."
+    elif not subject.settings.get("rounds"):
         remedy = (
             f"Without rounds, it gives up after {PRECISION_TIMEOUT_S:g} s. Pass rounds for more."
         )
