@@ -120,7 +120,10 @@ def run_pilot(
 def _measure_memory(
     pilot: Pilot, prepared: PreparedCase, meter: MemoryMeter, other_bytes: int
 ) -> None:
-    """`other_bytes` are held by the process, but not for the workload."""
+    """Fills in what the workload holds and what one call adds.
+
+    `other_bytes` are held by the process, but not for the workload.
+    """
     if prepared.workload.reset:
         prepared.workload.reset()
     held_bytes, start = max(0, meter.held() - other_bytes), time.perf_counter()

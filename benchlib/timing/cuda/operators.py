@@ -34,7 +34,10 @@ def allows_tf32(kind: str) -> bool:
 
 
 class OperatorWatch(TorchDispatchMode):
-    """It can't see into a CUDA graph, or a kernel that is launched from outside torch."""
+    """Notes the streams and the precision of the operators that run under it.
+
+    It can't see into a CUDA graph, or a kernel that is launched from outside torch.
+    """
 
     def __init__(self) -> None:
         super().__init__()

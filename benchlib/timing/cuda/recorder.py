@@ -24,7 +24,10 @@ class GpuTrialRecorder(TrialRecorder):
         held: HeldSampling | None,
         on_device: bool,
     ) -> None:
-        """`held` is None if the GPU's clock can't time the case. `on_device` compares by it."""
+        """Prepares a trial on that GPU.
+
+        `held` is None if the GPU's clock can't time the case. `on_device` compares by it.
+        """
         super().__init__(case, watch, warmup)
         self._device_clock = DeviceClock(watch, gpu, held.launch_s) if held else None
         self._held_loops = held.loops if held else 0

@@ -70,7 +70,10 @@ def require_graph(done: Activity) -> None:
 
 
 def compilation(all_calls: Activity, first_call: Activity, first_extra_s: float) -> Compilation:
-    """`first_extra_s` is how much longer the first call took than a steady one."""
+    """Sums up what torch.compile has done in a pilot.
+
+    `first_extra_s` is how much longer the first call took than a steady one.
+    """
     if not all_calls.graphs:
         return Compilation()
     return Compilation(

@@ -28,7 +28,10 @@ _EXCLUSIVE = (
 
 
 def wait_for_every_gpu() -> None:
-    """A workload may use a GPU that nobody declared, and its launches alone would look instant."""
+    """Waits until every GPU that this process has opened is idle.
+
+    A workload may use a GPU that nobody declared, and its launches alone would look instant.
+    """
     if torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
             # Waiting for a GPU that is not in use would open it.

@@ -25,7 +25,10 @@ _OWN_VARIABLES = ("TORCHINDUCTOR_", "_TORCHINDUCTOR_", "TRITON_", "TMPDIR", "CUD
 
 
 def thread_pools() -> Any:
-    """Finding the libraries takes 10 ms, so it is done again only after an import."""
+    """Finds the thread pools of the loaded libraries.
+
+    Finding the libraries takes 10 ms, so it is done again only after an import.
+    """
     return _thread_pools(len(sys.modules))
 
 

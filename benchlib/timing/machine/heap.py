@@ -43,7 +43,10 @@ def shift_heap(rng: random.Random) -> list[bytearray]:
 
 
 def _resident_bytes() -> int:
-    """Without the pages of libraries' files. Only Linux has glibc's habit, and psutil is slow."""
+    """This process's resident memory, or 0 outside Linux.
+
+    Without the pages of libraries' files. Only Linux has glibc's habit, and psutil is slow.
+    """
     if sys.platform != "linux":
         return 0
     with open("/proc/self/statm", "rb", 0) as file:  # noqa: PTH123

@@ -62,7 +62,10 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def default_threads(cores: float) -> int:
-    """A quota is rounded down, because one throttled thread holds up all the others."""
+    """The thread count for that many usable cores.
+
+    A quota is rounded down, because one throttled thread holds up all the others.
+    """
     choices = [int(cores), psutil.cpu_count(logical=False) or int(cores)]
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         choices.append(int(asked))

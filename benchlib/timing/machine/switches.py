@@ -36,7 +36,10 @@ def _attention_switch(kind: str) -> _Switch:
 
 
 def _autocast_switch(device: str) -> _Switch:
-    """Its value is the name of the dtype, or None while autocast is off."""
+    """Autocast on one kind of device, as a switch.
+
+    Its value is the name of the dtype, or None while autocast is off.
+    """
 
     def read() -> str | None:
         is_on = torch.is_autocast_enabled(device)
@@ -162,7 +165,10 @@ _SWITCHES = _MODES | _COMMON_SWITCHES | _RARE_SWITCHES | _enumerated_switches()
 
 @functools.lru_cache(maxsize=1)
 def _config_module_names(module_count: int) -> list[str]:
-    """It is cached until the next import: in a fork, touching every module takes milliseconds."""
+    """The names of the loaded config modules.
+
+    It is cached until the next import: in a fork, touching every module takes milliseconds.
+    """
     return [name for name in sys.modules.copy() if "config" in name]
 
 

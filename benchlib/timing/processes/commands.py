@@ -245,7 +245,10 @@ class Worker:
         return self._end_turn(self._attempt(case, self._profilers[case].take_turn) or "failed")
 
     def finish_profile(self, case: int, turns: Sequence[int]) -> CallProfile:
-        """Only those turns count."""
+        """The case's profile, or its failure.
+
+        Only those turns count.
+        """
         if case in self._failed:
             return CallProfile(case=case, failure=self._failed[case].reason)
         try:

@@ -197,7 +197,10 @@ class Process(Generic[Server]):
 
 
 class TemplateProcess(Process[Template]):
-    """Its forks are its own children and not the caller's, so it has to reap them."""
+    """A process from which workers are forked.
+
+    Its forks are its own children and not the caller's, so it has to reap them.
+    """
 
     @property
     def descriptor(self) -> int:
@@ -222,7 +225,9 @@ class TemplateProcess(Process[Template]):
         return TemplateProcess(pid, connection, partial(self._reap_fork, pid))
 
     def forks_can_compute(self) -> bool:
-        """A module that computes as it is imported leaves a template whose forks hang.
+        """Tests whether a fork of this template can run a parallel operator.
+
+        A module that computes as it is imported leaves a template whose forks hang.
 
         One that starts CUDA leaves forks that can't use it, whatever the declared device.
         """

@@ -43,7 +43,10 @@ def users_folders() -> list[str]:
 
 
 def check_python_version(name: str, environment: Environment) -> None:
-    """Functions are sent as bytecode, which another version of Python would misread."""
+    """Refuses an environment with another minor version of Python.
+
+    Functions are sent as bytecode, which another version of Python would misread.
+    """
     if environment.python is None:
         return
     ours = f"Python {sys.version_info.major}.{sys.version_info.minor}"

@@ -223,7 +223,10 @@ class _InProcessPool(Pool):
 
 
 def new_pool(job: Job, scratch: Path, local_setups: LocalSetups | None) -> Pool:
-    """With `local_setups`, everything runs in the caller's own process."""
+    """Chooses where the workers run.
+
+    With `local_setups`, everything runs in the caller's own process.
+    """
     if local_setups is not None:
         return _InProcessPool(job, scratch, local_setups)
     return _ForkPool(job, scratch) if FORK_IS_SAFE else Pool(job, scratch)

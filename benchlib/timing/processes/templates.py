@@ -134,7 +134,10 @@ def adopt_base(process: TemplateProcess, its_scratch: Path) -> None:
 
 
 def start_base_early() -> None:
-    """It then imports torch while the caller does something else."""
+    """Starts the base template without waiting for it.
+
+    It then imports torch while the caller does something else.
+    """
     if FORK_IS_SAFE:
         shared_base_template()
 

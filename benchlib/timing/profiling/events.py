@@ -64,7 +64,10 @@ def profile_calls(
     around_calls: contextlib.AbstractContextManager[Any] | None = None,
     around_phase: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
 ) -> list[ProfiledCall]:
-    """With `around_phase`, the calls are to be described and not timed, so shapes are recorded."""
+    """Makes calls under torch's profiler, and returns their operators.
+
+    With `around_phase`, the calls are to be described and not timed, so shapes are recorded.
+    """
 
     @contextlib.contextmanager
     def phase(_: int) -> Iterator[None]:

@@ -69,7 +69,9 @@ _Pair = tuple[StoredCase, StoredCase]  # the old and the new
 
 @dataclass
 class CaseDiff:
-    """`change` is new time / old time − 1, at an equal speed of the machine.
+    """How one case differs between two runs.
+
+    `change` is new time / old time − 1, at an equal speed of the machine.
 
     `old_s` and `new_s` are the runs' own `mean_s`, at whatever speed the machine had.
     """
@@ -136,7 +138,10 @@ def stored_cases(run: RunData) -> dict[CaseKey, StoredCase]:
 
 
 def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
-    """A case is `slower` or `faster` if it surely changed by more than `percent`."""
+    """Matches the cases of two sweeps, and judges each one's change.
+
+    A case is `slower` or `faster` if it surely changed by more than `percent`.
+    """
     if not 0 <= percent < math.inf:
         raise InputError(f"The threshold must be a percentage from 0 up, not {percent}.")
     if len(old) == len(new) == 1:  # two single runs are compared whatever their names

@@ -71,7 +71,10 @@ def explain(
     pairs: Sequence[tuple[CallProfile, CallProfile]],
     results: Sequence[CaseResult],
 ) -> Explanation:
-    """`pairs` has the baseline's and the candidate's profile of each round."""
+    """Finds the operators that make the difference between a variant and its baseline.
+
+    `pairs` has the baseline's and the candidate's profile of each round.
+    """
     failures = [profile.failure for pair in pairs for profile in pair if profile.failure]
     if not (pairs := [pair for pair in pairs if not (pair[0].failure or pair[1].failure)]):
         failure = failures[0] if failures else "The run stopped before the profiling."
@@ -142,7 +145,10 @@ def _is_clear(change: OperatorChange, least_s: float = 0.0) -> bool:
 
 
 def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool:
-    """One operator can show a clear change though the noise of all the others hides it."""
+    """Whether an operator's change is too clear to be chance.
+
+    One operator can show a clear change though the noise of all the others hides it.
+    """
     if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
         return False
     error_s = (change.difference_high_s - change.difference_s) / stdtrit(rounds - 1, 0.975)

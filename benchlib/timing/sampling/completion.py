@@ -27,7 +27,10 @@ Completer = Callable[[Any], Any]  # does the work that a result has put off, and
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, because making one takes longer than many a call."""
+    """The event loop in which awaitable results are finished.
+
+    One loop serves all calls, because making one takes longer than many a call.
+    """
     return asyncio.new_event_loop()
 
 

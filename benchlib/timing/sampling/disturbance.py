@@ -151,7 +151,10 @@ class _SchedulerMeter(WaitMeter):
                     self._threads.append(int(thread))
 
     def _read(self) -> list[ThreadTimes]:
-        """A thread that has ended keeps its last reading."""
+        """Each thread's times so far.
+
+        A thread that has ended keeps its last reading.
+        """
         for index, file in enumerate(self._files):
             with contextlib.suppress(OSError):
                 self._latest[index] = _parse(os.pread(file, 80, 0))
@@ -159,7 +162,9 @@ class _SchedulerMeter(WaitMeter):
 
 
 class _SwitchMeter(WaitMeter):
-    """Without `schedstat`, as on macOS, only the calling thread's wait can be told.
+    """Infers the wait from the counts of context switches.
+
+    Without `schedstat`, as on macOS, only the calling thread's wait can be told.
 
     If the process was preempted and never slept, that thread has waited whenever it did not run.
     """

@@ -73,7 +73,10 @@ class PreparedCase:
         return sum(sample), self._or_changed_arguments(result, arguments)
 
     def _or_changed_arguments(self, result: Any, arguments: list[Any]) -> Any:
-        """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""
+        """The result, or if that is None, the arguments that the call changes.
+
+        A function that returns nothing, such as `kernel(out, x)`, writes into its arguments.
+        """
         if result is not None or self.inputs is None or not self.inputs.restored:
             return result
         changed = [arguments[position] for position in self.inputs.restored]

@@ -120,7 +120,10 @@ def _first_steady_sample(times: Sequence[float]) -> int:
 
 
 def _steady_factor(times: Sequence[float]) -> float:
-    """Steps of a steady rise or fall cancel here, so that they don't pass for noise."""
+    """The factor within which these times count as steady.
+
+    Steps of a steady rise or fall cancel here, so that they don't pass for noise.
+    """
     steps = [math.log(max(new, 1e-12) / max(old, 1e-12)) for old, new in itertools.pairwise(times)]
     drift = median(steps)
     return max(STEADY_FACTOR, math.exp(_STEADY_STEPS * median(abs(s - drift) for s in steps)))

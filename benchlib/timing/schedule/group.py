@@ -119,7 +119,10 @@ class Group:
         return len(self.cases) > 1 and not was_in_vain
 
     def _planned_rounds(self) -> int:
-        """Rounds that other work has ruined are made up for, until enough are left to go by."""
+        """The number of rounds that the group should have.
+
+        Rounds that other work has ruined are made up for, until enough are left to go by.
+        """
         planned, rounds = self._plan.rounds, self._history.rounds(self.baseline)
         if self._settings.rounds or len(rounds) < planned or not self._may_outwait_other_work():
             return planned

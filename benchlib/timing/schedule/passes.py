@@ -127,7 +127,10 @@ class Schedule:
         )
 
     def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
-        """A worker counts all others on its GPU, the other variants and the caller among them."""
+        """Takes benchlib's own processes off each trial's count of others on the GPU.
+
+        A worker counts all others on its GPU, the other variants and the caller among them.
+        """
         own = workers - 1 + (torch.cuda.is_initialized() and not self._settings.in_process)
         for trial in trials:
             if trial.gpu and trial.gpu.other_processes:

@@ -37,7 +37,10 @@ _MAX_REPLAY_S = 0.3
 
 
 def _may_have_been_stuck(pilot: Pilot) -> bool:
-    """Two threads on one core make a quick call look slow, and it would then get few rounds."""
+    """Whether a pilot's threads may have shared a core.
+
+    Two threads on one core make a quick call look slow, and it would then get few rounds.
+    """
     is_threaded = (pilot.process.active_threads or 1) > 1
     return is_threaded and pilot.process.is_crowded and pilot.warmup.call_s >= _STUCK_CALL_S
 
@@ -106,7 +109,10 @@ class PilotRunner:
         return pilot.status not in FINAL_STATUSES
 
     def _run_case(self, case: int, reference: int | None) -> Pilot:
-        """A case that is its own reference saves its outputs for the variants after it."""
+        """Runs a case's pilot, with all the further processes that it needs.
+
+        A case that is its own reference saves its outputs for the variants after it.
+        """
         options = replace(
             self._timing_only,
             is_variant=case in self._variants,
@@ -132,7 +138,10 @@ class PilotRunner:
         return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
 
     def _run_with_memory(self, case: int, options: PilotOptions) -> Pilot:
-        """Measuring memory spoils a process's times, and checks would spoil its memory."""
+        """Runs one pilot for the memory and, if needed, another for the rest.
+
+        Measuring memory spoils a process's times, and checks would spoil its memory.
+        """
         first = self._run_process(case, replace(self._timing_only, memory=True, details=True))
         # It can double a call's time, so this call is slow even at half of it.
         is_enough = first.warmup.call_s >= 2 * SLOW_CALL_S and not options.is_variant

@@ -32,7 +32,10 @@ def count_profile_rounds(cases: list[PlannedCase]) -> int:
 def run_profile_round(
     pool: Pool, cases: list[PlannedCase], options: RoundOptions, apart: bool
 ) -> list[CallProfile]:
-    """A case that fails here gets a profile that holds only the reason, and keeps its time."""
+    """Sets the cases up, and profiles them by turns.
+
+    A case that fails here gets a profile that holds only the reason, and keeps its time.
+    """
     slowest_s = max(planned.warmup.call_s for planned in cases)
     workers: dict[int, WorkerHandle] = {}
     try:

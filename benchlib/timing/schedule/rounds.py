@@ -173,7 +173,10 @@ def _check_outputs(
 
 
 def _has_moved(pool: Pool, reference: PlannedCase, file: Path, options: RoundOptions) -> bool:
-    """State can move too slowly for a pilot to see. Variants then differ by their call counts."""
+    """Whether the reference's output has changed with its calls.
+
+    State can move too slowly for a pilot to see. Variants then differ by their call counts.
+    """
     with contextlib.suppress(ProcessLost):
         worker = pool.start_worker(reference.process_config, options.timeout)
         with contextlib.closing(worker):

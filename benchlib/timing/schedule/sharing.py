@@ -79,7 +79,9 @@ def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) 
 
 
 def _threads_alone(pilot: Pilot) -> float:
-    """A worker may start torch's pool only to pin it, in a pilot or in a round, and it then spins.
+    """The most threads that a variant may need by itself.
+
+    A worker may start torch's pool only to pin it, in a pilot or in a round, and it then spins.
 
     So one whole pool is always allowed, and a crowded pilot gets no more than that.
     """

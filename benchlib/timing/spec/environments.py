@@ -39,7 +39,10 @@ class Environment:
 
 
 def parse_environments(given: Mapping[str, Any] | Iterable[Any]) -> dict[str, Environment]:
-    """Each entry is written as `NAME=VALUE ... PYTHON git:REV`. Any part may be absent."""
+    """Reads the environments that the user has named.
+
+    Each entry is written as `NAME=VALUE ... PYTHON git:REV`. Any part may be absent.
+    """
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError("environments must be a list or a dict, such as ['current', 'old/venv'].")
     texts = list(given.values() if isinstance(given, Mapping) else given)
@@ -94,7 +97,10 @@ def _parse(given: Any) -> Environment:
 
 
 def _checked_search_path(text: str) -> str:
-    """Python ignores a missing folder, and both sides would then run the same code."""
+    """Refuses a search path with a folder that does not exist.
+
+    Python ignores a missing folder, and both sides would then run the same code.
+    """
     # An unset variable, as in `old:$PYTHONPATH`, and a stale inherited entry are no mistake.
     entries = [entry for entry in text.split(os.pathsep) if not re.fullmatch(r"\$\{?\w+\}?", entry)]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)

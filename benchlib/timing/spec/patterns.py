@@ -10,7 +10,10 @@ from benchlib.timing.spec.cases import Case, group_variants
 
 
 class NoMatch(InputError):
-    """In a sweep, this only means that the pattern is meant for another config."""
+    """No case fits a pattern.
+
+    In a sweep, this only means that the pattern is meant for another config.
+    """
 
 
 class _Term(NamedTuple):

@@ -22,7 +22,10 @@ _MAX_ROUNDS = 10_000  # more would narrow an interval far below what another run
 
 
 def no_bool(value: Any) -> Any:
-    """pydantic would accept True as the number 1."""
+    """Refuses True and False.
+
+    pydantic would accept True as the number 1.
+    """
     if isinstance(value, bool):
         raise ValueError("Input should be a number, not a yes or no")
     return value

@@ -23,6 +23,8 @@ from benchlib.timing.stats.costs import Costs
 MISS_RATE = 0.025
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
+# It is taken out only if that leaves less than this share of the variance. Chance seldom does that.
+_CLEAR_ORDER_EFFECT = 1 / 3
 # A margin from very few rounds can be so large that its exponential would overflow.
 MAX_LOG_MARGIN = 50
 
@@ -73,9 +75,14 @@ def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     for number in sorted(baseline.keys() & candidate.keys()):
         old, new = baseline[number], candidate[number]
         by_order[new.place < old.place].append((old.seconds, new.seconds))
-    if min(map(len, by_order)) >= _MIN_ROUNDS_PER_ORDER:
-        return ratio_of_totals(*by_order)
-    return ratio_of_totals(rounds) if (rounds := by_order[0] + by_order[1]) else None
+    if not any(by_order):
+        return None
+    plain = ratio_of_totals(by_order[0] + by_order[1])
+    if min(map(len, by_order)) < _MIN_ROUNDS_PER_ORDER:
+        return plain
+    within_orders = ratio_of_totals(*by_order)
+    is_clear = within_orders.variance < _CLEAR_ORDER_EFFECT * plain.variance
+    return within_orders if is_clear else plain
 
 
 def ratio_of_totals(*strata: Sequence[tuple[float, float]]) -> Ratio:

@@ -44,7 +44,10 @@ def _pilot_parts(pilot: Fields) -> Fields:
 
 
 def _disturbed(trial: Fields) -> Fields:
-    """Some trials also list their calm turns."""
+    """A trial's disturbed turns, from its share of waiting.
+
+    Some trials also list their calm turns.
+    """
     waiting, calm = trial.get("waiting") or 0, trial.get("calm_turns")
     if calm is None and waiting < _DISTURBING_WAIT:
         return {}

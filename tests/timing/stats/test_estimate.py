@@ -77,7 +77,7 @@ def test_intervals_cover_the_truth_when_each_process_has_its_own_luck(order_effe
     assert 0.935 < fmean(each.low <= 1.05 <= each.high for each in found) < 0.98
 
 
-@pytest.mark.parametrize(("first", "half_width"), [(4, 0.001), (5, 0.07)])
+@pytest.mark.parametrize(("first", "half_width"), [(4, 0.001), (5, 0.09)])
 def test_the_order_of_set_ups_widens_the_interval_only_if_it_is_unbalanced(first, half_width):
     sides = both_sides([(1, 1.1, 1, True)] * first + [(1.1, 1, 1, False)] * (8 - first))
     found = estimate.speedup(*sides).estimate()

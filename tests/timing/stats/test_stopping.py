@@ -23,7 +23,7 @@ def test_an_interval_that_was_sharpened_still_covers(scatter, order_effect):
         found = estimate.speedup(old, new).estimate()
         assert found.half_width <= 0.01
         covered += found.low <= 1 <= found.high
-    assert 0.925 <= covered / runs <= 0.97
+    assert 0.925 <= covered / runs <= 0.98
 
 
 @pytest.mark.parametrize(("between", "within"), [(0.04, 0.001), (0.02, 0.02), (0.005, 0.04)])

@@ -20,7 +20,10 @@ _NO_MEMORY_FIGURE = {
 
 
 def stored(subject: Subject) -> Iterator[Note]:
-    """An older format has sentences, and each is a kind of its own."""
+    """Passes on the warnings that a run has stored.
+
+    An older format has sentences, and each is a kind of its own.
+    """
     for record in (subject.pilot, *subject.trials.values()):
         yield from (Note(text, text) for text in record.stored_warnings)
 
@@ -89,7 +92,10 @@ def clock_cost(subject: Subject) -> Iterator[Note]:
 
 
 def unsettled(subject: Subject) -> Iterator[Note]:
-    """Rounds that warm up alike on all sides leave the speed-ups alone, and get no note."""
+    """Notes a time that keeps rising or falling.
+
+    Rounds that warm up alike on all sides leave the speed-ups alone, and get no note.
+    """
     trend = subject.pilot.warmup.trend
     if not trend and (trend := trends.time_trend(subject.trials)):
         pairs = [
@@ -116,7 +122,10 @@ def busy_machine(subject: Subject) -> Iterator[Note]:
 
 
 def wide_interval(subject: Subject) -> Iterator[Note]:
-    """Two times can vary together while their ratio, which is what is read, stays sharp."""
+    """Notes an interval that is missing, or too wide to say much.
+
+    Two times can vary together while their ratio, which is what is read, stays sharp.
+    """
     result = subject.result
     if result.time is None or result.low_s is None:
         yield Note("one round", "One round gives no interval. Raise rounds.")

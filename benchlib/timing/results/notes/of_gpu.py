@@ -35,7 +35,10 @@ def _states(subject: Subject) -> list[GpuState]:
 
 
 def shared_gpu(subject: Subject) -> Iterator[Note]:
-    """A process that only holds a context, such as an idle notebook, changes no time."""
+    """Notes that other work had the GPU.
+
+    A process that only holds a context, such as an idle notebook, changes no time.
+    """
     if not (states := _states(subject)):
         return
     others = max(state.other_processes or 0 for state in states)
