@@ -13,8 +13,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None
 )
 settings.load_profile("seeded")
-# Tests run side by side, where threads that spin as they wait would slow each other greatly.
-SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,9 +47,8 @@ def measure():
 def cli():
     def call(*arguments, cwd=None, env=None):
         command = [sys.executable, "-m", "benchlib", *map(str, arguments)]
-        env = SLEEPING_THREADS | (env or {})
         return subprocess.run(
-            command, cwd=cwd, env=os.environ | env, capture_output=True, text=True
+            command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True
         )
 
     return call

@@ -69,7 +69,9 @@ def smallest(cli, root, tmp_path_factory):
         path.write_text(yaml.dump(quick | {"rounds": 2, "seconds": 0.01} | SMALLEST[name]))
     matrix = "%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 3 4\n2 1 5\n"
     (folder / "params/sparse/a b.mtx").write_text(matrix)
-    done = cli("run", "params", "--out", "o", cwd=folder, env={"TORCH_HOME": str(folder)})
+    # Tests run side by side, where threads that spin as they wait would slow each other greatly.
+    variables = {"TORCH_HOME": str(folder), "OMP_WAIT_POLICY": "PASSIVE"}
+    done = cli("run", "params", "--out", "o", cwd=folder, env=variables)
     assert done.returncode == 0, done.stderr
 
     def result(name):

@@ -286,7 +286,11 @@ def test_watching_operators_leaves_compiled_code_compiled():
 
 def test_the_gate_compares_the_gpus_clocks(on_gpu):
     def with_sizes(*cycles, **options):
-        return {"": on_gpu(lambda n: spinning(cycles[n]), grid(n=[0, 1, 2]), rounds=5, **options)}
+        run = on_gpu(lambda n: spinning(cycles[n]), grid(n=[0, 1, 2]), rounds=5, **options)
+        for stored in run.history.all_rounds:
+            for trial in stored.trials:
+                trial.disturbed = {}  # this machine's waits take no time on the simulated clock
+        return {"": benchlib.Run(run.manifest, run.history, None)}
 
     same, slower = [MILLISECOND] * 3, [MILLISECOND, MILLISECOND, 2 * MILLISECOND]
     old = with_sizes(*same)
