@@ -289,7 +289,7 @@ def test_the_gate_compares_the_gpus_clocks(on_gpu):
         run = on_gpu(lambda n: spinning(cycles[n]), grid(n=[0, 1, 2]), rounds=5, **options)
         for stored in run.history.all_rounds:
             for trial in stored.trials:
-                trial.disturbed = {}  # this machine's waits take no time on the simulated clock
+                trial.disturbed = {}  # the simulated clock's jumps look like time that was lost
         return {"": benchlib.Run(run.manifest, run.history, None)}
 
     same, slower = [MILLISECOND] * 3, [MILLISECOND, MILLISECOND, 2 * MILLISECOND]
