@@ -45,13 +45,13 @@ def test_a_candidate_that_is_right_only_at_first_is_a_mismatch(name, words):
 
 
 @pytest.mark.parametrize("apart", [False, True])
-def test_outputs_are_checked_in_the_process_that_was_timed(measure, apart):
+def test_outputs_are_checked_in_the_process_that_was_timed(measure, tmp_path, apart):
     def setup(variant):
-        count = itertools.count()
-        return lambda: 1 if variant == "a" or next(count) < 1_000_000 else 2
+        is_pilot = not (tmp_path / variant).exists()
+        (tmp_path / variant).touch()
+        return lambda: 1 if variant == "a" or is_pilot else 2
 
-    options = {"compare": "variant", "apart": apart, "rounds": 1, "seconds": 2}
-    table = measure(setup, grid(variant=["a", "b"]), **options).table()
+    table = measure(setup, grid(variant=["a", "b"]), compare="variant", apart=apart).table()
     assert table.status.tolist() == ["ok", "mismatch"]
     assert table.reason[1].startswith("After the timing")
 
