@@ -61,12 +61,13 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext benchlib` adds the `%%compare` cell magic, and starts the template."""
+    """`%load_ext benchlib` adds the `%%compare` cell magic."""
     from benchlib.progress import Progress
 
     with Progress():
-        import_module("benchlib.timing.processes.templates").start_base_early()
         from benchlib.notebook import magic
 
-        import_module("benchlib.plots.overview")  # or the first answer would wait for it, unseen
+        # The first answer would otherwise wait for these.
+        import_module("benchlib.timing.schedule.measurement")
+        import_module("benchlib.plots.overview")
     magic.register(shell)

@@ -46,8 +46,8 @@ def measure(
     The settings, with their defaults:
 
     - `seconds` (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
-    - `rounds` (None): New set-ups for each case, each in a fresh process. By default 3 to 100, to
-      fit `seconds`.
+    - `rounds` (None): For each case, each in a fresh process. By default 3 to 100, to fit
+      `seconds`.
     - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
       baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
     - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
@@ -56,7 +56,8 @@ def measure(
     - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
     - `device` ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
     - `clock` ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
-    - `fresh_processes` (False): On CUDA, one process serves many rounds unless this is set.
+    - `fresh_processes` (False): Give every round its own process and set-up. Otherwise a process
+      serves many rounds on CUDA, and a case without variants runs a slow set-up only once.
     - `timeout` (600): Seconds for one case's round.
     - `seed` (0): Seeds torch, NumPy and `random` before each set-up.
     - `memory` (False): Also measure peak memory, in a process of its own.
@@ -66,21 +67,17 @@ def measure(
       `(expected, actual) -> bool` replaces the usual tolerances.
     - `apart` (False): Give each variant its own process even if they could share one.
     - `cold_cache` (False): Empty the GPU's L2 cache before each call.
-    - `in_process` (False): Run here: for objects that can't be sent to a worker, or a debugger.
-      Exceptions pass through, and the intervals leave out how processes differ.
+    - `in_process` (False): Run here, for a debugger. Exceptions pass through, there is no timeout,
+      and what the calls change stays changed.
     """
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # These import torch and pandas, for which the bar should show.
-        from benchlib.timing.processes.templates import start_base_early
+        from benchlib.results import Run
+        from benchlib.timing.schedule.measurement import run_measurement
         from benchlib.timing.schedule.request import check_request
 
         request = check_request(setup, cases, environments, only, compare=compare, **settings)
-        if not request.settings.in_process:
-            start_base_early()
-        from benchlib.results import Run
-        from benchlib.timing.schedule.measurement import run_measurement
-
         command = getattr(out, "command", "")
         manifest, history = run_measurement(request, folder, resume, bar, _warn, command)
         return Run(manifest, history, folder)

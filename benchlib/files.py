@@ -1,13 +1,18 @@
 """Paths, text and safe writing: what every part of benchlib needs for its files."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import re
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
+
+_COARSEST_FILE_TIME_S = 2  # within this time, a file can change twice and keep its time stamp
 
 
 def expand_user(path: str | os.PathLike[Any]) -> Path:
@@ -25,7 +30,12 @@ def from_project(text: str, start: Path | None = None) -> str:
     """Writes the paths in a text as from the folder that has `notebooks/`, where they lie in it."""
     here = start or Path.cwd()
     root = next((f for f in (here, *here.parents) if (f / "notebooks").is_dir()), here)
-    return text if root == root.parent else re.sub(rf"(?<![\w/.]){re.escape(f'{root}/')}", "", text)
+    if root == root.parent:
+        return text
+    # On Windows, a path may have either slash, or in a repr two backslashes.
+    slash = r"(?:/|\\\\?)" if os.sep == "\\" else "/"
+    prefix = slash.join(map(re.escape, [root.anchor.rstrip(os.sep), *root.parts[1:], ""]))
+    return re.sub(rf"(?<![\w/.]){prefix}", "", text)
 
 
 def new_report_folder(name: str = "") -> Path:
@@ -57,3 +67,27 @@ def write_atomically(path: Path, text: str) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
+
+
+def content_digest(path: Path) -> str:
+    """Of a file's bytes, or of the names in a folder. It is empty if there is neither."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_dir():
+            names = sorted({entry.name for entry in path.iterdir()} - {"__pycache__"})
+            return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()[:16]
+        if path.is_file():
+            status = path.stat()
+            is_settled = time.time() - status.st_ctime > _COARSEST_FILE_TIME_S
+            digest = _file_digest if is_settled else _file_digest.__wrapped__
+            return digest(path.absolute(), status.st_ino, status.st_ctime_ns, status.st_mtime_ns)
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_digest(path: Path, *version: int) -> str:
+    """It is cached, because each of a run's cases may read the same large file."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:16]

@@ -2,13 +2,14 @@
 
 import math
 import threading
+from collections.abc import Callable
 
 from tqdm import tqdm
 
 # Quicker work needs no bar.
 _DELAY_S = 1.5
 _REDRAW_S = 1.0
-_WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} elapsed, {remaining} left"
+_WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} elapsed, {remaining} left{postfix}"
 _WITHOUT_TOTAL = "{desc:9} {elapsed} elapsed"
 
 
@@ -28,6 +29,7 @@ class Progress:
         self._shown = shown
         self._delay_s = math.inf  # tqdm draws nothing until the thread has lifted this
         self._bar = _Bar(disable=True)
+        self._report: Callable[[], str] = str
         self._has_ended = threading.Event()
         self._drawer = threading.Thread(target=self._draw, daemon=True)
 
@@ -46,6 +48,7 @@ class Progress:
     def begin(self, stage: str, total: float | None = None) -> None:
         with _Bar._lock:
             self._bar.close()
+            self._report = str
             self._bar = _Bar(
                 desc=stage,
                 total=total,
@@ -58,7 +61,11 @@ class Progress:
 
     def advance(self, amount: float = 1) -> None:
         with _Bar._lock:
-            self._bar.n = min(self._bar.n + amount, self._bar.total or 0)
+            self._bar.n = max(0, min(self._bar.n + amount, self._bar.total or 0))
+
+    def report(self, text: Callable[[], str]) -> None:
+        """Shows a result after the bar. It is computed only when the bar is drawn."""
+        self._report = text
 
     def _draw(self) -> None:
         pause_s = _DELAY_S
@@ -66,4 +73,4 @@ class Progress:
             pause_s = _REDRAW_S
             with _Bar._lock:
                 self._delay_s = self._bar.delay = 0
-                self._bar.refresh()
+                self._bar.set_postfix_str(self._report())

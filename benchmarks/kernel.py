@@ -1,7 +1,7 @@
-"""`%%compare` on a 250 MB model in a real kernel: `python benchmarks/kernel.py OTHER [REPEATS]`.
+"""`%%compare` in a real kernel: `python benchmarks/kernel.py OTHER [large|MiniLM] [REPEATS]`.
 
 OTHER is the folder of another version's checkout. The two versions take turns, each time in a new
-kernel. It needs Linux for the memory figures.
+kernel, on a model of 250 MB or on all-MiniLM-L6-v2. It needs Linux for the memory figures.
 """
 
 import contextlib
@@ -17,16 +17,20 @@ from statistics import median
 import psutil
 from jupyter_client.manager import run_kernel
 
-MODEL_BYTES = 15 * 2048 * 2049 * 4
-SETTLING_S = 15
 # The batch is chosen so that a call takes about 50 ms.
-MODEL = """
+LARGE = """
 import timeit, torch
 model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(15))).requires_grad_(False)
 def distance(x):
     return abs(min(timeit.repeat(lambda: model(x), number=1, repeat=3)) - 0.05)
 x = min((torch.randn(n, 2048) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)), key=distance)
 """
+MINILM = """
+import torch, transformers
+model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+model, x = model.eval().requires_grad_(False), torch.randint(1000, 2000, (4, 64))
+"""
+MODELS = {"large": LARGE, "MiniLM": MINILM}
 CELL = "%%compare\nmodel(x)\nmodel(x.clone())"
 
 
@@ -42,8 +46,8 @@ def used_bytes(kernel: psutil.Process, scratch: Path) -> tuple[int, int]:
     return memory, files
 
 
-def one_kernel(checkout: Path, scratch: Path) -> list[float]:
-    """Two comparisons' seconds, and the copies of the model in memory and in files in a third."""
+def one_kernel(checkout: Path, scratch: Path, model: str) -> list[float]:
+    """Two comparisons' seconds, and the MB that a third adds in memory and in files."""
     variables = os.environ | {"PYTHONPATH": str(checkout), "TMPDIR": str(scratch)}
     with run_kernel(cwd=scratch, env=variables) as client:
 
@@ -54,8 +58,7 @@ def one_kernel(checkout: Path, scratch: Path) -> list[float]:
             return time.perf_counter() - start
 
         run("%load_ext benchlib")
-        run(MODEL)
-        time.sleep(SETTLING_S)
+        run(MODELS[model])
         seconds = [run(CELL), run(CELL)]
 
         # Reading the memory disturbs the timing, so it has a comparison of its own.
@@ -65,24 +68,22 @@ def one_kernel(checkout: Path, scratch: Path) -> list[float]:
         while third.is_alive():
             readings.append(used_bytes(kernel, scratch))
             time.sleep(0.05)
-    memory, files = ((max(each) - each[0]) / MODEL_BYTES for each in zip(*readings, strict=True))
-    return [*seconds, 1 + memory, files]
+    memory, files = ((max(each) - each[0]) / 1e6 for each in zip(*readings, strict=True))
+    return [*seconds, memory, files]
 
 
-def main(other: Path, repeats: int) -> None:
+def main(other: Path, model: str = "large", repeats: str = "3") -> None:
     checkouts = {"other": other.resolve(), "this": Path(__file__).resolve().parents[1]}
     results: dict[str, list[list[float]]] = {name: [] for name in checkouts}
-    line = "{:6} {:.1f} s, then {:.1f} s; {:.1f} copies in memory and {:.1f} in files"
-    for _ in range(repeats):
+    line = "{:6} {:.1f} s, then {:.1f} s; {:.0f} MB in memory and {:.0f} MB in files"
+    for _ in range(int(repeats)):
         for name, checkout in checkouts.items():
             with tempfile.TemporaryDirectory() as scratch:
-                results[name].append(one_kernel(checkout, Path(scratch)))
+                results[name].append(one_kernel(checkout, Path(scratch), model))
             print(line.format(name, *results[name][-1]), flush=True)
     theirs, ours = (list(map(median, zip(*rows, strict=True))) for rows in results.values())
-    print(
-        f"Over the other's second time: {ours[0] / theirs[1]:.2f}, then {ours[1] / theirs[1]:.2f}"
-    )
+    print(f"This over the other: {ours[0] / theirs[0]:.2f}, then {ours[1] / theirs[1]:.2f}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 3)
+    main(Path(sys.argv[1]), *sys.argv[2:])

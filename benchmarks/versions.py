@@ -5,6 +5,9 @@ OTHER is the folder of the other checkout. The two take turns. The parts are:
     xnor       N calls of the 4096² product, from float32 inputs (200)
     sweep      N small cases (1,000)
     precision  N trials of a planted 2%, with precision="1.3%" (120)
+    compare    N comparisons of two 1 ms functions on 1 and 2 threads (40)
+    models     N runs of alexnet, vgg11 and resnet18 at batch 1, with eight rounds (2)
+    convnets   each one's params/convnets/quick.yaml
     report     each one's quick configs
 
 `intervals.py` takes another checkout too.
@@ -58,6 +61,42 @@ def find_planted(fields: dict[str, Any], settings: dict[str, Any]) -> dict[str, 
     return vars(calibration.ask_benchlib(trial, **settings))
 
 
+def compare_products(threads: int) -> tuple[float, bool]:
+    side = 380 if threads == 1 else 480
+    work = [lambda x: (x @ x).relu().sum() for _ in range(2)]
+    found = benchlib.compare(
+        *work, lambda: torch.randn(side, side), threads=threads, progress=False
+    )
+    return (found.high / found.low) ** 0.5 - 1, found.low <= 1 <= found.high
+
+
+def measure_models() -> None:
+    from benchlib import models
+
+    def setup(name: str) -> benchlib.Workload:
+        return models.inference(models.build(name), models.images(1)[0])
+
+    cases = benchlib.grid(name=["alexnet", "vgg11", "resnet18"])
+    benchlib.measure(setup, cases, rounds=8, progress=False)
+
+
+def compare(versions: dict[str, Ask], count: int = 40) -> None:
+    rows = []
+    for trial in range(-2, count):  # the first two start what each version keeps
+        for name, ask in versions.items():
+            wall_s, (width, covers) = ask("compare_products", threads := 1 + trial % 2)
+            rows += [(threads, name, wall_s, width, covers)] * (trial >= 0)
+    table = pd.DataFrame(rows, columns=["threads", "version", "wall_s", "half_width", "covers"])
+    summary = {"wall_s": "median", "half_width": "median", "covers": "mean"}
+    print(table.groupby(["threads", "version"]).agg(summary).round(4))
+
+
+def models(versions: dict[str, Ask], count: int = 2) -> None:
+    for _ in range(count):
+        old, new = (ask("measure_models")[0] for ask in versions.values())
+        print(f"{old:.1f} s, then {new:.1f} s: {new / old:.2f} of that")
+
+
 def xnor(versions: dict[str, Ask], calls: int = 200) -> None:
     times: dict[str, list[float]] = {name: [] for name in versions}
     for _ in range(calls // 4):
@@ -98,7 +137,7 @@ def precision(versions: dict[str, Ask], count: int = 120) -> None:
     print(rates.round(3).to_string(index=False))
 
 
-def report(other: Path) -> None:
+def report(other: Path, pattern: str) -> None:
     seconds = []
     for checkout in (other, THIS):
         with tempfile.TemporaryDirectory() as folder:
@@ -110,23 +149,28 @@ def report(other: Path) -> None:
                 "-m",
                 "benchlib",
                 "run",
-                *sorted(params.glob("*/quick.yaml")),
+                *sorted(params.glob(f"{pattern}/quick.yaml")),
             ]
             options = in_checkout(checkout) | {"cwd": params}
             subprocess.run(command, check=True, capture_output=True, **options)
             seconds.append(time.perf_counter() - start)
+            for file in Path(folder).rglob("convnets/quick/manifest.json"):
+                table = benchlib.load(file.parent).table()
+                width = ((table.high_s / table.low_s) ** 0.5 - 1).median()
+                print(f"convnets: {table.rounds.min()} rounds or more; the median is ±{width:.1%}")
     print(f"{seconds[0]:.0f} s, then {seconds[1]:.0f} s: {seconds[1] / seconds[0]:.2f} of that")
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        serve(multiply, measure_small_cases, find_planted)
-    elif sys.argv[2] == "report":
-        report(Path(sys.argv[1]).resolve())
+        serve(multiply, measure_small_cases, find_planted, compare_products, measure_models)
+    elif sys.argv[2] in ("report", "convnets"):
+        report(Path(sys.argv[1]).resolve(), "*" if sys.argv[2] == "report" else "convnets")
     else:
         with (
             server(__file__, Path(sys.argv[1]).resolve()) as theirs,
             server(__file__, THIS) as ours,
         ):
-            part = {"xnor": xnor, "sweep": sweep, "precision": precision}[sys.argv[2]]
+            parts = (xnor, sweep, precision, compare, models)
+            part = {each.__name__: each for each in parts}[sys.argv[2]]
             part({"other": theirs, "this": ours}, *map(int, sys.argv[3:]))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from repositories import git
 
 import benchlib
 
@@ -95,3 +96,16 @@ def project(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
     nbformat.write(notebook, folder / "notebooks/tiny.ipynb")
     return folder
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """An empty one, as the working folder. Its modules' names must begin with "mine"."""
+    (folder := tmp_path / "my repository").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", [str(folder), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    git("init", "-qb", "main")
+    yield folder
+    for name in [name for name in sys.modules if name.startswith("mine")]:
+        del sys.modules[name]

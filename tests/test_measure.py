@@ -15,7 +15,7 @@ import benchlib
 from benchlib import InputError, Workload, grid
 from benchlib.timing.machine import quotas
 from benchlib.timing.machine.switches import read_flags
-from benchlib.timing.processes import pool
+from benchlib.timing.processes import forks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -181,16 +181,15 @@ def test_in_process_mode_raises_and_restores_the_caller(measure):
         return reporting(pid=os.getpid(), threads_seen=torch.get_num_threads())
 
     before = read_flags(), torch.get_num_threads(), torch.get_rng_state().tolist()
-    with pytest.warns(UserWarning, match="intervals leave out"):
-        row = measure(setup, in_process=True, threads=1).table().iloc[0]
-        with pytest.raises(ZeroDivisionError):
-            measure(lambda: 1 / 0, in_process=True)
+    row = measure(setup, in_process=True, threads=1).table().iloc[0]
+    with pytest.raises(ZeroDivisionError):
+        measure(lambda: 1 / 0, in_process=True)
     assert (row.pid, row.threads_seen) == (os.getpid(), 1)
     assert (read_flags(), torch.get_num_threads(), torch.get_rng_state().tolist()) == before
 
 
 def test_workers_can_be_spawned_where_fork_is_unsafe(measure, monkeypatch):
-    monkeypatch.setattr(pool, "FORK_IS_SAFE", False)
+    monkeypatch.setattr(forks, "FORK_IS_SAFE", False)
     row = measure(lambda: reporting(parent=os.getppid()), rounds=1).table().iloc[0]
     assert (row.status, row.parent) == ("ok", os.getpid())
 
@@ -227,7 +226,7 @@ def test_several_set_ups_share_a_run(measure):
         ({"batch": 1}, {}, "list of dicts"),
         (grid(batch=1, status=1), {}, "can't be named 'status'"),
         (grid(batch=1, threads=0), {}, "'threads'"),
-        ([{"batch": (n for n in ())}], {}, "Can't send the case"),
+        ([{"batch": (n for n in ())}], {"environments": ["current", "A=1"]}, "Can't send the"),
         (grid(batch=1), {"rounds": 0}, "'rounds'"),
         (grid(batch=1), {"rounds": True}, "'rounds'"),
         (grid(batch=1), {"seconds": float("nan")}, "'seconds'"),

@@ -13,6 +13,7 @@ from llvmlite import binding
 from numba.core.registry import cpu_target
 
 from benchlib.binary import loops
+from benchlib.timing.machine.global_state import is_worker
 
 # Packing fewer floats than this takes less time than waking another thread.
 _MIN_FLOATS_PER_THREAD = 1 << 15
@@ -78,8 +79,8 @@ def _pool_owner() -> int:
 def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
     """Runs a loop on one thread, or its threaded twin on up to `shares` threads."""
     threads = min(shares, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    # The pool does not survive a fork.
-    if threads < 2 or _pool_owner() != os.getpid():
+    # The pool does not survive an ordinary fork.
+    if threads < 2 or not (_pool_owner() == os.getpid() or is_worker()):
         serial(0, 1, *arguments)
         return
     with _one_at_a_time:

@@ -7,8 +7,7 @@ import re
 import shlex
 import textwrap
 import types
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,11 +16,9 @@ import torch
 from benchlib import api
 from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.results import Comparison, Run
-from benchlib.timing.machine.libraries import is_library
 from benchlib.timing.machine.quotas import usable_cores
-from benchlib.timing.processes.templates import import_early
 from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import check_tolerances, statement
+from benchlib.timing.spec.workload import Statements, check_tolerances
 
 _USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -42,23 +39,7 @@ def register(shell: Any) -> None:
         """
         return compare_cell(line, cell, shell.user_ns)
 
-    seen: set[str] = set()
-
-    def prepare_for_models(_: object) -> None:
-        """A model's library can take longer to import than a whole comparison takes."""
-        if not (libraries := _libraries_of_models(shell.user_ns.values())) <= seen:
-            seen.update(libraries)
-            import_early(sorted(libraries))
-
     shell.register_magic_function(compare, "cell")
-    shell.events.register("post_run_cell", prepare_for_models)
-
-
-def _libraries_of_models(values: Iterable[Any]) -> set[str]:
-    models = [value for value in list(values) if issubclass(type(value), torch.nn.Module)]
-    # A model whose constructor has failed lacks its list of layers.
-    layers = [layer for model in models if "_modules" in vars(model) for layer in model.modules()]
-    return set(filter(is_library, {type(layer).__module__ for layer in layers}))
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
@@ -78,9 +59,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
 
     cases = grid(variant=list(functions))
     settings = {"threads": _chosen_threads(), **settings, "compare": "variant"}
-    run = api.measure(
-        {"compare": partial(statement, functions, named, tolerances)}, cases, **settings
-    )
+    run = api.measure({"compare": Statements(functions, named, tolerances)}, cases, **settings)
     for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
             known = [name for name in namespace if not name.startswith("_")]

@@ -1,6 +1,7 @@
 """Keeps what is slow to make, so that the workers of all rounds pay for it once."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 import weakref
@@ -11,19 +12,24 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from benchlib.timing.revisions.imports import own_commit
+
 Value = TypeVar("Value")
 
 
 class Cache:
     """A temporary folder that lasts as long as this object. Copies in workers share it."""
 
-    is_scratch = True  # its path must not count as a part of the benchmark
-
     def __init__(self) -> None:
         self._root = Path(tempfile.mkdtemp(prefix="benchlib-model-"))
         weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
 
+    def for_fingerprint(self) -> None:
+        """Its path must not count as a part of the benchmark."""
+
     def folder(self, key: Any) -> Path:
+        # A side with its own code must not get what the working tree has made.
+        key = key, own_commit(), os.environ.get("PYTHONPATH")
         folder = self._root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         folder.mkdir(exist_ok=True)
         return folder

@@ -12,6 +12,7 @@ from typing import Any
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
 from benchlib.timing.machine.libraries import is_users_file
+from benchlib.timing.revisions.imports import own_path
 
 _MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
 
@@ -39,7 +40,7 @@ def resolve(text: str) -> Any:
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"Write {text!r} as file.py:function or package.module:function.")
     if source.lower().endswith(".py") or "/" in source or "\\" in source:
-        value: Any = _from_file(expand_user(source).absolute())
+        value: Any = _from_file(own_path(expand_user(source).absolute()))
     else:
         with as_input_error(f"Can't import {source}"):
             value = importlib.import_module(source)

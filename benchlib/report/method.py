@@ -3,6 +3,12 @@
 from benchlib.report import units
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
+from benchlib.timing.stats.estimate import FIXED_LUCK
+
+_FIXED_MEMORY = (
+    " Where they worked on different memory that no round could move, the interval allows for "
+    f"luck with a standard deviation of {FIXED_LUCK:.0%}."
+)
 
 
 def method(run: RunData) -> str:
@@ -49,12 +55,7 @@ def _rounds(run: RunData) -> str:
     if not (timed := [result for result in run.results if result.status == "ok"]):
         return "No case gave a time."
     facts, counts = conditions(run.manifest), [result.rounds for result in timed]
-    place = "each with a new set-up in a new process"
-    if facts.get("in_process"):
-        place = "each with a new set-up, all in one process"
-    elif any(stored.reused_process for stored in run.history.all_rounds):
-        place = "each with a new set-up, in processes that served several rounds"
-    text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {place}."
+    text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_place(run)}"
     if facts.get("precision") or facts.get("margin") is not None:
         text += " Rounds were added until the results met a target, or a limit was reached."
     if run.is_on_gpu:
@@ -70,12 +71,42 @@ def _rounds(run: RunData) -> str:
     )
 
 
+def _place(run: RunData) -> str:
+    last, is_reused = (
+        run.history.all_rounds[-1],
+        any(r.reused_process for r in run.history.all_rounds),
+    )
+    if last.place == "caller" or run.manifest["settings"].get("in_process"):
+        text = "each with a new set-up, all in the calling process."
+    elif is_reused and run.is_on_gpu:
+        text = "each with a new set-up, in processes that served several rounds."
+    else:
+        process = "a new fork of the calling process" if last.place == "fork" else "a new process"
+        text = f"each in {process}, with a new set-up" + " unless that was slow" * is_reused + "."
+    if last.why_no_fork:
+        text += f" No fork could serve, because {last.why_no_fork}."
+    if last.why_no_fork and last.place == "new":
+        text += " The new processes imported all modules from their files."
+    return text
+
+
 def _comparison(run: RunData) -> str:
     if not any(result.verdict and result.speedup for result in run.results):
         return ""
     return (
         "The variants took turns within each round. A speed-up is the ratio of their total times "
         "in the same turns."
+    ) + _FIXED_MEMORY * any(
+        len(
+            {
+                cost.fixed_memory
+                for side in (r, run.results[r.baseline])
+                for cost in side.costs.values()
+            }
+        )
+        > 1
+        for r in run.results
+        if r.gain and r.baseline is not None
     )
 
 
@@ -86,6 +117,8 @@ def _other_work(run: RunData) -> str:
     if count := sum(result.turns.counts_disturbed for result in run.results):
         cases = units.counted(count, "case")
         text += f" In {cases}, other work disturbed so many turns that all of them count."
+    if lacking := run.manifest["environment"]["software"].get("lacks"):
+        text += f" On this system, benchlib lacks these defences against other work: {lacking}."
     return text.strip()
 
 

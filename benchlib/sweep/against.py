@@ -44,12 +44,14 @@ def as_comparison(
 
 def benchmark_for(config: Config) -> Benchmark:
     """What a config's notebook would measure, with its variants as plain cases."""
+    from benchlib.sweep.each_side import on_each_side  # it loads torch
+
     if (benchmark := dry_run(config, only_listing=False)) is None:
         raise InputError(f"{config.notebook} never calls benchlib.measure.")
     if benchmark.settings.get("environments"):
         raise InputError(f"{config.notebook} compares environments already. Add git:REV to those.")
     settings = {k: v for k, v in benchmark.settings.items() if k not in _DROPPED_SETTINGS}
-    return Benchmark(benchmark.setup, benchmark.cases, settings)
+    return on_each_side(config, Benchmark(benchmark.setup, benchmark.cases, settings))
 
 
 @dataclass(frozen=True)

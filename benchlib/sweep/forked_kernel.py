@@ -2,11 +2,10 @@
 
 import atexit
 import contextlib
+import functools
 import os
-import signal
 import sys
-from multiprocessing.connection import Connection
-from pathlib import Path
+import tempfile
 from typing import Any
 
 import psutil
@@ -17,11 +16,20 @@ from benchlib.api import measure
 from benchlib.notebook import read_parameters
 from benchlib.plots import overview
 from benchlib.timing.machine.quotas import default_threads, usable_cores
-from benchlib.timing.processes import templates
+from benchlib.timing.processes.base_template import shared_base_template
 from benchlib.timing.processes.handles import ProcessLost, TemplateProcess
 from benchlib.timing.processes.template import Template
+from benchlib.timing.schedule.measurement import run_measurement
+from benchlib.timing.schedule.placement import callers_surroundings
+from benchlib.timing.spec.failures import CannotServe
 
-_PRELOADED = (__name__, measure.__module__, read_parameters.__module__, overview.__name__)
+_PRELOADED = (
+    __name__,
+    measure.__module__,
+    run_measurement.__module__,
+    read_parameters.__module__,
+    overview.__name__,
+)
 # matplotlib reads this as it loads. ipykernel would set it, but too late.
 _INLINE_PLOTS = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 
@@ -29,37 +37,40 @@ _INLINE_PLOTS = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 class ForkingProvisioner(LocalProvisioner):
     """Starts an ordinary kernel instead if the template can't serve."""
 
-    _forks: tuple[TemplateProcess, ...] = ()
+    _kernel: TemplateProcess | None = None
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> Any:
-        with contextlib.suppress(ProcessLost):
-            base = templates.shared_base_template()
-            if template := _kernel_template(base):
-                self._forks = kernel, its_base = template.fork_template(), base.fork_template()
-                arguments = cmd[cmd.index("-f") :]
-                start = (arguments, kwargs["env"], os.getcwd(), its_base.pid, base.scratch)  # noqa: PTH109
-                kernel.send((_become_kernel, start, {}), its_base.descriptor)
-                self.process = _AsPopen(kernel)  # type: ignore[assignment]
-                self.pid = self.pgid = kernel.pid  # type: ignore[assignment]
+        with contextlib.suppress(ProcessLost, CannotServe):
+            if template := _kernel_template():
+                self._kernel = template.fork_template()
+                start = (cmd[cmd.index("-f") :], kwargs["env"], os.getcwd())  # noqa: PTH109
+                self._kernel.send((_become_kernel, start, {}))
+                self.process = _AsPopen(self._kernel)  # type: ignore[assignment]
+                self.pid = self.pgid = self._kernel.pid  # type: ignore[assignment]
                 return self.connection_info
         return await super().launch_kernel(cmd, **kwargs)
 
     async def cleanup(self, restart: bool = False) -> None:
-        for fork in self._forks:
-            fork.close(descendants=True)
+        if self._kernel:
+            self._kernel.close(descendants=True)
         await super().cleanup(restart)
 
 
-def _kernel_template(base: templates.BaseTemplate) -> TemplateProcess | None:
-    callers = templates.callers_surroundings(default_threads(usable_cores()))
+@functools.cache
+def _kernel_template() -> TemplateProcess | None:
+    """It ends with the base template."""
+    callers = callers_surroundings(default_threads(usable_cores()))
     has_own_folder = not getattr(sys.flags, "safe_path", False)  # which a kernel must not search
     surroundings = callers._replace(
         sys_path=callers.sys_path[has_own_folder:],
-        cwd=str(base.scratch),
+        cwd=tempfile.gettempdir(),
         environ=_INLINE_PLOTS | callers.environ,
     )
     # Checking the configs has shown whether any of them needs torchvision.
-    return base.with_libraries([*_PRELOADED, *{"torchvision"} & sys.modules.keys()], surroundings)
+    modules = [*_PRELOADED, *{"torchvision"} & sys.modules.keys()]
+    template = shared_base_template().fork_template()
+    template.call(Template.enter, surroundings)
+    return template if template.call(Template.preload, modules) else None
 
 
 class _AsPopen(psutil.Process):
@@ -79,20 +90,11 @@ class _AsPopen(psutil.Process):
         return 0
 
 
-def _become_kernel(
-    server: Template,
-    arguments: list[str],
-    environ: dict[str, str],
-    cwd: str,
-    base_pid: int,
-    scratch: Path,
-) -> None:
-    """Runs in the fork, and never returns. Its workers come from a base that has only torch."""
+def _become_kernel(_: Template, arguments: list[str], environ: dict[str, str], cwd: str) -> None:
+    """Runs in the fork, and never returns."""
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environ)
-    connection = Connection(server.receive_descriptor())
-    templates.adopt_base(TemplateProcess(base_pid, connection, lambda: -signal.SIGKILL), scratch)
     sys.argv[1:] = arguments
     try:
         launch_new_instance()

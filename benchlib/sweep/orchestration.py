@@ -87,10 +87,10 @@ def _checked_cases(benchmark: Benchmark) -> list[Case]:
 
 def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     """The executor for this machine."""
-    if len(runs) > 1:
-        from benchlib.timing.processes.templates import start_base_early  # it loads torch
+    if len(runs) > 1 and sys.platform == "linux":
+        from benchlib.timing.processes.base_template import shared_base_template  # it loads torch
 
-        start_base_early()  # the kernels are forked from it, and it starts during the checks
+        shared_base_template()  # the kernels are forked from it, and it starts during the checks
     # The first config checks its values as it starts. A later one's mistake should not wait.
     for run in runs[1:]:
         check_values(run.config)

@@ -19,11 +19,11 @@ had_torch = "torch" in sys.modules
 import benchlib, helper, matplotlib.pyplot as plt
 
 def look():
-    return benchlib.Workload(int, details=lambda: {"has_pandas": "pandas" in sys.modules})
+    return benchlib.Workload(int, details=lambda: {"place": helper.PLACE})
 
 seen = {
     "had_torch": had_torch,
-    "has_pandas": bool(benchlib.measure(look, rounds=1, seconds=0.001).table().has_pandas[0]),
+    "in_worker": benchlib.measure(look, rounds=1, seconds=0.001).table().place[0],
     "helper": helper.PLACE,
     "inherits": hasattr(benchlib, "left_behind"),
     "cwd": os.getcwd(),
@@ -58,7 +58,7 @@ def test_each_notebook_starts_afresh_in_its_own_folder_even_after_a_crash(cli, t
     for name in "acd":
         assert json.loads((tmp_path / f"params/{name}/seen.json").read_text()) == {
             "had_torch": name != "d",
-            "has_pandas": False,
+            "in_worker": name,
             "helper": name,
             "inherits": False,
             "cwd": str(tmp_path / "params" / name),

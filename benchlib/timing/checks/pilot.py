@@ -1,6 +1,7 @@
 """A case's first runs, which plan its rounds and look for anything that would spoil them."""
 
 import contextlib
+import importlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -24,10 +25,12 @@ from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.sampling.watching import watch_warmup
 from benchlib.timing.spec.cases import label
 from benchlib.timing.spec.failures import describe_failure
-from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot
+from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot, Writes
 from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
-from benchlib.timing.transfer.rebuilding import LostHistory
+from benchlib.timing.values.belongings import Belongings
 from benchlib.timing.values.leaves import leaves
+from benchlib.timing.values.new_buffers import Block, block_of, digest_of_places
+from benchlib.timing.values.reach import reach
 
 # A cache answers more quickly than this, and slower calls are too expensive to test for one.
 _MAX_CACHED_CALL_S = 0.02
@@ -41,8 +44,10 @@ _RANDOM_OUTPUT = (
 class PilotOptions:
     warmup_watch_s: float  # the longest time to watch for a warm-up
     memory: bool = False  # measure memory in place of the warm-up
+    imports: tuple[str, ...] = ()  # libraries whose own memory is not to count
     details: bool = False  # also evaluate the Workload's details and amounts of work
     is_variant: bool = False  # also look for caches and changed variables
+    may_be_kept: bool = False  # the rounds may be forks of this process
     gpu_use: bool = False  # on CUDA, also find out how the call uses the GPU
     needs_device_clock: bool = False  # refuse a call that the GPU's clock can't time
     check: Exchange | None = None
@@ -50,10 +55,25 @@ class PilotOptions:
 
 
 def run_pilot(
-    case: int, build: Callable[[], PreparedCase], device_name: str, options: PilotOptions
+    case: int,
+    build: Callable[[], PreparedCase],
+    setup: Callable[[], Any],
+    belongings: Belongings | None,
+    device_name: str,
+    options: PilotOptions,
 ) -> Pilot:
-    """Sets a case up with `build`, makes its first calls, and returns all that they have shown."""
+    """Sets a case up with `build`, makes its first calls, and returns all that they have shown.
+
+    `belongings` has recorded what `setup` could reach. Without it, anything may have changed.
+    """
     pilot = Pilot(case=case)
+    for module in options.imports:
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    given = [found.value for found in reach(setup)]
+    given_blocks = _blocks_on(device_name, given)
+    tensors_from_setup = {id(value) for value in given if isinstance(value, torch.Tensor)}
+    del given
     device = open_device(device_name)
     meter = device.open_memory_meter() if options.memory else None
     if options.memory and meter is None:
@@ -63,21 +83,23 @@ def run_pilot(
     compiled_at_start = compiling.activity()
     prepared = build()
     pilot.setup_s = prepared.setup_s
+    if given_blocks:
+        used = given_blocks & _blocks_on(device_name, [f.value for f in reach(prepared.workload)])
+        pilot.process.given_bytes = sum(block.size for block in used)
+        pilot.process.given_memory = digest_of_places({block.address for block in used})
     own_bytes = 0
     if prepared.inputs:
         held = meter.held() if meter else 0
         prepared.inputs.remember(range(len(prepared.inputs.arguments)))
         own_bytes = meter.held() - held if meter else 0  # the copies are not the workload's
     variables = _variables(prepared.workload) if options.is_variant else {}
-    tensors_from_setup = caching.existing_tensors() if options.is_variant else set()
+    tensors_from_setup |= caching.existing_tensors() if options.is_variant else set()
 
-    LostHistory.was_reached = False
     compiled_after_setup = compiling.activity()
     sample, result = prepared.watch.call()
     compiled_in_first_call = compiling.activity().since(compiled_after_setup)
     compiling.require_graph(compiling.activity().since(compiled_at_start))
     pilot.first_call_s = sum(sample)
-    pilot.signs.backward_is_cut_short = LostHistory.was_reached
     spread_threads()
     if options.is_variant:  # reading them takes a new process 10 ms, and only sharing needs them
         pilot.process.flags = effective_flags()
@@ -90,7 +112,10 @@ def run_pilot(
     del result
 
     if meter:
-        _measure_memory(pilot, prepared, meter, held_before + own_bytes)
+        # The caller's arrays were there before, yet a workload that uses them holds them.
+        other_bytes = held_before + own_bytes - pilot.process.given_bytes
+        has_compiled = bool(compiling.activity().since(compiled_at_start).graphs)
+        _measure_memory(pilot, prepared, meter, other_bytes, has_compiled)
     else:
         # This comes before the checks, whose temporary arrays would change the allocator's state.
         _watch_warmup(pilot, prepared, options.warmup_watch_s)
@@ -100,7 +125,6 @@ def run_pilot(
         compiled_in_first_call,
         pilot.first_call_s - pilot.warmup.call_s,
     )
-    pilot.signs.changed_variables = [name for name in variables if variables[name].has_changed()]
     if options.gpu_use and isinstance(device, Cuda):
         pilot.gpu = examine_gpu_use(prepared.watch, device, bool(pilot.compilation.graphs))
         if options.needs_device_clock and pilot.gpu.use not in (None, "timed"):
@@ -109,6 +133,10 @@ def run_pilot(
         _record_declared_work(pilot, prepared.workload)
     if options.check:
         _check_outputs(pilot, checker, first_output, options)
+    anything = Writes(objects=True, large_arrays=True, past_torch=True)
+    changed = belongings.changed_arrays() if belongings else []
+    pilot.process.writes = belongings.writes(changed) if belongings else anything
+    pilot.signs.changed_variables = [n for n in variables if variables[n].has_changed(changed)]
     if options.is_variant and pilot.status == "ok":
         _look_for_cache(pilot, prepared, tensors_from_setup)
     if meter and (memory := pilot.memory).held_bytes is not None:
@@ -117,8 +145,15 @@ def run_pilot(
     return pilot
 
 
+def _blocks_on(device_name: str, values: list[Any]) -> set[Block]:
+    """The memory of the large arrays that lie on that device."""
+    is_host = device_name == "cpu"
+    blocks = {block: value for value in values if (block := block_of(value))}
+    return {block for block, value in blocks.items() if getattr(value, "is_cpu", True) == is_host}
+
+
 def _measure_memory(
-    pilot: Pilot, prepared: PreparedCase, meter: MemoryMeter, other_bytes: int
+    pilot: Pilot, prepared: PreparedCase, meter: MemoryMeter, other_bytes: int, has_compiled: bool
 ) -> None:
     """Fills in what the workload holds and what one call adds.
 
@@ -130,7 +165,7 @@ def _measure_memory(
     peak_bytes = meter.peak(prepared.watch.call)
     pilot.warmup.call_s = time.perf_counter() - start
     # torch.compile's children only compile.
-    if meter.misses_other_processes() and not compiling.activity().graphs:
+    if meter.misses_other_processes() and not has_compiled:
         pilot.memory.obstacle = "child processes"
     else:
         pilot.memory.held_bytes, pilot.memory.peak_bytes = held_bytes, peak_bytes

@@ -1,10 +1,11 @@
 """Tells whether a statement changes one of the notebook's variables."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from benchlib.timing.values.contents import Contents
+from benchlib.timing.values.contents import Array, Contents
 
 # Their objects keep notes on their own work, which are no data of the user's.
 _COMPILERS = ("torch._dynamo.", "torch.fx.")
@@ -17,10 +18,15 @@ class WatchedVariable:
         self._value = value
         # By id. Holding the object keeps that unique.
         self._first_attributes: dict[int, tuple[Any, set[str]]] = {}
-        self._at_first = Contents(value, take_apart=self._take_apart)
+        self._at_first = self._structure()
 
-    def has_changed(self) -> bool:
-        return not self._at_first.equals(Contents(self._value, take_apart=self._take_apart))
+    def has_changed(self, changed_arrays: Iterable[Array]) -> bool:
+        """Takes the arrays whose values have changed, since a pilot has read them all already."""
+        is_written = not set(map(id, changed_arrays)).isdisjoint(map(id, self._at_first.arrays))
+        return is_written or not self._at_first.equals(self._structure())
+
+    def _structure(self) -> Contents:
+        return Contents(self._value, take_apart=self._take_apart, with_values=False)
 
     def _take_apart(self, value: Any) -> Any:
         reduced: Any

@@ -19,6 +19,7 @@ class FreshState:
         # They include the environment variables. benchlib sets one before it starts a profiler,
         # which slows all later launches, so such a process is not used again.
         self._flags = effective_flags()
+        self._compiled = compiling.activity()
         self._threads = threading.active_count()
 
     def is_regained(self) -> bool:
@@ -26,7 +27,7 @@ class FreshState:
 
         A changed switch is not simply set back, because libraries keep what they chose under it.
         """
-        if effective_flags() != self._flags or compiling.activity().frames:
+        if effective_flags() != self._flags or compiling.activity().since(self._compiled).frames:
             return False
         if torch.backends.cudnn.benchmark:  # every round would share its first choice of kernels
             return False

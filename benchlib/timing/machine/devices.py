@@ -1,7 +1,9 @@
 """What timing needs from a device. These are the only calls into its driver, so they stay thin."""
 
 import contextlib
+import ctypes
 import functools
+import os
 import random
 import sys
 from abc import ABC, abstractmethod
@@ -23,7 +25,7 @@ _PADDING_BYTES = ((1, 1 << 20), (2 << 20, 16 << 20))
 _EXCLUSIVE = (
     "The GPU is in exclusive-process mode, and another process has it. That may be the calling "
     "process, or another variant if they run apart. Keep CUDA out of the caller by making tensors "
-    "in the set-up, or pass in_process=True."
+    "in the set-up."
 )
 
 
@@ -37,13 +39,23 @@ def wait_for_every_gpu() -> None:
             # Waiting for a GPU that is not in use would open it.
             if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
                 torch.cuda.synchronize(index)  # for every stream, unlike an event
-    if _has_mps():
+    if _has_mps() and torch.mps.current_allocated_memory():
         torch.mps.synchronize()
 
 
 @functools.cache
 def _has_mps() -> bool:
     return torch.backends.mps.is_available()
+
+
+def has_started_cuda() -> bool:
+    """Whether this process has started CUDA's driver, which no fork can then use. Linux only."""
+    with contextlib.suppress(OSError):
+        # Before the driver is started this call fails, and does not start it.
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            return True
+    return torch.cuda.is_initialized()
 
 
 class Device(ABC):

@@ -1,12 +1,10 @@
 """Process-wide state that changes a timing: threads, seeds and torch's global switches."""
 
-import contextlib
 import functools
 import os
 import random
 import sys
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +13,21 @@ import torch
 
 from benchlib.timing.machine.switches import apply_flags, read_flags, recorded_flags
 
-THREAD_VARIABLES = (
+_WORKER_VARIABLE = "BENCHLIB_WORKER"  # a worker's process id
+_THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"),
 )
 
 # torch and the compiler's private cache set these variables, which change no other variant's speed.
-_OWN_VARIABLES = ("TORCHINDUCTOR_", "_TORCHINDUCTOR_", "TRITON_", "TMPDIR", "CUDA_MODULE_LOADING")
+_OWN_VARIABLES = (
+    "TORCHINDUCTOR_",
+    "_TORCHINDUCTOR_",
+    "TRITON_",
+    "TMPDIR",
+    "CUDA_MODULE_LOADING",
+    _WORKER_VARIABLE,
+)
 
 
 def thread_pools() -> Any:
@@ -44,7 +50,7 @@ def effective_flags() -> dict[str, Any]:
         torch.get_num_threads(),
         *(p["num_threads"] for p in thread_pools().info()),
     }
-    if getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False):
+    if _numba_has_threads():
         threads.add(sys.modules["numba"].get_num_threads())
     variables = sorted(
         item for item in os.environ.items() if not item[0].startswith(_OWN_VARIABLES)
@@ -57,9 +63,41 @@ def effective_flags() -> dict[str, Any]:
     }
 
 
+def mark_as_worker() -> None:
+    os.environ[_WORKER_VARIABLE] = str(os.getpid())
+
+
+def is_worker() -> bool:
+    """Whether benchlib has made this process. Unlike other forks, it can start OpenMP's threads."""
+    return os.environ.get(_WORKER_VARIABLE) == str(os.getpid())
+
+
+def _numba_has_threads() -> bool:
+    return getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False)
+
+
+def thread_variables(count: int) -> dict[str, str]:
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(count))
+    if "numba" in sys.modules:  # it raises if its variable changes later
+        del variables["NUMBA_NUM_THREADS"]
+    return variables
+
+
+def set_numba_threads(count: int) -> int | None:
+    """Returns the count before, if it was another. That starts its threads, so no template may."""
+    if (numba := sys.modules.get("numba")) is None:
+        return None
+    most, torch_threads = numba.config.NUMBA_NUM_THREADS, torch.get_num_threads()
+    if (before := numba.get_num_threads() if _numba_has_threads() else most) == min(count, most):
+        return None
+    numba.set_num_threads(min(count, most))
+    torch.set_num_threads(torch_threads)  # the two may share OpenMP, whose count numba has set
+    return int(before)
+
+
 def set_threads(count: int) -> None:
     # The variables reach libraries that load later; the calls reach those already loaded.
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
+    os.environ.update(thread_variables(count))
     thread_pools().limit(limits=count)
     torch.set_num_threads(count)
 
@@ -73,18 +111,25 @@ def seed_everything(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-@contextlib.contextmanager
-def restored_afterwards(threads: int) -> Iterator[None]:
-    """Sets the caller's threads for a workload, then restores its threads, switches and seeds."""
-    flags, own_threads = read_flags(), torch.get_num_threads()
-    generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        with threadpoolctl.threadpool_limits(threads):
-            torch.set_num_threads(threads)
-            yield
-    finally:
-        torch.set_num_threads(own_threads)
-        apply_flags(flags)
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        torch.set_rng_state(generators[2])
+class GlobalState:
+    """The threads, switches and random generators as they are now."""
+
+    def __init__(self) -> None:
+        self._flags, self._threads = read_flags(), torch.get_num_threads()
+        self._pools = [(pool, pool.num_threads) for pool in thread_pools().lib_controllers]
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+
+    def restore(self) -> None:
+        for pool, threads in self._pools:
+            pool.set_num_threads(threads)
+        torch.set_num_threads(self._threads)
+        apply_flags(self._flags)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._cuda)
+        if self._mps is not None:
+            torch.mps.set_rng_state(self._mps)

@@ -21,7 +21,7 @@ _NEW_BYTE_S = 0.25e-9
 # Growth that takes less than this share of the time is not worth waiting for.
 _MIN_GROWTH_SHARE = 0.05
 # glibc's limits rise with each large block that is freed, up to a block of just under this size.
-_LARGEST_COUNTED_BLOCK = 32 << 20
+LARGEST_HEAP_BLOCK = 32 << 20
 
 
 def age_allocator() -> None:
@@ -32,7 +32,7 @@ def age_allocator() -> None:
     which can triple its time. After this, only 64 MiB or more go back. `MALLOC_TRIM_THRESHOLD_`
     and its kin switch that rise off, and so keep their meaning.
     """
-    bytes(_LARGEST_COUNTED_BLOCK - 4 * mmap.PAGESIZE)  # it is never touched, so it takes no memory
+    bytes(LARGEST_HEAP_BLOCK - 4 * mmap.PAGESIZE)  # it is never touched, so it takes no memory
 
 
 def shift_heap(rng: random.Random) -> list[bytearray]:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,10 +68,19 @@ def default_threads(cores: float) -> int:
 
     A quota is rounded down, because one throttled thread holds up all the others.
     """
-    choices = [int(cores), psutil.cpu_count(logical=False) or int(cores)]
+    choices = [int(cores), _performance_cores() or int(cores)]
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         choices.append(int(asked))
     return max(1, min(choices))
+
+
+def _performance_cores() -> int | None:
+    """The physical cores, less Apple's efficiency cores, for which the others would wait."""
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+            return int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    return psutil.cpu_count(logical=False)
 
 
 def _memory_limit(folder: Path) -> list[int]:

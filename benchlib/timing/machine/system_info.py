@@ -28,6 +28,10 @@ _RECORDED_VARIABLES = (
     *("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_ARENA_MAX", "GLIBC_TUNABLES"),
     *("CUDA_LAUNCH_BLOCKING", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"),
 )
+_MISSING_DEFENCES = {
+    "darwin": "it sees only the main thread wait for a core, and can't pin threads to cores",
+    "win32": "it can't see a thread wait for a core, or pin threads to cores",
+}
 
 
 def _cpu_name() -> str:
@@ -85,6 +89,8 @@ def system_info(device_name: str) -> SystemInfo:
         **{name: _version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
         **_blas(),
     }
+    if lacking := _MISSING_DEFENCES.get(sys.platform):
+        software["lacks"] = lacking
     return {
         "hardware": hardware | device.hardware(),
         "software": software | device.software(),

@@ -19,7 +19,7 @@ PARALLEL_ELEMENTS = 1 << 16
 _LOOK_INTERVAL_S = 0.004
 
 
-def _running_threads() -> dict[int, int]:
+def running_threads() -> dict[int, int]:
     """The core of each thread that is running or is waiting for a core."""
     cores = {}
     with contextlib.suppress(OSError):
@@ -51,7 +51,7 @@ def spread_threads(start_on: int | None = None) -> int | None:
     this_thread = threading.get_native_id()
     if start_on is not None:
         _move(this_thread, start_on)
-    cores = _running_threads()
+    cores = running_threads()
     free = sorted(os.sched_getaffinity(0) - set(cores.values()))
     own_core = cores.pop(this_thread, None)
     taken = {own_core}
@@ -93,6 +93,10 @@ class ThreadPinner:
         if not self._pinned and pool_threads and self._is_crowded(pool_threads):
             torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
             self._pin()
+        self.unpin()
+
+    def unpin(self) -> None:
+        """Sets this thread free, but not the pool's."""
         if self._this_thread_is_pinned:
             self._this_thread_is_pinned = False
             os.sched_setaffinity(0, self._cores)
@@ -127,14 +131,14 @@ class ThreadPinner:
         os.sched_setaffinity(0, self._cores)
 
     def _pin(self) -> None:
-        if len(_running_threads()) < 2:
+        if len(running_threads()) < 2:
             return
         self._cores = os.sched_getaffinity(0)  # a set-up may have changed them
         with contextlib.suppress(OSError):
             while self._pinned:
                 os.sched_setaffinity(self._pinned.pop(), self._cores)
             spread_threads()
-            cores = _running_threads()
+            cores = running_threads()
             each_has_own_core = len(cores) == len(set(cores.values()))
             if len(cores) > 1 and each_has_own_core:
                 self._this_thread_is_pinned = True

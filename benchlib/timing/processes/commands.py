@@ -1,7 +1,7 @@
-"""The commands that a worker obeys. With `in_process`, the caller runs the same ones itself."""
+"""The commands that a worker obeys. If no other process can, the caller runs them itself."""
 
 import functools
-import importlib
+import itertools
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -19,20 +19,31 @@ from benchlib.timing.cuda.reuse import FreshState
 from benchlib.timing.machine.compiling import use_private_cache
 from benchlib.timing.machine.devices import Cuda, open_device
 from benchlib.timing.machine.heap import age_allocator, shift_heap
+from benchlib.timing.machine.libraries import is_library
 from benchlib.timing.machine.system_info import system_info
 from benchlib.timing.machine.threads import ThreadPinner, spread_threads
+from benchlib.timing.processes.borrowing import Borrower
+from benchlib.timing.processes.keeping import Keeper, KeptCode
 from benchlib.timing.profiling.recorder import ProfileRecorder
-from benchlib.timing.revisions.imports import note_sources
+from benchlib.timing.revisions import sources
 from benchlib.timing.sampling.ceilings import measure_ceilings
 from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.sampling.stopwatch import Stopwatch
 from benchlib.timing.sampling.trial import SHORT_CALL_S, TrialRecorder
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
 from benchlib.timing.spec.failures import Failure, describe_failure
-from benchlib.timing.spec.job import Job, Task
+from benchlib.timing.spec.job import Job
 from benchlib.timing.spec.manifest import SystemInfo
-from benchlib.timing.spec.records import CallProfile, Ceilings, HeldSampling, Pilot, Trial, Warmup
-from benchlib.timing.transfer.user_code import UserCode, UserCodeLoader
+from benchlib.timing.spec.records import (
+    CallProfile,
+    Ceilings,
+    HeldSampling,
+    Pilot,
+    Trial,
+    Warmup,
+    Writes,
+)
+from benchlib.timing.transfer.user_code import CaseCode, UserCode
 
 # These are slow to import, are often imported lazily, and do no harm before a set-up.
 _WORTH_PRELOADING = (
@@ -47,7 +58,6 @@ _WORTH_PRELOADING = (
 
 
 T = TypeVar("T")
-LocalSetups = Callable[[Task], UserCode]  # gives a case's code from the caller's own memory
 
 
 class ProbeTimes(NamedTuple):
@@ -64,6 +74,8 @@ class SetUpOptions(NamedTuple):
     round_s: float  # the timed seconds for this case
     turn_s: float  # how long a turn should be, if that is more than one sample
     check_decay: bool
+    writes: Writes  # of all the variants, so that they are treated alike
+    moves_memory: bool
     seed: int  # for the layout of the heap, and for the call at which the timing begins
 
 
@@ -77,20 +89,28 @@ class Worker:
     A case that raises becomes a record with its failure, and does not end the worker.
     """
 
-    def __init__(self, job: Job, local_setups: LocalSetups | None = None) -> None:
-        """`local_setups` is for `in_process`, where exceptions pass through to the debugger."""
-        self._job = job
-        self._local_setups = local_setups
-        self._caught: Any = (Unsupported, NotImplementedError) if local_setups else BaseException
+    def __init__(
+        self, job: Job, code: UserCode, in_caller: bool = False, is_debugged: bool = False
+    ) -> None:
+        """With `is_debugged`, exceptions pass through, and changes to the caller's objects stay."""
+        self._job, self._code = job, code
+        self._caught: Any = (Exception, SystemExit) if in_caller else BaseException
+        if is_debugged:
+            self._caught = (Unsupported, NotImplementedError)
         self._recorders: dict[int, TrialRecorder] = {}
         self._prepared: dict[int, PreparedCase] = {}
         self._profilers: dict[int, ProfileRecorder] = {}
         self._failed: dict[int, Trial] = {}
         self._special_values: dict[int, decay.SpecialValues] = {}  # after the first call
         self._padding: list[Any] = []
-        self._loader = UserCodeLoader(job)
+        self._borrower = Borrower(code, in_caller, restores=in_caller and not is_debugged)
+        self._fixed_memory: dict[int, int | None] = {}
+        self._has_changed_objects = False
+        self._modules_at_start = len(sys.modules)
+        self._keeper: Keeper | None = None
+        self.kept_code: KeptCode | None = None  # once it has this, it serves as a template
         self._fresh_state: FreshState | None = None
-        self._pinner = None if local_setups else ThreadPinner()
+        self._pinner = None if in_caller else ThreadPinner()
 
     def describe_system(self) -> SystemInfo | InputError:
         """Returns the error, for the schedule to raise, if the job's device is absent."""
@@ -100,13 +120,14 @@ class Worker:
             return error
         return system_info(self._job.device)
 
-    def import_problem(self, modules: Sequence[str]) -> str:
-        """Why one of these modules can't be imported here. It is empty if all can."""
+    def loading_problem(self) -> str:
+        """Why the code can't be loaded here. It is empty if it can."""
         try:
-            for name in modules:
-                importlib.import_module(name)
+            self._code.load(0)
         except Exception as error:
-            return describe_failure(error)["reason"]
+            # For a revision that merely lacks a name, each pilot gives the reason.
+            if isinstance(error, ImportError) or not self._job.compares_environments:
+                return describe_failure(error)["reason"]
         return ""
 
     def remember_fresh_state(self) -> None:
@@ -117,8 +138,14 @@ class Worker:
         for held in (self._recorders, self._prepared, self._failed, self._special_values):
             held.clear()
         self._padding.clear()
-        self._loader.forget()
-        return self._fresh_state is not None and self._fresh_state.is_regained()
+        self.give_back()
+        if self._fresh_state is None or self._has_changed_objects:
+            return False
+        return self._fresh_state.is_regained()
+
+    def give_back(self) -> None:
+        """Leaves the caller's objects as it found them, unless it is being debugged."""
+        self._borrower.give_back()
 
     def measure_ceilings(self, dtypes: list[str], max_bytes: float) -> Ceilings:
         with torch.autocast(self._job.device.partition(":")[0], enabled=False):
@@ -130,65 +157,86 @@ class Worker:
         # As it loads, the compiler fixes the folder of its headers, and may start GPU helpers.
         if self._job.device == "cpu" and not self._job.cold_compile:
             names.append("torch._inductor.compile_fx")
-        return [name for name in names if name in sys.modules]
+        new = set(self.imported_libraries())
+        return [name for name in names if name in new]
 
-    def share_data(self) -> None:
-        """From now on, the cases that are set up here share the caller's large tensors."""
-        self._loader.shares_data = True
+    def imported_libraries(self) -> list[str]:
+        """The installed modules that this process has imported since it started."""
+        count = max(0, len(sys.modules) - self._modules_at_start)
+        newest = list(itertools.islice(reversed(sys.modules), count))
+        return list(filter(is_library, reversed(newest)))
 
     def expect_crowding(self) -> None:
         """Earlier processes have had to wait for cores, so this one pins its threads at once."""
         if self._pinner:
             self._pinner.expects_crowding = True
 
-    def share_mapped_data(self) -> None:
-        """Like `share_data`, but they take no memory of their own. That is not for timed rounds."""
-        self._loader.shares_data = self._loader.data.is_mapped = True
-
-    def unchanged_bytes(self) -> int:
-        """The size of the caller's large tensors. It is 0 if the cases have written to any."""
-        return self._loader.data.unchanged_bytes()
-
-    def run_pilot(self, task: Task, options: PilotOptions) -> Pilot:
+    def run_pilot(self, case: int, options: PilotOptions) -> Pilot:
+        job = self._job
+        if job.shared_code:
+            return Pilot(case=case, status="error", reason=job.shared_code)
         try:
-            pilot = run_pilot(task.case, lambda: self._build(task), self._job.device, options)
+            if job.records_sources:
+                sources.start_recording()
+            loaded = self._code.load(case)
+
+            def build() -> PreparedCase:
+                prepared = self._build(case, loaded)
+                if belongings and options.is_variant:
+                    self._borrower.require_unchanged(loaded, belongings)
+                self._keeper = Keeper(prepared.workload) if options.may_be_kept else None
+                return prepared
+
+            # The record would keep objects alive that the workload frees, and spoil its memory.
+            belongings = None if options.memory else self._borrower.watch(loaded)
+            pilot = run_pilot(case, build, loaded.setup, belongings, job.device, options)
         except self._caught as error:
-            return Pilot(case=task.case, **describe_failure(error))
-        if options.is_variant and not pilot.signs.changed_inputs:
-            pilot.process.unchanged_bytes = self.unchanged_bytes()
-        if self._job.compares_environments:
-            note_sources(pilot, self._job)
+            pilot = Pilot(case=case, **describe_failure(error))
+        self._has_changed_objects |= pilot.status != "ok" or pilot.process.writes.objects
+        if job.records_sources or job.compares_environments:
+            sources.note_sources(pilot, job)
         return pilot
 
+    def keep(self) -> bool:
+        """After a pilot: tries to become a template, whose forks inherit the workload."""
+        self.kept_code = self._keeper.kept_code() if self._keeper else None
+        self._keeper = None
+        if self._pinner:
+            self._pinner.unpin()
+        return self.kept_code is not None
+
     def replay(
-        self, task: Task, changed_inputs: Sequence[int], exchange: Exchange, seconds: float
+        self, case: int, changed_inputs: Sequence[int], exchange: Exchange, seconds: float
     ) -> Failure | None:
         """Checks a workload with state against the reference, after equal numbers of calls."""
         return self._check(
-            lambda: Checker(self._build(task, changed_inputs), exchange.tf32).replay(
+            lambda: Checker(self._build_for_a_check(case, changed_inputs), exchange.tf32).replay(
                 exchange, seconds
             )
         )
 
-    def starts_as_it_ended(self, task: Task, changed_inputs: Sequence[int], file: Path) -> bool:
+    def starts_as_it_ended(self, case: int, changed_inputs: Sequence[int], file: Path) -> bool:
         """Whether a case has no state that moved between its first call and the end of a round."""
-        return Checker(self._build(task, changed_inputs)).starts_as_it_ended(file)
+        return Checker(self._build_for_a_check(case, changed_inputs)).starts_as_it_ended(file)
 
     def set_up(
         self,
-        task: Task,
+        case: int,
         changed_inputs: Sequence[int],
         warmup: Warmup,
         held: HeldSampling | None,
         options: SetUpOptions,
     ) -> bool:
         """Builds a case and warms it up for a round. Returns whether that succeeded."""
-        case = task.case
 
         def build_and_warm_up() -> None:
             device, rng = open_device(self._job.device), random.Random(options.seed)
             self._padding += [*shift_heap(rng), *device.shift_memory(rng)]
-            self._prepared[case] = self._build(task, changed_inputs)
+            loaded = self._code.load(case)
+            self._borrower.prepare_round(loaded, options.writes, options.moves_memory, rng)
+            self._has_changed_objects |= options.writes.objects
+            self._prepared[case] = self._build(case, loaded, changed_inputs)
+            self._fixed_memory[case] = self._borrower.fixed_memory(self._prepared[case].workload)
             watch, on_device = self._prepared[case].watch, self._job.on_device_clock
             recorder = (
                 GpuTrialRecorder(case, watch, warmup, device, held, on_device)
@@ -262,6 +310,7 @@ class Worker:
             return self._failed[case]
         try:
             trial = self._recorders[case].finish()
+            trial.fixed_memory = self._fixed_memory[case]
             if (before := self._special_values.get(case)) is not None:
                 watch = self._prepared[case].watch
                 output = watch.call()[1] if min(trial.seconds) < SHORT_CALL_S else None
@@ -303,7 +352,12 @@ class Worker:
             self._pinner.after_turn()
         return TurnResult(outcome, spread_threads())
 
-    def _build(self, task: Task, changed_inputs: Sequence[int] = ()) -> PreparedCase:
+    def _build_for_a_check(self, case: int, changed_inputs: Sequence[int]) -> PreparedCase:
+        loaded, self._has_changed_objects = self._code.load(case), True
+        self._borrower.protect(loaded)
+        return self._build(case, loaded, changed_inputs)
+
+    def _build(self, case: int, code: CaseCode, changed_inputs: Sequence[int] = ()) -> PreparedCase:
         """Runs the user's set-up function. `changed_inputs` are restored before every call."""
         job = self._job
         age_allocator()
@@ -313,9 +367,8 @@ class Worker:
             cold_cache=job.cold_cache,
             before_sample=self._pinner.before_sample if self._pinner else None,
         )
-        code = self._local_setups(task) if self._local_setups else self._loader.load(task)
         if job.cold_compile:
-            use_private_cache(job.code.with_name(f"compiled-{task.case}"))
+            use_private_cache(job.scratch / f"compiled-{case}")
         if self._pinner:
             self._pinner.before_set_up()
         prepared = PreparedCase(code.setup, new_stopwatch, job.seed, code.own_check)

@@ -19,17 +19,20 @@ import psutil
 
 from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.logs import FileLog, PipeLog
-from benchlib.timing.processes.template import Template
-from benchlib.timing.spec.failures import TIMING_FOLDER, Failure, ScratchFull
+from benchlib.timing.processes.lost_threads import LostThreads, ThreadGuard
+from benchlib.timing.processes.pages import pass_on_library_pages
+from benchlib.timing.processes.template import Template, start_template
+from benchlib.timing.spec.failures import TIMING_FOLDER, CannotServe, Failure, ScratchFull
+from benchlib.timing.transfer.user_code import UserCode
 
 # While it waits for an answer, the caller checks this often whether the process has died.
-_POLL_S = 1.0
+_POLL_S = 0.5
 # A hung worker gets this long to write its stack.
 _STACK_DUMP_S = 0.2
 # A killed process may be stuck in the kernel, and must not hold up the run for longer than this.
 _KILL_TIMEOUT_S = 5.0
-# A fork that can compute answers in milliseconds, so after this long it has hung.
-_FORK_TEST_TIMEOUT_S = 5.0
+# So many characters of what a lost process has printed are stored.
+_MAX_LAST_WORDS = 8000
 
 Server = TypeVar("Server")
 P = ParamSpec("P")
@@ -59,6 +62,7 @@ class Process(Generic[Server]):
         self.pid = pid
         self.timeout = math.inf  # for all its commands together
         self.is_idle = True  # it stays False after an interrupt, since the answer may yet come
+        self.guard: ThreadGuard | None = None  # for a fork that runs the user's code
         self._connection = connection
         self._reap = reap
         self._reap_later = reap_later
@@ -98,8 +102,10 @@ class Process(Generic[Server]):
             raise self._explain_death() from None
         self._spent_s += time.monotonic() - self._sent_at
         self.is_idle = True
-        if isinstance(answer, ScratchFull):
+        if isinstance(answer, ScratchFull | CannotServe):
             raise answer
+        if self.guard:
+            self.guard.check_words()
         return answer
 
     def restart_timeout(self, timeout: float) -> None:
@@ -146,6 +152,9 @@ class Process(Generic[Server]):
                 return
             if ready and self._log:
                 self._log.drain()
+            if self.guard and (not ready or time.monotonic() >= deadline):
+                self.guard.check_words()
+                self.guard.check_deadlock()
             if time.monotonic() >= deadline:
                 raise self._explain_timeout()
             if (
@@ -167,7 +176,7 @@ class Process(Generic[Server]):
             return
         try:
             os.killpg(self.pid, getattr(signal, name))
-        except (AttributeError, OSError):
+        except (AttributeError, OSError):  # Windows; or it has no group of its own yet
             with contextlib.suppress(psutil.Error):
                 without_groups()
 
@@ -202,10 +211,32 @@ class TemplateProcess(Process[Template]):
     Its forks are its own children and not the caller's, so it has to reap them.
     """
 
-    @property
-    def descriptor(self) -> int:
-        """Of the connection, with which another process can take the template over."""
-        return self._connection.fileno()
+    lost_threads = LostThreads()
+
+    @classmethod
+    def of_caller(cls, code: UserCode, log: Path) -> "TemplateProcess":
+        """A fork of this very process."""
+        pass_on_library_pages()
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            pid, lost = start_template(theirs, None, code, str(log))
+        template = cls(pid, ours, partial(_reap_child, pid), FileLog(log))
+        template.lost_threads = lost
+        return template
+
+    @classmethod
+    def of_worker(cls, worker: Process[Worker], parent: "TemplateProcess") -> "TemplateProcess":
+        """Takes over a worker that has kept its set-up."""
+        template = cls(worker.pid, worker._connection, worker._reap, worker._log)
+        template.lost_threads = parent.lost_threads
+        return template
+
+    def fork_template(self) -> "TemplateProcess":
+        (pid, lost), connection = self._fork(Template.fork_template)
+        template = TemplateProcess(pid, connection, partial(self._reap_fork, pid))
+        template.lost_threads = lost.and_those_of(self.lost_threads)
+        template.guard = ThreadGuard(self.lost_threads, self.pid, pid)
+        return template
 
     def fork_worker(self, log: Path) -> Process[Worker]:
         try:
@@ -213,46 +244,37 @@ class TemplateProcess(Process[Template]):
         except OSError as error:
             raise ScratchFull.of(log.parent, error) from None
         try:
-            pid, connection = self._fork(str(log))
-        except ProcessLost:
+            pid, connection = self._fork(Template.fork_worker, str(log))
+        except BaseException:
             pipe.close()
             raise
         reap, reap_later = partial(self._reap_fork, pid), partial(self._reap_fork_later, pid)
-        return Process(pid, connection, reap, pipe, reap_later)
+        worker: Process[Worker] = Process(pid, connection, reap, pipe, reap_later)
+        worker.guard = ThreadGuard(self.lost_threads, self.pid, pid)
+        return worker
 
-    def fork_template(self) -> "TemplateProcess":
-        pid, connection = self._fork(None)
-        return TemplateProcess(pid, connection, partial(self._reap_fork, pid))
-
-    def forks_can_compute(self) -> bool:
-        """Tests whether a fork of this template can run a parallel operator.
-
-        A module that computes as it is imported leaves a template whose forks hang.
-
-        One that starts CUDA leaves forks that can't use it, whatever the declared device.
-        """
-        with contextlib.suppress(ProcessLost):
-            if not self.call(Template.has_started_cuda):
-                with contextlib.closing(fork := self.fork_template()):
-                    fork.timeout = _FORK_TEST_TIMEOUT_S
-                    return fork.call(Template.can_compute)
-        return False
-
-    def _fork(self, log: str | None) -> tuple[int, Connection]:
+    def _fork(self, command: Callable[..., R], *arguments: Any) -> tuple[R, Connection]:
         ours, theirs = multiprocessing.Pipe()
         with theirs:
-            return self.exchange((Template.fork, (log,), {}), theirs.fileno()), ours
+            return self.exchange((command, arguments, {}), theirs.fileno()), ours
 
     def _reap_fork(self, pid: int) -> int:
         if self.is_idle:
-            with contextlib.suppress(ProcessLost):
+            with contextlib.suppress(ProcessLost, CannotServe):
                 return self.call(Template.reap, pid)
         return -signal.SIGKILL
 
     def _reap_fork_later(self, pid: int) -> None:
         if self.is_idle:
-            with contextlib.suppress(ProcessLost):
+            with contextlib.suppress(ProcessLost, CannotServe):
                 self.call(Template.reap_later, pid)
+
+
+def _reap_child(pid: int) -> int:
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # the caller ignores SIGCHLD, or has a handler that reaps
+        return -signal.SIGKILL
 
 
 def _count_oom_kills() -> int:
@@ -281,4 +303,4 @@ def _with_source_lines(log: str) -> str:
         lines.append(line)
         if frame and (source := linecache.getline(frame[1], int(frame[2])).strip()):
             lines.append(f"    {source}")
-    return "\n".join(lines)
+    return "\n".join(lines)[-_MAX_LAST_WORDS:]

@@ -1,10 +1,12 @@
 """Starts a new Python, the caller's or another, as a template or as a worker."""
 
+import contextlib
 import importlib.util
 import os
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -70,31 +72,34 @@ def check_python_version(name: str, environment: Environment) -> None:
         raise InputError(f"The environment {name!r} has {theirs}, and needs {ours}, like this one.")
 
 
-def start_template(environment: Environment, scratch: Path) -> TemplateProcess:
-    log = scratch / "log"
-    child, connection = _start(template_main, str(scratch), log, environment)
-    return TemplateProcess(child.pid, connection, child.wait, FileLog(log))
+def start_template(environment: Environment, log: Path) -> TemplateProcess:
+    child, pid, connection = _start(template_main, log, environment)
+    return TemplateProcess(pid, connection, child.wait, FileLog(log))
 
 
 def start_worker(environment: Environment, log: Path) -> Process[Worker]:
-    child, connection = _start(worker_main, str(os.getpid()), log, environment)
-    return Process(child.pid, connection, child.wait, FileLog(log))
+    child, pid, connection = _start(worker_main, log, environment)
+    return Process(pid, connection, child.wait, FileLog(log))
 
 
 def _start(
-    main: Callable[[str], None], argument: str, log: Path, environment: Environment
-) -> tuple["subprocess.Popen[bytes]", Connection]:
-    """Unlike multiprocessing, this never imports the caller's `__main__` again."""
-    # The child inherits this thread's cores, which OpenMP may have narrowed to one.
-    affinity = f"os.sched_setaffinity(0, {given_cores()})" if sys.platform == "linux" else ""
+    main: Callable[[], None], log: Path, environment: Environment
+) -> tuple["subprocess.Popen[bytes]", int, Connection]:
+    """Also returns the interpreter's id. Unlike multiprocessing, it never imports `__main__`."""
+    prelude, pid_file = "", log.with_suffix(".pid")
+    if sys.platform == "linux":
+        # The child inherits this thread's cores, which OpenMP may have narrowed to one.
+        prelude = f"os.sched_setaffinity(0, {given_cores()})"
+    elif sys.platform == "win32":
+        prelude = f"with open({str(pid_file)!a}, 'w') as file: print(os.getpid(), file=file)"
     program = (
-        f"import os, sys\n{affinity}\n{_search_path_code(environment)}\n"
-        f"from {main.__module__} import {main.__name__}\n{main.__name__}(sys.argv[1])"
+        f"import os, sys\n{prelude}\n{_search_path_code(environment)}\n"
+        f"from {main.__module__} import {main.__name__}\n{main.__name__}()"
     )
     ours, theirs = socket.socketpair()
     with theirs, log.open("ab") as output:
         child = subprocess.Popen(
-            [environment.python or sys.executable, "-u", "-c", program, argument],
+            [environment.python or sys.executable, "-u", "-c", program, str(os.getpid())],
             env=os.environ | dict(environment.variables),
             stdin=subprocess.PIPE,
             stdout=output,
@@ -106,11 +111,23 @@ def _start(
         assert child.stdin is not None
         with child.stdin:
             if sys.platform == "win32":
-                child.stdin.write(theirs.share(child.pid))
+                pid = _interpreters_pid(child, pid_file, log)
+                child.stdin.write(theirs.share(pid))
             else:
+                pid = child.pid
                 child.stdin.write(str(theirs.fileno()).encode())
     ours.setblocking(True)
-    return child, Connection(ours.detach())
+    return child, pid, Connection(ours.detach())
+
+
+def _interpreters_pid(child: "subprocess.Popen[bytes]", pid_file: Path, log: Path) -> int:
+    """On Windows, a virtual environment's python.exe only launches the real interpreter."""
+    while child.poll() is None:
+        with contextlib.suppress(OSError):
+            if (text := pid_file.read_text()).endswith("\n"):
+                return int(text)
+        time.sleep(0.01)
+    raise InputError(f"Python ended as it started. {FileLog(log).close()}".strip())
 
 
 def _search_path_code(environment: Environment) -> str:

@@ -4,7 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-_TAIL_BYTES = 8000
+# After a crash, this must hold the stack, which in a fork goes on into the caller's frames.
+_TAIL_BYTES = 1 << 15
 # Linux's pipes hold this much by default, so one read empties one.
 _PIPE_BYTES = 1 << 16
 

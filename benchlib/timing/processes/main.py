@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import shutil
 import socket
 import sys
 import threading
@@ -18,28 +17,28 @@ from benchlib.timing.processes.pages import move_heap_to_huge_pages, pass_on_lib
 from benchlib.timing.processes.template import Template
 
 
-def template_main(scratch: str) -> None:
-    """A base template. It removes the scratch folder as it ends, since a killed caller can't."""
+def template_main() -> None:
+    """A base template, which has imported torch and nothing of the user's."""
     connection = _inherited_connection()
     gc.freeze()
     move_heap_to_huge_pages()
     pass_on_library_pages()
     Template(connection).serve()
-    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
-def worker_main(parent: str) -> None:
+def worker_main() -> None:
     """A worker that is not forked, for systems on which forking is unsafe."""
     connection = _inherited_connection()
     if hasattr(os, "setpgid"):
         # If the caller dies while this worker is suspended, the kernel then sends it SIGHUP.
         os.setpgid(0, 0)
-    threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
-    job, log = connection.recv()
+    threading.Thread(target=_exit_with_parent, args=(int(sys.argv[1]),), daemon=True).start()
+    job, code, log = connection.recv()
     serving.apply_job(job)
     connection.send(None)
-    serving.serve_as_worker(connection, job, log, current_memory_limit())
+    serving.serve_as_worker(connection, job, code, log, current_memory_limit())
+    os._exit(0)
 
 
 def _inherited_connection() -> Connection:

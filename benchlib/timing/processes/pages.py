@@ -1,4 +1,4 @@
-"""Prepares a template's memory for its forks. Linux only."""
+"""Prepares a process's memory for its forks. Linux only."""
 
 import contextlib
 import ctypes
@@ -16,19 +16,20 @@ _CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
 _MIN_CONSTANTS_BYTES = 1 << 20
 
 
-class _Mapping(NamedTuple):
+class Mapping(NamedTuple):
     start: int
     end: int
     rights: str
     offset: int
+    inode: int
     name: str
 
 
-def _mappings() -> Iterator[_Mapping]:
+def mappings() -> Iterator[Mapping]:
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        span, rights, offset, _, _, *name = line.split(maxsplit=5)
+        span, rights, offset, _, inode, *name = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
-        yield _Mapping(start, end, rights, int(offset, 16), "".join(name))
+        yield Mapping(start, end, rights, int(offset, 16), int(inode), "".join(name))
 
 
 def move_heap_to_huge_pages() -> None:
@@ -36,7 +37,7 @@ def move_heap_to_huge_pages() -> None:
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
     with contextlib.suppress(OSError):
-        for start, end, rights, _, name in _mappings():
+        for start, end, rights, _, _, name in mappings():
             if rights == "rw-p" and name in ("", "[heap]"):
                 aligned = start + -start % _HUGE_PAGE_BYTES
                 for page in range(aligned, end - _HUGE_PAGE_BYTES + 1, _HUGE_PAGE_BYTES):
@@ -51,7 +52,7 @@ def pass_on_library_pages() -> None:
     Linux passes a file's pages on if one of them was written to, so this rewrites one byte.
     """
     with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", 0) as memory:  # noqa: PTH123
-        for start, end, rights, offset, name in _mappings():
+        for start, end, rights, offset, _, name in mappings():
             # A library's first part has only symbols, unless it also has the code.
             has_constants = rights == ("r--p" if offset else "r-xp")
             is_large = end - start >= _MIN_CONSTANTS_BYTES

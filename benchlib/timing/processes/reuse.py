@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.handles import Process, ProcessLost
 from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
-from benchlib.timing.spec.records import Status
+from benchlib.timing.spec.records import Outcome, Status
 
 # An earlier case may have caused these, so they count only if a fresh process repeats them.
 # A timeout is left out, because waiting for it twice would cost too much.
@@ -21,7 +21,9 @@ class GpuPool(Pool):
     """Keeps at most one idle worker, and takes new ones from another pool."""
 
     def __init__(self, source: Pool, can_reuse: bool) -> None:
-        super().__init__(source.job, source.scratch)
+        super().__init__(source.job, source.code)
+        self.place, self.why_no_fork = source.place, source.why_no_fork
+        self.is_last_resort = source.is_last_resort
         self.can_reuse = can_reuse
         self._source = source
         self._idle: tuple[ProcessConfig, Process[Worker]] | None = None
@@ -52,31 +54,35 @@ class GpuPool(Pool):
     def lost_templates(self) -> int:
         return self._source.lost_templates()
 
+    def require_fit(self, outcome: Outcome) -> None:
+        self._source.require_fit(outcome)
+
     def close(self) -> None:
         self._source.close()
 
-    def _take_back(self, config: ProcessConfig, process: Process[Worker]) -> str:
+    def _take_back(self, config: ProcessConfig, process: Process[Worker]) -> None:
         with contextlib.suppress(ProcessLost):
             if process.is_idle and process.is_alive():
                 process.resume()
                 if process.call(Worker.forget_cases):
                     self._idle = config, process
-                    return process.take_output()
-        return _end(process)
+                    process.take_output()  # the next user must not get it
+                    return
+        _end(process)
 
 
-def _end(process: Process[Worker]) -> str:
+def _end(process: Process[Worker]) -> None:
     """Waits for its death: the next one may need its memory, or the GPU all to itself."""
-    return process.close(descendants=True)
+    process.close(descendants=True)
 
 
 class _Loan:
     """A `WorkerHandle` that gives its process back when it is closed."""
 
-    def __init__(self, process: Process[Worker], give_back: Callable[[], str]) -> None:
+    def __init__(self, process: Process[Worker], give_back: Callable[[], None]) -> None:
         self._process = process
         self._give_back = give_back
-        self._output: str | None = None
+        self._is_closed = False
 
     def call(
         self, method: Callable[Concatenate[Worker, P], R], /, *args: P.args, **kwargs: P.kwargs
@@ -89,7 +95,10 @@ class _Loan:
     def resume(self) -> None:
         self._process.resume()
 
-    def close(self) -> str:
-        if self._output is None:
-            self._output = self._give_back()
-        return self._output
+    def take_output(self) -> str:
+        return self._process.take_output()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._give_back()

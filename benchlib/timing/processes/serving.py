@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import pickle
 import signal
 import sys
 import warnings
@@ -14,15 +15,20 @@ from multiprocessing.connection import Connection
 import psutil
 import torch
 
-from benchlib.timing.machine.global_state import THREAD_VARIABLES, seed_everything, set_threads
+from benchlib.timing.machine.global_state import (
+    mark_as_worker,
+    seed_everything,
+    set_numba_threads,
+    set_threads,
+    thread_variables,
+)
 from benchlib.timing.machine.switches import apply_flags
 from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.memory_limit import limit_memory
-from benchlib.timing.revisions.imports import RevisionFinder
-from benchlib.timing.spec.failures import ScratchFull
+from benchlib.timing.revisions import imports, sources
+from benchlib.timing.spec.failures import CannotServe, ScratchFull
 from benchlib.timing.spec.job import Job, Surroundings
-from benchlib.timing.transfer.data_file import DataFile
-from benchlib.timing.transfer.load_extensions import FileFinder
+from benchlib.timing.transfer.user_code import UserCode
 
 
 def answer_command(connection: Connection, server: object) -> None:
@@ -30,7 +36,7 @@ def answer_command(connection: Connection, server: object) -> None:
     method, arguments, keywords = connection.recv()
     try:
         answer = method(server, *arguments, **keywords)
-    except ScratchFull as error:
+    except (ScratchFull, CannotServe) as error:
         answer = error
     connection.send(answer)
 
@@ -41,30 +47,26 @@ def enter(surroundings: Surroundings) -> None:
     sys.path[:] = [*own_path, *surroundings.sys_path]
     os.environ.clear()
     os.environ.update(surroundings.environ)
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(surroundings.threads)))
+    os.environ.update(thread_variables(surroundings.threads))
     importlib.invalidate_caches()
 
 
 def apply_job(job: Job) -> None:
-    """Gives this process the caller's folder, search path, variables, imports and switches."""
+    """Gives this process the caller's folder, search path, variables and switches."""
     enter(job.surroundings)
     if job.checkouts:
         sys.dont_write_bytecode = True  # the working tree is to stay as it is
     if job.checkout:
-        sys.meta_path.insert(0, RevisionFinder(job.checkout))
-    if job.module_files:
-        sys.meta_path.append(FileFinder(job.module_files))
+        imports.redirect(job.checkout)
+    if job.compares_environments:
+        sources.start_recording()  # a module may read a file as it is imported
     torch.manual_seed(job.seed)  # also for any device that a worker opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
-    preload(job.imports)
     set_threads(job.surroundings.threads)
-    apply_flags(*DataFile(job.data).load([job.flags], share=False))
+    if job.flags:
+        apply_flags(pickle.loads(job.flags))
     # Every new process would repeat this notice, and it would end up in the report.
     warnings.filterwarnings("ignore", "Sparse .* support is in beta")
-    # These are about the ways in which benchlib rebuilds the caller's objects.
-    warnings.filterwarnings(
-        "ignore", ".*deprecated", module=r"torch\.(_utils|jit\._serialization)$"
-    )
 
 
 def preload(modules: Iterable[str]) -> None:
@@ -76,20 +78,28 @@ def preload(modules: Iterable[str]) -> None:
     gc.freeze()
 
 
-def serve_as_worker(connection: Connection, job: Job, log: str, memory_limit: int | None) -> None:
-    """Answers commands until the caller closes the connection. All output goes to `log`."""
+def serve_as_worker(
+    connection: Connection, job: Job, code: UserCode, log: str, memory_limit: int | None
+) -> UserCode | None:
+    """Answers commands until the caller closes the connection. All output goes to `log`.
+
+    If the worker is told to keep its set-up, that is returned.
+    """
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     # The log gets a stack after a crash, and when the caller asks for one at a timeout.
-    faulthandler.enable(all_threads=False)
+    faulthandler.enable(2, all_threads=False)
     if hasattr(faulthandler, "register"):
-        faulthandler.register(signal.SIGUSR1, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
     limit_memory(memory_limit if job.device == "cpu" else None)
-    worker = Worker(job)
+    set_numba_threads(job.surroundings.threads)
+    mark_as_worker()
+    worker = Worker(job, code)
     with contextlib.suppress(EOFError, ConnectionError):
-        while True:
+        while worker.kept_code is None:
             answer_command(connection, worker)
+    return worker.kept_code
 
 
 def kill_descendants() -> None:

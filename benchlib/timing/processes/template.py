@@ -1,15 +1,18 @@
-"""A template: a process that has imported torch, and from which workers are forked. Linux only."""
+"""A template: a process that holds the user's code, and from which workers are forked. Linux only.
+
+It is a fork of the caller, or of a new Python that has imported torch.
+"""
 
 import contextlib
 import ctypes
 import math
 import os
 import signal
-import sys
+import tempfile
 import time
 import traceback
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
@@ -17,34 +20,54 @@ from typing import NoReturn
 import psutil
 import torch
 
-from benchlib.timing.machine.libraries import is_library
-from benchlib.timing.machine.threads import PARALLEL_ELEMENTS
-from benchlib.timing.processes import serving
+from benchlib.timing.machine.devices import has_started_cuda
+from benchlib.timing.machine.memory import status_bytes
+from benchlib.timing.machine.quotas import usable_memory
+from benchlib.timing.processes import detaching, forking, serving
+from benchlib.timing.processes.lost_threads import LostThreads
 from benchlib.timing.processes.memory_limit import current_memory_limit
-from benchlib.timing.processes.pages import pass_on_library_pages
+from benchlib.timing.processes.pages import move_heap_to_huge_pages, pass_on_library_pages
 from benchlib.timing.spec.job import Job, Surroundings
+from benchlib.timing.transfer.user_code import PickledCode, UserCode
 
 # Working out the memory limit reads several files, which is too slow to do for every fork.
 _MEMORY_LIMIT_LIFETIME_S = 1.0
 # A template notices the death of its parent within this time.
 _PARENT_CHECK_S = 1.0
+# Of the free memory, a template may take this much for a copy of its heap.
+_MAX_COPIED_SHARE = 0.1
 
 # From Linux's headers.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+def start_template(
+    connection: Connection, job: Job | None, code: UserCode | None, log: str | None
+) -> tuple[int, LostThreads]:
+    """Forks this process as a template that serves `connection`. Returns the fork's id."""
+
+    def serve() -> None:
+        files = detaching.detach([connection.fileno()], log)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a dead worker's children then become this one's
+        Template(connection, job, code, files).serve()
+
+    return forking.fork(partial(_run_and_exit, serve))
+
+
 class Template:
-    """The commands that a template obeys.
+    """The commands that a template obeys."""
 
-    A template imports modules but computes nothing: after one parallel operator, its forks would
-    hang in the thread pool that they inherit.
-    """
-
-    def __init__(self, connection: Connection) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        job: Job | None = None,
+        code: UserCode | None = None,
+        files: list[int] | None = None,
+    ) -> None:
+        """`files` are the descriptors of the files that it has inherited."""
         self._connection = connection
-        self._job: Job | None = None
-        self._prctl = ctypes.CDLL(None).prctl
+        self._job, self._code, self._files = job, code, files or []
         self._memory_limit: int | None = None
         self._memory_limit_read_at = -math.inf
         self._killed: list[int] = []
@@ -62,72 +85,58 @@ class Template:
         finally:
             serving.kill_descendants()
 
-    def apply_job(self, job: Job) -> None:
-        self._job = job
-        known = len(sys.modules)
-        serving.apply_job(job)
-        if len(sys.modules) > known:
-            pass_on_library_pages()
-        self._note_helpers()
-
-    def preload(self, modules: list[str]) -> None:
-        self._end_orphans()
-        serving.preload(modules)
-        pass_on_library_pages()
-        self._note_helpers()
-        self._memory_limit_read_at = -math.inf
-
-    def lacks_any(self, modules: Sequence[str]) -> bool:
-        return any(name not in sys.modules for name in modules)
-
-    def import_libraries(self, modules: Sequence[str], surroundings: Surroundings) -> bool:
-        """Returns False if they have pulled in a module of the user's, which could go stale."""
-        known = set(sys.modules)
+    def enter(self, surroundings: Surroundings) -> None:
         serving.enter(surroundings)
-        self.preload(list(modules))
-        return all(map(is_library, sys.modules.keys() - known - {"__mp_main__"}))
 
-    def can_compute(self) -> bool:
-        """For a fork that is then ended. It hangs or fails if an import has started threads."""
-        try:
-            return bool(torch.ones(PARALLEL_ELEMENTS, device="cpu").add(1).any())
-        except RuntimeError:
-            return False
+    def apply_job(self, job: Job, code: UserCode | None = None) -> None:
+        """Without `code`, it keeps what it has inherited."""
+        self._job, self._code = job, code or self._code
+        serving.apply_job(job)
 
-    def has_started_cuda(self) -> bool:
-        """Whether an import has started CUDA's driver, which no fork can then use."""
-        with contextlib.suppress(OSError):
-            # Before the driver is started this call fails, and does not start it.
-            driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-            if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
-                return True
-        return torch.cuda.is_initialized()
+    def speed_up_forks(self) -> None:
+        """It copies all this process's memory once, which pays after some dozens of forks."""
+        if status_bytes("RssAnon") < _MAX_COPIED_SHARE * usable_memory():
+            move_heap_to_huge_pages()
 
-    def receive_descriptor(self) -> int:
-        """The one that the caller has sent right after the current command."""
-        descriptor = recv_handle(self._connection)
-        os.set_inheritable(descriptor, False)
-        os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
-        return descriptor
+    def preload_code(self) -> bool:
+        """Imports what pickled code needs. Returns whether its forks can still use a GPU."""
+        assert isinstance(self._code, PickledCode) and self._job is not None
+        tempfile.tempdir = str(self._job.scratch)  # a template is killed, and cleans up nothing
+        # A worker repeats what fails, and there the failure becomes the case's result.
+        with contextlib.suppress(BaseException):
+            self._code.preload()
+        tempfile.tempdir = None
+        return self.preload([])
 
-    def fork(self, log: str | None) -> int:
-        """Starts a worker that writes to `log`, or without one, another template. Returns its id.
+    def preload(self, modules: list[str]) -> bool:
+        """Imports these modules. Returns whether its forks can still use a GPU."""
+        self._reap_killed()
+        serving.preload(modules)
+        forking.end_openmp_threads()
+        pass_on_library_pages()
+        self._own_children |= {child.pid for child in _children()}
+        self._memory_limit_read_at = -math.inf
+        return not has_started_cuda()
 
-        The caller sends the new process's end of a connection right after this command.
-        """
-        descriptor = self.receive_descriptor()
+    def fork_template(self) -> tuple[int, LostThreads]:
+        """The caller sends the fork's end of a connection right after this command."""
+        with Connection(self._receive_descriptor()) as connection:
+            pid, lost = start_template(connection, self._job, self._code, None)
+        self._own_children.add(pid)
+        self._reap_killed()
+        return pid, lost
+
+    def fork_worker(self, log: str) -> int:
+        """Starts a worker that writes to `log`. Its connection comes as for `fork_template`."""
+        descriptor = self._receive_descriptor()
         if time.monotonic() - self._memory_limit_read_at >= _MEMORY_LIMIT_LIFETIME_S:
             self._reap_killed()
             self._end_orphans()
             self._memory_limit = current_memory_limit()
             self._memory_limit_read_at = time.monotonic()
         with Connection(descriptor) as connection:
-            with warnings.catch_warnings():
-                # The only threads are idle BLAS pools, which handle forks themselves.
-                warnings.simplefilter("ignore", DeprecationWarning)
-                pid = os.fork()
-            if pid == 0:
-                self._run_child(connection, log)
+            if (pid := forking.plain_fork()) == 0:
+                _run_and_exit(partial(self._serve_as_worker, connection, log))
         self._own_children.add(pid)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
@@ -143,12 +152,15 @@ class Template:
         """Ending a worker takes as long as forking the next one, so this lets the two overlap."""
         self._killed.append(pid)
 
+    def _receive_descriptor(self) -> int:
+        descriptor = recv_handle(self._connection)
+        os.set_inheritable(descriptor, False)
+        os.set_blocking(self._connection.fileno(), True)  # a default socket timeout undoes this
+        return descriptor
+
     def _reap_killed(self) -> None:
         while self._killed:
             self.reap(self._killed.pop())
-
-    def _note_helpers(self) -> None:
-        self._own_children |= {child.pid for child in _children()}
 
     def _end_orphans(self) -> None:
         """A dead worker's children that had left its process group have become this process's."""
@@ -158,21 +170,32 @@ class Template:
                     child.kill()
                     self._killed.append(child.pid)
 
-    def _run_child(self, connection: Connection, log: str | None) -> NoReturn:
-        try:
-            self._connection.close()
-            os.setpgid(0, 0)  # so that one signal reaches whatever the workload starts
-            self._prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-            # Orphans then stay with a worker while it lives, and pass to its template afterwards.
-            self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
-            if log is None or self._job is None:
-                Template(connection).serve()
-            else:
-                _renew_thread_pool(self._job.device)
-                serving.serve_as_worker(connection, self._job, log, self._memory_limit)
-        except BaseException:
-            traceback.print_exc()
+    def _serve_as_worker(self, connection: Connection, log: str) -> None:
+        assert self._job is not None and self._code is not None
+        self._connection.close()
+        os.setpgid(0, 0)  # so that one signal reaches whatever the workload starts
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans then stay with a worker while it lives
+        detaching.reopen(self._files)
+        _renew_thread_pool(self._job.device)
+        job = self._job
+        if kept := serving.serve_as_worker(connection, job, self._code, log, self._memory_limit):
+            pass_on_library_pages()
+            Template(connection, job, kept).serve()
+
+
+def _run_and_exit(serve: Callable[[], None]) -> NoReturn:
+    """A fork must never return into its parent's code, nor run that one's exit handlers."""
+    try:
+        serve()
+    except BaseException:
+        traceback.print_exc()
+    finally:
         os._exit(1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, int(value))
 
 
 def _renew_thread_pool(device: str) -> None:

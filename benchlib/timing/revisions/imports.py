@@ -1,8 +1,6 @@
-"""Makes a worker import the user's modules from a git revision, and notes where they came from."""
+"""Makes a worker import the user's modules from a git revision."""
 
-import hashlib
 import importlib.util
-import subprocess
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
@@ -10,9 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.timing.machine.libraries import is_library, is_users_file
-from benchlib.timing.spec.job import Checkout, Job
-from benchlib.timing.spec.records import Pilot
+from benchlib.timing.machine.libraries import is_users_file
+from benchlib.timing.revisions import git
+from benchlib.timing.spec.job import Checkout
+
+# Build tools write these modules, which git ignores and which change no speed.
+VERSION_MODULES = ("_version", "version", "__version__")
+
+
+def redirect(checkout: Checkout) -> None:
+    sys.meta_path.insert(0, RevisionFinder(checkout))
+
+
+def own_commit() -> str:
+    """In a revision's process, its commit. Otherwise it is empty."""
+    return next((f.commit for f in sys.meta_path if isinstance(f, RevisionFinder)), "")
+
+
+def own_path(path: Path) -> Path:
+    """In a revision's process, its own copy of a path in the working tree. Otherwise that path."""
+    finders = (finder for finder in sys.meta_path if isinstance(finder, RevisionFinder))
+    return next((finder.redirected(path) for finder in finders), None) or path
 
 
 class RevisionFinder:
@@ -23,6 +39,7 @@ class RevisionFinder:
 
     def __init__(self, checkout: Checkout) -> None:
         self._checkout = checkout
+        self.commit = checkout.commit
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
@@ -31,8 +48,9 @@ class RevisionFinder:
         usual = next(
             filter(None, (finder.find_spec(name, path, target) for finder in others)), None
         )
-        if usual and not self._redirected(_location(usual)):
+        if usual and not self.redirected(_location(usual)):
             if not _is_inside(_location(usual), self._checkout.folder):
+                self._refuse_installed_copy(name, usual)
                 return usual
             own: ModuleSpec | None = usual
             twin = PathFinder.find_spec(name, self._in_working_tree(path))
@@ -45,17 +63,37 @@ class RevisionFinder:
                 f"{name} is a compiled module, so {self._checkout.name} needs a build step. Build "
                 "each revision in an environment of its own, and compare those."
             )
-        if own or twin is None:
+        file = _location(twin) if twin else None
+        for missing, why in self._checkout.missing.items():
+            if _is_inside(file, self._checkout.repository / missing):
+                raise InputError(f"{self._checkout.name} lacks {missing}: {why}")
+        if own or file is None:
             return own
-        if self._is_ignored(_location(twin)):  # a generated file, such as _version.py
-            return twin
+        if git.is_ignored(file):
+            if file.stem in VERSION_MODULES:
+                return twin
+            raise InputError(
+                f"git ignores {name}, so {self._checkout.name} has no form of its own. Commit it, "
+                "or build each revision in an environment of its own."
+            )
         raise ModuleNotFoundError(f"{self._checkout.name} has no module {name!r}", name=name)
+
+    def _refuse_installed_copy(self, name: str, spec: ModuleSpec) -> None:
+        """After `pip install .`, every side would run the same copy of the repository's package."""
+        if "." in name or name in sys.stdlib_module_names or not spec.has_location:
+            return
+        folders = [str(self._checkout.folder), str(self._checkout.folder / "src")]
+        if (own := PathFinder.find_spec(name, folders)) and own.has_location:
+            raise InputError(
+                f"{name} is imported from an installed copy, which is the same on every side. "
+                "Install the working tree with `pip install -e`."
+            )
 
     def _find_in_revision(
         self, name: str, path: Sequence[str] | None, usual: ModuleSpec | None
     ) -> ModuleSpec | None:
-        folders = [self._redirected(Path(folder)) for folder in path or sys.path]
-        if usual and (same_place := self._redirected(_location(usual))):
+        folders = [self.redirected(Path(folder)) for folder in path or sys.path]
+        if usual and (same_place := self.redirected(_location(usual))):
             if same_place.is_file():
                 return importlib.util.spec_from_file_location(name, same_place)
             folders.insert(0, same_place.parent)
@@ -67,7 +105,7 @@ class RevisionFinder:
             spec.submodule_search_locations = list(spec.submodule_search_locations)
         return spec
 
-    def _redirected(self, path: Path | None) -> Path | None:
+    def redirected(self, path: Path | None) -> Path | None:
         """The same place in the revision, or None unless this is the user's working tree."""
         checkout = self._checkout
         if path is None or not is_users_file(str(path)) or _is_inside(path, checkout.folder):
@@ -80,11 +118,6 @@ class RevisionFinder:
         folder, repository = self._checkout.folder, self._checkout.repository
         inside = (Path(entry) for entry in path or () if _is_inside(Path(entry), folder))
         return [str(repository / entry.resolve().relative_to(folder)) for entry in inside]
-
-    def _is_ignored(self, path: Path | None) -> bool:
-        command = ["git", "check-ignore", "--quiet", "--", str(path)]
-        done = subprocess.run(command, cwd=self._checkout.repository, capture_output=True)
-        return done.returncode == 0
 
 
 def _location(spec: ModuleSpec) -> Path | None:
@@ -100,31 +133,3 @@ def _is_inside(path: Path | None, folder: Path) -> bool:
 
 def _is_compiled(spec: ModuleSpec | None) -> bool:
     return spec is not None and isinstance(spec.loader, ExtensionFileLoader)
-
-
-def note_sources(pilot: Pilot, job: Job) -> None:
-    """Records where each of the user's packages came from. Reports get shared, so no full path."""
-    checkout = job.checkout
-    repository = next((each.repository for each in job.checkouts.values()), None)
-    places: dict[str, str] = {}
-    digest, borrowed = hashlib.sha256(), []
-    for name, module in sorted(sys.modules.copy().items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_own = isinstance(file, str) and name not in ("__main__", "__mp_main__", "sitecustomize")
-        if not is_own or is_library(name) or not (path := Path(str(file)).resolve()).is_file():
-            continue
-        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        path = path.parent if path.stem == "__init__" else path
-        if checkout and path.is_relative_to(checkout.folder):
-            place = f"{path.relative_to(checkout.folder).as_posix()} at {checkout.commit[:12]}"
-        elif repository and path.is_relative_to(repository):
-            place = f"{path.relative_to(repository).as_posix()} in the working tree"
-            borrowed += [name] * bool(checkout)
-        else:
-            place = f"…/{path.parent.name}/{path.name}"
-        places.setdefault(name.partition(".")[0], place)
-    pilot.sources.digest = digest.hexdigest()[:16] if places else ""
-    if places:
-        pilot.details.setdefault("imported", ", ".join(places.values()))
-    if checkout:
-        pilot.sources.revision, pilot.sources.borrowed = checkout.name, borrowed

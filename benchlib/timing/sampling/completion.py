@@ -8,6 +8,7 @@ import gc
 import inspect
 import io
 import itertools
+import os
 import types
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
@@ -26,16 +27,16 @@ Completer = Callable[[Any], Any]  # does the work that a result has put off, and
 
 
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     """The event loop in which awaitable results are finished.
 
-    One loop serves all calls, because making one takes longer than many a call.
+    One loop serves all of a process's calls, because making one takes longer than many a call.
     """
     return asyncio.new_event_loop()
 
 
 def _await(awaitable: Any) -> Any:
-    return _event_loop().run_until_complete(awaitable)
+    return _event_loop(os.getpid()).run_until_complete(awaitable)
 
 
 def _exhaust(iterator: Iterator[Any]) -> list[Any]:

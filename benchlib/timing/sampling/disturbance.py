@@ -94,7 +94,7 @@ def _cpu_s() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def _child_processes() -> list[int]:
+def child_processes() -> list[int]:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # this spares most workloads psutil's search of all processes
@@ -112,7 +112,7 @@ class _SchedulerMeter(WaitMeter):
         self._open_threads_of(os.getpid())
         self._own_count = len(self._files)
         self._this_thread = self._threads.index(threading.get_native_id())
-        for child in _child_processes():
+        for child in child_processes():
             self._open_threads_of(child)
         self._latest = [ThreadTimes()] * len(self._files)
         self.start()

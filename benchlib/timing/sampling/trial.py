@@ -84,8 +84,11 @@ class TrialRecorder:
             ).loops
         sample_s = max(self._loops * warmup.call_s, SAMPLE_S)
         if warmup.cycle_calls:
-            self._loops, samples = cycles.split(warmup.cycle_calls, self._loops)
-            self._samples_per_turn = samples * max(1, round(turn_s / warmup.cycle_s))
+            # A short cycle must not shorten the samples, since the start of each is slower.
+            count = max(1, round(turn_s / warmup.cycle_s), round(self._loops / warmup.cycle_calls))
+            self._loops, self._samples_per_turn = cycles.split(
+                count * warmup.cycle_calls, self._loops
+            )
         else:
             self._samples_per_turn = max(1, round(turn_s / sample_s))
         if warmup.may_hide_a_cycle and is_short:

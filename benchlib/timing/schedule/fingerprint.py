@@ -13,6 +13,7 @@ import re
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping
+from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ import numpy as np
 import torch
 from torch._library.custom_ops import CustomOpDef
 
+from benchlib.files import content_digest
 from benchlib.timing.machine.libraries import LIBRARY_FOLDERS, is_library
-from benchlib.timing.transfer.find_extensions import is_compiled
 
 # These attributes of a class say nothing about what it computes.
 _BOOKKEEPING = (
@@ -44,14 +45,6 @@ def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
 
 def _hash(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _file_hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()[:16]
 
 
 def _names_used_by(code: types.CodeType, *operations: str) -> Iterator[str]:
@@ -111,6 +104,8 @@ class _Walker:
     def _describe(self, value: Any) -> str:
         if isinstance(value, str | os.PathLike):
             self._add_file(f"the file {Path(value).name}", value)
+            if isinstance(value, str) and value in sys.modules:  # as for importlib.import_module
+                self._add_source(value)
             return repr(os.fspath(value))
         if value is None or isinstance(value, int | float | complex | bytes | torch.dtype):
             return repr(value)
@@ -121,11 +116,13 @@ class _Walker:
         if isinstance(value, Mapping) and not self._is_large(type(value).__module__):
             return self._text(list(value.items()))
         if isinstance(value, torch.Tensor):
-            return self._tensor(value)
+            return self._tensor_kind(value) + self._tensor(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return f"{value.dtype}{value.shape}{_hash(value.tobytes())}"
+            return f"{value.dtype}{value.shape}{value.strides}{_hash(value.tobytes())}"
         if isinstance(value, types.ModuleType):
-            if is_compiled(value) and not is_library(value.__name__):
+            if isinstance(vars(value).get("__loader__"), ExtensionFileLoader) and not is_library(
+                value.__name__
+            ):
                 self._add_file(f"the module {value.__name__}", value.__file__)
             return self._module(value.__name__)
         if isinstance(value, types.CodeType):
@@ -137,8 +134,8 @@ class _Walker:
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return self._text([value.__qualname__, value.__bases__, members])
-        if getattr(type(value), "is_scratch", False):
-            return type(value).__qualname__
+        if hasattr(type(value), "for_fingerprint"):
+            return self._text(value.for_fingerprint())
         if isinstance(value, property):
             return self._text(value.fget)
         if wrapped := getattr(value, "__wrapped__", None):
@@ -204,6 +201,12 @@ class _Walker:
                 for imported in _imported_by(file.read_bytes()):
                     self._add_source(imported)
 
+    def _tensor_kind(self, tensor: torch.Tensor) -> str:
+        """What decides the speed of work on it, apart from its shape and values."""
+        has_strides = tensor.layout == torch.strided and not tensor.is_nested
+        strides = tensor.stride() if has_strides and not torch.nn.parameter.is_lazy(tensor) else ()
+        return f"{tensor.layout} {tensor.device} {tensor.requires_grad} {strides}"
+
     def _tensor(self, tensor: torch.Tensor) -> str:
         if torch.nn.parameter.is_lazy(tensor):
             return f"lazy {tensor.dtype}"
@@ -230,4 +233,4 @@ class _Walker:
         self._seen_files.add(os.fspath(text))
         with contextlib.suppress(OSError, ValueError):
             if Path(text).is_file():
-                self.digests[name] = self.digests.get(name, "") + _file_hash(Path(text))
+                self.digests[name] = self.digests.get(name, "") + content_digest(Path(text))

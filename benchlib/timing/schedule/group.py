@@ -8,8 +8,8 @@ from benchlib.timing.sampling.trial import SLOW_CALL_S
 from benchlib.timing.schedule.plan import MIN_ROUNDS, Plan, plan_group, trial_cost_s
 from benchlib.timing.schedule.request import Request
 from benchlib.timing.schedule.rounds import CheckAfterTiming, RoundOptions
-from benchlib.timing.schedule.sharing import may_share_data, reason_to_run_apart
-from benchlib.timing.spec.records import FINAL_STATUSES, Pilot, Round, Trial
+from benchlib.timing.schedule.sharing import reason_to_run_apart
+from benchlib.timing.spec.records import FINAL_STATUSES, Pilot, Place, Round, Trial, Writes
 from benchlib.timing.stats import stopping
 from benchlib.timing.store import History
 
@@ -19,6 +19,8 @@ _CHEAP_CHECK_SHARE = 0.02
 _MAX_EXTRA_S = 2.0
 # A user who has asked for very short rounds waits at most this many times their length.
 _MAX_EXTRA_FACTOR = 40
+# Copying more takes longer than the rest of a round's preparation.
+_CHEAP_TO_COPY_BYTES = 64 << 20
 
 
 def _has_undisturbed_turn(stored: Round) -> bool:
@@ -29,12 +31,13 @@ def _has_undisturbed_turn(stored: Round) -> bool:
 class Group:
     """Plans the rounds of cases that have had their pilots, and decides when they have enough."""
 
-    def __init__(self, cases: list[int], request: Request, history: History) -> None:
+    def __init__(self, cases: list[int], request: Request, history: History, place: Place) -> None:
         self.cases, self.baseline = cases, cases[0]
         self.failed: set[int] = set()  # cases that only a resumed run will try again
         self.apart = ""  # why each variant needs its own process, if it does
         self.sharing_is_tested = False
         self.needs_fresh_processes = False  # after a failure in one that had served before
+        self.is_kept = False  # whether its rounds are forks of one set-up
         self.in_pairs = False  # after running out of memory: one at a time meets the baseline
         self._settings = request.settings
         self._history = history
@@ -44,16 +47,20 @@ class Group:
         self._spent_s = dict.fromkeys(cases, 0.0)  # the wall time of the rounds that each was in
         self._setup_order: list[int] = []  # of the last round
         if pilots := self._pilots():
-            self._plan = plan_group(pilots, self._settings)
-            self._round_cost_s = sum(trial_cost_s(pilot, self._plan.round_s) for pilot in pilots)
+            self.plan_rounds(is_kept=False)
             self._update_finished(next_round_s=0.0)
             # A resumed run keeps what its earlier rounds found out about sharing.
             earlier = [stored for case in cases for stored in history.rounds(case)]
             self.apart = next((stored.apart for stored in earlier if stored.apart), "")
             self.apart = self.apart or reason_to_run_apart(
-                pilots, request.process_configs, self._settings
+                pilots, request.process_configs, self._settings, place
             )
             self.sharing_is_tested = any(len(stored.trials) == len(pilots) for stored in earlier)
+
+    def plan_rounds(self, is_kept: bool) -> None:
+        self.is_kept, pilots = is_kept, self._pilots()
+        self._plan = plan_group(pilots, self._settings, is_kept)
+        self._round_cost_s = sum(trial_cost_s(p, self._plan.round_s, is_kept) for p in pilots)
 
     def working_cases(self) -> list[int]:
         return [
@@ -95,7 +102,8 @@ class Group:
             setup_order=self._setup_order,
             check=self._check_after_timing(is_first),
             is_crowded=self._was_crowded(),
-            shares_data=may_share_data(self._pilots()),
+            writes=self._writes(),
+            moves_memory=not self._share_much_memory(),
             reuse=can_reuse and not self.needs_fresh_processes,
         )
 
@@ -107,6 +115,16 @@ class Group:
 
     def _pilots(self) -> list[Pilot]:
         return [self._history.pilots[case] for case in self.working_cases()]
+
+    def _writes(self) -> Writes:
+        each = [vars(pilot.process.writes) for pilot in self._pilots()]
+        return Writes(**{name: any(writes[name] for writes in each) for name in each[0]})
+
+    def _share_much_memory(self) -> bool:
+        """Variants that read the very same arrays have the same luck, so a dear copy is spared."""
+        uses = [pilot.process for pilot in self._pilots()]
+        is_same = len(uses) > 1 and len({use.given_memory for use in uses}) == 1
+        return is_same and uses[0].given_bytes > _CHEAP_TO_COPY_BYTES and not self._writes().objects
 
     def _may_outwait_other_work(self) -> bool:
         """Whether waiting for undisturbed turns is worth the time.

@@ -1,15 +1,14 @@
 """The order of work: first every pilot, then passes that give each unfinished group one round."""
 
+import functools
 import random
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from benchlib.progress import Progress
-from benchlib.timing.processes.commands import Worker
-from benchlib.timing.processes.pool import Pool, WorkerHandle
+from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.schedule.ceilings import CeilingMonitor
 from benchlib.timing.schedule.group import Group
@@ -27,8 +26,10 @@ from benchlib.timing.schedule.sharing import (
     disturb_each_other,
     have_rival_threads,
 )
-from benchlib.timing.spec.job import Task
+from benchlib.timing.spec.failures import CannotServe
 from benchlib.timing.spec.records import Profiles, Round, Trial
+from benchlib.timing.stats import estimate
+from benchlib.timing.stats.costs import Trials, choose_turns, costs
 from benchlib.timing.store import Journal
 
 
@@ -38,13 +39,11 @@ class Schedule:
     def __init__(
         self,
         request: Request,
-        tasks: Sequence[Task],
         pool: Pool,
         journal: Journal,
     ) -> None:
         self._request = request
         self._settings = request.settings
-        self._tasks = tasks
         self._pool = pool
         self._journal = journal
         self._history = journal.history
@@ -52,12 +51,15 @@ class Schedule:
         self._rng = random.Random()
 
     def run(self, progress: Progress) -> None:
-        pilots = PilotRunner(self._request, self._tasks, self._pool, self._journal)
-        progress.begin("Checking", len(self._tasks))
+        pilots = PilotRunner(self._request, self._pool, self._journal)
+        progress.begin("Checking", len(self._request.labels))
         for cases in self._request.groups:
             pilots.run_group(cases)
             progress.advance(len(cases))
-        groups = [Group(cases, self._request, self._history) for cases in self._request.groups]
+        place = self._pool.place
+        groups = [
+            Group(cases, self._request, self._history, place) for cases in self._request.groups
+        ]
         if unfinished := [group for group in groups if group.rounds_left()]:
             self._run_passes(unfinished, progress)
         if self._settings.explain:
@@ -84,6 +86,9 @@ class Schedule:
     def _run_passes(self, groups: list[Group], progress: Progress) -> None:
         """Gives each group a round by turns, so that its interval includes the machine's drift."""
         ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
+        for group in groups:
+            if self._pool.has_kept(self._kept(group)):
+                group.plan_rounds(is_kept=True)
         progress.begin("Timing", sum(group.time_left() for group in groups))
         while groups:
             self._rng.shuffle(groups)
@@ -92,19 +97,41 @@ class Schedule:
                     ceilings.measure_if_due()
                 left_s, start = group.time_left(), time.monotonic()
                 cases = group.cases_for_next_round()
-                self._run_round(group, [self._planned_case(case, group) for case in cases])
+                self._run_round(group, cases)
                 group.end_round(cases, time.monotonic() - start)
+                if group.is_kept and not group.rounds_left():
+                    self._pool.release(self._kept(group))
+                    group.is_kept = False
                 progress.advance(left_s - group.time_left())
+                if len(self._request.groups) == 1:
+                    progress.report(functools.partial(_speedup_so_far, self._trials_of(group)))
             groups = [group for group in groups if group.rounds_left()]
         if self._settings.ceilings:
             ceilings.measure()
 
-    def _run_round(self, group: Group, cases: list[PlannedCase]) -> None:
+    def _kept(self, group: Group) -> ProcessConfig:
+        return replace(self._request.process_configs[group.baseline], kept_case=group.baseline)
+
+    def _trials_of(self, group: Group) -> list[Trials]:
+        return [dict(self._history.good_trials(case)) for case in group.cases]
+
+    def _run_round(self, group: Group, in_round: list[int]) -> None:
         numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
         number = max(numbers, default=-1) + 1
         options = group.begin_round(number, self._rng, self._pool.can_reuse)
+        cases = [self._planned_case(case, group) for case in in_round]
         lost_before, reuses_before = self._pool.lost_templates(), self._pool.reuse_count
-        trials = self._run_trials(group, cases, options)
+        try:
+            trials = self._run_trials(group, cases, options)
+        except CannotServe:
+            if not group.is_kept:
+                raise
+            trials = []
+        if group.is_kept and not (trials and trials[0].status in ("ok", "timeout")):
+            # The fork may be the cause. Nothing is recorded, so the next pass repeats this round.
+            self._pool.release(self._kept(group))
+            group.plan_rounds(is_kept=False)
+            return
         was_reused = self._pool.reuse_count > reuses_before and not group.apart
         if was_reused and any(trial.status in DOUBTFUL_AFTER_REUSE for trial in trials):
             group.needs_fresh_processes, was_reused = True, False
@@ -119,11 +146,21 @@ class Schedule:
             return  # nothing is recorded, so the next pass repeats this round
 
         for trial in trials:
+            self._pool.require_fit(trial)
+            if group.is_kept:  # the round has only seen a later call
+                trial.first_call_s = self._history.pilots[trial.case].first_call_s
             trial.place = options.setup_order.index(trial.case)
         self._leave_out_own_processes(trials, workers=len(trials) if group.apart else 1)
         group.failed |= {trial.case for trial in trials if trial.status != "ok"}
         self._journal.add(
-            Round(number=number, trials=trials, apart=group.apart, reused_process=was_reused)
+            Round(
+                number=number,
+                trials=trials,
+                apart=group.apart,
+                reused_process=was_reused or group.is_kept,
+                place=self._pool.place,
+                why_no_fork=self._pool.why_no_fork,
+            )
         )
 
     def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
@@ -131,7 +168,7 @@ class Schedule:
 
         A worker counts all others on its GPU, the other variants and the caller among them.
         """
-        own = workers - 1 + (torch.cuda.is_initialized() and not self._settings.in_process)
+        own = workers - 1 + (torch.cuda.is_initialized() and self._pool.place != "caller")
         for trial in trials:
             if trial.gpu and trial.gpu.other_processes:
                 trial.gpu.other_processes = max(0, trial.gpu.other_processes - own)
@@ -140,7 +177,7 @@ class Schedule:
         self, group: Group, cases: list[PlannedCase], options: RoundOptions
     ) -> list[Trial]:
         """Runs the cases together, and if that proves unsound, apart from now on."""
-        can_part = len(cases) > 1 and not self._settings.in_process
+        can_part, in_caller = len(cases) > 1, self._pool.place == "caller"
 
         def find_objection(worker: WorkerHandle, trials: list[Trial]) -> str:
             if not can_part or any(trial.status != "ok" for trial in trials):
@@ -149,10 +186,12 @@ class Schedule:
             if have_rival_threads(pilots, trials):
                 return "their threads compete in one process"
             was_tested, group.sharing_is_tested = group.sharing_is_tested, True
-            if was_tested or any(trial.gpu and trial.gpu.is_exclusive for trial in trials):
+            if (
+                was_tested
+                or in_caller
+                or any(trial.gpu and trial.gpu.is_exclusive for trial in trials)
+            ):
                 return ""
-            if options.shares_data and not worker.call(Worker.unchanged_bytes):
-                return "they write to data that they would share"
             is_worth_testing = differ_from_pilots(pilots, trials, opens_gpu=options.reuse)
             if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
                 return "they disturb each other in one process"
@@ -160,7 +199,11 @@ class Schedule:
 
         if not group.apart:
             trials, group.apart = run_together(self._pool, cases, options, find_objection)
-            if can_part and any(trial.status not in ("ok", "mismatch") for trial in trials):
+            if (
+                can_part
+                and not in_caller
+                and any(trial.status not in ("ok", "mismatch") for trial in trials)
+            ):
                 # Running apart shows which case fails, and whether sharing was the cause.
                 group.apart = "one of them failed in a shared process"
             if not group.apart:
@@ -168,8 +211,23 @@ class Schedule:
         return run_apart(self._pool, cases, options)
 
     def _planned_case(self, case: int, group: Group) -> PlannedCase:
-        pilots, config = self._history.pilots, self._request.process_configs[case]
+        pilots = self._history.pilots
+        config = self._kept(group) if group.is_kept else self._request.process_configs[case]
         pilot, signs = pilots[case], (pilots[other].signs for other in group.cases)
         changed_inputs = sorted({position for each in signs for position in each.changed_inputs})
         held, uses_tf32 = pilot.gpu.held_sampling, pilot.gpu.uses_tf32
-        return PlannedCase(self._tasks[case], config, pilot.warmup, changed_inputs, held, uses_tf32)
+        return PlannedCase(case, config, pilot.warmup, changed_inputs, held, uses_tf32)
+
+
+def _speedup_so_far(variants: list[Trials]) -> str:
+    """Such as "1.31× [1.28, 1.35]", for each variant after the baseline."""
+    turns, texts = choose_turns(variants), []
+    for trials in variants[1:]:
+        if ratio := estimate.speedup(costs(variants[0], turns), costs(trials, turns)):
+            found = ratio.estimate()
+            is_bounded = found.half_width < 1  # it says nothing after a round or two
+            texts.append(
+                f"{found.value:.2f}×"
+                + (f" [{found.low:.2f}, {found.high:.2f}]" if is_bounded else "")
+            )
+    return f"so far {', '.join(texts)}" if texts else ""

@@ -2,14 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 
 from benchlib.timing.checks.pilot import PilotOptions
 from benchlib.timing.checks.probes import Exchange
 from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.handles import ProcessLost
-from benchlib.timing.processes.pool import Pool, WorkerHandle
+from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.sampling.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.sampling.warmup import SAMPLE_S
@@ -17,9 +16,9 @@ from benchlib.timing.sampling.watching import PILOT_SAMPLES
 from benchlib.timing.schedule.plan import count_rounds
 from benchlib.timing.schedule.request import Request
 from benchlib.timing.spec.failures import Failure
-from benchlib.timing.spec.job import Task
 from benchlib.timing.spec.records import FINAL_STATUSES, Pilot
 from benchlib.timing.store import Journal
+from benchlib.timing.store.resume import add_digests
 
 # A pilot watches for a warm-up for twice `seconds`, but a long run need not wait longer than this.
 _MAX_WARMUP_WATCH_S = 5.0
@@ -34,6 +33,8 @@ _STUCK_CALL_S = 0.02
 _MAX_SHOWN_LINES = 200
 # A replay makes its first few calls whatever they cost, and further ones for up to this long.
 _MAX_REPLAY_S = 0.3
+# A quicker set-up costs no more than the fork that would keep it.
+_SLOW_SET_UP_S = 0.025
 
 
 def _may_have_been_stuck(pilot: Pilot) -> bool:
@@ -45,21 +46,25 @@ def _may_have_been_stuck(pilot: Pilot) -> bool:
     return is_threaded and pilot.process.is_crowded and pilot.warmup.call_s >= _STUCK_CALL_S
 
 
+def _is_worth_keeping(pilot: Pilot) -> bool:
+    """A workload whose time keeps changing must begin each round anew."""
+    is_slow = pilot.setup_s + (pilot.compilation.seconds or 0) >= _SLOW_SET_UP_S
+    return pilot.status == "ok" and is_slow and not pilot.warmup.trend
+
+
 class PilotRunner:
-    def __init__(
-        self, request: Request, tasks: Sequence[Task], pool: Pool, journal: Journal
-    ) -> None:
+    def __init__(self, request: Request, pool: Pool, journal: Journal) -> None:
         self._request = request
         self._settings = request.settings
-        self._tasks = tasks
         self._pool = pool
         self._journal = journal
         self._timing_only = PilotOptions(min(2 * self._settings.seconds, _MAX_WARMUP_WATCH_S))
         self._variants = {case for group in request.groups if len(group) > 1 for case in group}
-        self._reference_outputs = pool.scratch / "reference-outputs"
-        self._replayed_outputs = pool.scratch / "replayed-outputs"
+        self._reference_outputs = pool.job.scratch / "reference-outputs"
+        self._replayed_outputs = pool.job.scratch / "replayed-outputs"
         self._reference_repeats = self._reference_uses_tf32 = False
         self._reuse = False  # whether a pilot may get a process that has served before
+        self._imported_in_pilots: dict[str, None] = {}  # by those that measure memory
         self._shown_lines: set[str] = set()
 
     def run_group(self, cases: list[int]) -> None:
@@ -97,6 +102,8 @@ class PilotRunner:
                 or self._run_case(reference, reference).status == "ok"
             ):
                 pilot = self._run_case(case, reference)
+        self._pool.require_fit(pilot)
+        add_digests(pilot.sources)
         self._journal.add(pilot)
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
@@ -116,6 +123,7 @@ class PilotRunner:
         options = replace(
             self._timing_only,
             is_variant=case in self._variants,
+            may_be_kept=self._may_keep(case),
             gpu_use=True,
             needs_device_clock=self._settings.clock == "device",
         )
@@ -137,12 +145,33 @@ class PilotRunner:
             pilot = self._replay(pilot)
         return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
 
+    def _may_keep(self, case: int) -> bool:
+        """Variants get a new set-up in each round, or their luck with memory would last."""
+        settings = self._settings
+        needs_new_set_ups = (
+            settings.fresh_processes or settings.cold_compile or settings.rounds == 1
+        )
+        is_single = case not in self._variants and not self._pool.has_kept(self._kept(case))
+        return (
+            self._pool.can_keep and is_single and settings.device == "cpu" and not needs_new_set_ups
+        )
+
+    def _kept(self, case: int) -> ProcessConfig:
+        return replace(self._request.process_configs[case], kept_case=case)
+
     def _run_with_memory(self, case: int, options: PilotOptions) -> Pilot:
         """Runs one pilot for the memory and, if needed, another for the rest.
 
         Measuring memory spoils a process's times, and checks would spoil its memory.
         """
-        first = self._run_process(case, replace(self._timing_only, memory=True, details=True))
+        known = tuple(self._imported_in_pilots)
+        for_memory = replace(self._timing_only, memory=True, details=True, imports=known)
+        first = self._run_process(case, for_memory)
+        if first.status == "ok" and len(self._imported_in_pilots) > len(known):
+            # A library's own memory is no part of the workload, and later cases would not pay it.
+            compilation, known = first.compilation, tuple(self._imported_in_pilots)
+            first = self._run_process(case, replace(for_memory, imports=known))
+            first.compilation = compilation
         # It can double a call's time, so this call is slow even at half of it.
         is_enough = first.warmup.call_s >= 2 * SLOW_CALL_S and not options.is_variant
         if first.status != "ok" or (is_enough and not self._settings.on_cuda):
@@ -160,7 +189,6 @@ class PilotRunner:
 
     def _replay(self, pilot: Pilot) -> Pilot:
         """Checks a workload with state in a new process, in which its calls can be counted."""
-        task = self._tasks[pilot.case]
         tf32 = pilot.gpu.uses_tf32 or self._reference_uses_tf32
         exchange = Exchange(self._replayed_outputs, pilot.check.reference == pilot.case, tf32)
         seconds = min(_MAX_REPLAY_S, self._settings.seconds)
@@ -168,7 +196,7 @@ class PilotRunner:
         try:
             with contextlib.closing(self._start_worker(pilot.case)) as worker:
                 failure = worker.call(
-                    Worker.replay, task, pilot.signs.changed_inputs, exchange, seconds
+                    Worker.replay, pilot.case, pilot.signs.changed_inputs, exchange, seconds
                 )
         except ProcessLost as lost:
             failure = lost.failure
@@ -181,7 +209,8 @@ class PilotRunner:
             is_unusual = warmup.trend or self._warmup_is_expensive(pilot)
             if not (is_unusual or (repeat == 0 and _may_have_been_stuck(pilot))):
                 break
-            if (again := self._run_process(pilot.case, self._timing_only)).status != "ok":
+            options = replace(self._timing_only, may_be_kept=self._may_keep(pilot.case))
+            if (again := self._run_process(pilot.case, options)).status != "ok":
                 return again
             warmup.calls = min(warmup.calls, again.warmup.calls)
             warmup.call_s = min(warmup.call_s, again.warmup.call_s)
@@ -205,14 +234,24 @@ class PilotRunner:
 
     def _run_process(self, case: int, options: PilotOptions) -> Pilot:
         try:
-            worker = self._start_worker(case)
-            with contextlib.closing(worker):
-                pilot = worker.call(Worker.run_pilot, self._tasks[case], options)
+            with contextlib.ExitStack() as stack:
+                worker = self._start_worker(case)
+                stack.callback(worker.close)
+                pilot = worker.call(Worker.run_pilot, case, options)
                 imports = worker.call(Worker.slow_imports)
+                if options.memory:
+                    libraries = worker.call(Worker.imported_libraries)
+                    self._imported_in_pilots |= dict.fromkeys(libraries)
+                self._show_output(worker.take_output())
+                if (
+                    options.may_be_kept
+                    and _is_worth_keeping(pilot)
+                    and self._pool.keep(worker, self._kept(case))
+                ):
+                    stack.pop_all()
         except ProcessLost as lost:
             return Pilot(case=case, **lost.failure)
         self._pool.preload(imports)
-        self._show_output(worker.close())
         return pilot
 
     def _show_output(self, output: str) -> None:

@@ -24,6 +24,10 @@ _SINGLE_CASE_ROUNDS = 5
 SINGLE_CASE_SECONDS = 0.25
 # An expensive set-up gets fewer rounds, so that a case takes at most this many times `seconds`.
 _MAX_WALL_TIME_FACTOR = 6
+# Six rounds more than halve the interval of three. A kept set-up gets them if they take this long,
+# or no longer than new set-ups would have taken.
+_KEPT_ROUNDS = 6
+_KEPT_ROUNDS_S = 6.0
 # About what it costs to fork a worker and end it.
 _PROCESS_COST_S = 0.02
 # With `precision` or `margin`, the interval has all but stopped narrowing after this many rounds.
@@ -38,11 +42,16 @@ class Plan(NamedTuple):
     turn_s: float  # the longest cycle of any case, which all cases' turns should match
 
 
-def plan_group(pilots: Sequence[Pilot], settings: Settings) -> Plan:
-    """The plan for one group of variants, given their pilots."""
+def plan_group(pilots: Sequence[Pilot], settings: Settings, is_kept: bool = False) -> Plan:
+    """The plan for one group of variants, given their pilots.
+
+    `is_kept` if the set-up runs once, and each round is a fork of its result.
+    """
     turn_s = max(pilot.warmup.cycle_s for pilot in pilots)
     if settings.margin is None and settings.precision is None:
         rounds = count_rounds(pilots, settings)
+        if is_kept and settings.rounds is None:
+            rounds = _count_kept_rounds(pilots[0], rounds, settings)
         return Plan(rounds, settings.seconds / rounds, turn_s)
     slowest_s = max(pilot.warmup.call_s for pilot in pilots)
     worthwhile_s = min(_mean_trial_cost_s(pilots, 0), _MAX_CALLS_FOR_A_DEAR_ROUND * slowest_s)
@@ -61,13 +70,22 @@ def count_rounds(pilots: Sequence[Pilot], settings: Settings) -> int:
     return max(MIN_ROUNDS, min(_MAX_ROUNDS, rounds))
 
 
-def trial_cost_s(pilot: Pilot, round_s: float) -> float:
+def _count_kept_rounds(pilot: Pilot, rounds: int, settings: Settings) -> int:
+    """Spends the time that a kept set-up saves on more rounds than those."""
+    round_s = _preferred_round_s(settings)
+    allowed_s = max(rounds * trial_cost_s(pilot, round_s), _KEPT_ROUNDS_S)
+    affordable = math.floor(allowed_s / trial_cost_s(pilot, round_s, is_kept=True))
+    return max(rounds, min(affordable, _KEPT_ROUNDS))
+
+
+def trial_cost_s(pilot: Pilot, round_s: float, is_kept: bool = False) -> float:
     """The expected wall time of one trial."""
     call_s = pilot.warmup.call_s
     warmup_s = pilot.first_call_s + pilot.warmup.calls * call_s
     sizing_s = 0 if first_call_is_enough_warmup(call_s, round_s) else call_s
     timed_s = max(round_s, call_s, pilot.warmup.cycle_s)
-    return _PROCESS_COST_S + pilot.setup_s + warmup_s + sizing_s + timed_s
+    setup_s = -(pilot.compilation.seconds or 0) if is_kept else pilot.setup_s
+    return _PROCESS_COST_S + setup_s + warmup_s + sizing_s + timed_s
 
 
 def _preferred_round_s(settings: Settings) -> float:

@@ -23,7 +23,7 @@ from benchlib.timing.spec.settings import (
     bad_value,
     check_settings,
 )
-from benchlib.timing.spec.workload import Check, Setup
+from benchlib.timing.spec.workload import Check, FunctionPair, Setup, Statements
 
 _THREADS: TypeAdapter[int] = TypeAdapter(Threads)
 
@@ -41,6 +41,11 @@ class Request:
     arguments: list[dict[str, Any]]  # what each case's set-up is called with
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
+
+    @property
+    def is_of_callers_objects(self) -> bool:
+        """Whether it comes from `compare` or `%%compare`, which have no set-up of the user's."""
+        return all(isinstance(each, FunctionPair | Statements) for each in self.setups.values())
 
 
 def check_request(

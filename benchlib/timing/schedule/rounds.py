@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +14,7 @@ from benchlib.timing.processes.handles import ProcessLost
 from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
 from benchlib.timing.spec.failures import Failure
-from benchlib.timing.spec.job import Task
-from benchlib.timing.spec.records import HeldSampling, Trial, Warmup
+from benchlib.timing.spec.records import HeldSampling, Trial, Warmup, Writes
 
 CheckAfterTiming = Literal["no", "one call", "new values"]
 
@@ -27,16 +26,12 @@ _TURN_APART_S = 0.004
 class PlannedCase:
     """A case that has passed its pilot, with all that a round needs to run it."""
 
-    task: Task
+    case: int
     process_config: ProcessConfig
     warmup: Warmup
     changed_inputs: Sequence[int] = ()  # by any variant, so that all of them are treated alike
     held_sampling: HeldSampling | None = None
     uses_tf32: bool = False
-
-    @property
-    def case(self) -> int:
-        return self.task.case
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,8 @@ class RoundOptions:
     extra_s: float = 0.0  # how much longer the round may wait for undisturbed turns
     check: CheckAfterTiming = "no"
     is_crowded: bool = False  # whether the variants have lately had to wait for cores
-    shares_data: bool = False  # whether variants that run together get the same large tensors
+    writes: Writes = field(default_factory=Writes)  # of any variant
+    moves_memory: bool = True  # whether the caller's arrays get new memory
     reuse: bool = False  # whether variants that run together may get a process that has served
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
@@ -63,10 +59,17 @@ class RoundOptions:
 def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) -> bool:
     if options.is_crowded:
         worker.call(Worker.expect_crowding)
-    own = SetUpOptions(options.round_s, options.turn_s, options.check_decay, options.new_seed())
-    task, changed_inputs = planned.task, planned.changed_inputs
+    own = SetUpOptions(
+        options.round_s,
+        options.turn_s,
+        options.check_decay,
+        options.writes,
+        options.moves_memory,
+        options.new_seed(),
+    )
+    case, changed_inputs = planned.case, planned.changed_inputs
     return worker.call(
-        Worker.set_up, task, changed_inputs, planned.warmup, planned.held_sampling, own
+        Worker.set_up, case, changed_inputs, planned.warmup, planned.held_sampling, own
     )
 
 
@@ -84,8 +87,6 @@ def run_together(
         timeout = options.timeout * len(cases)
         worker = pool.start_worker(cases[0].process_config, timeout, options.reuse)
         with contextlib.closing(worker):
-            if options.shares_data:
-                worker.call(Worker.share_data)
             for planned in options.in_setup_order(cases):
                 set_up(worker, planned, options)
             worker.call(Worker.take_turns, options.round_s, options.extra_s, options.new_seed())
@@ -150,7 +151,7 @@ def _check_outputs(
     timed = [planned for planned, trial in zip(cases, trials, strict=True) if trial.status == "ok"]
     if options.check == "no" or len(timed) < 2:
         return trials
-    reference, file = timed[0], pool.scratch / "outputs-after-timing"
+    reference, file = timed[0], pool.job.scratch / "outputs-after-timing"
     with_new_values = options.check == "new values"
     failures: dict[int, Failure] = {}
     for planned in timed:
@@ -180,8 +181,8 @@ def _has_moved(pool: Pool, reference: PlannedCase, file: Path, options: RoundOpt
     with contextlib.suppress(ProcessLost):
         worker = pool.start_worker(reference.process_config, options.timeout)
         with contextlib.closing(worker):
-            task, changed_inputs = reference.task, reference.changed_inputs
-            return not worker.call(Worker.starts_as_it_ended, task, changed_inputs, file)
+            case, changed_inputs = reference.case, reference.changed_inputs
+            return not worker.call(Worker.starts_as_it_ended, case, changed_inputs, file)
     return False
 
 

@@ -12,7 +12,7 @@ from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.sampling.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.sampling.warmup import lower_quartile
 from benchlib.timing.schedule.rounds import PlannedCase, RoundOptions, awake, set_up
-from benchlib.timing.spec.records import Pilot, Trial
+from benchlib.timing.spec.records import Pilot, Place, Trial
 from benchlib.timing.spec.settings import Settings
 
 # Times in two processes differ by less than this factor by chance, unless the machine is busy.
@@ -42,10 +42,13 @@ Times = Mapping[int, Sequence[float]]  # by case, a time for each probe
 
 
 def reason_to_run_apart(
-    pilots: Sequence[Pilot], process_configs: Sequence[ProcessConfig], settings: Settings
+    pilots: Sequence[Pilot],
+    process_configs: Sequence[ProcessConfig],
+    settings: Settings,
+    place: Place,
 ) -> str:
     """Why these variants need a process each. It is empty if they may try sharing one."""
-    if len(pilots) < 2 or settings.in_process:
+    if len(pilots) < 2:
         return ""
     if settings.apart:
         return "asked for"
@@ -57,16 +60,15 @@ def reason_to_run_apart(
         n for n in names if any(p.process.flags.get(n) != first.get(n) for p in pilots)
     ):
         return f"they differ in {', '.join(differing)}"
+    if place == "caller":  # there, being apart parts only their threads and switches
+        return ""
+    if any(pilot.process.writes.objects for pilot in pilots):
+        return "one of them changes objects that they would share"
     if sum(bool(pilot.compilation.graphs) for pilot in pilots) > 1:
         return "what one compiles could change the other's graph"
     if max(pilot.warmup.call_s for pilot in pilots) >= SLOW_CALL_S:
         return "calls this slow gain little from sharing"
     return ""
-
-
-def may_share_data(pilots: Sequence[Pilot]) -> bool:
-    """Whether the caller has sent large tensors, and no variant writes to them."""
-    return len(pilots) > 1 and all(pilot.process.unchanged_bytes for pilot in pilots)
 
 
 def have_rival_threads(pilots: Sequence[Pilot], shared_trials: Sequence[Trial]) -> bool:
@@ -139,23 +141,14 @@ def disturb_each_other(
     with contextlib.suppress(ProcessLost), contextlib.ExitStack() as stack:
         shared_worker.suspend()
         stack.callback(shared_worker.resume)
-        new_workers = [([planned], alone) for planned in cases]
-        workers = []
-        if options.shares_data:
-            # Mapped data can be quicker than the round's copy, so both sides of the test need it.
-            new_workers.append((options.in_setup_order(cases), shared))
-        else:
-            workers.append((shared_worker, shared))
-        for own_cases, times in new_workers:
-            timeout = options.timeout * _MAX_PROBES * len(own_cases)
-            worker = pool.start_worker(own_cases[0].process_config, timeout)
+        workers = [(shared_worker, shared)]
+        for planned in cases:
+            worker = pool.start_worker(planned.process_config, options.timeout * _MAX_PROBES)
             stack.callback(worker.close)
-            if options.shares_data:
-                worker.call(Worker.share_mapped_data)
-            if not all(set_up(worker, p, replace(options, check_decay=False)) for p in own_cases):
+            if not set_up(worker, planned, replace(options, check_decay=False)):
                 return True
             worker.suspend()
-            workers.append((worker, times))
+            workers.append((worker, alone))
 
         core, slowest_s = None, max(_PROBE_S, *(planned.warmup.call_s for planned in cases))
         most = min(_MAX_PROBES, max(_MIN_PROBES_TO_PART, int(_PROBE_BUDGET_S / slowest_s)))

@@ -22,14 +22,9 @@ _FULL_BYTES = 1 << 20
 
 TIMING_FOLDER = str(Path(__file__).parents[1])  # frames from here are left out of tracebacks
 
-IN_PROCESS_ADVICE = (
-    "Pass in_process=True to measure in this process, with a less certain interval. "
-    "Or make it in a set-up function of `measure`."
-)
 
-
-class NotRebuilt(RuntimeError):
-    """One of the caller's objects was pickled, but can't be unpickled."""
+class CannotServe(Exception):
+    """The processes that were chosen can't do this work, and those of another kind must."""
 
 
 class ScratchFull(InputError):
@@ -59,10 +54,6 @@ def describe_failure(error: BaseException) -> Failure:
     text = str(error).strip()
     first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
-    if isinstance(error, NotRebuilt):
-        reason = f"An object can't be rebuilt in a worker ({first_line}). {IN_PROCESS_ADVICE}"
-    if isinstance(error, AttributeError) and first_line.startswith("'_OpNamespace'"):
-        reason += f". If that operator works outside a worker: {IN_PROCESS_ADVICE}"
     if isinstance(error, Unsupported | NotImplementedError):
         return Failure(status="unsupported", reason=first_line or reason, traceback="")
     if "No working C++ compiler" in text:

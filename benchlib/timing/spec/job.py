@@ -13,6 +13,7 @@ class Checkout:
     repository: Path  # the working tree, whose files the copy stands in for
     commit: str
     folder: Path
+    missing: dict[str, str] = field(default_factory=dict)  # by path: why it is not there
 
 
 class Surroundings(NamedTuple):
@@ -30,27 +31,16 @@ class Surroundings(NamedTuple):
 class Job:
     """What is the same for every worker of one measurement."""
 
-    code: Path  # a file with the pickled set-ups and their source lines
-    data: Path  # a file with the memory of their tensors and arrays, if they have any
-    imports: tuple[str, ...]  # modules to import before the workers are forked
-    libraries: tuple[str, ...]  # those of them that may stay imported for later measurements
+    scratch: Path  # a folder that lasts as long as the measurement
     surroundings: Surroundings
-    flags: bytes  # the caller's torch modes and switches, pickled
     device: str
     cold_cache: bool
     cold_compile: bool
     seed: int
     on_device_clock: bool = False
     compares_environments: bool = False
-    module_files: dict[str, str] = field(default_factory=dict)  # for modules off the search path
+    records_sources: bool = False  # whether pilots note what they open, for a later resume
+    shared_code: str = ""  # why a side with its own code can't be timed, if it can't
+    flags: bytes = b""  # for a new Python: the caller's torch modes and switches, pickled
     checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
     checkout: Checkout | None = None  # the one from which these workers import
-
-
-@dataclass(frozen=True)
-class Task:
-    """One case, as a worker needs it."""
-
-    case: int
-    benchmark: str  # the name of its set-up
-    arguments: bytes  # the set-up's keyword arguments, pickled

@@ -45,7 +45,7 @@ class Manifest(TypedDict):
     own_code: NotRequired[list[str]]  # the environments that should run other code than the rest
     command: NotRequired[str]  # the one that repeats the run, if a notebook has measured it
     finished_rounds: NotRequired[int | None]  # how many it had at its end; None until then
-    warnings: list[str]  # of code that is not in the workers what it is in the caller
+    warnings: NotRequired[list[str]]  # only in format 1
     fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
     cases: list[Case]
 

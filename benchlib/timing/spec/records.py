@@ -8,6 +8,9 @@ Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "tim
 FAILURES: tuple[Status, ...] = ("mismatch", "error", "out_of_memory", "timeout", "crashed")
 FINAL_STATUSES: tuple[Status, ...] = ("unsupported", "mismatch")  # trying again changes nothing
 
+# Where a round runs: in a fork of the caller, in the caller, or in a new Python.
+Place = Literal["fork", "caller", "new"]
+
 # How a call uses the GPU. Only "timed" has a time on the GPU's own clock.
 GpuUse = Literal["timed", "none", "waits", "other stream"]
 WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
@@ -104,13 +107,24 @@ class Warmup:
 
 
 @dataclass(kw_only=True)
+class Writes:
+    """What a case changes of the objects that it is given."""
+
+    objects: bool = False  # anything at all
+    large_arrays: bool = False
+    past_torch: bool = False  # a large array, in a way that torch has not counted
+
+
+@dataclass(kw_only=True)
 class ProcessUse:
     """What a case does to its process. It decides whether variants may share one."""
 
     active_threads: int | None = None
     is_crowded: bool = False
     flags: dict[str, Any] = field(default_factory=dict)  # process-wide switches after the set-up
-    unchanged_bytes: int = 0  # of the caller's large tensors and arrays; 0 if it writes to any
+    writes: Writes = field(default_factory=Writes)
+    given_bytes: int = 0  # of the large arrays that it uses and has not made itself
+    given_memory: int | None = None  # a digest of their addresses
 
 
 @dataclass(kw_only=True)
@@ -174,20 +188,18 @@ class Signs:
     changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
     returns_old_result: bool = False
     records_gradients: bool = False  # whether its output is part of an autograd graph
-    backward_is_cut_short: bool = False  # at a tensor whose graph has stayed in the caller
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # and of the next call on the same values
 
 
 @dataclass(kw_only=True)
 class Sources:
-    """The user's modules that a compared environment has loaded."""
+    """What a case has imported, opened and read. It is recorded for environments and for resume."""
 
-    digest: str | None = None
-    revision: str = ""
-    borrowed: list[str] = field(
-        default_factory=list
-    )  # what the revision took from the working tree
+    digest: str | None = None  # of the user's modules and files, in a compared environment
+    # Digests by path, from the working folder. A folder's is of the names in it.
+    files: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # digests of environment variables
 
 
 @dataclass(kw_only=True)
@@ -232,6 +244,8 @@ class Trial(Outcome):
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
     active_threads: int | None = None  # in the whole process, during the turns
     clock_s: float | None = None  # what reading the clock adds, if it is read around every call
+    # A digest of the addresses of the caller's memory that it used, if any could not be moved.
+    fixed_memory: int | None = None
     decay: Decay | None = None
     gpu: GpuState | None = None
     both_clocks: BothClocks | None = None
@@ -255,7 +269,10 @@ class Round:
     number: int
     trials: list[Trial]
     apart: str = ""  # why each variant had its own process; empty if they shared one
-    reused_process: bool = False  # on CUDA: whether the process had served before
+    # On CUDA: whether the process had served before. On a CPU: whether the set-up was a kept one.
+    reused_process: bool = False
+    place: Place = "new"
+    why_no_fork: str = ""
 
 
 @dataclass(kw_only=True)

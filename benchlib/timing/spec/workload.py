@@ -95,20 +95,22 @@ class Statement(Workload):
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-def statement(
-    functions: Mapping[str, Callable[[], Any]],
-    named: Mapping[str, set[str]],
-    tolerances: Mapping[str, Any],
-    variant: str,
-) -> Statement:
-    """The set-up of `%%compare`. In a worker, the variables are that variant's own copies."""
-    function = functions[variant]
-    known = function.__globals__ | {
-        parameter.name: parameter.default
-        for parameter in inspect.signature(function).parameters.values()
-    }
-    variables = {name: known[name] for name in named[variant] & known.keys()}
-    return Statement(function, variables=variables, **tolerances)
+@dataclass(frozen=True)
+class Statements:
+    """The set-up of `%%compare`."""
+
+    functions: Mapping[str, Callable[[], Any]]
+    named: Mapping[str, set[str]]  # the variables that each one reads
+    tolerances: Mapping[str, Any]
+
+    def __call__(self, variant: str) -> Statement:
+        function = self.functions[variant]
+        known = function.__globals__ | {
+            parameter.name: parameter.default
+            for parameter in inspect.signature(function).parameters.values()
+        }
+        variables = {name: known[name] for name in self.named[variant] & known.keys()}
+        return Statement(function, variables=variables, **self.tolerances)
 
 
 @dataclass(frozen=True)

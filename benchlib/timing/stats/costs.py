@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     seconds: float  # the sum, over those turns, of the time of one call
     turns: int
     place: int  # its position in the order of the round's set-ups
+    fixed_memory: int | None = None  # as in its Trial
 
 
 Costs = Mapping[int, Cost]  # one case's, by the number of their round
@@ -123,5 +124,5 @@ def costs(trials: Trials, choice: TurnChoice, phases: Sequence[str] = ()) -> Cos
         if turns and all(name in trial.phases for name in phases):
             parts = [trial.phases[name] for name in phases] or [trial.seconds]
             call_s = sum(fmean(counted(trial, left_out, part)) for part in parts)
-            found[number] = Cost(call_s * turns, turns, trial.place or 0)
+            found[number] = Cost(call_s * turns, turns, trial.place or 0, trial.fixed_memory)
     return found

@@ -15,7 +15,7 @@ from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from benchlib.timing.stats.costs import Costs
 
@@ -25,6 +25,9 @@ MISS_RATE = 0.025
 _MIN_ROUNDS_PER_ORDER = 3
 # It is taken out only if that leaves less than this share of the variance. Chance seldom does that.
 _CLEAR_ORDER_EFFECT = 1 / 3
+# If variants work on different memory that no round can move, their luck with it is the same in
+# every round. This is its standard deviation in a speed-up, from `benchmarks/captured.py`.
+FIXED_LUCK = 0.02
 # A margin from very few rounds can be so large that its exponential would overflow.
 MAX_LOG_MARGIN = 50
 
@@ -49,12 +52,14 @@ class Ratio(NamedTuple):
     value: float
     variance: float  # of its logarithm
     degrees_of_freedom: int
+    fixed_luck: float = 0.0  # a standard deviation that no number of rounds reduces
 
     def estimate(self, miss_rate: float = MISS_RATE) -> Estimate:
         """value · exp(± t · √variance), with t the quantile 1 − miss_rate of Student's t."""
         if not self.degrees_of_freedom:
             return Estimate(self.value)
         margin = t_quantile(self.degrees_of_freedom, miss_rate) * math.sqrt(self.variance)
+        margin = math.hypot(margin, -float(ndtri(miss_rate)) * self.fixed_luck)
         factor = math.exp(min(margin, MAX_LOG_MARGIN))
         return Estimate(self.value, self.value / factor, self.value * factor)
 
@@ -72,15 +77,17 @@ def time(costs: Costs) -> Ratio:
 def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     """The baseline's cost over the candidate's. It is None if they share no round."""
     by_order: list[list[tuple[float, float]]] = [[], []]
+    luck = 0.0
     for number in sorted(baseline.keys() & candidate.keys()):
         old, new = baseline[number], candidate[number]
+        luck = luck if old.fixed_memory == new.fixed_memory else FIXED_LUCK
         by_order[new.place < old.place].append((old.seconds, new.seconds))
     if not any(by_order):
         return None
-    plain = ratio_of_totals(by_order[0] + by_order[1])
+    plain = ratio_of_totals(by_order[0] + by_order[1])._replace(fixed_luck=luck)
     if min(map(len, by_order)) < _MIN_ROUNDS_PER_ORDER:
         return plain
-    within_orders = ratio_of_totals(*by_order)
+    within_orders = ratio_of_totals(*by_order)._replace(fixed_luck=luck)
     is_clear = within_orders.variance < _CLEAR_ORDER_EFFECT * plain.variance
     return within_orders if is_clear else plain
 

@@ -56,7 +56,8 @@ def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bo
     def half_width(rounds: int) -> float:
         first = dict(itertools.islice(candidate.items(), rounds))
         ratio = estimate.time(first) if baseline is None else estimate.speedup(baseline, first)
-        return ratio.estimate().half_width if ratio else float("inf")
+        # More rounds would not narrow the allowance for luck.
+        return ratio._replace(fixed_luck=0).estimate().half_width if ratio else float("inf")
 
     rounds = len(candidate)
     last_few = range(rounds, rounds - _CONFIRMING_ROUNDS, -1)

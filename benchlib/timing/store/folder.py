@@ -16,7 +16,7 @@ from benchlib.timing.spec.cases import Case
 from benchlib.timing.spec.manifest import Manifest, StoredSettings, SystemInfo
 from benchlib.timing.spec.records import Record
 from benchlib.timing.store.history import History
-from benchlib.timing.store.resume import obstacles_to_resuming
+from benchlib.timing.store.resume import changed_sources, obstacles_to_resuming
 from benchlib.timing.store.serialization import check_manifest, record_from_json, record_to_json
 
 FORMAT = 2
@@ -52,7 +52,6 @@ def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]
         git_commit=None,
         settings=settings,
         environment=system,
-        warnings=[],
         fingerprints={},
         cases=cases,
     )
@@ -127,7 +126,7 @@ def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[M
     try:
         if resume and (folder / MANIFEST).exists():
             stored, history = read_run(folder)
-            if changes := obstacles_to_resuming(stored, manifest):
+            if changes := obstacles_to_resuming(stored, manifest) or changed_sources(history):
                 raise InputError(f"Can't resume {folder}. What changed: {'; '.join(changes)}.")
             _repair_last_line(folder / TRIALS)
             manifest = stored

@@ -7,7 +7,7 @@ Fields = dict[str, Any]
 # Format 1 has all of a pilot's fields side by side. These are their places now.
 _PILOT_PARTS = {
     "warmup": {"call_s": "call_s", "calls": "warmup_calls", "trend": "drift"},
-    "process": ("active_threads", "flags", "unchanged_bytes"),
+    "process": ("active_threads", "flags"),
     "work": ("flops", "bytes", "items", "item_name", "traffic", "operators", "dtype"),
     "compilation": {"seconds": "compile_s", "graphs": "graphs", "graph_breaks": "graph_breaks"},
     "memory": ("peak_bytes", "held_bytes", "workspace_bytes"),

@@ -1,7 +1,14 @@
 """Decides whether a new measurement may add its trials to a stored run."""
 
+import os
+import zlib
+from pathlib import Path
+
+from benchlib.files import content_digest
 from benchlib.timing.spec.cases import Case
 from benchlib.timing.spec.manifest import Manifest, conditions, describe_changes
+from benchlib.timing.spec.records import Sources
+from benchlib.timing.store.history import History
 
 
 def obstacles_to_resuming(old: Manifest, new: Manifest) -> list[str]:
@@ -23,3 +30,33 @@ def _describe_case_change(old: list[Case], new: list[Case]) -> str:
         if before != after:
             return f"{axis}: {before} → {after}"
     return f"{len(old)} → {len(new)}, or their order"
+
+
+def add_digests(sources: Sources) -> None:
+    """Fills in what a pilot has only named. A run may move, so its paths become relative."""
+    sources.files = {_from_here(path): content_digest(Path(path)) for path in sources.files}
+    sources.variables = {name: _variable_digest(name) for name in sources.variables}
+
+
+def changed_sources(history: History) -> list[str]:
+    """A phrase for each file, folder or variable that a stored case has read in another form."""
+    changes = set()
+    for sources in (pilot.sources for pilot in history.pilots.values() if pilot.status == "ok"):
+        for path, digest in sources.files.items():
+            if content_digest(Path(path)) != digest:
+                changes.add(f"the {'folder' if Path(path).is_dir() else 'file'} {Path(path).name}")
+        for name, digest in sources.variables.items():
+            if _variable_digest(name) != digest:
+                changes.add(f"the variable {name}")
+    return sorted(changes)
+
+
+def _from_here(path: str) -> str:
+    """Relative to the working folder, if it lies in that or beside it."""
+    is_near = Path(path).is_relative_to(Path.cwd().resolve().parent.parent)
+    return os.path.relpath(path, Path.cwd().resolve()) if is_near else path
+
+
+def _variable_digest(name: str) -> str:
+    """Sixteen bits tell two values apart, and are too few to reveal a secret."""
+    return f"{zlib.crc32(ascii(os.environ.get(name)).encode()) & 0xFFFF:04x}"

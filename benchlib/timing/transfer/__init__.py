@@ -1,1 +1,1 @@
-"""Carries the caller's code and data into the worker processes."""
+"""The user's code as a worker gets it: the caller's own objects, or a pickle for a new Python."""

@@ -1,51 +1,99 @@
-"""Loads the code and the data that the caller has sent."""
+"""Gives a worker each case's set-up."""
 
 import functools
+import io
 import linecache
 import pickle
 import sys
-from collections.abc import Mapping
-from typing import NamedTuple
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-from benchlib.timing.spec.failures import NotRebuilt
-from benchlib.timing.spec.job import Job, Task
+from benchlib.timing.spec.records import Writes
 from benchlib.timing.spec.workload import Check, Setup
-from benchlib.timing.transfer.data_file import DataFile
+from benchlib.timing.values.new_buffers import places_of
+from benchlib.timing.values.reach import reach
 
 
-class UserCode(NamedTuple):
+class CaseCode(NamedTuple):
     setup: Setup  # with the case's arguments bound
     own_check: Check | None
+    writes: Writes | None = None  # if these are other objects than the pilot has watched
 
 
-class UserCodeLoader:
-    def __init__(self, job: Job) -> None:
-        self.data = DataFile(job.data)
-        self.shares_data = False
-        self._code = job.code
-        self._added_to_main: list[str] = []
+class UserCode(Protocol):
+    def load(self, case: int) -> CaseCode: ...
 
-    def load(self, task: Task) -> UserCode:
-        """The code is unpickled again for each case, so that variants share no objects."""
-        with self._code.open("rb") as file:
-            sources: Mapping[str, list[str]] = pickle.load(file)
-            for name, lines in sources.items():
-                linecache.cache[name] = (0, None, lines, name)
-            try:
-                code, arguments = self.data.load([file.read(), task.arguments], self.shares_data)
-            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                raise NotRebuilt(f"{type(error).__name__}: {error}") from error
-        _, setups, own_check, function_from_main = code
-        # torch.compile may look up a function's globals in the module that the function names.
-        main, carried = vars(sys.modules["__main__"]), function_from_main.__globals__
-        for name in carried.keys() - main.keys():
-            main[name] = carried[name]
-            self._added_to_main.append(name)
-        return UserCode(functools.partial(setups[task.benchmark], **arguments), own_check)
+    def is_inherited(self, place: int) -> bool:
+        """Whether the memory at that address is the same in every round."""
 
-    def forget(self) -> None:
-        """Lets go of all that it has loaded."""
-        self.data.forget()
-        self.shares_data = False
-        while self._added_to_main:
-            vars(sys.modules["__main__"]).pop(self._added_to_main.pop(), None)
+
+class OwnCode:
+    """The objects that the caller has passed to `measure`. A fork inherits them."""
+
+    def __init__(
+        self,
+        setups: Sequence[Setup],
+        arguments: Sequence[Mapping[str, Any]],
+        own_check: Check | None,
+    ) -> None:
+        """Takes a set-up and its arguments for each case."""
+        self.setups, self.arguments, self.own_check = setups, arguments, own_check
+
+    def load(self, case: int) -> CaseCode:
+        return CaseCode(
+            functools.partial(self.setups[case], **self.arguments[case]), self.own_check
+        )
+
+    def is_inherited(self, place: int) -> bool:
+        return True
+
+
+class PickledCode:
+    """The file that `pickling.write_code` has written. Each case gets its own copy from it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._preloaded: list[Any] = []
+        self._inherited: set[int] = set()
+
+    def preload(self) -> None:
+        """In a template: imports what the code needs, once for all the workers."""
+        self._preloaded = [found.value for found in reach(self.load(0))]
+        self._inherited = places_of(self._preloaded)
+
+    def load(self, case: int) -> CaseCode:
+        with self._path.open("rb") as file:
+            sources, cases = pickle.load(file)
+            linecache.cache.update(
+                {name: (0, None, lines, name) for name, lines in sources.items()}
+            )
+            setups, own_check = _Unpickler(file).load()
+        name, arguments = cases[case]
+        code = CaseCode(
+            functools.partial(setups[name], **_Unpickler(io.BytesIO(arguments)).load()), own_check
+        )
+        _publish_globals(code)
+        return code
+
+    def is_inherited(self, place: int) -> bool:
+        """What an imported module holds is."""
+        return place in self._inherited
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        """A pickler may have put another object in a value's place."""
+        return value
+
+
+def _publish_globals(code: CaseCode) -> None:
+    """torch.compile may look up a function's globals in the module that the function names."""
+    main = vars(sys.modules["__main__"])
+    functions = (found.value for found in reach(code) if type(found.value) is types.FunctionType)
+    for function in functions:
+        if function.__globals__.get("__name__") == "__main__":
+            for name, value in function.__globals__.items():
+                if isinstance(value, types.ModuleType | types.FunctionType | type):
+                    main.setdefault(name, value)

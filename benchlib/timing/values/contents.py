@@ -58,7 +58,8 @@ def _checksum(flat_bytes: Any) -> int:
     return zlib.crc32(b"".join([table.sum(0), table.sum(1), flat_bytes[end:]]))
 
 
-def _digest(array: Array) -> tuple[Any, ...]:
+def digest(array: Array) -> tuple[Any, ...]:
+    """Its layout, and a checksum of its values and of its gradient."""
     if isinstance(array, np.ndarray):
         flat_bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return _layout(array), _checksum(flat_bytes)
@@ -67,12 +68,12 @@ def _digest(array: Array) -> tuple[Any, ...]:
         flat = tensor.resolve_conj().resolve_neg().contiguous().flatten().cpu()
         values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
     elif tensor.is_sparse:
-        values = _digest(tensor._values()), _digest(tensor._indices())
+        values = digest(tensor._values()), digest(tensor._indices())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr):
-        values = _digest(tensor.values())
+        values = digest(tensor.values())
     else:
         values = None if tensor.is_inference() else tensor._version
-    return _layout(array), values, None if gradient is None else _digest(gradient)
+    return _layout(array), values, None if gradient is None else digest(gradient)
 
 
 def overwrite(target: Array, source: Array) -> None:
@@ -156,7 +157,11 @@ class Contents:
     """What a value held at one moment. With `restorable`, its arrays are copied too."""
 
     def __init__(
-        self, value: Any, restorable: bool = False, take_apart: Callable[[Any], Any] = _reduce
+        self,
+        value: Any,
+        restorable: bool = False,
+        take_apart: Callable[[Any], Any] = _reduce,
+        with_values: bool = True,
     ) -> None:
         file = io.BytesIO()
         walker = _Walker(file, take_apart)
@@ -168,7 +173,7 @@ class Contents:
         self._structure = file.getvalue()
         self._left_out = walker.left_out
         self.arrays = [part for part in self._left_out if is_array(part)]
-        self._digests = [_digest(array) for array in self.arrays]
+        self._digests = [digest(a) if with_values else (_layout(a),) for a in self.arrays]
         self._saved = [_SavedArray(array) for array in self.arrays] if restorable else []
 
     @property
@@ -181,7 +186,7 @@ class Contents:
 
     def differs_only_in_values(self, other: "Contents") -> bool:
         """Whether writing the other's arrays into this one's would make the two equal."""
-        layouts = ([digest[0] for digest in contents._digests] for contents in (self, other))
+        layouts = ([each[0] for each in contents._digests] for contents in (self, other))
         return self._structure == other._structure and next(layouts) == next(layouts)
 
     def restore(self) -> Any:

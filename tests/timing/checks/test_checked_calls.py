@@ -18,6 +18,7 @@ from benchlib import InputError, Workload, grid
 from benchlib.calibration import tricks
 from benchlib.notebook.magic import compare_cell
 from benchlib.timing.checks.variables import WatchedVariable
+from benchlib.timing.values.belongings import Belongings
 from benchlib.timing.values.contents import Contents
 
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
@@ -194,9 +195,9 @@ class Scale:
 )
 def test_a_cache_or_a_compilers_notes_are_no_change_of_a_variable(make, changes):
     function = make()
-    watched = WatchedVariable(function)
+    watched, belongings = WatchedVariable(function), Belongings(function)
     function(torch.ones(3, 2))
-    assert watched.has_changed() == changes
+    assert watched.has_changed(belongings.changed_arrays()) == changes
 
 
 @pytest.mark.parametrize(

@@ -78,12 +78,12 @@ def test_a_compiled_function_can_be_compared():
     assert result.run.table().graphs.fillna(0).tolist() == [0, 1]
 
 
-def test_without_a_compiler_the_row_is_unsupported(measure, monkeypatch):
+def test_without_a_compiler_the_row_is_unsupported(measure):
     def setup():
         function = torch.compile(lambda x: x.sin() + 1)
+        torch._inductor.config.cpp.cxx = ("no-such-compiler",)
         return lambda: function(torch.ones(3))
 
-    monkeypatch.setenv("CXX", "no-such-compiler")
     row = measure(setup, cold_compile=True).table().iloc[0]
     assert (row.status, "C++ compiler" in row.reason) == ("unsupported", True)
 

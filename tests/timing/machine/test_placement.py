@@ -23,7 +23,7 @@ def machine(monkeypatch):
         if places[thread or 1] not in cores:
             places[thread or 1] = min(cores)
 
-    monkeypatch.setattr(threads, "_running_threads", lambda: dict(places))
+    monkeypatch.setattr(threads, "running_threads", lambda: dict(places))
     monkeypatch.setattr(threads.threading, "get_native_id", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda thread: masks[thread or 1])
     monkeypatch.setattr(os, "sched_setaffinity", set_mask)

@@ -81,7 +81,7 @@ def test_the_second_of_three_fails_and_only_it_is_repeated(measure, tmp_path, fa
     assert table.mean_s.isna().tolist() == [False, True, False]
     assert "marker" in table.traceback[1]
     assert "worker" not in table.traceback[1]
-    assert len(living(psutil.Process().children(recursive=True))) <= 2  # the lasting templates
+    assert len(living(psutil.Process().children(recursive=True))) <= 2  # a base template, if any
     strays = [
         p for p in psutil.process_iter(["cmdline"]) if "benchlib-stray" in (p.info["cmdline"] or ())
     ]
@@ -105,12 +105,14 @@ def test_many_allocations_that_each_fit_are_stopped_by_the_cap(measure):
     assert row.status == "out_of_memory"
 
 
+def rounds_so_far(folder):
+    with (folder / "run/trials.jsonl").open("r+") as file:  # a file that is only read is an input
+        return file.read().count('"round"')
+
+
 def test_a_late_crash_in_a_shared_process_has_one_owner_and_can_be_resumed(measure, tmp_path):
     def setup(variant):
-        rounds = (
-            (tmp_path / "run/trials.jsonl").read_text().count('"round"') if variant == "b" else 0
-        )
-        if rounds == 1 and not (tmp_path / "mended").exists():
+        if variant == "b" and rounds_so_far(tmp_path) == 1 and not (tmp_path / "mended").exists():
             os._exit(3)
         return lambda: 1
 
@@ -134,7 +136,7 @@ folder = pathlib.Path(sys.argv[1])
 def setup(variant):
     trials = folder / "run/trials.jsonl"
     def call():
-        rounds = trials.read_text().count('"round"') if trials.exists() else 0
+        rounds = trials.open("r+").read().count('"round"') if trials.exists() else 0
         if rounds == 2 and not (folder / "stuck").exists():
             (folder / "stuck").touch()
             time.sleep(60)

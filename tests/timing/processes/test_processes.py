@@ -20,13 +20,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's t
 
 
 @pytest.mark.parametrize("setups_before", [1, 4])
-def test_a_killed_base_template_costs_one_row_at_most(measure, tmp_path, setups_before):
+def test_a_killed_template_costs_one_row_at_most(measure, tmp_path, setups_before):
     def setup(n):
         with (tmp_path / "count").open("ab") as count:
             if count.tell() == setups_before:
                 count.write(b".")
                 count.flush()
-                os.kill(psutil.Process().parent().ppid(), signal.SIGKILL)
+                os.kill(os.getppid(), signal.SIGKILL)
                 signal.pause()
             count.write(b".")
         return lambda: 1

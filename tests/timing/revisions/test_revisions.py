@@ -14,10 +14,10 @@ from pathlib import Path
 import nbformat
 import pytest
 import yaml
+from repositories import SIDES, commit, git, write
 
 from benchlib import InputError, Workload
 
-SIDES = ["git:main", "current"]
 BENCH = """
 import benchlib
 from . import core
@@ -27,43 +27,12 @@ def setup():
 """
 
 
-def git(*arguments, cwd=None):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
-    command = ["git", *identity, "-c", "protocol.file.allow=always", *map(str, arguments)]
-    return subprocess.check_output(command, cwd=cwd, text=True, stderr=subprocess.DEVNULL).strip()
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-    importlib.invalidate_caches()
-
-
-def commit(files):
-    write(files)
-    git("add", "-A")
-    git("commit", "-qm", "a change")
-
-
 def package(folder, version):
     return {
         f"{folder}/__init__.py": "",
         f"{folder}/core.py": f"VERSION = {version!r}",
         f"{folder}/bench.py": BENCH.replace('"VERSION"', repr(version)),
     }
-
-
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    (folder := tmp_path / "my repository").mkdir()
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr(sys, "path", [str(folder), *sys.path])
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    git("init", "-qb", "main")
-    yield folder
-    for name in [name for name in sys.modules if name.startswith("mine")]:
-        del sys.modules[name]
 
 
 def state(folder):
@@ -106,12 +75,11 @@ def test_a_set_up_in_the_package_is_each_sides_own(measure, repository):
     assert table[["core", "bench"]].values.tolist() == [["old", "old"], ["new", "new"]]
 
 
-def test_a_set_up_that_the_revision_lacks_travels_with_a_warning(measure, repository):
+def test_a_set_up_that_the_revision_lacks_is_the_same_on_both_sides(measure, repository):
     commit({"mine/__init__.py": "", "mine/core.py": "VERSION = 'old'"})
     write(package("mine", "new"))
     table = measure(importlib.import_module("mine.bench").setup, environments=SIDES).table()
     assert table[["core", "bench"]].values.tolist() == [["old", "new"], ["new", "new"]]
-    assert "bench.py differs in git:main" in table.warnings[1]
 
 
 def test_the_same_holds_for_a_folder_in_pythonpath(measure, repository, tmp_path):
@@ -164,26 +132,12 @@ def test_it_says_so_if_both_sides_ran_the_same_files(measure, repository, setup,
     assert words in measure(setup, environments=SIDES).table().warnings[1]
 
 
-def test_a_model_that_the_caller_built_earns_a_warning(measure, repository):
-    commit({"mine.py": "import torch\nclass Net(torch.nn.Identity): pass"})
-    model = importlib.import_module("mine").Net()
-    table = measure(lambda: lambda: model(1), environments=SIDES).table()
-    assert "the caller's Net" in table.warnings[1]
-
-
 def test_a_new_module_is_never_taken_from_the_working_tree(measure, repository):
     commit(package("mine", "old"))
     write({"mine/extra.py": "VERSION = 'new'"})
     table = measure(importing("mine.extra"), environments=SIDES).table()
     assert table.status.tolist() == ["error", "ok"]
     assert "git:main has no module 'mine.extra'" in table.reason[0]
-
-
-def test_a_generated_module_is_borrowed_with_a_warning(measure, repository):
-    commit(package("mine", "old") | {".gitignore": "made.py", "mine/made.py": "VERSION = 'made'"})
-    table = measure(importing("mine.made"), environments=SIDES).table()
-    assert table.core.tolist() == ["made", "made"]
-    assert "working tree's mine.made" in table.warnings[0]
 
 
 def test_a_compiled_module_asks_for_a_build_even_if_there_is_a_fallback(measure, repository):
@@ -220,7 +174,7 @@ def test_a_kill_leaves_neither_a_trace_nor_the_copy(repository, tmp_path):
 
     def wait_for(copies):
         deadline = time.monotonic() + 120
-        while len(list(scratch.glob("*/*/revision-0/mine/core.py"))) != copies:
+        while len(list(scratch.glob("*/revision-0/mine/core.py"))) != copies:
             assert time.monotonic() < deadline
             time.sleep(0.1)
 

@@ -160,6 +160,14 @@ def test_every_turn_holds_the_right_share_of_recurring_slow_calls(usual_s, slow_
         assert sum(seconds) / len(seconds) == pytest.approx(mean_s, rel=0.03)
 
 
+def test_a_short_cycle_leaves_the_samples_their_length():
+    found = Warmup(call_s=1e-5, cycle_calls=3, cycle_s=3e-5)
+    recorder = warmed_up(scripted(itertools.repeat(1e-5)), found, found.cycle_s)
+    recorder.take_turn(0)
+    loops = recorder.finish().loops
+    assert loops >= 50 and loops % 3 == 0
+
+
 def test_stalls_of_the_machine_are_seldom_taken_for_a_cycle():
     def cycle_calls(rng):
         times = (0.001 * rng.choices([1, 1.5, 3], [95, 4, 1])[0] for _ in itertools.count())
@@ -247,12 +255,14 @@ def test_a_round_goes_on_until_a_quarter_of_its_planned_turns_were_undisturbed(d
     assert undisturbed == [turn >= disturbed for turn in range(turns)]
 
 
-def test_mps_is_waited_for_even_when_the_device_says_cpu(monkeypatch):
+@pytest.mark.parametrize("allocated", [0, 1])
+def test_mps_is_waited_for_if_it_is_in_use_even_when_the_device_says_cpu(monkeypatch, allocated):
     waits = []
     monkeypatch.setattr(devices, "_has_mps", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: allocated)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("mps"))
     devices.open_device("cpu").synchronize()
-    assert waits == ["mps"]
+    assert waits == ["mps"] * allocated
 
 
 @pytest.mark.parametrize(("slow_calls", "is_cut_short"), [(0, True), (150, False)])

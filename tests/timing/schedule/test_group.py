@@ -10,6 +10,7 @@ from invented_runs import pilot_of, trial_of
 
 import benchlib
 from benchlib import InputError
+from benchlib.timing.processes.pool import ProcessConfig
 from benchlib.timing.schedule.group import Group
 from benchlib.timing.schedule.plan import count_rounds
 from benchlib.timing.spec.records import Round
@@ -31,8 +32,8 @@ def rounds_taken(factors, round_s, in_pairs=False, **settings):
     history, rng, cases = History(), random.Random(0), list(range(len(factors)))
     for case in cases:
         history.add(pilot_of(case, call_s=0.001))
-    request = SimpleNamespace(settings=Settings(in_process=True, **settings), process_configs=[])
-    group = Group(cases, request, history)
+    request = SimpleNamespace(settings=Settings(**settings), process_configs=[ProcessConfig(1)] * 9)
+    group = Group(cases, request, history, "fork")
     group.in_pairs = in_pairs
     while group.rounds_left():
         timed = group.cases_for_next_round()
@@ -61,7 +62,7 @@ def test_a_precision_gives_up_after_a_minute_unless_rounds_are_given(round_s, ro
 def test_rounds_stop_at_the_precision_or_say_what_they_reached():
     options = {"seconds": 0.01, "progress": False}
     loose = benchlib.compare(int, int, precision="50%", rounds=200, **options).run.table()
-    assert MIN_PRECISION_ROUNDS <= loose.rounds[1] < 200
+    assert MIN_PRECISION_ROUNDS <= loose.rounds[1] < 200, loose.T.to_string()
     (tight,) = benchlib.measure(lambda: int, precision=0.0005, rounds=2, **options).results
     reached = f"precision of 0.05%: it reached ±{tight.time.half_width:.2%} in 2 rounds"
     assert (reached in " ".join(tight.warnings)) == (tight.time.half_width > 0.0005)
@@ -96,8 +97,8 @@ def test_ruined_rounds_of_slow_calls_are_made_up_for_unless_the_load_lasts(ruine
     history = History()
     for case in (0, 1):
         history.add(pilot_of(case, call_s=5))
-    request = SimpleNamespace(settings=Settings(in_process=True), process_configs=[])
-    group = Group([0, 1], request, history)
+    request = SimpleNamespace(settings=Settings(), process_configs=[ProcessConfig(1)] * 9)
+    group = Group([0, 1], request, history, "fork")
     while group.rounds_left():
         number = len(history.all_rounds)
         trials = [trial_of([(5000, 1000 * (number in ruined))], case) for case in (0, 1)]

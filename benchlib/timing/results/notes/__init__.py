@@ -37,8 +37,8 @@ def _count(threads: object) -> int:
 
 
 def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
-    # These tell of the caller's process, which no record describes.
-    yield from (Note(text, text) for text in manifest["warnings"])
+    # Format 1 has sentences on the caller's process.
+    yield from (Note(text, text) for text in manifest.get("warnings", ()))
     cores = manifest["environment"]["hardware"].get("usable_cores")
     threads = _count(own_threads or manifest["settings"]["threads"])
     if cores and threads > max(1, cores):
@@ -46,10 +46,4 @@ def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
             "too many threads",
             f"{threads} threads share the {cores:g} cores that this process may use, so "
             "they will wait for each other. Lower threads.",
-        )
-    if manifest["settings"].get("in_process"):
-        yield Note(
-            "in process",
-            "With in_process, all rounds share one process and the tensors that already exist. The "
-            "intervals leave out how the time varies with those, often by a few percent.",
         )

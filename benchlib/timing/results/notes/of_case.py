@@ -39,23 +39,11 @@ def missing_figures(subject: Subject) -> Iterator[Note]:
 
 def other_work_than_meant(subject: Subject) -> Iterator[Note]:
     pilot = subject.pilot
-    if pilot.signs.backward_is_cut_short:
-        yield Note(
-            "backward cut short",
-            "The backward pass ends at a tensor whose autograd graph has stayed in the caller, so "
-            "the time leaves that graph out. Compute the tensor in the timed code, or detach it.",
-        )
     if pilot.compilation.reached_limit:
         yield Note(
             "recompile limit",
             "torch.compile reached its recompile limit, so some calls run eager code. "
             "Give each shape a case of its own.",
-        )
-    if pilot.sources.borrowed:
-        yield Note(
-            "borrowed files",
-            f"{pilot.sources.revision} runs the working tree's "
-            f"{', '.join(pilot.sources.borrowed)}, as it has to for files that git ignores.",
         )
     if decay := next((trial.decay for trial in subject.trials.values() if trial.decay), None):
         yield Note(
@@ -148,7 +136,15 @@ def imprecise(subject: Subject) -> Iterator[Note]:
     if not precision or is_baseline or not (found and found.low) or found.half_width <= precision:
         return
     remedy = "Raise rounds."
-    if subject.settings.get("margin") is not None:
+    memories = {
+        cost.fixed_memory for side in subject.group.values() for cost in side.costs.values()
+    }
+    if result.gain and len(memories) > 1:
+        remedy = (
+            "It allows for the luck of memory that no round can move. "
+            "Make that data in `inputs`, or in a set-up."
+        )
+    elif subject.settings.get("margin") is not None:
         remedy = "Raise margin_timeout, or rounds if you have set that."
     elif not subject.settings.get("rounds"):
         remedy = (

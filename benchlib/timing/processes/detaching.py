@@ -1,0 +1,117 @@
+"""Cuts a fork off from the files, sockets and memory that it shares with its parent. Linux only."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import stat
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from benchlib.timing.processes.pages import mappings
+
+_MAP_FIXED = 0x10  # from Linux's headers
+
+
+def detach(keep: Collection[int], log: str | None) -> list[int]:
+    """Leaves the descriptors in `keep` alone, and sends all output to `log`, if that is given.
+
+    Returns the descriptors of files, which each further fork must pass to `reopen`.
+    """
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for module in (sys, threading):  # a debugger's or a coverage tool's, which would be timed
+        module.settrace(None)
+        module.setprofile(None)
+    if log is not None:
+        _redirect_streams(log)
+    _make_mappings_private()
+    files = [
+        descriptor for descriptor in _descriptors() if descriptor > 2 and descriptor not in keep
+    ]
+    files = [descriptor for descriptor in files if _is_file_or_else_closed(descriptor)]
+    reopen(files)
+    # Free memory would be copied as it is reused, unseen by the warm-up, which waits for new pages.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return files
+
+
+def reopen(files: Collection[int]) -> None:
+    """Gives each file a position of its own.
+
+    What is written goes to a temporary file, at the usual cost. A file that is open for both
+    reading and writing can only be read.
+    """
+    import fcntl  # Windows lacks it
+
+    for descriptor in files:
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+            with tempfile.TemporaryFile() as file:
+                _replace(descriptor, f"/proc/self/fd/{file.fileno()}", os.O_WRONLY)
+        else:
+            position = os.lseek(descriptor, 0, os.SEEK_CUR)
+            _replace(descriptor, f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            os.lseek(descriptor, position, os.SEEK_SET)
+
+
+def _redirect_streams(log: str) -> None:
+    _replace(0, os.devnull, os.O_RDONLY)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        _replace(descriptor, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        new = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        new.reconfigure(write_through=True)
+        # A logger may hold the old one, which in a kernel leads to the notebook.
+        for old in (getattr(sys, name), getattr(sys, f"__{name}__")):
+            with contextlib.suppress(AttributeError):
+                old.write, old.flush = new.write, new.flush
+                _replaced_streams.append(old)
+        setattr(sys, name, new)
+
+
+_replaced_streams: list[object] = []  # freeing one would close its descriptor
+
+
+def _descriptors() -> Iterator[int]:
+    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
+        with contextlib.suppress(OSError):  # that of the listing is closed by now
+            os.fstat(int(name))
+            yield int(name)
+
+
+def _is_file_or_else_closed(descriptor: int) -> bool:
+    """Shuts a socket or a pipe, but keeps its number taken. Using it then raises an error."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISREG(mode):
+        with contextlib.suppress(OSError):
+            os.lseek(descriptor, 0, os.SEEK_CUR)
+            os.close(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
+            return True
+    if not (stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
+        _replace(descriptor, os.devnull, os.O_PATH)
+    return False
+
+
+def _replace(descriptor: int, path: str, flags: int) -> None:
+    if (new := os.open(path, flags)) != descriptor:
+        os.dup2(new, descriptor, inheritable=descriptor <= 2)
+        os.close(new)
+
+
+def _make_mappings_private() -> None:
+    """A DataLoader's batches lie in shared memory, where a write would reach the parent."""
+    shared = [mapping for mapping in mappings() if mapping.rights == "rw-s"]
+    paths = {os.fstat(d).st_ino: f"/proc/self/fd/{d}" for d in _descriptors()} if shared else {}
+    libc = ctypes.CDLL(None)
+    libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
+    for start, end, _, offset, inode, name in shared:
+        if (path := Path(paths.get(inode, name))).is_file():
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+                libc.mmap(start, end - start, rights, flags, file.fileno(), offset)

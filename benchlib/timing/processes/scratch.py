@@ -1,0 +1,27 @@
+"""A temporary folder that also goes away if its owner is killed."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Outside Windows, a shell waits for the end of its input, which comes with the owner's end."""
+    with contextlib.ExitStack() as stack:
+        temporary = tempfile.TemporaryDirectory(prefix="benchlib-", ignore_cleanup_errors=True)
+        folder = stack.enter_context(temporary)
+        if sys.platform != "win32":
+            remover = subprocess.Popen(
+                ["/bin/sh", "-c", 'read line; rm -rf "$0"', folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.enter_context(remover)
+            stack.callback(remover.kill)
+        yield Path(folder)

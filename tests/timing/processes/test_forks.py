@@ -1,0 +1,289 @@
+"""A fork of the caller leaves the caller's things alone, and is never timed without its threads."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import io
+import logging
+import os
+import queue
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import benchlib
+from benchlib import Workload, grid
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+
+QUICK = {"rounds": 2, "seconds": 0.004}
+
+
+def place_of(function, **settings):
+    """Where the function is compared with itself."""
+    result = benchlib.compare(function, function, **QUICK | settings)
+    assert result.speedup, result
+    (place,) = {stored.place for stored in result.run.history.all_rounds}
+    return place
+
+
+@contextlib.contextmanager
+def running(work):
+    """Repeats the work in a thread."""
+    has_ended = threading.Event()
+
+    def repeat():
+        while not has_ended.is_set():
+            work()
+
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+def test_a_fork_has_all_its_threads_after_parallel_work_in_the_caller(measure):
+    x = torch.randn(500, 500, requires_grad=True)
+    (x @ x).sum().backward()
+    x.detach().numpy() @ x.detach().numpy()
+    run = measure(lambda: lambda: x @ x, threads=2, seconds=0.1)
+    found = {(r.why_no_fork, r.trials[0].active_threads) for r in run.history.all_rounds}
+    assert found == {("", 2)}
+
+
+def executor(stack):
+    pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+    return lambda: pool.submit(abs, 1).result()
+
+
+def producer(stack):
+    items = queue.Queue()
+    stack.enter_context(running(lambda: (items.empty() and items.put(1)) or time.sleep(0.001)))
+    return lambda: items.get()
+
+
+def event_loop(stack):
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    for last_step in (loop.close, thread.join, lambda: loop.call_soon_threadsafe(loop.stop)):
+        stack.callback(last_step)
+    return lambda: asyncio.run_coroutine_threadsafe(asyncio.sleep(0, 1), loop).result()
+
+
+def onnx_runtime(stack):
+    runtime, file, x = pytest.importorskip("onnxruntime"), io.BytesIO(), torch.ones(64, 512)
+    torch.onnx.export(torch.nn.Linear(512, 512), (x,), file, input_names=["x"], dynamo=False)
+    (options := runtime.SessionOptions()).intra_op_num_threads = 2
+    session = runtime.InferenceSession(file.getvalue(), options)
+    return lambda: session.run(None, {"x": x.numpy()})
+
+
+def tokenizer(stack):
+    library = pytest.importorskip("tokenizers")
+    words = library.Tokenizer(library.models.WordLevel({"a": 1, "?": 2}, "?"))
+    return lambda: len(words.encode_batch(["a"] * 64))
+
+
+def inter_op_pool(stack):
+    unit = torch.jit.CompilationUnit(
+        "def inner(x):\n return x + 1\n"
+        "def outer(x):\n return torch.jit.wait(torch.jit.fork(inner, x))\n"
+    )
+    return lambda: unit.outer(torch.ones(1))
+
+
+def socket_pair(stack):
+    ours, theirs = map(stack.enter_context, socket.socketpair())
+    return lambda: ours.send(b"1") and theirs.recv(1)
+
+
+def database(stack):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    db = stack.enter_context(contextlib.closing(sqlite3.connect(f"{folder}/db")))
+    db.executescript("pragma synchronous = off; create table t (n); insert into t values (1)")
+    return lambda: db.executescript("update t set n = 2") and 1
+
+
+def loader(stack):
+    batches = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    stack.callback(lambda: batches._iterator._shutdown_workers())
+    return lambda: list(batches)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        executor,
+        producer,
+        event_loop,
+        onnx_runtime,
+        tokenizer,
+        inter_op_pool,
+        socket_pair,
+        database,
+        loader,
+    ],
+)
+def test_only_work_that_needs_the_callers_threads_or_connections_runs_there(make):
+    with contextlib.ExitStack() as stack:
+        (function := make(stack))()
+        assert place_of(function) == "caller"
+        assert place_of(lambda: torch.ones(1 << 17).sum()) == "fork"
+        function()
+
+
+def test_a_grid_goes_on_elsewhere_from_the_case_that_needs_a_lost_thread(measure):
+    with contextlib.ExitStack() as stack:
+        (function := executor(stack))()
+        run = measure(lambda n: function if n == 2 else int, grid(n=[1, 2, 3]))
+    assert run.table().status.tolist() == ["ok"] * 3
+    assert "needs threads that a fork would lose" in run.method()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: torch.randn(300_000),
+        lambda: np.ones((300, 300)) @ np.ones((300, 300)),
+        lambda: sum(range(1000)),
+        lambda: logging.getLogger("nobody").info("a line"),
+    ],
+    ids=["torch", "BLAS", "Python", "logging"],
+)
+def test_a_busy_thread_of_the_callers_neither_hangs_a_fork_nor_is_hung_by_it(work):
+    with running(work):
+        assert {place_of(lambda: torch.randn(300, 300).sum(), rounds=1) for _ in range(3)} == {
+            "fork"
+        }
+
+
+def test_nothing_is_printed_or_written_twice(measure, tmp_path, capfd):
+    logger = logging.Logger("mine")
+    logger.addHandler(logging.StreamHandler(sys.stderr))
+    print("before", end="")
+    with (tmp_path / "log").open("w") as log:
+        log.write("pending")
+        assert (
+            place_of(lambda: logger.error("logged") or print(1, file=log, flush=True) or 1)
+            == "fork"
+        )
+    assert (tmp_path / "log").read_text() == "pending"
+    printed = capfd.readouterr()
+    assert (printed.out, printed.err.count("logged")) == ("before", 1)
+
+
+def test_each_round_reads_a_file_from_where_the_caller_is(measure, tmp_path):
+    (tmp_path / "data").write_bytes(b"abc")
+    with (tmp_path / "data").open("rb", 0) as file:
+        file.read(1)
+
+        def setup():
+            assert file.read(1) == b"b"
+            return int
+
+        assert measure(setup).table().status[0] == "ok"
+        assert file.read() == b"bc"
+
+
+def test_shared_memory_and_mapped_files_stay_as_they_were(tmp_path):
+    batch, mapped = torch.zeros(9).share_memory_(), np.memmap(tmp_path / "m", "u1", "w+", shape=9)
+    assert place_of(lambda: mapped.fill(1) or batch.fill_(1)) == "fork"
+    assert not batch.any() and not mapped.any()
+
+
+def test_the_callers_garbage_is_not_finalized_in_a_fork():
+    gc.disable()
+    try:
+        cycle = [tempfile.TemporaryDirectory()]
+        cycle.append(cycle)
+        folder = Path(cycle[0].name)
+        del cycle
+        assert place_of(lambda: gc.collect() >= 0) == "fork"
+        assert folder.exists()
+    finally:
+        gc.enable()
+
+
+def test_no_process_or_descriptor_is_left(measure):
+    def held():
+        return psutil.Process().num_fds(), set(psutil.Process().children(recursive=True))
+
+    measure(lambda: int)
+    before = held()
+    measure(lambda n: time.sleep(0.03) or int, grid(n=[1, 2]))
+    assert held() == before
+
+
+def test_a_caller_that_ignores_its_children_can_measure():
+    code = (
+        "import benchlib, signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+        "print(benchlib.measure(lambda: int, rounds=2, seconds=0.004))"
+    )
+    assert "1 ok" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+class TestKeptSetUps:
+    @pytest.fixture
+    def count_set_ups(self, measure, tmp_path):
+        def count(make, cases=({},), **settings):
+            def setup(**_):
+                with (tmp_path / "count").open("a") as file:
+                    file.write(".")
+                time.sleep(0.05)
+                return make()
+
+            table = measure(setup, cases, **{"rounds": 4} | settings).table()
+            assert set(table.status) == {"ok"} and set(table.rounds) == {4}, table.reason[0]
+            return len((tmp_path / "count").read_text()) // len(table)
+
+        return count
+
+    def test_a_slow_one_runs_once_and_its_tensors_move(self, count_set_ups, tmp_path):
+        def make():
+            x = torch.ones(1 << 16)
+            return lambda: x.add_(0) is (tmp_path / f"at {x.data_ptr()}").touch()
+
+        assert count_set_ups(make) == 1
+        assert len(list(tmp_path.glob("at *"))) > 2
+
+    @pytest.mark.parametrize(
+        "settings", [{"fresh_processes": True}, {"cases": grid(n=[1, 2]), "compare": "n"}]
+    )
+    def test_variants_get_a_new_one_in_each_round(self, count_set_ups, settings):
+        assert count_set_ups(lambda: int, **settings) > 4
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.parametrize("make", [executor, onnx_runtime, socket_pair, loader])
+    def test_so_does_one_that_a_fork_would_spoil(self, count_set_ups, make):
+        def workload():
+            stack = contextlib.ExitStack()
+            return Workload(make(stack), details=lambda: {"open": bool(stack)})
+
+        assert count_set_ups(workload) > 4
+
+    def test_the_first_call_in_the_table_is_a_real_one(self, measure):
+        def setup():
+            time.sleep(0.05)
+            delays = iter([0.2])
+            return lambda: time.sleep(next(delays, 0))
+
+        assert measure(setup).table().first_call_s[0] >= 0.2
+
+
+def test_a_long_comparison_shows_its_ratio_so_far(capsys):
+    benchlib.compare(os.getuid, os.getuid, rounds=8, seconds=1.5)
+    assert "so far" in capsys.readouterr().err
