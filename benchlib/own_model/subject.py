@@ -162,7 +162,7 @@ class Subject:
         tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
         filters_size = sum(weight.numel() for weight in model.parameters() if weight.dim() > 2)
         self.convolution_share = filters_size / max(1, self.parameters - tables_size)
-        # Modules that are pickled with the benchmark are imported once, and not in every round.
+        # A new Python then imports these once, with the benchmark, and not in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
         self._modules = [sys.modules[name] for name in names if name in sys.modules]
 
