@@ -70,10 +70,11 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def content_digest(path: Path) -> str:
-    """Of a file's bytes, or of the names in a folder. It is empty if there is neither."""
+    """Of a file's bytes, or of the names that a folder or `folder/*.ext` has. Otherwise empty."""
     with contextlib.suppress(OSError, ValueError):
-        if path.is_dir():
-            names = sorted({entry.name for entry in path.iterdir()} - {"__pycache__"})
+        if path.is_dir() or path.name.startswith("*"):
+            entries = path.iterdir() if path.is_dir() else path.parent.glob(path.name)
+            names = sorted({entry.name for entry in entries} - {"__pycache__"})
             return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()[:16]
         if path.is_file():
             status = path.stat()

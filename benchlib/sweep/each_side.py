@@ -25,11 +25,11 @@ def on_each_side(config: Config, benchmark: Benchmark) -> Benchmark:
 
 class _OwnSetup:
     def __init__(self, config: bytes, name: str, request: Request | None = None) -> None:
-        self._config, self._name = config, name
+        self._pickled_config, self._name = config, name
         self._request = request or _own_request(config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OwnSetup, (self._config, self._name)
+        return _OwnSetup, (self._pickled_config, self._name)
 
     def for_fingerprint(self) -> Any:
         return self._request.setups[self._name], self._request.arguments

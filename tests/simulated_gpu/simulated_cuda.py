@@ -17,6 +17,7 @@ class _State:
     is_initialized = False
     is_bad_fork = False
     device = 0
+    seeds = ()
     current_streams = {}  # noqa: RUF012
 
 
@@ -170,7 +171,9 @@ def install():
         "max_memory_allocated": lambda device=None: memory.peak,
         "reset_peak_memory_stats": memory.reset_peak,
         "empty_cache": lambda: None,
-        "manual_seed_all": lambda seed: None,
+        "manual_seed_all": lambda seed: setattr(_State, "seeds", [seed]),
+        "get_rng_state_all": lambda: _State.seeds,
+        "set_rng_state_all": lambda seeds: setattr(_State, "seeds", seeds),
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda *_, **__: True,
     }

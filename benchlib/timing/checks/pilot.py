@@ -28,6 +28,7 @@ from benchlib.timing.spec.failures import describe_failure
 from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot, Writes
 from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
 from benchlib.timing.values.belongings import Belongings
+from benchlib.timing.values.compiled import runs_compiled_code
 from benchlib.timing.values.leaves import leaves
 from benchlib.timing.values.new_buffers import Block, block_of, digest_of_places
 from benchlib.timing.values.reach import reach
@@ -125,8 +126,9 @@ def run_pilot(
         compiled_in_first_call,
         pilot.first_call_s - pilot.warmup.call_s,
     )
+    is_compiled = runs_compiled_code(prepared.workload, compiled_at_start)
     if options.gpu_use and isinstance(device, Cuda):
-        pilot.gpu = examine_gpu_use(prepared.watch, device, bool(pilot.compilation.graphs))
+        pilot.gpu = examine_gpu_use(prepared.watch, device, is_compiled)
         if options.needs_device_clock and pilot.gpu.use not in (None, "timed"):
             raise refusal(pilot.gpu.use)
     if options.details:
@@ -138,7 +140,7 @@ def run_pilot(
     pilot.process.writes = belongings.writes(changed) if belongings else anything
     pilot.signs.changed_variables = [n for n in variables if variables[n].has_changed(changed)]
     if options.is_variant and pilot.status == "ok":
-        _look_for_cache(pilot, prepared, tensors_from_setup)
+        _look_for_cache(pilot, prepared, tensors_from_setup, is_compiled)
     if meter and (memory := pilot.memory).held_bytes is not None:
         memory.workspace_bytes = meter.release_workspace()
         memory.held_bytes = max(0, memory.held_bytes - (memory.workspace_bytes or 0))
@@ -220,12 +222,12 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
         pilot.check.is_informative = agreement.informative
 
 
-def _look_for_cache(pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int]) -> None:
+def _look_for_cache(
+    pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int], is_compiled: bool
+) -> None:
     has_new_values = prepared.inputs is not None and prepared.inputs.vary_with_seed()
     # New values are the better test. Watching operators would make torch.compile compile again.
-    if pilot.warmup.call_s < _MAX_CACHED_CALL_S and not (
-        pilot.compilation.graphs or has_new_values
-    ):
+    if pilot.warmup.call_s < _MAX_CACHED_CALL_S and not (is_compiled or has_new_values):
         with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
             pilot.signs.returns_old_result = caching.returns_old_result(
                 prepared, tensors_from_setup

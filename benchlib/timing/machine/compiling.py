@@ -26,7 +26,10 @@ class Activity(NamedTuple):
 
     frames: int = 0  # functions that it tried to compile
     graphs: int = 0
-    graph_breaks: int = 0
+    # Three records of the graph breaks, each of which leaves out some kinds.
+    logged_breaks: int = 0
+    refusals: int = 0
+    break_reasons: int = 0
     limit_hits: int = 0  # times that it gave up at its limit on recompiling
 
     def since(self, earlier: "Activity") -> "Activity":
@@ -43,12 +46,9 @@ def activity() -> Activity:
     return Activity(
         frames=counters["frames"]["total"],
         graphs=counters["stats"]["unique_graphs"],
-        # Each of these three records leaves out some kinds of break.
-        graph_breaks=max(
-            sum(counters["graph_break"].values()),
-            sum(refusals.values()) - limit,
-            len(utilities.graph_break_reasons),
-        ),
+        logged_breaks=sum(counters["graph_break"].values()),
+        refusals=sum(refusals.values()) - limit,
+        break_reasons=len(utilities.graph_break_reasons),
         limit_hits=limit,
     )
 
@@ -79,6 +79,6 @@ def compilation(all_calls: Activity, first_call: Activity, first_extra_s: float)
     return Compilation(
         seconds=max(0.0, first_extra_s) if first_call.graphs else None,
         graphs=all_calls.graphs,
-        graph_breaks=all_calls.graph_breaks,
+        graph_breaks=max(all_calls.logged_breaks, all_calls.refusals, all_calls.break_reasons),
         reached_limit=bool(all_calls.limit_hits),
     )

@@ -16,7 +16,7 @@ from benchlib.timing.checks.pilot import PilotOptions, run_pilot
 from benchlib.timing.checks.probes import Checker, Exchange
 from benchlib.timing.cuda.recorder import GpuTrialRecorder
 from benchlib.timing.cuda.reuse import FreshState
-from benchlib.timing.machine.compiling import use_private_cache
+from benchlib.timing.machine import compiling
 from benchlib.timing.machine.devices import Cuda, open_device
 from benchlib.timing.machine.heap import age_allocator, shift_heap
 from benchlib.timing.machine.libraries import is_library
@@ -44,6 +44,7 @@ from benchlib.timing.spec.records import (
     Writes,
 )
 from benchlib.timing.transfer.user_code import CaseCode, UserCode
+from benchlib.timing.values.compiled import runs_compiled_code
 
 # These are slow to import, are often imported lazily, and do no harm before a set-up.
 _WORTH_PRELOADING = (
@@ -106,6 +107,7 @@ class Worker:
         self._borrower = Borrower(code, in_caller, restores=in_caller and not is_debugged)
         self._fixed_memory: dict[int, int | None] = {}
         self._has_changed_objects = False
+        self._compiled_at_start = compiling.activity()
         self._modules_at_start = len(sys.modules)
         self._keeper: Keeper | None = None
         self.kept_code: KeptCode | None = None  # once it has this, it serves as a template
@@ -145,6 +147,7 @@ class Worker:
 
     def give_back(self) -> None:
         """Leaves the caller's objects as it found them, unless it is being debugged."""
+        sources.stop_recording()  # after an exception
         self._borrower.give_back()
 
     def measure_ceilings(self, dtypes: list[str], max_bytes: float) -> Ceilings:
@@ -289,7 +292,9 @@ class Worker:
             return self._end_turn("failed")
         if case not in self._profilers:
             on_gpu = self._job.device.startswith("cuda")
-            self._profilers[case] = ProfileRecorder(case, self._prepared[case].watch, on_gpu)
+            watch = self._prepared[case].watch
+            is_compiled = runs_compiled_code(watch.workload, self._compiled_at_start)
+            self._profilers[case] = ProfileRecorder(case, watch, on_gpu, is_compiled)
         return self._end_turn(self._attempt(case, self._profilers[case].take_turn) or "failed")
 
     def finish_profile(self, case: int, turns: Sequence[int]) -> CallProfile:
@@ -368,7 +373,7 @@ class Worker:
             before_sample=self._pinner.before_sample if self._pinner else None,
         )
         if job.cold_compile:
-            use_private_cache(job.scratch / f"compiled-{case}")
+            compiling.use_private_cache(job.scratch / f"compiled-{case}")
         if self._pinner:
             self._pinner.before_set_up()
         prepared = PreparedCase(code.setup, new_stopwatch, job.seed, code.own_check)

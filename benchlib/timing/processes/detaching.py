@@ -54,17 +54,17 @@ def reopen(files: Collection[int]) -> None:
     for descriptor in files:
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
             with tempfile.TemporaryFile() as file:
-                _replace(descriptor, f"/proc/self/fd/{file.fileno()}", os.O_WRONLY)
+                _point_at(descriptor, f"/proc/self/fd/{file.fileno()}", os.O_WRONLY)
         else:
             position = os.lseek(descriptor, 0, os.SEEK_CUR)
-            _replace(descriptor, f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            _point_at(descriptor, f"/proc/self/fd/{descriptor}", os.O_RDONLY)
             os.lseek(descriptor, position, os.SEEK_SET)
 
 
 def _redirect_streams(log: str) -> None:
-    _replace(0, os.devnull, os.O_RDONLY)
+    _point_at(0, os.devnull, os.O_RDONLY)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        _replace(descriptor, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        _point_at(descriptor, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         new = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         new.reconfigure(write_through=True)
         # A logger may hold the old one, which in a kernel leads to the notebook.
@@ -94,11 +94,11 @@ def _is_file_or_else_closed(descriptor: int) -> bool:
             os.close(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
             return True
     if not (stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
-        _replace(descriptor, os.devnull, os.O_PATH)
+        _point_at(descriptor, os.devnull, os.O_PATH)
     return False
 
 
-def _replace(descriptor: int, path: str, flags: int) -> None:
+def _point_at(descriptor: int, path: str, flags: int) -> None:
     if (new := os.open(path, flags)) != descriptor:
         os.dup2(new, descriptor, inheritable=descriptor <= 2)
         os.close(new)
@@ -111,7 +111,11 @@ def _make_mappings_private() -> None:
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
     for start, end, _, offset, inode, name in shared:
+        rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
         if (path := Path(paths.get(inode, name))).is_file():
             with contextlib.suppress(OSError), path.open("rb") as file:
-                rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
                 libc.mmap(start, end - start, rights, flags, file.fileno(), offset)
+        elif name.startswith(("/dev/zero", "/dev/shm/")):  # no file leads to it any more
+            content = ctypes.string_at(start, end - start)
+            libc.mmap(start, end - start, rights, flags | mmap.MAP_ANONYMOUS, -1, 0)
+            ctypes.memmove(start, content, len(content))

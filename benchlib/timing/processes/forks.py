@@ -26,7 +26,7 @@ _MAX_KEPT = 64
 _KEPT_SHARE_OF_MEMORY = 1 / 3
 # Libraries that refuse a fork say so. The others meet a socket or a file that `detach` has shut.
 _NEEDS_THE_PARENT = re.compile(
-    r"\bfork(ed|\(\)|-based)|Bad file descriptor|non-socket|disk I/O error|a child process"
+    r"\bfork(ed |\(\)|-based)|Bad file descriptor|non-socket|disk I/O error|a child process"
 )
 
 Lineage = list[TemplateProcess]  # each is a fork of the one before, and the last forks the workers
@@ -68,7 +68,7 @@ class _ForkPool(Pool, ABC):
         if is_full or not self._has_room() or not worker.call(Worker.keep):
             return False
         parent = self._templates[dataclasses.replace(config, kept_case=None)][-1]
-        self._workers.remove(worker)
+        self.workers.remove(worker)
         lineage = self._templates[config] = [TemplateProcess.of_worker(worker, parent)]
         try:
             lineage.append(lineage[0].fork_template())  # to learn of the set-up's native threads
@@ -88,8 +88,12 @@ class _ForkPool(Pool, ABC):
 
     def require_fit(self, outcome: Outcome) -> None:
         super().require_fit(outcome)
-        last_words = outcome.traceback if outcome.status == "crashed" else ""
-        if not self.is_last_resort and _NEEDS_THE_PARENT.search(outcome.reason + last_words):
+        printed = outcome.traceback.partition("Fatal Python error")[0]  # the stack has paths
+        words = outcome.reason + (printed if outcome.status == "crashed" else "")
+        has_given_up = outcome.reason.startswith(("TimeoutError", "Empty")) and any(
+            lineage[-1].lost_threads.runs_python for lineage in self._templates.values()
+        )
+        if not self.is_last_resort and (has_given_up or _NEEDS_THE_PARENT.search(words)):
             raise CannotServe("the work needs a thread, a file or a socket that a fork would lose")
 
     def close(self) -> None:
@@ -108,8 +112,8 @@ class _ForkPool(Pool, ABC):
         return self._templates[config][-1]
 
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
-        self._workers.append(self._template(config).fork_worker(log))
-        return self._workers[-1]
+        self.workers.append(self._template(config).fork_worker(log))
+        return self.workers[-1]
 
 
 class CallerForks(_ForkPool):
@@ -124,8 +128,8 @@ class CallerForks(_ForkPool):
 
     def _start_templates(self, configs: Sequence[ProcessConfig]) -> None:
         for config in configs:
-            self._templates[config] = [TemplateProcess.of_caller(self.code, self._new_log())]
-            self._templates[config][0].call(Template.apply_job, self._job_for(config))
+            self._templates[config] = [TemplateProcess.of_caller(self.code, self.new_log())]
+            self._templates[config][0].call(Template.apply_job, self.job_for(config))
             if self._may_change_pages:
                 self._templates[config][0].call(Template.speed_up_forks)
 
@@ -152,7 +156,7 @@ class NewPythonForks(_ForkPool):
         lineages = []
         for config, base in zip(configs, bases, strict=True):
             lineages.append(self._templates.setdefault(config, [base.fork_template()]))
-            lineages[-1][0].call(Template.apply_job, self._job_for(config), self.code)
+            lineages[-1][0].call(Template.apply_job, self.job_for(config), self.code)
         if self._preloads_code:
             try:
                 for (template,) in lineages:  # they import at the same time

@@ -61,7 +61,7 @@ class Pool:
         self.can_reuse = False
         self.reuse_count = 0  # how often it has handed out a worker that had served before
         self._log_numbers = itertools.count()
-        self._workers: list[Process[Worker]] = []
+        self.workers: list[Process[Worker]] = []
 
     def start_worker(
         self, config: ProcessConfig, timeout: float, reuse: bool = False
@@ -73,8 +73,8 @@ class Pool:
         return self.start_process(config, timeout)
 
     def start_process(self, config: ProcessConfig, timeout: float) -> Process[Worker]:
-        self._workers = [worker for worker in self._workers if worker.is_alive()]
-        worker = self._start(config, self._new_log())
+        self.workers = [worker for worker in self.workers if worker.is_alive()]
+        worker = self._start(config, self.new_log())
         worker.timeout = timeout
         return worker
 
@@ -104,19 +104,19 @@ class Pool:
             raise CannotServe("a new Python lacks an operator that the caller has defined")
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             worker.close(descendants=True)
 
-    def _new_log(self) -> Path:
+    def new_log(self) -> Path:
         return self.job.scratch / f"{id(self):x}-{next(self._log_numbers)}.log"
 
     def _start(self, config: ProcessConfig, log: Path) -> Process[Worker]:
         worker = start_worker(config.environment.interpreter, log)
-        self._workers.append(worker)
-        worker.exchange((self._job_for(config), self.code, str(log)))
+        self.workers.append(worker)
+        worker.exchange((self.job_for(config), self.code, str(log)))
         return worker
 
-    def _job_for(self, config: ProcessConfig) -> Job:
+    def job_for(self, config: ProcessConfig) -> Job:
         checkout = self.job.checkouts.get(config.environment.revision or "")
         surroundings = self.job.surroundings._replace(threads=config.threads)
         if config.environment.interpreter != Environment():

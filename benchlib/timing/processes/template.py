@@ -50,6 +50,8 @@ def start_template(
     def serve() -> None:
         files = detaching.detach([connection.fileno()], log)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a dead worker's children then become this one's
+        # At its first use in a fork, autograd tells its old threads to end. No work needs them.
+        torch.autograd.Variable._execution_engine.is_checkpoint_valid()
         Template(connection, job, code, files).serve()
 
     return forking.fork(partial(_run_and_exit, serve))

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchlib.timing.machine import compiling
 from benchlib.timing.machine.threads import spread_threads
 from benchlib.timing.profiling.events import (
     BACKWARD,
@@ -67,8 +66,9 @@ class _CallTimes(NamedTuple):
 
 
 class ProfileRecorder:
-    def __init__(self, case: int, watch: Stopwatch, on_gpu: bool) -> None:
+    def __init__(self, case: int, watch: Stopwatch, on_gpu: bool, is_compiled: bool) -> None:
         self._case = case
+        self._is_compiled = is_compiled
         self._watch = watch
         self._on_gpu = on_gpu
         self._module_calls: dict[str, int] = {}
@@ -125,7 +125,7 @@ class ProfileRecorder:
         """The context of each operator, and each place's share of the time outside operators."""
         tracer, count = PlaceTracer(), 1 if min(self._plain_s) >= SLOW_CALL_S else 3
         # torch.compile would try to compile the tracer too.
-        around = contextlib.nullcontext if compiling.activity().frames else tracer.tracing
+        around = contextlib.nullcontext if self._is_compiled else tracer.tracing
         calls = profile_calls(self._watch, count, self._on_gpu, around_phase=around)
         places = list(tracer.places)
         self._module_calls = {name: n // count for name, n in tracer.module_calls.items()}

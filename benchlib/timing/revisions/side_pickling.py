@@ -20,12 +20,19 @@ from typing import Any
 import torch
 
 from benchlib.errors import InputError
-from benchlib.timing.machine.libraries import is_library
-from benchlib.timing.revisions.origins import Origins, definitions_around, parse
+from benchlib.timing.machine.libraries import is_library, is_users_file
+from benchlib.timing.revisions.origins import (
+    Origins,
+    definitions_around,
+    parse,
+    parse_file,
+    running_frames,
+)
 from benchlib.timing.revisions.own_copies import copy_of, is_importable
 from benchlib.timing.spec.job import Checkout
 from benchlib.timing.transfer.pickling import Pickler, Sources
 from benchlib.timing.values.contents import is_array
+from benchlib.timing.values.reach import ATOMS
 
 Name = tuple[str, str]  # a module, and a name in it
 
@@ -58,8 +65,35 @@ class Sides:
     def refuse(self, problem: str) -> None:
         self.problem = self.problem or problem
 
+    def check_arguments(self, setups: Iterable[Any], values: Iterable[Any]) -> None:
+        """Looks at the call of `measure`, if it passes data that no variable's name stands for.
+
+        A case's number or text is harmless, since it names that case on every side.
+        """
+        data = [value for value in values if _has_an_owner(value)]
+        for setup in setups:
+            data += (
+                [*setup.args, *setup.keywords.values()] if type(setup) is functools.partial else []
+            )
+        if all(callable(value) or id(value) in self.names for value in data):
+            return
+        for frame in (f for f in running_frames() if is_users_file(f.f_code.co_filename)):
+            origins = Origins(frame.f_code, frame.f_globals, self.is_compared)
+            origins.enter(origins.node)
+            if any(map(origins.computes, _arguments_in_progress(frame))):
+                self.refuse(_built("An argument of the set-up"))
+
     def new_pickler(self, file: io.BytesIO, sources: Sources) -> Pickler:
         return _SidePickler(file, sources, self)
+
+
+def _arguments_in_progress(frame: types.FrameType) -> Iterator[ast.AST]:
+    for statement in parse_file(frame.f_code.co_filename):
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call) and node.lineno <= frame.f_lineno <= (
+                node.end_lineno or 0
+            ):
+                yield from (*node.args, *node.keywords)
 
 
 def _has_an_owner(value: Any) -> bool:
@@ -129,7 +163,10 @@ class _SidePickler(Pickler):
 
     def _send_own_variables(self, function: types.FunctionType, state: dict[str, Any]) -> None:
         """Edits the state in which cloudpickle has put the variables of a travelling function."""
-        origins, code = Origins(function, self._sides.is_compared), function.__code__
+        origins, code = (
+            Origins(function.__code__, function.__globals__, self._sides.is_compared),
+            function.__code__,
+        )
         variables = state["__globals__"]
         own = {name: self._own(name, value, origins) for name, value in variables.items()}
         cells = list(function.__closure__ or ())
@@ -151,12 +188,17 @@ class _SidePickler(Pickler):
 
     def _own(self, name: str, value: Any, origins: Origins) -> Any:
         """The variable's value, or what stands for each side's own."""
-        if name in origins.derived and not isinstance(value, types.FunctionType):
+        is_built = name in origins.derived or (name in origins.lent and _may_have_changed(value))
+        if is_built and not isinstance(value, types.FunctionType):
             self._sides.refuse(_built(f"`{name}`"))
         if isinstance(value, types.ModuleType):
             return value
         if name in origins.imported:
-            return _Imported(origins.imported[name])
+            module, member = origins.imported[name]
+            if getattr(sys.modules.get(module), member, self) is not value:
+                self._sides.refuse(_built(f"`{name}`"))
+                return value
+            return _Imported((module, member))
         if name not in origins.assigned and not name.startswith("__"):  # as after `import *`
             modules = self._sides.modules.items()
             names = [(m, name) for m, module in modules if vars(module).get(name, self) is value]
@@ -180,6 +222,12 @@ class _SidePickler(Pickler):
                 )
 
 
+def _may_have_changed(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_inference() or value._version > 0
+    return type(value) not in ATOMS and not isinstance(value, types.ModuleType | type)
+
+
 def _built(what: str) -> str:
     return (
         f"{what} was built or changed with the working tree's code, so this side would not run "
@@ -198,7 +246,10 @@ def _differs(
     if not (around := definitions_around(function.__code__)):
         return False
     # A factory has also made the variables of its closure. A running function is the benchmark's.
-    is_running = function.__globals__.get("__name__") in _running_modules()
+    is_running = function.__globals__.get("__name__") in {
+        "__main__",
+        *(frame.f_globals.get("__name__") for frame in running_frames()),
+    }
     node = around[-1] if is_running else around[0]
     kin = [part for line in old for part in ast.walk(line) if _label(part) == _label(node)]
     outermost = [line for line in old if _label(line) == _label(around[0])]
@@ -216,10 +267,3 @@ def _assignments(program: list[ast.stmt], name: str) -> Iterator[str]:
         parts = (part for target in targets if target for part in ast.walk(target))
         if any(getattr(part, "id", "") == name for part in parts):
             yield ast.dump(line)
-
-
-def _running_modules() -> set[str]:
-    names, frame = {"__main__"}, sys._getframe()
-    while frame.f_back:
-        names.add((frame := frame.f_back).f_globals.get("__name__", ""))
-    return names

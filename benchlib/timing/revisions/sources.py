@@ -9,9 +9,9 @@ import filecmp
 import functools
 import hashlib
 import os
+import re
 import sys
-import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from typing import Any
 from benchlib.files import content_digest
 from benchlib.timing.machine.libraries import is_library, is_users_file
 from benchlib.timing.revisions.imports import VERSION_MODULES
+from benchlib.timing.revisions.origins import running_frames
 from benchlib.timing.spec.job import Checkout, Job
 from benchlib.timing.spec.records import Pilot
 
-_EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir"})
+_EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
 # These read for a traceback, or look for modules.
 _SOURCE_READERS = ("linecache",)
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
@@ -36,6 +37,7 @@ class _Record:
     run: set[str] = field(default_factory=set)  # files of code
     written: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)
+    has_started_python: bool = False
 
 
 _record: _Record | None = None
@@ -49,7 +51,7 @@ def start_recording() -> None:
     type(os.environ).__getitem__ = _note_variable  # type: ignore[method-assign,assignment]
 
 
-def _stop_recording() -> _Record:
+def stop_recording() -> _Record:
     global _record
     record, _record = _record or _Record(), None
     type(os.environ).__getitem__ = _read_variable  # type: ignore[method-assign]
@@ -67,6 +69,10 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "exec":
         _record.run.add(getattr(arguments[0], "co_filename", ""))
+    elif event == "subprocess.Popen":
+        is_python = re.search(r"\bpython[\d.]*(\.exe)?(?![\w/\\.])", str(arguments[1]))
+        # torch.compile's helpers import nothing of the user's.
+        _record.has_started_python |= bool(is_python) and not _comes_through(("torch",))
     elif not isinstance(arguments[0], int):
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
@@ -78,7 +84,7 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _comes_through(modules: tuple[str, ...]) -> bool:
     """Whether one of these lies between the user's code and the event."""
-    for frame in _frames():
+    for frame in running_frames():
         if is_users_file(frame.f_code.co_filename):
             return False
         if str(frame.f_globals.get("__name__")).startswith(modules):
@@ -86,17 +92,12 @@ def _comes_through(modules: tuple[str, ...]) -> bool:
     return False
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _note_variable(environ: Any, name: str) -> Any:
     """Libraries read hundreds of variables, so only those count that the user's own code reads."""
-    wrappers = (__name__, "os", "collections.abc")
-    reader = next((f for f in _frames() if f.f_globals.get("__name__") not in wrappers), None)
+    wrappers = (__name__, running_frames.__module__, "os", "collections.abc")
+    reader = next(
+        (f for f in running_frames() if f.f_globals.get("__name__") not in wrappers), None
+    )
     if _record and reader and isinstance(name, str) and is_users_file(reader.f_code.co_filename):
         _record.variables.add(name)
     return _read_variable(environ, name)
@@ -104,12 +105,12 @@ def _note_variable(environ: Any, name: str) -> Any:
 
 def note_sources(pilot: Pilot, job: Job) -> None:
     """Ends the recording. The pilot of a revision fails if it has used the working tree's files."""
-    record = _stop_recording()
+    record = stop_recording()
     code = _users_paths(record.run, job.checkout)
     data = _users_paths(record.read - record.written, job.checkout)
     if job.records_sources:  # the caller adds the digests
         lasting = (path for path in code | data if not path.is_relative_to(job.scratch.resolve()))
-        pilot.sources.files = dict.fromkeys(sorted(map(str, lasting)), "")
+        pilot.sources.files = dict.fromkeys(sorted(_with_patterns(lasting, data)), "")
         pilot.sources.variables = dict.fromkeys(sorted(record.variables), "")
     if job.compares_environments:
         _note_own_files(pilot, job, data)
@@ -117,6 +118,12 @@ def note_sources(pilot: Pilot, job: Job) -> None:
         for path, why in checkout.missing.items():
             if why not in pilot.reason:
                 pilot.reason += f" ({checkout.name} lacks {path}: {why})"
+    elif checkout and record.has_started_python:
+        pilot.status = "error"
+        pilot.reason = (
+            f"{checkout.name} has started another Python, which would import the working tree. "
+            "Build each revision in an environment of its own."
+        )
     elif checkout and (borrowed := _borrowed(code, data, checkout)):
         pilot.status = "error"
         pilot.reason = (
@@ -139,6 +146,13 @@ def _users_paths(names: set[str], checkout: Checkout | None) -> set[Path]:
             if is_users_file(str(path)) and not any(p.startswith(_CACHE_FOLDERS) for p in parts):
                 paths.add(path)
     return paths
+
+
+def _with_patterns(paths: Iterable[Path], read: set[Path]) -> Iterator[str]:
+    """A folder counts only by the kinds of file that were read there, if any were."""
+    for path in paths:
+        kinds = {file.suffix for file in read if file.parent == path} if path.is_dir() else set()
+        yield from (str(path / f"*{kind}") for kind in kinds) if kinds else [str(path)]
 
 
 def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:

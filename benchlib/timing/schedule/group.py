@@ -38,6 +38,7 @@ class Group:
         self.sharing_is_tested = False
         self.needs_fresh_processes = False  # after a failure in one that had served before
         self.is_kept = False  # whether its rounds are forks of one set-up
+        self.may_move_memory = True  # until a round fails with moved memory
         self.in_pairs = False  # after running out of memory: one at a time meets the baseline
         self._settings = request.settings
         self._history = history
@@ -103,7 +104,7 @@ class Group:
             check=self._check_after_timing(is_first),
             is_crowded=self._was_crowded(),
             writes=self._writes(),
-            moves_memory=not self._share_much_memory(),
+            moves_memory=self.may_move_memory and not self._share_much_memory(),
             reuse=can_reuse and not self.needs_fresh_processes,
         )
 

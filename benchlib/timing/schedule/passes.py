@@ -137,6 +137,11 @@ class Schedule:
             group.needs_fresh_processes, was_reused = True, False
             options = replace(options, reuse=False)
             trials = self._run_trials(group, cases, options)
+        is_given = any(self._history.pilots[case].process.given_bytes for case in in_round)
+        if options.moves_memory and is_given and any(t.status != "ok" for t in trials):
+            # A raw pointer may still lead to the old memory. The next pass repeats this round.
+            group.may_move_memory = False
+            return
         has_crash = any(trial.status == "crashed" for trial in trials)
         if has_crash and self._pool.lost_templates() > lost_before:
             trials = self._run_trials(group, cases, options)  # they died with their template

@@ -129,6 +129,7 @@ class Placement:
         if own_code := [each for each in environments if each.has_own_code]:
             any_folder = not all(each.revision for each in own_code)
             sides = Sides(checkouts.values(), by_value, any_folder)
+            sides.check_arguments(request.setups.values(), values)
         names = (str(case["benchmark"]) for case in request.labels)
         pickling.write_code(
             path := self._job.scratch / "code",

@@ -44,11 +44,17 @@ def changed_sources(history: History) -> list[str]:
     for sources in (pilot.sources for pilot in history.pilots.values() if pilot.status == "ok"):
         for path, digest in sources.files.items():
             if content_digest(Path(path)) != digest:
-                changes.add(f"the {'folder' if Path(path).is_dir() else 'file'} {Path(path).name}")
+                changes.add(_describe(Path(path).resolve()))
         for name, digest in sources.variables.items():
             if _variable_digest(name) != digest:
                 changes.add(f"the variable {name}")
     return sorted(changes)
+
+
+def _describe(path: Path) -> str:
+    if path.name.startswith("*"):
+        return f"the files {path.name} in {path.parent.name}"
+    return f"the {'folder' if path.is_dir() else 'file'} {path.name}"
 
 
 def _from_here(path: str) -> str:

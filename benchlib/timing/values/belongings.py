@@ -1,19 +1,22 @@
 """Tells whether a benchmark has changed the objects that it was given, and can put them back."""
 
+import collections
 import contextlib
 import operator
+import threading
 import types
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchlib.timing.machine.libraries import is_library
 from benchlib.timing.spec.records import Writes
 from benchlib.timing.values.contents import Array, digest, is_array, overwrite
 from benchlib.timing.values.new_buffers import block_of
 from benchlib.timing.values.reach import Reached, globals_of, parts_of, reach
-
-_ABSENT = object()
 
 
 class Belongings:
@@ -21,21 +24,14 @@ class Belongings:
 
     def __init__(self, *roots: Any, restorable: bool = False) -> None:
         reached = reach(*roots)
-        self._arrays = [
-            _WatchedArray(found.value, restorable) for found in reached if is_array(found.value)
-        ]
+        arrays = (array for found in reached if (array := _as_array(found.value)) is not None)
+        self._arrays = [_WatchedArray(array, restorable) for array in arrays]
         # Reading a tensor subclass may have filled its caches.
         self._reached = [found._replace(parts=parts_of(found.value)) for found in reached]
-        self._variables = [
-            (names, name, names.get(name, _ABSENT))
+        self._saved = [
+            (found, type(found.value), _saved_state(found.value))
             for found in self._reached
-            if type(found.value) is types.FunctionType
-            for names, name in globals_of(found.value)
-        ]
-        self._contents = [
-            (found, _copy_of_contents(found.value))
-            for found in self._reached
-            if restorable and not found.is_internal and isinstance(found.value, dict | list | set)
+            if restorable and not found.is_internal
         ]
 
     def changed_arrays(self) -> list[Array]:
@@ -52,20 +48,28 @@ class Belongings:
         )
 
     def restore(self) -> None:
-        """Puts back the arrays, the variables and the containers, but no library's own state."""
-        for array in self._arrays:
-            if array.has_changed():
-                array.restore()
-        for names, name, value in self._variables:
-            if value is not _ABSENT:
-                names[name] = value
-        for found, contents in self._contents:
-            if _has_other_parts(found):
-                found.value.clear()
-                (found.value.extend if isinstance(contents, list) else found.value.update)(contents)
-        for found in self._reached:
-            if type(found.value) is types.CellType and found.parts and not found.is_internal:
-                found.value.cell_contents = found.parts[0]
+        """Puts back the arrays, variables, attributes and containers.
+
+        It spares what another thread may have written, and an object that has changed its class,
+        as a lazy module does.
+        """
+        others = [t for t in threading.enumerate() if t is not threading.current_thread()]
+        roots = [part for thread in others for part in (*vars(thread).values(), type(thread))]
+        roots += [found.value for found, kind, _ in self._saved if type(found.value) is not kind]
+        spared = {id(found.value) for found in reach(*roots)}
+        for watched in self._arrays:
+            if id(watched.array) not in spared and watched.has_changed():
+                watched.restore()
+        for found, _, steps in self._saved:
+            if steps and id(found.value) not in spared and _has_other_parts(found):
+                for step in steps:
+                    step()
+
+
+def _as_array(value: Any) -> Array | None:
+    if issubclass(type(value), np.ndarray) and value.flags.writeable:
+        value = np.asarray(value)  # of a subclass, such as a memmap
+    return value if is_array(value) else None
 
 
 def _has_other_parts(found: Reached) -> bool:
@@ -73,8 +77,32 @@ def _has_other_parts(found: Reached) -> bool:
     return len(parts) != len(found.parts) or not all(map(operator.is_, parts, found.parts))
 
 
-def _copy_of_contents(container: Any) -> Any:
-    return next(kind for kind in (dict, list, set) if isinstance(container, kind))(container)
+def _saved_state(value: Any) -> list[Callable[[], Any]]:
+    """The steps that make an object hold again what it holds now. Its `__dict__` has its own."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+        items = (partial(base.__setitem__, value, *item) for item in base.items(value))
+        return [] if "__builtins__" in value else [partial(base.clear, value), *items]
+    if issubclass(kind, list | collections.deque):
+        return [value.clear, partial(value.extend, list(value))]
+    if issubclass(kind, set):
+        return [value.clear, partial(value.update, set(value))]
+    if kind is types.FunctionType:
+        known = [(names, name) for names, name in globals_of(value) if name in names]
+        return [partial(operator.setitem, names, name, names[name]) for names, name in known]
+    if kind is types.CellType:
+        return [partial(setattr, value, "cell_contents", held) for held in parts_of(value)]
+    if issubclass(kind, type):
+        members = {} if is_library(value.__module__) else vars(value)
+        return [partial(setattr, value, k, v) for k, v in members.items() if not k.startswith("__")]
+    steps: list[Callable[[], Any]] = []
+    for owner in (base for base in kind.__mro__ if "__slots__" in vars(base)):
+        for slot in vars(owner).values():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it has no value yet
+                    steps.append(partial(slot.__set__, value, slot.__get__(value)))
+    return steps
 
 
 class _WatchedArray:

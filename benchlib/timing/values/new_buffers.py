@@ -7,11 +7,9 @@ that luck for a result. New pages at the old address are not enough: its alignme
 import contextlib
 import ctypes
 import random
-import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from importlib.machinery import ExtensionFileLoader
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +19,7 @@ from benchlib.timing.machine.heap import LARGEST_HEAP_BLOCK
 from benchlib.timing.machine.quotas import usable_memory
 from benchlib.timing.spec.records import Writes
 from benchlib.timing.values.contents import Array, is_array, overwrite
+from benchlib.timing.values.reach import is_native
 
 # Smaller blocks stay in the first caches, wherever they lie.
 _MIN_BYTES = 1 << 16
@@ -62,21 +61,13 @@ def places_of(values: Iterable[Any]) -> set[int]:
     for value in values:
         if block := block_of(value):
             places.add(block.address)
-        elif _is_native(type(value)):
+        elif is_native(type(value)):
             places.add(id(value))
     return places
 
 
 def digest_of_places(places: set[int]) -> int | None:
     return zlib.crc32(repr(sorted(places)).encode()) if places else None
-
-
-def _is_native(kind: type) -> bool:
-    """Whether it is a compiled class of another library, such as an ONNX Runtime session."""
-    if (package := str(kind.__module__).partition(".")[0]) in ("torch", "numpy"):
-        return kind is torch.ScriptObject  # such as a quantized layer's packed weights
-    loader = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__loader__")
-    return package not in sys.stdlib_module_names and isinstance(loader, ExtensionFileLoader)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import gc
 import sys
 import types
 from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +22,8 @@ _MACHINERY = (
     *("torch._dynamo.", "torch._inductor.", "torch._ops.", "torch._library.", "torch.fx."),
     *("numba.", "triton.", "_abc."),
 )
-_PLAIN_TYPES = (
-    *(dict, list, tuple, set, frozenset, functools.partial, types.SimpleNamespace),
-    *(type, types.FunctionType, types.MethodType, types.BuiltinMethodType, types.CellType),
-    *(torch.Tensor, torch.nn.Module, torch.optim.Optimizer),
-)
+# An object that holds one of these shares its state with a thread, a process or native code.
+_LIVE = ("threading.", "_thread.", "queue.", "_queue.", "multiprocessing.", "socket.", "_io.")
 
 Place = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 
@@ -33,7 +31,7 @@ Place = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 class Reached(NamedTuple):
     value: Any
     parts: list[Any]  # the objects that it held when it was found
-    is_internal: bool  # whether it lies within an object of a library, other than torch's models
+    is_internal: bool  # whether it lies within an object that threads or native code also use
 
 
 def reach(*roots: Any) -> list[Reached]:
@@ -49,7 +47,7 @@ def reach(*roots: Any) -> list[Reached]:
             parts = parts_of(value)
             found[id(value)] = Reached(value, parts, waiting is internal)
             if not ATOMS.issuperset(map(type, parts)):
-                (waiting if _is_plain(type(value)) else internal).extend(parts)
+                (internal if _is_live(value) else waiting).extend(parts)
     return list(found.values())
 
 
@@ -69,9 +67,7 @@ def parts_of(value: Any) -> list[Any]:
         return []
     if kind is dict:
         return [] if "__builtins__" in value else [*value, *value.values()]
-    attributes = None
-    with contextlib.suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
+    attributes = _attributes(value)  # once this has been read, it is the only part that holds them
     if issubclass(kind, torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return [attributes, value._base, value.grad if value.is_leaf else None]
@@ -120,6 +116,26 @@ def _is_machinery(kind: type) -> bool:
     return f"{kind.__module__}.".startswith(_MACHINERY) and not issubclass(kind, torch.nn.Module)
 
 
-def _is_plain(kind: type) -> bool:
-    is_wrapper = str(kind.__module__).startswith("benchlib.")
-    return issubclass(kind, _PLAIN_TYPES) or is_wrapper or not is_library(kind.__module__)
+def is_native(kind: type) -> bool:
+    """Whether it is a compiled class of another library, such as an ONNX Runtime session."""
+    if (package := str(kind.__module__).partition(".")[0]) in ("torch", "numpy"):
+        return kind is torch.ScriptObject  # such as a quantized layer's packed weights
+    loader = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__loader__")
+    return package not in sys.stdlib_module_names and isinstance(loader, ExtensionFileLoader)
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it is a library's object whose state is not all in its attributes."""
+    kind = type(value)
+    if issubclass(kind, Iterator) or is_native(kind):
+        return True
+    if kind.__module__ == "builtins" or issubclass(kind, torch.nn.Module):
+        return False
+    held = set(map(type, (_attributes(value) or {}).values()))
+    has_live_part = any(f"{part.__module__}.".startswith(_LIVE) or is_native(part) for part in held)
+    return has_live_part and is_library(kind.__module__)
+
+
+def _attributes(value: Any) -> Any:
+    with contextlib.suppress(AttributeError, TypeError):
+        return object.__getattribute__(value, "__dict__")

@@ -1,6 +1,6 @@
 """What a real GPU won't do on request: neighbours, throttling, exclusive mode, a second GPU.
 
-Only the workers see the simulated GPU, as their caller need not touch one.
+Only new Pythons see the simulated GPU, so this caller pretends that it can't be forked.
 """
 
 import fcntl
@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import runpy
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -22,6 +23,7 @@ from benchlib.report import summary
 from benchlib.timing.cuda.operators import watching_operators
 from benchlib.timing.machine import compiling
 from benchlib.timing.results.diff import diff
+from benchlib.timing.schedule import placement
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs forks")
 
@@ -32,6 +34,7 @@ MILLISECOND = 2_000_000  # in cycles
 def on_gpu(measure, simulated_gpu, monkeypatch, tmp_path):
     """`gpu` changes the simulated machine. `on_gpu.contexts()` counts those of the last run."""
     monkeypatch.setenv("PYTHONPATH", simulated_gpu["PYTHONPATH"])
+    monkeypatch.setattr(placement, "has_started_cuda", lambda: True)
     log = tmp_path / "contexts"
 
     def run(*arguments, gpu=None, **options):
@@ -229,6 +232,30 @@ def test_a_module_that_starts_cuda_on_import(on_gpu, tmp_path, monkeypatch, devi
     monkeypatch.syspath_prepend(tmp_path)
     module = __import__(f"starts_{device}")
     assert on_gpu(lambda: spinning(module.CYCLES), device=device).table().status[0] == "ok"
+
+
+BEFORE_AND_AFTER_OPENING = """
+import benchlib, torch
+quick = {"device": "cuda", "rounds": 2, "seconds": 0.004}
+
+def show(run):
+    print(*set(run.table().status), *{stored.place for stored in run.history.all_rounds})
+
+layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+show(benchlib.measure(lambda: layer.to("cuda").weight.neg, **quick))
+assert not (torch.cuda.is_initialized() or layer.weight.is_cuda)
+x = torch.full([4], -1.0, device="cuda")
+torch.manual_seed(77)
+show(benchlib.compare(lambda: x.relu(), lambda: x.relu_(), **quick).run)
+assert x.sum().item() == -4 and torch.cuda.get_rng_state_all() == [77]
+show(benchlib.measure(lambda: torch.ones(4, device="cuda").neg, **quick))
+"""
+
+
+def test_a_caller_is_forked_until_it_has_opened_cuda(simulated_gpu):
+    command = [sys.executable, "-c", BEFORE_AND_AFTER_OPENING]
+    printed = subprocess.check_output(command, env=os.environ | simulated_gpu, text=True)
+    assert printed.splitlines() == ["ok fork", "ok caller", "ok new"]
 
 
 def test_a_users_own_columns_win(on_gpu):

@@ -139,3 +139,21 @@ def test_each_kind_of_graph_break_counts(measure):
         return lambda: compiled(torch.ones(2))
 
     assert measure(setup, rounds=1).table().graph_breaks[0] == 2
+
+
+def test_code_that_the_caller_has_compiled_is_not_compiled_again_and_spoils_no_other(tmp_path):
+    def backend(graph, inputs):
+        with (tmp_path / "graphs").open("a") as file:
+            file.write(".")
+        return graph
+
+    def plain():
+        return x.T.contiguous()
+
+    x = torch.ones(600, 600)
+    (compiled := torch.compile(lambda: x.T.contiguous(), backend=backend))()
+    options = {"rounds": 2, "seconds": 0.01, "explain": True, "threads": torch.get_num_threads()}
+    run = benchlib.compare(compiled, plain, **options).run
+    assert (tmp_path / "graphs").read_text() == "."
+    (profiles, *_) = run.history.profiles(1)
+    assert any("test_compiling.py" in part.line for part in profiles[1].parts)

@@ -1,11 +1,16 @@
 """What is timed is what the caller has, in a fork and in the caller itself, and it stays so."""
 
+import collections
 import contextvars
+import ctypes
+import dataclasses
 import functools
+import itertools
 import sqlite3
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import numpy as np
@@ -206,6 +211,61 @@ def test_each_variant_trains_the_model_from_where_the_caller_has_it(place):
         [],
         [0, 0],
     )
+
+
+@dataclasses.dataclass(slots=True)
+class Counter:
+    count: int = 0
+    total: typing.ClassVar[int] = 0
+
+
+def test_schedulers_slots_classes_deques_and_mapped_arrays_are_left_as_they_were(place, tmp_path):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)
+    scheduler, counter = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99), Counter()
+    recent, mapped = collections.deque([0], 1), np.memmap(tmp_path / "m", "i8", "w+", shape=1)
+
+    def step():
+        optimizer.step(), scheduler.step(), recent.append(recent[0] + 1)
+        counter.count, Counter.total, mapped[0] = (
+            counter.count + 1,
+            Counter.total + 1,
+            mapped[0] + 1,
+        )
+        return scheduler.last_epoch, counter.count, Counter.total, recent[0], int(mapped[0])
+
+    assert benchlib.compare(step, step, **QUICK).speedup
+    assert step() == (1, 1, 1, 1, 1)
+    Counter.total = 0
+
+
+def test_a_lazy_module_still_works_afterwards(place):
+    layer, x = nn.LazyLinear(2), torch.ones(3)
+    assert benchlib.compare(lambda: layer(x), lambda: layer(x), **QUICK).speedup
+    assert layer(x).shape == (2,)
+
+
+def test_what_another_thread_writes_meanwhile_is_kept(no_fork):
+    items, has_ended = [], threading.Event()
+
+    def append():
+        for number in itertools.takewhile(lambda _: not has_ended.wait(0.002), itertools.count()):
+            items.append(number)
+
+    (thread := threading.Thread(target=append)).start()
+    benchlib.compare(lambda: items is None, lambda: items is None, **QUICK)
+    has_ended.set(), thread.join()
+    assert items == list(range(len(items))) != []
+
+
+def test_a_kernel_that_writes_through_a_kept_pointer_is_no_mismatch(place):
+    out = torch.zeros(4 * LARGE, dtype=torch.uint8)
+    pointer = out.data_ptr()
+
+    def kernel():
+        ctypes.memset(pointer, 1, len(out.zero_()))
+        return out
+
+    assert benchlib.compare(lambda: torch.ones_like(out), kernel, **QUICK).speedup
 
 
 CHANGES = {

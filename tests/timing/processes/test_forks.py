@@ -6,6 +6,7 @@ import contextlib
 import gc
 import io
 import logging
+import mmap
 import os
 import queue
 import socket
@@ -80,7 +81,7 @@ def event_loop(stack):
     (thread := threading.Thread(target=loop.run_forever)).start()
     for last_step in (loop.close, thread.join, lambda: loop.call_soon_threadsafe(loop.stop)):
         stack.callback(last_step)
-    return lambda: asyncio.run_coroutine_threadsafe(asyncio.sleep(0, 1), loop).result()
+    return lambda: asyncio.run_coroutine_threadsafe(asyncio.sleep(0, 1), loop).result(timeout=3)
 
 
 def onnx_runtime(stack):
@@ -201,8 +202,15 @@ def test_each_round_reads_a_file_from_where_the_caller_is(measure, tmp_path):
 
 def test_shared_memory_and_mapped_files_stay_as_they_were(tmp_path):
     batch, mapped = torch.zeros(9).share_memory_(), np.memmap(tmp_path / "m", "u1", "w+", shape=9)
-    assert place_of(lambda: mapped.fill(1) or batch.fill_(1)) == "fork"
-    assert not batch.any() and not mapped.any()
+    nameless = np.frombuffer(mmap.mmap(-1, 8))
+    assert place_of(lambda: mapped.fill(1) or nameless.fill(1) or batch.fill_(1)) == "fork"
+    assert not (batch.any() or mapped.any() or nameless.any())
+
+
+def test_a_crash_is_not_repeated_in_the_caller_for_a_word_in_its_stack():
+    crash = eval(compile("lambda: __import__('ctypes').string_at(0)", "a forked repo.py", "eval"))
+    with pytest.raises(RuntimeError, match="crashed"):
+        benchlib.compare(int, crash, **QUICK)
 
 
 def test_the_callers_garbage_is_not_finalized_in_a_fork():

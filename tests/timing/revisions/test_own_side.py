@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ def one(): return 1
 def eight(): return 8
 def given(n): return n
 def solve(config): return config["n"]
+def optimize(x): x.fill_(VALUE)
 def make(): return torch.tensor(VALUE)
 
 def plain_decorator(function):
@@ -99,6 +101,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
         ("from mine import CONFIG, solve", "solve(CONFIG)"),
         ("from mine import N as size", "size"),
         ("from mine import *", "N"),
+        ("try: from mine import N\nexcept ImportError: N = 0", "N"),
+        ("import mine\nx = torch.zeros(())\nmine.given(x)", "mine.N + x"),
+        ("import mine\nx = mine.make()\ndef f(x): return x\nzero = f(0)", "mine.N + zero"),
         ("from mine import alias", "alias()"),
         ("from mine import bound", "bound()"),
         ("from mine import decorated", "decorated()"),
@@ -132,6 +137,14 @@ def test_so_it_is_in_a_notebook_and_in_a_closure(sides):
             ("from mine import CONFIG\nCONFIG['n'] = 8", "CONFIG['n']"),
             "`CONFIG` was built or changed",
         ),
+        (("import mine\nx = torch.ones(())\nmine.optimize(x)", "x"), "`x` was built"),
+        (("import mine\nif torch: x = mine.make()\nelse: x = 1", "x"), "`x` was built"),
+        (("import mine\nif mine.N == 8: n = 8\nelse: n = 1", "n"), "`n` was built"),
+        (("import mine\ndef load():\n global x; x = mine.make()\nload()", "x"), "`x` was built"),
+        (
+            ("import subprocess, sys", "8 + subprocess.call([sys.executable, '-V'])"),
+            "another Python",
+        ),
         (("from mine import N", "n", "n=N"), "The default `N`"),
         (("import mine", "0", "", "setup = mine.make_setup()"), "__init__.py differs in git:main"),
         (("", "json.load(open('mine/n.json'))"), "the working tree's mine/n.json"),
@@ -142,6 +155,50 @@ def test_so_it_is_in_a_notebook_and_in_a_closure(sides):
 def test_what_the_working_tree_has_made_leaves_the_revision_without_a_time(sides, script, words):
     old, new = sides(*script)
     assert words in old and new == 8
+
+
+RUNNING = """
+import functools, torch, mine
+def setup(x): return lambda: x
+def run():
+    global table
+    x = {before}
+    table = measure({arguments}, environments=SIDES, rounds=1, check=False).table()
+    x = {after}
+run()
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "arguments", "after", "status"),
+    [
+        ("mine.make()", "lambda: lambda: x", "None", "error"),
+        ("torch.ones(())", "lambda: lambda: x", "mine.make()", "ok"),
+        ("mine.make()", "functools.partial(setup, x)", "None", "error"),
+        ("None", "setup, [dict(x=mine.make())]", "None", "error"),
+        ("None", "setup, [dict(x=mine.N)]", "None", "ok"),
+    ],
+)
+def test_only_what_has_run_before_the_call_counts(
+    measure, repository, before, arguments, after, status
+):
+    commit(files(1))
+    write(files(8) | {"bench.py": RUNNING.format(**locals())})
+    names = runpy.run_path(
+        str(repository / "bench.py"), {"measure": measure, "SIDES": SIDES}, "bench"
+    )
+    assert names["table"].status.tolist() == [status, "ok"]
+
+
+def test_a_fixture_in_a_conftest_is_followed(repository):
+    fixture = "import mine, pytest\n@pytest.fixture\ndef x():\n    return mine.make()"
+    test = (
+        "import benchlib\ndef test_it(x):\n"
+        f"    benchlib.measure(lambda: x.neg, environments={SIDES}, rounds=1).assert_no_slower(0.05)"
+    )
+    commit(files(1) | {"conftest.py": fixture, "test_it.py": test})
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
+    assert "`x` was built" in done.stdout
 
 
 def test_a_function_of_two_names_is_refused_where_they_part(measure, repository):

@@ -17,6 +17,7 @@ READERS = {
     "a joined path": (lambda: (DATA / "n.txt").read_text(), "the file n.txt"),
     "an f-string": (lambda: np.loadtxt(f"data/{NAME}.txt"), "the file n.txt"),
     "a glob": (lambda: list(DATA.glob("*.txt")), "the folder data"),
+    "files of a glob": (lambda: [f.read_text() for f in Path().glob("*.txt")], "the files"),
     "a variable": (lambda: os.environ.get("MY_SIZE"), "the variable MY_SIZE"),
     "a late import": (lambda: importlib.import_module(f"late_{NAME}"), "the file late_n.py"),
 }
@@ -28,6 +29,7 @@ def test_a_change_behind_the_set_up_is_named(measure, tmp_path, monkeypatch, kin
     def write(value):
         (DATA / "n.txt").write_text(str(value))
         (DATA / f"{value}.txt").touch()
+        Path(f"{value}.txt").touch()
         Path("late_n.py").write_text(f"N = {value}")
         monkeypatch.setenv("MY_SIZE", str(value))
 
@@ -43,7 +45,7 @@ def test_a_change_behind_the_set_up_is_named(measure, tmp_path, monkeypatch, kin
     DATA.mkdir()
     write(1)
     run()
-    Path("unrelated.txt").touch()
+    Path("unrelated.log").touch()
     assert run().table().status[0] == "ok"
     write(10)
     with pytest.raises(InputError, match=f"What changed: {READERS[kind][1]}"):
