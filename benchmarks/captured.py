@@ -43,7 +43,7 @@ def main(trials: int) -> None:
     ways = itertools.product((sums, mlps), ("forked", "in the caller", "unmoved"))
     found: dict[Any, list[tuple[float, float, float]]] = {way: [] for way in ways}
     for trial, (make, way) in itertools.product(range(trials), found):
-        if way != "unmoved" or trial % 3 == 0:
+        if way != "unmoved" or trial % 4 == 0:
             result = compare(make, way)
             found[make, way].append((result.low, result.speedup, result.high))
     for (make, way), rows in found.items():

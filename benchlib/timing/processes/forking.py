@@ -143,7 +143,9 @@ def _other_threads_asleep() -> Iterator[dict[int, bytes]]:
     deadline = time.monotonic() + _MAX_WAIT_FOR_THREADS_S
     sys.setswitchinterval(_GIL_HOLD_S)
     try:
-        while any(_read(thread, "stat").rpartition(b") ")[2][:1] == b"R" for thread in others):
+        while any(
+            _read(thread, "stat").rpartition(b") ")[2][:1] in (b"R", b"D") for thread in others
+        ):
             if time.monotonic() > deadline:
                 raise CannotServe("another thread keeps running")
             _libc().usleep(_LOOK_INTERVAL_US)

@@ -24,6 +24,8 @@ FORK_IS_SAFE = sys.platform == "linux"
 # Kept set-ups wait side by side, within this number and this share of the free memory.
 _MAX_KEPT = 64
 _KEPT_SHARE_OF_MEMORY = 1 / 3
+# Another thread may have slept while it held a lock, such as that of torch's generator.
+_FORK_ATTEMPTS = 3
 # Libraries that refuse a fork say so. The others meet a socket or a file that `detach` has shut.
 _NEEDS_THE_PARENT = re.compile(
     r"\bfork(ed |\(\)|-based)|Bad file descriptor|non-socket|disk I/O error|a child process"
@@ -128,10 +130,18 @@ class CallerForks(_ForkPool):
 
     def _start_templates(self, configs: Sequence[ProcessConfig]) -> None:
         for config in configs:
-            self._templates[config] = [TemplateProcess.of_caller(self.code, self.new_log())]
-            self._templates[config][0].call(Template.apply_job, self.job_for(config))
+            for attempts_left in reversed(range(_FORK_ATTEMPTS)):
+                template = TemplateProcess.of_caller(self.code, self.new_log())
+                self._templates[config] = [template]
+                try:
+                    template.call(Template.apply_job, self.job_for(config))
+                    break
+                except CannotServe:
+                    self.release(config)
+                    if not attempts_left:
+                        raise
             if self._may_change_pages:
-                self._templates[config][0].call(Template.speed_up_forks)
+                template.call(Template.speed_up_forks)
 
 
 class NewPythonForks(_ForkPool):

@@ -222,6 +222,7 @@ class TemplateProcess(Process[Template]):
             pid, lost = start_template(theirs, None, code, str(log))
         template = cls(pid, ours, partial(_reap_child, pid), FileLog(log))
         template.lost_threads = lost
+        template.guard = ThreadGuard(LostThreads(runs_python=True), pid, pid)  # for a deadlock
         return template
 
     @classmethod

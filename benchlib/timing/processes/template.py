@@ -93,7 +93,9 @@ class Template:
     def apply_job(self, job: Job, code: UserCode | None = None) -> None:
         """Without `code`, it keeps what it has inherited."""
         self._job, self._code = job, code or self._code
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # it may hang here, and would not notice
         serving.apply_job(job)
+        _prctl(_PR_SET_PDEATHSIG, 0)  # it has to end its descendants first
 
     def speed_up_forks(self) -> None:
         """It copies all this process's memory once, which pays after some dozens of forks."""

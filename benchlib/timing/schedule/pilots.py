@@ -24,6 +24,8 @@ from benchlib.timing.store.resume import add_digests
 _MAX_WARMUP_WATCH_S = 5.0
 # Other work can fake a warm-up or a trend in one process, but hardly in this many more.
 _MAX_REPEATS = 2
+# Such a pilot watches for this many times the calls of the warm-up, whose own are slower.
+_CONFIRMING_FACTOR = 4
 # A round usually makes this many untimed short calls anyway: the first, one to size its samples,
 # and one to see whether they still get faster.
 _USUAL_WARMUP_CALLS = 3
@@ -210,6 +212,9 @@ class PilotRunner:
             if not (is_unusual or (repeat == 0 and _may_have_been_stuck(pilot))):
                 break
             options = replace(self._timing_only, may_be_kept=self._may_keep(pilot.case))
+            if is_unusual and not warmup.trend:  # it need only outlast the warm-up
+                needed_s = _CONFIRMING_FACTOR * warmup.calls * max(SAMPLE_S, warmup.call_s)
+                options = replace(options, warmup_watch_s=min(options.warmup_watch_s, needed_s))
             if (again := self._run_process(pilot.case, options)).status != "ok":
                 return again
             warmup.calls = min(warmup.calls, again.warmup.calls)

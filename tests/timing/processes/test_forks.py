@@ -25,6 +25,7 @@ import torch
 
 import benchlib
 from benchlib import Workload, grid
+from benchlib.timing.processes import serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 
@@ -170,6 +171,18 @@ def test_a_busy_thread_of_the_callers_neither_hangs_a_fork_nor_is_hung_by_it(wor
         assert {place_of(lambda: torch.randn(300, 300).sum(), rounds=1) for _ in range(3)} == {
             "fork"
         }
+
+
+@pytest.mark.parametrize(("locked_forks", "place"), [(1, "fork"), (3, "caller")])
+def test_a_fork_that_finds_a_lock_taken_is_made_again(monkeypatch, tmp_path, locked_forks, place):
+    def apply_job(job, usual=serving.apply_job):
+        if len(list(tmp_path.iterdir())) < locked_forks:
+            (tmp_path / str(os.getpid())).touch()
+            threading.Event().wait()
+        usual(job)
+
+    monkeypatch.setattr(serving, "apply_job", apply_job)
+    assert place_of(os.getuid) == place
 
 
 def test_nothing_is_printed_or_written_twice(measure, tmp_path, capfd):

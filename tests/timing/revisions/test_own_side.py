@@ -194,7 +194,7 @@ def test_a_fixture_in_a_conftest_is_followed(repository):
     fixture = "import mine, pytest\n@pytest.fixture\ndef x():\n    return mine.make()"
     test = (
         "import benchlib\ndef test_it(x):\n"
-        f"    benchlib.measure(lambda: x.neg, environments={SIDES}, rounds=1).assert_no_slower(0.05)"
+        f"    benchlib.measure(lambda: x.neg, environments={SIDES}, rounds=1).assert_no_slower(0)"
     )
     commit(files(1) | {"conftest.py": fixture, "test_it.py": test})
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
