@@ -7,7 +7,7 @@ from benchlib.timing.stats.estimate import FIXED_LUCK
 
 _FIXED_MEMORY = (
     " Where they worked on different memory that no round could move, the interval allows for "
-    f"luck with a standard deviation of {FIXED_LUCK:.1%}."
+    f"luck with a standard deviation of {FIXED_LUCK:.0%}."
 )
 
 

@@ -27,7 +27,7 @@ _MIN_ROUNDS_PER_ORDER = 3
 _CLEAR_ORDER_EFFECT = 1 / 3
 # If variants work on different memory that no round can move, their luck with it is the same in
 # every round. This is its standard deviation in a speed-up, from `benchmarks/captured.py`.
-FIXED_LUCK = 0.025
+FIXED_LUCK = 0.04
 # A margin from very few rounds can be so large that its exponential would overflow.
 MAX_LOG_MARGIN = 50
 
