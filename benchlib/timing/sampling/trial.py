@@ -82,6 +82,9 @@ class TrialRecorder:
             self._loops = warm_up(
                 self._watch, warmup.calls, round_s, is_short and took_memory
             ).loops
+        if warmup.call_s and not (self._watch.times_every_call or self._watch.workload.singly):
+            # A stall can end the sizing early, and a sample of a few calls is mostly its start.
+            self._loops = max(self._loops, int(SAMPLE_S / warmup.call_s / 4))
         sample_s = max(self._loops * warmup.call_s, SAMPLE_S)
         if warmup.cycle_calls:
             # A short cycle must not shorten the samples, since the start of each is slower.

@@ -139,7 +139,7 @@ def test_a_place_is_named_once():
 
 def test_a_short_calls_plain_time_is_not_that_of_the_first_call_after_waking():
     watch = Stopwatch(benchlib.Workload(torch.ones(1).neg), open_device("cpu"))
-    recorder, times = ProfileRecorder(0, watch, on_gpu=False), []
+    recorder, times = ProfileRecorder(0, watch, on_gpu=False, is_compiled=False), []
     watch.call = lambda: ([times.pop() if times else 1e-6], None)
     for _ in range(4):
         times.append(1e-4)

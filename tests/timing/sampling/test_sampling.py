@@ -168,6 +168,13 @@ def test_a_short_cycle_leaves_the_samples_their_length():
     assert loops >= 50 and loops % 3 == 0
 
 
+def test_a_stall_while_samples_are_sized_does_not_leave_them_tiny():
+    times = itertools.chain([0.1, 0.1], itertools.repeat(1e-6))
+    recorder = warmed_up(scripted(times), Warmup(call_s=1e-6))
+    recorder.take_turn(0)
+    assert recorder.finish().loops >= 200
+
+
 def test_stalls_of_the_machine_are_seldom_taken_for_a_cycle():
     def cycle_calls(rng):
         times = (0.001 * rng.choices([1, 1.5, 3], [95, 4, 1])[0] for _ in itertools.count())
