@@ -1,4 +1,4 @@
-"""torch's process-wide modes and switches: read in the caller, and set again in each worker."""
+"""torch's process-wide modes and switches: read in the caller, and set again in a new Python."""
 
 import contextlib
 import functools
@@ -209,11 +209,6 @@ _AT_START = _read_switches()
 
 def read_flags() -> Flags:
     return _read_switches() | _changed_configs()
-
-
-def config_modules(flags: Flags) -> set[str]:
-    """The modules that `apply_flags` has to import, which can take seconds."""
-    return {name.partition(":")[0] for name in flags if name not in _SWITCHES}
 
 
 def read_modes() -> Flags:

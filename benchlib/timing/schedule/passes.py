@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from benchlib.progress import Progress
-from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
+from benchlib.timing.processes.pool import Pool, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.schedule.ceilings import CeilingMonitor
 from benchlib.timing.schedule.group import Group
@@ -87,7 +87,7 @@ class Schedule:
         """Gives each group a round by turns, so that its interval includes the machine's drift."""
         ceilings = CeilingMonitor(self._pool, self._journal, self._request.process_configs)
         for group in groups:
-            if self._pool.has_kept(self._kept(group)):
+            if self._pool.has_kept(self._request.kept_config(group.baseline)):
                 group.plan_rounds(is_kept=True)
         progress.begin("Timing", sum(group.time_left() for group in groups))
         while groups:
@@ -100,7 +100,7 @@ class Schedule:
                 self._run_round(group, cases)
                 group.end_round(cases, time.monotonic() - start)
                 if group.is_kept and not group.rounds_left():
-                    self._pool.release(self._kept(group))
+                    self._pool.release(self._request.kept_config(group.baseline))
                     group.is_kept = False
                 progress.advance(left_s - group.time_left())
                 if len(self._request.groups) == 1:
@@ -108,9 +108,6 @@ class Schedule:
             groups = [group for group in groups if group.rounds_left()]
         if self._settings.ceilings:
             ceilings.measure()
-
-    def _kept(self, group: Group) -> ProcessConfig:
-        return replace(self._request.process_configs[group.baseline], kept_case=group.baseline)
 
     def _trials_of(self, group: Group) -> list[Trials]:
         return [dict(self._history.good_trials(case)) for case in group.cases]
@@ -129,7 +126,7 @@ class Schedule:
             trials = []
         if group.is_kept and not (trials and trials[0].status in ("ok", "timeout")):
             # The fork may be the cause. Nothing is recorded, so the next pass repeats this round.
-            self._pool.release(self._kept(group))
+            self._pool.release(self._request.kept_config(group.baseline))
             group.plan_rounds(is_kept=False)
             return
         was_reused = self._pool.reuse_count > reuses_before and not group.apart
@@ -217,7 +214,11 @@ class Schedule:
 
     def _planned_case(self, case: int, group: Group) -> PlannedCase:
         pilots = self._history.pilots
-        config = self._kept(group) if group.is_kept else self._request.process_configs[case]
+        config = (
+            self._request.kept_config(group.baseline)
+            if group.is_kept
+            else self._request.process_configs[case]
+        )
         pilot, signs = pilots[case], (pilots[other].signs for other in group.cases)
         changed_inputs = sorted({position for each in signs for position in each.changed_inputs})
         held, uses_tf32 = pilot.gpu.held_sampling, pilot.gpu.uses_tf32

@@ -8,7 +8,7 @@ from benchlib.timing.checks.pilot import PilotOptions
 from benchlib.timing.checks.probes import Exchange
 from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.handles import ProcessLost
-from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
+from benchlib.timing.processes.pool import Pool, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.sampling.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.sampling.warmup import SAMPLE_S
@@ -153,13 +153,12 @@ class PilotRunner:
         needs_new_set_ups = (
             settings.fresh_processes or settings.cold_compile or settings.rounds == 1
         )
-        is_single = case not in self._variants and not self._pool.has_kept(self._kept(case))
+        is_single = case not in self._variants and not self._pool.has_kept(
+            self._request.kept_config(case)
+        )
         return (
             self._pool.can_keep and is_single and settings.device == "cpu" and not needs_new_set_ups
         )
-
-    def _kept(self, case: int) -> ProcessConfig:
-        return replace(self._request.process_configs[case], kept_case=case)
 
     def _run_with_memory(self, case: int, options: PilotOptions) -> Pilot:
         """Runs one pilot for the memory and, if needed, another for the rest.
@@ -251,7 +250,7 @@ class PilotRunner:
                 if (
                     options.may_be_kept
                     and _is_worth_keeping(pilot)
-                    and self._pool.keep(worker, self._kept(case))
+                    and self._pool.keep(worker, self._request.kept_config(case))
                 ):
                     stack.pop_all()
         except ProcessLost as lost:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -41,6 +41,10 @@ class Request:
     arguments: list[dict[str, Any]]  # what each case's set-up is called with
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
+
+    def kept_config(self, case: int) -> ProcessConfig:
+        """For the workers that inherit that case's set-up."""
+        return replace(self.process_configs[case], kept_case=case)
 
     @property
     def is_of_callers_objects(self) -> bool:
