@@ -44,7 +44,8 @@ def test_the_table_and_the_samples(measure):
     assert table.peak_bytes.isna().all()
     assert np.allclose(samples.time_s, samples.forward_s + samples.total_s, rtol=1e-4, atol=0)
     counted = samples[(samples.n == 8) & samples.counted]
-    assert table.mean_s[0] == pytest.approx(counted.time_s.mean())
+    turns = counted.groupby(["round", "turn"]).time_s.mean()  # a turn may hold several samples
+    assert table.mean_s[0] == pytest.approx(turns.mean())
     medians = counted.groupby("round").time_s.median()
     assert table.median_s[0] == pytest.approx(np.exp(np.log(medians).mean()))
 
