@@ -2,17 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
+from benchlib.errors import how_to_resume, interrupt_in_one_line
 from benchlib.files import expand_user
 from benchlib.progress import Progress
-from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import Check, FunctionPair, Setup, check_tolerances
+from benchlib.timing.spec.workload import Check, Functions, Setup, check_tolerances
 
 if TYPE_CHECKING:
-    from benchlib.results import Comparison, Run
+    from benchlib.results import Run
     from benchlib.timing.spec.manifest import Manifest
 
 
@@ -93,29 +92,34 @@ def _warn(manifest: "Manifest") -> None:
 
 def compare(
     baseline: Callable[..., Any],
-    candidate: Callable[..., Any],
-    inputs: Callable[[], Any] | None = None,
+    candidate: Callable[..., Any] | Mapping[str, Any] | Sequence[Any],
+    inputs: Callable[..., Any] | Iterable[Any] | None = None,
     *,
+    cases: Iterable[Mapping[str, Any]] | None = None,
     check: bool | Check = True,
     rtol: float | None = None,
     atol: float | None = None,
     **settings: Any,
-) -> "Comparison":
-    """Is `candidate` faster than `baseline`, and by how much?
+) -> Any:
+    """Is `candidate` faster than `baseline`, and by how much? Takes `measure`'s settings.
 
-    Both are called with the tuple that `inputs()` makes, each with its own, equally seeded copy.
-    An argument that a call changes is restored, untimed, before the next.
-    `rtol` and `atol` bound how far their outputs may differ. Takes `measure`'s settings.
+    Args:
+        baseline: The function to beat.
+        candidate: One function, which gives a `Comparison`. A dict or list of them gives a `Run`.
+        inputs: A function that draws a tuple of arguments, anew for each call. Or your data: a
+            list, a DataLoader or another iterable, in which a tuple or list gives the arguments, a
+            dict the keywords, and anything else the one argument. An argument that a call changes
+            is restored, untimed.
+        cases: Dicts of arguments for `inputs`, as from `grid`. This also gives a `Run`.
+        check: False, or a function `(expected, actual) -> bool` in place of the usual check.
+        rtol: How far the outputs may differ, as a share. The default follows the dtype.
+        atol: The same as an amount.
     """
-    for name, function in (("baseline", baseline), ("candidate", candidate)):
-        if not callable(function):
-            raise InputError(f"The {name} must be a function, not {type(function).__name__}.")
-    if inputs is not None and not callable(inputs):
-        raise InputError("inputs must be a function that makes the arguments: `lambda: (x, y)`.")
-    check_tolerances(rtol, atol)
-    setups = {"compare": FunctionPair(baseline, candidate, inputs, rtol, atol)}
-    cases = grid(variant=["baseline", "candidate"])
-    run = measure(setups, cases, compare="variant", check=check, **settings)
+    from benchlib.comparing import plan_comparison
     from benchlib.results import Comparison
 
-    return Comparison.of(run)
+    check_tolerances(rtol, atol)
+    functions, source, all_cases = plan_comparison(baseline, candidate, inputs, cases, settings)
+    setups = {"compare": Functions(functions, source, rtol, atol)}
+    run = measure(setups, all_cases, compare="variant", check=check, **settings)
+    return Comparison.of(run) if callable(candidate) and cases is None else run

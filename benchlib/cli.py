@@ -1,17 +1,21 @@
 """The `benchlib` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from benchlib._version import __version__
 from benchlib.errors import InputError
 from benchlib.timing.spec.cases import describe
+
+if TYPE_CHECKING:
+    from benchlib.results import Run
 
 PATH = click.Path(path_type=Path)
 
@@ -153,7 +157,7 @@ def export(notebook: Path, output: Path | None) -> None:
 @click.option("--method", is_flag=True, help="Print a paragraph on how it was measured instead.")
 def show(folder: Path, style: str, method: bool) -> None:
     """Print a stored run's table, without measuring."""
-    from benchlib.report import latex, tables
+    from benchlib.report import latex
     from benchlib.results import load
 
     stored = load(folder)
@@ -161,15 +165,94 @@ def show(folder: Path, style: str, method: bool) -> None:
         click.echo(stored.unfinished, err=True)
     if method:
         click.echo(latex.escape(stored.method()) if style == "latex" else stored.method())
-    elif style == "latex":
-        click.echo(latex.as_latex(stored))
+    else:
+        _print_table(stored, style)
+
+
+def _print_table(run: "Run", style: str) -> None:
+    from benchlib.report import latex, tables
+
+    if style == "latex":
+        click.echo(latex.as_latex(run))
     elif style == "csv":
-        click.echo(tables.as_csv(stored.table()).encode(), nl=False)
+        click.echo(tables.as_csv(run.table()).encode(), nl=False)
     elif style == "json":
-        click.echo(tables.as_json(stored.table()))
+        click.echo(tables.as_json(run.table()))
     else:
         write = tables.as_text if style == "table" else tables.as_markdown
-        click.echo(write(tables.readable(stored)))
+        click.echo(write(tables.readable(run)))
+
+
+@commands.command()
+@click.argument("reference")
+@click.argument("candidates", metavar="CANDIDATE...", nargs=-1, required=True)
+@click.option(
+    "--inputs", metavar="FILE.py:NAME", help="A function that draws arguments, or a list."
+)
+@_format_option("latex")
+@click.option("--seconds", type=float, help="Timed work for each file.")
+@click.option("--rounds", type=int)
+@click.option("--precision", metavar="PERCENT", help="Such as 1%: add rounds until it is reached.")
+@click.option(
+    "--margin", metavar="PERCENT", help="Such as 3%: fail if one may be that much slower."
+)
+@click.option("--margin-timeout", type=float, metavar="SECONDS")
+@click.option("--threads", type=int)
+@click.option("--device", help="cpu, cuda, cuda:N or mps. Models and inputs are moved there.")
+@click.option("--clock", help="wall, or on CUDA device.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="For one round. [default: 600]")
+@click.option("--seed", type=int)
+@click.option("--rtol", type=float)
+@click.option("--atol", type=float)
+@click.option("--check/--no-check", default=None, help="Whether to compare the outputs.")
+@click.option("--memory", is_flag=True, help="Also measure peak memory.")
+@click.option("--explain", is_flag=True, help="Also name the operators, on standard error.")
+@click.option("--apart", is_flag=True, help="Give each file its own process.")
+@click.option("--fresh-processes", is_flag=True)
+@click.option("--cold-cache", is_flag=True)
+@click.option("--cold-compile", is_flag=True)
+@click.option("--out", type=PATH, help="Folder to store the run in.")
+def compare(
+    reference: str,
+    candidates: tuple[str, ...],
+    inputs: str | None,
+    style: str,
+    rtol: float | None,
+    atol: float | None,
+    **options: Any,
+) -> None:
+    """Time files against a reference, and check their outputs.
+
+    Each is FILE.py:FUNCTION, or a file in KernelBench's convention: the reference has Model,
+    get_inputs and get_init_inputs, and a candidate has ModelNew.
+    """
+    with _output_to_standard_error():
+        from benchlib.file_comparison import compare_files
+        from benchlib.report import explanation
+        from benchlib.report.margin import Gate
+
+        settings = {name: value for name, value in options.items() if value is not None}
+        run = compare_files([reference, *candidates], inputs, rtol, atol, **settings)
+    _print_table(run, style)
+    margin = run.manifest["settings"].get("margin")
+    gate = None if margin is None else Gate.of(run, margin)
+    for line in [*explanation.sentences(run), *([gate.headline()] if gate else [])]:
+        click.echo(line, err=True)
+    has_failed = any(result.status != "ok" for result in run.results)
+    sys.exit(int(has_failed or (gate is not None and not gate.has_passed)))
+
+
+@contextlib.contextmanager
+def _output_to_standard_error() -> Iterator[None]:
+    """Also that of native code."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @commands.command()

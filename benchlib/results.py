@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib.errors import InputError, NoTime
 from benchlib.files import expand_user
-from benchlib.report import units
+from benchlib.report import inputs, units
 from benchlib.timing import store
+from benchlib.timing.results.row import CaseResult
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.settings import read_margin
 
@@ -53,6 +54,15 @@ class Run(RunData):
 
         return method(self)
 
+    def __str__(self) -> str:
+        from benchlib.report import fastest, summary, tables
+
+        lines = [*fastest.fastest(self), self.unfinished, inputs.sentence(self)]
+        shown = tables.readable(self).drop(columns=["reason", "warnings"], errors="ignore")
+        notes = [*(text for text, _ in summary.problems(self)), *summary.warnings(self)]
+        parts = [*units.spell_intervals(filter(None, lines)), tables.as_text(shown), *notes]
+        return "\n".join(parts)
+
     def _repr_html_(self, heading: str = "") -> str:
         from benchlib.plots.overview import overview  # measuring must work without matplotlib
 
@@ -63,6 +73,12 @@ def load(folder: str | os.PathLike[Any]) -> Run:
     """Opens the run that is stored in a folder. The run may be unfinished."""
     path = expand_user(folder)
     return Run(*store.read_run(path), path)
+
+
+def no_time(result: CaseResult) -> NoTime:
+    name = result.axes["variant"]
+    who = f"The {name}" if name in ("baseline", "candidate") else f"`{name}`"
+    return NoTime(f"{who} gave no time ({result.status}): {result.reason}", result.traceback)
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,10 +99,7 @@ class Comparison:
         """Reads a run of two variants. Raises RuntimeError if either one failed."""
         for result in run.results:
             if result.status not in ("ok", "mismatch"):
-                name = result.axes["variant"]
-                who = f"The {name}" if name in ("baseline", "candidate") else f"`{name}`"
-                cause = f"{who} gave no time ({result.status}): {result.reason}"
-                raise NoTime(cause, result.traceback)
+                raise no_time(result)
         candidate = run.results[1]
         verdict = candidate.verdict or "inconclusive"
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
@@ -94,6 +107,10 @@ class Comparison:
     def explanation(self) -> "pd.DataFrame":
         """See `Run.explanation`."""
         return self.run.explanation()
+
+    def by_input(self) -> "pd.DataFrame":
+        """See `Run.by_input`."""
+        return self.run.by_input()
 
     def assert_no_slower(self, margin: str | float | None = None) -> None:
         """See `Run.assert_no_slower`."""
@@ -118,4 +135,4 @@ class Comparison:
         if candidate.max_error is not None:
             headline += f", outputs agree (largest absolute difference {candidate.max_error:.1g})"
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
-        return "\n".join([headline, *warnings])
+        return "\n".join(filter(None, [headline, *warnings, inputs.sentence(self.run)]))

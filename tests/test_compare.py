@@ -143,3 +143,42 @@ def test_a_waiting_worker_is_suspended(measure, tmp_path):
 
     measure(setup, grid(variant=["a", "b"]), compare="variant", apart=True)
     assert set((tmp_path / "log").read_text().split()) == {"stopped"}
+
+
+def test_several_candidates_and_sizes_give_a_run_under_the_rules_of_compare():
+    def in_place(x):
+        return x.relu_()
+
+    candidates = {"in place": in_place, "wrong": torch.abs, "failing": lambda x: x[9, 9]}
+    cases = grid(n=[30, 3000])
+    run = benchlib.compare(
+        torch.relu, candidates, lambda n: (torch.randn(n),), cases=cases, **QUICK
+    )
+    table = run.table()
+    assert table.variant.tolist() == ["relu", *candidates] * 2
+    assert table.status.tolist() == ["ok", "ok", "mismatch", "error"] * 2
+    assert "against n" in run._repr_html_()
+    assert all(words in str(run) for words in ("speed-up", "in place", "IndexError", "3000"))
+
+
+def test_a_list_of_candidates_is_named_after_its_functions():
+    run = benchlib.compare(lambda: 1, [int, int, lambda: 1], check=False, **QUICK)
+    assert run.table().variant.tolist() == ["baseline", "int", "int #3", "candidate 3"]
+
+
+@pytest.mark.parametrize(
+    ("candidates", "inputs", "cases", "words"),
+    [
+        ([], None, None, "no candidates"),
+        ({"a": 3}, None, None, "'a' must be a function"),
+        (abs, None, grid(n=[1]), "function of their axes"),
+        (abs, lambda size: size, grid(n=[1]), r"can't be called with the case \(n=1\)"),
+        (abs, lambda n: n, None, "no cases"),
+        (abs, lambda variant: 1, grid(variant=[1]), "can't be named"),
+        (abs, lambda n: n, {"n": [1]}, "list of dicts"),
+        (abs, 3, None, "function or an iterable"),
+    ],
+)
+def test_bad_candidates_inputs_and_cases_are_explained(candidates, inputs, cases, words):
+    with pytest.raises(InputError, match=words):
+        benchlib.compare(abs, candidates, inputs, cases=cases)

@@ -200,7 +200,7 @@ def test_a_script_needs_no_main_guard_and_may_import_a_module_that_computes(tmp_
     (tmp_path / "script.py").write_text(
         "import benchlib, helper\nprint('started')\n"
         "run = benchlib.measure(lambda: lambda: helper.X + 1, rounds=1, timeout=30)\n"
-        "print(run)"
+        "print(repr(run))"
     )
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.stdout == "started\n<Run: 1 ok>\n", done.stderr

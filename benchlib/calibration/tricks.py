@@ -135,7 +135,8 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
     for name, pair in pairs().items():
         result = api.compare(pair.baseline, pair.candidate, pair.inputs, progress=False, **settings)
         kind = "trick" if pair.is_trick else "honest"
-        answer, _, warnings = repr(result).partition("\n")
+        answer = repr(result).partition("\n")[0]
+        warnings = " ".join(dict.fromkeys(w for row in result.run.results for w in row.warnings))
         answer, _, reason = answer.partition(": ") if result.speedup is None else (answer, "", "")
         rows.append(
             {

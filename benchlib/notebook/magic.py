@@ -1,27 +1,31 @@
 """The `%%compare` cell magic."""
 
 import ast
+import contextlib
 import copy
 import linecache
 import re
 import shlex
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from benchlib import api
+from benchlib.comparing import data_of, unique_names
 from benchlib.errors import InputError, NoTime, suggestion
-from benchlib.results import Comparison, Run
+from benchlib.results import Comparison, Run, no_time
 from benchlib.timing.machine.quotas import usable_cores
+from benchlib.timing.sampling.user_data import as_one_argument
 from benchlib.timing.spec.cases import grid
 from benchlib.timing.spec.workload import Statements, check_tolerances
 
-_USAGE = "%%compare needs two or more statements, or blocks parted by a line of ---."
+_USAGE = "%%compare needs a statement to time, or several to compare."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
+_ITEM = "_item"
 _LAST_VALUE = "_last_value"
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
@@ -35,7 +39,7 @@ def register(shell: Any) -> None:
             torch.linalg.vector_norm(x)
 
         A line of --- separates blocks of several statements, whose last values are checked. The
-        first line takes `benchlib.compare`'s settings.
+        first line takes `for batch in batches`, and then `benchlib.compare`'s settings.
         """
         return compare_cell(line, cell, shell.user_ns)
 
@@ -43,29 +47,68 @@ def register(shell: Any) -> None:
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
-    settings = _parse_settings(line)
+    loop, settings = _parse_first_line(line)
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
-    functions: dict[str, Callable[[], Any]] = {}
+    blocks = _parse_blocks(cell)
+    functions: dict[str, Callable[..., Any]] = {}
     named: dict[str, set[str]] = {}
-    for number, block in enumerate(_parse_blocks(cell), 1):
-        name = " ".join("; ".join(map(ast.unparse, block)).split())
-        name = name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
-        name = f"{name} #{number}" if name in functions else name
-        functions[name], named[name] = _as_function(block, namespace), _variables(block).read
+    for name, block in zip(unique_names(map(_name, blocks)), blocks, strict=True):
+        block = [*_unpacking(loop), *block]
+        functions[name] = _as_function(block, namespace, takes_item=loop is not None)
+        named[name] = _variables(block).read
 
     if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
         settings["check"] = namespace[check]
 
     cases = grid(variant=list(functions))
-    settings = {"threads": _chosen_threads(), **settings, "compare": "variant"}
-    run = api.measure({"compare": Statements(functions, named, tolerances)}, cases, **settings)
+    compared = "variant" if len(functions) > 1 else None
+    settings = {"threads": _chosen_threads(), **settings, "compare": compared}
+    data = data_of(_evaluate(loop.iter, namespace), settings, as_one_argument) if loop else None
+    setups = {"compare": Statements(functions, named, data, tolerances)}
+    run = api.measure(setups, cases, **settings)
     for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
-            known = [name for name in namespace if not name.startswith("_")]
-            hint = suggestion(unknown[1], known, or_list=False)
-            raise NoTime(f"The name {unknown[1]!r} is not defined in this notebook. {hint}".strip())
-    return Comparison.of(run) if len(functions) == 2 else run
+            raise NoTime(_not_defined(unknown[1], namespace))
+    if len(functions) == 2:
+        return Comparison.of(run)
+    if not any(result.status == "ok" for result in run.results):
+        raise no_time(run.results[0])
+    return run
+
+
+def _not_defined(name: str, namespace: dict[str, Any]) -> str:
+    hint = suggestion(name, [n for n in namespace if not n.startswith("_")], or_list=False)
+    return f"The name {name!r} is not defined in this notebook. {hint}".strip()
+
+
+def _evaluate(expression: ast.expr, namespace: dict[str, Any]) -> Any:
+    try:
+        return eval(ast.unparse(expression), namespace)
+    except NameError as error:
+        raise InputError(_not_defined(error.name or "", namespace)) from None
+
+
+def _name(block: list[ast.stmt]) -> str:
+    name = " ".join("; ".join(map(ast.unparse, block)).split())
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
+
+
+def _unpacking(loop: ast.For | None) -> list[ast.stmt]:
+    return ast.parse(f"{ast.unparse(loop.target)} = {_ITEM}").body if loop else []
+
+
+def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, Any]]:
+    """Settings may stand on either side of the loop, which ends where Python can't read on."""
+    if not (start := re.search(r"(?:^|\s)for\s", line)):
+        return None, _parse_settings(line)
+    before, rest = line[: start.start()], line[start.start() :].strip()
+    for end in [*(space.start() for space in re.finditer(r"\s+\w+\s*=|\s*#", rest)), len(rest)]:
+        with contextlib.suppress(SyntaxError):
+            (loop,) = ast.parse(f"{rest[:end].rstrip(':, ')}: pass").body
+            assert isinstance(loop, ast.For)
+            return loop, _parse_settings(f"{before} {rest[end:]}")
+    raise InputError(f"Can't read {rest!r}. Write a loop such as `for batch in batches`.")
 
 
 def _chosen_threads() -> int | None:
@@ -105,7 +148,7 @@ def _parse_blocks(cell: str) -> list[list[ast.stmt]]:
             raise InputError(
                 "Put a line of --- between the blocks to compare, and set-up in a cell above."
             )
-    if len(blocks := [block for block in blocks if block]) < 2:
+    if not (blocks := [block for block in blocks if block]):
         raise InputError(_USAGE)
     return blocks
 
@@ -162,7 +205,9 @@ def _keep_last_value(block: list[ast.stmt]) -> None:
                     _keep_last_value(branch)
 
 
-def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[], Any]:
+def _as_function(
+    block: list[ast.stmt], namespace: dict[str, Any], takes_item: bool
+) -> Callable[..., Any]:
     """The block as a function that returns its last value.
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
@@ -180,9 +225,24 @@ def _as_function(block: list[ast.stmt], namespace: dict[str, Any]) -> Callable[[
     read, written = _variables(block)
     assigned = sorted(read & written & namespace.keys())
     body = textwrap.indent("\n".join(lines), "    ")
-    source = f"def statement({', '.join(f'{name}={name}' for name in assigned)}):\n{body}\n"
+    parameters = [_ITEM] * takes_item + [f"{name}={name}" for name in assigned]
+    source = f"{'async ' * _awaits(block)}def statement({', '.join(parameters)}):\n{body}\n"
     file = f"<compare-{abs(hash(source))}>"
     linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
     made: dict[str, types.FunctionType] = {}
-    exec(compile(source, file, "exec"), namespace, made)
+    try:
+        exec(compile(source, file, "exec"), namespace, made)
+    except SyntaxError as error:  # such as a `break` outside a loop
+        line = linecache.getline(file, error.lineno or 0).strip().removeprefix("return ")
+        raise InputError(f"Can't run {line!r}: {error.msg}.") from None
     return made["statement"]
+
+
+def _awaits(nodes: Iterable[ast.AST]) -> bool:
+    """A function that the block defines has its own awaits."""
+    return any(
+        isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
+        or bool(getattr(node, "is_async", False))
+        or (not isinstance(node, ast.AsyncFunctionDef) and _awaits(ast.iter_child_nodes(node)))
+        for node in nodes
+    )

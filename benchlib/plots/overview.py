@@ -3,10 +3,12 @@
 from html import escape
 
 from benchlib.plots.bars import phases
+from benchlib.plots.canvas import Plot
+from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
 from benchlib.plots.waterfalls import waterfall
-from benchlib.report import explanation, summary, units
+from benchlib.report import explanation, inputs, summary, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Section, with_narrow_form
@@ -22,21 +24,40 @@ def overview(run: RunData, heading: str = "") -> str:
     """HTML. The heading is shown in bold, and by default counts the cases."""
     rows = run.table()
     lines = [heading] if heading else [summary.tally(rows), *fastest(run)]
-    lines += [run.unfinished, *explanation.sentences(run), _conditions(run)]
+    lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
     first, *notes = map(escape, units.spell_intervals(filter(None, lines)))
     markup = f"{'<br>'.join([f'<p><b>{first}</b>', *notes])}</p>"
-    markup += html_table(run, rows.head(_MAX_ROWS))
-    times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
-    for plot in filter(None, [times, waterfall(run)]):
-        kind, image = plot.wide_image()
-        wide = (
-            f'<img src="data:{kind};base64,{image}" alt="{escape(plot.get_suptitle())}" '
-            f'width="{plot.get_figwidth() * 100:.0f}">'
-        )
-        markup += with_narrow_form(wide, plot.narrow_image(), plot.get_suptitle())
-    return Section(markup, "").html()
+    table = html_table(run, rows.head(_MAX_ROWS))
+    if by_size := _against_size(run):  # its table is long
+        markup += _image(by_size) + table
+    else:
+        times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
+        markup += table + _image(times)
+    return Section(markup + _image(waterfall(run)), "").html()
+
+
+def _image(plot: Plot | None) -> str:
+    if plot is None:
+        return ""
+    kind, image = plot.wide_image()
+    wide = (
+        f'<img src="data:{kind};base64,{image}" alt="{escape(plot.get_suptitle())}" '
+        f'width="{plot.get_figwidth() * 100:.0f}">'
+    )
+    return with_narrow_form(wide, plot.narrow_image(), plot.get_suptitle())
+
+
+def _against_size(run: RunData) -> Plot | None:
+    """A line for each variant, along the numeric axis that has the most values."""
+    table, compared = run.table(), run.manifest["settings"]["compare"]
+    varying = [axis for axis in run.axes if axis != compared and table[axis].nunique() > 1]
+    numeric = [axis for axis in varying if table[axis].dtype.kind in "iuf"]
+    if not (compared and numeric):
+        return None
+    size = max(numeric, key=lambda axis: table[axis].nunique())
+    return scaling(run, size, by=[axis for axis in varying if axis != size])
 
 
 def _conditions(run: RunData) -> str:

@@ -1,6 +1,6 @@
 """A paragraph on how a run was measured, for a paper's section on methods."""
 
-from benchlib.report import units
+from benchlib.report import inputs, units
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
 from benchlib.timing.stats.estimate import FIXED_LUCK
@@ -17,6 +17,7 @@ def method(run: RunData) -> str:
     parts = [
         _machine(run),
         _rounds(run),
+        inputs.sentence(run),
         _comparison(run),
         _other_work(run),
         _checks(run),

@@ -60,7 +60,7 @@ def test_the_notebook_reports_rates(cli, root, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "of 2 intervals cover it" in done.stderr
     page = (tmp_path / "calibration/quick/report.html").read_text()
-    assert "With new inputs, output differs" in page
+    assert "With new inputs (192×192), output differs" in page
     stored = json.loads((tmp_path / "calibration/quick/calibration.json").read_text())
     assert {(t["load"], t["percent"]) for t in stored["trials"]} == {
         (load, percent) for load in ("idle", "loaded") for percent in (0, 5)

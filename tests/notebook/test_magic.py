@@ -44,7 +44,10 @@ def test_three_statements_give_a_run():
 @pytest.mark.parametrize(
     ("line", "cell", "words"),
     [
-        ("", "x + 1", "two or more"),
+        ("", "# nothing", "needs a statement"),
+        ("", "x\nbreak", "Can't run 'break'"),
+        ("for y in", "y\ny", "Write a loop"),
+        ("for y in bathces", "y\ny", "'bathces' is not defined"),
         ("", "x +\nx", "Can't read"),
         ("", "y = x\ny + 1\nx + 1", "line of ---"),
         ("", "y = x.clone()\ny.sum()", "set-up in a cell above"),
@@ -103,3 +106,26 @@ def test_the_kernels_threads_are_used_and_shown(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     assert "Measured on 1 thread." in compared("x + x\nx * 2")._repr_html_()
     assert compared("x\nx", f"{QUICK} threads=2").run.manifest["settings"]["threads"] == 2
+
+
+def test_one_statement_is_just_timed():
+    assert compared("x + 1").table().status.tolist() == ["ok"]
+    with pytest.raises(RuntimeError, match="IndexError"):
+        compared("x[9]")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"for a, b in [(x, 1), (x, 2), (x, 0)] {QUICK}",
+        f"{QUICK} for (a, b) in zip([x] * 3, range(3), strict = True):",
+    ],
+)
+def test_a_loop_in_the_first_line_gives_the_inputs(line):
+    assert "Timed on all 3 inputs" in repr(compared("a * b\nb * a", line))
+    assert "On input #" in repr(compared("a * b\na * max(b, 1)", line))
+
+
+def test_a_statement_may_await():
+    result = compared("await __import__('asyncio').sleep(0.005, 1)\n1")
+    assert result.speedup and result.run.table().mean_s[0] >= 0.005

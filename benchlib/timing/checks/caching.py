@@ -1,9 +1,12 @@
-"""Looks for signs that a workload answers from a cache. Its outputs can be right all the same."""
+"""Tells whether a workload gains from inputs that it has seen. Its rounds then repeat none."""
 
 import contextlib
 import gc
+import itertools
+import pickle
 import time
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +14,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from benchlib.timing.sampling.prepared import PreparedCase
-from benchlib.timing.spec.records import SUSPICIOUS_CACHE_FACTOR
+from benchlib.timing.spec.records import CACHE_FACTOR
+from benchlib.timing.spec.workload import Statement, Workload
 from benchlib.timing.values.contents import Array, Contents, copy_of, is_array, overwrite
 from benchlib.timing.values.leaves import leaves
+from benchlib.timing.values.reach import parts_of, reach
 
 # The best of this many times is seldom a disturbed one.
 _MAX_PAIRS = 6
 # If nothing looks suspicious, the test stops after two pairs, or after one that took this long.
 _SLOW_PAIR_S = 0.1
-# The output checks use smaller offsets, and a cache may still hold their values.
-_FIRST_SEED_OFFSET = 10
 
 
 class ValueTimes(NamedTuple):
@@ -28,32 +31,39 @@ class ValueTimes(NamedTuple):
     repeated_s: float  # of the next call on the same values
 
 
-def time_new_values(case: PreparedCase, changes_inputs: bool) -> ValueTimes | None:
+def time_new_values(case: PreparedCase, unseen: Iterable[int]) -> ValueTimes | None:
     """A cache that compares contents shows only as a difference between these two times."""
-    assert case.inputs is not None
+    assert case.feed is not None
     pairs, start = [], time.perf_counter()
-    for seed in range(case.seed + _FIRST_SEED_OFFSET, case.seed + _FIRST_SEED_OFFSET + _MAX_PAIRS):
-        try:
-            arguments = _touched(case.inputs.make(seed))
-            if time.perf_counter() - start < _SLOW_PAIR_S:
-                case.watch.call()  # making the inputs has left the code and the threads cold
-            new_s = case.call_on(arguments)[0]
-            if changes_inputs:
-                arguments = _touched(case.inputs.make(seed))
-            pairs.append(ValueTimes(new_s, case.call_on(arguments)[0]))
-        except Exception:  # new values need not suit the function
-            continue
+    for number in itertools.islice(unseen, _MAX_PAIRS):
+        draw = case.feed.get(number)
+        case.feed.watch(draw)
+        if time.perf_counter() - start < _SLOW_PAIR_S:
+            case.call()  # making the input has left the code and the threads cold
+        draw.touch()
+        new_s = case.call(draw=draw)[0]
+        draw = case.feed.get(number) if draw.is_spent else draw
+        pairs.append(ValueTimes(new_s, case.call(draw=draw)[0]))
         best = ValueTimes(*map(min, zip(*pairs, strict=True)))
         has_enough = len(pairs) > 1 or time.perf_counter() - start > _SLOW_PAIR_S
-        if has_enough and best.new_s < SUSPICIOUS_CACHE_FACTOR * best.repeated_s:
+        if has_enough and best.new_s < CACHE_FACTOR * best.repeated_s:
             break
     return best if pairs else None
 
 
-def _touched(arguments: list[Any]) -> list[Any]:
-    """Reads every value once, so that the first call meets no extra page faults."""
-    Contents(arguments)
-    return arguments
+def values_at_hand(workload: Workload, arguments: Iterable[Any]) -> list[Any]:
+    """The call's arguments and own variables. To return one of them is no sign of a cache."""
+    if isinstance(workload, Statement):
+        variables = list(workload.variables.values())
+    else:
+        parts = parts_of(workload.call) if type(workload.call) is types.FunctionType else []
+        variables = [v for p in parts for v in (parts_of(p) if type(p) is types.CellType else [p])]
+    plain = [*arguments, *(value for value in variables if not callable(value))]
+    # A search returns one of the items. An array in a container may be a kept result.
+    return [
+        *plain,
+        *(part for found in reach(*plain) for part in found.parts if not is_array(part)),
+    ]
 
 
 def existing_tensors() -> set[int]:
@@ -64,15 +74,17 @@ def existing_tensors() -> set[int]:
 class _OperatorLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.has_computed = False
-        self.copied: list[torch.Tensor] = []
+        self.computed: list[Array] = []
+        self.sources: dict[int, torch.Tensor] = {}  # by the id of a copy
+        self._copies: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in ("clone", "detach") and args:
-            self.copied.append(args[0])
-        elif _arrays(result) or getattr(func, "__name__", "") == "__setitem__":
-            self.has_computed = True
+            self._copies.append(result)  # this keeps its id unique
+            self.sources[id(result)] = self.sources.get(id(args[0]), args[0])
+        else:
+            self.computed += _arrays(args[0] if result is None and args else result)
         return result
 
 
@@ -80,32 +92,48 @@ def _arrays(output: Any) -> list[Array]:
     return [leaf for _, leaf in leaves(output) if is_array(leaf)]
 
 
-def returns_old_result(case: PreparedCase, tensors_from_setup: set[int]) -> bool:
-    """Whether a call runs no operator, and returns or copies a result that it does not write.
+def returns_old_result(
+    case: PreparedCase, at_hand: list[Any], tensors_from_setup: set[int]
+) -> bool:
+    """Whether a call only returns or copies a result of an earlier one.
 
     Code outside torch may fill a buffer of its own and return that. So the old result is
     overwritten, and counts only if the next call leaves it so.
     """
-    earlier = case.call()
-    with _OperatorLog() as log:
-        later = case.watch.call()[1]
-    later = case.checked_part(later)
-    if log.has_computed:
-        return False
-    if not _arrays(later):
-        return later is earlier and later is not None
-    inputs = Contents(case.inputs.arguments).arrays if case.inputs else []
-    earlier_ids = set(map(id, _arrays(earlier))) - set(map(id, inputs))
-    old = [array for array in _arrays(later) if id(array) in earlier_ids]
-    old += [tensor for tensor in log.copied if id(tensor) not in tensors_from_setup]
+    log = _OperatorLog()
+    earlier = case.call()[1]
+    with log:
+        later = case.call()[1]
+    exempt = set(map(id, [*at_hand, *log.computed]))
+    if not (arrays := _arrays(later)):
+        return later is earlier and id(later) not in exempt and not _has_one_instance(later)
+    old = []
+    for array in arrays:
+        source = log.sources.get(id(array), array)
+        is_copy = source is not array and id(source) not in tensors_from_setup
+        if exempt & {id(array), id(source)} or not (is_copy or _holds(earlier, array)):
+            return False
+        old.append(source)
     with _overwritten(old) as before:
         case.call()
-        return bool(old) and before.equals(Contents(old)) and _is_still_returned(case, old)
+        return before.equals(Contents(old)) and _is_still_returned(case, old)
+
+
+def _holds(output: Any, array: Array) -> bool:
+    return any(array is each for each in _arrays(output))
+
+
+def _has_one_instance(value: Any) -> bool:
+    """Whether computing this value always gives the same object, as for small numbers."""
+    try:
+        return pickle.loads(pickle.dumps(value)) is value
+    except Exception:
+        return False
 
 
 def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
     """A temporary tensor that was copied in one call has no effect on the next."""
-    returned = _arrays(case.call())
+    returned = _arrays(case.call()[1])
     return any(
         Contents(a).equals(Contents(copy_of(b))) for a in map(copy_of, returned) for b in old
     )

@@ -4,14 +4,14 @@ import contextlib
 import importlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from benchlib.errors import MissingFigure
-from benchlib.timing.checks import caching
+from benchlib.timing.checks import caching, modules, new_inputs, run_ahead, used_up
 from benchlib.timing.checks.probes import Checker, Exchange, Output, Probe
 from benchlib.timing.checks.variables import WatchedVariable
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
@@ -21,6 +21,7 @@ from benchlib.timing.machine.global_state import effective_flags
 from benchlib.timing.machine.memory import MemoryMeter
 from benchlib.timing.machine.threads import spread_threads
 from benchlib.timing.sampling.disturbance import open_wait_meter
+from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.sampling.watching import watch_warmup
 from benchlib.timing.spec.cases import label
@@ -29,6 +30,7 @@ from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot, Writes
 from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
 from benchlib.timing.values.belongings import Belongings
 from benchlib.timing.values.compiled import runs_compiled_code
+from benchlib.timing.values.contents import Contents
 from benchlib.timing.values.leaves import leaves
 from benchlib.timing.values.new_buffers import Block, block_of, digest_of_places
 from benchlib.timing.values.reach import reach
@@ -39,11 +41,17 @@ _RANDOM_OUTPUT = (
     "The baseline disagrees with itself from call to call, too. If its output is random by design, "
     "return a part that is not, or pass check=False or a function of your own"
 )
+_UNSEEDED_INPUTS = (
+    "`inputs` gives other values under the same seed, so the variants may have got different ones. "
+    "Draw them from a generator that it can reach, or pass the data itself"
+)
 
 
 @dataclass(frozen=True)
 class PilotOptions:
     warmup_watch_s: float  # the longest time to watch for a warm-up
+    seconds: float  # the setting
+    stream: int = 0  # of the inputs. Only a pilot that confirms a warm-up has another
     memory: bool = False  # measure memory in place of the warm-up
     imports: tuple[str, ...] = ()  # libraries whose own memory is not to count
     details: bool = False  # also evaluate the Workload's details and amounts of work
@@ -81,36 +89,36 @@ def run_pilot(
         pilot.memory.obstacle = "no meter"
     held_before = meter.held() if meter else 0
 
-    compiled_at_start = compiling.activity()
+    compiled_at_start, older_helpers = compiling.activity(), run_ahead.running_helpers()
     prepared = build()
-    pilot.setup_s = prepared.setup_s
+    pilot.setup_s, feed = prepared.setup_s, prepared.feed
+    streams = used_up.unfinished_streams(_reached_by_calls(prepared.workload))
     if given_blocks:
         used = given_blocks & _blocks_on(device_name, [f.value for f in reach(prepared.workload)])
         pilot.process.given_bytes = sum(block.size for block in used)
         pilot.process.given_memory = digest_of_places({block.address for block in used})
     own_bytes = 0
-    if prepared.inputs:
+    if feed:
         held = meter.held() if meter else 0
-        prepared.inputs.remember(range(len(prepared.inputs.arguments)))
+        pilot.inputs = new_inputs.begin_watching(prepared, feed, only_first=options.memory)
         own_bytes = meter.held() - held if meter else 0  # the copies are not the workload's
     variables = _variables(prepared.workload) if options.is_variant else {}
     tensors_from_setup |= caching.existing_tensors() if options.is_variant else set()
+    arguments = feed.get(feed.drawing.first).values if feed else []
+    at_hand = caching.values_at_hand(prepared.workload, arguments) if options.is_variant else []
 
     compiled_after_setup = compiling.activity()
-    sample, result = prepared.watch.call()
+    checker = Checker(prepared)
+    pilot.first_call_s, (first_output, described) = prepared.call(
+        lambda output: (
+            _examine_first_output(pilot, output, checker, options),
+            used_up.describe_output(output, streams),
+        )
+    )
     compiled_in_first_call = compiling.activity().since(compiled_after_setup)
     compiling.require_graph(compiling.activity().since(compiled_at_start))
-    pilot.first_call_s = sum(sample)
-    spread_threads()
     if options.is_variant:  # reading them takes a new process 10 ms, and only sharing needs them
         pilot.process.flags = effective_flags()
-    pilot.signs.records_gradients = any(
-        isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in leaves(result)
-    )
-    _restore_changed_inputs(pilot, prepared)
-    checker = Checker(prepared)
-    first_output = checker.keep(prepared.checked_part(result)) if options.check else None
-    del result
 
     if meter:
         # The caller's arrays were there before, yet a workload that uses them holds them.
@@ -120,12 +128,12 @@ def run_pilot(
     else:
         # This comes before the checks, whose temporary arrays would change the allocator's state.
         _watch_warmup(pilot, prepared, options.warmup_watch_s)
-        _restore_changed_inputs(pilot, prepared)  # a later call may be the first to change one
-    pilot.compilation = compiling.compilation(
-        compiling.activity().since(compiled_at_start),
-        compiled_in_first_call,
-        pilot.first_call_s - pilot.warmup.call_s,
-    )
+        if feed:
+            feed.find_changes()  # a later call may be the first to change an argument
+        first_call = used_up.FirstCall(pilot.first_call_s, *described)
+        _examine_calls(pilot, prepared, options, older_helpers, streams, first_call)
+        if not compiling.activity().since(compiled_at_start).frames:
+            modules.require_compiled_method(prepared.call, _reached_by_calls(prepared.workload))
     is_compiled = runs_compiled_code(prepared.workload, compiled_at_start)
     if options.gpu_use and isinstance(device, Cuda):
         pilot.gpu = examine_gpu_use(prepared.watch, device, is_compiled)
@@ -133,14 +141,32 @@ def run_pilot(
             raise refusal(pilot.gpu.use)
     if options.details:
         _record_declared_work(pilot, prepared.workload)
+    if feed and pilot.inputs and pilot.inputs.vary and not (meter or options.stream):
+        times = caching.time_new_values(prepared, new_inputs.unseen_numbers(feed))
+        pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
     if options.check:
-        _check_outputs(pilot, checker, first_output, options)
+        _check_outputs(pilot, prepared, checker, first_output, options)
+    if feed and pilot.inputs and pilot.status == "ok" and not (meter or options.stream):
+        new_inputs.sum_up(pilot.inputs, prepared, feed, options.seconds)
+    pilot.signs.changed_inputs = sorted(feed.changed) if feed else []
+    pilot.compilation = compiling.compilation(
+        compiling.activity().since(compiled_at_start),
+        compiled_in_first_call,
+        pilot.first_call_s - pilot.warmup.call_s,
+    )
+    if feed:
+        later = compiling.activity().since(compiled_after_setup).since(compiled_in_first_call)
+        pilot.compilation.recompilations = later.graphs
     anything = Writes(objects=True, large_arrays=True, past_torch=True)
     changed = belongings.changed_arrays() if belongings else []
     pilot.process.writes = belongings.writes(changed) if belongings else anything
     pilot.signs.changed_variables = [n for n in variables if variables[n].has_changed(changed)]
-    if options.is_variant and pilot.status == "ok":
-        _look_for_cache(pilot, prepared, tensors_from_setup, is_compiled)
+    # Watching operators would make torch.compile compile again.
+    may_be_cached = pilot.warmup.call_s < _MAX_CACHED_CALL_S and not is_compiled
+    if options.is_variant and pilot.status == "ok" and may_be_cached:
+        with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
+            is_old = caching.returns_old_result(prepared, at_hand, tensors_from_setup)
+            pilot.signs.returns_old_result = is_old
     if meter and (memory := pilot.memory).held_bytes is not None:
         memory.workspace_bytes = meter.release_workspace()
         memory.held_bytes = max(0, memory.held_bytes - (memory.workspace_bytes or 0))
@@ -179,12 +205,53 @@ def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:
         pilot.process.active_threads = meter.active_threads()
 
 
-def _restore_changed_inputs(pilot: Pilot, prepared: PreparedCase) -> None:
-    if prepared.inputs and (
-        new := set(prepared.inputs.changed()) - set(pilot.signs.changed_inputs)
-    ):
-        pilot.signs.changed_inputs = sorted({*pilot.signs.changed_inputs, *new})
-        prepared.restore_before_each_call(pilot.signs.changed_inputs)
+def _reached_by_calls(workload: Workload) -> list[Any]:
+    steps = (workload.call, workload.reset, *(workload.phases or {}).values())
+    return [found.value for found in reach(*steps)]
+
+
+def _examine_first_output(
+    pilot: Pilot, output: Any, checker: Checker, options: PilotOptions
+) -> Output:
+    """Returns a copy for the check, which later calls can't change."""
+    spread_threads()
+    pilot.signs.records_gradients = any(
+        isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for _, leaf in leaves(output)
+    )
+    return checker.keep(output) if options.check else None
+
+
+def _examine_calls(
+    pilot: Pilot,
+    prepared: PreparedCase,
+    options: PilotOptions,
+    older_helpers: set[run_ahead.Helper],
+    streams: list[Any],
+    first_call: used_up.FirstCall,
+) -> None:
+    """Looks for reasons why the calls that were watched may not show the cost of the work."""
+    reached, watch = _reached_by_calls(prepared.workload), prepared.watch
+    still_used = set(map(id, reached))
+    streams = [stream for stream in streams if id(stream) in still_used]
+    used_up.require_work(prepared, streams, first_call, pilot.warmup.call_s)
+    if run_ahead.runs_ahead(watch, pilot.warmup.mean_s, older_helpers, reached):
+        seconds = options.warmup_watch_s
+        pilot.warmup = run_ahead.watch_steady_state(watch, pilot.warmup.mean_s, seconds)
+    pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
+
+
+def _reference_probes(
+    pilot: Pilot, prepared: PreparedCase, checker: Checker, seconds: float
+) -> Iterator[Probe]:
+    yield Probe("reseeded")
+    if prepared.feed and pilot.inputs and pilot.inputs.vary:
+        for number in new_inputs.numbers_to_check(prepared.feed, seconds):
+            yield Probe("new input", number=number)
+        yield from checker.further_inputs()[1:]
+
+
+def _are_seeded(feed: Feed) -> bool:
+    return Contents(feed.make(0).values).equals(Contents(feed.make(0).values))
 
 
 def _variables(workload: Workload) -> dict[str, WatchedVariable]:
@@ -194,16 +261,18 @@ def _variables(workload: Workload) -> dict[str, WatchedVariable]:
     return {name: WatchedVariable(value) for name, value in workload.variables.items()}
 
 
-def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: PilotOptions) -> None:
+def _check_outputs(
+    pilot: Pilot, prepared: PreparedCase, checker: Checker, first: Output, options: PilotOptions
+) -> None:
     """A workload with state gets only its first call checked here, and the rest in a replay."""
     assert options.check is not None
     file, checker.tf32 = options.check.file, options.check.tf32 or pilot.gpu.uses_tf32
     if options.check.is_reference:
         pilot.check.repeats = checker.repeats_itself(first)
-        start = time.perf_counter()
-        new_values = checker.new_value_probes() if pilot.check.repeats else ()
-        checker.save(file, first, [Probe("reseeded"), *new_values] if pilot.check.repeats else [])
-        pilot.check.probe_s = (time.perf_counter() - start) / (1 + len(new_values))
+        start, calls = time.perf_counter(), prepared.watch.calls
+        probes = _reference_probes(pilot, prepared, checker, options.seconds)
+        checker.save(file, first, probes if pilot.check.repeats else [])
+        pilot.check.probe_s = (time.perf_counter() - start) / max(1, prepared.watch.calls - calls)
         return
 
     agreement = checker.compare_first(file, first)
@@ -211,8 +280,12 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
     pilot.check.relative_error = _finite_or_none(agreement.relative_error)
     pilot.details |= _storable(agreement.figures)
     problem = agreement.problem
+    if problem and prepared.feed and prepared.feed.data:
+        problem = f"On input {prepared.feed.make(0).name}, {problem}"
     if not problem and options.reference_repeats:
         problem = checker.compare_repeats(file) or checker.compare_probes(file)
+    elif problem and (feed := prepared.feed) and not _are_seeded(feed):
+        problem = f"{problem}. {_UNSEEDED_INPUTS}"
     elif problem and (not options.reference_repeats or checker.reference_follows_seed(file)):
         problem = f"{problem}. {_RANDOM_OUTPUT}"
     pilot.check.unchecked = list(agreement.unchecked)
@@ -220,21 +293,6 @@ def _check_outputs(pilot: Pilot, checker: Checker, first: Output, options: Pilot
         pilot.status, pilot.reason = "mismatch", problem
     else:
         pilot.check.is_informative = agreement.informative
-
-
-def _look_for_cache(
-    pilot: Pilot, prepared: PreparedCase, tensors_from_setup: set[int], is_compiled: bool
-) -> None:
-    has_new_values = prepared.inputs is not None and prepared.inputs.vary_with_seed()
-    # New values are the better test. Watching operators would make torch.compile compile again.
-    if pilot.warmup.call_s < _MAX_CACHED_CALL_S and not (is_compiled or has_new_values):
-        with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
-            pilot.signs.returns_old_result = caching.returns_old_result(
-                prepared, tensors_from_setup
-            )
-    if has_new_values:
-        times = caching.time_new_values(prepared, bool(pilot.signs.changed_inputs))
-        pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
 
 
 def _record_declared_work(pilot: Pilot, workload: Workload) -> None:

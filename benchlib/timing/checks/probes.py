@@ -17,10 +17,11 @@ import torch
 
 from benchlib.timing.checks.outputs import Agreement, Tolerance, compare_outputs
 from benchlib.timing.checks.snapshots import snapshot
+from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.spec.failures import ScratchFull, describe_failure
 from benchlib.timing.spec.workload import NetworkStep
-from benchlib.timing.values.contents import Contents
+from benchlib.timing.values.contents import Contents, overwrite
 
 # Later probes look for gross faults. An honest error that just passed on the first call must not
 # fail on one of many other draws.
@@ -37,6 +38,8 @@ _LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 # Training can amplify rounding without limit. After this many calls, two variants are compared
 # only as long as they have been exactly equal.
 _MAX_INEXACT_CALLS = 16
+# So it meets only this many items of the user's data.
+_MAX_REPLAYED_ITEMS = 4
 
 Output = Any  # a Snapshot, or under the user's own check, the pickled output
 
@@ -48,21 +51,22 @@ class Exchange(NamedTuple):
 
 
 class Probe(NamedTuple):
-    kind: Literal["same", "reseeded", "new in place", "new tensors", "call"]
+    kind: Literal["same", "reseeded", "new in place", "new input", "call"]
     calls: int = 0  # for "call": how many calls the workload has had, this one included
+    number: int = 0  # of a new input
 
     def describe(self) -> str:
         return {
             "same": "On a later call",
             "reseeded": "On a later call",
             "new in place": "With new values written into the same inputs",
-            "new tensors": "With new inputs",
+            "new input": "With new inputs",
             "call": f"After {self.calls} calls of each",
         }[self.kind]
 
 
-# The last probe leaves the inputs changed.
-NEW_VALUE_PROBES = (Probe("new tensors"), Probe("new in place"))
+# These numbers of inputs are beyond those of any pool.
+_FURTHER_INPUTS = (Probe("new input", number=3 << 20), Probe("new in place", number=4 << 20))
 
 
 class Checker:
@@ -91,13 +95,7 @@ class Checker:
         # Each output is written at once, so that only one of them is in memory.
         _write(file, "wb", (self._tolerance, first))
         for probe in probes:
-            try:
-                output = self._run(probe)
-            except Exception:  # new values need not suit even the reference
-                if probe not in NEW_VALUE_PROBES:
-                    raise
-                output = None
-            _write(file, "ab", (probe, output))
+            _write(file, "ab", (probe, self._run(probe)))
 
     def compare_first(self, file: Path, first: Output) -> Agreement:
         tolerance, expected = next(_read(file))
@@ -132,27 +130,26 @@ class Checker:
             try:
                 actual = self._run(probe)
             except Exception as error:
-                if probe not in NEW_VALUE_PROBES or describe_failure(error)["status"] != "error":
+                if not probe.kind.startswith("new") or describe_failure(error)["status"] != "error":
                     raise
-                if expected is not None:
-                    raised = describe_failure(error)["reason"]
-                    return f"{probe.describe()}, only this one raised {raised}"
-                continue
+                raised = describe_failure(error)["reason"]
+                return f"{self._describe(probe)}, only this one raised {raised}"
             if expected is not None and actual is not None:
                 agreement = self._compare(expected, actual, tolerance, start if is_replay else None)
                 if agreement.problem:
-                    return f"{probe.describe()}, {agreement.problem}"
+                    return f"{self._describe(probe)}, {agreement.problem}"
                 was_exact = agreement.max_error == 0
         return ""
 
-    def new_value_probes(self) -> tuple[Probe, ...]:
-        inputs = self._case.inputs
-        return NEW_VALUE_PROBES if inputs is not None and inputs.vary_with_seed() else ()
+    def further_inputs(self) -> tuple[Probe, ...]:
+        """New values in new arrays, and in old ones, where a cache by address misses them."""
+        feed = self._case.feed
+        return _FURTHER_INPUTS if feed and feed.data is None else ()
 
     def check_after_timing(self, exchange: Exchange, with_new_values: bool) -> str:
         if not exchange.is_reference:
             return self.compare_probes(exchange.file)
-        new_values = self.new_value_probes() if with_new_values else ()
+        new_values = self.further_inputs() if with_new_values else ()
         self.save(exchange.file, None, [Probe("same"), *new_values])
         return ""
 
@@ -165,7 +162,10 @@ class Checker:
 
         def probes() -> Iterator[Probe]:
             yield from (Probe("call", calls) for calls in _EARLY_CALLS)
-            yield from self.new_value_probes()
+            yield from self.further_inputs()
+            data = self._case.feed.data if self._case.feed else None
+            for number in range(1, min(len(data.items), _MAX_REPLAYED_ITEMS) if data else 0):
+                yield Probe("new input", number=number)
             for calls in _LATER_CALLS:
                 if time.perf_counter() < deadline:
                     yield Probe("call", calls)
@@ -190,23 +190,45 @@ class Checker:
         """The probe's output, or None if the inputs don't allow this probe."""
         case = self._case
         if probe.kind == "call":
-            while self._calls < probe.calls:
-                self._calls += 1
-                output = case.call(seed_offset=self._calls)
-        elif probe.kind in ("same", "reseeded"):
-            output = case.call(seed_offset=1 if probe.kind == "same" else 2)
-        elif case.inputs is None:
+            while (calls := self._calls + 1) < probe.calls:
+                self._calls = calls
+                case.call(seed_offset=calls)
+            self._calls = calls
+            return case.call(self.keep, seed_offset=calls)[1]
+        if probe.kind in ("same", "reseeded"):
+            return case.call(self.keep, seed_offset=1 if probe.kind == "same" else 2)[1]
+        if case.feed is None or (case.feed.data and probe.number >= len(case.feed.data.items)):
             return None
-        elif probe.kind == "new tensors":
-            output = case.call_on(case.inputs.make(case.seed + 1))[1]
-        else:
-            try:
-                if not case.inputs.write_new_values(case.seed + 2):
-                    return None
-            except (RuntimeError, ValueError):  # such as an expanded or read-only array
-                return None
-            output = case.call_on(case.inputs.arguments)[1]
-        return self.keep(output)
+        if probe.kind == "new input":
+            return case.call_on_new_input(probe.number, self.keep)
+        return self._with_new_values_in_place(case.feed, probe.number)
+
+    def _with_new_values_in_place(self, feed: Feed, number: int) -> Output:
+        draw = feed.get(feed.drawing.first)
+        old, new = Contents(draw.values, restorable=True), Contents(feed.make(number).values)
+        if not (old.arrays and old.differs_only_in_values(new)):
+            return None
+        try:
+            for target, source in zip(old.arrays, new.arrays, strict=True):
+                if target is not source:
+                    overwrite(target, source)
+        except (RuntimeError, ValueError):  # such as an expanded or read-only array
+            return None
+        was_finding, self._case.finds_changes = self._case.finds_changes, False
+        try:
+            return self._case.call(self.keep, draw)[1]
+        finally:
+            self._case.finds_changes = was_finding
+            old.restore()
+
+    def _describe(self, probe: Probe) -> str:
+        feed = self._case.feed
+        if probe.kind != "new input" or feed is None:
+            return probe.describe()
+        name = feed.make(probe.number).name
+        return (
+            f"On input {name}" if feed.data else f"{probe.describe()} ({name})".removesuffix(" ()")
+        )
 
     def _looser(self, other: Tolerance, later: bool = False) -> Tolerance:
         """The less precise of two variants decides, whichever of them is the reference."""

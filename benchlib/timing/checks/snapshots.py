@@ -63,7 +63,10 @@ def snapshot(output: Any) -> Snapshot:
 
 
 def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The values and the labels of a pandas object. Any other leaf stays as it is."""
+    """The values and the labels of a table or a column. Any other leaf stays as it is."""
+    if hasattr(type(leaf), "__arrow_c_stream__") and not hasattr(leaf, "axes"):
+        yield from _split_arrow_table(leaf, path)
+        return
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(leaf, pandas.Index | pandas.api.extensions.ExtensionArray):
         leaf = pandas.Series(leaf)
@@ -82,6 +85,21 @@ def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield column
 
 
+def _split_arrow_table(table: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """For polars, PyArrow and their kin. The paths are those of an equal pandas object."""
+    names = getattr(table, "column_names", None) or getattr(table, "columns", None)
+    if names is None:
+        values = np.asarray(table)
+        yield path, np.array(list(map(str, values))) if values.dtype == object else values
+        return
+    yield f"{path}.columns", Labels(list(map(str, names)))
+    columns = [next(_split_arrow_table(table[name], ""))[1] for name in names]
+    if columns and all(column.ndim == 1 and column.dtype.kind in "iuf" for column in columns):
+        yield path, np.stack(columns, axis=1)
+    else:
+        yield from ((f"{path}.iloc[:, {i}]", column) for i, column in enumerate(columns))
+
+
 def _split_mask(leaf: Any) -> tuple[Any, Any]:
     """A masked array's values, with zeros for the hidden ones, and where those are."""
     if isinstance(leaf, ma.MaskedArray):
@@ -97,6 +115,11 @@ def _copy(leaf: Any) -> Any:
         indices = torch.from_numpy(np.array([coo.row, coo.col], dtype=np.int64))
         values = torch.from_numpy(coo.data.copy())
         leaf = torch.sparse_coo_tensor(indices, values, coo.shape, check_invariants=False)
+    if hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, torch.Tensor | np.ndarray):
+        try:
+            leaf = torch.from_dlpack(leaf)
+        except (BufferError, RuntimeError, TypeError):  # such as an array on several devices
+            leaf = np.asarray(leaf)
     if isinstance(leaf, torch.Tensor):
         return _numbers(_copy_tensor(leaf))
     if isinstance(leaf, list) and isinstance(leaf[0], str | bytes):
@@ -115,7 +138,11 @@ def _copy(leaf: Any) -> Any:
         return copied
     if leaf is not None and type(leaf).__eq__ is object.__eq__ and not isinstance(leaf, _NAMED):
         return Unchecked(type(leaf).__name__)
-    return copy.deepcopy(leaf)
+    try:
+        bool((own := copy.deepcopy(leaf)) == leaf)
+    except (TypeError, ValueError, RuntimeError):  # its == gives no single answer
+        return Unchecked(type(leaf).__name__)
+    return own
 
 
 def _numbers(tensor: torch.Tensor) -> Numbers:

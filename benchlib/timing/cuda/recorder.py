@@ -5,7 +5,7 @@ from benchlib.timing.cuda.monitor import GpuMonitor
 from benchlib.timing.cuda.use import refusal
 from benchlib.timing.machine.devices import Cuda
 from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
-from benchlib.timing.sampling.trial import TrialRecorder, rounded
+from benchlib.timing.sampling.trial import UNTIMED, TrialRecorder, rounded
 from benchlib.timing.sampling.turns import TurnOutcome
 from benchlib.timing.spec.records import BothClocks, HeldSampling, Trial, Warmup
 
@@ -31,13 +31,15 @@ class GpuTrialRecorder(TrialRecorder):
         super().__init__(case, watch, warmup)
         self._device_clock = DeviceClock(watch, gpu, held.launch_s) if held else None
         self._held_loops = held.loops if held else 0
+        if watch.feed and on_device:  # the variants must meet the same inputs
+            self._held_loops = 1 if watch.workload.singly else watch.feed.drawing.calls
         self._on_device = on_device
         self._both = BothClocks()
         self._monitor = GpuMonitor(gpu, watch.clock)
 
     def take_turn(self, turn: int) -> TurnOutcome:
         outcome = super().take_turn(turn)
-        return "undisturbed" if self._on_device else outcome
+        return "undisturbed" if self._on_device and outcome == "disturbed" else outcome
 
     def finish(self) -> Trial:
         trial = super().finish()
@@ -50,8 +52,10 @@ class GpuTrialRecorder(TrialRecorder):
 
     def _sample(self, turn: int) -> Sample:
         on_both = turn in _TURNS_ON_BOTH_CLOCKS and turn not in self._both.turns
-        wall = super()._sample(turn) if on_both or not self._on_device else []
-        held = self._read_held() if on_both or self._on_device else None
+        wall_turn, held_turn = (UNTIMED, turn) if self._on_device else (turn, UNTIMED)
+        wall = super()._sample(wall_turn) if on_both or not self._on_device else []
+        with self.inputs_for(held_turn):
+            held = self._read_held() if on_both or self._on_device else None
         self._monitor.after_sample()
         if on_both and held:
             self._both.turns.append(turn)

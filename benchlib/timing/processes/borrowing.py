@@ -6,7 +6,7 @@ from typing import Any
 
 from benchlib.errors import InputError
 from benchlib.timing.spec.records import Writes
-from benchlib.timing.spec.workload import FunctionPair, Statements
+from benchlib.timing.spec.workload import Functions, Statements
 from benchlib.timing.transfer.user_code import CaseCode, UserCode
 from benchlib.timing.values.belongings import Belongings
 from benchlib.timing.values.new_buffers import block_of, digest_of_places, in_new_buffers, places_of
@@ -30,7 +30,7 @@ class Borrower:
 
     def require_unchanged(self, loaded: CaseCode, belongings: Belongings) -> None:
         """After a variant's set-up. In the caller, no other variant could be spared its changes."""
-        is_users = not isinstance(getattr(loaded.setup, "func", None), FunctionPair | Statements)
+        is_users = not isinstance(getattr(loaded.setup, "func", None), Functions | Statements)
         if self._restores and is_users and belongings.writes().objects:
             raise InputError(
                 "The set-up changes objects that the variants must share, since no other process "

@@ -27,10 +27,12 @@ from benchlib.timing.processes.keeping import Keeper, KeptCode
 from benchlib.timing.profiling.recorder import ProfileRecorder
 from benchlib.timing.revisions import sources
 from benchlib.timing.sampling.ceilings import measure_ceilings
-from benchlib.timing.sampling.prepared import PreparedCase
+from benchlib.timing.sampling.feed import Feed
+from benchlib.timing.sampling.prepared import Feeding, PreparedCase
 from benchlib.timing.sampling.stopwatch import Stopwatch
 from benchlib.timing.sampling.trial import SHORT_CALL_S, TrialRecorder
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
+from benchlib.timing.spec.drawing import Drawing
 from benchlib.timing.spec.failures import Failure, describe_failure
 from benchlib.timing.spec.job import Job
 from benchlib.timing.spec.manifest import SystemInfo
@@ -43,6 +45,7 @@ from benchlib.timing.spec.records import (
     Warmup,
     Writes,
 )
+from benchlib.timing.spec.workload import Workload
 from benchlib.timing.transfer.user_code import CaseCode, UserCode
 from benchlib.timing.values.compiled import runs_compiled_code
 
@@ -184,7 +187,7 @@ class Worker:
             loaded = self._code.load(case)
 
             def build() -> PreparedCase:
-                prepared = self._build(case, loaded)
+                prepared = self._build(case, loaded, Feeding(Drawing(stream=options.stream)))
                 if belongings and options.is_variant:
                     self._borrower.require_unchanged(loaded, belongings)
                 self._keeper = Keeper(prepared.workload) if options.may_be_kept else None
@@ -209,23 +212,23 @@ class Worker:
         return self.kept_code is not None
 
     def replay(
-        self, case: int, changed_inputs: Sequence[int], exchange: Exchange, seconds: float
+        self, case: int, feeding: Feeding, exchange: Exchange, seconds: float
     ) -> Failure | None:
         """Checks a workload with state against the reference, after equal numbers of calls."""
         return self._check(
-            lambda: Checker(self._build_for_a_check(case, changed_inputs), exchange.tf32).replay(
+            lambda: Checker(self._build_for_a_check(case, feeding), exchange.tf32).replay(
                 exchange, seconds
             )
         )
 
-    def starts_as_it_ended(self, case: int, changed_inputs: Sequence[int], file: Path) -> bool:
+    def starts_as_it_ended(self, case: int, feeding: Feeding, file: Path) -> bool:
         """Whether a case has no state that moved between its first call and the end of a round."""
-        return Checker(self._build_for_a_check(case, changed_inputs)).starts_as_it_ended(file)
+        return Checker(self._build_for_a_check(case, feeding)).starts_as_it_ended(file)
 
     def set_up(
         self,
         case: int,
-        changed_inputs: Sequence[int],
+        feeding: Feeding,
         warmup: Warmup,
         held: HeldSampling | None,
         options: SetUpOptions,
@@ -238,7 +241,7 @@ class Worker:
             loaded = self._code.load(case)
             self._borrower.prepare_round(loaded, options.writes, options.moves_memory, rng)
             self._has_changed_objects |= options.writes.objects
-            self._prepared[case] = self._build(case, loaded, changed_inputs)
+            self._prepared[case] = self._build(case, loaded, feeding)
             self._fixed_memory[case] = self._borrower.fixed_memory(self._prepared[case].workload)
             watch, on_device = self._prepared[case].watch, self._job.on_device_clock
             recorder = (
@@ -248,6 +251,7 @@ class Worker:
             )
             output = recorder.make_first_call()
             if options.check_decay:
+                output = None if watch.feed else output  # other inputs give other outputs
                 self._special_values[case] = decay.find_special_values(watch.workload, output)
             del output  # later calls should find its memory free
             recorder.warm_up(options.round_s, options.turn_s, rng)
@@ -256,10 +260,13 @@ class Worker:
         self._attempt(case, build_and_warm_up)
         return case not in self._failed
 
-    def take_turns(self, round_s: float, extra_s: float, order_seed: int) -> None:
+    def take_turns(self, round_s: float, extra_s: float, step: int, order_seed: int) -> None:
         """Times all the cases of this process by turns, for about `round_s` seconds each."""
+        for case, recorder in self._recorders.items():
+            if self._prepared[case].feed:  # a later pool may have taken its results' memory
+                self._attempt(case, recorder.rewarm)
         takers = {case: functools.partial(self._take_turn, case) for case in self._recorders}
-        take_turns(takers, round_s, random.Random(order_seed), extra_s=extra_s)
+        take_turns(takers, round_s, random.Random(order_seed), extra_s=extra_s, step=step)
 
     def probe_times(self, seconds: float, order_seed: int, core: int | None) -> ProbeTimes:
         """Each case's best time over a few more turns, which belong to no trial."""
@@ -318,7 +325,11 @@ class Worker:
             trial.fixed_memory = self._fixed_memory[case]
             if (before := self._special_values.get(case)) is not None:
                 watch = self._prepared[case].watch
-                output = watch.call()[1] if min(trial.seconds) < SHORT_CALL_S else None
+                output = (
+                    watch.call()[1]
+                    if min(trial.seconds) < SHORT_CALL_S and not watch.feed
+                    else None
+                )
                 now = decay.find_special_values(watch.workload, output)
                 trial.decay = decay.find_decay(before, now)
         except self._caught as error:
@@ -357,29 +368,35 @@ class Worker:
             self._pinner.after_turn()
         return TurnResult(outcome, spread_threads())
 
-    def _build_for_a_check(self, case: int, changed_inputs: Sequence[int]) -> PreparedCase:
+    def _build_for_a_check(self, case: int, feeding: Feeding) -> PreparedCase:
         loaded, self._has_changed_objects = self._code.load(case), True
         self._borrower.protect(loaded)
-        return self._build(case, loaded, changed_inputs)
+        return self._build(case, loaded, feeding)
 
-    def _build(self, case: int, code: CaseCode, changed_inputs: Sequence[int] = ()) -> PreparedCase:
-        """Runs the user's set-up function. `changed_inputs` are restored before every call."""
+    def _build(self, case: int, code: CaseCode, feeding: Feeding) -> PreparedCase:
+        """Runs the user's set-up function."""
         job = self._job
         age_allocator()
-        new_stopwatch = functools.partial(
-            Stopwatch,
-            device=open_device(job.device),
-            cold_cache=job.cold_cache,
-            before_sample=self._pinner.before_sample if self._pinner else None,
-        )
+        device = open_device(job.device)
+        before_sample = self._pinner.before_sample if self._pinner else None
+
+        def new_stopwatch(workload: Workload, feed: Feed | None) -> Stopwatch:
+            return Stopwatch(
+                workload,
+                device,
+                feed,
+                timeout=job.timeout,
+                cold_cache=job.cold_cache,
+                before_sample=before_sample,
+            )
+
         if job.cold_compile:
             compiling.use_private_cache(job.scratch / f"compiled-{case}")
         if self._pinner:
             self._pinner.before_set_up()
-        prepared = PreparedCase(code.setup, new_stopwatch, job.seed, code.own_check)
-        if prepared.inputs and changed_inputs:
-            prepared.inputs.remember(changed_inputs)
-            prepared.restore_before_each_call(changed_inputs)
+        prepared = PreparedCase(
+            code.setup, new_stopwatch, job.seed, job.inputs_seed, feeding, code.own_check
+        )
         if self._pinner:
             self._pinner.after_set_up()
         return prepared

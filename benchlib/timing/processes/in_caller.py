@@ -1,6 +1,8 @@
 """The pool whose workers are the caller itself, for work that no other process can do."""
 
 import asyncio
+import dataclasses
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -29,7 +31,10 @@ class CallerPool(Pool):
 
     def __init__(self, job: Job, code: UserCode, is_asked_for: bool) -> None:
         """`is_asked_for` with `in_process`: exceptions then pass through, and changes stay."""
-        super().__init__(job, code)
+        # A cache in the caller outlasts a measurement, so the next one must draw other inputs.
+        super().__init__(
+            dataclasses.replace(job, inputs_seed=random.SystemRandom().getrandbits(32)), code
+        )
         self._is_asked_for = is_asked_for
 
     def start_worker(

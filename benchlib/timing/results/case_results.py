@@ -4,7 +4,7 @@ import math
 from statistics import geometric_mean, median
 from typing import Any
 
-from benchlib.timing.results import gpu, notes, roofline
+from benchlib.timing.results import gpu, inputs, notes, roofline
 from benchlib.timing.results.row import CaseResult, PhaseResult
 from benchlib.timing.spec.cases import Case, group_variants
 from benchlib.timing.spec.manifest import Manifest
@@ -27,6 +27,10 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
             result, pilot = results[case], history.pilots[case]
             _add_times(result, trials, turns)
             _add_pilot_figures(result, pilot)
+            result.inputs = inputs.count_inputs(pilot, trials)
+            if pilot.inputs and pilot.compilation.graphs:
+                later = (trial.inputs.recompilations for trial in trials.values() if trial.inputs)
+                result.recompilations = max([pilot.compilation.recompilations, *later])
             if pilot.gpu.use:
                 rounds = [stored for stored in history.rounds(case) if stored.number in trials]
                 result.gpu = gpu.figures(pilot, trials, turns, rounds, gpu.is_on_device(settings))
@@ -118,13 +122,23 @@ def _compare_group(
         references = {history.pilots[side].check.reference for side in (baseline, case)}
         if check and (None in references or len(references) > 1):
             continue  # their outputs were not compared with the same one
-        _set_speedup(new, estimate.speedup(old.costs, new.costs))
+        ratio = estimate.speedup(old.costs, new.costs)
+        if ratio and _may_be_won_by_a_cache(history, baseline, case, ratio.value):
+            new.verdict, new.may_be_cached = "inconclusive", True
+            continue
+        _set_speedup(new, ratio)
         for name, phase in new.phases.items():
             both = (
                 costs(history.good_trials(side), new.turns, [name]) for side in (baseline, case)
             )
             _set_speedup(phase, estimate.speedup(*both))
         new.break_even_calls = _break_even_calls(new, old)
+
+
+def _may_be_won_by_a_cache(history: History, baseline: int, case: int, speedup: float) -> bool:
+    winner, loser = (case, baseline) if speedup > 1 else (baseline, case)
+    records = history.pilots[winner], history.good_trials(winner)
+    return inputs.may_be_won_by_a_cache(records, history.pilots[loser], max(speedup, 1 / speedup))
 
 
 def _set_speedup(figures: CaseResult | PhaseResult, ratio: estimate.Ratio | None) -> None:

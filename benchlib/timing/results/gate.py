@@ -49,6 +49,8 @@ def _judge(case: int, old: CaseResult, new: CaseResult, margin: float) -> Judgem
         reason = f"The baseline has no time ({old.status}). {old.reason}".strip()
         if old.status == "ok":
             reason = "It was not checked against the baseline, or shares no round with it."
+        if new.may_be_cached:
+            reason = "One side may answer from a cache."
         return Judgement(case, "unjudged", reason=reason)
     if is_no_slower(speedup, margin):
         return Judgement(case, "within", speedup)

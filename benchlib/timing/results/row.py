@@ -38,6 +38,9 @@ _NO_COLUMNS = (
     "phases",
     "gpu",
     "item_name",
+    "inputs",
+    "recompilations",
+    "may_be_cached",
     "notes",
     "baseline",
     "turns",
@@ -52,11 +55,14 @@ class CaseResult:
     # These two become one column for each of their keys.
     axes: Case
     details: dict[str, Any] = field(default_factory=dict)
-    # The table adds the columns of these three, unless the user has such names.
+    # The table adds the columns of these five, unless the user has such names.
     phases: dict[str, PhaseResult] = field(default_factory=dict)
     gpu: GpuFigures | None = None
     item_name: str | None = None
+    inputs: int | None = None
+    recompilations: int | None = None
     # These have no columns of their own.
+    may_be_cached: bool = False  # then it has no speed-up
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate
     turns: TurnChoice = field(default_factory=TurnChoice)

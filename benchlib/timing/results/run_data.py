@@ -10,6 +10,7 @@ from benchlib.errors import InputError, suggestion
 from benchlib.timing.results.case_results import case_results
 from benchlib.timing.results.explanation import Explanation, explain
 from benchlib.timing.results.gpu import GpuFigures
+from benchlib.timing.results.inputs import by_input
 from benchlib.timing.results.roofline import best_ceilings
 from benchlib.timing.results.row import CaseResult
 from benchlib.timing.spec.cases import group_variants
@@ -34,6 +35,7 @@ _OPTIONAL_COLUMNS = (  # left out if no case fills them
     *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
 )
 _LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
+_YIELDING_COLUMNS = ("inputs", "recompilations", "item_name")  # to the user's own of that name
 _NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds", "item_name")
 
 
@@ -144,7 +146,7 @@ class RunData:
             *(name for name in _OPTIONAL_COLUMNS if name in filled),
             *_LAST_COLUMNS,
             *of_phases,
-            *({"item_name"} & filled - self.users_columns),
+            *(name for name in _YIELDING_COLUMNS if name in filled - self.users_columns),
         ]
         details = [name for pilot in self.history.pilots.values() for name in pilot.details]
         notes = ["traceback"] if axis is None else ["apart", "traceback"]
@@ -180,8 +182,30 @@ class RunData:
         columns = ["round", "turn", "loops", "time_s", *self.phase_columns, "disturbed", "counted"]
         return self._frame(rows, [*columns, *dict.fromkeys(name for row in rows for name in row)])
 
+    def by_input(self) -> "pd.DataFrame":
+        """Each candidate against its baseline on each input, with its worst loss first.
+
+        An item of your data is named by its position and sizes. Drawn inputs are grouped by their
+        sizes. A row has no interval, and `loses` is true only if all its timings agree clearly.
+        """
+        rows = [
+            {**result.axes, "input": found.name, **found._asdict()}
+            | {"speedup": found.baseline_s / found.candidate_s}
+            for case, result in enumerate(self.results)
+            if result.gain and result.baseline is not None
+            for found in by_input(
+                *(
+                    (self.history.pilots[side], self.history.good_trials(side))
+                    for side in (result.baseline, case)
+                )
+            )
+        ]
+        return self._frame(
+            rows, ["input", "baseline_s", "candidate_s", "speedup", "timings", "loses"]
+        )
+
     def _further_columns(self, result: CaseResult) -> dict[str, Any]:
-        further = {"item_name": result.item_name} | {
+        further = {name: getattr(result, name) for name in _YIELDING_COLUMNS} | {
             f"{name}_{field}": value
             for name, phase in result.phases.items()
             for field, value in vars(phase).items()

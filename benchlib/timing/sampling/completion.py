@@ -9,6 +9,7 @@ import inspect
 import io
 import itertools
 import os
+import time
 import types
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
@@ -23,7 +24,11 @@ _MAX_ITEMS = 10_000_000
 # The items of a long list are alike, so this many of them show whether they are lazy.
 _MAX_LOOKS = 1000
 
-Completer = Callable[[Any], Any]  # does the work that a result has put off, and gives its value
+# A coroutine may give a future, which gives a generator. Nothing honest is nested deeper than this.
+_MAX_NESTING = 8
+
+# It does the work that a result has put off, and gives its value. It may also take a timeout.
+Completer = Callable[..., Any]
 
 
 @functools.cache
@@ -35,29 +40,67 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _await(awaitable: Any) -> Any:
+def _await(awaitable: Any, timeout: float | None = None) -> Any:
+    awaitable = awaitable if timeout is None else asyncio.wait_for(awaitable, timeout)
     return _event_loop(os.getpid()).run_until_complete(awaitable)
 
 
-def _exhaust(iterator: Iterator[Any]) -> list[Any]:
-    if len(items := list(itertools.islice(iterator, _MAX_ITEMS + 1))) > _MAX_ITEMS:
-        raise TypeError(f"The returned {type(iterator).__name__} has over {_MAX_ITEMS:,} items.")
+def _exhaust(iterator: Iterator[Any], timeout: float | None = None) -> list[Any]:
+    limited: Iterator[Any] = itertools.islice(iterator, _MAX_ITEMS + 1)
+    if timeout is not None:
+        deadline = time.monotonic() + timeout
+        limited = itertools.takewhile(lambda _: time.monotonic() < deadline, limited)
+    items = list(limited)
+    if len(items) > _MAX_ITEMS or (timeout is not None and time.monotonic() >= deadline):
+        raise TypeError(
+            f"The returned {type(iterator).__name__} has no end after {len(items):,} items."
+        )
     return items
 
 
 def completer_for(result: Any) -> Completer | None:
     """How to finish a result that has put its work off, or None if it needs nothing of the kind."""
+    kind = type(result)
     if inspect.isawaitable(result):
         return _await
     if isinstance(result, concurrent.futures.Future):
         return concurrent.futures.Future.result
     if isinstance(result, torch._C.Future):
-        return lambda future: future.wait()
+        return lambda future, timeout=None: future.wait()
     if isinstance(result, types.GeneratorType | map | filter):
         return _exhaust
-    if hasattr(type(result), "block_until_ready"):  # a JAX array
-        return lambda array: array.block_until_ready()
+    if hasattr(kind, "explain") and hasattr(kind, "collect"):  # a query, as polars' LazyFrame is
+        return lambda query, timeout=None: query.collect()
+    if hasattr(kind, "__dask_graph__"):
+        return lambda graph, timeout=None: graph.compute()
     return None
+
+
+def _is_asynchronous(value: Any) -> bool:
+    """Whether it is an array that is still being computed when it is returned, as JAX's are."""
+    return hasattr(type(value), "block_until_ready")
+
+
+def wait_for_arrays(result: Any) -> Any:
+    for _, leaf in leaves(result):
+        if _is_asynchronous(leaf):
+            leaf.block_until_ready()
+    return result
+
+
+def finish(result: Any, timeout: float | None) -> tuple[Any, list[Completer]]:
+    """Finishes a result. Returns its value, and the steps that finish others like it."""
+    steps: list[Completer] = []
+    while complete := completer_for(result):
+        if len(steps) == _MAX_NESTING:
+            raise TypeError(f"Finishing the returned {type(result).__name__} gives another one.")
+        result = complete(result, timeout)
+        steps.append(complete)
+    return result, steps
+
+
+def holds_asynchronous_arrays(result: Any) -> bool:
+    return any(_is_asynchronous(leaf) for _, leaf in leaves(result))
 
 
 def require_finished(result: Any) -> None:
@@ -69,7 +112,8 @@ def require_finished(result: Any) -> None:
         )
     for path, leaf in leaves(result):
         is_iterator = isinstance(leaf, Iterator | AsyncIterator) and not isinstance(leaf, io.IOBase)
-        if is_iterator or completer_for(leaf) or _is_lazy_tensor(leaf):
+        is_query = hasattr(type(leaf), "explain") and hasattr(type(leaf), "__arrow_c_stream__")
+        if is_iterator or is_query or completer_for(leaf) or _is_lazy_tensor(leaf):
             raise TypeError(
                 f"The {path} is a {type(leaf).__name__}, which may do its work after the clock is "
                 "read. Finish it within the call, and return plain tensors or a list."

@@ -3,38 +3,52 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from benchlib.timing.machine import compiling
 from benchlib.timing.machine.global_state import seed_everything
-from benchlib.timing.sampling.inputs import Inputs
+from benchlib.timing.sampling.draws import Draw
+from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.stopwatch import Stopwatch
-from benchlib.timing.spec.workload import Application, Check, Workload, as_workload
+from benchlib.timing.sampling.user_data import read_data
+from benchlib.timing.spec.drawing import Drawing
+from benchlib.timing.spec.workload import Check, Workload, as_workload
 from benchlib.timing.values.contents import Contents, is_array
 
 
+class Feeding(NamedTuple):
+    """How a case that has `inputs` gets them."""
+
+    drawing: Drawing = Drawing()
+    changed: Collection[int] = ()  # the arguments that any variant changes, so all restore them
+
+
 class PreparedCase:
-    """A workload on its stopwatch, with the inputs that `compare` made for it, if any."""
+    """A workload on its stopwatch, with its feed of inputs if it has any."""
 
     def __init__(
         self,
         setup: Callable[[], Any],
-        new_stopwatch: Callable[[Workload], Stopwatch],
+        new_stopwatch: Callable[[Workload, Feed | None], Stopwatch],
         seed: int,
+        inputs_seed: int,
+        feeding: Feeding,
         own_check: Check | None = None,
     ) -> None:
         self.seed = seed
         self.own_check = own_check
-        self.inputs: Inputs | None = None
-        self._new_stopwatch = new_stopwatch
+        self.feed: Feed | None = None
+        self.finds_changes = False  # whether `call` looks for arguments that it has changed
+        # By number, the inputs of `call_on_new_input`: each one's name, and the call's time.
+        self.new_inputs: dict[int, tuple[str, float | None]] = {}
         start = time.perf_counter()
         seed_everything(seed)
-        built = setup()
-        if isinstance(built, Application):
-            self._function, self.inputs = built.function, Inputs(built.make_inputs, seed)
-            call = partial(self._function, *self.inputs.arguments)
-            built = Workload(call, rtol=built.rtol, atol=built.atol)
-        self.watch = new_stopwatch(as_workload(built))
+        workload = as_workload(setup())
+        if isinstance(workload.inputs, list):
+            workload = replace(workload, inputs=read_data(workload.inputs, seed))
+        if workload.inputs is not None and not isinstance(workload.inputs, list):
+            self.feed = Feed(workload.inputs, inputs_seed, *feeding)
+        self.watch = new_stopwatch(workload, self.feed)
         # Variants draw different amounts in their set-ups, yet must get the same dropout masks.
         seed_everything(seed + 1)
         self.setup_s = time.perf_counter() - start
@@ -43,43 +57,45 @@ class PreparedCase:
     def workload(self) -> Workload:
         return self.watch.workload
 
-    def restore_before_each_call(self, positions: Collection[int]) -> None:
-        """From now on, every call gets those arguments as `Inputs.remember` found them."""
-        if (inputs := self.inputs) is not None and positions:
-            inputs.start_restoring(positions)
-            function, calls = self._function, self.watch.calls
-            self.watch = self._new_stopwatch(
-                replace(
-                    self.workload, call=lambda: function(*inputs.arguments), reset=inputs.restore
-                )
-            )
-            self.watch.calls = calls
+    def call(
+        self,
+        keep: Callable[[Any], Any] = lambda output: output,
+        draw: Draw | None = None,
+        seed_offset: int = 1,
+    ) -> tuple[float, Any]:
+        """One call under a known seed, by default with the input and the seed of the first call.
 
-    def checked_part(self, result: Any) -> Any:
-        """What to check after a call that returned `result`."""
-        if self.inputs is not None:
-            return self._or_changed_arguments(result, self.inputs.arguments)
-        return self.workload.output() if self.workload.output else result
-
-    def call(self, seed_offset: int = 1) -> Any:
-        """One call under a known seed, by default that of the first call. Returns what to check."""
-        seed_everything(self.seed + seed_offset)
-        return self.checked_part(self.watch.call()[1])
-
-    def call_on(self, arguments: list[Any]) -> tuple[float, Any]:
-        """The time and the result of one call on other arguments. It needs `inputs`."""
-        seed_everything(self.seed + 1)
-        sample, result = self._new_stopwatch(Workload(partial(self._function, *arguments))).call()
-        return sum(sample), self._or_changed_arguments(result, arguments)
-
-    def _or_changed_arguments(self, result: Any, arguments: list[Any]) -> Any:
-        """The result, or if that is None, the arguments that the call changes.
-
-        A function that returns nothing, such as `kernel(out, x)`, writes into its arguments.
+        Returns its time, and what `keep` makes of the output to check.
         """
-        if result is not None or self.inputs is None or not self.inputs.restored:
+        if self.feed:
+            draw = draw or self.feed.get(self.feed.drawing.first)
+            if self.finds_changes:
+                self.feed.watch(draw)
+
+        def keep_checked_part(result: Any) -> Any:
+            if self.feed and draw and self.finds_changes:
+                self.feed.find_changes([draw])
+            return keep(self._checked_part(result, draw))
+
+        seed_everything(self.seed + seed_offset)
+        sample, output = self.watch.call(draw, keep_checked_part)
+        return sum(sample), output
+
+    def call_on_new_input(self, number: int, keep: Callable[[Any], Any]) -> Any:
+        """Like `call`. It also records the time, unless the call has compiled."""
+        assert self.feed is not None
+        draw, compiled = self.feed.get(number), compiling.activity()
+        seconds, output = self.call(keep, draw)
+        self.new_inputs[number] = draw.name, seconds if compiling.activity() == compiled else None
+        return output
+
+    def _checked_part(self, result: Any, draw: Draw | None) -> Any:
+        """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""
+        if self.workload.output:
+            return self.workload.output()
+        if result is not None or not (draw and self.feed and self.feed.changed):
             return result
-        changed = [arguments[position] for position in self.inputs.restored]
+        changed = [value for i, value in enumerate(draw.values) if i in self.feed.changed]
         plain = [
             value if is_array(value) or isinstance(value, list) else Contents(value).arrays
             for value in changed

@@ -1,9 +1,13 @@
 """One case in one round, from its first call to its `Trial`."""
 
+import contextlib
 import mmap
 import random
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
+from benchlib.timing.machine import compiling
 from benchlib.timing.machine.heap import slows
 from benchlib.timing.machine.threads import spread_threads
 from benchlib.timing.sampling import cycles
@@ -11,8 +15,9 @@ from benchlib.timing.sampling.disturbance import WaitMeter, open_wait_meter
 from benchlib.timing.sampling.pace import PaceGauge
 from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
 from benchlib.timing.sampling.turns import TurnOutcome
-from benchlib.timing.sampling.warmup import SAMPLE_S, warm_up
-from benchlib.timing.spec.records import Trial, Warmup
+from benchlib.timing.sampling.warmup import SAMPLE_S, use_up_backlog, warm_up
+from benchlib.timing.spec.drawing import Drawing
+from benchlib.timing.spec.records import TimedInputs, Trial, Warmup
 
 try:
     import resource
@@ -28,6 +33,13 @@ SHORT_CALL_S = 0.02
 _MAX_OFFSET_S = 0.07
 # A coarse clock can measure zero, which has no logarithm.
 _SMALLEST_TIME_S = 1e-12
+# torch.compile gives up on a function long before this. Code that compiles more often pays for it.
+_MAX_RECOMPILATIONS = 32
+# With inputs, a quick variant makes untimed calls before each turn: up to this many, within this
+# share of the slowest variant's call.
+_MAX_WARMING_CALLS = 8
+_WARMING_SHARE = 1 / 3
+UNTIMED = -1  # stands for the turn of a sample that belongs to none
 
 
 def first_call_is_enough_warmup(call_s: float, round_s: float) -> bool:
@@ -61,11 +73,15 @@ class TrialRecorder:
         self._meter: WaitMeter | None = None  # opened late, when all the threads exist
         self._pace = PaceGauge()
         self._first_call_took_memory = False
+        self._timed_calls = 0  # with inputs: the place of the next one among the round's
+        self._recompilations = 0
+        self._times_by_input: dict[str, list[float]] = defaultdict(list)
 
     def make_first_call(self) -> Any:
         """Returns its output."""
         faults_before = _page_faults()
-        sample, output = self._watch.call()
+        feed = self._watch.feed
+        sample, output = self._watch.call(feed.get(feed.drawing.first) if feed else None)
         spread_threads()
         self._first_call_s, call_s = sum(sample), self._warmup.call_s
         # A call that has touched little new memory can't begin a stretch of heap growth.
@@ -76,6 +92,8 @@ class TrialRecorder:
     def warm_up(self, round_s: float, turn_s: float, rng: random.Random) -> None:
         """Makes the calls that follow the first, and sizes the samples and the turns."""
         warmup, took_memory = self._warmup, self._first_call_took_memory
+        if self._watch.feed:
+            self._watch.feed.fill_pool()
         is_short = warmup.call_s < SHORT_CALL_S
         is_enough = first_call_is_enough_warmup(warmup.call_s, round_s)
         if warmup.calls or is_short or (took_memory and not is_enough):
@@ -94,7 +112,12 @@ class TrialRecorder:
             )
         else:
             self._samples_per_turn = max(1, round(turn_s / sample_s))
-        if warmup.may_hide_a_cycle and is_short:
+        if feed := self._watch.feed:  # the variants must meet the same inputs
+            loops = 1 if self._watch.workload.singly else feed.drawing.calls
+            self._loops, self._samples_per_turn = loops, feed.drawing.calls // loops
+        if warmup.runs_ahead:
+            use_up_backlog(self._watch, warmup, rng)
+        elif warmup.may_hide_a_cycle and is_short:
             # Rounds that all began at the same call might all end before the first slow one.
             for _ in range(rng.randint(0, int(_MAX_OFFSET_S / sample_s))):
                 self._watch.sample(self._loops)
@@ -108,11 +131,27 @@ class TrialRecorder:
     def take_turn(self, turn: int) -> TurnOutcome:
         """Takes the samples of one turn, and records whether other work has disturbed them."""
         meter = self._meter = self._meter or open_wait_meter()
+        feed, compiled = self._watch.feed, compiling.activity().graphs
+        by_input: list[tuple[str, float]] = []
+        for _ in range(self._count_warming_calls(feed.drawing) if feed else 0):
+            self._watch.call(feed.get(feed.drawing.first) if feed else None)
+        if feed and (feed.data or len(feed.sizes) > 1):
+            self._watch.times_by_input = by_input
+        self._timed_calls = turn * self._loops * self._samples_per_turn
         meter.start()
         start = self._watch.clock()
         samples = [self._sample(turn) for _ in range(self._samples_per_turn)]
-        if share := meter.disturbed_share(self._watch.clock() - start):
+        share = meter.disturbed_share(self._watch.clock() - start)
+        self._watch.times_by_input = None
+        # Like the first compiling, that for a new shape is done once, and is no cost of a call.
+        has_compiled = feed and compiling.activity().graphs > compiled
+        if has_compiled and self._recompilations < _MAX_RECOMPILATIONS:
+            self._recompilations += 1
+            return "compiled"
+        if share:
             self._disturbed[turn] = share
+        for name, seconds in () if share else by_input:
+            self._times_by_input[name].append(seconds)
         self._samples += samples
         self._turns += [turn] * len(samples)
         self._pace.measure_if_due()
@@ -120,7 +159,9 @@ class TrialRecorder:
 
     def probe(self) -> float:
         """The time of a call in a sample that belongs to no trial."""
-        return rounded(sum(self._sample(turn=-1)))
+        self._timed_calls = 0  # every probe of every process meets the same inputs
+        with self.inputs_for(turn=0):
+            return rounded(sum(self._sample(UNTIMED)))
 
     def finish(self) -> Trial:
         assert self._meter is not None
@@ -142,11 +183,38 @@ class TrialRecorder:
             pace_s=rounded(self._pace.pace_s()),
             active_threads=active_threads,
             clock_s=rounded(watch.overhead() * readings) if watch.times_every_call else None,
+            inputs=self._timed_inputs(),
         )
+
+    def _count_warming_calls(self, drawing: Drawing) -> int:
+        """A far slower variant leaves this one cold caches, and only a few calls in each turn."""
+        call_s = self._warmup.mean_s
+        if self._warmup.cycle_calls or not 0 < call_s < SHORT_CALL_S:
+            return 0
+        return min(_MAX_WARMING_CALLS, int(_WARMING_SHARE * drawing.slowest_s / call_s))
+
+    def _timed_inputs(self) -> TimedInputs | None:
+        if (feed := self._watch.feed) is None:
+            return None
+        calls = self._loops * len(self._samples)
+        return TimedInputs(
+            count=min(calls, len(feed.drawing.pool or range(calls))),
+            are_new=feed.drawing.are_new,
+            recompilations=self._recompilations,
+            seconds={name: rounded(fmean(times)) for name, times in self._times_by_input.items()},
+        )
+
+    def inputs_for(self, turn: int) -> contextlib.AbstractContextManager[None]:
+        """For the next sample."""
+        if self._watch.feed is None or turn == UNTIMED:
+            return contextlib.nullcontext()
+        self._timed_calls += self._loops
+        return self._watch.feed.timed_from(self._timed_calls - self._loops)
 
     def _sample(self, turn: int) -> Sample:
         faults_before = _page_faults()
-        sample = self._watch.sample(self._loops)
+        with self.inputs_for(turn):
+            sample = self._watch.sample(self._loops)
         self._page_faults += _page_faults() - faults_before
         self._counted_calls += self._loops
         return sample

@@ -1,11 +1,13 @@
 """Finds how many calls make a sample, and warms a workload up for a round."""
 
 import math
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchlib.timing.machine.heap import HeapGrowth
 from benchlib.timing.sampling.stopwatch import Stopwatch
+from benchlib.timing.spec.records import Warmup
 
 # A sample lasts about this long: far above the clock's resolution, and below a time slice.
 SAMPLE_S = 1e-3
@@ -21,6 +23,10 @@ _CLOCK_HEADROOM = 1.2
 _MAX_LOOP_GROWTH = 20
 # Times within this factor of each other count as steady, since noise moves them that much.
 STEADY_FACTOR = 1.05
+# Calls that take less than this share of their steady time may be using work that was done ahead.
+_BACKLOG_SHARE = 0.9
+# On a machine that has become faster, the calls never slow down. So the wait for that ends here.
+_MAX_BACKLOG_S = 1.0
 
 
 class SampleSize(NamedTuple):
@@ -65,6 +71,16 @@ def warm_up(watch: Stopwatch, calls: int, round_s: float, heap_has_grown: bool) 
     if loops * call_s < SAMPLE_S / 2:  # a slow early call made the samples too short
         return size_samples(watch, round_s)
     return SampleSize(loops, call_s)
+
+
+def use_up_backlog(watch: Stopwatch, warmup: Warmup, rng: random.Random) -> None:
+    """Makes calls until they wait for their helpers as long as they do in a steady state."""
+    calls, deadline = max(1, warmup.cycle_calls // 3), watch.clock() + _MAX_BACKLOG_S
+    while sum(watch.sample(calls)) < _BACKLOG_SHARE * warmup.mean_s and watch.clock() < deadline:
+        pass
+    # Several workers deliver in bursts, and every round must begin at another place in one.
+    if offset := rng.randrange(calls):
+        watch.sample(offset)
 
 
 def lower_quartile(times: Sequence[float]) -> float:

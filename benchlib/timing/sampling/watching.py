@@ -78,6 +78,7 @@ def watch_warmup(watch: Stopwatch, seconds: float, meter: WaitMeter) -> tuple[Wa
     warmup = Warmup(
         call_s=lower_quartile(seen.times[first:]),
         calls=seen.calls[first - 1] if first else 0,
+        mean_s=fmean(seen.times[first:]),
         trend=_trend(seen.times),
     )
 

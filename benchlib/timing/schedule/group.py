@@ -4,10 +4,12 @@ import math
 import random
 from collections.abc import Sequence
 
+from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.trial import SLOW_CALL_S
+from benchlib.timing.schedule.drawing import plan_drawing
 from benchlib.timing.schedule.plan import MIN_ROUNDS, Plan, plan_group, trial_cost_s
 from benchlib.timing.schedule.request import Request
-from benchlib.timing.schedule.rounds import CheckAfterTiming, RoundOptions
+from benchlib.timing.schedule.rounds import TURN_APART_S, CheckAfterTiming, RoundOptions
 from benchlib.timing.schedule.sharing import reason_to_run_apart
 from benchlib.timing.spec.records import FINAL_STATUSES, Pilot, Place, Round, Trial, Writes
 from benchlib.timing.stats import stopping
@@ -42,6 +44,7 @@ class Group:
         self.in_pairs = False  # after running out of memory: one at a time meets the baseline
         self._settings = request.settings
         self._history = history
+        self._place = place
         self._plan = Plan(rounds=0, round_s=0.0, turn_s=0.0)
         self._round_cost_s = 0.0  # the expected wall time of a round, for the progress bar
         self._finished: set[int] = set()  # cases whose target is met, or whose time is up
@@ -93,9 +96,14 @@ class Group:
             self._setup_order = rng.sample(self.cases, len(self.cases))
         is_first = not all(map(self._history.rounds, self.cases_for_next_round()))
         extra_s = min(_MAX_EXTRA_S, _MAX_EXTRA_FACTOR * self._plan.round_s)
+        in_sequence = any(pilot.warmup.runs_ahead for pilot in self._pilots())
+        least_turn_s = self._plan.round_s if in_sequence else TURN_APART_S if self.apart else 0
+        plan = self._plan._replace(turn_s=max(self._plan.turn_s, least_turn_s))
         return RoundOptions(
-            round_s=self._plan.round_s,
-            turn_s=self._plan.turn_s,
+            round_s=plan.round_s,
+            turn_s=plan.turn_s,
+            feeding=self._feeding(plan, number),
+            in_sequence=in_sequence,
             extra_s=extra_s if self._may_outwait_other_work() else 0.0,
             timeout=self._settings.timeout,
             check_decay=is_first,
@@ -116,6 +124,11 @@ class Group:
 
     def _pilots(self) -> list[Pilot]:
         return [self._history.pilots[case] for case in self.working_cases()]
+
+    def _feeding(self, plan: Plan, number: int) -> Feeding:
+        pilots, in_caller = self._pilots(), self._place == "caller"
+        changed = {position for pilot in pilots for position in pilot.signs.changed_inputs}
+        return Feeding(plan_drawing(pilots, plan, self._settings, number, in_caller), changed)
 
     def _writes(self) -> Writes:
         each = [vars(pilot.process.writes) for pilot in self._pilots()]

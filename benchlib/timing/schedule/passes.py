@@ -219,10 +219,9 @@ class Schedule:
             if group.is_kept
             else self._request.process_configs[case]
         )
-        pilot, signs = pilots[case], (pilots[other].signs for other in group.cases)
-        changed_inputs = sorted({position for each in signs for position in each.changed_inputs})
+        pilot = pilots[case]
         held, uses_tf32 = pilot.gpu.held_sampling, pilot.gpu.uses_tf32
-        return PlannedCase(case, config, pilot.warmup, changed_inputs, held, uses_tf32)
+        return PlannedCase(case, config, pilot.warmup, held, uses_tf32)
 
 
 def _speedup_so_far(variants: list[Trials]) -> str:

@@ -10,6 +10,7 @@ from benchlib.timing.processes.commands import Worker
 from benchlib.timing.processes.handles import ProcessLost
 from benchlib.timing.processes.pool import Pool, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
+from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.trial import SHORT_CALL_S, SLOW_CALL_S
 from benchlib.timing.sampling.warmup import SAMPLE_S
 from benchlib.timing.sampling.watching import PILOT_SAMPLES
@@ -60,7 +61,9 @@ class PilotRunner:
         self._settings = request.settings
         self._pool = pool
         self._journal = journal
-        self._timing_only = PilotOptions(min(2 * self._settings.seconds, _MAX_WARMUP_WATCH_S))
+        self._timing_only = PilotOptions(
+            min(2 * self._settings.seconds, _MAX_WARMUP_WATCH_S), self._settings.seconds
+        )
         self._variants = {case for group in request.groups if len(group) > 1 for case in group}
         self._reference_outputs = pool.job.scratch / "reference-outputs"
         self._replayed_outputs = pool.job.scratch / "replayed-outputs"
@@ -174,12 +177,15 @@ class PilotRunner:
             first = self._run_process(case, replace(for_memory, imports=known))
             first.compilation = compilation
         # It can double a call's time, so this call is slow even at half of it.
-        is_enough = first.warmup.call_s >= 2 * SLOW_CALL_S and not options.is_variant
+        is_enough = first.warmup.call_s >= 2 * SLOW_CALL_S and not (
+            options.is_variant or first.inputs
+        )
         if first.status != "ok" or (is_enough and not self._settings.on_cuda):
             return first
         pilot = self._run_process(case, options)
         # The first one has also compiled, and has evaluated the details.
         first.compilation.reached_limit |= pilot.compilation.reached_limit
+        first.compilation.recompilations = pilot.compilation.recompilations
         return replace(
             pilot,
             memory=first.memory,
@@ -197,7 +203,11 @@ class PilotRunner:
         try:
             with contextlib.closing(self._start_worker(pilot.case)) as worker:
                 failure = worker.call(
-                    Worker.replay, pilot.case, pilot.signs.changed_inputs, exchange, seconds
+                    Worker.replay,
+                    pilot.case,
+                    Feeding(changed=pilot.signs.changed_inputs),
+                    exchange,
+                    seconds,
                 )
         except ProcessLost as lost:
             failure = lost.failure
@@ -210,7 +220,9 @@ class PilotRunner:
             is_unusual = warmup.trend or self._warmup_is_expensive(pilot)
             if not (is_unusual or (repeat == 0 and _may_have_been_stuck(pilot))):
                 break
-            options = replace(self._timing_only, may_be_kept=self._may_keep(pilot.case))
+            options = replace(
+                self._timing_only, stream=-1 - repeat, may_be_kept=self._may_keep(pilot.case)
+            )
             if is_unusual and not warmup.trend:  # it need only outlast the warm-up
                 needed_s = _CONFIRMING_FACTOR * warmup.calls * max(SAMPLE_S, warmup.call_s)
                 options = replace(options, warmup_watch_s=min(options.warmup_watch_s, needed_s))

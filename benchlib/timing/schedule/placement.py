@@ -50,6 +50,8 @@ class Placement:
             cold_cache=self._settings.cold_cache,
             cold_compile=self._settings.cold_compile,
             seed=self._settings.seed,
+            timeout=self._settings.timeout,
+            inputs_seed=self._settings.seed,
             on_device_clock=self._settings.clock == "device",
             compares_environments=bool(request.environments),
             records_sources=records_sources,

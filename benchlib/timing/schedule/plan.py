@@ -16,12 +16,14 @@ MIN_ROUNDS = 3
 # Beyond this many, the cost of starting processes outweighs the little that the interval gains.
 _MAX_ROUNDS = 100
 # A comparison aims at this many rounds, which give four in each order of set-ups.
-_COMPARISON_ROUNDS = 8
+COMPARISON_ROUNDS = 8
 # Cases with no variants have no verdict to decide and come in thousands, so they get fewer rounds.
 _SINGLE_CASE_ROUNDS = 5
 # For the same reason, their default `seconds` is lower than a comparison's. CUDA gets it too, since
 # a GPU's work is not interrupted as a CPU's is.
 SINGLE_CASE_SECONDS = 0.25
+# Work that runs ahead takes no turns, so its rounds differ more, and it gets at least this many.
+_UNPAIRED_ROUNDS = 5
 # An expensive set-up gets fewer rounds, so that a case takes at most this many times `seconds`.
 _MAX_WALL_TIME_FACTOR = 6
 # Six rounds more than halve the interval of three. A kept set-up gets them if they take this long,
@@ -50,6 +52,8 @@ def plan_group(pilots: Sequence[Pilot], settings: Settings, is_kept: bool = Fals
     turn_s = max(pilot.warmup.cycle_s for pilot in pilots)
     if settings.margin is None and settings.precision is None:
         rounds = count_rounds(pilots, settings)
+        if settings.rounds is None and any(pilot.warmup.runs_ahead for pilot in pilots):
+            rounds = max(rounds, _UNPAIRED_ROUNDS)
         if is_kept and settings.rounds is None:
             rounds = _count_kept_rounds(pilots[0], rounds, settings)
         return Plan(rounds, settings.seconds / rounds, turn_s)
@@ -89,7 +93,7 @@ def trial_cost_s(pilot: Pilot, round_s: float, is_kept: bool = False) -> float:
 
 
 def _preferred_round_s(settings: Settings) -> float:
-    rounds = _COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
+    rounds = COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
     return min(_MAX_ROUND_S, settings.seconds / rounds)
 
 

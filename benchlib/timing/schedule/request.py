@@ -23,7 +23,7 @@ from benchlib.timing.spec.settings import (
     bad_value,
     check_settings,
 )
-from benchlib.timing.spec.workload import Check, FunctionPair, Setup, Statements
+from benchlib.timing.spec.workload import Check, Functions, Setup, Statements
 
 _THREADS: TypeAdapter[int] = TypeAdapter(Threads)
 
@@ -49,7 +49,7 @@ class Request:
     @property
     def is_of_callers_objects(self) -> bool:
         """Whether it comes from `compare` or `%%compare`, which have no set-up of the user's."""
-        return all(isinstance(each, FunctionPair | Statements) for each in self.setups.values())
+        return all(isinstance(each, Functions | Statements) for each in self.setups.values())
 
 
 def check_request(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ from benchlib.timing.checks.probes import Exchange
 from benchlib.timing.processes.commands import SetUpOptions, Worker
 from benchlib.timing.processes.handles import ProcessLost
 from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
+from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
 from benchlib.timing.spec.failures import Failure
 from benchlib.timing.spec.records import HeldSampling, Trial, Warmup, Writes
@@ -19,7 +20,7 @@ from benchlib.timing.spec.records import HeldSampling, Trial, Warmup, Writes
 CheckAfterTiming = Literal["no", "one call", "new values"]
 
 # Waking a process costs time, so a case that is apart takes samples for about this long in a turn.
-_TURN_APART_S = 0.004
+TURN_APART_S = 0.004
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class PlannedCase:
     case: int
     process_config: ProcessConfig
     warmup: Warmup
-    changed_inputs: Sequence[int] = ()  # by any variant, so that all of them are treated alike
     held_sampling: HeldSampling | None = None
     uses_tf32: bool = False
 
@@ -47,10 +47,20 @@ class RoundOptions:
     is_crowded: bool = False  # whether the variants have lately had to wait for cores
     writes: Writes = field(default_factory=Writes)  # of any variant
     moves_memory: bool = True  # whether the caller's arrays get new memory
+    feeding: Feeding = field(default_factory=Feeding)
+    in_sequence: bool = False  # whether each variant has its one turn right after its set-up
     reuse: bool = False  # whether variants that run together may get a process that has served
 
     def in_setup_order(self, cases: list[PlannedCase]) -> list[PlannedCase]:
         return sorted(cases, key=lambda planned: self.setup_order.index(planned.case))
+
+    @property
+    def turn_taking(self) -> tuple[float, float, int]:
+        """The seconds, the extra seconds and the step for `take_turns`."""
+        drawing = self.feeding.drawing
+        if self.in_sequence or not drawing.may_repeat:
+            return 0, 0, drawing.turns
+        return self.round_s - drawing.fill_s, self.extra_s, drawing.turns
 
     def new_seed(self) -> int:
         return self.rng.getrandbits(32)
@@ -67,9 +77,8 @@ def set_up(worker: WorkerHandle, planned: PlannedCase, options: RoundOptions) ->
         options.moves_memory,
         options.new_seed(),
     )
-    case, changed_inputs = planned.case, planned.changed_inputs
     return worker.call(
-        Worker.set_up, case, changed_inputs, planned.warmup, planned.held_sampling, own
+        Worker.set_up, planned.case, options.feeding, planned.warmup, planned.held_sampling, own
     )
 
 
@@ -89,7 +98,7 @@ def run_together(
         with contextlib.closing(worker):
             for planned in options.in_setup_order(cases):
                 set_up(worker, planned, options)
-            worker.call(Worker.take_turns, options.round_s, options.extra_s, options.new_seed())
+            worker.call(Worker.take_turns, *options.turn_taking, options.new_seed())
             trials = [worker.call(Worker.finish_trial, planned.case) for planned in cases]
             if objection := find_objection(worker, trials):
                 return trials, objection
@@ -104,12 +113,14 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
     workers: dict[int, WorkerHandle] = {}
     trials: dict[int, Trial] = {}
     last_core: int | None = None
-    options = replace(options, turn_s=max(options.turn_s, _TURN_APART_S))
+    options = replace(options, turn_s=max(options.turn_s, TURN_APART_S))
 
     def take_turn(case: int, turn: int) -> TurnOutcome:
         # Cores differ in speed, so each variant starts on the core that the last one has left.
         nonlocal last_core
         try:
+            if options.in_sequence:
+                return workers[case].call(Worker.take_one_turn, case, turn, None).outcome
             with awake(workers[case]) as worker:
                 outcome, last_core = worker.call(Worker.take_one_turn, case, turn, last_core)
         except ProcessLost as lost:
@@ -117,6 +128,7 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
             outcome, last_core = "failed", None
         return outcome
 
+    seconds, extra_s, step = options.turn_taking
     with contextlib.ExitStack() as stack:
         turn_takers = {}
         for planned in options.in_setup_order(cases):
@@ -126,10 +138,13 @@ def run_apart(pool: Pool, cases: list[PlannedCase], options: RoundOptions) -> li
                 stack.callback(workers[case].close)
                 if set_up(workers[case], planned, options):
                     turn_takers[case] = functools.partial(take_turn, case)
+                if options.in_sequence:  # its helpers must get no time to work ahead
+                    take_turns(turn_takers, seconds, options.rng, step=step)
+                    turn_takers.clear()
                 workers[case].suspend()
             except ProcessLost as lost:
                 trials[case] = Trial(case=case, **lost.failure)
-        take_turns(turn_takers, options.round_s, options.rng, extra_s=options.extra_s)
+        take_turns(turn_takers, seconds, options.rng, extra_s=extra_s, step=step)
         for case in workers.keys() - trials.keys():
             try:
                 with awake(workers[case]) as worker:
@@ -181,8 +196,7 @@ def _has_moved(pool: Pool, reference: PlannedCase, file: Path, options: RoundOpt
     with contextlib.suppress(ProcessLost):
         worker = pool.start_worker(reference.process_config, options.timeout)
         with contextlib.closing(worker):
-            case, changed_inputs = reference.case, reference.changed_inputs
-            return not worker.call(Worker.starts_as_it_ended, case, changed_inputs, file)
+            return not worker.call(Worker.starts_as_it_ended, reference.case, options.feeding, file)
     return False
 
 

@@ -54,6 +54,8 @@ def reason_to_run_apart(
         return "asked for"
     if len({process_configs[pilot.case].environment for pilot in pilots}) > 1:
         return "they run in different environments"
+    if any(pilot.warmup.runs_ahead for pilot in pilots):
+        return "one of them works between its calls"
     first = pilots[0].process.flags
     names = {name for pilot in pilots for name in pilot.process.flags}
     if differing := sorted(

@@ -37,6 +37,8 @@ class Job:
     cold_cache: bool
     cold_compile: bool
     seed: int
+    timeout: float
+    inputs_seed: int
     on_device_clock: bool = False
     compares_environments: bool = False
     records_sources: bool = False  # whether pilots note what they open, for a later resume

@@ -22,8 +22,10 @@ WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
     "other stream": "The call has work on another stream or GPU, which the GPU's clock would miss.",
 }
 
-# A call that is this much slower on new values than on repeated ones may answer from a cache.
-SUSPICIOUS_CACHE_FACTOR = 1.5
+# A call that is this much quicker on values that it has seen must not get them twice.
+CACHE_FACTOR = 1.5
+# The times of single calls that differ by less than this are mostly noise.
+_SMALLEST_SAVING_S = 1e-5
 
 # About what a page fault costs, with the clearing of its page.
 PAGE_FAULT_S = 1e-6
@@ -104,6 +106,8 @@ class Warmup:
     cycle_calls: int = 0  # if a slow call recurs: the number of calls from one to the next
     cycle_s: float = 0.0  # and the time of those calls
     may_hide_a_cycle: bool = False  # if other work kept the pilot from telling
+    mean_s: float = 0.0  # like `call_s`, with the slow calls
+    runs_ahead: bool = False  # whether its threads or child processes work between its calls
 
 
 @dataclass(kw_only=True)
@@ -150,6 +154,7 @@ class Compilation:
     graphs: int | None = None
     graph_breaks: int | None = None
     reached_limit: bool = False  # on recompiling
+    recompilations: int = 0  # graphs that were compiled after the first call
 
 
 @dataclass(kw_only=True)
@@ -190,6 +195,36 @@ class Signs:
     records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # and of the next call on the same values
+    layer_in_train_mode: str = ""  # its kind, if no gradient is computed
+
+    @property
+    def gain_from_repeats(self) -> float:
+        """How many times quicker a call is on values that it has seen."""
+        new_s, repeated_s = self.new_values_s or 0, self.repeated_values_s or 0
+        return new_s / repeated_s if repeated_s and new_s - repeated_s > _SMALLEST_SAVING_S else 1.0
+
+
+@dataclass(kw_only=True)
+class DataUse:
+    """Which part of the user's data a case may be timed on."""
+
+    checked: int  # the items that the pilot has called it on: the first ones of the sample
+    read: int  # the items from which the sample was drawn
+    total: int | None  # None if the data has no length, and was not read to its end
+    seconds: dict[str, float] = field(default_factory=dict)  # of those calls, by the input's name
+
+
+@dataclass(kw_only=True)
+class InputUse:
+    """What a pilot has found out about `inputs`."""
+
+    vary: bool = True
+    sizes_vary: bool = False
+    size_bytes: int = 0  # of the largest
+    draw_s: float = 0.0  # to make one
+    prepare_s: float = 0.0  # to get one ready that has been made
+    call_s: float = 0.0  # the mean time of a call on a new one
+    data: DataUse | None = None
 
 
 @dataclass(kw_only=True)
@@ -216,6 +251,7 @@ class Pilot(Outcome):
     gpu: GpuWork = field(default_factory=GpuWork)
     check: OutputCheck = field(default_factory=OutputCheck)
     signs: Signs = field(default_factory=Signs)
+    inputs: InputUse | None = None
     sources: Sources = field(default_factory=Sources)
     details: dict[str, Any] = field(default_factory=dict)  # the user's own columns
 
@@ -226,6 +262,17 @@ class Decay:
 
     array: str
     values: list[str]  # "NaN", "inf", "denormals" or "zeros"
+
+
+@dataclass(kw_only=True)
+class TimedInputs:
+    """The inputs of one trial."""
+
+    count: int  # of different ones
+    are_new: bool  # whether no call could gain from having seen its input before
+    recompilations: int = 0  # turns that compiled, and so were taken again
+    # The mean time of a call by the input's name, if they have different names.
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -247,6 +294,7 @@ class Trial(Outcome):
     # A digest of the addresses of the caller's memory that it used, if any could not be moved.
     fixed_memory: int | None = None
     decay: Decay | None = None
+    inputs: TimedInputs | None = None
     gpu: GpuState | None = None
     both_clocks: BothClocks | None = None
 

@@ -1,9 +1,10 @@
 """What a set-up function returns."""
 
+import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +19,21 @@ AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
+class Arguments(NamedTuple):
+    positional: Sequence[Any]
+    keywords: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    """The user's inputs, or a random sample of them, in a random order."""
+
+    items: Sequence[Arguments]
+    positions: Sequence[int]  # of each item in the user's order
+    read: int  # the items from which the sample was drawn
+    total: int | None  # None if the data has no length, and was not read to its end
+
+
 @dataclass(frozen=True)
 class Workload:
     """The thing to time, when a bare callable is not enough. Give `call` or `phases`.
@@ -26,6 +42,8 @@ class Workload:
         call: Timed as a whole.
         phases: Named steps, timed apart and in total. A step that requires an argument gets the
             result of the step before it.
+        inputs: Gives `call`, or the first phase, other arguments each time, untimed. It is a
+            function that draws them, or a list, as for `compare`.
         reset: Runs untimed before every call.
         output: Gives what to check after a call. By default, the last result that is not None.
         flops: The arithmetic in one call, for rates. Like the next four, it may be a function,
@@ -44,9 +62,10 @@ class Workload:
         details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
     """
 
-    call: Callable[[], Any] | None = None
+    call: Callable[..., Any] | None = None
     _: KW_ONLY
     phases: Mapping[str, Callable[..., Any]] | None = None
+    inputs: Callable[[], Any] | list[Any] | Data | None = None
     reset: Callable[[], Any] | None = None
     output: Callable[[], Any] | None = None
     flops: Amount = None
@@ -67,6 +86,8 @@ class Workload:
             raise TypeError("A Workload takes either a callable or phases={name: callable}.")
         if self.phases is not None and not isinstance(self.phases, Mapping):
             raise TypeError("A Workload's phases are a dict of names and callables.")
+        if not (callable(self.inputs) or isinstance(self.inputs, list | Data | None)):
+            raise TypeError("A Workload's inputs are a function that draws them, or a list.")
         hooks = {name: getattr(self, name) for name in ("call", "reset", "output", "details")}
         given = [(name, hook) for name, hook in hooks.items() if hook is not None]
         for name, step in [*given, *(self.phases or {}).items()]:
@@ -99,8 +120,9 @@ class Statement(Workload):
 class Statements:
     """The set-up of `%%compare`."""
 
-    functions: Mapping[str, Callable[[], Any]]
+    functions: Mapping[str, Callable[..., Any]]
     named: Mapping[str, set[str]]  # the variables that each one reads
+    inputs: Data | None
     tolerances: Mapping[str, Any]
 
     def __call__(self, variant: str) -> Statement:
@@ -108,9 +130,10 @@ class Statements:
         known = function.__globals__ | {
             parameter.name: parameter.default
             for parameter in inspect.signature(function).parameters.values()
+            if parameter.default is not parameter.empty
         }
         variables = {name: known[name] for name in self.named[variant] & known.keys()}
-        return Statement(function, variables=variables, **self.tolerances)
+        return Statement(function, inputs=self.inputs, variables=variables, **self.tolerances)
 
 
 @dataclass(frozen=True)
@@ -120,15 +143,6 @@ class NetworkStep(Workload):
     tf32_rtol: float = 0.0
     # Gets both snapshots, their usual Agreement and whether it is the first call; gives another.
     judge: Callable[[Any, Any, Any, bool], Any] | None = None
-
-
-class Application(NamedTuple):
-    """One side of `compare`, whose inputs the worker makes, restores and varies."""
-
-    function: Callable[..., Any]
-    make_inputs: Callable[[], Any]
-    rtol: float | None
-    atol: float | None
 
 
 def _number_problem(name: str, value: Any) -> str | None:
@@ -156,17 +170,14 @@ def as_workload(returned: Any) -> Workload:
 
 
 @dataclass(frozen=True)
-class FunctionPair:
-    """The set-up behind `compare`: either function, applied to its own copy of the inputs."""
+class Functions:
+    """The set-up behind `compare`: one of the functions, with its inputs."""
 
-    baseline: Callable[..., Any]
-    candidate: Callable[..., Any]
-    inputs: Callable[[], Any] | None
+    functions: Mapping[str, Callable[..., Any]]
+    inputs: Callable[..., Any] | Data | None
     rtol: float | None
     atol: float | None
 
-    def __call__(self, variant: str) -> Workload | Application:
-        function = getattr(self, variant)
-        if self.inputs is None:
-            return Workload(function, rtol=self.rtol, atol=self.atol)
-        return Application(function, self.inputs, self.rtol, self.atol)
+    def __call__(self, variant: str, **axes: Any) -> Workload:
+        inputs = functools.partial(self.inputs, **axes) if callable(self.inputs) else self.inputs
+        return Workload(self.functions[variant], inputs=inputs, rtol=self.rtol, atol=self.atol)

@@ -18,7 +18,7 @@ class Cost(NamedTuple):
     """What one case took in the turns of one round that count."""
 
     seconds: float  # the sum, over those turns, of the time of one call
-    turns: int
+    turns: float  # with inputs, their weight
     place: int  # its position in the order of the round's set-ups
     fixed_memory: int | None = None  # as in its Trial
 
@@ -124,5 +124,7 @@ def costs(trials: Trials, choice: TurnChoice, phases: Sequence[str] = ()) -> Cos
         if turns and all(name in trial.phases for name in phases):
             parts = [trial.phases[name] for name in phases] or [trial.seconds]
             call_s = sum(fmean(counted(trial, left_out, part)) for part in parts)
-            found[number] = Cost(call_s * turns, turns, trial.place or 0, trial.fixed_memory)
+            # A round of cheap inputs fits more passes into its time, and must not weigh more.
+            weight = turns * (trial.inputs.count / (trial.turns[-1] + 1) if trial.inputs else 1)
+            found[number] = Cost(call_s * weight, weight, trial.place or 0, trial.fixed_memory)
     return found

@@ -21,7 +21,7 @@ import torch
 from benchlib.errors import InputError
 from benchlib.timing.machine.libraries import is_library
 from benchlib.timing.spec.failures import ScratchFull
-from benchlib.timing.spec.workload import FunctionPair
+from benchlib.timing.spec.workload import Functions
 from benchlib.timing.values.reach import globals_of, reach
 
 Sources = dict[str, list[str]]  # the lines of the code that travels, by file
@@ -47,8 +47,9 @@ def entry_points(setups: Iterable[Any], others: Iterable[Any]) -> list[Any]:
     """The user's functions among the set-ups and the other values, without benchlib's wrapping."""
     found = [value for value in others if callable(value)]
     for setup in setups:
-        found += (
-            filter(callable, vars(setup).values()) if isinstance(setup, FunctionPair) else [setup]
+        is_compare = isinstance(setup, Functions)
+        found += filter(
+            callable, [*setup.functions.values(), setup.inputs] if is_compare else [setup]
         )
     for index in range(len(found)):
         while isinstance(found[index], functools.partial):

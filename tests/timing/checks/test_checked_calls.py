@@ -73,28 +73,12 @@ def test_state_that_moves_too_slowly_for_the_pilot_is_no_mismatch(measure):
     assert run.table().status.tolist() == ["ok", "ok"]
 
 
-def test_a_cache_that_compares_contents_earns_a_warning_with_both_times():
-    kept = {}
-
-    def slow(x):
-        time.sleep(0.02)
-        return x + 1
-
-    def cached(x):
-        if (key := x.numpy().tobytes()) not in kept:
-            kept[key] = slow(x)
-        return kept[key]
-
-    result = benchlib.compare(slow, cached, lambda: torch.randn(4), **QUICK)
-    assert result.speedup > 1
-    assert "ms on new values and" in repr(result)
-
-
-@pytest.mark.parametrize("finish", ["kept[0]", "kept[0].clone()"])
-def test_an_old_result_earns_a_warning_where_there_are_no_new_values(finish):
+@pytest.mark.parametrize("finish", ["kept[0]", "kept[0].clone()", "x.sum(); kept[0]"])
+def test_an_old_result_gets_no_verdict_where_there_are_no_new_values(finish):
     namespace = {"__name__": "__main__", "x": torch.randn(300, 300), "kept": []}
     cell = f"x @ x\n---\nif not kept: kept.append(x @ x)\n{finish}"
-    assert "may be cached" in repr(compare_cell("rounds=5 seconds=0.02 threads=1", cell, namespace))
+    result = compare_cell("rounds=5 seconds=0.02 threads=1", cell, namespace)
+    assert result.speedup is None and "may be cached" in repr(result)
 
 
 @pytest.mark.parametrize("name", [n for n, pair in tricks.pairs().items() if not pair.is_trick])

@@ -122,7 +122,7 @@ def test_a_helper_from_a_script_can_be_traced_through():
         "    model[0].forward = function\n"
         "    compiled = torch.compile(model, backend='eager', fullgraph=True)\n"
         "    return lambda: compiled(torch.ones(2))\n"
-        "print(benchlib.measure(setup, rounds=1, seconds=0.01))"
+        "print(repr(benchlib.measure(setup, rounds=1, seconds=0.01)))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "<Run: 1 ok>\n", done.stderr

@@ -252,7 +252,7 @@ def test_no_process_or_descriptor_is_left(measure):
 def test_a_caller_that_ignores_its_children_can_measure():
     code = (
         "import benchlib, signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
-        "print(benchlib.measure(lambda: int, rounds=2, seconds=0.004))"
+        "print(repr(benchlib.measure(lambda: int, rounds=2, seconds=0.004)))"
     )
     assert "1 ok" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
@@ -299,8 +299,8 @@ class TestKeptSetUps:
     def test_the_first_call_in_the_table_is_a_real_one(self, measure):
         def setup():
             time.sleep(0.05)
-            delays = iter([0.2])
-            return lambda: time.sleep(next(delays, 0))
+            delays = [0.2]
+            return lambda: time.sleep(delays.pop() if delays else 0)
 
         assert measure(setup).table().first_call_s[0] >= 0.2
 

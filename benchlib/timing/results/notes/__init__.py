@@ -24,6 +24,8 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
             result.notes = list({note.text: note for note in found}.values())
         elif result.status == "mismatch":
             result.notes = list(of_comparison.one_sided_change(subject))
+            for cause in of_comparison.train_mode(subject):
+                result.reason = f"{result.reason.rstrip('.')}. {cause.text}"
 
 
 def of_run(manifest: Manifest) -> list[Note]:

@@ -45,6 +45,12 @@ def other_work_than_meant(subject: Subject) -> Iterator[Note]:
             "torch.compile reached its recompile limit, so some calls run eager code. "
             "Give each shape a case of its own.",
         )
+    elif count := subject.result.recompilations:
+        yield Note(
+            "recompilations",
+            f"New inputs made torch.compile compile {count:,} more graph{'s' * (count > 1)}. "
+            "That is done once, and is not in the time.",
+        )
     if decay := next((trial.decay for trial in subject.trials.values() if trial.decay), None):
         yield Note(
             "decay",

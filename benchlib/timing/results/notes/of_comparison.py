@@ -3,18 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from benchlib.timing.results import inputs
 from benchlib.timing.results.notes.subject import Subject
 from benchlib.timing.results.row import CaseResult, Note
 from benchlib.timing.spec.environments import ENVIRONMENT_AXIS
-from benchlib.timing.spec.records import PAGE_FAULT_S, SUSPICIOUS_CACHE_FACTOR, Signs
+from benchlib.timing.spec.records import PAGE_FAULT_S
 
-# Returning an old result is worth a warning only if it makes a variant this much faster.
-_CACHED_SPEEDUP = 2
-# New values can also cost more through cold caches and branch prediction. That affects every
-# variant, so the least affected one sets the standard, up to this factor.
-_MAX_HONEST_FACTOR = 4
-# The times of single calls that are shorter than this are mostly noise.
-_SMALLEST_SAVING_S = 1e-5
+_MAX_NAMED_INPUTS = 3
 # Page faults are named if they can explain this share of a difference.
 _FAULT_SHARE = 0.5
 
@@ -41,29 +36,60 @@ def _arguments(positions: set[int]) -> str:
     return f"argument{'s' * (len(positions) > 1)} {numbers}"
 
 
-def faster_on_repeats(subject: Subject) -> Iterator[Note]:
-    signs = subject.pilot.signs
-    new_s, repeated_s = signs.new_values_s, signs.repeated_values_s
-    if new_s is None or repeated_s is None or new_s - repeated_s < _SMALLEST_SAVING_S:
-        return
-    least = min(_new_value_factor(variant.pilot.signs) for variant in subject.variants)
-    if _new_value_factor(signs) >= SUSPICIOUS_CACHE_FACTOR * min(_MAX_HONEST_FACTOR, max(1, least)):
+def caches(subject: Subject) -> Iterator[Note]:
+    if subject.result.may_be_cached:
         yield Note(
-            "faster on repeats",
-            f"A call takes {_duration(new_s)} on new values and {_duration(repeated_s)} on "
-            "repeated ones, so it may be cached. The timed calls repeat their values.",
+            "may be cached",
+            "There is no verdict, because one side may be cached: it hands back an old result for "
+            "an input that repeats. Pass a function that draws new inputs to `compare`.",
+        )
+    elif subject.result.gain and inputs.has_cache(subject.pilot.signs) and subject.result.inputs:
+        baseline = subject.baseline
+        if subject.result.inputs > 1 and baseline and not inputs.has_cache(baseline.pilot.signs):
+            yield Note(
+                "has a cache",
+                "It keeps its results, and no round has repeated an input for it. A long run "
+                "whose inputs recur can gain more.",
+            )
+
+
+def losing_inputs(subject: Subject) -> Iterator[Note]:
+    if not (subject.result.gain and (baseline := subject.baseline)):
+        return
+    found = inputs.by_input((baseline.pilot, baseline.trials), (subject.pilot, subject.trials))
+    losses = [each for each in found if each.loses]
+    # If it is slower everywhere, the verdict has said so.
+    if losses and any(each.candidate_s <= each.baseline_s for each in found):
+        worst = "; ".join(
+            f"{each.name} ({each.candidate_s / each.baseline_s:.2f}x)"
+            for each in losses[:_MAX_NAMED_INPUTS]
+        )
+        noun = "inputs" if subject.pilot.inputs and subject.pilot.inputs.data else "sizes of input"
+        yield Note(
+            "loses on some inputs",
+            f"It is slower on {len(losses):,} of {len(found):,} {noun}, most on {worst}. "
+            "by_input() lists them.",
         )
 
 
-def _new_value_factor(signs: Signs) -> float:
-    if signs.new_values_s is None or not signs.repeated_values_s:
-        return 1.0
-    return signs.new_values_s / signs.repeated_values_s
-
-
-def _duration(seconds: float) -> str:
-    factor, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * factor:.3g} {unit}"
+def train_mode(subject: Subject) -> Iterator[Note]:
+    """For a forward pass that records gradients, train mode may be meant if both sides have it."""
+    if (baseline := subject.baseline) is None:
+        return
+    sides = {"baseline": baseline.pilot.signs, "candidate": subject.pilot.signs}
+    found = {
+        side: signs.layer_in_train_mode
+        for side, signs in sides.items()
+        if signs.layer_in_train_mode
+    }
+    is_inference = not any(signs.records_gradients for signs in sides.values())
+    if len(found) == 1 or (found and (is_inference or subject.result.status == "mismatch")):
+        who = "Both sides have" if len(found) > 1 else f"Only the {min(found)} has"
+        yield Note(
+            "train mode",
+            f"{who} a model in train mode, which changes its {min(found.values())}. "
+            "For inference, call .eval() on it.",
+        )
 
 
 def one_sided_change(subject: Subject) -> Iterator[Note]:
@@ -80,7 +106,7 @@ def one_sided_change(subject: Subject) -> Iterator[Note]:
 
 def no_comparison(subject: Subject) -> Iterator[Note]:
     result = subject.result
-    if result.baseline is not None and result.gain is None:
+    if result.baseline is not None and result.gain is None and not result.may_be_cached:
         yield Note(
             "no baseline", "There is no speed-up: the baseline has no result to set it against."
         )
@@ -114,15 +140,12 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
         return
     winner, loser = (subject, baseline) if speedup > 1 else (baseline, subject)
     faster, slower = winner.pilot, loser.pilot
-    only_cached = faster.signs.returns_old_result and not slower.signs.returns_old_result
-    if only_cached and max(speedup, 1 / speedup) >= _CACHED_SPEEDUP:
-        yield Note(
-            "old result",
-            "One side runs no operator and hands back an old result, so it may be cached.",
-        )
     allowed: Any = winner.result.axes.get("threads", subject.settings["threads"] or 1)
     threads = faster.process.active_threads or 0
-    if threads > max(int(allowed), slower.process.active_threads or 0):
+    if (
+        threads > max(int(allowed), slower.process.active_threads or 0)
+        and not faster.warmup.runs_ahead
+    ):
         yield Note(
             "more threads", f"The faster side works on {threads} threads, not {int(allowed)}."
         )
@@ -148,7 +171,9 @@ def page_faults_explain(slower: CaseResult, faster: CaseResult) -> bool:
 
 RULES = (
     restored_inputs,
-    faster_on_repeats,
+    caches,
+    losing_inputs,
+    train_mode,
     one_sided_change,
     no_comparison,
     same_code,

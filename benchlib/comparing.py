@@ -1,0 +1,128 @@
+"""Checks the arguments of `compare`, and turns them into named functions, inputs and cases."""
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from benchlib.errors import InputError, Unsupported
+from benchlib.timing.checks.modules import nothing_compiled
+from benchlib.timing.sampling.user_data import as_arguments, read_data
+from benchlib.timing.spec.cases import Case, describe, grid, label
+from benchlib.timing.spec.settings import check_settings
+from benchlib.timing.spec.workload import Arguments, Data
+
+Function = Callable[..., Any]
+
+
+def plan_comparison(
+    baseline: Any, candidate: Any, inputs: Any, cases: Any, settings: Mapping[str, Any]
+) -> tuple[dict[str, Function], Function | Data | None, list[Case]]:
+    if callable(candidate) and cases is None:
+        functions = {"baseline": baseline, "candidate": candidate}
+    else:
+        functions = _named_functions(baseline, candidate)
+    for name, function in functions.items():
+        if not callable(function):
+            who = f"The {name}" if name in ("baseline", "candidate") else f"The candidate {name!r}"
+            raise InputError(f"{who} must be a function, not {type(function).__name__}.")
+    for name in list(functions)[1:]:
+        if _is_uncompiled_method(functions[name], baseline):
+            functions[name] = _Refusal(nothing_compiled(functions[name].__name__))
+
+    points = grid([{}] if cases is None else _listed_cases(cases))
+    for point in points:
+        _require_fit(point, inputs)
+    all_cases = grid(points, variant=list(functions))
+    if inputs is None or callable(inputs):
+        return functions, inputs, all_cases
+    _require_several_inputs(inputs)
+    return functions, data_of(inputs, settings), all_cases
+
+
+def data_of(
+    source: Any, settings: Mapping[str, Any], convert: Callable[[Any], Arguments] = as_arguments
+) -> Data:
+    if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise InputError(
+            f"The inputs must be a function or an iterable, not {type(source).__name__}."
+        )
+    return read_data(source, check_settings(seed=settings.get("seed", 0)).seed, convert)
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    found: list[str] = []
+    for number, name in enumerate(names, 1):
+        found.append(f"{name} #{number}" if name in found else name)
+    return found
+
+
+def _named_functions(baseline: Any, candidates: Any) -> dict[str, Any]:
+    if isinstance(candidates, Mapping):
+        names, functions = list(map(str, candidates)), list(candidates.values())
+    else:
+        functions = list(candidates) if isinstance(candidates, list | tuple) else [candidates]
+        names = [_name(each) or f"candidate {n}" for n, each in enumerate(functions, 1)]
+    if not functions:
+        raise InputError("There are no candidates.")
+    first = _name(baseline) if _name(baseline) not in ("", *names) else "baseline"
+    return dict(zip(unique_names([first, *names]), [baseline, *functions], strict=True))
+
+
+def _name(function: Any) -> str:
+    name = str(getattr(function, "__name__", type(function).__name__))
+    return "" if name in ("<lambda>", "partial") else name
+
+
+def _listed_cases(cases: Any) -> list[Any]:
+    listed = list(cases) if isinstance(cases, Iterable) else []
+    if not listed or not all(isinstance(case, Mapping) for case in listed):
+        raise InputError("cases must be a list of dicts, such as benchlib.grid(n=[64, 1024]).")
+    return listed
+
+
+def _require_fit(case: Case, inputs: Any) -> None:
+    """Refuses a case that `inputs` can't be called with."""
+    if taken := case.keys() & {"variant", "benchmark"}:
+        raise InputError(f"An axis can't be named {min(taken)!r}: that column is benchlib's.")
+    axes = {name: value for name, value in case.items() if name != "threads"}
+    example = f"`lambda {', '.join(axes)}: (torch.randn({next(iter(axes), 64)}),)`"
+    if axes and not callable(inputs):
+        raise InputError(f"With cases, inputs must be a function of their axes: {example}.")
+    try:
+        if callable(inputs):
+            inspect.signature(inputs).bind(**axes)
+    except TypeError as error:
+        shown = describe({name: label(value) for name, value in axes.items()})
+        where = f"the case ({shown})" if axes else "no arguments, and there are no cases"
+        raise InputError(f"inputs can't be called with {where}: {error}.") from None
+    except ValueError:  # a built-in with no signature
+        pass
+
+
+def _require_several_inputs(inputs: Any) -> None:
+    """These are iterable, but more likely meant as the arguments of one call."""
+    if isinstance(inputs, tuple | str | bytes | Mapping) or hasattr(inputs, "__array__"):
+        raise InputError(
+            f"A {type(inputs).__name__} could be one call's input or many. inputs must be a "
+            "function that makes the arguments, `lambda: (x, y)`, or a list with an item for each "
+            "call."
+        )
+
+
+def _is_uncompiled_method(candidate: Any, baseline: Any) -> bool:
+    """`torch.compile(model).generate` is `model.generate`, and keeps no trace of the wrapper."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    if not (compiler and inspect.ismethod(candidate) and candidate == baseline):
+        return False
+    wrappers = (each for each in gc.get_objects() if type(each) is compiler.OptimizedModule)
+    return candidate is not baseline and any(w._orig_mod is candidate.__self__ for w in wrappers)
+
+
+class _Refusal:
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        raise Unsupported(self._reason)

@@ -1,0 +1,122 @@
+"""`benchlib compare`: the variants are files, which only the workers import.
+
+A file follows KernelBench's convention, or is named as `file.py:function`.
+"""
+
+import importlib.machinery
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from benchlib import api
+from benchlib.comparing import unique_names
+from benchlib.errors import InputError, suggestion
+from benchlib.files import expand_user
+from benchlib.results import Run
+from benchlib.timing.machine.global_state import seed_everything
+from benchlib.timing.sampling.user_data import read_data
+from benchlib.timing.spec.cases import grid
+from benchlib.timing.spec.settings import check_settings
+from benchlib.timing.spec.workload import Workload, check_tolerances
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # empty under KernelBench's convention
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        file, _, name = text.rpartition(":")
+        file, name = (file, name) if file and name.isidentifier() else (text, "")
+        if not (path := expand_user(file).absolute()).is_file():
+            hint = suggestion(path.name, (p.name for p in path.parent.glob("*.py")), or_list=False)
+            raise InputError(f"There is no file {file}. {hint}".strip())
+        return cls(path, name)
+
+    def load(self, name: str = "") -> Any:
+        module, name = _import(self.path), name or self.name
+        if not hasattr(module, name):
+            hint = suggestion(name, (n for n in vars(module) if n[0] != "_"), or_list=False)
+            raise InputError(f"{self.path.name} defines no {name}. {hint}".strip())
+        return getattr(module, name)
+
+
+def _import(path: Path) -> ModuleType:
+    """Candidates in several folders may have one name, so the whole path names the module."""
+    name = f"compared_{zlib.crc32(bytes(path)):x}"
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        sys.path.insert(0, str(path.parent))  # as for a script
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        # A cached compilation goes by the second of the last change, and a search writes faster.
+        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    return sys.modules[name]
+
+
+@dataclass(frozen=True)
+class _Files:
+    """The set-up. The first of the sources is the reference."""
+
+    sources: dict[str, Source]
+    inputs: Source | None
+    device: str
+    seed: int
+    rtol: float | None
+    atol: float | None
+
+    def __call__(self, variant: str) -> Workload:
+        source = self.sources[variant]
+        function = source.load() if source.name else self._model(variant)
+        return Workload(function, inputs=self._inputs(), rtol=self.rtol, atol=self.atol)
+
+    @property
+    def _reference(self) -> Source:
+        return next(iter(self.sources.values()))
+
+    def _model(self, variant: str) -> Callable[..., Any]:
+        is_reference = variant == next(iter(self.sources))
+        kind = self.sources[variant].load("Model" if is_reference else "ModelNew")
+        get_init_inputs = self._reference.load("get_init_inputs")
+        seed_everything(self.seed)  # after the imports, which may draw
+        arguments = self._on_device(get_init_inputs())
+        seed_everything(self.seed)
+        return torch.no_grad()(kind(*arguments).to(self.device).__call__)
+
+    def _inputs(self) -> Any:
+        if self.inputs is None and self._reference.name:
+            return None
+        source = self.inputs.load() if self.inputs else self._reference.load("get_inputs")
+        if not callable(source):
+            return read_data(list(source), self.seed)
+        return lambda: self._on_device(source())
+
+    def _on_device(self, values: Any) -> Any:
+        if self.device == "cpu":
+            return values
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), values)
+
+
+def compare_files(
+    files: Sequence[str], inputs: str | None, rtol: Any, atol: Any, **settings: Any
+) -> Run:
+    check_tolerances(rtol, atol)
+    known = check_settings(
+        **{name: settings[name] for name in settings.keys() & {"device", "seed"}}
+    )
+    sources = dict(zip(unique_names(files), map(Source.parse, files), strict=True))
+    if (given := None if inputs is None else Source.parse(inputs)) and not given.name:
+        raise InputError(f"Write --inputs as {inputs}:function.")
+    setup = _Files(sources, given, known.device, known.seed, rtol, atol)
+    return api.measure(
+        {"compare": setup}, grid(variant=list(sources)), compare="variant", **settings
+    )

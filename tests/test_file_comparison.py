@@ -1,0 +1,65 @@
+"""`benchlib compare`, on files in KernelBench's convention and on functions."""
+
+import json
+
+import pytest
+
+QUICK = ("--rounds", 2, "--seconds", 0.004, "--threads", 1)
+MODEL = """
+import os, time, torch
+print("importing")
+torch.rand({draws})
+
+class {name}(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = torch.nn.Linear(width, width)
+
+    def forward(self, x):
+        return {body}
+"""
+INPUTS = """
+def get_inputs():
+    return [torch.randn(4, 8)]
+
+def get_init_inputs():
+    return [8]
+"""
+
+
+def test_each_candidate_gets_a_row_and_standard_output_only_the_result(cli, tmp_path):
+    bodies = {
+        "right": "x @ self.layer.weight.T + self.layer.bias",
+        "wrong": "x @ self.layer.weight.T",
+        "crashes": "os.abort()",
+        "hangs": "time.sleep(60)",
+        "garbled": "(",
+    }
+    (tmp_path / "ref.py").write_text(
+        MODEL.format(draws=1, name="Model", body="self.layer(x)") + INPUTS
+    )
+    for folder, body in bodies.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "new.py").write_text(MODEL.format(draws=9, name="ModelNew", body=body))
+    files = ["ref.py", *(f"{folder}/new.py" for folder in bodies), "ref.py"]
+    done = cli("compare", *files, "--format", "json", "--timeout", 3, *QUICK, cwd=tmp_path)
+    rows = json.loads(done.stdout)
+    statuses = ["ok", "ok", "mismatch", "crashed", "timeout", "error", "error"]
+    assert ([row["status"] for row in rows], done.returncode) == (statuses, 1)
+    assert rows[1]["speedup"] > 0 and "defines no ModelNew" in rows[-1]["reason"]
+
+
+@pytest.mark.parametrize("inputs", ["draw", "DATA"])
+def test_functions_take_their_inputs_from_a_file(cli, tmp_path, inputs):
+    code = "import torch\nold, new = torch.neg, lambda x: -x\ndraw = lambda: torch.randn(3)\n"
+    (tmp_path / "a b.py").write_text(f"{code}DATA = [draw(), draw()]")
+    arguments = "a b.py:old", "a b.py:new", "--inputs", f"a b.py:{inputs}"
+    done = cli("compare", *arguments, *QUICK, cwd=tmp_path)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 3), done.stderr
+
+
+def test_a_missing_file_is_bad_input(cli, tmp_path):
+    (tmp_path / "reference.py").touch()
+    done = cli("compare", "reference.py", "refrence.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Did you mean 'reference.py'" in done.stderr

@@ -1,0 +1,282 @@
+"""Each call meets new inputs, or the user's data, and the variants meet the same ones."""
+
+import collections
+import functools
+import itertools
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+import benchlib
+from benchlib import InputError, Workload, grid
+from benchlib.timing.sampling import user_data
+from benchlib.timing.schedule.drawing import plan_drawing
+from benchlib.timing.schedule.plan import Plan
+from benchlib.timing.spec.records import DataUse, InputUse, Pilot, Signs, Warmup
+from benchlib.timing.spec.settings import Settings
+
+QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
+CLEAR = {"rounds": 4, "seconds": 0.04, "threads": 1}
+
+
+def logging(path, name, seconds=0.0005):
+    def call(x):
+        with (path / "log").open("a") as log:
+            print(os.getpid(), name, float(x), file=log)
+        time.sleep(seconds)
+        return x
+
+    return call
+
+
+def calls_in_rounds(path):
+    """For each process that has had both variants, the inputs of each."""
+    seen = collections.defaultdict(lambda: collections.defaultdict(list))
+    for pid, name, value in map(str.split, (path / "log").read_text().splitlines()):
+        seen[pid][name].append(float(value))
+    return [by_name for by_name in seen.values() if len(by_name) == 2]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        random.random,
+        lambda: torch.rand(()),
+        functools.partial(np.random.default_rng(0).random),
+        functools.partial(random.Random(0).random),
+        functools.partial(torch.rand, (), generator=torch.Generator()),
+    ],
+    ids=["random", "torch", "own numpy", "own random", "own torch"],
+)
+def test_variants_get_equal_draws_and_each_round_gets_others(tmp_path, draw):
+    sides = logging(tmp_path, "a", 0.002), logging(tmp_path, "b", 0.002)
+    result = benchlib.compare(*sides, draw, **CLEAR)
+    rounds = calls_in_rounds(tmp_path)
+    in_both = [set(each["a"]) & set(each["b"]) for each in rounds]
+    if not result.run.table().apart[1]:
+        assert sum(map(len, in_both)) >= result.run.table().inputs[1] >= 4
+    assert all(a.isdisjoint(b) for a, b in itertools.combinations(in_both, 2))
+    assert "a new one for each call" in repr(result)
+
+
+def test_the_speedup_is_that_of_all_sizes_and_not_of_one():
+    def padded(rows):
+        time.sleep(0.004)
+        return rows
+
+    def unpadded(rows):
+        time.sleep(0.0001 * rows)
+        return rows
+
+    result = benchlib.compare(padded, unpadded, lambda: random.choice([1, 1, 1, 40]), threads=1)
+    by_size = result.by_input().set_index("input")
+    assert set(by_size.index) == {"1", "40"}
+    assert by_size.speedup["40"] < result.speedup < by_size.speedup["1"]
+    assert result.run.table().inputs.min() >= 32
+
+
+def slow_to_draw():
+    time.sleep(0.005)
+    return random.random()
+
+
+def test_inputs_that_are_slow_to_draw_come_from_a_pool_that_is_stated():
+    result = benchlib.compare(abs, abs, slow_to_draw, **CLEAR)
+    assert "repeated a new pool" in repr(result)
+    assert 4 <= result.run.table().inputs[0] <= 8
+
+
+def remembering(function, how):
+    last = []
+
+    def with_last(x):
+        if last[:1] != [x]:
+            last[:] = x, function(x)
+        return last[1]
+
+    return functools.cache(function) if how == "all" else with_last
+
+
+@pytest.mark.parametrize("how", ["all", "last"])
+@pytest.mark.parametrize(
+    "inputs", [random.random, slow_to_draw, [0.5, 1.5, 2.5, 3.5]], ids=["quick", "slow", "data"]
+)
+def test_a_cache_gains_nothing_from_inputs_that_do_not_recur(how, inputs):
+    def work(x):
+        time.sleep(0.002)
+        return x + 1
+
+    samples = benchlib.compare(work, remembering(work, how), inputs, **CLEAR).run.samples()
+    assert samples.time_s.min() >= 0.002
+
+
+@pytest.mark.parametrize("inputs", [None, lambda: 2.5, [2.5], [2.5, 3.5]])
+def test_a_cache_of_inputs_that_must_repeat_gets_no_verdict_and_fails_a_gate(inputs):
+    def work(x=2.5):
+        time.sleep(0.002)
+        return x + 1
+
+    cached = functools.cache(work)
+    cached(2.5), cached(3.5), cached()
+    result = benchlib.compare(work, cached, inputs, **CLEAR)
+    assert (result.verdict, result.speedup) == ("inconclusive", None)
+    assert "may be cached" in repr(result)
+    with pytest.raises(AssertionError, match="cache"):
+        result.assert_no_slower("3%")
+
+
+@pytest.mark.parametrize("find", [max, any, len])
+def test_an_item_or_a_small_number_is_no_old_result(find):
+    values = [0.5, 1.5]
+    result = benchlib.compare(
+        lambda: time.sleep(0.002) or np.float64(find(values)) + 0, lambda: find(values), **CLEAR
+    )
+    assert result.speedup is not None
+
+
+def test_items_give_arguments_keywords_or_the_one_argument():
+    def add(x, y=1):
+        return x + y
+
+    one = torch.ones(2)
+    data = [one, (one, 2), [one, 3], {"x": one, "y": 4}]
+    result = benchlib.compare(add, lambda x, y=1: y + x, data, **QUICK)
+    assert "Timed on all 4 inputs." in repr(result)
+
+
+@pytest.mark.parametrize("bare", [(1, 2), torch.ones(2), {"x": 1}, "ab", np.ones(2)])
+def test_what_could_be_one_calls_input_is_refused(bare):
+    with pytest.raises(InputError, match="one call's input or many"):
+        benchlib.compare(abs, abs, bare)
+
+
+@pytest.mark.parametrize("wrong", [0, 17, 49])
+def test_every_item_is_checked(wrong):
+    data = [float(n) for n in range(50)]
+    result = benchlib.compare(abs, lambda x: x + (x == wrong), data, rounds=2, threads=1)
+    assert result.verdict == "mismatch"
+    assert f"input #{wrong}" in repr(result)
+
+
+def test_of_long_data_only_the_checked_sample_is_timed(tmp_path):
+    sides = logging(tmp_path, "a", 0.002), logging(tmp_path, "b", 0.002)
+    result = benchlib.compare(*sides, [float(n) for n in range(500)], **CLEAR)
+    checked = result.run.history.pilots[1].inputs.data.seconds
+    assert set(result.by_input().input) <= set(checked)
+    assert f"Timed on a random {len(checked)} of the 500 inputs." in repr(result)
+
+
+def test_a_loader_and_an_endless_iterator_serve_as_data():
+    loader = DataLoader(TensorDataset(torch.randn(40, 3)), 4, shuffle=True, num_workers=1)
+    state = torch.get_rng_state()
+    assert "all 10 inputs" in repr(benchlib.compare(torch.neg, lambda x: -x, loader, **QUICK))
+    assert torch.equal(state, torch.get_rng_state())
+    endless = benchlib.compare(abs, abs, itertools.count(), **QUICK)
+    assert "of the first 20,000 inputs" in repr(endless)
+    with pytest.raises(InputError, match="empty"):
+        benchlib.compare(abs, abs, iter([]))
+
+
+def test_a_sample_spans_the_data_and_keeps_what_a_reused_buffer_held():
+    def rows():
+        buffer = np.zeros(1)
+        for number in range(6000):
+            buffer[0] = number
+            yield buffer
+
+    data = user_data.read_data(rows(), seed=0)
+    assert [item.positional[0][0] for item in data.items] == list(data.positions)
+    assert (len(data.items), data.total) == (2000, 6000)
+    assert 2000 < np.mean(data.positions[:200]) < 4000
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_data_that_a_call_changes_is_restored(in_process):
+    def sort(items):
+        assert items != sorted(items)
+        items.sort()
+        return items
+
+    data = [([3, 1, 2, n],) for n in range(5)]
+    result = benchlib.compare(sorted, sort, data, in_process=in_process, **QUICK)
+    assert result.speedup is not None
+
+
+@pytest.mark.parametrize("shared", [[3, 1, 2], np.array([3, 1, 2]), torch.tensor([3, 1, 2])])
+def test_an_object_that_every_draw_holds_is_restored(shared):
+    def swap(items, x):
+        assert items[0] == 3
+        items[0] = 0
+        return x
+
+    result = benchlib.compare(lambda _, x: x, swap, lambda: (shared, random.random()), **QUICK)
+    assert result.speedup is not None
+    assert shared[0] == 3
+
+
+def test_the_inputs_on_which_the_candidate_loses_are_named():
+    def candidate(x):
+        time.sleep(0.03 if len(x) == 7 else 0.001)
+        return x
+
+    data = [torch.ones(n) for n in (2, 7, 3)]
+    result = benchlib.compare(lambda x: time.sleep(0.005) or x, candidate, data, **CLEAR)
+    table = result.by_input()
+    assert table.input[table.loses].tolist() == ["#1 7"]
+    assert "slower on 1 of 3 inputs, most on #1 7" in repr(result)
+
+
+def test_compiling_for_new_shapes_is_counted_and_not_timed():
+    def slow_backend(graph, inputs):
+        time.sleep(0.3)
+        return graph.forward
+
+    def double(x):
+        return x * 2
+
+    compiled = torch.compile(double, backend=slow_backend, dynamic=False)
+    data = [torch.ones(n) for n in (2, 3, 4)]
+    result = benchlib.compare(lambda x: x + x, compiled, data, **QUICK)
+    assert result.run.table().recompilations[1] == 2
+    samples = result.run.samples()
+    assert (samples.time_s * samples.loops).max() < 0.3
+
+
+def test_inputs_that_no_seed_repeats_are_named_in_a_mismatch():
+    result = benchlib.compare(abs, abs, lambda: random.SystemRandom().random(), **QUICK)
+    assert "under the same seed" in repr(result)
+
+
+def test_a_workload_with_phases_takes_inputs(measure):
+    def setup(source):
+        inputs = [torch.ones(2), torch.ones(3)] if source == "list" else lambda: torch.randn(3)
+        return Workload(phases={"double": lambda x: x * 2, "sum": lambda y: y.sum()}, inputs=inputs)
+
+    table = measure(setup, grid(source=["list", "function"]), memory=True).table()
+    assert table.status.tolist() == ["ok", "ok"], table.reason
+    assert table.inputs[0] == 2 <= table.inputs[1]
+
+
+@given(st.integers(1, 400), st.integers(1, 12), st.floats(1e-6, 0.1), st.booleans(), st.booleans())
+def test_the_rounds_cover_the_checked_data_evenly(count, rounds, call_s, is_whole, is_cached):
+    total = count if is_whole else 10 * count
+    use = InputUse(call_s=call_s, data=DataUse(checked=count, read=total, total=total))
+    pilot = Pilot(case=0, warmup=Warmup(mean_s=call_s), inputs=use)
+    pilot.signs = Signs(returns_old_result=is_cached)
+    plans = [
+        plan_drawing([pilot], Plan(rounds, 0.05, 0), Settings(), n, False) for n in range(rounds)
+    ]
+    met = collections.Counter(number for plan in plans for number in {plan.first, *plan.pool})
+    assert set(met) == set(range(count)) and len(set(met.values())) == 1
+    for plan in plans:
+        if plan.may_repeat:
+            assert plan.calls * plan.turns >= len(plan.pool)
+        else:
+            assert 1 <= plan.calls * plan.turns <= len(plan.pool) and plan.first not in plan.pool
