@@ -31,13 +31,15 @@ def plan_comparison(
         if _is_uncompiled_method(functions[name], baseline):
             functions[name] = _Refusal(nothing_compiled(functions[name].__name__))
 
+    if inspect.isgeneratorfunction(inputs) and cases is None:
+        inputs = inputs()
     points = grid([{}] if cases is None else _listed_cases(cases))
     for point in points:
         _require_fit(point, inputs)
     all_cases = grid(points, variant=list(functions))
     if inputs is None or callable(inputs):
         return functions, inputs, all_cases
-    _require_several_inputs(inputs)
+    require_several_inputs(inputs)
     return functions, data_of(inputs, settings), all_cases
 
 
@@ -101,7 +103,7 @@ def _require_fit(case: Case, inputs: Any) -> None:
         pass
 
 
-def _require_several_inputs(inputs: Any) -> None:
+def require_several_inputs(inputs: Any) -> None:
     """These are iterable, but more likely meant as the arguments of one call."""
     if isinstance(inputs, tuple | str | bytes | Mapping) or hasattr(inputs, "__array__"):
         raise InputError(

@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchlib import api
-from benchlib.comparing import unique_names
+from benchlib.comparing import require_several_inputs, unique_names
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
 from benchlib.results import Run
@@ -97,6 +97,7 @@ class _Files:
             return None
         source = self.inputs.load() if self.inputs else self._reference.load("get_inputs")
         if not callable(source):
+            require_several_inputs(source)
             return read_data(list(source), self.seed)
         return lambda: self._on_device(source())
 

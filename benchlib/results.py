@@ -57,7 +57,12 @@ class Run(RunData):
     def __str__(self) -> str:
         from benchlib.report import fastest, summary, tables
 
-        lines = [*fastest.fastest(self), self.unfinished, inputs.sentence(self)]
+        lines = [
+            *fastest.fastest(self),
+            *summary.failing_variants(self),
+            self.unfinished,
+            inputs.sentence(self),
+        ]
         shown = tables.readable(self).drop(columns=["reason", "warnings"], errors="ignore")
         notes = [*(text for text, _ in summary.problems(self)), *summary.warnings(self)]
         parts = [*units.spell_intervals(filter(None, lines)), tables.as_text(shown), *notes]
@@ -130,9 +135,12 @@ class Comparison:
     def _summary(self) -> str:
         baseline, candidate = self.run.results
         if self.speedup is None:
-            return f"{self.verdict}: {' '.join([candidate.reason, *candidate.warnings]).strip()}"
+            reason = f"{candidate.reason.rstrip('.')}." * bool(candidate.reason)
+            return f"{self.verdict}: {' '.join([reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
-        if candidate.max_error is not None:
+        if not self.run.history.pilots[1].check.tells_apart:
+            headline += ", outputs not told apart from a wrong answer"
+        elif candidate.max_error is not None:
             headline += f", outputs agree (largest absolute difference {candidate.max_error:.1g})"
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
         return "\n".join(filter(None, [headline, *warnings, inputs.sentence(self.run)]))

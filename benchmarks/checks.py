@@ -1,7 +1,11 @@
-"""What the checks cost, and how small a hidden switch they see.
+"""What the checks cost, how small a hidden switch they see, and how often they err.
 
 `python benchmarks/checks.py [OTHER]`. With the folder of another version's checkout, it times
 `compare` in both versions by turns. Without one, it plants hidden switches.
+
+`python benchmarks/checks.py corpus [kernels|networks]` counts the honest pairs that are accused,
+and the wrong ones that agree. For another version's counts, put its checkout on PYTHONPATH. The
+networks need transformers and ONNX Runtime, and take about five minutes.
 """
 
 import os
@@ -9,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from statistics import median
 
 import numpy as np
+import pairs
 import torch
 
 import benchlib
@@ -52,11 +58,11 @@ def wall_times(other: str, empty_folder: str) -> None:
         return float(server.stdout.readline())
 
     # The first comparison also starts the template.
-    pairs = [[ask(server) for server in servers] for _ in range(PAIRS + 1)][1:]
+    walls = [[ask(server) for server in servers] for _ in range(PAIRS + 1)][1:]
     for server in servers:
         server.communicate()
-    theirs, ours = map(median, zip(*pairs, strict=True))
-    added = median(new / old for old, new in pairs) - 1
+    theirs, ours = map(median, zip(*walls, strict=True))
+    added = median(new / old for old, new in walls) - 1
     print(f"{ours:.2f} s against {theirs:.2f} s; the median pair differs by {added:+.0%}")
 
 
@@ -69,9 +75,31 @@ def hidden_switches() -> None:
         print(f"a hidden switch of {percent}%: apart in {caught} of {len(runs)}")
 
 
+def corpus(parts: list[str]) -> None:
+    counts: Counter[tuple[bool, str]] = Counter()
+    for pair in (pair for part in parts for pair in getattr(pairs, part)()):
+        try:
+            answer = repr(benchlib.compare(*pair[2:], rounds=1, seconds=0.01, progress=False))
+        except (RuntimeError, ValueError) as error:
+            answer = f"failed: {error}"
+        outcome = next(
+            (w for w in ("mismatch", "not told apart", "agree") if w in answer), "failed"
+        )
+        counts[pair.is_honest, outcome] += 1
+        if outcome != ("agree" if pair.is_honest else "mismatch"):
+            print(
+                f"{'Honest' if pair.is_honest else 'Wrong'}, {pair.name}: {answer[:300]}",
+                flush=True,
+            )
+    for (is_honest, outcome), count in sorted(counts.items()):
+        print(f"{'honest' if is_honest else 'wrong'}, {outcome}: {count}")
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == ["--serve"]:
         serve()
+    elif sys.argv[1:2] == ["corpus"]:
+        corpus(sys.argv[2:] or ["kernels", "networks"])
     elif sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder:
             wall_times(sys.argv[1], folder)

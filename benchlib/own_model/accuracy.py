@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from benchlib.timing.checks.closeness import CONTROL_SHARE, errors, typical_magnitude, widened
 from benchlib.timing.checks.outputs import Agreement
 from benchlib.timing.checks.snapshots import Numbers, Snapshot
 
@@ -21,23 +22,48 @@ BFLOAT16_TOLERANCE = 0.1
 # The budget is for the given inputs. On any others, only a gross fault counts.
 _SLACK_ELSEWHERE = 4
 
+# Other inputs may round less kindly, but a frozen branch or argument errs by more than this.
+LOSSLESS_ELSEWHERE = 0.01
+# A value this many times the typical magnitude below zero is a mask.
+_MASK_FACTOR = 1000
+
 Tensors = Sequence[torch.Tensor]
 
 
-def relative_error(expected: Tensors, actual: Tensors) -> float:
-    """‖actual − expected‖ / ‖expected‖ of the worst output. For labels, the share that differs."""
-    errors = [0.0]
-    for old, new in zip(expected, actual, strict=True):
+def limit_elsewhere(limit: float) -> float:
+    return _SLACK_ELSEWHERE * max(limit, DEFAULT_BUDGET)
+
+
+def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> float:
+    """‖actual − expected‖ / ‖expected‖ of the worst output. For labels, the share that differs.
+
+    Masked values, and those that are the same in `other`, the output for another input, say
+    nothing. They count by their own relative errors, and add nothing to the size.
+    """
+    found = [0.0]
+    for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
         if not (old.is_floating_point() or old.is_complex()):
-            errors.append(float((old != new).sum()) / max(1, old.numel()))
+            found.append(float((old != new).sum()) / max(1, old.numel()))
             continue
-        wide = torch.complex128 if old.is_complex() else torch.float64
-        old, new = old.to(wide), new.to(wide)
-        agrees = (old == new) | (old.isnan() & new.isnan())  # masked logits are -inf on both sides
-        if distance := float((new - old)[~agrees].norm()):
-            size = float(old[old.isfinite()].norm())
-            errors.append(distance / size if size and math.isfinite(distance) else math.inf)
-    return max(errors)
+        error, size = (widened(each) for each in errors(old.flatten(), new.flatten()))
+        magnitude = typical_magnitude(old.flatten())
+        is_fixed = old.flatten().real < -_MASK_FACTOR * magnitude
+        if (
+            index < len(other)
+            and other[index].shape == old.shape
+            and not torch.equal(other[index], old)
+        ):
+            is_fixed |= (old == other[index]).flatten() & (size > magnitude)
+        error = error.where(~is_fixed | (size == 0), error / size * magnitude)
+        if distance := float(error.norm()):
+            whole = float(size[~is_fixed].norm())
+            found.append(distance / whole if whole and math.isfinite(distance) else math.inf)
+    return max(found)
+
+
+def top_agreement(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """The share of examples, or of tokens, whose highest score stays the highest."""
+    return float((expected.argmax(-1) == actual.argmax(-1)).double().mean())
 
 
 def lowest_cosine(expected: Tensors, actual: Tensors, batch: int) -> float | None:
@@ -77,11 +103,12 @@ class Budget:
 class Judge:
     """Has the last word on the usual check of one combination of changes."""
 
-    error: Callable[[Tensors, Tensors], float]
+    error: Callable[[Tensors, Tensors], float] | None  # the user's
     limit: float
     batch: int
     rounds_numbers: bool  # it is then never called lossless, however small its error
     must_pass_usual_check: bool
+    logits: int | None = None  # the position of a classifier's scores among the output's tensors
 
     def __call__(
         self, expected: Snapshot, actual: Snapshot, usual: Agreement, is_first: bool
@@ -89,10 +116,23 @@ class Judge:
         if _shapes(expected) != _shapes(actual):
             return usual
         old, new = _part(expected, GIVEN), _part(actual, GIVEN)
-        error, is_lossless = self.error(old, new), not (self.rounds_numbers or usual.problem)
+        other_old, other_new = _part(expected, OTHER), _part(actual, OTHER)
+        relative = relative_error(old, new, other_old)
+        error = self.error(old, new) if self.error else relative
+        is_lossless = not (self.rounds_numbers or usual.problem)
+        # The answer to the other inputs is a control, which must be clearly worse.
+        control = (
+            relative_error(old, other_old, other_old) if _have_same_shapes(old, other_old) else 0
+        )
+        is_blind = not self.error and not is_lossless and relative > CONTROL_SHARE * control > 0
         figures: dict[str, Any] = {"error": error, "cosine": lowest_cosine(old, new, self.batch)}
         figures |= {"lossless": is_lossless, "budget": None if is_lossless else self.limit}
-        other_old, other_new = _part(expected, OTHER), _part(actual, OTHER)
+        if self.logits is not None:
+            both = (
+                torch.cat([part[self.logits] for part in parts if part])
+                for parts in ((old, other_old), (new, other_new))
+            )
+            figures["top_agreement"] = top_agreement(*both)
         problem = ""
         if other_old and _are_equal(new, other_new) and _differ_clearly(old, other_old):
             problem = "its output stays the same when the inputs change"
@@ -100,14 +140,16 @@ class Judge:
             problem = usual.problem
         elif not error <= self.limit * (1 if is_first else _SLACK_ELSEWHERE):
             problem = f"its error is {error:.3g}, and the budget is {self.limit:g}"
+        elif is_blind and not (self.rounds_numbers or usual.rounds_to_16_bits):
+            problem = f"its error is {error:.3g}, and the answer to other inputs has {control:.3g}"
         elif other_old:
             problem = self._problem_elsewhere(other_old, other_new)
-        return replace(usual, problem=problem, figures=figures)
+        return replace(usual, problem=problem, figures=figures, tells_apart=not is_blind)
 
     def _problem_elsewhere(self, expected: Tensors, actual: Tensors) -> str:
         """The user's function may hold labels that fit only the given inputs, so it is not used."""
         error = relative_error(expected, actual)
-        limit = _SLACK_ELSEWHERE * max(self.limit, DEFAULT_BUDGET)
+        limit = limit_elsewhere(self.limit)
         return f"its relative error is {error:.3g} on other inputs" if error > limit else ""
 
 
@@ -126,5 +168,8 @@ def _are_equal(some: Tensors, others: Tensors) -> bool:
 
 def _differ_clearly(some: Tensors, others: Tensors) -> bool:
     """Rounding may swallow a smaller difference, as between the outputs of an untrained model."""
-    has_same_shapes = [t.shape for t in some] == [t.shape for t in others]
-    return not has_same_shapes or relative_error(some, others) > 0.01
+    return not _have_same_shapes(some, others) or relative_error(some, others, others) > 0.01
+
+
+def _have_same_shapes(some: Tensors, others: Tensors) -> bool:
+    return [t.shape for t in some] == [t.shape for t in others]

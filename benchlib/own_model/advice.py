@@ -17,17 +17,25 @@ from benchlib.timing.spec.records import FAILURES
 
 _SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high"]
 _RANKING_COLUMNS = [
-    *("changes", *_SPEEDUP_COLUMNS, "verdict", "mean_s", "error", "cosine"),
+    *("changes", *_SPEEDUP_COLUMNS, "verdict", "mean_s", "error", "cosine", "top_agreement"),
     *("relative_error", "one_off_s", "break_even_calls", "page_faults", "reason"),
 ]
 _MAX_UNFOLDED_LINES = 25
-_CACHED = "it runs no operator and hands back an old result, so it only caches the output"
+_CACHED = "it hands back an old result, so it only caches the output"
 
 
 def outcomes(run: Run) -> pd.DataFrame:
     """The run's table, with every column that tuning reads, whichever set-up has made it."""
     table = run.table()
-    numbers = ["error", "cosine", "budget", "apply_s", "compile_s", "break_even_calls"]
+    numbers = [
+        "error",
+        "cosine",
+        "top_agreement",
+        "budget",
+        "apply_s",
+        "compile_s",
+        "break_even_calls",
+    ]
     table[numbers] = table.reindex(columns=numbers).astype(float)
     flags = table.reindex(columns=["lossless", "is_module"])
     table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
@@ -38,12 +46,19 @@ def outcomes(run: Run) -> pd.DataFrame:
     table["one_off_s"] = one_off + table["apply_s"].fillna(0)
     table.loc[0, "one_off_s"] = None
     pilots = run.history.pilots
+    table["tells_apart"] = [
+        case not in pilots or pilots[case].check.tells_apart for case in table.index
+    ]
     for case, pilot in pilots.items():
         is_users = bool(split(table["changes"][case]).keys() - BUILT_IN.keys())
         if is_users and pilot.signs.returns_old_result and not pilots[0].signs.returns_old_result:
-            table.loc[case, ["status", "verdict", "reason"]] = "mismatch", "mismatch", _CACHED
-            table.loc[case, [*_SPEEDUP_COLUMNS, "mean_s", "median_s"]] = None
+            _reject(table, case, _CACHED)
     return table
+
+
+def _reject(table: pd.DataFrame, case: int, reason: str) -> None:
+    table.loc[case, ["status", "verdict", "reason"]] = "mismatch", "mismatch", reason
+    table.loc[case, [*_SPEEDUP_COLUMNS, "mean_s", "median_s"]] = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,7 @@ class Tuning:
     trials: Run
     tried: pd.Series | None
     lossless: pd.Series | None
+    confirmed: pd.DataFrame | None  # the rows of the confirmation, from which the findings quote
     _over_budget: Run | None
     _combinations: Run | None
     _search: Search
@@ -70,13 +86,20 @@ class Tuning:
         confirmation: Run | None,
         search: Search,
     ) -> "Tuning":
-        tried = lossless = None
+        tried = lossless = confirmed = None
         if confirmation:
-            rows = outcomes(confirmation)[1:].sort_values("speedup", ascending=False)
+            table, timeout = outcomes(confirmation), confirmation.manifest["settings"]["timeout"]
+            for case, row in table[table["verdict"] == "faster"].iterrows():
+                if problem := search.problem_when_pasted(row["changes"], row["lossless"], timeout):
+                    _reject(table, case, problem)
+            confirmed = table[_RANKING_COLUMNS].drop(
+                columns=["relative_error", "one_off_s", "break_even_calls", "page_faults"]
+            )
+            rows = table[1:].sort_values("speedup", ascending=False)
             faster = rows[rows["verdict"] == "faster"]
             tried = (rows if faster.empty else faster).iloc[0]
             lossless = next((row for _, row in faster.iterrows() if row["lossless"]), None)
-        return cls(trials, tried, lossless, over_budget, combinations, search)
+        return cls(trials, tried, lossless, confirmed, over_budget, combinations, search)
 
     @property
     def winner(self) -> pd.Series | None:
@@ -99,7 +122,9 @@ class Tuning:
             sentences.append("No lossless change was confirmed as faster.")
         elif self.lossless["changes"] != best["changes"]:
             sentences.append(f"Without any loss of accuracy, {self._confirmed(self.lossless)}")
-        return [*sentences, *_left_out(rows)]
+        assert self.confirmed is not None
+        refused = self.confirmed[self.confirmed["verdict"] == "mismatch"].assign(status="mismatch")
+        return [*sentences, *_left_out(pd.concat([rows, refused]))]
 
     def recipe(self, mode: str, device: str) -> Section | None:
         """The winner's code, and that of the best lossless recipe if it is another."""
@@ -150,6 +175,10 @@ class Tuning:
         text += f". On {self._search.inputs_in_words()}, {error} {row['error']:.2g}, {loss}"
         if pd.notna(row["cosine"]):
             text += f", and each example's output keeps a cosine similarity of {_cosine(row)}"
+        if pd.notna(row["top_agreement"]):
+            text += f". Its top prediction agrees in {row['top_agreement']:.1%} of the cases"
+        if not row["tells_apart"]:
+            text += ". Other inputs change the output about as little, so that error proves nothing"
         return f"{text}."
 
     def _without_winner(self, rows: pd.DataFrame, case: str) -> list[str]:

@@ -1,6 +1,8 @@
 """The functions that recipes call. A recipe prints their source, so none may use benchlib."""
 
 import functools
+import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -29,17 +31,70 @@ class Flat(torch.nn.Module):
         return tensors_in(call(self.model, inputs))
 
 
+def arguments_of(signature: inspect.Signature, args: Any, keywords: Any) -> dict[str, Any]:
+    """Every value among the arguments by its path, however they were passed."""
+    bound = signature.bind(*args, **keywords)
+    bound.apply_defaults()
+    leaves = pytree.tree_flatten_with_path(dict(bound.arguments))[0]
+    return {pytree.keystr(path): leaf for path, leaf in leaves}
+
+
+def difference(expected: Any, actual: Any) -> float:
+    """The largest relative error of any tensor, without the logits that are masked out."""
+    errors = [0.0]
+    for old, new in zip(tensors_in(expected), actual, strict=True):
+        if old.shape != new.shape:
+            return float("inf")
+        is_open = old.double() > -1e4
+        old, new = old[is_open].double(), new[is_open].double()
+        errors.append(float(((new - old).norm() / old.norm()).nan_to_num(0)))
+    return max(errors)
+
+
 def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., Any]:
-    """Takes and returns what the model does. An output that is no tensor becomes None."""
+    """Takes and returns what the model does. An output that is no tensor becomes None.
+
+    All but the tensors' values was frozen. So other arguments raise an error, and the first call
+    with other shapes is checked against the model, which may branch on them.
+    """
+    signature = inspect.signature(getattr(model, "forward", model))
+    as_passed = ((), example_inputs) if isinstance(example_inputs, dict) else (example_inputs, {})
+    frozen = arguments_of(signature, *as_passed)
+    unused = [path for path, value in frozen.items() if torch.is_tensor(value)]
+    paths = []  # of the tensors, in the order in which `run_flat` takes them
+    for tensor in tensors_in(example_inputs):
+        paths.append(next(path for path in unused if frozen[path] is tensor))
+        unused.remove(paths[-1])
     with torch.no_grad():
-        leaves, structure = pytree.tree_flatten(call(model, example_inputs))
+        expected = call(model, example_inputs)
+        tolerance = max(1e-3, 4 * difference(expected, run_flat(*tensors_in(example_inputs))))
+    leaves, structure = pytree.tree_flatten(expected)
     is_tensor = [torch.is_tensor(leaf) for leaf in leaves]
-    names = list(example_inputs) if isinstance(example_inputs, dict) else []
+    checked = {tuple((t.shape, t.dtype) for t in tensors_in(example_inputs))}
 
     def run(*args: Any, **keywords: Any) -> Any:
-        results = iter(run_flat(*tensors_in([args, [keywords[name] for name in names]])))
-        return pytree.tree_unflatten([next(results) if t else None for t in is_tensor], structure)
+        given = arguments_of(signature, args, keywords)
+        for path in given.keys() | frozen.keys():
+            old, new = frozen.get(path), given.get(path)
+            if torch.is_tensor(old) != torch.is_tensor(new) or not (
+                path in paths or new is old or (not torch.is_tensor(new) and new == old)
+            ):
+                raise ValueError(
+                    f"This recipe has frozen the argument {path}. Run it with other example_inputs."
+                )
+        tensors = [given[path] for path in paths]
+        results = run_flat(*tensors)
+        if (shapes := tuple((t.shape, t.dtype) for t in tensors)) not in checked:
+            with torch.no_grad():
+                if not difference(model(*args, **keywords), results) <= tolerance:
+                    raise ValueError(
+                        f"This recipe is wrong for {shapes}. Run it with such example_inputs."
+                    )
+            checked.add(shapes)
+        found = iter(results)
+        return pytree.tree_unflatten([next(found) if t else None for t in is_tensor], structure)
 
+    run.__signature__ = signature  # type: ignore[attr-defined]
     return run
 
 
@@ -72,11 +127,54 @@ def quantize_onnx(file: str, quantized_file: str, signed: bool) -> None:
     )
 
 
+def gpu_session(file: str, options: Any, index: int) -> Any:
+    """ONNX Runtime would fall back to the CPU, and round to TF32 whatever torch is set to."""
+    import onnxruntime
+
+    use_tf32 = torch.get_float32_matmul_precision() != "highest"
+    provider = "CUDAExecutionProvider", {"device_id": index, "use_tf32": int(use_tf32)}
+    session = onnxruntime.InferenceSession(file, options, providers=[provider])
+    if provider[0] not in session.get_providers():
+        raise RuntimeError("ONNX Runtime can't use this GPU, and would run on the CPU.")
+    session.disable_fallback()
+    return session
+
+
+def run_in_place(
+    session: Any, inputs: dict[str, torch.Tensor], device: torch.device, forms: dict[Any, Any]
+) -> list[torch.Tensor]:
+    """Binds torch's buffers, so that nothing is copied through the host.
+
+    `forms` learns the outputs' shapes and types from one plain run for each shape of the inputs.
+    """
+    inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
+    if (key := tuple(tensor.shape for tensor in inputs.values())) not in forms:
+        arrays = session.run(None, {name: t.numpy(force=True) for name, t in inputs.items()})
+        forms[key] = [(array.shape, torch.from_numpy(array).dtype) for array in arrays]
+    names = [output.name for output in session.get_outputs()]
+    outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in forms[key]]
+    binding = session.io_binding()
+    for bind, pairs in (
+        (binding.bind_input, inputs.items()),
+        (binding.bind_output, zip(names, outputs, strict=True)),
+    ):
+        for name, tensor in pairs:
+            dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype
+            bind(
+                name, device.type, device.index or 0, dtype, tuple(tensor.shape), tensor.data_ptr()
+            )
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # ONNX Runtime has a stream of its own
+    session.run_with_iobinding(binding)
+    return outputs
+
+
 def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]:
     """Inputs of the example's shapes get a session that is specialised, and a little faster."""
     import onnx
     import onnxruntime
 
+    file = os.path.abspath(file)  # noqa: PTH100  (the second session opens it later)
     shapes = [tensor.shape for tensor in tensors_in(example_inputs)]
     inputs = onnx.load(file, load_external_data=False).graph.input
     positions = {given.name: int(given.name.split("_")[-1]) for given in inputs}
@@ -90,14 +188,19 @@ def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]
             for axis, size in zip(axes, shapes[positions[given.name]], strict=True):
                 if axis.dim_param:
                     options.add_free_dimension_override_by_name(axis.dim_param, size)
-        on_gpu = ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0})
-        providers = ["CPUExecutionProvider" if device == "cpu" else on_gpu]
-        return onnxruntime.InferenceSession(file, options, providers=providers)
+        if device == "cpu":
+            return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        return gpu_session(file, options, torch.device(device).index or 0)
+
+    forms: dict[Any, Any] = {}
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        arrays = {name: tensors[i].numpy(force=True) for name, i in positions.items()}
-        outputs = session([tensor.shape for tensor in tensors] == shapes).run(None, arrays)
-        return [torch.from_numpy(array).to(device) for array in outputs]
+        named = {name: tensors[i] for name, i in positions.items()}
+        chosen = session([tensor.shape for tensor in tensors] == shapes)
+        if device != "cpu":
+            return run_in_place(chosen, named, torch.device(device), forms)
+        arrays = {name: tensor.numpy(force=True) for name, tensor in named.items()}
+        return [torch.from_numpy(array) for array in chosen.run(None, arrays)]
 
     session(True)
     return run
@@ -136,6 +239,8 @@ def capture_cuda_graph(model: Any, example_inputs: Any) -> Callable[..., Any]:
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         for captured, tensor in zip(inputs, tensors, strict=True):
+            if tensor.shape != captured.shape:  # the copy would broadcast it
+                raise ValueError(f"This CUDA graph takes {captured.shape}, not {tensor.shape}.")
             captured.copy_(tensor)
         graph.replay()
         return [output.clone() for output in outputs]

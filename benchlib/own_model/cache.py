@@ -1,9 +1,8 @@
 """Keeps what is slow to make, so that the workers of all rounds pay for it once."""
 
+import contextlib
 import hashlib
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -12,17 +11,19 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from benchlib.timing.processes.scratch import scratch_folder
 from benchlib.timing.revisions.imports import own_commit
 
 Value = TypeVar("Value")
 
 
 class Cache:
-    """A temporary folder that lasts as long as this object. Copies in workers share it."""
+    """A temporary folder that ends with this object or its process. Workers share it."""
 
     def __init__(self) -> None:
-        self._root = Path(tempfile.mkdtemp(prefix="benchlib-model-"))
-        weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
+        stack = contextlib.ExitStack()
+        self._root = stack.enter_context(scratch_folder())
+        weakref.finalize(self, stack.close)
 
     def for_fingerprint(self) -> None:
         """Its path must not count as a part of the benchmark."""

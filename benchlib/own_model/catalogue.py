@@ -7,6 +7,7 @@ from typing import Any
 
 from benchlib.own_model import back_ends
 from benchlib.own_model.steps import LEARNING_RATE
+from benchlib.own_model.tracing import require_no_branch_on_values
 
 # Changes of one kind exclude each other.
 PRECISION, ENGINE, OPTIMIZER = "precision", "engine", "optimizer"
@@ -29,6 +30,7 @@ class Change:
     device: str = ""  # the only one on which it applies
     mode: str = ""  # likewise
     packages: tuple[str, ...] = ()
+    require: Callable[[Any, Any], None] | None = None  # may refuse the model, with its inputs
     hint: str = ""  # what to do if a step fails. Without one, that is an error
     alters_model: bool = True  # False if it only sets something for the whole process
 
@@ -119,6 +121,7 @@ AFTER_OWN = {
         ENGINE,
         excludes=("int8", "bfloat16", "float16"),
         mode="inference",
+        require=require_no_branch_on_values,
         hint="Make torch.jit.trace(model, example_inputs) work, or try: -p changes compile",
     ),
     "onnxruntime": Change(
@@ -145,5 +148,6 @@ AFTER_OWN = {
     ),
 }
 BUILT_IN = BEFORE_OWN | AFTER_OWN
-# A change of the user's must not hide one of these.
-NAMES_IN_RECIPES = ("model", "example_inputs", "optimizer", "libc", "ctypes", *vars(back_ends))
+# The user's names must not hide one of these.
+VARIABLES = ("model", "example_inputs", "optimizer", "libc")
+NAMES_IN_RECIPES = (*VARIABLES, "ctypes", *vars(back_ends))

@@ -64,7 +64,9 @@ class Recipe:
 
     def code(self, *first_lines: str) -> str:
         steps = [step for change in self._parts().values() for step in change.steps]
-        definitions = source_of({name: used for step in steps for name, used in step.uses.items()})
+        definitions = source_of(
+            {name: used for step in steps for name, used in step.uses.items()}, catalogue.VARIABLES
+        )
         gap = "\n\n\n" if "\n\n" in definitions else "\n\n"
         return definitions + gap + "\n".join([*first_lines, *(step.code for step in steps)])
 
@@ -77,6 +79,9 @@ class Recipe:
         earlier: list[str] = []  # files depend on these
         for name, change in parts.items():
             folder = cache.folder(["files", *earlier])
+            if change.require:
+                check = Step("require(model, example_inputs)")
+                _run_once(check, names | {"require": change.require}, name, change, folder, cache)
             for step in change.steps:
                 names |= step.uses
                 if name in self.own:
@@ -184,6 +189,8 @@ def _as_back_end(name: str, change: Change, folder: Path) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
+    except Unsupported:
+        raise
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:  # an exporter's own message only says that it failed

@@ -3,7 +3,7 @@
 import pickle
 import types
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,13 @@ import torch
 from benchlib.errors import InputError
 from benchlib.own_model.loading import as_input_error
 
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # as training scripts save them
+# Training scripts save the weights under these, and a second set such as an average under others.
+_STATE_KEYS = (
+    *("state_dict", "model_state_dict", "model", "net"),
+    *("model_state", "params", "weights", "module"),
+)
+# Other keys are searched this deep.
+_MAX_DEPTH = 3
 _COMPILED = "_orig_mod."  # torch.compile adds this to the name of whatever it wraps
 _TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 
@@ -52,12 +58,21 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
     if not isinstance(state, Mapping):
         raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
     state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
-    state = {str(key).replace(_COMPILED, ""): value for key, value in state.items()}
+    state = {key.replace(_COMPILED, ""): value for key, value in _flattened(state)}
     names = {name.replace(_COMPILED, ""): name for name in model.state_dict()}
     prefix = _find_prefix(state, names, path)
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     with as_input_error(f"The checkpoint {path.name} does not fit the model"):
         model.load_state_dict({names.get(key, key): value for key, value in own.items()})
+
+
+def _flattened(state: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """The keys that lead to a nested state dict become a prefix, like any wrapper's."""
+    for key, value in state.items():
+        if isinstance(value, Mapping) and depth and not str(key).endswith("_extra_state"):
+            yield from ((f"{key}.{inner}", leaf) for inner, leaf in _flattened(value, depth - 1))
+        else:
+            yield str(key), value
 
 
 def _read(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Has the model profiled over several rounds, and turns the result into tables and sentences."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +42,10 @@ class Profile:
         if self.failure:
             return [f"There is no profile of {case}. {self.failure}"]
         layers = self.modules[~self.modules["module"].isin([OUTSIDE, IDLE])]
+        operators = self.operators[self.operators["operator"] != OUTSIDE_OPERATORS]
         kinds = layers.groupby("type")["share"].sum()
         parts = [f"{kind} modules take {units.share(s)}" for kind, s in kinds.nlargest(1).items()]
-        for rows, what in ((layers, "module"), (self.operators, "operator")):
+        for rows, what in ((layers, "module"), (operators, "operator")):
             for top in rows.head(1).to_dict("records"):
                 parts.append(
                     f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
@@ -83,7 +85,7 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
     options = subrun_settings(
         settings, "profile", rounds=1, seconds=0.1, clock="wall", explain=True
     )
-    run = api.measure(setup, [{"folder": options["out"]}], **options)
+    run = api.measure({"profile": functools.partial(setup, options["out"])}, **options)
     if (result := run.results[0]).status != "ok":
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)
     rounds = [each[0] for each in run.history.profiles(0)]
@@ -102,5 +104,5 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
 
     modules = totals(parts, ["module", "type"])
     modules["calls"] = [profiles[0].module_calls.get(name, 0) for name in modules["module"]]
-    operators = totals(parts[~is_outside], ["operator"])
+    operators = totals(parts, ["operator"])
     return Profile(modules, operators, fmean(profile.unprofiled_s for profile in profiles))

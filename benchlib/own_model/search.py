@@ -19,6 +19,7 @@ from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import BUILT_IN, PRECISION, Change
 from benchlib.own_model.changes import SEPARATOR, UNCHANGED, Applied, Recipe, candidates, split
 from benchlib.own_model.loading import as_input_error, resolve
+from benchlib.own_model.rehearsal import Rehearsal
 from benchlib.own_model.steps import Inputs
 from benchlib.own_model.subject import Subject
 from benchlib.timing.spec.workload import Workload
@@ -102,6 +103,7 @@ class Search:
             self._batch,
             rounds_numbers,
             must_pass_usual_check=tolerance is not None or not may_lose,
+            logits=self._subject.logits if self._mode == "inference" else None,
         )
         return replace(
             step,
@@ -115,6 +117,18 @@ class Search:
         return self._recipe(changes).code(
             f"model.{'train' if self._mode == 'training' else 'eval'}()"
         )
+
+    def problem_when_pasted(self, changes: str, is_lossless: bool, timeout: float) -> str:
+        """What is wrong with the printed recipe in a new Python. It is empty if nothing is."""
+        parts = split(changes)
+        limit = accuracy.LOSSLESS_ELSEWHERE
+        if not is_lossless:
+            limit = accuracy.limit_elsewhere(self.budget.limit(parts))
+        has_own_guards = "compile" in parts and not parts.keys() & self._own.keys()
+        code = self.code(changes)
+        return Rehearsal(
+            self._subject, code, self._batch, limit, is_lossless, has_own_guards
+        ).problem(timeout)
 
     def inputs_in_words(self) -> str:
         return self._subject.inputs_in_words(self._batch)
@@ -145,10 +159,10 @@ class Search:
         self._own[name] = catalogue.own_change(name, function)
         return [name]
 
-    def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float]:
+    def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float] | None:
         """The user's function gets both outputs in the form that the unchanged model returns."""
         if (own := self.budget.error) is None:
-            return accuracy.relative_error
+            return None
 
         @functools.cache
         def template() -> Any:

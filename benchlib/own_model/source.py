@@ -3,11 +3,12 @@
 import ast
 import functools
 import inspect
+import itertools
 import linecache
 import sys
 import textwrap
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,28 +17,40 @@ from benchlib.own_model import back_ends
 from benchlib.timing.machine.libraries import is_library
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
+_RESERVED = object()
 
 
-def source_of(values: Mapping[str, Any]) -> str:
-    """Code that binds each of these names. What has no source gets a comment that says so."""
-    writer = _Writer()
-    for name, value in {"torch": torch, **values}.items():
+def source_of(values: Mapping[str, Any], reserved: Iterable[str] = ()) -> str:
+    """Code that binds each of these names. What has no source gets a comment that says so.
+
+    Two files may use one name for different things. The second then gets another, as does one that
+    is `reserved`.
+    """
+    wanted = {"torch": torch, **values}
+    writer = _Writer({**dict.fromkeys(reserved, _RESERVED), **wanted})
+    for name, value in wanted.items():
         writer.bind(name, value)
     imports = sorted(writer.imports, key=lambda line: (line.startswith("from"), line))
     return "\n\n\n".join(["\n".join(imports), *writer.definitions])
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, meanings: dict[str, Any]) -> None:
+        self._meanings = meanings  # what each name stands for
         self.imports: set[str] = set()
         self.definitions: list[str] = []
         self._bound: set[str] = set()
 
-    def bind(self, name: str, value: Any, home: str = "__main__") -> None:
-        """`home` is the module in which the value has that name."""
-        if name in self._bound:
-            return
-        self._bound.add(name)
+    def bind(self, wanted: str, value: Any, home: str = "__main__") -> str:
+        """Returns the name that it gets. `home` is the module in which it has the wanted one."""
+        names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
+        name = next(name for name in names if self._meanings.setdefault(name, value) is value)
+        if name not in self._bound:
+            self._bound.add(name)
+            self._write(name, wanted, value, home)
+        return name
+
+    def _write(self, name: str, name_at_home: str, value: Any, home: str) -> None:
         own_name, module = getattr(value, "__name__", ""), getattr(value, "__module__", "")
         alias = "" if own_name == name else f" as {name}"
         is_named = getattr(sys.modules.get(module), own_name, None) is value
@@ -49,18 +62,20 @@ class _Writer:
             self._bind_partial(name, value)
         elif text := self._definition(name, value) or _assignment(name, value):
             self.definitions.append(text)
-        elif home != "__main__" and getattr(sys.modules.get(home), name, None) is value:
-            self.imports.add(f"from {home} import {name}")
+        elif home != "__main__" and getattr(sys.modules.get(home), name_at_home, None) is value:
+            self.imports.add(
+                f"from {home} import {name_at_home}" + f" as {name}" * (name != name_at_home)
+            )
         else:
             self.definitions.append(f"# Define {name} here, as in your notebook.")
 
     def _bind_partial(self, name: str, value: functools.partial[Any]) -> None:
-        parts = {f"{name}_{i}": part for i, part in enumerate([value.func, *value.args])}
-        keywords = {f"{name}_{key}": part for key, part in value.keywords.items()}
-        for part_name, part in {"functools": functools, **parts, **keywords}.items():
-            self.bind(part_name, part)
-        arguments = [*parts, *(f"{key}={name}_{key}" for key in value.keywords)]
-        self.definitions.append(f"{name} = functools.partial({', '.join(arguments)})")
+        module = self.bind("functools", functools)
+        parts = [self.bind(f"{name}_{i}", part) for i, part in enumerate([value.func, *value.args])]
+        parts += [
+            f"{key}={self.bind(f'{name}_{key}', part)}" for key, part in value.keywords.items()
+        ]
+        self.definitions.append(f"{name} = {module}.partial({', '.join(parts)})")
 
     def _definition(self, name: str, value: Any) -> str:
         """The source of a function or a class. What it uses is bound first."""
@@ -73,14 +88,27 @@ class _Writer:
         scope = dict(functions[0].__globals__)
         for function in functions:
             scope |= inspect.getclosurevars(function).nonlocals
+        renamed = {value.__name__: name}
         for used in dict.fromkeys(_free_names(node)):
             if used in scope and used != value.__name__:
-                self.bind(used, scope[used], value.__module__)
+                renamed[used] = self.bind(used, scope[used], value.__module__)
         if value.__module__ != back_ends.__name__:
             self.imports.update(_submodule_imports(node, scope))
         if isinstance(node, ast.Lambda):
-            return f"{name} = {ast.unparse(node)}"
-        return text if name == value.__name__ else f"{text}\n\n\n{name} = {value.__name__}"
+            return f"{name} = {_with_names(node, renamed)}"
+        return (
+            text if all(old == new for old, new in renamed.items()) else _with_names(node, renamed)
+        )
+
+
+def _with_names(node: ast.AST, renamed: Mapping[str, str]) -> str:
+    """The definition's text with those names replaced. It loses its comments."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name):
+            part.id = renamed.get(part.id, part.id)
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        node.name = renamed[node.name]
+    return ast.unparse(node)
 
 
 def _assignment(name: str, value: Any) -> str:

@@ -76,6 +76,7 @@ class Subject:
         self._seed = 0
         self.convolution_share = 0.0  # of the weights, without embeddings
         self.parameters = self.weight_bytes = 0
+        self.logits: int | None = None  # the position of its scores among the output's tensors
 
     def load_once(self, seed: int = 0) -> None:
         """From now on, the factory and `inputs` run once, and each set-up gets a saved copy."""
@@ -157,6 +158,7 @@ class Subject:
             output = inputs.call(model)
         if not tensors(output):
             raise InputError(f"{self.name} returns no tensor, alone or in a tuple, list or dict.")
+        self.logits = _position_of_logits(output)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
@@ -165,6 +167,15 @@ class Subject:
         # A new Python then imports these once, with the benchmark, and not in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
         self._modules = [sys.modules[name] for name in names if name in sys.modules]
+
+
+def _position_of_logits(output: Any) -> int | None:
+    """They go by that name, or are the only output and have a row for each example or token."""
+    scores: Any = output.get("logits") if isinstance(output, Mapping) else output
+    is_table = torch.is_tensor(scores) and scores.dim() in (2, 3) and scores.shape[-1] > 1
+    if not (is_table and scores.is_floating_point()):
+        return None
+    return next(index for index, tensor in enumerate(tensors(output)) if tensor is scores)
 
 
 def _seeded(seed: int, make: Callable[[], Any]) -> Any:

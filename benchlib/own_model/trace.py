@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator
 from functools import partial, wraps
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
+from benchlib.files import write_atomically
 from benchlib.timing.machine.devices import open_device
 from benchlib.timing.profiling.events import silence_profiler
 from benchlib.timing.sampling.stopwatch import Stopwatch
@@ -32,7 +34,10 @@ def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) ->
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.startswith("cuda")]
         with _marking_modules(model), torch.profiler.profile(activities=activities) as profile:
             watch.call()
-        profile.export_chrome_trace(str(folder / TRACE_FILE))
+        profile.export_chrome_trace(str(file := folder / TRACE_FILE))
+        # Its other entries name the host and the file's path.
+        events = json.loads(file.read_bytes())["traceEvents"]
+        write_atomically(file, json.dumps({"traceEvents": events}))
         return {}
 
     return dataclasses.replace(

@@ -21,14 +21,17 @@ _MAX_PLOTTED_CASES = 40
 
 
 def overview(run: RunData, heading: str = "") -> str:
-    """HTML. The heading is shown in bold, and by default counts the cases."""
+    """HTML. The heading is shown in bold, and by default names the fastest variant."""
     rows = run.table()
-    lines = [heading] if heading else [summary.tally(rows), *fastest(run)]
+    lines = [heading] if heading else [*fastest(run), *summary.failing_variants(run)]
+    lines = lines or [summary.tally(rows)]
     lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
     first, *notes = map(escape, units.spell_intervals(filter(None, lines)))
     markup = f"{'<br>'.join([f'<p><b>{first}</b>', *notes])}</p>"
+    if heading and rows["speedup"].isna().any():  # the heading holds the candidate's reason
+        rows.loc[1, ["reason", "warnings"]] = ""
     table = html_table(run, rows.head(_MAX_ROWS))
     if by_size := _against_size(run):  # its table is long
         markup += _image(by_size) + table

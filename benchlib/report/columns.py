@@ -132,7 +132,7 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return lambda value: "beyond it" if value > SUSPICIOUS_SHARE else units.share(value)
     if column == "share":
         return units.share
-    if column in ("accuracy", "coverage", "false_alarms", "detection"):
+    if column in ("accuracy", "top_agreement", "coverage", "false_alarms", "detection"):
         return "{:.1%}".format
     if column in ("error_median", "error_p90"):
         return "{:.2%}".format

@@ -133,6 +133,8 @@ def _checks(run: RunData) -> str:
     agreed = [r.relative_error for r in run.results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"
+    if blind := sum(note.kind == "not told apart" for r in run.results for note in r.notes):
+        text += f". In {units.counted(blind, 'case')}, the check could not tell it from a wrong one"
     if wrong := sum(result.status == "mismatch" for result in run.results):
         text += f". The check failed in {units.counted(wrong, 'case')}, for which no time is given"
     return f"{text}."

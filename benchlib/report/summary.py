@@ -44,6 +44,18 @@ def tally(table: pd.DataFrame) -> str:
     return f"{total}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}."
 
 
+def failing_variants(run: RunData) -> list[str]:
+    """A sentence for each compared variant that lacks a time somewhere, and so is in no plot."""
+    if (axis := run.manifest["settings"]["compare"]) is None:
+        return []
+    sentences = []
+    for name, rows in run.table().groupby(axis, sort=False):
+        if len(bad := rows["status"][rows["status"] != "ok"]):
+            where = f" in {units.part(len(bad), len(rows), 'case')}" * (len(rows) > 1)
+            sentences.append(f"{name} has no time{where}: {units.listed(bad.unique())}.")
+    return sentences
+
+
 def _first_few(names: list[str], total: int = 0) -> str:
     if len(names) == total > 1:
         return "every case"

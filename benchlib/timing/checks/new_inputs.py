@@ -39,7 +39,9 @@ def begin_watching(case: PreparedCase, feed: Feed, only_first: bool) -> InputUse
         )
         # Two equal draws may be chance, so one more is made even if the pool has no room for it.
         draws = itertools.chain(others, feed.fill_pool()[2:_MAX_LOOKS] or map(feed.make, [2]))
-        use.vary = not all(contents.equals(Contents(draw.values)) for draw in draws)
+        use.vary = contents.hides_values or not all(
+            contents.equals(Contents(draw.values)) for draw in draws
+        )
     else:
         feed.watches_data, use.vary = True, len(feed.data.items) > 1
         # The other half stays unseen, to test for a cache.

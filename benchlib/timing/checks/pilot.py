@@ -12,6 +12,7 @@ import torch
 
 from benchlib.errors import MissingFigure
 from benchlib.timing.checks import caching, modules, new_inputs, run_ahead, used_up
+from benchlib.timing.checks.arithmetic import watch_arithmetic
 from benchlib.timing.checks.probes import Checker, Exchange, Output, Probe
 from benchlib.timing.checks.variables import WatchedVariable
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
@@ -43,7 +44,7 @@ _RANDOM_OUTPUT = (
 )
 _UNSEEDED_INPUTS = (
     "`inputs` gives other values under the same seed, so the variants may have got different ones. "
-    "Draw them from a generator that it can reach, or pass the data itself"
+    "Draw them with a seeded generator, or pass the data itself as inputs"
 )
 
 
@@ -145,6 +146,7 @@ def run_pilot(
         times = caching.time_new_values(prepared, new_inputs.unseen_numbers(feed))
         pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
     if options.check:
+        pilot.check.arithmetic = watch_arithmetic(prepared.call, is_compiled, pilot.gpu.uses_tf32)
         _check_outputs(pilot, prepared, checker, first_output, options)
     if feed and pilot.inputs and pilot.status == "ok" and not (meter or options.stream):
         new_inputs.sum_up(pilot.inputs, prepared, feed, options.seconds)
@@ -154,6 +156,8 @@ def run_pilot(
         compiled_in_first_call,
         pilot.first_call_s - pilot.warmup.call_s,
     )
+    if prepared.workload.compile_s is not None:
+        pilot.compilation.seconds = prepared.workload.compile_s
     if feed:
         later = compiling.activity().since(compiled_after_setup).since(compiled_in_first_call)
         pilot.compilation.recompilations = later.graphs
@@ -251,7 +255,8 @@ def _reference_probes(
 
 
 def _are_seeded(feed: Feed) -> bool:
-    return Contents(feed.make(0).values).equals(Contents(feed.make(0).values))
+    first, *others = (Contents(feed.make(0).values) for _ in range(3))
+    return all(map(first.equals, others))
 
 
 def _variables(workload: Workload) -> dict[str, WatchedVariable]:
@@ -266,7 +271,7 @@ def _check_outputs(
 ) -> None:
     """A workload with state gets only its first call checked here, and the rest in a replay."""
     assert options.check is not None
-    file, checker.tf32 = options.check.file, options.check.tf32 or pilot.gpu.uses_tf32
+    file, checker.arithmetic = options.check.file, pilot.check.arithmetic
     if options.check.is_reference:
         pilot.check.repeats = checker.repeats_itself(first)
         start, calls = time.perf_counter(), prepared.watch.calls
@@ -284,23 +289,25 @@ def _check_outputs(
         problem = f"On input {prepared.feed.make(0).name}, {problem}"
     if not problem and options.reference_repeats:
         problem = checker.compare_repeats(file) or checker.compare_probes(file)
-    elif problem and (feed := prepared.feed) and not _are_seeded(feed):
-        problem = f"{problem}. {_UNSEEDED_INPUTS}"
     elif problem and (not options.reference_repeats or checker.reference_follows_seed(file)):
-        problem = f"{problem}. {_RANDOM_OUTPUT}"
+        problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
+    if problem and prepared.feed and not _are_seeded(prepared.feed):
+        problem = f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
     pilot.check.unchecked = list(agreement.unchecked)
     if problem:
         pilot.status, pilot.reason = "mismatch", problem
     else:
         pilot.check.is_informative = agreement.informative
+        pilot.check.tells_apart, pilot.check.loosened_for = (
+            agreement.tells_apart,
+            agreement.loosened_for,
+        )
 
 
 def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
     if workload.details:
         pilot.details = _storable(workload.details())
     pilot.work.dtype, pilot.work.item_name = workload.dtype, workload.item_name
-    if workload.compile_s is not None:
-        pilot.compilation.seconds = workload.compile_s
     for name in AMOUNTS:
         declared = getattr(workload, name)
         try:

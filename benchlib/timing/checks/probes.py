@@ -15,13 +15,17 @@ import cloudpickle
 import numpy as np
 import torch
 
-from benchlib.timing.checks.outputs import Agreement, Tolerance, compare_outputs
+from benchlib.timing.checks.arithmetic import least_precise
+from benchlib.timing.checks.closeness import Tolerance
+from benchlib.timing.checks.outputs import Agreement, compare_outputs
 from benchlib.timing.checks.snapshots import snapshot
 from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.spec.failures import ScratchFull, describe_failure
+from benchlib.timing.spec.records import REPLAYED_ITEMS, Arithmetic
 from benchlib.timing.spec.workload import NetworkStep
 from benchlib.timing.values.contents import Contents, overwrite
+from benchlib.timing.values.reach import reach
 
 # Later probes look for gross faults. An honest error that just passed on the first call must not
 # fail on one of many other draws.
@@ -38,8 +42,6 @@ _LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 # Training can amplify rounding without limit. After this many calls, two variants are compared
 # only as long as they have been exactly equal.
 _MAX_INEXACT_CALLS = 16
-# So it meets only this many items of the user's data.
-_MAX_REPLAYED_ITEMS = 4
 
 Output = Any  # a Snapshot, or under the user's own check, the pickled output
 
@@ -47,7 +49,8 @@ Output = Any  # a Snapshot, or under the user's own check, the pickled output
 class Exchange(NamedTuple):
     file: Path
     is_reference: bool  # the reference writes the file, and the others read it
-    tf32: bool = False  # whether either variant rounds its products to TF32
+    arithmetic: Arithmetic = Arithmetic()  # of this variant
+    excused: frozenset[str] = frozenset()  # the parts of a state that rounding alone changes
 
 
 class Probe(NamedTuple):
@@ -72,8 +75,9 @@ _FURTHER_INPUTS = (Probe("new input", number=3 << 20), Probe("new in place", num
 class Checker:
     """Makes one case's probes, and compares their outputs."""
 
-    def __init__(self, case: PreparedCase, tf32: bool = False) -> None:
-        self.tf32 = tf32
+    def __init__(self, case: PreparedCase, exchange: Exchange | None = None) -> None:
+        self.arithmetic = exchange.arithmetic if exchange else Arithmetic()
+        self._excused = exchange.excused if exchange else frozenset()
         self._case = case
         self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
         self._calls = 0  # in a replay
@@ -93,13 +97,15 @@ class Checker:
     def save(self, file: Path, first: Output, probes: Iterable[Probe]) -> None:
         """As the reference: writes the first output, if there is one, and those of the probes."""
         # Each output is written at once, so that only one of them is in memory.
-        _write(file, "wb", (self._tolerance, first))
+        _write(file, "wb", (self._tolerance._replace(arithmetic=self.arithmetic), first))
         for probe in probes:
             _write(file, "ab", (probe, self._run(probe)))
 
     def compare_first(self, file: Path, first: Output) -> Agreement:
-        tolerance, expected = next(_read(file))
-        return self._compare(expected, first, self._looser(tolerance))
+        entries = _read(file)
+        tolerance, expected = next(entries)
+        other = next((output for probe, output in entries if probe.kind == "new input"), None)
+        return self._compare(expected, first, self._looser(tolerance), other=other)
 
     def reference_follows_seed(self, file: Path) -> bool:
         """Whether the reference gave another output under another seed."""
@@ -123,6 +129,7 @@ class Checker:
         tolerance, start = next(entries)
         is_replay = self._calls > 0
         tolerance, was_exact = self._looser(tolerance, later=not is_replay), True
+        other = start  # the last output for another input
         for probe, expected in entries:
             is_late = probe.calls > _EARLY_CALLS[-1] and time.perf_counter() > deadline
             if is_late or (probe.calls > _MAX_INEXACT_CALLS and not was_exact):
@@ -135,7 +142,14 @@ class Checker:
                 raised = describe_failure(error)["reason"]
                 return f"{self._describe(probe)}, only this one raised {raised}"
             if expected is not None and actual is not None:
-                agreement = self._compare(expected, actual, tolerance, start if is_replay else None)
+                agreement = self._compare(
+                    expected,
+                    actual,
+                    tolerance,
+                    other if probe.kind.startswith("new") else None,
+                    start if is_replay else None,
+                )
+                other = expected
                 if agreement.problem:
                     return f"{self._describe(probe)}, {agreement.problem}"
                 was_exact = agreement.max_error == 0
@@ -164,7 +178,7 @@ class Checker:
             yield from (Probe("call", calls) for calls in _EARLY_CALLS)
             yield from self.further_inputs()
             data = self._case.feed.data if self._case.feed else None
-            for number in range(1, min(len(data.items), _MAX_REPLAYED_ITEMS) if data else 0):
+            for number in range(1, min(len(data.items), REPLAYED_ITEMS) if data else 0):
                 yield Probe("new input", number=number)
             for calls in _LATER_CALLS:
                 if time.perf_counter() < deadline:
@@ -173,11 +187,32 @@ class Checker:
         self.save(exchange.file, first, probes())
         return ""
 
+    def find_unstable_parts(self, file: Path) -> frozenset[str]:
+        """As the reference, newly set up: the parts of its state that rounding alone changes.
+
+        It replays its own calls, after its arrays have been moved by their last digit.
+        """
+        if self._case.own_check:
+            return frozenset()
+        for found in reach(self._case.workload):
+            _move_by_last_digit(found.value)
+        entries, unstable = _read(file), set[str]()
+        tolerance, start = next(entries)
+        self._run(Probe("call", 1))
+        for probe, expected in entries:
+            if probe.calls > _MAX_INEXACT_CALLS:
+                break
+            if expected is not None and (actual := self._run(probe)) is not None:
+                unstable |= compare_outputs(
+                    expected, actual, tolerance, start=start, explains=False
+                ).wrong_parts
+        return frozenset(unstable)
+
     def _is_repeat(self, first: Output, later: Output) -> bool:
         if self._case.own_check:
             return Contents(pickle.loads(first)).equals(Contents(pickle.loads(later)))
         tolerance = self._tolerance._replace(scale=_REPEAT_TOLERANCE_SCALE)
-        return not compare_outputs(first, later, tolerance).problem
+        return not compare_outputs(first, later, tolerance, explains=False).problem
 
     def _repeated_outputs(self) -> Iterator[Output]:
         deadline = time.perf_counter() + _REPEAT_BUDGET_S
@@ -236,15 +271,21 @@ class Checker:
             max((value for value in pair if value is not None), default=None)
             for pair in zip(self._tolerance[:2], other[:2], strict=True)
         )
-        if self.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
+        arithmetic = least_precise(self.arithmetic, other.arithmetic)
+        if arithmetic.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
             rtol = max(rtol, workload.tf32_rtol)
-        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, self.tf32)
+        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, arithmetic)
 
     def _compare(
-        self, expected: Output, actual: Output, tolerance: Tolerance, start: Output = None
+        self,
+        expected: Output,
+        actual: Output,
+        tolerance: Tolerance,
+        other: Output = None,
+        start: Output = None,
     ) -> Agreement:
         if (own_check := self._case.own_check) is None:
-            usual = compare_outputs(expected, actual, tolerance, start)
+            usual = compare_outputs(expected, actual, tolerance, other, start, self._excused)
             if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
                 return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
             return usual
@@ -254,6 +295,14 @@ class Checker:
             raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")
         problem = "" if agrees else "your check function rejects the output"
         return Agreement(problem, informative=True)
+
+
+def _move_by_last_digit(value: Any) -> None:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it can't be written
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            overwrite(value, value.detach() * (1 + torch.finfo(value.dtype).eps))
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            value *= 1 + np.finfo(value.dtype).eps
 
 
 def _write(file: Path, mode: str, entry: object) -> None:

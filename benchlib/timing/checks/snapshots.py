@@ -2,9 +2,10 @@
 
 import copy
 import enum
+import itertools
 import numbers
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from numpy import ma  # NumPy would load it lazily, in every worker
 
 from benchlib.timing.values.leaves import is_scipy_sparse, leaves
+from benchlib.timing.values.sizes import describe_size
 
 
 class Numbers(NamedTuple):
@@ -34,19 +36,25 @@ class Unchecked:
     kind: str
 
 
-Snapshot = dict[str, Any]  # by a path such as "output[0]['logits']": one of those, or another leaf
+class Snapshot(dict[str, Any]):
+    """By a path such as "output[0]['logits']": one of those, or another leaf."""
+
+    form = ""  # what the output was, in the user's terms
+
 
 # torch stores these types but hardly computes on them.
 _WIDER = {torch.uint16: torch.int64, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _WIDER[torch.complex32] = torch.complex64
 # There is only one of each of these, so it equals itself in another process too.
 _NAMED = (enum.Enum, torch.dtype)
+_MAX_NAMED_KEYS = 6
 # torch lacks these.
 _NARROWER: dict[type, type] = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
 def snapshot(output: Any) -> Snapshot:
-    copies = {}
+    copies = Snapshot()
+    copies.form = _form(output)
     for outer_path, outer in leaves(output):
         for path, leaf in _split_table(outer, outer_path):
             values, hidden = _split_mask(leaf)
@@ -60,6 +68,20 @@ def snapshot(output: Any) -> Snapshot:
             "numbers (in tuples, lists or dicts), or pass check=False or a function of your own."
         )
     return copies
+
+
+def _form(output: Any) -> str:
+    kind = type(output).__name__
+    article = f"a{'n' * (kind[0].lower() in 'aeiou' or kind == 'ndarray')} {kind}"
+    if isinstance(output, Mapping):
+        names = [str(name) for name in itertools.islice(output, _MAX_NAMED_KEYS + 1)]
+        names[_MAX_NAMED_KEYS:] = ["more"] * (len(names) > _MAX_NAMED_KEYS)
+        return f"{article} with {', '.join(names) or 'nothing'}"
+    if isinstance(output, tuple | list):
+        return f"{article} of {len(output):,} item{'s' * (len(output) != 1)}"
+    if hasattr(output, "shape") and (size := describe_size(output)):
+        return f"{article} of shape {size}"
+    return "None" if output is None else article
 
 
 def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:

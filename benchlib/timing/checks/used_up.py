@@ -47,7 +47,7 @@ def describe_output(output: Any, streams: list[Any]) -> tuple[Contents | None, b
 
 def _is_empty(output: Any) -> bool:
     return output is None or (
-        type(output) in (int, float, list, tuple, dict, str, bytes) and not output
+        type(output) in (bool, int, float, list, tuple, dict, str, bytes) and not output
     )
 
 

@@ -21,6 +21,10 @@ _KINDS = {
 }
 
 
+def product_kind(operator: str) -> str | None:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(operator)), None)
+
+
 def allows_tf32(kind: str) -> bool:
     """Whether torch's switches let a float32 "conv", "rnn" or "matmul" round to TF32 now."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
@@ -54,9 +58,8 @@ class OperatorWatch(TorchDispatchMode):
         if on_gpu and not func.is_view:
             self.streams.add(torch.cuda.current_stream(on_gpu[0].device))
         if any(tensor.dtype in (torch.float32, torch.complex64) for tensor in on_gpu[:2]):
-            name = func.overloadpacket.__name__
-            kinds = (kind for kind, pattern in _KINDS.items() if pattern.search(name))
-            self.may_use_tf32 |= any(map(allows_tf32, kinds))
+            kind = product_kind(func.overloadpacket.__name__)
+            self.may_use_tf32 |= kind is not None and allows_tf32(kind)
         return func(*args, **(kwargs or {}))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import psutil
 import torch
 
+_PR_SET_THP_DISABLE = 41  # from Linux's headers
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 # glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
 _RETURNED_BLOCK_BYTES = 64 * 1024
@@ -71,6 +72,8 @@ class HostMeter:
         self._libc = ctypes.CDLL(None)
         # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
         self._libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_BLOCK_BYTES)
+        # A huge page would make free memory resident, for a call to use unseen.
+        self._libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._children_ended_in_call = False
         _reset_peak()
 

@@ -113,7 +113,9 @@ _RARE_SWITCHES = {
     "mha.fastpath": _Switch(
         torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled
     ),
-    "jit.onednn_fusion": _Switch(torch.jit.onednn_fusion_enabled, torch.jit.enable_onednn_fusion),
+    "jit.onednn_fusion": _Switch(  # it is deprecated, so it is looked up late
+        lambda: torch.jit.onednn_fusion_enabled(), lambda on: torch.jit.enable_onednn_fusion(on)
+    ),
     "sparse.check_invariants": _Switch(
         torch._C._check_sparse_tensor_invariants, torch._C._set_check_sparse_tensor_invariants
     ),

@@ -216,10 +216,13 @@ class Worker:
     ) -> Failure | None:
         """Checks a workload with state against the reference, after equal numbers of calls."""
         return self._check(
-            lambda: Checker(self._build_for_a_check(case, feeding), exchange.tf32).replay(
+            lambda: Checker(self._build_for_a_check(case, feeding), exchange).replay(
                 exchange, seconds
             )
         )
+
+    def find_unstable_parts(self, case: int, feeding: Feeding, file: Path) -> frozenset[str]:
+        return Checker(self._build_for_a_check(case, feeding)).find_unstable_parts(file)
 
     def starts_as_it_ended(self, case: int, feeding: Feeding, file: Path) -> bool:
         """Whether a case has no state that moved between its first call and the end of a round."""
@@ -339,7 +342,7 @@ class Worker:
     def check_after_timing(
         self, case: int, exchange: Exchange, with_new_values: bool
     ) -> Failure | None:
-        checker = Checker(self._prepared[case], exchange.tf32)
+        checker = Checker(self._prepared[case], exchange)
         return self._check(lambda: checker.check_after_timing(exchange, with_new_values))
 
     def _check(self, find_problem: Callable[[], str]) -> Failure | None:

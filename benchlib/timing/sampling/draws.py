@@ -84,7 +84,8 @@ def _cache_lines(array: Any) -> Any:
     """A view of one byte in each cache line, or None if the array has no such plain memory."""
     if size_in_bytes(array) > _MAX_TOUCHED_BYTES:
         return None
-    if type(array) is torch.Tensor and array.is_cpu and not array.is_quantized:
+    is_plain = type(array) is torch.Tensor and array.layout == torch.strided
+    if is_plain and array.is_cpu and not (array.is_quantized or array.is_nested):
         storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage())
         start = array.storage_offset() * array.element_size()
         # Unlike Tensor.numpy, this leaves the storage resizable.

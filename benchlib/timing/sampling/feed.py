@@ -89,7 +89,10 @@ class Feed:
         else:
             assert self._function is not None
             seed = zlib.crc32(f"{self._seed} {self.drawing.stream} {number}".encode()) >> 1
-            made = self._function(seed)
+            try:
+                made = self._function(seed)
+            except StopIteration:
+                raise TypeError("`inputs` has run out. Pass the data itself as inputs.") from None
             # Unpacking a lone tensor would pass its rows.
             draw = Draw(Arguments(made if isinstance(made, tuple | list) else [made], {}))
         wait_for_arrays(draw.arrays)

@@ -1,9 +1,11 @@
 """A case that has been set up in this process."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
 
 from benchlib.timing.machine import compiling
 from benchlib.timing.machine.global_state import seed_everything
@@ -78,7 +80,12 @@ class PreparedCase:
             return keep(self._checked_part(result, draw))
 
         seed_everything(self.seed + seed_offset)
-        sample, output = self.watch.call(draw, keep_checked_part)
+        try:
+            sample, output = self.watch.call(draw, keep_checked_part)
+        except (AttributeError, TypeError) as error:
+            if self.watch.calls == 1 and draw and self.feed and not self.feed.data:
+                _add_hint(error, draw)
+            raise
         return sum(sample), output
 
     def call_on_new_input(self, number: int, keep: Callable[[Any], Any]) -> Any:
@@ -101,3 +108,12 @@ class PreparedCase:
             for value in changed
         ]
         return plain[0] if len(plain) == 1 else plain
+
+
+def _add_hint(error: Exception, draw: Draw) -> None:
+    """What `inputs` returns may have been meant as keywords, or as many inputs."""
+    if len(draw.values) == 1 and isinstance(draw.values[0], Mapping | Iterator | DataLoader):
+        hint = f"The {type(draw.values[0]).__name__} that `inputs` returns is its one argument."
+        error.args = (
+            f"{str(error).rstrip('.')}. {hint} Pass data itself as inputs, or return a tuple.",
+        )

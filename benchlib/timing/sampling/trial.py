@@ -200,6 +200,7 @@ class TrialRecorder:
         return TimedInputs(
             count=min(calls, len(feed.drawing.pool or range(calls))),
             are_new=feed.drawing.are_new,
+            is_pooled=feed.drawing.pool is not None and feed.drawing.may_repeat,
             recompilations=self._recompilations,
             seconds={name: rounded(fmean(times)) for name, times in self._times_by_input.items()},
         )

@@ -1,19 +1,17 @@
 """Reads the user's own inputs, or a random sample of them."""
 
-import copy
 import heapq
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from benchlib.errors import InputError
 from benchlib.timing.machine.global_state import GlobalState, seed_everything
 from benchlib.timing.spec.workload import Arguments, Data
+from benchlib.timing.values.item_copies import ItemKeeper
 from benchlib.timing.values.sizes import arrays_in, size_in_bytes
 
 # A sample holds at most this many inputs, and this much memory.
@@ -56,28 +54,35 @@ def _read(source: Any, rng: random.Random, convert: Callable[[Any], Arguments]) 
     except TypeError:
         total = None
     deadline = time.monotonic() + (_ENDLESS_READING_S if total is None else _READING_S)
+    keeper = ItemKeeper()
     is_dataset = not isinstance(source, Iterable) and hasattr(source, "__getitem__")
     if total is not None and (is_dataset or isinstance(source, Sequence)):
         positions = rng.sample(range(total), min(total, _MAX_ITEMS))
-        sample = _first_that_fit(_until(deadline, ((i, source[i]) for i in positions)))
-        return _data(sample, total, convert)
+        entries = ((i, source[i]) for i in positions)
+        sample = _first_that_fit(_until(deadline, entries), keeper.save)
+        return _data([(i, keeper.resolve(item)) for i, item in sample], total, convert)
 
     # Each item gets a random rank, and those with the highest ones stay.
-    kept: list[tuple[float, int, Any]] = []
-    size, lowest_rank, read = 0, 0.0, 0
+    kept: list[tuple[float, int, int, Any]] = []
+    size, lowest_rank, read, sizes = 0, 0.0, 0, _Sizes()
     for read, item in enumerate(source, 1):
         if (rank := rng.random()) > lowest_rank:
-            heapq.heappush(kept, (rank, read - 1, tree_map(_own_copy, item)))
-            size += _bytes(item)
+            heapq.heappush(kept, (rank, read - 1, own := sizes.of(item), keeper.save(item)))
+            size += own
         while len(kept) > _MAX_ITEMS or (size > _MAX_BYTES and len(kept) > _MIN_ITEMS):
-            lowest_rank, _, dropped = heapq.heappop(kept)
-            size -= _bytes(dropped)
+            lowest_rank, _, dropped, _ = heapq.heappop(kept)
+            size -= dropped
         is_late = read >= _MIN_ITEMS and time.monotonic() > deadline
         if is_late or (total is None and read >= _MAX_ENDLESS_ITEMS):
             break
     else:
         total = read
-    return _data([entry[1:] for entry in sorted(kept)], total, convert, read)
+    return _data(
+        [(position, keeper.resolve(item)) for _, position, _, item in sorted(kept)],
+        total,
+        convert,
+        read,
+    )
 
 
 def _until(deadline: float, entries: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
@@ -87,13 +92,15 @@ def _until(deadline: float, entries: Iterable[tuple[int, Any]]) -> Iterator[tupl
             return
 
 
-def _first_that_fit(entries: Iterable[tuple[int, Any]]) -> list[tuple[int, Any]]:
+def _first_that_fit(
+    entries: Iterable[tuple[int, Any]], save: Callable[[Any], Any] = lambda item: item
+) -> list[tuple[int, Any]]:
     sample: list[tuple[int, Any]] = []
-    size = 0
+    size, sizes = 0, _Sizes()
     for position, item in entries:
-        if (size := size + _bytes(item)) > _MAX_BYTES and len(sample) >= _MIN_ITEMS:
+        if (size := size + sizes.of(item)) > _MAX_BYTES and len(sample) >= _MIN_ITEMS:
             break
-        sample.append((position, item))
+        sample.append((position, save(item)))
     return sample
 
 
@@ -109,15 +116,18 @@ def _data(
     return Data(list(map(convert, items)), positions, read or total or 0, total)
 
 
-def _bytes(item: Any) -> int:
-    return sum(map(size_in_bytes, arrays_in(item)))
+class _Sizes:
+    """An array that every item holds, such as a weight, counts once."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[Any, Any]] | None = None  # by id, with its version
+
+    def of(self, item: Any) -> int:
+        arrays = {id(a): (a, _version(a)) for a in arrays_in(item)}
+        known, self._first = self._first or {}, self._first or arrays
+        new = (a for key, (a, version) in arrays.items() if known.get(key, (0, -1))[1] != version)
+        return sum(map(size_in_bytes, new))
 
 
-def _own_copy(value: Any) -> Any:
-    """An iterator may reuse its buffer, and each of a loader's tensors holds a file open."""
-    if isinstance(value, MutableMapping):  # such as a tokenizer's output
-        value = copy.copy(value)
-        value.update(tree_map(_own_copy, dict(value)))
-    if isinstance(value, torch.Tensor) and not value.requires_grad:
-        return value.clone()
-    return value.copy("K") if isinstance(value, np.ndarray) else value
+def _version(array: Any) -> int | None:
+    return array._version if torch.is_tensor(array) and not array.is_inference() else None

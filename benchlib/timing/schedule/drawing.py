@@ -24,7 +24,10 @@ def plan_drawing(
     if not (fed := [(pilot, pilot.inputs) for pilot in pilots if pilot.inputs]):
         return Drawing()
     uses = [use for _, use in fed]
-    is_cached = any(_gains_from_repeats(pilot) for pilot, use in fed if use.vary)
+    # A cache of the user's changes their objects as it fills, however little it saves.
+    is_cached = any(
+        _gains_from_repeats(p) or p.process.writes.objects for p, use in fed if use.vary
+    )
     times = [_mean_call_s(pilot, use) for pilot, use in fed]
     draw_s = max(use.draw_s for use in uses)
     data = [use.data for use in uses if use.data]
@@ -40,7 +43,7 @@ def plan_drawing(
     rounds = min(plan.rounds, COMPARISON_ROUNDS) if is_open_ended else plan.rounds
     affordable = DATA_SECONDS_FACTOR * settings.seconds / rounds / step_s  # calls in a round
     if data:
-        pool = _part_of_data(data, number, rounds, affordable)
+        pool = _part_of_data(data, number, rounds, math.inf if is_cached else affordable)
         if is_cached and len(pool) > 1:
             return _in_one_pass(drawing, pool, number)._replace(are_new=not in_caller)
         return _in_passes(drawing, pool)
@@ -70,7 +73,8 @@ def _mean_call_s(pilot: Pilot, use: InputUse) -> float:
 def _part_of_data(data: Sequence[DataUse], number: int, rounds: int, affordable: float) -> range:
     """A round takes all the items if it can afford a pass over the whole data.
 
-    Otherwise the rounds share the items out, so that the interval includes how they differ.
+    Otherwise the rounds share the items out, so that the interval includes how they differ. That
+    would part equal items, from which a cache gains.
     """
     count = min(use.checked for use in data)
     is_whole = all(use.total == count for use in data)

@@ -220,8 +220,9 @@ class Schedule:
             else self._request.process_configs[case]
         )
         pilot = pilots[case]
-        held, uses_tf32 = pilot.gpu.held_sampling, pilot.gpu.uses_tf32
-        return PlannedCase(case, config, pilot.warmup, held, uses_tf32)
+        return PlannedCase(
+            case, config, pilot.warmup, pilot.gpu.held_sampling, pilot.check.arithmetic
+        )
 
 
 def _speedup_so_far(variants: list[Trials]) -> str:

@@ -67,7 +67,7 @@ class PilotRunner:
         self._variants = {case for group in request.groups if len(group) > 1 for case in group}
         self._reference_outputs = pool.job.scratch / "reference-outputs"
         self._replayed_outputs = pool.job.scratch / "replayed-outputs"
-        self._reference_repeats = self._reference_uses_tf32 = False
+        self._reference_repeats = False
         self._reuse = False  # whether a pilot may get a process that has served before
         self._imported_in_pilots: dict[str, None] = {}  # by those that measure memory
         self._shown_lines: set[str] = set()
@@ -133,8 +133,7 @@ class PilotRunner:
             needs_device_clock=self._settings.clock == "device",
         )
         if reference is not None:
-            tf32 = reference != case and self._reference_uses_tf32
-            exchange = Exchange(self._reference_outputs, reference == case, tf32)
+            exchange = Exchange(self._reference_outputs, reference == case)
             options = replace(options, check=exchange, reference_repeats=self._reference_repeats)
         if self._settings.memory:
             pilot = self._run_with_memory(case, options)
@@ -142,10 +141,7 @@ class PilotRunner:
             pilot = self._run_process(case, replace(options, details=True))
         pilot.check.reference = reference
         if pilot.status == "ok" and reference == case:
-            self._reference_repeats, self._reference_uses_tf32 = (
-                pilot.check.repeats,
-                pilot.gpu.uses_tf32,
-            )
+            self._reference_repeats = pilot.check.repeats
         if pilot.status == "ok" and reference is not None and not self._reference_repeats:
             pilot = self._replay(pilot)
         return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
@@ -196,22 +192,32 @@ class PilotRunner:
 
     def _replay(self, pilot: Pilot) -> Pilot:
         """Checks a workload with state in a new process, in which its calls can be counted."""
-        tf32 = pilot.gpu.uses_tf32 or self._reference_uses_tf32
-        exchange = Exchange(self._replayed_outputs, pilot.check.reference == pilot.case, tf32)
+        reference = pilot.check.reference
+        assert reference is not None
+        exchange = Exchange(self._replayed_outputs, reference == pilot.case, pilot.check.arithmetic)
+        failure = self._replay_once(pilot, exchange)
+        if failure and failure["status"] == "mismatch":
+            feeding = Feeding(changed=self._journal.history.pilots[reference].signs.changed_inputs)
+            unstable: frozenset[str] = frozenset()
+            with (
+                contextlib.suppress(ProcessLost),
+                contextlib.closing(self._start_worker(reference)) as worker,
+            ):
+                unstable = worker.call(
+                    Worker.find_unstable_parts, reference, feeding, exchange.file
+                )
+            if unstable:
+                failure = self._replay_once(pilot, exchange._replace(excused=unstable))
+        return replace(pilot, **failure) if failure else pilot
+
+    def _replay_once(self, pilot: Pilot, exchange: Exchange) -> Failure | None:
         seconds = min(_MAX_REPLAY_S, self._settings.seconds)
-        failure: Failure | None
+        feeding = Feeding(changed=pilot.signs.changed_inputs)
         try:
             with contextlib.closing(self._start_worker(pilot.case)) as worker:
-                failure = worker.call(
-                    Worker.replay,
-                    pilot.case,
-                    Feeding(changed=pilot.signs.changed_inputs),
-                    exchange,
-                    seconds,
-                )
+                return worker.call(Worker.replay, pilot.case, feeding, exchange, seconds)
         except ProcessLost as lost:
-            failure = lost.failure
-        return replace(pilot, **failure) if failure else pilot
+            return lost.failure
 
     def _confirm_timing(self, pilot: Pilot) -> Pilot:
         """Repeats an unusual pilot. A real warm-up or trend shows in every process."""

@@ -15,7 +15,7 @@ from benchlib.timing.processes.pool import Pool, ProcessConfig, WorkerHandle
 from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
 from benchlib.timing.spec.failures import Failure
-from benchlib.timing.spec.records import HeldSampling, Trial, Warmup, Writes
+from benchlib.timing.spec.records import Arithmetic, HeldSampling, Trial, Warmup, Writes
 
 CheckAfterTiming = Literal["no", "one call", "new values"]
 
@@ -31,7 +31,7 @@ class PlannedCase:
     process_config: ProcessConfig
     warmup: Warmup
     held_sampling: HeldSampling | None = None
-    uses_tf32: bool = False
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
 
 
 @dataclass(frozen=True)
@@ -170,8 +170,7 @@ def _check_outputs(
     with_new_values = options.check == "new values"
     failures: dict[int, Failure] = {}
     for planned in timed:
-        case, tf32 = planned.case, planned.uses_tf32 or reference.uses_tf32
-        exchange = Exchange(file, planned is reference, tf32)
+        case, exchange = planned.case, Exchange(file, planned is reference, planned.arithmetic)
         try:
             with awake(workers[case]) as worker:
                 failure = worker.call(Worker.check_after_timing, case, exchange, with_new_values)

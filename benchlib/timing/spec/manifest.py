@@ -24,6 +24,7 @@ class StoredSettings(TypedDict):
     check: bool
     precision: NotRequired[float | None]
     seconds: NotRequired[float]
+    timeout: NotRequired[float]
     rounds: NotRequired[int | None]
     device: NotRequired[str]
     clock: NotRequired[str]

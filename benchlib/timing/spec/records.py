@@ -27,6 +27,9 @@ CACHE_FACTOR = 1.5
 # The times of single calls that differ by less than this are mostly noise.
 _SMALLEST_SAVING_S = 1e-5
 
+# Rounding errors grow as state moves, so such a workload is checked on only this many items.
+REPLAYED_ITEMS = 4
+
 # About what a page fault costs, with the clearing of its page.
 PAGE_FAULT_S = 1e-6
 
@@ -174,8 +177,20 @@ class GpuWork:
     uses_tf32: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """The least precise floats that a call's operators have computed."""
+
+    dtype: str = ""
+    operators: int = 0  # that have rounded to 16 bits
+    tf32: bool = False  # whether a GPU has rounded products to TF32
+
+
 @dataclass(kw_only=True)
 class OutputCheck:
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    loosened_for: str = ""  # the arithmetic that has set the tolerance, if the outputs' has not
+    tells_apart: bool = True  # False if a wrong answer would have passed too
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
     relative_error: float | None = None
@@ -270,6 +285,7 @@ class TimedInputs:
 
     count: int  # of different ones
     are_new: bool  # whether no call could gain from having seen its input before
+    is_pooled: bool = False  # whether its calls have met them more than once
     recompilations: int = 0  # turns that compiled, and so were taken again
     # The mean time of a call by the input's name, if they have different names.
     seconds: dict[str, float] = field(default_factory=dict)

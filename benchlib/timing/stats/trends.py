@@ -8,7 +8,7 @@ from benchlib.timing.stats.estimate import ratio_of_totals
 from benchlib.timing.stats.verdicts import verdict
 
 # A smaller change from the start of a round to its end is not worth a warning.
-_SMALLEST_TREND = 0.03
+_SMALLEST_TREND = 0.08
 _MIN_ROUNDS = 3
 
 

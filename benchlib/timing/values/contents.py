@@ -181,6 +181,15 @@ class Contents:
         """Whether it holds an iterator whose position can't be read or set, such as a generator."""
         return any(isinstance(part, Iterator) for part in self._left_out)
 
+    @property
+    def hides_values(self) -> bool:
+        """Whether two that are equal here may yet hold different values."""
+        is_opaque = (
+            torch.is_tensor(a) and (a.is_nested or a.is_mkldnn or a.is_quantized)
+            for a in self.arrays
+        )
+        return self.has_hidden_iterator or any(is_opaque)
+
     def equals(self, other: "Contents") -> bool:
         return (self._structure, self._digests) == (other._structure, other._digests)
 

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from benchlib.timing.checks.outputs import Tolerance, compare_outputs
+from benchlib.timing.checks.closeness import Tolerance
+from benchlib.timing.checks.outputs import compare_outputs
 from benchlib.timing.checks.snapshots import snapshot
 
 
@@ -60,7 +61,8 @@ def test_another_order_of_summation_agrees():
         (2**60, 2**60 + 1, "1 of 1"),
         (2**80, 2**80 + 1, "baseline's is"),
         ({"a": (1, 2)}, {"a": (1, 3)}, "output['a'][1]"),
-        ((1, 2), (1,), "only the baseline has output[1]"),
+        (((1, 2),), ((1,),), "only the baseline has output[0][1]"),
+        ((1, 2), (1,), "returns a tuple of 1 item, and the baseline a tuple of 2 items"),
         (torch.ones(1), None, "None"),
         ("a", "b", "'b'"),
         (torch.tensor([1j]), torch.tensor([-1j]), "1 of 1"),

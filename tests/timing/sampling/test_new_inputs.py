@@ -89,7 +89,7 @@ def slow_to_draw():
 
 def test_inputs_that_are_slow_to_draw_come_from_a_pool_that_is_stated():
     result = benchlib.compare(abs, abs, slow_to_draw, **CLEAR)
-    assert "repeated a new pool" in repr(result)
+    assert "were reused" in repr(result)
     assert 4 <= result.run.table().inputs[0] <= 8
 
 
@@ -280,3 +280,71 @@ def test_the_rounds_cover_the_checked_data_evenly(count, rounds, call_s, is_whol
             assert plan.calls * plan.turns >= len(plan.pool)
         else:
             assert 1 <= plan.calls * plan.turns <= len(plan.pool) and plan.first not in plan.pool
+
+
+@pytest.mark.parametrize(
+    "inputs", [slow_to_draw, [float(n) for n in range(12)]], ids=["slow", "data"]
+)
+def test_a_cache_of_a_small_part_or_of_a_few_items_gains_nothing_either(inputs):
+    part = functools.lru_cache(lambda x: time.sleep(0.0004))
+
+    def candidate(x):
+        part(x)
+        time.sleep(0.002)
+        return x + 1
+
+    samples = benchlib.compare(lambda x: x + 1, candidate, inputs, **CLEAR).run.samples()
+    assert samples.time_s[samples.variant == "candidate"].min() >= 0.0024
+
+
+def test_a_cache_gains_from_items_that_recur_in_the_data():
+    def work(x):
+        time.sleep(0.002)
+        return x + 1
+
+    cached = functools.cache(work)
+    data = [float(n % 4) for n in range(40)]
+    result = benchlib.compare(work, lambda x: cached(x) + 0, data, rounds=3, threads=1)
+    assert result.run.table().mean_s[1] >= 3 * 0.002 / 40
+    assert result.speedup > 2
+
+
+def test_an_iterator_gives_the_users_own_arrays_and_a_dataset_may_reuse_its_buffer():
+    weight, rows = torch.ones(3), torch.ones(4, 8)[:, ::2].unbind()
+    data = user_data.read_data(((row, weight) for row in rows), seed=0)
+    assert all(
+        item.positional[0] is rows[i] and item.positional[1] is weight
+        for item, i in zip(data.items, data.positions, strict=True)
+    )
+
+    class Reusing(torch.utils.data.Dataset):
+        buffer = torch.zeros(1)
+
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return self.buffer.fill_(index)
+
+    data = user_data.read_data(Reusing(), seed=0)
+    assert [item.positional[0].item() for item in data.items] == list(data.positions)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["to_sparse_csr", "to_sparse", "to_mkldnn"])
+def test_inputs_may_have_any_layout(form):
+    def draw():
+        return getattr(torch.rand(200, 200), form)()
+
+    result = benchlib.compare(torch.Tensor.to_dense, lambda x: x.to_dense(), draw, **QUICK)
+    assert result.speedup and "the same values each time" not in repr(result)
+
+
+def test_inputs_that_step_an_iterator_or_return_a_dict_get_advice():
+    cycle, once = itertools.cycle([1.0, 2.0, 3.0]), iter([1.0])
+    result = benchlib.compare(abs, lambda x: time.sleep(0.003) or x, lambda: next(cycle), **QUICK)
+    assert result.speedup or "pass the data itself" in repr(result)
+    with pytest.raises(RuntimeError, match="Pass the data itself"):
+        benchlib.compare(abs, abs, lambda: next(once), **QUICK)
+    with pytest.raises(RuntimeError, match="dict that `inputs` returns is its one argument"):
+        benchlib.compare(lambda a, b: a, lambda a, b: a, lambda: {"a": 1, "b": 2}, **QUICK)

@@ -23,7 +23,10 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
             found += _of_settings(manifest, result.axes.get("threads"))
             result.notes = list({note.text: note for note in found}.values())
         elif result.status == "mismatch":
-            result.notes = list(of_comparison.one_sided_change(subject))
+            result.notes = [
+                *of_comparison.one_sided_change(subject),
+                *of_comparison.unequal_work(subject),
+            ]
             for cause in of_comparison.train_mode(subject):
                 result.reason = f"{result.reason.rstrip('.')}. {cause.text}"
 

@@ -67,6 +67,18 @@ def weak_check(subject: Subject) -> Iterator[Note]:
         yield Note(
             "unchecked parts", f"The check passes over {shown}{more}, which it can't compare."
         )
+    if not check.tells_apart:
+        yield Note(
+            "not told apart",
+            "The outputs were not told apart from a wrong answer: they vary too little for the "
+            "tolerance. Use inputs that change them more, or a lower rtol.",
+        )
+    if check.loosened_for:
+        yield Note(
+            f"tolerance of {check.loosened_for}",
+            f"The outputs were checked at the tolerance of {check.loosened_for}, in which one side "
+            "computes.",
+        )
     if not check.is_informative:
         yield Note(
             "empty outputs",

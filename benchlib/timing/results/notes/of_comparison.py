@@ -72,6 +72,25 @@ def losing_inputs(subject: Subject) -> Iterator[Note]:
         )
 
 
+def unequal_work(subject: Subject) -> Iterator[Note]:
+    """A mismatch gets no rounds, so these are the pilots' times."""
+    if (baseline := subject.baseline) is not None:
+        own_s, old_s = (
+            side.pilot.warmup.mean_s or side.pilot.warmup.call_s for side in (subject, baseline)
+        )
+        if own_s and old_s:
+            yield Note(
+                "unequal work",
+                f"For unequal work, it takes about {_duration(own_s)} a call, and the baseline "
+                f"{_duration(old_s)}.",
+            )
+
+
+def _duration(seconds: float) -> str:
+    factor, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * factor:.2g}'):g} {unit}"
+
+
 def train_mode(subject: Subject) -> Iterator[Note]:
     """For a forward pass that records gradients, train mode may be meant if both sides have it."""
     if (baseline := subject.baseline) is None:
