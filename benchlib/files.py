@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,12 @@ def new_report_folder(name: str = "") -> Path:
         copies += 1
         folder = folder.with_name(f"{stem}-{copies}")
     return folder
+
+
+def subrun_settings(settings: Mapping[str, Any], name: str, **changes: Any) -> dict[str, Any]:
+    """Settings for a further run, in a folder inside the main one's."""
+    kept = {key: value for key, value in settings.items() if key != "only"}
+    return kept | {"out": expand_user(settings["out"]).absolute() / name} | changes
 
 
 def decode_text(data: bytes) -> str:

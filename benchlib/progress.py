@@ -1,14 +1,21 @@
-"""The progress bar. It is plain text, so that it works in a terminal and in any notebook."""
+"""The progress bar: one line of plain text, in a terminal, a notebook or a log."""
 
 import math
+import os
+import sys
 import threading
+import time
 from collections.abc import Callable
+from typing import Any
 
 from tqdm import tqdm
 
 # Quicker work needs no bar.
 _DELAY_S = 1.5
 _REDRAW_S = 1.0
+_LOG_INTERVAL_S = 60
+# `benchlib run` passes on its kernel's stderr, and says here where to: "terminal" or "log".
+OUTLET_VARIABLE = "BENCHLIB_PROGRESS"
 _WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} elapsed, {remaining} left{postfix}"
 _WITHOUT_TOTAL = "{desc:9} {elapsed} elapsed"
 
@@ -19,6 +26,48 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0
 
 
+class _Log:
+    """A log can't redraw a line, so it gets few of them."""
+
+    encoding = "ascii"
+
+    def __init__(self) -> None:
+        self._written_at = -math.inf
+
+    def write(self, text: str) -> None:
+        if text.strip() and time.monotonic() - self._written_at >= _LOG_INTERVAL_S:
+            self._written_at = time.monotonic()
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
+class _NotebookLine:
+    """An output that is replaced in place. JupyterLab would keep a red band for stderr."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        shown = {"text/plain": text.strip()}
+        if self._handle:
+            self._handle.update(shown, raw=True)
+        elif text.strip():
+            self._handle = display(shown, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+
+
+def own_outlet() -> str:
+    return "terminal" if sys.stderr and sys.stderr.isatty() else "log"
+
+
+def _outlet() -> Any:
+    is_kernel = type(sys.stderr).__module__.startswith("ipykernel")
+    kind = os.environ.get(OUTLET_VARIABLE) or ("notebook" if is_kernel else own_outlet())
+    return _NotebookLine() if kind == "notebook" else _Log() if kind == "log" else sys.stderr
+
+
 class Progress:
     """One line for all the stages of some work, which is erased at the end.
 
@@ -27,6 +76,7 @@ class Progress:
 
     def __init__(self, shown: bool = True) -> None:
         self._shown = shown
+        self._outlet = _outlet()
         self._delay_s = math.inf  # tqdm draws nothing until the thread has lifted this
         self._bar = _Bar(disable=True)
         self._report: Callable[[], str] = str
@@ -52,6 +102,7 @@ class Progress:
             self._bar = _Bar(
                 desc=stage,
                 total=total,
+                file=self._outlet,
                 bar_format=_WITH_TOTAL if total else _WITHOUT_TOTAL,
                 disable=not self._shown,
                 delay=self._delay_s,

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -175,7 +176,7 @@ def test_conv_backends_name_the_kernel_that_ran(smallest):
     # At this batch, NNPACK would take over if only oneDNN were off.
     assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]
     assert table.relative_error[3] > table.relative_error[1]
-    assert 'download="wide.csv"' in page
+    assert 'download="convolution-backends-speedups.csv"' in page
 
 
 def test_every_sparse_kernel_on_a_rectangular_file(smallest):
@@ -219,3 +220,18 @@ def test_a_filter_may_leave_out_the_variants_that_findings_compare_with(cli, roo
     done = cli("run", *configs, *only, "-p", "rounds", 1, "-p", "seconds", 0.01, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("2 cases: 2 ok") == 2
+
+
+def test_the_repeat_command_repeats_a_run_with_its_threads(root, tmp_path):
+    shutil.copytree(root / "notebooks", tmp_path / "notebooks")
+    assert (
+        papermill("notebooks/template.ipynb", tmp_path, n=7, seconds=0.01, rounds=1).returncode == 0
+    )
+    (first,) = tmp_path.glob("reports/*")
+    manifest = benchlib.load(first).manifest
+    assert f"-p threads {manifest['settings']['threads']}" in manifest["command"]
+    command = [sys.executable, "-m", *shlex.split(manifest["command"]), "-p", "out", "again"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+    again = benchlib.load(tmp_path / "again").manifest
+    assert (again["cases"], again["settings"]) == (manifest["cases"], manifest["settings"])

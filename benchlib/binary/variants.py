@@ -7,7 +7,7 @@ import torch
 
 from benchlib.backends import has_bfloat16
 from benchlib.binary.cpu import kernel
-from benchlib.binary.product import kernel_for, matmul, pack
+from benchlib.binary.product import Packed, kernel_for, matmul, pack
 from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.timing.spec.workload import Workload
 
@@ -26,7 +26,7 @@ def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = Fal
         if a.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"The XNOR product does not exist on {a.device.type}.")
         operands = (a, b) if variant == "xnor" else (pack(a, 1), pack(b, 0))
-        call, name = partial(matmul, *operands), kernel() if a.is_cpu else kernel_for(a.device).name
+        call, name = partial(_xnor, *operands), kernel() if a.is_cpu else kernel_for(a.device).name
     elif variant == "float8":
         call, name, rtol = _float8(a, b), "torch._scaled_mm", torch.finfo(torch.bfloat16).eps
     elif variant in VARIANTS:
@@ -40,6 +40,12 @@ def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = Fal
         raise InputError(f"There is no variant {variant!r}. {suggestion(variant, VARIANTS)}")
     products = a.numel() * b.shape[1]
     return Workload(call, flops=2 * products, rtol=rtol, details=lambda: {"kernel": name})
+
+
+def _xnor(a: torch.Tensor | Packed, b: torch.Tensor | Packed) -> torch.Tensor:
+    """By itself, `matmul` would reuse a freed result's memory, which its rivals can't."""
+    out = torch.empty(a.shape[0], b.shape[1], dtype=torch.float32, device=a.device)
+    return matmul(a, b, out=out)
 
 
 def _has_kernels(dtype: torch.dtype) -> bool:

@@ -1,7 +1,10 @@
 """What every notebook uses: checked parameters, and the standard parts of a report."""
 
+from benchlib.files import subrun_settings
+from benchlib.notebook.needs import read_lines, require
 from benchlib.notebook.parameters import Parameters, read_parameters
 from benchlib.notebook.types import (
+    Amount,
     Count,
     Duration,
     Environments,
@@ -14,23 +17,27 @@ from benchlib.notebook.types import (
     shape_of,
 )
 from benchlib.notebook.values import by_name
-from benchlib.report.fastest import fastest
+from benchlib.report.columns import with_companions as columns
+from benchlib.report.fastest import fastest, fastest_in_each
 from benchlib.report.phrases import (
     against,
     environment_differences,
+    highest,
     limits,
     names,
     speedup,
     spread,
     throughput,
     verdicts,
+    with_interval,
 )
 from benchlib.report.sections import findings, footer, opening, results, table
-from benchlib.report.units import duration, number, rate, size
+from benchlib.report.units import duration, listed, number, rate, size
 from benchlib.shipped import shipped
 from benchlib.timing.spec.settings import Precision
 
 __all__ = [
+    "Amount",
     "Count",
     "Duration",
     "Environments",
@@ -44,24 +51,32 @@ __all__ = [
     "against",
     "by_name",
     "choice",
+    "columns",
     "duration",
     "environment_differences",
     "fastest",
+    "fastest_in_each",
     "findings",
     "footer",
+    "highest",
     "limits",
+    "listed",
     "names",
     "number",
     "opening",
     "rate",
+    "read_lines",
     "read_parameters",
+    "require",
     "results",
     "shape_of",
     "shipped",
     "size",
     "speedup",
     "spread",
+    "subrun_settings",
     "table",
     "throughput",
     "verdicts",
+    "with_interval",
 ]

@@ -1,11 +1,13 @@
 """Reads which parameters a notebook's cells declare, and which ones papermill has injected."""
 
 import ast
+import difflib
 from collections.abc import Collection, Sequence
 
 from benchlib.errors import InputError, suggestion
 
 _INJECTED_HEADING = "# Parameters\n"  # papermill's cell begins with this
+_NEAR_MISS = 0.8  # how alike two names are if one of five letters differs
 
 Declarations = dict[str, str | None]  # each variable's name, and the source of its annotation
 
@@ -25,14 +27,31 @@ def declarations(source: str) -> Declarations:
     return declared
 
 
-def names_read(source: str) -> set[str]:
-    """The variables that a cell reads as it runs, and not only in the functions that it defines."""
+def assigned_values(source: str) -> dict[str, str]:
+    """The source of each value that a cell gives to a single name at its top level."""
     try:
         statements = ast.parse(source).body
     except SyntaxError:
-        return set()
-    nodes = (n for s in statements if not isinstance(s, ast.FunctionDef) for n in ast.walk(s))
-    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+        return {}
+    values = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
+                values[name] = ast.unparse(value)
+    return values
+
+
+def refuse_misspelt_names(declared: Declarations, settings: Collection[str]) -> None:
+    """A line without a type is a setting or the user's own variable, so only a near miss is one."""
+    known = [*settings, *(name for name, annotation in declared.items() if annotation)]
+    for name in (name for name in declared if name not in known):
+        if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=_NEAR_MISS):
+            raise InputError(
+                f"There is no parameter {name!r}. Did you mean {close[0]!r}? If it is one of your "
+                "own, give it a type."
+            )
 
 
 def find_parameters_cell(history: Sequence[str]) -> Declarations | None:

@@ -10,8 +10,10 @@ from typing import Any
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user, from_project, new_report_folder
-from benchlib.notebook.cells import find_parameters_cell, names_read, respelled_names
+from benchlib.notebook import staleness
+from benchlib.notebook.cells import find_parameters_cell, refuse_misspelt_names, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
+from benchlib.timing.machine.quotas import default_threads, usable_cores
 from benchlib.timing.spec.manifest import NotebookFolder
 from benchlib.timing.spec.settings import NOTEBOOK_PRECISION, check_settings
 
@@ -20,8 +22,10 @@ ONLY_VARIABLE = "BENCHLIB_ONLY"
 # A dry run sets this variable in the notebook.
 ONLY_LISTING = "_only_listing"
 
+_COMMON_SETTINGS = ("device", "threads", "rounds", "seconds", "timeout", "seed")
 # A notebook that uses `Parameters` may pass these itself, or mean something else by their names.
 _OPTIONAL_SETTINGS = ("precision", "clock", "fresh_processes", "explain")
+_ALL_SETTINGS = (*_COMMON_SETTINGS, *_OPTIONAL_SETTINGS, "out", "resume")
 _SHARE = re.compile(r"\s*([\d.,]+\s*%|0?[.,]\d+)\s*")  # such as 1% or 0.01
 
 Namespace = MutableMapping[str, Any]
@@ -35,7 +39,7 @@ class Parameters:
     `read_parameters` does the same, and takes the types from annotations.
     """
 
-    _setting_names: tuple[str, ...] = ("device", "threads", "rounds", "seconds", "timeout", "seed")
+    _setting_names: tuple[str, ...] = _COMMON_SETTINGS
 
     def __init__(self, name: str, namespace: Namespace, /, **kinds: Any) -> None:
         self._name = name
@@ -49,9 +53,9 @@ class Parameters:
                 raise InputError(f"The parameters cell does not set {parameter!r}.")
             namespace[parameter] = convert(parameter, namespace[parameter], kind)
         namespace.update(self._check_settings())
-        self._cells_run = len(history := namespace.get("In", []))
-        used_here = names_read(history[-1]) if history else set()
-        self._built_from = {n: as_argument(namespace[n]) for n in kinds if n in used_here}
+        self._cells_run = len(namespace.get("In", []))
+        self._checked = {name: as_argument(namespace[name]) for name in kinds}
+        staleness.watch(namespace, known)
         self.last_command = ""
 
     @property
@@ -85,6 +89,8 @@ class Parameters:
         words = ["papermill", f"notebooks/{self._name}.ipynb", "out.ipynb"]
         for name in dict.fromkeys([*self._kinds, *self._setting_names]):
             value = self._namespace.get(name)
+            if name == "threads" and name in self._namespace and means_none(value):
+                value = default_threads(usable_cores())  # which another machine would not know
             if value is not None or name in self._kinds:
                 words += ["-p", name, from_project(as_argument(_absolute(value)))]
         variables = "PYTHONPATH=notebooks " * _has_imported_a_neighbour()
@@ -93,10 +99,11 @@ class Parameters:
         return variables + shlex.join(words)
 
     def _refuse_stale_values(self) -> None:
-        """What the checking cell has built from a parameter, such as a model, would be the old."""
-        if find_parameters_cell(self._namespace.get("In", [])[self._cells_run :]) is None:
+        """The cells between have then worked with values that were not converted or checked."""
+        if not (declared := find_parameters_cell(self._namespace.get("In", [])[self._cells_run :])):
             return
-        for name, before in self._built_from.items():
+        refuse_misspelt_names(declared, _ALL_SETTINGS)
+        for name, before in self._checked.items():
             if as_argument(convert(name, self._namespace[name], self._kinds[name])) != before:
                 raise InputError(
                     f"{name!r} has changed since it was checked. Run the cells again, from the "
@@ -117,7 +124,7 @@ class _DeclaredParameters(Parameters):
     def __init__(
         self, name: str, namespace: Namespace, optional: list[str], /, **kinds: Any
     ) -> None:
-        self._setting_names = (*Parameters._setting_names, *optional)
+        self._setting_names = (*_COMMON_SETTINGS, *optional)
         super().__init__(name, namespace, **kinds)
 
 
@@ -135,6 +142,8 @@ def read_parameters(name: str, namespace: Namespace) -> Parameters:
     declared = find_parameters_cell(namespace.get("In", []))
     if declared is None:  # the notebook was exported as a script, which has no cells
         declared = dict.fromkeys(namespace) | namespace.get("__annotations__", {})
+    else:
+        refuse_misspelt_names(declared, _ALL_SETTINGS)
     kinds = {
         parameter: _evaluate(parameter, annotation, namespace)
         for parameter, annotation in declared.items()

@@ -9,7 +9,7 @@ from benchlib.own_model.catalogue import BUILT_IN
 from benchlib.own_model.changes import split
 from benchlib.own_model.combining import PROMISING_SPEEDUP
 from benchlib.own_model.search import Search, is_lossy
-from benchlib.report import units
+from benchlib.report import sections, units
 from benchlib.report.phrases import speedup
 from benchlib.report.sections import Section
 from benchlib.results import Run
@@ -206,7 +206,7 @@ class Tuning:
 
 def _code_block(code: str) -> str:
     """Long definitions would bury the few lines that use them."""
-    whole = f'<pre class="benchlib-recipe">{escape(code)}</pre>'
+    whole = sections.recipe(code)
     if code.count("\n") < _MAX_UNFOLDED_LINES:
         return whole
     last_lines = escape(code.rpartition("\n\n")[2])

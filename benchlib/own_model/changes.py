@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib.util
+import inspect
+import itertools
 import logging
 import os
 import platform
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import Change, Step
+from benchlib.own_model.loading import resolve
 from benchlib.own_model.source import source_of
 from benchlib.timing.machine.compiling import require_compiler
 from benchlib.timing.spec.failures import describe_failure
@@ -47,10 +50,35 @@ def split(changes: str) -> dict[str, str]:
     return {name: argument for name, _, argument in named}
 
 
+def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
+    """A function of two arguments, from itself or from "file.py:function"."""
+    if not callable(function := resolve(value) if isinstance(value, str) else value):
+        raise InputError(f"{what} must be a function or file.py:function, not {value!r:.60}.")
+    try:
+        with contextlib.suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise InputError(f"{what} must take two arguments: ({arguments}).") from None
+    return function
+
+
+def add_own_change(change: Any, own: dict[str, Change]) -> str:
+    """Adds the user's function under a name that is still free, and returns that."""
+    function = as_function(change, "A change", "model, example_inputs")
+    own_name = getattr(getattr(function, "func", function), "__name__", "")
+    stem = own_name if own_name.isidentifier() else "own_change"
+    taken = {*catalogue.BUILT_IN, *own, *catalogue.NAMES_IN_RECIPES, UNCHANGED}
+    numbered = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+    name = next(name for name in numbered if name not in taken)
+    own[name] = catalogue.own_change(name, function)
+    return name
+
+
 @dataclass
 class Applied:
     model: Any
     optimizer: torch.optim.Optimizer | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # all that its lines have left
     one_off_s: float = 0.0  # what writing its files took, when they were written
     apply_s: float = 0.0  # what the other steps took, which every new process repeats
 
@@ -70,12 +98,13 @@ class Recipe:
         gap = "\n\n\n" if "\n\n" in definitions else "\n\n"
         return definitions + gap + "\n".join([*first_lines, *(step.code for step in steps)])
 
-    def apply(self, model: Any, example_inputs: Any, cache: Cache) -> Applied:
+    def apply(self, model: Any, example_inputs: Any, cache: Cache, **more: Any) -> Applied:
         """`cache` keeps the files of the one-off steps. It must serve one set of inputs only."""
         parts, result = self._parts(), Applied(model)
         for name, change in parts.items():
-            self._require(name, change, model)
-        names = {"torch": torch, "model": model, "example_inputs": example_inputs}
+            if name not in self.own:
+                self._require(name, change, model)
+        names = {"torch": torch, "model": model, "example_inputs": example_inputs, **more}
         earlier: list[str] = []  # files depend on these
         for name, change in parts.items():
             folder = cache.folder(["files", *earlier])
@@ -94,7 +123,9 @@ class Recipe:
                     with _as_back_end(name, change, folder):
                         result.apply_s += _run(step, names)
             earlier += [name] * change.alters_model
-        return replace(result, model=names["model"], optimizer=names.get("optimizer"))
+        return replace(
+            result, model=names["model"], optimizer=names.get("optimizer"), variables=names
+        )
 
     def _parts(self) -> dict[str, Change]:
         """In the order in which they are applied, and with their code filled in."""

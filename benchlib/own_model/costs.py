@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from benchlib.report import units
+from benchlib.report import claims, units
 from benchlib.report.phrases import throughput
 from benchlib.report.sections import results
 from benchlib.timing.machine.quotas import default_threads, usable_cores
@@ -63,17 +63,21 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
     within = f" within {' and '.join(budgets)}" if budgets else ""
     sentences = []
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
-        quickest = rows.loc[rows["mean_s"].idxmin()]
+        first, *tied = claims.highest(rows, 1 / rows["mean_s"])
+        quickest, verb = rows.loc[first], "was among the quickest" if tied else "was quickest"
         case = _case(quickest, run)
-        text = f"{mode.capitalize()} was quickest at {case}, with {_latency(quickest)} a call."
+        text = f"{mode.capitalize()} {verb} at {case}, with {_latency(quickest)} a call."
         if (best := best_within(rows, latency_s, memory)) is None:
             sentences.append(f"{text} No measured case is known to fit{within}.")
             continue
         rate = throughput(best, best["item_name"])
         size = f", with a peak memory of {units.size(_total_bytes(best))}"
         size *= bool(pd.notna(best["peak_bytes"]))
+        slower = rows[rows["items_per_s"] <= best["items_per_s"]]
+        is_clear = len(claims.highest(slower, slower["items_per_s"])) == 1
+        which = "The best throughput" if is_clear else "One of the best throughputs"
         sentences.append(
-            f"{text} The best throughput{within} was at {_case(best, run)}: "
+            f"{text} {which}{within} was at {_case(best, run)}: "
             f"{rate}, in {units.duration(best['mean_s'])} a call{size}."
         )
     return sentences

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from benchlib import api
-from benchlib.files import expand_user
+from benchlib.files import subrun_settings
 from benchlib.own_model.trace import TRACE_FILE
 from benchlib.report import units
 from benchlib.timing.results.explanation import mean_parts
@@ -21,12 +21,6 @@ IDLE = "(launching, and an idle GPU)"
 
 # If the modules' times differ from a plain call by a larger share, the report calls them rough.
 _MAX_DISTORTION = 0.15
-
-
-def subrun_settings(settings: Mapping[str, Any], name: str, **changes: Any) -> dict[str, Any]:
-    """Settings for a further run, in a folder inside the main one's."""
-    kept = {key: value for key, value in settings.items() if key != "only"}
-    return kept | {"out": expand_user(settings["out"]).absolute() / name} | changes
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,6 @@
 """The changes to try on one model: which there are, which go together, and their workloads."""
 
-import contextlib
 import functools
-import inspect
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +14,16 @@ from benchlib.own_model import accuracy, catalogue, steps
 from benchlib.own_model.accuracy import Budget, Judge, Tensors
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import BUILT_IN, PRECISION, Change
-from benchlib.own_model.changes import SEPARATOR, UNCHANGED, Applied, Recipe, candidates, split
-from benchlib.own_model.loading import as_input_error, resolve
+from benchlib.own_model.changes import (
+    SEPARATOR,
+    Applied,
+    Recipe,
+    add_own_change,
+    as_function,
+    candidates,
+    split,
+)
+from benchlib.own_model.loading import as_input_error
 from benchlib.own_model.rehearsal import Rehearsal
 from benchlib.own_model.steps import Inputs
 from benchlib.own_model.subject import Subject
@@ -55,7 +60,7 @@ class Search:
     ) -> None:
         self._subject, self._mode, self._batch = subject, mode, batch
         self.budget = Budget(
-            error and _function(error, "error", "expected, actual"),
+            error and as_function(error, "error", "expected, actual"),
             error_budget,
             bfloat16_tolerance,
         )
@@ -150,14 +155,7 @@ class Search:
                 for name, known in BUILT_IN.items()
                 if known.device in ("", device) and known.mode in ("", self._mode)
             ]
-        function = _function(change, "A change", "model, example_inputs")
-        own_name = getattr(getattr(function, "func", function), "__name__", "")
-        stem = own_name if own_name.isidentifier() else "own_change"
-        taken = {*BUILT_IN, *self._own, *catalogue.NAMES_IN_RECIPES, UNCHANGED}
-        numbered = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        name = next(name for name in numbered if name not in taken)
-        self._own[name] = catalogue.own_change(name, function)
-        return [name]
+        return [add_own_change(change, self._own)]
 
     def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float] | None:
         """The user's function gets both outputs in the form that the unchanged model returns."""
@@ -194,17 +192,6 @@ def can_combine(names: Collection[str], engines: Collection[str] = ()) -> bool:
     kinds += [catalogue.ENGINE for name in names if name in engines]
     is_excluded = any(other in names for change in known.values() for other in change.excludes)
     return len(kinds) == len(set(kinds)) and not is_excluded
-
-
-def _function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
-    if not callable(function := resolve(value) if isinstance(value, str) else value):
-        raise InputError(f"{what} must be a function or file.py:function, not {value!r:.60}.")
-    try:
-        with contextlib.suppress(ValueError):  # a built-in may have no signature
-            inspect.signature(function).bind(None, None)
-    except TypeError:
-        raise InputError(f"{what} must take two arguments: ({arguments}).") from None
-    return function
 
 
 def _is_plain_module(value: Any) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from benchlib import api
+from benchlib.files import subrun_settings
 from benchlib.own_model import combining
 from benchlib.own_model.advice import Tuning, outcomes
 from benchlib.own_model.changes import UNCHANGED
-from benchlib.own_model.profiling import subrun_settings
 from benchlib.own_model.search import Search
 from benchlib.results import Run
 from benchlib.timing.spec.cases import grid

@@ -61,7 +61,9 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
     """Time per call, split by phase, in a panel for each value of the `by` axes."""
     if (table := canvas.timed_rows(run)).empty:
         return None
-    title = f"Time per call{' by phase' * bool(run.phases)}, with 95% intervals"
+    title = (
+        f"Time per call{' by phase' * bool(run.phases)}, with 95% intervals{canvas.missing(run)}"
+    )
     figure, panels = _bar_panels(run, table, by, title, "mean_s")
     for panel, rows in panels:
         time, parts = (

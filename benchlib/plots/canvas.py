@@ -99,6 +99,16 @@ def timed_rows(run: RunData, where: dict[str, Any] | None = None) -> pd.DataFram
     return filter_rows(run.table(), {"status": "ok"} | (where or {}))
 
 
+def missing(run: RunData, where: dict[str, Any] | None = None) -> str:
+    """For a title: the variants that have failed somewhere, and so have no mark there."""
+    table, axis = filter_rows(run.table(), where), run.manifest["settings"]["compare"]
+    failed = table[~table["status"].isin(["ok", "unsupported", "pending"])]
+    if axis is None or failed.empty:
+        return ""
+    names = dict.fromkeys(f"{a} ({b})" for a, b in zip(failed[axis], failed["status"], strict=True))
+    return f". Not drawn: {units.listed(names, 3)}"
+
+
 def short_label(value: Any) -> str:
     """An axis value for a tick: 1000000 gives "1 M"."""
     return (

@@ -8,7 +8,6 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.report import units
 from benchlib.timing.results.roofline import CACHED_FACTOR
-from benchlib.timing.results.roofline import bandwidth as bandwidth_ceiling
 from benchlib.timing.results.run_data import RunData
 
 # With more points than this, error bars and large markers would hide each other.
@@ -107,7 +106,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     if cache := ceilings.gpu_cache_bytes:
         sizes = [CACHED_FACTOR * cache, *(size for size in sizes if size > CACHED_FACTOR * cache)]
         touched = "data that one call touches; left of the line it may stay in the GPU's cache"
-    rates = [bandwidth_ceiling(ceilings, size) for size in sizes]
+    rates = [ceilings.bandwidth(size) for size in sizes]
     panel.step(sizes, rates, "k-", where="post", label=label)
     panel.set_xlabel(touched, size=9)
     _keep_in_view(panel, table["moved_per_s"])

@@ -74,7 +74,9 @@ def scaling(
     colour = canvas.places(run, coloured)
     marker = canvas.places(run, [axis for axis in series if axis not in coloured] or coloured)
     title = title or title_of(y, run)
-    heading = f"{title[0].upper()}{title[1:]} against {x}, with 95% intervals"
+    heading = (
+        f"{title[0].upper()}{title[1:]} against {x}, with 95% intervals{canvas.missing(run, where)}"
+    )
     parts, heading = canvas.first_panels(canvas.split(table, axes), heading)
     if any(rows.groupby(series).ngroups > _MAX_LINES for _, rows in parts if series):
         heading += f" (the first {_MAX_LINES} lines)"

@@ -37,6 +37,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     if len(table) > _MAX_POINTS:
         title += f". These are the {_MAX_POINTS} largest changes of {len(table):,}"
         table = table.loc[np.log(table["speedup"]).abs().nlargest(_MAX_POINTS).index].sort_index()
+    title += canvas.missing(run, where)
     table = table.assign(name=case_names(table, naming))
     parts, title = canvas.first_panels(canvas.split(table, axes), title)
     rows_are_variants = naming == [axis]  # they then need no legend

@@ -30,7 +30,7 @@ _TITLES = {
     "storage_bytes": "storage",
     "weight_bytes": "weights",
     "limit_share": "share of limit",
-    "bound": "limited by",
+    "bound": "nearest limit",
     "own_s": "own time",
     "one_off_s": "one-off cost",
     "break_even_calls": "calls to break even",
@@ -80,9 +80,32 @@ def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
     return {name: ends for name, ends in found.items() if users.isdisjoint(ends)}
 
 
+def interval_ends(name: str) -> tuple[str, str]:
+    """The columns for the interval of a figure, such as `epoch_low_s` for `epoch_s`."""
+    stem, unit = (name[:-2], "_s") if name.endswith("_s") else (name, "")
+    return INTERVAL_COLUMNS.get(name, (f"{stem}_low{unit}", f"{stem}_high{unit}"))
+
+
+def with_companions(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Those columns as far as the table has them, with their intervals, status and warnings."""
+    wanted = [each for name in names for each in (name, *interval_ends(name))]
+    return table[[name for name in (*wanted, "status", "reason", "warnings") if name in table]]
+
+
+def with_total_memory(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds what a page shows as the peak memory."""
+    if not {"peak_bytes", "held_bytes"} <= set(table):
+        return table
+    return table.assign(peak_memory_bytes=table["peak_bytes"] + table["held_bytes"])
+
+
 def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
     """The columns that a reader wants. Empty ones are dropped."""
     axes, intervals = ["benchmark", *run.axes] if run else [], intervals_of(run)
+    users = run.users_columns if run else set()
+    for name in table:
+        if set(interval_ends(name)) <= set(table) - users:
+            intervals[name] = interval_ends(name)
     left_out = {*_LEFT_OUT, *(end for ends in intervals.values() for end in ends)}
     if run and "item_name" in run.users_columns:
         left_out.remove("item_name")
@@ -103,7 +126,7 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
         if name == "items_per_s" and run and len(_declared_item_names(run)) > 1:
             _name_each_rate(column, table)
         if name == "peak_bytes" and "held_bytes" in table:
-            total = (table["peak_bytes"] + table["held_bytes"]).rename("total_bytes")
+            total = with_total_memory(table)["peak_memory_bytes"]
             columns[TOTAL_MEMORY] = Column(TOTAL_MEMORY, TOTAL_MEMORY, _texts(total))
         columns[column.title] = column
     return [column for column in columns.values() if any(column.texts)]
@@ -130,7 +153,7 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return lambda value: f"{units.number(value)}x" if value >= 0.995 else f"{value:#.2g}x"
     if column == "limit_share":
         return lambda value: "beyond it" if value > SUSPICIOUS_SHARE else units.share(value)
-    if column == "share":
+    if column == "share" or column.endswith("_share"):
         return units.share
     if column in ("accuracy", "top_agreement", "coverage", "false_alarms", "detection"):
         return "{:.1%}".format
@@ -144,5 +167,8 @@ def _formatter(column: str) -> Callable[[Any], str]:
 
 
 def _texts(values: pd.Series, plain: bool = False) -> list[str]:
-    show = str if plain or values.dtype != float else _formatter(str(values.name))
+    has_unit = values.dtype == float or (
+        values.dtype == int and str(values.name).endswith("_bytes")
+    )
+    show = str if plain or not has_unit else _formatter(str(values.name))
     return ["" if gap else show(value) for value, gap in zip(values, values.isna(), strict=True)]

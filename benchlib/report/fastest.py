@@ -1,13 +1,11 @@
 """Which variant is the fastest, which can't be told from it, and where the winner changes."""
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
 
-from benchlib.report import units
+from benchlib.report import claims, units
 from benchlib.report.summary import case_name
 from benchlib.timing.results.leaders import Lead, find_leads
 from benchlib.timing.results.run_data import RunData
-from benchlib.timing.stats.estimate import Estimate
 
 _MAX_NAMED = 4  # variants in a list, and sentences on a change of the winner
 
@@ -16,13 +14,20 @@ def fastest(run: RunData) -> list[str]:
     """Sentences on the fastest variant, and on where along an axis another one takes over."""
     if not (leads := find_leads(run)):
         return []
-    if all(gain.low is None for lead in leads for gain in lead.gains.values()):
+    if all(result.speedup_low is None for result in run.results):
         return ["A single round gives no interval, so no variant is called the fastest."]
     if len(leads) == 1:
-        return [*_one_group(run, leads[0]), *_phases(run, leads[0])]
+        return [_one_group(run, leads[0]), *_phases(run, leads[0])]
+    return [_many_groups(run, leads), *_changes_of_winner(run, leads), *_largest_wins(run, leads)]
+
+
+def fastest_in_each(run: RunData) -> list[str]:
+    """A sentence for each comparison: its fastest variant, with its time and its speed-up."""
+    leads = find_leads(run)
+    axes, cases = _varying_axes(run, leads), run.manifest["cases"]
     return [
-        f"{_many_groups(run, leads)} {_size_of_leads(run, leads)}".strip(),
-        *_changes_of_winner(run, leads),
+        f"For {case_name(cases[lead.best], axes)}, " * bool(axes) + _one_group(run, lead)
+        for lead in leads
     ]
 
 
@@ -32,33 +37,36 @@ def _variant(run: RunData, case: int) -> str:
     return case_name(run.manifest["cases"][case], [axis])
 
 
-def _gain(estimate: Estimate) -> str:
-    return units.speedup(estimate.value, estimate.low, estimate.high, "faster")
+def _time(run: RunData, case: int) -> str:
+    return units.duration(run.results[case].mean_s)
 
 
-def _one_group(run: RunData, lead: Lead) -> list[str]:
-    best, time = _variant(run, lead.best), units.duration(run.results[lead.best].mean_s)
+def _gain(run: RunData, win: claims.Win) -> str:
+    row = run.results[win.row]
+    assert row.speedup is not None
+    text = units.speedup(row.speedup, row.speedup_low, row.speedup_high, str(row.verdict))
+    return f"{text.replace('slower', 'faster')} than {_variant(run, win.loser)}"
+
+
+def _one_group(run: RunData, lead: Lead) -> str:
+    best, time, win = _variant(run, lead.best), _time(run, lead.best), claims.win_of(run, lead)
+    gain = f"{_gain(run, win)}, which takes {_time(run, win.loser)}" if win else ""
+    if not lead.tied and len(lead.beaten) == 1 and win:
+        return (
+            f"{best} is {_gain(run, win)}. It takes {time} a call, against {_time(run, win.loser)}."
+        )
     if not lead.tied:
-        second = lead.beaten[0]
-        rank = "the next, " * (len(lead.beaten) > 1)
-        return [
-            f"{best} is {_gain(lead.gains[second])} than {rank}{_variant(run, second)}. It takes "
-            f"{time} a call, against {units.duration(run.results[second].mean_s)}."
-        ]
-    names = units.listed([_variant(run, case) for case in lead.leaders], _MAX_NAMED)
-    text = f"{names} can't be told apart, at about {time} a call."
-    if lead.beaten:
-        text = f"{names} are the fastest, and can't be told apart, at about {time} a call."
-        slower = lead.beaten[0]
-        text += f" {best} is {_gain(lead.gains[slower])} than the next, {_variant(run, slower)}."
-    elif highs := [gain.high for gain in lead.gains.values() if gain.high is not None]:
-        text += f" {best} is at most {max(highs):.2f}x faster."
-    return [text]
+        return f"{best} is the fastest, at {time} a call{': ' * bool(gain)}{gain}."
+    others = units.listed([_variant(run, case) for case in lead.tied], _MAX_NAMED, "or")
+    return (
+        f"{best} takes {time} a call, and can't be told from {others}."
+        + f" It is {gain}." * bool(gain)
+    )
 
 
 def _phases(run: RunData, lead: Lead) -> list[str]:
     """For two variants with several phases: how each phase has changed."""
-    compared = [case for case in (lead.best, *lead.gains) if run.results[case].verdict]
+    compared = [case for case in (*lead.leaders, *lead.beaten) if run.results[case].verdict]
     if len(compared) != 1 or len(phases := run.results[compared[0]].phases) < 2:
         return []
     parts = [
@@ -73,23 +81,17 @@ def _phases(run: RunData, lead: Lead) -> list[str]:
 
 def _many_groups(run: RunData, leads: list[Lead]) -> str:
     wins = Counter(_variant(run, lead.best) for lead in leads if not lead.tied)
-    ties = Counter(tuple(sorted(_variant(run, c) for c in x.leaders)) for x in leads if x.tied)
-    total = len(leads)
+    if not wins:
+        return f"No variant is clearly the fastest in any of the {len(leads):,} comparisons."
     parts: list[str] = []
     for name, count in wins.most_common(_MAX_NAMED):
-        share = f"in {units.part(count, total, 'comparison')}"
+        share = f"in {units.part(count, len(leads), 'comparison')}"
         parts.append(f"{name} in {count:,}" if parts else f"{name} is clearly the fastest {share}")
     if rest := sum(count for _, count in wins.most_common()[_MAX_NAMED:]):
         parts.append(f"other variants in {rest:,}")
-    if not ties:
-        return f"{units.listed(parts)}."
-    who = units.listed(next(iter(ties)), _MAX_NAMED) if len(ties) == 1 else "the fastest variants"
-    if len(ties) == 1 and any(lead.tied and lead.beaten for lead in leads):
-        who += " are the fastest, and"
-    if not wins:
-        return f"In {units.part(total, total, 'comparison')}, {who} can't be told apart."
-    others = "the other one" if ties.total() == 1 else f"the other {ties.total():,}"
-    return f"{units.listed(parts)}. In {others}, {who} can't be told apart."
+    ties = len(leads) - wins.total()
+    others = "the other one has" if ties == 1 else f"the other {ties:,} have"
+    return units.listed(parts) + f"; {others} no clear winner" * bool(ties) + "."
 
 
 def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
@@ -98,24 +100,25 @@ def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
     return [axis for axis in axes if len({cases[lead.best].get(axis) for lead in leads}) > 1]
 
 
-def _size_of_leads(run: RunData, leads: list[Lead]) -> str:
-    """For each winner, where it is furthest ahead of the next variant, and by how much."""
-    clear, axes, sentences = [x for x in leads if not x.tied], _varying_axes(run, leads), []
-    for name, count in Counter(_variant(run, x.best) for x in clear).most_common(_MAX_NAMED):
-        own = (lead for lead in clear if _variant(run, lead.best) == name)
-        lead = max(own, key=lambda lead: lead.gains[lead.beaten[0]].low or 0)
-        where, second = case_name(run.manifest["cases"][lead.best], axes), lead.beaten[0]
+def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
+    """For each winner, the comparison whose interval lies furthest from 1."""
+
+    def least_gain(win: claims.Win) -> float:
+        row = run.results[win.row]
+        return (row.speedup_low or 0) if win.row == win.winner else 1 / (row.speedup_high or 1)
+
+    wins: dict[str, list[claims.Win]] = defaultdict(list)
+    for lead in leads:
+        if not lead.tied and (win := claims.win_of(run, lead)):
+            wins[_variant(run, lead.best)].append(win)
+    sentences, axes = [], _varying_axes(run, leads)
+    for name, own in sorted(wins.items(), key=lambda item: -len(item[1]))[:_MAX_NAMED]:
+        win = max(own, key=least_gain)
         sentences.append(
-            f"{name} {'leads most' if count > 1 else 'wins'} with {where}, where it is "
-            f"{_gain(lead.gains[second])} than {_variant(run, second)}."
+            f"With {case_name(run.manifest['cases'][win.winner], axes)}, {name} is "
+            f"{_gain(run, win)}: {_time(run, win.winner)} against {_time(run, win.loser)}."
         )
-    return " ".join(sentences)
-
-
-class _Point(NamedTuple):
-    value: float
-    leaders: frozenset[str]
-    beaten: frozenset[str]
+    return sentences
 
 
 def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
@@ -123,19 +126,13 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     cases, varying = run.manifest["cases"], _varying_axes(run, leads)
     sentences = []
     for axis in varying:
-        fixed = [other for other in varying if other != axis]
-        lines: dict[str, list[_Point]] = defaultdict(list)
+        lines: dict[str, list[Lead]] = defaultdict(list)
         for lead in leads:
-            value: Any = cases[lead.best].get(axis)
-            if type(value) in (int, float):
-                sides = (
-                    frozenset(_variant(run, c) for c in x) for x in (lead.leaders, lead.beaten)
-                )
-                lines[case_name(cases[lead.best], fixed)].append(_Point(value, *sides))
+            lines[case_name(cases[lead.best], [a for a in varying if a != axis])].append(lead)
         courses: dict[str, list[str]] = defaultdict(list)
-        for name, points in lines.items():
-            if course := _course(sorted(points, key=lambda point: point.value)):
-                courses[course].append(name)
+        for name, own in lines.items():
+            if stretches := claims.course(run, own, axis):
+                courses[_course(run, stretches)].append(name)
         for course, names in sorted(courses.items(), key=lambda item: -len(item[1])):
             more = f"; and {len(names) - 2:,} more" * (len(names) > 2)
             where = "" if len(names) == len(lines) else f" ({'; '.join(names[:2])}{more})"
@@ -145,24 +142,12 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     return sentences
 
 
-def _course(points: list[_Point]) -> str:
-    """It names only measured values at which one side has clearly beaten the other."""
-    stretches: list[tuple[frozenset[str], list[_Point]]] = []
-    for point in points:
-        if stretches and (still_leading := stretches[-1][0] & point.leaders):
-            stretches[-1] = still_leading, [*stretches[-1][1], point]
-        else:
-            stretches.append((point.leaders, [point]))
-    parts: list[str] = []
-    for number, (names, own) in enumerate(stretches if len(stretches) > 1 else ()):
-        neighbours = [stretches[n][0] for n in (number - 1, number + 1) if 0 <= n < len(stretches)]
-        clear = [p.value for p in own if all(rivals <= p.beaten for rivals in neighbours)]
-        if not clear:
-            return ""  # a variant has only failed there, or the rounds can't decide
-        span = _span(clear)
-        who = units.listed(sorted(names), _MAX_NAMED, "or")
-        parts.append(f"{who} {span}" if parts else f"{who} wins {span}")
-    return ", and ".join([", ".join(parts[:-1]), parts[-1]]) if parts else ""
+def _course(run: RunData, stretches: list[claims.Stretch]) -> str:
+    *parts, last = (
+        f"{_variant(run, each.cases[0])} {'wins ' * (not number)}{_span(each.values)}"
+        for number, each in enumerate(stretches)
+    )
+    return f"{', '.join(parts)}, and {last}"
 
 
 def _span(values: list[float]) -> str:

@@ -28,9 +28,8 @@ _LEFT = "text-align:left"
 def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str:
     rows = table.head(_MAX_ROWS)
     columns = columns_of(run, rows)
-    marks, notes = _footnotes(run, rows) if run else ([""] * len(rows), [])
-    if run:
-        columns = _with_status_as_result([c for c in columns if c.name not in _NOTES], rows)
+    marks, notes = _footnotes(run, rows)
+    columns = _with_status_as_result([c for c in columns if c.name not in _NOTES], rows)
     axes = [column for column in columns if column.is_axis]
     # Without any axis, the first column names the rows.
     names = [c for c in axes if len(set(c.texts)) > 1] or axes[:1] or columns[:1]
@@ -39,7 +38,7 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
     others = [column for column in columns if all(column is not name for name in names)]
     constant = [column for column in others if run and _is_constant(column)]
     others = [column for column in others if not (run and _is_constant(column))]
-    order = (*_RESULTS, "verdict", *_RATES)
+    order = ("speedup", "verdict", *_RESULTS, *_RATES)  # a phone shows only the first ones
     others.sort(key=lambda c: order.index(c.name) if c.name in order else len(order))
     main = others
     if run and "rounds" in rows:
@@ -81,10 +80,10 @@ def _case_column(names: list[Column], rows: pd.DataFrame) -> Column:
     return Column("case", "case", summary.case_names(rows, [column.name for column in names]))
 
 
-def _footnotes(run: RunData, rows: pd.DataFrame) -> tuple[list[str], list[str]]:
+def _footnotes(run: RunData | None, rows: pd.DataFrame) -> tuple[list[str], list[str]]:
     """For each row the numbers of its notes, and each note once."""
-    parts = {" ".join(result.warnings): result.notes for result in run.results}
-    texts = rows.reindex(columns=list(_NOTES)).astype(object).fillna("")
+    parts = {" ".join(result.warnings): result.notes for result in (run.results if run else ())}
+    texts = rows.reindex(columns=list(_NOTES)).astype(object).fillna("").map(str)
     by_row = [
         [Note(summary.without_numbers(reason), reason)] * bool(reason)
         + parts.get(warnings, [Note(warnings, warnings)] * bool(warnings))
@@ -125,9 +124,9 @@ def _unbroken(text: str) -> str:
 def _cell(column: Column, row: int, is_name: bool, mark: str) -> str:
     text = one_line(column.texts[row])
     if is_name:
-        note = f" <sup>{mark}</sup>" if mark else ""
+        note = f" <sup><b>{_unbroken(f'⚠ {mark}')}</b></sup>" if mark else ""
         return (
-            f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:7rem">{escape(text)}{note}</td>'
+            f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:6rem">{escape(text)}{note}</td>'
         )
     if len(text) > _MAX_UNWRAPPED_LENGTH:
         return f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:14rem">{escape(text)}</td>'

@@ -19,12 +19,12 @@ from pygments.lexers import PythonLexer
 
 from benchlib.errors import InputError
 from benchlib.report.parameters import with_values_in_effect
-from benchlib.report.sections import NARROW_IMAGE, with_narrow_form
+from benchlib.report.sections import NARROW_IMAGE, file_stem, with_narrow_form
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
-_PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left|Starting +\S+ (elapsed|gone))\s*")
+_PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left.*|Starting +\S+ (elapsed|gone))\s*")
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 
@@ -41,35 +41,80 @@ def read_notebook(path: Path) -> NotebookNode:
     return notebook
 
 
+class _Layout:
+    """Sorts a notebook's cells into the opening and the rest."""
+
+    def __init__(self) -> None:
+        self.lead: list[str] = []  # what moves up to just below the title
+        self.blocks: list[str] = []
+        self._folded: list[NotebookNode] = []  # neighbouring code cells share one fold
+        # Prose with the tag `about-output` waits here until an output follows.
+        self._heading = self._prose = ""
+
+    def add_markdown(self, cell: NotebookNode) -> None:
+        heading, prose = "", _markdown(cell)
+        if found := re.match(r"\s*<h2.*?</h2>", prose, re.DOTALL):
+            self._heading = ""
+            heading, prose = found[0], prose[found.end() :]
+        self._heading, self._prose = heading or self._heading, prose
+        if "about-output" not in cell.metadata.tags:
+            self._add("")
+
+    def add_code(self, cell: NotebookNode) -> None:
+        shown = []
+        for output in _merged(cell.outputs):
+            markup = _output(output)
+            if output.output_type == "error":
+                self.lead.insert(0, markup)
+            elif 'class="benchlib-findings"' in markup:
+                self.lead.append(markup)
+            elif markup and "main-plot" in cell.metadata.tags and output.output_type != "stream":
+                self.lead.append(f'<div class="main-plot">{markup}{self._prose}</div>')
+                self._prose = ""
+            elif markup:
+                shown.append(markup)
+        if shown and (self._heading or self._prose):
+            self._add("")
+        self._folded.append(cell)
+        for markup in shown:
+            self._add(markup)
+
+    def finish(self) -> None:
+        self._heading = self._prose = ""
+        self._add("")
+
+    def _add(self, shown: str) -> None:
+        fold = _fold(self._folded) if self._folded else ""
+        self.blocks += filter(None, [fold, self._heading + self._prose, shown])
+        self._folded, self._heading, self._prose = [], "", ""
+
+
 def render(notebook: NotebookNode, folder: Path) -> str:
-    """The title, then any failure, then the findings, then the rest. Images come from `folder`."""
+    """The title, then any failure, the first findings and the main plot, then the rest.
+
+    The main plot is that of the cell with the tag `main-plot`. Images come from `folder`.
+    """
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
     cells = with_values_in_effect([c for c in cells if "not-in-report" not in c.metadata.tags])
-    blocks: list[str] = []
-    lead: list[str] = []  # what moves up to just below the title
-    folded: list[NotebookNode] = []  # neighbouring code cells share one fold
-
-    def add(shown: str) -> None:
-        blocks.extend([_fold(folded), shown] if folded else [shown])
-        folded.clear()
-
+    layout = _Layout()
     for cell in cells:
         if cell.cell_type == "markdown":
-            add(_markdown(cell))
+            layout.add_markdown(cell)
         elif cell.cell_type == "code" and cell.source.strip():
-            folded.append(cell)
-            for output in _merged(cell.outputs):
-                shown = _output(output)
-                if output.output_type == "error":
-                    lead.insert(0, shown)
-                elif 'class="benchlib-findings"' in shown:
-                    lead.append(shown)
-                elif shown:
-                    add(shown)
-    add("")
+            layout.add_code(cell)
+    layout.finish()
     opening = 1 if cells and cells[0].cell_type == "markdown" else 0
-    body = _offline("\n".join([*blocks[:opening], *lead, *blocks[opening:]]), folder)
+    parts = [*layout.blocks[:opening], *layout.lead, *layout.blocks[opening:]]
+    body = _offline("\n".join(parts), folder)
+    if (plots := body.select(".main-plot")) and (further := body.select_one(".benchlib-further")):
+        plots[-1].insert_after(further)
+    name = file_stem(body.h1.get_text() if body.h1 else "")
+    for link in body.select("a.benchlib-save") if name else ():
+        link["download"] = f"{name}-{link['download']}"
+    findings = body.select_one(".benchlib-findings")
+    if body.h1 and findings and findings.get("data-subject"):
+        body.h1.append(f": {findings['data-subject']}")
     return TEMPLATES.get_template("page.html").render(
         title=body.h1.get_text() if body.h1 else "benchlib report",
         body=str(body),
@@ -77,10 +122,11 @@ def render(notebook: NotebookNode, folder: Path) -> str:
     )
 
 
-def headline(page: str) -> str:
-    """A rendered page's failure, or else its first finding."""
-    first = BeautifulSoup(page, "html.parser").select_one(".failure b, .benchlib-findings li")
-    return first.get_text() if first else ""
+def title_and_headline(page: str) -> tuple[str, str]:
+    """A rendered page's title, and its failure or else its first finding."""
+    soup = BeautifulSoup(page, "html.parser")
+    title, first = soup.h1, soup.select_one(".failure b, .benchlib-findings li")
+    return title.get_text() if title else "", first.get_text() if first else ""
 
 
 def _fold(cells: list[NotebookNode]) -> str:
@@ -127,6 +173,8 @@ def _output(output: NotebookNode) -> str:
         if text.strip() and output.name == "stderr":
             return f"<details><summary>Messages</summary>{_pre(text)}</details>"
         return _pre(text) if text.strip() else ""
+    if output.data == {"text/plain": ""}:  # what the progress bar leaves
+        return ""
     return f'<div class="output">{_rich(output.data, output.metadata)}</div>'
 
 

@@ -4,8 +4,9 @@ import math
 
 import pandas as pd
 
-from benchlib.report import units
-from benchlib.report.summary import case_names, varying_axes
+from benchlib.report import claims, units
+from benchlib.report.columns import interval_ends
+from benchlib.report.summary import case_name, case_names, varying_axes
 from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import describe_changes, flatten
@@ -17,7 +18,10 @@ _VERDICT_WORDS = {
     "same": ("as fast as", "equally fast"),
     "inconclusive": ("not clearly different from", "not clearly different"),
 }
-_BOUNDS = {"compute": "arithmetic", "memory": "memory", "overhead": "the cost of calling operators"}
+_MAX_REGIONS = 2
+# Further from a limit than this, a case is held back by something else.
+_NEAR_SHARE = 0.5
+_BOUNDS = {"compute": "arithmetic", "memory": "memory"}
 
 
 def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = None) -> list[str]:
@@ -36,6 +40,14 @@ def throughput(row: pd.Series, things: str) -> str:
         return text
     low, high = (units.number(row["items"] / row[end]) for end in ("high_s", "low_s"))
     return f"{text} [{low}, {high}]"
+
+
+def with_interval(row: pd.Series, column: str, unit: str = "") -> str:
+    """Such as "31 ms [29 ms, 33 ms]", or with a unit, "312 tokens/s [305, 319]"."""
+    show = units.number if unit else units.duration
+    text = f"{show(row[column])} {unit}".strip()
+    low, high = (row.get(end) for end in interval_ends(column))
+    return text if pd.isna(low) else f"{text} [{show(low)}, {show(high)}]"
 
 
 def spread(values: pd.Series, style: str) -> str:
@@ -65,15 +77,31 @@ def verdicts(run: RunData, variant: str, baseline: str) -> list[str]:
             share = units.part(count, len(rows), "comparison")
             parts.append(f"{later} in {count:,}" if parts else f"{first} {baseline} in {share}")
     sentences = [f"{variant} is {units.listed(parts)}."]
-    rows = rows.assign(name=names(run, rows, without=axis))
-    for verdict, noun, index in (
-        ("faster", "win", rows["speedup_low"].fillna(0).idxmax()),
-        ("slower", "loss", rows["speedup_high"].fillna(math.inf).idxmin()),
+    axes = [name for name in varying_axes(run, rows) if name != axis]
+    for verdict, index in (
+        ("faster", rows["speedup_low"].fillna(0).idxmax()),
+        ("slower", rows["speedup_high"].fillna(math.inf).idxmin()),
     ):
-        if count := counts.get(verdict, 0):
-            row, which = rows.loc[index], "only" if count == 1 else "clearest"
-            sentences.append(f"Its {which} {noun} is with {row['name']}, at {speedup(row)}.")
+        if not (count := counts.get(verdict, 0)):
+            continue
+        row, rival = rows.loc[index], run.results[index].baseline
+        assert rival is not None
+        example = (
+            f"ith {case_name(row, axes)}, it is {speedup(row)}: {units.duration(row['mean_s'])} "
+            f"against {units.duration(run.results[rival].mean_s)}."
+        )
+        found = [r for r in claims.regions(rows, axes, verdict) if len(r.rows) > 1]
+        places = [f"with {case_name(r.values, list(r.values))}" for r in found[:_MAX_REGIONS]]
+        where = f"It is {verdict} in every case {'; and '.join(places)}. "
+        sentences.append(where * bool(places and count < len(rows)) + f"W{example}")
     return sentences
+
+
+def highest(rows: pd.DataFrame, column: str) -> tuple[pd.Series, str]:
+    """The row with the highest rate, and its `name`, with those that can't be told from it."""
+    first, *tied = claims.highest(rows, rows[column])
+    others = "; ".join(rows["name"][tied]) if len(tied) < _MAX_REGIONS else f"{len(tied)} others"
+    return rows.loc[first], rows["name"][first] + f" (not clearly ahead of {others})" * bool(tied)
 
 
 def against(row: pd.Series, baseline: str) -> str:
@@ -102,12 +130,10 @@ def limits(run: RunData) -> str:
     if len(within):
         ends = within["limit_share"].clip(upper=1).agg(["min", "max"])
         reach = " to ".join(dict.fromkeys(map(units.share, ends)))
-        counts = within["bound"].map(_BOUNDS).value_counts()
-        causes = [f"{cause} in {units.counted(n, 'case')}" for cause, n in counts.items()]
-        sentences.append(
-            f"The work runs at {reach} of the limit that applies, and is held back by "
-            f"{units.listed(causes) if len(counts) > 1 else counts.index[0]}."
-        )
+        sentences.append(f"The work runs at {reach} of the limit that applies.")
+        near = within["bound"][within["limit_share"] >= _NEAR_SHARE].map(_BOUNDS).value_counts()
+        if causes := [f"{cause} in {units.counted(n, 'case')}" for cause, n in near.items()]:
+            sentences.append(f"Half the time or more is needed for {units.listed(causes)}.")
     if beyond := len(rows) - len(within):
         cases = units.part(beyond, len(rows), "case")
         sentences.append(f"The limit does not describe {cases}, where the work outruns it.")

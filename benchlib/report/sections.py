@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Protocol
+from typing import Any, Protocol
 
 import pandas as pd
 
 from benchlib.errors import NoTime
 from benchlib.report import explanation, summary, tables, units
+from benchlib.report.columns import with_total_memory
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.method import method
@@ -20,6 +21,8 @@ from benchlib.timing.results.run_data import RunData
 NARROW_IMAGE = "application/vnd.benchlib.narrow-svg"
 # The findings list this many kinds of problem, so that they stay readable. The table has them all.
 _MAX_NOTES = 8
+# With its title and main plot, this many findings fit on a report's first screen.
+_FIRST_FINDINGS = 3
 # The plain text is only seen where HTML can't be shown, and would double the notebook's size.
 _MAX_TEXT_ROWS = 60
 
@@ -71,28 +74,43 @@ def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
     return f"<ul>{''.join(items)}</ul>"
 
 
-def findings(run: RunData, sentences: list[str]) -> Section:
+def findings(
+    run: RunData, sentences: list[str], subject: str = "", others: Sequence[Any] = ()
+) -> Section:
     """Those sentences, any explanations, and how the cases ended. The report opens with this.
 
-    If there are no sentences, or over two variants, it also says which variant is the fastest.
+    Without sentences, it says which variant is the fastest. `subject` names what was measured, and
+    goes into the report's title. The cases of `others`, which are further runs, are counted too.
     """
     results(run)  # stops the notebook if no case has a time
-    notes = [*summary.problems(run), *((text, "") for text in summary.warnings(run))]
+    runs = [run, *filter(None, others)]
+    notes = [note for each in runs for note in summary.problems(each)]
+    notes += [(text, "") for each in runs for text in summary.warnings(each)]
     why = explanation.sentences(run)[:_MAX_NOTES]
     axis = run.manifest["settings"]["compare"]
-    has_many = axis is not None and run.table()[axis].nunique() > 2
+    has_many = axis is not None and run.table()[axis].nunique() > 2 and not others
     ranking = fastest(run) if has_many or not sentences else []
     lines = list(dict.fromkeys([run.unfinished, *sentences, *ranking, *why]))
-    return opening(lines, summary.tally(run.table()), notes)
+    tally = summary.tally(pd.concat([each.table()[["status"]] for each in runs]))
+    return opening(lines, tally, notes, subject)
 
 
-def opening(sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = ()) -> Section:
+def opening(
+    sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = (), subject: str = ""
+) -> Section:
     """Like `findings`, for a report that has no single run. A note is a text and its traceback."""
     entries = [(sentence, "") for sentence in units.spell_intervals(sentences) if sentence]
+    first, further = entries[:_FIRST_FINDINGS], entries[_FIRST_FINDINGS:]
     markup = (
-        f'<div class="benchlib-findings"><h2>Findings</h2>{_html_list(entries, len(entries))}'
-        f"<p><b>{escape(tally)}</b></p><small>{_html_list(notes, _MAX_NOTES)}</small></div>"
+        f'<div class="benchlib-findings" data-subject="{escape(subject)}">'
+        f"{_html_list(first, len(first))}<p><b>{escape(tally)}</b></p></div>"
     )
+    if further or notes:
+        markup += (
+            f'<div class="benchlib-further"><h2>Further findings and warnings</h2>'
+            f"{_html_list(further, len(further))}"
+            f"<small>{_html_list(notes, _MAX_NOTES)}</small></div>"
+        )
     return Section(markup, "\n".join(text for text, _ in [*entries, (tally, ""), *notes]))
 
 
@@ -103,13 +121,27 @@ def table(
     rows = run.table() if run and rows is None else rows
     if rows is None or rows.empty:
         return None
-    csv = tables.as_csv(rows.drop(columns="traceback", errors="ignore"))
-    data = base64.b64encode(csv.encode("utf-8-sig")).decode()  # or Excel would guess a code page
-    markup = (
-        f'{html_table(run, rows, caption)}<a class="benchlib-save" download="{escape(name)}.csv" '
-        f'href="data:text/csv;base64,{data}">Save as CSV</a>'
-    )
+    csv = tables.as_csv(with_total_memory(rows.drop(columns="traceback", errors="ignore")))
+    data = csv.encode("utf-8-sig")  # or Excel would guess a code page
+    markup = html_table(run, rows, caption) + save_link(f"{name}.csv", "csv", data, "Save as CSV")
     return Section(markup, tables.as_text(tables.readable(run, rows.head(_MAX_TEXT_ROWS))))
+
+
+def save_link(name: str, kind: str, data: bytes, label: str) -> str:
+    return (
+        f'<a class="benchlib-save" download="{escape(name)}" '
+        f'href="data:text/{kind};base64,{base64.b64encode(data).decode()}">{label}</a>'
+    )
+
+
+def recipe(code: str) -> str:
+    """Lines to paste, as HTML, with a link that saves them."""
+    link = save_link("recipe.py", "plain", code.encode(), "Save the recipe")
+    return f'<pre class="benchlib-recipe">{escape(code)}</pre>{link}'
+
+
+def file_stem(title: str) -> str:
+    return "-".join(re.findall(r"\w+", title.lower())[:5])
 
 
 def footer(run: RunData, parameters: Repeatable) -> Section:
@@ -138,7 +170,7 @@ def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section
 def with_narrow_form(image: str, narrow_svg: str, title: str) -> str:
     """Wraps an `<img>`, so that a phone gets the narrow layout. That is in base 64."""
     source = f"data:image/svg+xml;base64,{escape(narrow_svg.strip())}"
-    name = "-".join(re.findall(r"\w+", title.lower())[:5]) or "figure"
+    name = file_stem(title) or "figure"
     return (
         f'<picture><source media="screen and (max-width: 820px)" srcset="{source}">{image}'
         f'</picture><a class="benchlib-save" download="{name}.svg" href="{source}">'

@@ -21,7 +21,7 @@ def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
     return [a for a in axes if table[a].nunique(dropna=False) > 1] or run.axes or axes
 
 
-def case_name(case: Mapping[Any, Any], axes: list[str]) -> str:
+def case_name(case: Mapping[Any, Any] | pd.Series, axes: list[str]) -> str:
     """Such as "resnet18, batch 8, training": a bare number or yes/no is given with its axis."""
 
     def part(axis: str, value: object) -> str:

@@ -86,20 +86,23 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
 
 
 def _best(rows: pd.DataFrame) -> str:
+    """The variant whose interval begins highest, which need not be clearly ahead of the others."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
+    time = duration(best["mean_s"])
     if pd.notna(best.get("reference")):
-        lead = f"the dense form does not fit, and the quickest is {best['variant']}"
-        gain = f". It {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
-        return f"{lead}, at {duration(best['mean_s'])}{gain}"
-    text = f"the best sparse variant at sparsity {best['sparsity']:g} is {best['variant']}"
-    if pd.notna(best["verdict"]):
-        text += f". It {against(best, 'dense')}"
-    own = rows[rows["variant"] == best["variant"]]
-    if len(own) > 1 and best["verdict"] == "faster":
+        gain = f", and {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
+        return f"the dense form does not fit. {best['variant']} takes {time}{gain}"
+    own, lead = rows[rows["variant"] == best["variant"]], ""
+    if best["verdict"] != "faster":
+        lead = "sparse is not shown to pay. "
+    elif len(own) > 1:
         span = _crossover_of(own)
-        start = span.replace("at or below", "at a sparsity of") + " or less"
-        if not span.startswith("at"):
-            start = f"between the sparsities {span.replace(' to ', ' and ')}"
-        text += f", and begins to win {start}"
-    return text
+        start = f"somewhere between the sparsities {span.replace(' to ', ' and ')}"
+        if span.startswith("at"):
+            start = span.replace("at or below", "at a sparsity of") + " or less"
+        lead = f"{best['variant']} begins to pay {start}. "
+    level = f"{'At' if lead else 'at'} sparsity {best['sparsity']:g}"
+    gain = f" and {against(best, 'dense')}" if pd.notna(best["verdict"]) else ""
+    who = "it" if lead.startswith(best["variant"]) else best["variant"]
+    return f"{lead}{level}, {who} takes {time}{gain}"

@@ -1,12 +1,12 @@
 """Edge lists: a source, a target and perhaps a weight on each line."""
 
-import csv
+import io
 import re
 import unicodedata
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from benchlib.sparse.text import Malformed, number
@@ -17,64 +17,118 @@ _TARGETS = re.compile(r"(target|tgt|dst|dest|destination|to|end|cited|col|column
 _NUMBERED = re.compile(r"(node|vertex|id|user|paper)(id)?[12ab]")
 _WEIGHTS = re.compile(r"(edge)?(weight|w|wt|value|val|count|cost|length|distance|rating|score)")
 _IGNORED = re.compile(r"(edge)?(id|index|key|label|type|year|date|time|timestamp|ts|)")
+_ROW_NUMBERS = re.compile(r"(unnamed\d+)?")  # as pandas and R name them
 # A wrong separator leaves fields like these: a fraction, two numbers, or a number with a bracket.
 _BADLY_SPLIT = re.compile(r"|[-+]?\d+[.,]\d+|\d+[\s,;:]+\d+([\s,;].*)?|[(\[{]+\d+|\d+[)\]}]+")
 _INTEGER = re.compile(r"[-+]?\d{1,30}(\.0{1,2})?")
 _NUMERIC = re.compile(r"[-+−]?[\d.,' ]*\d([eE][-+]?\d+)?")
 
-Line = tuple[int, list[str]]  # its number in the file, and its fields
+_NO_EDGE = re.compile(r"""(?im)^(?:[ \t"]*(?:#|%|//|sep=).*|[,;|"\t ]+$)""")
+_ATTRIBUTES = re.compile(r"""(?m)"?\{(?:.*?['"]weight['"]+: *(?:[\w.]+\()?([^,})]+))?.*\}"? *$""")
 
 
-def _lines(text: str) -> Iterator[Line]:
+def _without_comments(text: str) -> str:
+    """Lines keep their numbers. networkx's dict of attributes becomes the weight in it."""
     if error := re.search(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", text):
         line_number = text.count("\n", 0, error.start()) + 1
         raise Malformed(f"line {line_number} holds the spreadsheet error {error[0]}")
-    numbered = [
-        (line_number, line)
-        for line_number, line in enumerate(map(str.strip, text.split("\n")), 1)
-        if line.strip(',;|"\t ')
-        and not line.lstrip('"').lower().startswith(("#", "%", "//", "sep="))
-    ]
-    if not numbered:
-        raise Malformed("it holds no edge")
-    # The separator is taken from the last line, which is an edge even if the first is a header.
-    last = re.sub(r'"[^"]*"|\s#.*', "x", numbered[-1][1])
-    separator = next((mark for mark in ";|\t," if mark in last), " ")
-    if separator == "," and re.fullmatch(r"\d+\s+\d+\s+[-+]?\d+,\S+", last):
-        separator = " "
-    for line_number, line in numbered:
-        if "#" in line:
-            line = re.sub(r"\s+#.*", "", line)
-        if '"' in line:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        elif separator == " " or (separator == "\t" and "\t" not in line):
-            fields = line.split()
-        else:
-            fields = line.split(separator)
-        fields = [field.strip() for field in fields]
-        while not fields[-1]:
-            fields.pop()
-        yield line_number, fields
+    text = _NO_EDGE.sub("", text)
+    if "#" in text:
+        text = re.sub(r"[ \t]#.*", "", text)
+    return _ATTRIBUTES.sub(lambda found: found[1] or "1", text) if "{" in text else text
+
+
+def _separator(text: str) -> str:
+    """It is taken from the last line, which is an edge even if the first is a header."""
+    last = re.sub(r'"[^"]*"', "x", text[text.rfind("\n") + 1 :].strip())
+    if re.fullmatch(r"\d+\s+\d+\s+[-+]?\d+,\S+", last):  # a decimal comma
+        return " "
+    return next((mark for mark in ";|\t," if mark in last), " ")
+
+
+def _table(text: str, separator: str) -> pd.DataFrame:
+    """The fields as text, indexed by their lines' numbers."""
+    first = text.lstrip()[:9999].partition("\n")[0]
+    width = 2 + max(line.count(separator) for line in (first, text[text.rfind("\n") + 1 :]))
+    try:
+        table = pd.read_csv(
+            io.BytesIO(text.encode()), sep=r"\s+" if separator == " " else separator, header=None,
+            names=range(width + 1), dtype=object, keep_default_na=False, na_values=[""],
+            skip_blank_lines=False, skipinitialspace=True,
+        )  # fmt: skip
+    except pd.errors.ParserError as error:
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        raise Malformed(f"its lines don't form a table ({str(error).strip()})") from None
+    table.index = pd.RangeIndex(1, len(table) + 1)
+    return table.dropna(how="all").dropna(axis=1, how="all")
+
+
+def _fields(table: pd.DataFrame, row: int) -> list[str]:
+    return ["" if pd.isna(field) else field.strip() for field in table.iloc[row]]
 
 
 def _words(fields: list[str]) -> list[str]:
     return [re.sub(r"[\W_]", "", field).lower() for field in fields]
 
 
-def _has_header(lines: list[Line]) -> bool:
+def _has_header(table: pd.DataFrame) -> bool:
     """Raises if the first line could be either a header or an edge."""
-    (line_number, first), rest = lines[0], lines[1:]
-    names = (_SOURCES, _TARGETS, _NUMBERED)
-    if any(map(_NUMERIC.fullmatch, first)) or any(f in first for _, fields in rest for f in fields):
+    first, rest = list(filter(None, _fields(table, 0))), table[1:]
+    if any(map(_NUMERIC.fullmatch, first)) or rest.isin(first).any(axis=None):
         return False
+    names = (_SOURCES, _TARGETS, _NUMBERED)
     if sum(any(name.fullmatch(word) for name in names) for word in _words(first)) >= 2:
         return True
-    if not rest or any(map(_NUMERIC.fullmatch, rest[0][1])):
-        return bool(rest)
+    if rest.empty or any(map(_NUMERIC.fullmatch, _fields(table, 1))):
+        return not rest.empty
     raise Malformed(
-        f"line {line_number} may be a header or an edge. Begin it with #, or add a header such as "
-        "source,target above it"
+        f"line {table.index[0]} may be a header or an edge. Begin it with #, or add a header such "
+        "as source,target above it"
     )
+
+
+def _header_and_edges(table: pd.DataFrame, separator: str) -> tuple[list[str] | None, pd.DataFrame]:
+    """Leaves out the columns that only number the rows, and those that are empty."""
+    first, rest = _fields(table, 0), table[1:]
+    if rest.empty:
+        return None, table
+    is_running = _fields(table, 1)[0] == "1" and _fields(table, -1)[0] == str(len(rest))
+    if is_running and len(first) > 2 and not first[-1] and not any(map(_NUMERIC.fullmatch, first)):
+        first = ["", *first[:-1]]  # R's write.table gives the rows' numbers no name
+    words = zip(table, _words(first), strict=True)
+    kept = [column for column, word in words if not _ROW_NUMBERS.fullmatch(word)]
+    header = [name for name, column in zip(first, table, strict=True) if column in kept]
+    if len(kept) > 1 and kept[0] != table.columns[0]:
+        if header == ["0", "1", "2"][: len(header)] or _words(header)[:2] == ["v1", "v2"]:
+            return None, rest[kept]
+        if any(map(_NUMERIC.fullmatch, header)):
+            raise Malformed(
+                f"its header, line {table.index[0]}, holds numbers, and may once have been an "
+                "edge. Save it with a header such as source,target"
+            )
+    elif not _has_header(table):
+        _refuse_doubtful_first_line(table, separator)
+        return None, table
+    filled = [column for column in kept if rest[column].notna().any()]
+    header = [name for name, column in zip(header, kept, strict=True) if column in filled]
+    return None if _words(header) == ["v1", "v2", "v3"] else header, rest[filled]
+
+
+def _refuse_doubtful_first_line(table: pd.DataFrame, separator: str) -> None:
+    first, ends = _fields(table, 0), table.iloc[1:, :2]
+    what = ""
+    if first == ["0", "1", "2"][: len(first)]:
+        if separator == "," or not ends.isin(["0", "1"]).any(axis=None):
+            what = "the header that pandas writes"
+    elif first[0].isdigit() and first[-1] in (str(len(ends)), f"{len(ends) / 2:.12g}"):
+        nodes = len(set().union(*(ends[column].unique() for column in ends)))
+        what = "the numbers of nodes and edges" * (len(ends) > 1 and int(first[0][:30]) >= nodes)
+    if what:
+        raise Malformed(
+            f"line {table.index[0]} may be an edge or {what}. Begin it with #, or add a header "
+            "such as source,target above it"
+        )
 
 
 def _columns(header: list[str] | None, edge: list[str]) -> tuple[int, int, int | None]:
@@ -110,51 +164,68 @@ def _integer(name: str) -> int | None:
     return None
 
 
-def _numbering(ids: list[str], lines: list[Line]) -> dict[str, int]:
-    """Each id's row: in numerical order if all are integers, and else in alphabetical order."""
-    values = {name: _integer(name) for name in set(ids)}
-    non_integers = {name for name, value in values.items() if value is None}
+def _distinct(column: pd.Series) -> tuple[Any, list[str], Any]:
+    """Each field's place among the distinct texts, those texts, and the first line of each."""
+    codes, names = column.factorize()
+    lines = np.empty(len(names), np.int64)
+    lines[codes[::-1]] = column.index[::-1]
+    return codes, [name.strip() for name in names.tolist()], lines
+
+
+def _numbering(ids: dict[str, int]) -> dict[str, int]:
+    """Each id's row: in numerical order if all are integers, and else in alphabetical order.
+
+    `ids` has a line on which each occurs.
+    """
+    values = {name: _integer(name) for name in ids}
+    non_integers = [name for name, value in values.items() if value is None]
     if not non_integers:
         ranks = {
-            value: rank
-            for rank, value in enumerate(sorted({value or 0 for value in values.values()}))
+            value: rank for rank, value in enumerate(sorted({v or 0 for v in values.values()}))
         }
         return {name: ranks[value or 0] for name, value in values.items()}
     # Among numbers, a stray word or a fraction is more likely damage than a name.
     mostly_numbers = len(non_integers) < len(values) / 2
-    for index, name in enumerate(ids):
-        if name in non_integers and (mostly_numbers or _BADLY_SPLIT.fullmatch(name)):
-            raise Malformed(f"line {lines[index % len(lines)][0]}: {name[:40]!r} is no node id")
+    for name in non_integers:
+        if mostly_numbers or _BADLY_SPLIT.fullmatch(name):
+            raise Malformed(f"line {ids[name]}: {name[:40]!r} is no node id")
     return {name: rank for rank, name in enumerate(sorted(values))}
+
+
+def _require_fields(edges: pd.DataFrame, needed: list[int]) -> None:
+    counts = edges.notna().sum(axis=1)
+    if counts.min() < 2:
+        raise Malformed(
+            f"line {counts.idxmin()} has one field, and an edge needs two. Comments begin with #"
+        )
+    if (gaps := edges.iloc[:, needed].isna().any(axis=1)).any():
+        short, full = gaps.idxmax(), counts.idxmax()
+        raise Malformed(
+            f"line {full} has {counts[full]} fields, and line {short} lacks one that is needed"
+        )
 
 
 def parse(text: str) -> Any:
     """Entry (i, j) is the edge from the i-th smallest id to the j-th."""
-    try:
-        # Systems differ in whether they write "é" as one character or as two.
-        lines = list(_lines(unicodedata.normalize("NFC", text)))
-    except (csv.Error, IndexError):
-        raise Malformed("it has a line that is neither an edge nor a comment") from None
-    header = lines[0][1] if len(lines[0][1]) > 1 and _has_header(lines) else None
-    width = len(lines[0][1])
-    for line_number, fields in lines:
-        if len(fields) < 2:
-            raise Malformed(
-                f"line {line_number} has one field, and an edge needs two. Comments begin with #"
-            )
-        if len(fields) != width:
-            raise Malformed(
-                f"line {line_number} has {len(fields)} fields, and line {lines[0][0]} has {width}"
-            )
-    if not (edges := lines if header is None else lines[1:]):
+    # Systems differ in whether they write "é" as one character or as two.
+    if not (text := _without_comments(unicodedata.normalize("NFC", text)).rstrip()):
+        raise Malformed("it holds no edge")
+    if (table := _table(text, separator := _separator(text))).empty:
+        raise Malformed("it holds no edge")
+    if len(table) == 1 and len(table.columns) > 1 and _has_header(table):
         raise Malformed("it holds a header and no edge")
-    source, target, weight = _columns(header, edges[0][1])
-    ids = [fields[column] for column in (source, target) for _, fields in edges]
-    rows = _numbering(ids, edges)
-    ends = np.array([rows[name] for name in ids]).reshape(2, -1)
-    weights = [
-        1.0 if weight is None else number(fields[weight], line_number)
-        for line_number, fields in edges
-    ]
-    side = int(ends.max()) + 1
+    _require_fields(table, [])
+    header, edges = _header_and_edges(table, separator)
+    source, target, weight = _columns(header, _fields(edges, 0))
+    _require_fields(edges, [source, target] if weight is None else [source, target, weight])
+    sides = [_distinct(edges.iloc[:, column]) for column in (source, target)]
+    rows = _numbering(
+        {n: i for _, names, lines in sides for n, i in zip(names, lines, strict=True)}
+    )
+    ends = [np.array([rows[name] for name in names])[codes] for codes, names, _ in sides]
+    weights = np.ones(len(edges))
+    if weight is not None:
+        codes, fields, lines = _distinct(edges.iloc[:, weight])
+        weights = np.array(list(map(number, fields, lines)))[codes]
+    side = max(rows.values()) + 1
     return scipy.sparse.coo_array((weights, tuple(ends)), shape=(side, side))

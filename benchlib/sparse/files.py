@@ -16,11 +16,12 @@ import torch
 
 from benchlib.errors import InputError
 from benchlib.files import decode_text, expand_user
-from benchlib.sparse import edge_list, matrix_market
+from benchlib.sparse import matrix_market
 from benchlib.sparse.layouts import from_scipy
 from benchlib.sparse.text import Malformed, check_shape
 
 MAX_BYTES = 2 << 30  # a file is parsed in memory, which takes several times its size
+MAX_EDGE_LIST_BYTES = 512 << 20
 _TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
 
 
@@ -36,6 +37,8 @@ def read(path: str | os.PathLike[str]) -> torch.Tensor:
         cause = str(error)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         cause = "its compressed data is truncated or damaged"
+    except MemoryError:
+        cause = "there is not enough memory to read it"
     except OSError as error:
         cause = error.strerror or str(error)
     raise InputError(f"Can't read {file}: {cause}.")
@@ -64,6 +67,13 @@ def _parse(file: Path) -> Any:
     suffixes, beginning = {suffix.lower() for suffix in file.suffixes}, text[:9999].lower()
     if suffixes & {".mtx", ".mm"} or "%%matrixm" in beginning:
         raise Malformed("its first line must begin with %%MatrixMarket")
+    if len(data) > MAX_EDGE_LIST_BYTES:
+        raise Malformed(
+            f"an edge list has a limit of {MAX_EDGE_LIST_BYTES >> 20} MiB. Save a larger graph "
+            "with scipy.sparse.save_npz"
+        )
+    from benchlib.sparse import edge_list  # it needs pandas, which a worker must not
+
     return edge_list.parse(text)
 
 

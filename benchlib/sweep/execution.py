@@ -16,6 +16,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from traitlets import default
 
+from benchlib import progress
 from benchlib.errors import InputError
 from benchlib.files import from_project, write_atomically
 from benchlib.report import page
@@ -44,10 +45,11 @@ class _OwnInterpreter(KernelSpecManager):
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        held = {
-            lock.HELD_VARIABLE: f"{os.environ.get(lock.HELD_VARIABLE, '')} {lock.MACHINE}".strip()
+        variables = {
+            lock.HELD_VARIABLE: f"{os.environ.get(lock.HELD_VARIABLE, '')} {lock.MACHINE}".strip(),
+            progress.OUTLET_VARIABLE: progress.own_outlet(),
         }
-        return KernelSpec(argv=command, env=held, display_name="Python 3", language="python")
+        return KernelSpec(argv=command, env=variables, display_name="Python 3", language="python")
 
 
 class _OwnKernel(AsyncKernelManager):

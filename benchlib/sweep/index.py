@@ -25,6 +25,7 @@ class Entry:
     status: str
     cases: str = ""
     headline: str = ""
+    title: str = ""
 
 
 class Index:
@@ -74,14 +75,14 @@ class Index:
         name = self._name(folder)
         try:
             cells = page.read_notebook(folder / NOTEBOOK).cells
-            headline = page.headline((folder / REPORT).read_text(encoding="utf-8"))
+            title, headline = page.title_and_headline((folder / REPORT).read_text(encoding="utf-8"))
         except (InputError, OSError) as error:
             return Entry(name, "", "failed", headline=str(error))
         outputs = (output for cell in cells for output in cell.get("outputs", ()))
         cases, failed = _tally(folder)
         failed |= any(output.output_type == "error" for output in outputs)
         status = "failed" if failed else DONE
-        return Entry(name, f"{name}/{REPORT}", status, cases, headline.partition("\n")[0])
+        return Entry(name, f"{name}/{REPORT}", status, cases, headline.partition("\n")[0], title)
 
 
 def _tally(folder: Path) -> tuple[str, bool]:

@@ -64,7 +64,8 @@ def test_data_loaders_and_a_word_on_their_random_augmentation(run_cell):
 
 def test_progress_shows_during_a_long_first_call(run_cell):
     cell = "%%compare rounds=1 seconds=0.004\ntime.sleep(3) or 1 / 0\n1\n1"
-    assert "Checking" in run_cell(cell)
+    shown = run_cell(cell)
+    assert "Checking" in shown and "stderr" not in shown
 
 
 def test_a_mistake_and_an_interrupt_each_show_one_line(run_cell):
@@ -78,7 +79,7 @@ def test_a_mistake_and_an_interrupt_each_show_one_line(run_cell):
     kernel = [int(run_cell("import os; print('<', os.getpid(), '>')").split("< ")[1].split()[0])]
 
     def interrupt_once(message):
-        if kernel and "Timing" in str(message["content"].get("text")):
+        if kernel and "Timing" in str(message["content"].get("data")):
             os.kill(kernel.pop(), signal.SIGINT)
 
     (line,) = error_of("%%compare rounds=1000 seconds=100 out=cut\n1\n1", interrupt_once)

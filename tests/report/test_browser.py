@@ -97,7 +97,7 @@ def test_the_result_and_the_warnings_are_in_view(pages, visit, width):
         for heading in headings.all()
         if (box := heading.bounding_box())["x"] + box["width"] <= width
     ]
-    assert in_view[:3] == ["case", "speed-up", "time"]
+    assert in_view[:3] == ["case", "speed-up", "verdict"]
     assert width < 1000 or len(in_view) == headings.count()
     assert "A reason that goes on" in page.locator(".benchlib-notes").first.inner_text()
 

@@ -22,9 +22,10 @@ def soup(section):
     ("times", "expected"),
     [
         ((2, 1), "b is 2.00x faster [2.00, 2.00] than a. It takes 1.00 s a call, against 2.00 s."),
-        ((1, 1), "a and b can't be told apart, at about 1.00 s a call. a is at most 1.00x faster."),
-        ((3, 6, 1), "c is 3.00x faster [3.00, 3.00] than the next, a. It takes"),
-        ((4, 1, 1), "b and c are the fastest, and can't be told apart, at about 1.00 s a call. b"),
+        ((1, 2), "a is 2.00x faster [2.00, 2.00] than b. It takes 1.00 s a call, against 2.00 s."),
+        ((1, 1), "a takes 1.00 s a call, and can't be told from b."),
+        ((6, 3, 1), "c is the fastest, at 1.00 s a call: 6.00x faster [6.00, 6.00] than a, which"),
+        ((4, 1, 1), "b takes 1.00 s a call, and can't be told from c. It is 4.00x faster"),
     ],
 )
 def test_the_fastest_of_one_comparison(times, expected):
@@ -35,13 +36,13 @@ def test_the_fastest_of_one_comparison(times, expected):
 
 def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
     run = invented(grid(v=list("abcd")), [[9, 9, 9], [1, 2, 1], [2, 1, 2], []], compare="v")
-    assert notebook.fastest(run)[0].startswith("b and c are the fastest, and can't be told apart")
+    assert notebook.fastest(run)[0].startswith("b takes 1.33 s a call, and can't be told from c.")
 
 
-def test_variants_that_tie_for_the_lead_everywhere_are_called_the_fastest():
+def test_variants_that_tie_for_the_lead_everywhere_have_no_winner():
     run = invented(grid(n=[1, 2], v=list("abc")), steady(4, 1, 1) * 2, compare="v")
     assert notebook.fastest(run) == [
-        "In both comparisons, b and c are the fastest, and can't be told apart."
+        "No variant is clearly the fastest in any of the 2 comparisons."
     ]
 
 
@@ -49,18 +50,19 @@ def test_where_the_winner_changes():
     cases = grid(kernel=["mv", "mm"], density=[0.5, 0.1, 0.04, 0.01], v=["dense", "csr"])
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
     assert notebook.fastest(invented(cases, times, compare="v")) == [
-        "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2. In the other one, "
-        "csr and dense can't be told apart. dense leads most with mv, density 0.5, where it is "
-        "5.00x faster [5.00, 5.00] than csr. csr leads most with mv, density 0.01, where it is "
-        "9.00x faster [9.00, 9.00] than dense.",
+        "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2; the other one has no "
+        "clear winner.",
         "The winner changes with density (mv): csr wins from 0.01 to 0.04, and dense at 0.5.",
+        "With mv, density 0.5, dense is 5.00x faster [5.00, 5.00] than csr: 1.00 s against 5.00 s.",
+        "With mv, density 0.01, csr is 9.00x faster [9.00, 9.00] than dense: 1.00 s against "
+        "9.00 s.",
     ]
 
 
 def test_a_variant_that_only_fails_at_some_size_has_not_lost_there():
     times = [*steady(3, 1, 2), *steady(3), [], *steady(2)]
     run = invented(grid(n=[1, 2], v=list("abc")), times, compare="v")
-    assert len(notebook.fastest(run)) == 1
+    assert "winner changes" not in "".join(notebook.fastest(run))
 
 
 @pytest.mark.parametrize(
@@ -112,14 +114,15 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
     )
     page = soup(notebook.table(run))
     main, whole = page.find_all("table")
-    assert [th.text for th in main("th")] == ["case", "speed-up", "time", "verdict", "peak memory"]
-    assert [td.text for td in main("tr")[2]("td")][::4] == ["n 1, c 1", "5.00 MiB"]
+    assert [th.text for th in main("th")] == ["case", "speed-up", "verdict", "time", "peak memory"]
+    assert [td.text for td in main("tr")[2]("td")][::4] == ["n 1, c ⚠ 1", "5.00 MiB"]
     assert main("tr")[4]("td")[1].text == "mismatch"
     assert "dtype float32" in page.select_one(".benchlib-caption").text
     assert page.text.count("Mind it.") == 1
     assert whole.find_parent("details") and "added by a call" in whole.text
     saved = base64.b64decode(page.a["href"].partition(",")[2])
     assert saved.startswith(b"\xef\xbb\xbf") and "a·b" in saved.decode()
+    assert "peak_memory_bytes" in saved.decode() and str(5 * 2**20) in saved.decode()
 
 
 def test_rates_of_different_items_each_carry_their_name():
@@ -131,3 +134,17 @@ def test_a_single_round_is_not_called_a_tie():
     run = invented(grid(v=["a", "b"]), [[9], [1]], compare="v")
     assert notebook.verdicts(run, "b", "a") == ["b ran at 9.00x the speed of a in a single round."]
     assert notebook.fastest(run)[0].startswith("A single round gives no interval")
+
+
+def test_verdicts_say_where_a_variant_wins():
+    cases = grid(n=[1, 2], f=["sum", "mean"], v=["a", "b"])
+    _, wins, losses = notebook.verdicts(
+        invented(cases, steady(1, 2, 1, 3, 4, 1, 2, 1), "v"), "b", "a"
+    )
+    assert wins.startswith("It is faster in every case with n 2. With n 2, sum, it is 4.00x faster")
+    assert losses.startswith("It is slower in every case with n 1.")
+
+
+def test_no_cause_is_named_far_from_the_limit():
+    far, near = (invented(grid(n=[1]), steady(1), flops=[n], bytes=[1]) for n in (5e9, 9e10))
+    assert "arithmetic" not in notebook.limits(far) and "arithmetic" in notebook.limits(near)

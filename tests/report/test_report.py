@@ -88,9 +88,39 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
     nbformat.write(v4.new_notebook(cells=cells), tmp_path / "n.ipynb")
     text = page.render(page.read_notebook(tmp_path / "n.ipynb"), tmp_path)
     soup = BeautifulSoup(text, "html.parser")
-    assert [h.get_text() for h in soup.find_all(["h1", "h2"])] == ["Title", "Findings", "Later"]
+    assert [h.get_text() for h in soup.find_all(["h1", "h2"])] == [
+        "Title",
+        "Further findings and warnings",
+        "Later",
+    ]
     assert [tag["src"][:14] for tag in soup.find_all(src=True)] == ["data:image/png"]
     assert not soup.find_all(["script", "link"])
     assert all(code.find_parent("details") for code in soup.select(".highlight"))
     assert "elapsed" not in text
     assert page.headline(text) == "First."
+
+
+def test_prose_goes_with_its_output_and_files_are_named_after_the_report(tmp_path):
+    def about(text):
+        return nbformat.v4.new_markdown_cell(text, metadata={"tags": ["about-output"]})
+
+    def code(markup, *tags):
+        outputs = [nbformat.v4.new_output("display_data", {"text/html": markup})] * bool(markup)
+        return nbformat.v4.new_code_cell("1", outputs=outputs, metadata={"tags": list(tags)})
+
+    link = '<a class="benchlib-save" download="results.csv">table</a>'
+    cells = [about("# My study"), about("## Absent\n\nnothing"), code("")]
+    cells[0].metadata.tags = []
+    cells += [
+        about("## Shown\n\nof the plot"),
+        code("plot", "main-plot"),
+        about("rows"),
+        code(link),
+    ]
+    soup = BeautifulSoup(
+        page.render(nbformat.v4.new_notebook(cells=cells), tmp_path), "html.parser"
+    )
+    for fold in soup("details"):
+        fold.decompose()
+    assert " ".join(soup.body.stripped_strings) == "My study plot of the plot Shown rows table"
+    assert soup.a["download"] == "my-study-results.csv"

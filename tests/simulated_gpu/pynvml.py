@@ -1,5 +1,8 @@
 """Stands in for nvidia-ml-py. A test checks these names against the real module."""
 
+import os
+import types
+
 import timeline
 
 NVML_CLOCK_SM = 1
@@ -17,6 +20,8 @@ def nvmlInit():
 
 
 def nvmlDeviceGetHandleByUUID(uuid):
+    if not uuid.startswith(timeline.settings()["prefix"]):
+        raise NVMLError
     return timeline.settings()
 
 
@@ -28,7 +33,7 @@ def nvmlDeviceGetMaxClockInfo(handle, type):
     return timeline.MAX_MHZ
 
 
-def nvmlDeviceGetTemperature(handle, sensor):
+def nvmlDeviceGetTemperatureV(handle, sensor, version=0x100000C):
     return 60
 
 
@@ -45,7 +50,12 @@ def nvmlDeviceGetCurrentClocksThrottleReasons(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [object()] * (1 + handle["neighbours"]) * handle["listed"]
+    pids = [os.getpid(), os.getppid(), *range(10**7, 10**7 + handle["neighbours"])]
+    return [types.SimpleNamespace(pid=pid) for pid in pids] * handle["listed"]
+
+
+def nvmlSystemGetDriverVersion():
+    return "600.1"
 
 
 def nvmlDeviceGetComputeMode(handle):

@@ -68,7 +68,8 @@ class Event:
     def elapsed_time(self, end):
         if not (self._has_timing and self.query() and end.query()):
             raise RuntimeError("Both events must be completed, and have timing enabled.")
-        return (end.at - self.at) * 1e3
+        tick_s = timeline.settings()["tick_s"]
+        return (end.at // tick_s - self.at // tick_s) * tick_s * 1e3
 
 
 class _OnStream:
@@ -133,7 +134,7 @@ class _RawProfile(torch.autograd.profiler.profile):
 
     def __exit__(self, *details):
         super().__exit__(*details)
-        if self._on_gpu:
+        if self._on_gpu and timeline.settings()["kernels_profiled"]:
             events = self.kineto_results.events()
             events += [_kernel_of(event) for event in events if event.name().startswith("aten::")]
             self.kineto_results = types.SimpleNamespace(events=lambda: events)
@@ -170,6 +171,7 @@ def install():
         "memory_allocated": lambda device=None: memory.allocated,
         "max_memory_allocated": lambda device=None: memory.peak,
         "reset_peak_memory_stats": memory.reset_peak,
+        "memory_snapshot": lambda: memory.segments,
         "empty_cache": lambda: None,
         "manual_seed_all": lambda seed: setattr(_State, "seeds", [seed]),
         "get_rng_state_all": lambda: _State.seeds,

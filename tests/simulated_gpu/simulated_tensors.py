@@ -21,6 +21,7 @@ _NO_KERNEL = re.compile(r"empty.*|detach|requires_grad_|__get__|__set__")
 
 
 class Memory:
+    segments = ()
     allocated = peak = workspace = 0
 
     @classmethod

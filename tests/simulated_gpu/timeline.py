@@ -15,6 +15,9 @@ DEFAULTS = {
     "gpus": 1,
     "capability": [9, 0],
     "mhz": 2000,
+    "tick_s": 0.512e-6,  # of the events' clock
+    "kernels_profiled": True,  # CUPTI may withhold them
+    "prefix": "GPU",  # of the UUID
     "throttle_bits": 0,
     "neighbours": 0,  # other processes with a context
     "busy": False,  # whether those compute

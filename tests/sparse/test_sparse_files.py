@@ -98,6 +98,13 @@ def test_matrix_market_as_people_save_it(read, content):
         "node1,node2\nnode2,node3\n",
         "5.000000000000000000e+00 2.0E+01\n20 1e2\n",
         "5.0 20.0\n20 100\n",
+        ",Unnamed: 0,source,target\n0,0,5,20\n1,1,20,100\n",
+        "Unnamed: 0,0,1\n0,5,20\n1,20,100\n",
+        "5 20 {}\n20 100 {'colour': 'red'}\n",
+        '"from" "to"\n"1" 5 20\n"2" 20 100\n',
+        '"","V1","V2"\n"1",5,20\n"2",20,100\n',
+        "source,target,weight\n5,20,\n20,100,\n",
+        "source,target,label\n5,20,\n20,100,x\n",
     ],
 )
 def test_edge_lists_as_people_save_them(read, content):
@@ -106,7 +113,14 @@ def test_edge_lists_as_people_save_them(read, content):
 
 @pytest.mark.parametrize(
     "content",
-    ["1 2 0.5\n1 2 1\n", "a;b;weight\n1;2;1,5\n", "1 2 1,5\n", "from,to,similarity\n1,2,1.5\n"],
+    [
+        "1 2 {'weight': 0.5, 'a': 1}\n1 2 {}\n",
+        "1 2 {'weight': np.float64(1.5)}\n",
+        "1 2 0.5\n1 2 1\n",
+        "a;b;weight\n1;2;1,5\n",
+        "1 2 1,5\n",
+        "from,to,similarity\n1,2,1.5\n",
+    ],
 )
 def test_weights_are_read_and_summed(read, content):
     assert read(content).to_dense().tolist() == [[0, 1.5], [0, 0]]
@@ -158,6 +172,9 @@ def test_npz(read, layout):
         ("#REF!\t2\n1\t2\n", "line 1 holds the spreadsheet error"),
         ("cat dog\nann bob\n", "header or an edge"),
         ("1 2 3 4\n", "4 columns"),
+        ("0,1\n5,20\n20,100\n", "header that pandas writes"),
+        (",Unnamed: 0,5,20\n0,0,20,100\n", "may once have been an edge"),
+        ("3 2\n1 2\n2 3\n", "numbers of nodes and edges"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -101,9 +101,9 @@ def returns_old_result(
     overwritten, and counts only if the next call leaves it so.
     """
     log = _OperatorLog()
-    earlier = case.call()[1]
+    earlier = _output_of(case)
     with log:
-        later = case.call()[1]
+        later = _output_of(case)
     exempt = set(map(id, [*at_hand, *log.computed]))
     if not (arrays := _arrays(later)):
         return later is earlier and id(later) not in exempt and not _has_one_instance(later)
@@ -117,6 +117,10 @@ def returns_old_result(
     with _overwritten(old) as before:
         case.call()
         return before.equals(Contents(old)) and _is_still_returned(case, old)
+
+
+def _output_of(case: PreparedCase) -> Any:
+    return case.call(lambda output: output)[1]
 
 
 def _holds(output: Any, array: Array) -> bool:
@@ -133,7 +137,7 @@ def _has_one_instance(value: Any) -> bool:
 
 def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
     """A temporary tensor that was copied in one call has no effect on the next."""
-    returned = _arrays(case.call()[1])
+    returned = _arrays(_output_of(case))
     return any(
         Contents(a).equals(Contents(copy_of(b))) for a in map(copy_of, returned) for b in old
     )

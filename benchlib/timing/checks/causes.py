@@ -10,6 +10,7 @@ from benchlib.timing.checks.snapshots import Numbers
 
 # A cause is named if it leaves less than this share of the error.
 _EXPLAINED_SHARE = 0.05
+_ORDER_EPSILONS = 2
 # A larger tolerance than this would pass nearly anything.
 _MAX_SUGGESTED_RTOL = 0.5
 # Sorting a larger output would hold up the run.
@@ -39,8 +40,8 @@ def explain(old: Numbers, new: Numbers, found: Closeness, siblings: list[Numbers
 def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbers]) -> str:
     expected, actual = (widened(each) for each in aligned(old.values, new.values))
 
-    def explains(changed: torch.Tensor, target: torch.Tensor = actual) -> bool:
-        return bool(errors(changed, target)[0].sum() < _EXPLAINED_SHARE * error.sum())
+    def explains(changed: torch.Tensor) -> bool:
+        return bool(errors(changed, actual)[0].sum() < _EXPLAINED_SHARE * error.sum())
 
     is_whole = not (old.values.is_floating_point() or old.values.is_complex())
     if is_whole and any(_are_ties(old.values, new.values, each.values) for each in siblings):
@@ -50,13 +51,20 @@ def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbe
         and not expected.is_complex()
         and not actual.is_complex()
     ):
-        if explains(expected.sort().values, actual.sort().values):
+        gaps, sizes = errors(expected.sort().values, actual.sort().values)
+        # Any two samples of one distribution are close once sorted, so only rounding may be left.
+        digits = max(
+            torch.finfo(p).eps if p.is_floating_point else 0 for p in (old.precision, new.precision)
+        )
+        digits = min(digits, torch.finfo(torch.float32).eps)  # 16 bits would hide too much
+        is_equal = bool((gaps <= _ORDER_EPSILONS * digits * (sizes + sizes.mean())).all())
+        if is_equal and gaps.sum() < _EXPLAINED_SHARE * error.sum():
             ties = " For indices, ties can cause that." * is_whole
             return f"The values are the same, in another order.{ties}"
         is_finite = expected.isfinite() & actual.isfinite()
         a, b = expected[is_finite], actual[is_finite]
         if len(a) > 2 and (factor := float(a @ b / (a @ a))) and explains(expected * factor):
-            return f"It is the baseline's times {factor:.4g}."
+            return f"It is the baseline's times {factor:.6g}."
         if len(a) > 2 and explains(expected + (shift := float((b - a).mean()))):
             return f"It is the baseline's plus {shift:.4g}."
     if old.precision != new.precision:

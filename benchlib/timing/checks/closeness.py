@@ -38,6 +38,11 @@ _MANY_VALUES = 32
 _MIN_SLICE_VALUES = 4
 # A row or a column may hold nothing but this share of the whole tensor's rounding errors.
 _SLICE_ROUNDING_SHARE = 1 / 3
+# More wrong values than this are no cancellations.
+_MAX_CANCELLATIONS = 256
+# Rounding errs both ways. If this share of the values errs one way, a far smaller error counts.
+_ONE_SIDED_SHARE = 0.95
+_ONE_SIDED_RTOL_SHARE = 0.1
 # Values are compared this many at a time, so that a huge output needs no huge temporary arrays.
 _CHUNK = 1 << 18
 # Magnitudes and mean errors come from a sample of about this many values.
@@ -96,7 +101,10 @@ def compare_arrays(
     atol = rtol * found.magnitude if tolerance.atol is None else tolerance.atol
     atol = tolerance.scale * atol + min(1, _RTOLS_PER_DISTANCE * rtol) * _distance(start, old)
     is_default = tolerance.rtol is None and tolerance.atol is None
-    _count_wrong_values(expected, actual, rtol * tolerance.scale, atol, is_default, found)
+    wrong = _find_wrong_values(expected, actual, rtol * tolerance.scale, atol, is_default, found)
+    if tolerance.atol is None and _is_float(expected) and _is_float(actual):
+        wrong = _without_cancellations(old.values, wrong, actual, rtol * tolerance.scale)
+    found.wrong_values = len(wrong)
     if found.wrong_values:
         found.problem = (
             f"differs from the baseline's in {found.wrong_values:,} of {found.values:,} values "
@@ -141,15 +149,19 @@ def _rounding(precision: torch.dtype, arithmetic: Arithmetic, values: int) -> fl
     return epsilons * torch.finfo(precision).eps * (1 if values >= _MANY_VALUES else 3)
 
 
-def _count_wrong_values(
+def _find_wrong_values(
     expected: torch.Tensor,
     actual: torch.Tensor,
     rtol: float,
     atol: float,
     is_default: bool,
     into: Closeness,
-) -> None:
-    for old, new in zip(expected.split(_CHUNK), actual.split(_CHUNK), strict=True):
+) -> torch.Tensor:
+    """Returns their places, and notes the largest errors."""
+    places = [torch.zeros(0, dtype=torch.int64, device="cpu")]
+    for chunk, (old, new) in enumerate(
+        zip(expected.split(_CHUNK), actual.split(_CHUNK), strict=True)
+    ):
         error, size = errors(old, new)
         if not len(size):
             continue
@@ -161,7 +173,24 @@ def _count_wrong_values(
             # A float must still name the same whole number, as far as its type can hold that.
             whole, inexact = (new, old) if _is_float(old) else (old, new)
             allowed = allowed.clamp(max=0.49) + errors(whole, whole.to(inexact.dtype))[0]
-        into.wrong_values += int((error > allowed).sum())
+        places.append((error > allowed).nonzero()[:, 0] + chunk * _CHUNK)
+    return torch.cat(places)
+
+
+def _without_cancellations(
+    expected: torch.Tensor, wrong: torch.Tensor, actual: torch.Tensor, rtol: float
+) -> torch.Tensor:
+    """A small value in a row or a column of large ones has their rounding error."""
+    if expected.dim() < 2 or expected.is_sparse or not 0 < len(wrong) <= _MAX_CANCELLATIONS:
+        return wrong
+    error = errors(expected.flatten()[wrong], actual[wrong])[0]
+    magnitudes = torch.zeros_like(error)
+    for axis, indices in enumerate(torch.unravel_index(wrong, expected.shape)):
+        if expected.numel() // expected.shape[axis] >= _MANY_VALUES:
+            for index in indices.unique():
+                own = typical_magnitude(expected.select(axis, index).flatten())
+                magnitudes[indices == index] = magnitudes[indices == index].clamp(min=own)
+    return wrong[error > _MEAN_SHARE * rtol * magnitudes]
 
 
 def _judge_by_controls(
@@ -177,7 +206,7 @@ def _judge_by_controls(
     places = _sample_places(len(expected))
     old, is_many = expected[places], len(expected) >= _MANY_VALUES
     error = mean_error(old, actual[places], into.magnitude)
-    controls = {"the baseline's for another input": control} if control is not None else {}
+    controls = {"the answer to another input": control} if control is not None else {}
     if is_many and is_default:
         controls["the right values in another order"] = expected
     for name, values in controls.items():
@@ -185,12 +214,20 @@ def _judge_by_controls(
         # An output that is rightly constant has no wrong control.
         if (gap := mean_error(old, wrong, into.magnitude)) and error > CONTROL_SHARE * gap:
             if is_default and error > rounding:
-                into.problem = f"is about as far from the baseline's as {name}"
+                into.problem = (
+                    f"is hardly closer to the baseline's than a wrong answer, such as {name}"
+                )
                 return
             into.tells_apart &= not (is_many and gap > rounding)
+    if not (is_default and is_many) or old.is_complex() or actual.is_complex():
+        return
+    signs = ((widened(actual[places]) - widened(old)) * old.sign()).sign()
+    is_one_sided = abs(float(signs.nansum())) > (2 * _ONE_SIDED_SHARE - 1) * len(signs)
     is_loose = rtol >= DEFAULT_RTOL[torch.float16]
-    if is_default and is_many and is_loose and error > max(rounding, _MEAN_SHARE * rtol):
-        into.problem = f"is off by {error:.1%} on average, which is more than rounding explains"
+    if (is_loose or is_one_sided) and error > max(
+        rounding, rtol * (_MEAN_SHARE if is_loose else _ONE_SIDED_RTOL_SHARE)
+    ):
+        into.problem = "differs from the baseline's by more, on average, than rounding explains"
 
 
 def mean_error(expected: torch.Tensor, actual: torch.Tensor, magnitude: float) -> float:

@@ -74,7 +74,7 @@ def sum_up(use: InputUse, case: PreparedCase, feed: Feed, seconds: float) -> Non
     """After the checks. If those have made no calls on new inputs, it makes them."""
     if use.vary and not case.new_inputs:
         for number in numbers_to_check(feed, seconds):
-            case.call_on_new_input(number, lambda output: None)
+            case.call_on_new_input(number)
     times = {name: rounded(s) for name, s in case.new_inputs.values() if s is not None}
     use.call_s = fmean([s for _, s in case.new_inputs.values() if s is not None] or [0])
     use.sizes_vary, use.size_bytes = len(feed.sizes) > 1, feed.largest_bytes

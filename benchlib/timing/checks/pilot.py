@@ -92,6 +92,7 @@ def run_pilot(
 
     compiled_at_start, older_helpers = compiling.activity(), run_ahead.running_helpers()
     prepared = build()
+    prepared.is_checked = options.check is not None
     pilot.setup_s, feed = prepared.setup_s, prepared.feed
     streams = used_up.unfinished_streams(_reached_by_calls(prepared.workload))
     if given_blocks:

@@ -289,7 +289,12 @@ class Checker:
             if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
                 return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
             return usual
-        agrees = own_check(pickle.loads(expected), pickle.loads(actual))
+        try:
+            agrees = own_check(pickle.loads(expected), pickle.loads(actual))
+        except AssertionError as error:
+            return Agreement(
+                " ".join(str(error).split())[:300] or "your check function fails", informative=True
+            )
         is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
         if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
             raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")

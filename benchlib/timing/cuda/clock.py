@@ -8,6 +8,7 @@ The idea is nvbench's. This hold ends by itself, so a call that waits for the GP
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from benchlib.timing.machine.devices import Cuda
 from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
@@ -15,8 +16,10 @@ from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
 # A hold lasts so many times the expected launching, plus so many seconds. The later ones are
 # tried if it ended too soon, and the last outlasts a time slice that the host may have lost.
 _HOLDS = ((1.25, 1e-4), (2.5, 2e-3), (2.5, 3e-2))
-# The least of this many readings of nothing is the time that two events take by themselves.
-_EMPTY_READINGS = 3
+# The mean of this many readings of nothing is the time that two events take by themselves. Events
+# tick in steps of up to a microsecond, so any one reading, or the least, is off by part of a step.
+_EMPTY_READINGS = 32
+_MAX_EMPTY_SPREAD_S = 2.1e-6  # a reading that exceeds the least by more was disturbed
 
 
 @dataclass
@@ -36,7 +39,8 @@ class DeviceClock:
         self._gpu = gpu
         self._phases = len(watch.workload.phases or ()) or 1
         self._events_s = 0.0
-        self._events_s = min(self._read_nothing() for _ in range(_EMPTY_READINGS))
+        empty = [self._read_nothing() for _ in range(_EMPTY_READINGS)]
+        self._events_s = fmean(s for s in empty if s <= min(empty) + _MAX_EMPTY_SPREAD_S)
         self._launch_s = launch_s or self.read_unheld(1).host
 
     def read(self, loops: int) -> Reading | None:

@@ -35,7 +35,6 @@ class GpuMonitor:
 
     def state(self) -> GpuState:
         sensors = self._sensors
-        processes = sensors.processes()
         return GpuState(
             sm_mhz=median(self._sm_mhz) if self._sm_mhz else None,
             max_sm_mhz=sensors.max_sm_mhz(),
@@ -43,7 +42,7 @@ class GpuMonitor:
             throttle_reasons=sorted(self._throttle_reasons),
             temperature_c=sensors.temperature_c(),
             power_limit_w=sensors.power_limit_w(),
-            other_processes=None if processes is None else processes - 1,
+            other_processes=sensors.other_processes(),
             delayed_share=round(fmean(self._delayed or [0]), 3),
             is_exclusive=sensors.is_exclusive(),
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
 
@@ -19,6 +20,7 @@ _DEVICE_SAMPLE_S = 5e-4
 _MAX_LAUNCHING_S = 2e-3
 # Even an empty kernel adds more than this to the time between two events.
 _SMALLEST_KERNEL_S = 7e-7
+_TICK_S = 1.1e-6  # the longest step of the events' clock
 # A suspicion must hold this many times in a row, so that no stall of the machine can raise it.
 _CONFIRMATIONS = 3
 # After the last launch, the GPU may be busy for this many times the work that the clock saw,
@@ -54,12 +56,20 @@ def examine_gpu_use(watch: Stopwatch, gpu: Cuda, has_compiled: bool) -> GpuWork:
         and _escapes_the_events(watch, gpu, min(loops, _WATCHED_CALLS), watched_s, has_compiled)
     ):
         found.use = "other stream"
-    elif sum(reading.device) * (1 if watch.times_every_call else loops) < _SMALLEST_KERNEL_S:
+    elif _launches_nothing(clock, reading, loops, 1 if watch.times_every_call else loops):
         found.use = "none"
     else:
         found.use = "timed"
         found.held_sampling = HeldSampling(loops=loops, launch_s=reading.host)
     return found
+
+
+def _launches_nothing(clock: DeviceClock, reading: Reading, loops: int, calls: int) -> bool:
+    """`calls` lie between two events. Near the events' tick, one reading can't tell."""
+    if sum(reading.device) * calls > _TICK_S * len(reading.device) + _SMALLEST_KERNEL_S:
+        return False
+    readings = (clock.read(loops) or reading for _ in range(_WATCHED_CALLS))
+    return fmean(sum(each.device) for each in readings) * calls < _SMALLEST_KERNEL_S
 
 
 def _loops(one_call: Reading, watch: Stopwatch) -> int:

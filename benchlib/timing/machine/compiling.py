@@ -24,7 +24,7 @@ def use_private_cache(folder: Path) -> None:
 class Activity(NamedTuple):
     """Counts of what torch.compile has done."""
 
-    frames: int = 0  # functions that it tried to compile
+    frames: int = 0  # rises with each function that it tries to compile
     graphs: int = 0
     # Three records of the graph breaks, each of which leaves out some kinds.
     logged_breaks: int = 0
@@ -41,11 +41,12 @@ def activity() -> Activity:
     if (utilities := sys.modules.get("torch._dynamo.utils")) is None:
         return Activity()
     counters = utilities.counters
+    graphs = counters["stats"]["unique_graphs"]
     refusals = counters["unimplemented"]
     limit = sum(n for why, n in refusals.items() if "limit" in why.partition("\n")[0].lower())
     return Activity(
-        frames=counters["frames"]["total"],
-        graphs=counters["stats"]["unique_graphs"],
+        frames=counters["frames"]["total"] + graphs,  # fullgraph=True counts only as a graph
+        graphs=graphs,
         logged_breaks=sum(counters["graph_break"].values()),
         refusals=sum(refusals.values()) - limit,
         break_reasons=len(utilities.graph_break_reasons),

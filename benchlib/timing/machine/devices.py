@@ -158,7 +158,11 @@ class Cuda(Device):
         return {"gpu": self._properties.name}
 
     def software(self) -> dict[str, Any]:
-        return {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        return {
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+            "driver": self.sensors.driver,
+        }
 
     def _block(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.int8, device=f"cuda:{self._index}")
@@ -170,6 +174,12 @@ class Mps(Device):
 
     def cache_bytes(self) -> int:
         return _ASSUMED_CACHE_BYTES
+
+
+def with_index(name: str) -> str:
+    """To torch, "cuda" is the current GPU. In a new process, that would be the first."""
+    index = torch.cuda.current_device() if name == "cuda" and torch.cuda.is_initialized() else 0
+    return f"cuda:{index}" if index else name
 
 
 def open_device(name: str) -> Device:

@@ -50,6 +50,7 @@ def _locked(path: Path) -> Iterator[None]:
         return
     import fcntl
 
+    path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o666)

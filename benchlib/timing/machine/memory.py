@@ -115,7 +115,10 @@ class CudaMeter:
 
     def held(self) -> int:
         gc.collect()
-        return torch.cuda.memory_allocated()
+        # A CUDA graph works in freed blocks of a pool of its own, which nothing else can use.
+        pools = (s for s in torch.cuda.memory_snapshot() if any(s.get("segment_pool_id", ())))
+        in_graphs = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+        return int(torch.cuda.memory_allocated() + in_graphs)
 
     def peak(self, call: Callable[[], Any]) -> int:
         torch.cuda.reset_peak_memory_stats()

@@ -1,7 +1,10 @@
 """Reads a GPU's sensors through NVML. What the driver or the container withholds is None."""
 
 import contextlib
+import os
 from typing import Any
+
+import psutil
 
 try:
     import pynvml
@@ -22,10 +25,13 @@ class Sensors:
     def __init__(self, uuid: object) -> None:
         """NVML numbers the GPUs in another order than CUDA does, so only the UUID is safe."""
         self._handle = None
-        if pynvml is not None and uuid is not None:
+        self.driver: str | None = None
+        for prefix in ("GPU", "MIG") if pynvml is not None and uuid is not None else ():
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+                self.driver = str(pynvml.nvmlSystemGetDriverVersion())
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
+                break
 
     def sm_mhz(self) -> int | None:
         return self._read("nvmlDeviceGetClockInfo", "NVML_CLOCK_SM")
@@ -37,7 +43,9 @@ class Sensors:
         return self._read("nvmlDeviceGetClockInfo", "NVML_CLOCK_MEM")
 
     def temperature_c(self) -> int | None:
-        return self._read("nvmlDeviceGetTemperature", "NVML_TEMPERATURE_GPU")
+        sensor = "NVML_TEMPERATURE_GPU"
+        found = self._read("nvmlDeviceGetTemperatureV", sensor)
+        return found or self._read("nvmlDeviceGetTemperature", sensor)  # for older drivers
 
     def power_limit_w(self) -> float | None:
         milliwatts = self._read("nvmlDeviceGetEnforcedPowerLimit")
@@ -49,10 +57,15 @@ class Sensors:
             bits = self._read("nvmlDeviceGetCurrentClocksThrottleReasons")
         return {reason for bit, reason in _THROTTLE_REASONS.items() if (bits or 0) & bit}
 
-    def processes(self) -> int | None:
-        """How many have a context. Their ids are the host's, and mean nothing in a container."""
-        listed = self._read("nvmlDeviceGetComputeRunningProcesses")
-        return len(listed) if listed else None  # an empty list leaves out even this process
+    def other_processes(self) -> int | None:
+        """How many have a context, beside this worker, its ancestors and their other workers."""
+        listed = {each.pid for each in self._read("nvmlDeviceGetComputeRunningProcesses") or ()}
+        if os.getpid() not in listed:  # the ids are the host's, and mean nothing in a container
+            return None
+        with contextlib.suppress(psutil.Error):
+            if parents := psutil.Process().parents():
+                listed -= {process.pid for process in (*parents, *parents[0].children())}
+        return len(listed - {os.getpid()})
 
     def is_exclusive(self) -> bool:
         mode = self._read("nvmlDeviceGetComputeMode")

@@ -28,6 +28,15 @@ def _backend_switch(path: str) -> _Switch:
     )
 
 
+def _split_k_switch(kind: str) -> _Switch:
+    """torch reads it by a name of its own, but sets it only together with another switch."""
+    matmul, name = torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction"
+    return _Switch(
+        lambda: getattr(matmul, f"{name}_split_k"),
+        lambda value: setattr(matmul, name, (getattr(matmul, name), value)),
+    )
+
+
 def _attention_switch(kind: str) -> _Switch:
     return _Switch(
         lambda: getattr(torch.backends.cuda, f"{kind}_sdp_enabled")(),
@@ -116,6 +125,7 @@ _RARE_SWITCHES = {
     "jit.onednn_fusion": _Switch(  # it is deprecated, so it is looked up late
         lambda: torch.jit.onednn_fusion_enabled(), lambda on: torch.jit.enable_onednn_fusion(on)
     ),
+    **{f"cuda.matmul.{kind}_split_k": _split_k_switch(kind) for kind in ("fp16", "bf16")},
     "sparse.check_invariants": _Switch(
         torch._C._check_sparse_tensor_invariants, torch._C._set_check_sparse_tensor_invariants
     ),
@@ -123,7 +133,7 @@ _RARE_SWITCHES = {
         path: _backend_switch(path)
         for path in (
             *(f"mkldnn.{kind}.fp32_precision" for kind in ("matmul", "conv", "rnn")),
-            *("cudnn.rnn.fp32_precision", "quantized.engine"),
+            *("cudnn.rnn.fp32_precision", "quantized.engine", "cudnn.benchmark_limit"),
             *("opt_einsum.enabled", "opt_einsum.strategy"),
         )
     },

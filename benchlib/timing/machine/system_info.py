@@ -27,6 +27,7 @@ _RECORDED_VARIABLES = (
     "THP_MEM_ALLOC_ENABLE",
     *("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_ARENA_MAX", "GLIBC_TUNABLES"),
     *("CUDA_LAUNCH_BLOCKING", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"),
+    "PYTORCH_ALLOC_CONF",
 )
 _MISSING_DEFENCES = {
     "darwin": "it sees only the main thread wait for a core, and can't pin threads to cores",

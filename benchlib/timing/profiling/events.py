@@ -11,6 +11,7 @@ import torch
 from torch._C._profiler import RecordScope, _RecordFunctionFast
 from torch.autograd import DeviceType
 
+from benchlib.errors import Unsupported
 from benchlib.timing.machine.devices import wait_for_every_gpu
 from benchlib.timing.sampling.stopwatch import Stopwatch
 
@@ -94,7 +95,7 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
     kernel_ns: dict[int, int] = defaultdict(int)
     spans = []
     for event in events:
-        if _is_annotation(event):
+        if _is_annotation(event) or _is_overhead(event):
             continue
         if event.device_type() != DeviceType.CPU:
             kernel_ns[event.linked_correlation_id()] += event.duration_ns()
@@ -102,6 +103,11 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
             spans.append(
                 (start := event.start_ns(), start + event.duration_ns(), event.name(), event)
             )
+    if on_gpu and not kernel_ns:
+        raise Unsupported(
+            "torch's profiler saw no kernel. Either the call launches none, or CUPTI withholds "
+            "them, as it does without permission or beside another profiler."
+        )
     spans.sort(key=lambda span: (span[0], -span[1]))
     phases = [(start, end) for start, end, name, _ in spans if name == _PHASE]
     each = len(phases) // calls
@@ -109,6 +115,11 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
         _one_call(spans, phases[call * each : (call + 1) * each], kernel_ns if on_gpu else None)
         for call in range(calls)
     ]
+
+
+def _is_overhead(event: Any) -> bool:
+    """CUPTI's record of its own work bears the id of the operator that it fell into."""
+    return str(getattr(event, "activity_type", str)()).lower().endswith("overhead")
 
 
 def _is_annotation(event: Any) -> bool:

@@ -14,7 +14,6 @@ class Lead:
     best: int  # the case with the highest speed-up
     tied: list[int]  # those that it is not clearly faster than
     beaten: list[int]
-    gains: dict[int, estimate.Estimate]  # its speed-up over each of the others, the closest first
 
     @property
     def leaders(self) -> list[int]:
@@ -31,16 +30,18 @@ def find_leads(run: RunData) -> list[Lead]:
         if len(timed) < 2:
             continue
         best, *others = sorted(timed, key=lambda case: -(results[case].speedup or 0))
-        lead = Lead(best, [], [], {})
-        for other in others:
-            # Two intervals against the baseline may overlap though the pair's own turns are clear.
-            if ratio := estimate.speedup(results[other].costs, results[best].costs):
-                lead.gains[other] = ratio.estimate()
-                is_clear = verdict(lead.gains[other]) == "faster"
-            else:  # each has met only the baseline
-                is_clear = (results[best].speedup_low or 0) > (
-                    results[other].speedup_high or math.inf
-                )
-            (lead.beaten if is_clear else lead.tied).append(other)
-        leads.append(lead)
+        beaten = [other for other in others if _beats(run, best, other)]
+        leads.append(Lead(best, [other for other in others if other not in beaten], beaten))
     return leads
+
+
+def _beats(run: RunData, case: int, other: int) -> bool:
+    one, rival = run.results[case], run.results[other]
+    if one.baseline == other:
+        return one.verdict == "faster"
+    if rival.baseline == case:
+        return rival.verdict == "slower"
+    # Two intervals against the baseline may overlap though the pair's own turns are clear.
+    if ratio := estimate.speedup(rival.costs, one.costs):
+        return verdict(ratio.estimate()) == "faster"
+    return (one.speedup_low or 0) > (rival.speedup_high or math.inf)

@@ -47,13 +47,6 @@ def best_ceilings(measured: Iterable[Ceilings]) -> dict[int, Ceilings]:
     return by_threads
 
 
-def bandwidth(ceilings: Ceilings, working_set: float) -> float:
-    """The best rate at this size or above. Small sizes measure low because of call overhead."""
-    sizes = [size for size, _ in ceilings.bytes_per_s]
-    start = max((size for size in sizes if size <= working_set), default=sizes[0])
-    return max(rate for size, rate in ceilings.bytes_per_s if size >= start)
-
-
 def peak_flops(ceilings: Ceilings, dtype: str, tf32: bool = False) -> float | None:
     """A 16-bit kernel may widen its operands, so it may also reach the ceiling of float32."""
     usable = [dtype] if dtype == "float64" else [dtype, "float32", *["tf32"] * tf32]
@@ -78,7 +71,7 @@ def position(pilot: Pilot, seconds: float, ceilings: Ceilings) -> RooflinePositi
     if pilot.work.flops and (peak := peak_flops(ceilings, pilot.work.dtype, pilot.gpu.uses_tf32)):
         least_s["compute"] = pilot.work.flops / peak
     if traffic := _limited_traffic(pilot, ceilings):
-        least_s["memory"] = traffic / bandwidth(ceilings, traffic)
+        least_s["memory"] = traffic / ceilings.bandwidth(traffic)
     if not least_s:
         return None
     share = max(least_s.values()) / seconds

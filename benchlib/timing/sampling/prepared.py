@@ -40,6 +40,7 @@ class PreparedCase:
         self.seed = seed
         self.own_check = own_check
         self.feed: Feed | None = None
+        self.is_checked = True  # if not, `Workload.output` is spared
         self.finds_changes = False  # whether `call` looks for arguments that it has changed
         # By number, the inputs of `call_on_new_input`: each one's name, and the call's time.
         self.new_inputs: dict[int, tuple[str, float | None]] = {}
@@ -61,7 +62,7 @@ class PreparedCase:
 
     def call(
         self,
-        keep: Callable[[Any], Any] = lambda output: output,
+        keep: Callable[[Any], Any] | None = None,
         draw: Draw | None = None,
         seed_offset: int = 1,
     ) -> tuple[float, Any]:
@@ -77,7 +78,7 @@ class PreparedCase:
         def keep_checked_part(result: Any) -> Any:
             if self.feed and draw and self.finds_changes:
                 self.feed.find_changes([draw])
-            return keep(self._checked_part(result, draw))
+            return keep and keep(self._checked_part(result, draw))
 
         seed_everything(self.seed + seed_offset)
         try:
@@ -88,7 +89,7 @@ class PreparedCase:
             raise
         return sum(sample), output
 
-    def call_on_new_input(self, number: int, keep: Callable[[Any], Any]) -> Any:
+    def call_on_new_input(self, number: int, keep: Callable[[Any], Any] | None = None) -> Any:
         """Like `call`. It also records the time, unless the call has compiled."""
         assert self.feed is not None
         draw, compiled = self.feed.get(number), compiling.activity()
@@ -98,7 +99,7 @@ class PreparedCase:
 
     def _checked_part(self, result: Any, draw: Draw | None) -> Any:
         """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""
-        if self.workload.output:
+        if self.workload.output and self.is_checked:
             return self.workload.output()
         if result is not None or not (draw and self.feed and self.feed.changed):
             return result

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from benchlib.errors import InputError, suggestion
+from benchlib.timing.machine.devices import with_index
 from benchlib.timing.machine.quotas import default_threads, usable_cores
 from benchlib.timing.processes.pool import ProcessConfig
 from benchlib.timing.schedule.plan import SINGLE_CASE_SECONDS
@@ -73,6 +74,7 @@ def check_request(
     if settings.margin is not None and not settings.compare:
         raise InputError("margin judges variants against a baseline: give compare or environments.")
     defaults: dict[str, Any] = {"threads": settings.threads or default_threads(cores)}
+    defaults["device"] = with_index(settings.device)
     if "seconds" not in given_settings and (settings.on_cuda or not settings.compare):
         defaults["seconds"] = SINGLE_CASE_SECONDS
     settings = settings.model_copy(update=defaults)

@@ -350,6 +350,12 @@ class Ceilings:
     bytes_per_s: list[tuple[int, float]] = field(default_factory=list)  # by working-set size
     gpu_cache_bytes: int | None = None  # a GPU has no limit for data that may lie in this cache
 
+    def bandwidth(self, working_set: float) -> float:
+        """The best rate at this size or above. Small sizes measure low because of call overhead."""
+        sizes = [size for size, _ in self.bytes_per_s]
+        start = max((size for size in sizes if size <= working_set), default=sizes[0])
+        return max(rate for size, rate in self.bytes_per_s if size >= start)
+
 
 @dataclass(kw_only=True)
 class ProfilePart:

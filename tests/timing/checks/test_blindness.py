@@ -148,3 +148,24 @@ def test_indices_that_differ_beside_unequal_values_are_no_ties():
 def test_a_short_list_of_numbers_may_stand_for_an_array():
     assert not problem(VALUES, VALUES.tolist()) and not problem(VALUES.tolist(), VALUES)
     assert "1 of 4" in problem(VALUES, [3.0, 1.0, 1.0, 5.0])
+
+
+def test_a_cancellation_in_a_row_of_large_values_is_honest():
+    torch.manual_seed(0)
+    a, b = torch.randn(48, 512) * torch.logspace(-4, 4, 48)[:, None], torch.randn(512, 480)
+    assert not problem(a @ b, (a.double() @ b.double()).float())
+
+
+def test_a_small_error_counts_if_it_is_one_sided():
+    torch.manual_seed(0)
+    values = torch.randn(100)
+    assert "times 0.99995" in problem(values, values * (1 - 5e-5))
+    assert not problem(values, values * (1 + 5e-5 * torch.randn(100).sign()))
+
+
+def test_a_check_may_give_its_reason():
+    def check(expected, actual):
+        assert expected == actual, "they are unequal"
+        return True
+
+    assert "they are unequal" in repr(benchlib.compare(lambda: 1, lambda: 2, check=check, **QUICK))

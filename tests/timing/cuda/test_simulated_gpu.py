@@ -56,8 +56,69 @@ PAIR = {"cases": grid(variant=["a", "b"]), "compare": "variant", "check": False}
 @pytest.mark.parametrize("cycles", [1000, 20_000, 4 * MILLISECOND])
 @pytest.mark.parametrize("singly", [False, True])
 def test_the_device_time_is_the_kernels_without_the_events(on_gpu, cycles, singly):
-    table = on_gpu(lambda: Workload(spinning(cycles), singly=singly)).table()
+    table = on_gpu(lambda: Workload(spinning(cycles), singly=singly), gpu={"tick_s": 1e-9}).table()
     assert table.device_s[0] == pytest.approx(1.5e-6 + cycles / 2e9, rel=0.01)
+
+
+def test_times_do_not_snap_to_the_ticks_of_the_events(on_gpu):
+    def setup(cycles):
+        return Workload(spinning(cycles), singly=True)
+
+    options = {"clock": "device", "rounds": 8, "seconds": 0.05, "gpu": {"tick_s": 1.024e-6}}
+    table = on_gpu(setup, grid(cycles=[2000, 4200]), **options).table()
+    assert table.mean_s.tolist() == pytest.approx([2.5e-6, 3.6e-6], abs=0.25e-6)
+    assert (table.high_s > 1.002 * table.low_s).all()
+
+
+def test_a_profile_without_kernels_is_none(on_gpu):
+    run = on_gpu(
+        lambda variant: torch.ones(8, device="cuda").neg,
+        **PAIR,
+        explain=True,
+        gpu={"kernels_profiled": False},
+    )
+    assert "saw no kernel" in run.history.profiles(0)[0][0].failure
+
+
+def test_a_mig_device_has_sensors_and_the_driver_is_recorded(on_gpu):
+    run = on_gpu(spinning, gpu={"prefix": "MIG"})
+    assert set(run.samples().temperature_c) == {60}
+    assert run.manifest["environment"]["software"]["driver"] == "600.1"
+
+
+def test_the_pool_of_a_cuda_graph_counts_as_held(on_gpu):
+    def setup():
+        from simulated_tensors import Memory
+
+        pool = {"total_size": 1 << 20, "allocated_size": 0}
+        Memory.segments = [pool | {"segment_pool_id": (0, 1)}, pool | {"segment_pool_id": (0, 0)}]
+        return spinning()
+
+    assert on_gpu(setup, memory=True).table().held_bytes[0] == 1 << 20
+
+
+def test_the_compilers_counters_count_a_full_graph_too():
+    before = compiling.activity()
+    torch.compile(lambda x: x + 2, backend="eager", fullgraph=True)(torch.ones(1))
+    done = compiling.activity().since(before)
+    assert done.graphs == 1 and done.frames
+
+
+def test_split_k_reaches_the_timing(measure, monkeypatch):
+    matmul, name = torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"
+    if not hasattr(matmul, f"{name}_split_k"):
+        pytest.skip("this torch has no such switch")
+    monkeypatch.setattr(placement, "has_started_cuda", lambda: True)
+
+    def setup():
+        assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction_split_k
+        return int
+
+    setattr(matmul, name, (False, False))
+    try:
+        assert measure(setup).table().status[0] == "ok"
+    finally:
+        setattr(matmul, name, True)
 
 
 def test_a_planted_percent_behind_the_launching_is_found(on_gpu):
@@ -76,6 +137,7 @@ def test_a_planted_percent_behind_the_launching_is_found(on_gpu):
         ({"neighbours": 10, "busy": True}, "shared with 10 other processes"),
         ({"neighbours": 10, "busy": True, "listed": False}, "shared with other work"),
         ({"mhz": 1400, "throttle_bits": 0x24}, "throttled (power limit, temperature) in 2 of 2"),
+        ({"mhz": 1750, "throttle_bits": 0x04}, ""),
         ({"mhz": 1990, "throttle_bits": 0x04}, ""),
         ({"mhz": 1400, "throttle_bits": 0x02}, ""),  # the user has locked the clock
     ],
@@ -249,13 +311,17 @@ torch.manual_seed(77)
 show(benchlib.compare(lambda: x.relu(), lambda: x.relu_(), **quick).run)
 assert x.sum().item() == -4 and torch.cuda.get_rng_state_all() == [77]
 show(benchlib.measure(lambda: torch.ones(4, device="cuda").neg, **quick))
+torch.cuda.set_device(1)
+print(benchlib.compare(int, int, **quick).run.manifest["settings"]["device"])
 """
 
 
 def test_a_caller_is_forked_until_it_has_opened_cuda(simulated_gpu):
     command = [sys.executable, "-c", BEFORE_AND_AFTER_OPENING]
-    printed = subprocess.check_output(command, env=os.environ | simulated_gpu, text=True)
-    assert printed.splitlines() == ["ok fork", "ok caller", "ok new"]
+    printed = subprocess.check_output(
+        command, env=os.environ | simulated_gpu | {"SIMULATED_GPU": '{"gpus": 2}'}, text=True
+    )
+    assert printed.splitlines() == ["ok fork", "ok caller", "ok new", "cuda:1"]
 
 
 def test_a_users_own_columns_win(on_gpu):

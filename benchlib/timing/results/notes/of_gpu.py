@@ -11,6 +11,8 @@ from benchlib.timing.stats import estimate
 
 # A clock that is this far below its best, or that moves this much, changes a time noticeably.
 _CLOCK_SHARE = 0.95
+# NVML's maximum is a clock that some cards never hold, even when they are cool.
+_THROTTLED_SHARE = 0.8
 # If this share of the test kernels had to wait, others had the GPU. The host stalls less often.
 _DELAYED_SHARE = 0.1
 # Less is enough if the driver also lists other processes.
@@ -61,7 +63,7 @@ def slow_clock(subject: Subject) -> Iterator[Note]:
         return  # the GPU's speed is not what is read
     best = max(state.max_sm_mhz or max(readings) for state in states)
     throttled = [
-        s for s in states if s.throttle_reasons and (s.sm_mhz or best) < _CLOCK_SHARE * best
+        s for s in states if s.throttle_reasons and (s.sm_mhz or best) < _THROTTLED_SHARE * best
     ]
     if throttled:
         reasons = sorted({reason for state in throttled for reason in state.throttle_reasons})
