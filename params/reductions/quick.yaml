@@ -1,3 +1,3 @@
-# A first look: a million elements, two layouts.
+# A first look: a small and a large array, in two layouts.
 axes: [all, 0]
-elements: 1000000
+elements: [1000, 1000000]

@@ -100,6 +100,8 @@ def returns_old_result(
     Code outside torch may fill a buffer of its own and return that. So the old result is
     overwritten, and counts only if the next call leaves it so.
     """
+    if case.watch.workload.output is not None:  # the user may have computed that once, to check it
+        return False
     log = _OperatorLog()
     earlier = _output_of(case)
     with log:

@@ -202,3 +202,12 @@ def test_polars_frames_are_computed_and_checked():
         assert verdict(lambda f: f["x"] * 2, lambda f: f["x"].to_numpy() * 2) != "mismatch"
         """,
     )
+
+
+def test_an_output_that_the_set_up_has_computed_is_no_cache(measure):
+    def setup(count):
+        checked = torch.ones(3)
+        return benchlib.Workload(lambda: sum(range(count)) * 0, output=lambda: {"a": checked})
+
+    row = measure(setup, benchlib.grid(count=[100_000, 10]), compare="count").table().iloc[1]
+    assert row.speedup > 1 and "cached" not in row.warnings
