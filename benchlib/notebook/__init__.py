@@ -32,7 +32,7 @@ from benchlib.report.phrases import (
     with_interval,
 )
 from benchlib.report.sections import findings, footer, opening, results, table
-from benchlib.report.units import duration, listed, number, rate, size
+from benchlib.report.units import duration, listed, number, rate, share, size
 from benchlib.shipped import shipped
 from benchlib.timing.spec.settings import Precision
 
@@ -70,6 +70,7 @@ __all__ = [
     "require",
     "results",
     "shape_of",
+    "share",
     "shipped",
     "size",
     "speedup",

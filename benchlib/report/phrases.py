@@ -7,7 +7,7 @@ import pandas as pd
 from benchlib.report import claims, units
 from benchlib.report.columns import interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes
-from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
+from benchlib.timing.results.roofline import SUSPICIOUS_SHARE, peak_flops
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import describe_changes, flatten
 
@@ -122,8 +122,11 @@ def limits(run: RunData) -> str:
         return "No limit is given: the data is small enough to stay in the GPU's cache." * cached
     ceilings = run.ceilings[max(run.ceilings)]  # those of the most threads
     size, rate = ceilings.bytes_per_s[-1]
-    figures = [f"{units.rate(v, 'FLOP/s')} in {k}" for k, v in ceilings.flops_per_s.items()]
+    # A 16-bit type that is slower than float32 is held to float32's limit.
+    peaks = {k: v for k, v in ceilings.flops_per_s.items() if v == peak_flops(ceilings, k)}
+    figures = [f"{units.rate(peak, 'FLOP/s')} in {dtype}" for dtype, peak in peaks.items()]
     figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
+    figures[-1] += " (more on less)" * (len(ceilings.bytes_per_s) > 1)
     sentences = [f"This {'GPU' if run.is_on_gpu else 'machine'} reaches {units.listed(figures)}."]
     rows = table.dropna(subset="limit_share")
     within = rows[rows["limit_share"] <= SUSPICIOUS_SHARE]

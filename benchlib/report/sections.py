@@ -86,6 +86,7 @@ def findings(
     runs = [run, *filter(None, others)]
     notes = [note for each in runs for note in summary.problems(each)]
     notes += [(text, "") for each in runs for text in summary.warnings(each)]
+    notes = list(dict.fromkeys(notes))
     why = explanation.sentences(run)[:_MAX_NOTES]
     axis = run.manifest["settings"]["compare"]
     has_many = axis is not None and run.table()[axis].nunique() > 2 and not others

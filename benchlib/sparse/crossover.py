@@ -82,6 +82,9 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
         are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
         for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
             sentences.append(f"For {name} on {subject}, {_best(group[group[of] == subject])}.")
+    if sentences:
+        untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
+        sentences += [f"For {name}, no sparse variant has a time." for name in untimed]
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 
