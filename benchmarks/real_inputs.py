@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 import benchlib
 
 CALLS = 1000
+TURN_S = 0.05
 SEEDS = range(5)
 SLACK = 1.05
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -79,15 +80,26 @@ def memoised() -> Pair:
 
 
 def plain_loop(pair: Pair) -> float:
-    """The two take turns in blocks, since this machine's speed moves."""
-    totals = [0.0, 0.0]
-    for block in range(-1, CALLS // 10):  # the first is a warm-up
-        inputs = [pair.inputs() for _ in range(10)]
-        for side in random.sample(range(2), 2):
-            start = time.perf_counter()
-            for arguments in inputs:
-                pair[side](*arguments)
-            totals[side] += (time.perf_counter() - start) * (block >= 0)
+    """Each input is drawn just before its call. The sides take turns, as the machine's speed moves.
+
+    A turn is long, because the first calls after a change of sides are slow.
+    """
+
+    def seconds(side: int, first: int, calls: int) -> float:
+        random.seed(first), np.random.seed(first), torch.manual_seed(first)
+        total = 0.0
+        for _ in range(calls):
+            arguments, start = pair.inputs(), time.perf_counter()
+            pair[side](*arguments)
+            total += time.perf_counter() - start
+        return total
+
+    offset, totals = time.time_ns() % 10**9, [0.0, 0.0]
+    seconds(1, offset - 2, 10), seconds(0, offset - 2, 10)  # a warm-up
+    calls = min(CALLS, max(10, round(10 * TURN_S / seconds(0, offset - 1, 10))))
+    for turn, first in enumerate(range(0, CALLS, calls)):
+        for side in (turn % 2, 1 - turn % 2):
+            totals[side] += seconds(side, offset + first, calls)
     return totals[0] / totals[1]
 
 
