@@ -28,7 +28,7 @@ from benchlib.timing.machine.global_state import seed_everything
 
 # Values this many times as large may take another branch.
 _LARGER = 30
-_SCRIPT = "from benchlib.own_model.rehearsal import main; main()"
+_SCRIPT = f"from {__name__} import main; main()"
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ def listed(words: Iterable[str], limit: int | None = None, last: str = "and") ->
 
 
 def share(value: float) -> str:
+    """0.314 gives "31%", and 0.002 gives "0.2%"."""
     if value >= 0.0095:
         return f"{value:.0%}"
     return f"{value:.1%}" if value >= 0.001 else "under 0.1%"

@@ -97,7 +97,7 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
     assert not soup.find_all(["script", "link"])
     assert all(code.find_parent("details") for code in soup.select(".highlight"))
     assert "elapsed" not in text
-    assert page.headline(text) == "First."
+    assert page.title_and_headline(text) == ("Title", "First.")
 
 
 def test_prose_goes_with_its_output_and_files_are_named_after_the_report(tmp_path):

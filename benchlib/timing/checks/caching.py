@@ -100,13 +100,13 @@ def returns_old_result(
     Code outside torch may fill a buffer of its own and return that. So the old result is
     overwritten, and counts only if the next call leaves it so.
     """
-    if case.watch.workload.output is not None:  # the user may have computed that once, to check it
-        return False
     log = _OperatorLog()
     earlier = _output_of(case)
     with log:
         later = _output_of(case)
     exempt = set(map(id, [*at_hand, *log.computed]))
+    if case.watch.workload.output is not None:  # the set-up may have computed that, for the check
+        exempt |= tensors_from_setup
     if not (arrays := _arrays(later)):
         return later is earlier and id(later) not in exempt and not _has_one_instance(later)
     old = []

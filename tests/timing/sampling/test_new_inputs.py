@@ -305,7 +305,7 @@ def test_a_cache_gains_from_items_that_recur_in_the_data():
     cached = functools.cache(work)
     data = [float(n % 4) for n in range(40)]
     result = benchlib.compare(work, lambda x: cached(x) + 0, data, rounds=3, threads=1)
-    assert result.run.table().mean_s[1] >= 3 * 0.002 / 40
+    assert result.run.table().mean_s[1] >= 0.002 / 100  # hits alone would take a microsecond
     assert result.speedup > 2
 
 

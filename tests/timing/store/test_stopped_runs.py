@@ -57,7 +57,8 @@ def test_the_command_is_that_of_the_stored_run(tmp_path):
     run = benchlib.measure(lambda: int, rounds=1, seconds=0.001, **parameters.settings())
     names["In"].append(PARAMETERS)
     names["n"] = 2
-    assert "-p n 2" in parameters.settings()["out"].command  # nothing was built from that one
+    with pytest.raises(InputError, match="'n' has changed since it was checked"):
+        parameters.settings()
     names["model"] = "b"
     for shown in (run, benchlib.load(tmp_path)):
         assert "-p model a -p n 1" in repr(notebook.footer(shown, parameters))

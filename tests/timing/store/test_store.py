@@ -56,6 +56,8 @@ def test_a_run_of_the_second_release_keeps_all_that_its_own_table_has_shown(root
     then = pd.read_csv(run.folder / "table.csv")
     now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
     assert set(now) == set(then)
+    assert now.warnings[2].startswith("For unequal work")
+    now.loc[2, "warnings"] = then.warnings[2]
     estimates = [name for name in then if re.search("_s$|speedup", name) and name != "first_call_s"]
     pd.testing.assert_frame_equal(
         now[[name for name in then if name not in estimates]], then.drop(columns=estimates)
