@@ -150,13 +150,10 @@ def loader_answers() -> Iterator[tuple[float, Any]]:
 
 
 def answers(make: Callable[[], Pair]) -> Iterator[tuple[float, Any]]:
-    """A quick loop runs beside each comparison, since the ratio too moves with the machine."""
-    pair, loop_s = make(), 0.0
+    """A loop runs beside each comparison, since the ratio too moves with the machine."""
+    pair = make()
     for seed in SEEDS:
-        if loop_s < 10:
-            start = time.perf_counter()
-            truth, loop_s = plain_loop(pair), time.perf_counter() - start
-        yield truth, benchlib.compare(*pair, seed=seed, progress=False).run
+        yield plain_loop(pair), benchlib.compare(*pair, seed=seed, progress=False).run
 
 
 COMPARISONS = {
