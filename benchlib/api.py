@@ -62,6 +62,8 @@ def measure(
     - `memory` (False): Also measure peak memory, in a process of its own.
     - `ceilings` (False): Also measure the machine's limits, and each case's share of them.
     - `cold_compile` (False): Give each case an empty torch.compile cache.
+    - `cold_allocator` (False): Pay the page faults of a script that has just started, as for a
+      prediction of its time. By default, glibc is first made to keep its free memory.
     - `check` (True): Compare each variant's outputs with the baseline's. A function
       `(expected, actual) -> bool` replaces the usual tolerances.
     - `apart` (False): Give each variant its own process even if they could share one.

@@ -2,9 +2,11 @@
 
 `python benchmarks/workloads.py generation` downloads two models, and takes turns with
 `model.generate`. `python benchmarks/workloads.py training` times real epochs of three loops, before
-and after the recommended lines are pasted. Each part takes about five minutes.
+and after the recommended lines are pasted. Each part takes five to ten minutes.
 """
 
+import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,7 +27,7 @@ PROMPT, TOKENS, TURNS = 32, 12, 4
 LOOPS = {
     "bound by loading": (4, 256, 0),
     "bound by the step": (0.05, 1024, 0),
-    "balanced": (0.75, 1024, 0),
+    "balanced": (None, 1024, 0),  # as long as the step takes on this machine
 }
 
 
@@ -113,38 +115,52 @@ def parts(load_ms: float, width: int, workers: int) -> dict[str, Any]:
     }
 
 
-def real_epoch(made: dict[str, Any], options: dict[str, Any], lines: str) -> float:
+def print_epoch(request: str) -> None:
+    """A plain script. Its first epoch is not counted."""
+    shape, options, lines = json.loads(request)
+    made = parts(*shape)
     loader = DataLoader(made["data"].dataset, 16, shuffle=True, **options)
     exec(lines, made)
     times = []
-    for _ in range(4):
+    for _ in range(3):
         start = time.perf_counter()
         for inputs, target in loader:
             made["optimizer"].zero_grad()
             made["loss"](made["model"](inputs), target).backward()
             made["optimizer"].step()
         times.append(time.perf_counter() - start)
-    return median(times[1:])
+    print(fmean(times[1:]))
+
+
+def real_epoch(*request: Any) -> float:
+    return float(subprocess.check_output([sys.executable, __file__, "epoch", json.dumps(request)]))
 
 
 def training(*names: str) -> None:
+    """The notebook's last measurement is repeated, by turns with the scripts."""
     for truth, shape in ((name, LOOPS[name]) for name in names or LOOPS):
-        values = {"workers": [0, 2], "changes": ["fused_optimizer"], "seconds": 0.6}
+        if shape[0] is None:
+            shape = (1000 * real_epoch((0, *shape[1:]), {}, "") / len(Examples(0)), *shape[1:])
+        values = {"workers": [0, 2], "changes": ["fused_optimizer", "allocator"], "seconds": 0.6}
         book = run_cells(
             "training_loop", "plots.phases", factory=lambda s=shape: parts(*s), **values
         )
-        predicted = book["confirmed"].epoch_s
-        before = predicted.iloc[0] / real_epoch(parts(*shape), {}, "")
-        print(f"{truth}: called {book['bound']}; predicted over real {before:.2f}", flush=True)
-        if book["helps"]:
-            pasted = (
-                book["SETTINGS"][book["best_setting"]],
-                repr(book["tried"].recipe(book["best_change"])),
-            )
-            after = predicted.iloc[-1] / real_epoch(parts(*shape), *pasted)
-            gain = book["confirmed"].speedup.iloc[-1]
-            print(f"  with {book['label']}, {gain:.2f}x: {after:.2f}", flush=True)
+        options = book["SETTINGS"][book["best_setting"]]
+        lines = repr(book["tried"].recipe(book["best_change"]))
+        predicted, ratios = book["confirmed"].epoch_s, []
+        for turn in range(3):
+            if turn:
+                settings = book["settings"] | {"out": None, "compare": "variant"}
+                again = benchlib.measure(book["proposed"], book["both"], **settings)
+                predicted = book["epochs"](again, "variant").epoch_s
+            real = [real_epoch(shape, {}, ""), real_epoch(shape, options, lines)]
+            ratios.append((predicted / real).round(2).tolist())
+        before, after = zip(*ratios, strict=True)
+        gain = book["confirmed"].speedup.iloc[-1]
+        print(f"{truth}: called {book['bound']}; predicted over real {before}")
+        print(f"  with {book['label']}, {gain:.2f}x: {after}", flush=True)
 
 
 if __name__ == "__main__":
-    {"generation": generation, "training": training}[sys.argv[1]](*sys.argv[2:])
+    commands = {"generation": generation, "training": training, "epoch": print_epoch}
+    commands[sys.argv[1]](*sys.argv[2:])

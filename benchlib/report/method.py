@@ -1,6 +1,9 @@
 """A paragraph on how a run was measured, for a paper's section on methods."""
 
+from collections.abc import Sequence
+
 from benchlib.report import inputs, units
+from benchlib.timing.results.row import CaseResult
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
 from benchlib.timing.stats.estimate import FIXED_LUCK
@@ -11,17 +14,19 @@ _FIXED_MEMORY = (
 )
 
 
-def method(run: RunData) -> str:
+def method(run: RunData, *further: RunData) -> str:
+    """`further` are runs on the same machine, whose figures stand in the same report."""
     if "imported_from" in run.manifest:
         return f"These times were imported from {run.manifest['imported_from']}."
+    runs = [run, *further]
     parts = [
         _machine(run),
-        _rounds(run),
+        _rounds(run, [result for each in runs for result in each.results]),
         inputs.sentence(run),
-        _comparison(run),
-        _other_work(run),
-        _checks(run),
-        run.unfinished,
+        max(map(_comparison, runs), key=len),
+        _other_work(runs),
+        _checks(runs),
+        *dict.fromkeys(each.unfinished for each in runs),
     ]
     return " ".join(filter(None, parts))
 
@@ -52,8 +57,8 @@ def _machine(run: RunData) -> str:
     return text
 
 
-def _rounds(run: RunData) -> str:
-    if not (timed := [result for result in run.results if result.status == "ok"]):
+def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
+    if not (timed := [result for result in results if result.status == "ok"]):
         return "No case gave a time."
     facts, counts = conditions(run.manifest), [result.rounds for result in timed]
     text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_place(run)}"
@@ -84,6 +89,8 @@ def _place(run: RunData) -> str:
     else:
         process = "a new fork of the calling process" if last.place == "fork" else "a new process"
         text = f"each in {process}, with a new set-up" + " unless that was slow" * is_reused + "."
+    if run.manifest["settings"].get("cold_allocator") and last.place != "caller":
+        text += " The allocator was left as in a script that has just started."
     if last.why_no_fork:
         text += f" No fork could serve, because {last.why_no_fork}."
     if last.why_no_fork and last.place == "new":
@@ -111,30 +118,30 @@ def _comparison(run: RunData) -> str:
     )
 
 
-def _other_work(run: RunData) -> str:
-    text = ""
-    if any(turns for result in run.results for turns in result.turns.left_out.values()):
+def _other_work(runs: Sequence[RunData]) -> str:
+    text, results = "", [result for run in runs for result in run.results]
+    if any(turns for result in results for turns in result.turns.left_out.values()):
         text = "Turns in which other work kept a thread waiting for a core were left out."
-    if count := sum(result.turns.counts_disturbed for result in run.results):
+    if count := sum(result.turns.counts_disturbed for result in results):
         cases = units.counted(count, "case")
         text += f" In {cases}, other work disturbed so many turns that all of them count."
-    if lacking := run.manifest["environment"]["software"].get("lacks"):
+    if lacking := runs[0].manifest["environment"]["software"].get("lacks"):
         text += f" On this system, benchlib lacks these defences against other work: {lacking}."
     return text.strip()
 
 
-def _checks(run: RunData) -> str:
-    settings = run.manifest["settings"]
-    if not settings["compare"]:
+def _checks(runs: Sequence[RunData]) -> str:
+    if not (compared := [run for run in runs if run.manifest["settings"]["compare"]]):
         return ""
-    if not settings["check"]:
+    results = [r for run in compared if run.manifest["settings"]["check"] for r in run.results]
+    if not results:
         return "The variants' outputs were not compared."
     text = "Each variant's output was compared with the baseline's"
-    agreed = [r.relative_error for r in run.results if r.status == "ok"]
+    agreed = [r.relative_error for r in results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"
-    if blind := sum(note.kind == "not told apart" for r in run.results for note in r.notes):
+    if blind := sum(note.kind == "not told apart" for r in results for note in r.notes):
         text += f". In {units.counted(blind, 'case')}, the check could not tell it from a wrong one"
-    if wrong := sum(result.status == "mismatch" for result in run.results):
+    if wrong := sum(result.status == "mismatch" for result in results):
         text += f". The check failed in {units.counted(wrong, 'case')}, for which no time is given"
     return f"{text}."

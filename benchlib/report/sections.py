@@ -145,15 +145,19 @@ def file_stem(title: str) -> str:
     return "-".join(re.findall(r"\w+", title.lower())[:5])
 
 
-def footer(run: RunData, parameters: Repeatable) -> Section:
-    """The method, the machine, and the command that repeats the measurement."""
+def footer(run: RunData, parameters: Repeatable, others: Sequence[Any] = ()) -> Section:
+    """The method, the machine, and the command that repeats the measurement.
+
+    The method covers `others` too, which are further runs.
+    """
     # The notebook's variables may have been edited since the run was measured.
     last_command = getattr(parameters, "last_command", None)
     stored = None if last_command is None else run.manifest.get("command")
     command = stored or last_command or parameters.command()
     # A notebook that stores results of its own, as `calibration` does, only passes a probe.
     is_probe = run.folder is None and bool(last_command)
-    return closing(summary.machine(run), command, "" if is_probe else method(run))
+    paragraph = "" if is_probe else method(run, *filter(None, others))
+    return closing(summary.machine(run), command, paragraph)
 
 
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:

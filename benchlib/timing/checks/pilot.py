@@ -2,18 +2,18 @@
 
 import contextlib
 import importlib
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchlib.errors import MissingFigure
 from benchlib.timing.checks import caching, modules, new_inputs, run_ahead, used_up
 from benchlib.timing.checks.arithmetic import watch_arithmetic
-from benchlib.timing.checks.probes import Checker, Exchange, Output, Probe
+from benchlib.timing.checks.declared_work import record_declared_work
+from benchlib.timing.checks.first_outputs import compare_with_reference, save_reference
+from benchlib.timing.checks.probes import Checker, Exchange, Output
 from benchlib.timing.checks.variables import WatchedVariable
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
 from benchlib.timing.machine import compiling
@@ -22,30 +22,18 @@ from benchlib.timing.machine.global_state import effective_flags
 from benchlib.timing.machine.memory import MemoryMeter
 from benchlib.timing.machine.threads import spread_threads
 from benchlib.timing.sampling.disturbance import open_wait_meter
-from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.prepared import PreparedCase
 from benchlib.timing.sampling.watching import watch_warmup
-from benchlib.timing.spec.cases import label
-from benchlib.timing.spec.failures import describe_failure
-from benchlib.timing.spec.records import RESERVED_COLUMNS, Pilot, Writes
-from benchlib.timing.spec.workload import AMOUNTS, Statement, Workload
+from benchlib.timing.spec.records import Pilot, Writes
+from benchlib.timing.spec.workload import Statement, Workload
 from benchlib.timing.values.belongings import Belongings
 from benchlib.timing.values.compiled import runs_compiled_code
-from benchlib.timing.values.contents import Contents
 from benchlib.timing.values.leaves import leaves
 from benchlib.timing.values.new_buffers import Block, block_of, digest_of_places
 from benchlib.timing.values.reach import reach
 
 # A cache answers more quickly than this, and slower calls are too expensive to test for one.
 _MAX_CACHED_CALL_S = 0.02
-_RANDOM_OUTPUT = (
-    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
-    "return a part that is not, or pass check=False or a function of your own"
-)
-_UNSEEDED_INPUTS = (
-    "`inputs` gives other values under the same seed, so the variants may have got different ones. "
-    "Draw them with a seeded generator, or pass the data itself as inputs"
-)
 
 
 @dataclass(frozen=True)
@@ -142,13 +130,18 @@ def run_pilot(
         if options.needs_device_clock and pilot.gpu.use not in (None, "timed"):
             raise refusal(pilot.gpu.use)
     if options.details:
-        _record_declared_work(pilot, prepared.workload)
+        record_declared_work(pilot, prepared.workload)
     if feed and pilot.inputs and pilot.inputs.vary and not (meter or options.stream):
         times = caching.time_new_values(prepared, new_inputs.unseen_numbers(feed))
         pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
     if options.check:
         pilot.check.arithmetic = watch_arithmetic(prepared.call, is_compiled, pilot.gpu.uses_tf32)
-        _check_outputs(pilot, prepared, checker, first_output, options)
+        checker.arithmetic, file = pilot.check.arithmetic, options.check.file
+        if options.check.is_reference:
+            save_reference(pilot, prepared, checker, first_output, file, options.seconds)
+        else:
+            repeats = options.reference_repeats
+            compare_with_reference(pilot, prepared, checker, first_output, file, repeats)
     if feed and pilot.inputs and pilot.status == "ok" and not (meter or options.stream):
         new_inputs.sum_up(pilot.inputs, prepared, feed, options.seconds)
     pilot.signs.changed_inputs = sorted(feed.changed) if feed else []
@@ -245,90 +238,8 @@ def _examine_calls(
     pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
 
 
-def _reference_probes(
-    pilot: Pilot, prepared: PreparedCase, checker: Checker, seconds: float
-) -> Iterator[Probe]:
-    yield Probe("reseeded")
-    if prepared.feed and pilot.inputs and pilot.inputs.vary:
-        for number in new_inputs.numbers_to_check(prepared.feed, seconds):
-            yield Probe("new input", number=number)
-        yield from checker.further_inputs()[1:]
-
-
-def _are_seeded(feed: Feed) -> bool:
-    first, *others = (Contents(feed.make(0).values) for _ in range(3))
-    return all(map(first.equals, others))
-
-
 def _variables(workload: Workload) -> dict[str, WatchedVariable]:
     """The notebook's variables, as far as a statement of `%%compare` names them."""
     if not isinstance(workload, Statement):
         return {}
     return {name: WatchedVariable(value) for name, value in workload.variables.items()}
-
-
-def _check_outputs(
-    pilot: Pilot, prepared: PreparedCase, checker: Checker, first: Output, options: PilotOptions
-) -> None:
-    """A workload with state gets only its first call checked here, and the rest in a replay."""
-    assert options.check is not None
-    file, checker.arithmetic = options.check.file, pilot.check.arithmetic
-    if options.check.is_reference:
-        pilot.check.repeats = checker.repeats_itself(first)
-        start, calls = time.perf_counter(), prepared.watch.calls
-        probes = _reference_probes(pilot, prepared, checker, options.seconds)
-        checker.save(file, first, probes if pilot.check.repeats else [])
-        pilot.check.probe_s = (time.perf_counter() - start) / max(1, prepared.watch.calls - calls)
-        return
-
-    agreement = checker.compare_first(file, first)
-    pilot.check.max_error = _finite_or_none(agreement.max_error)
-    pilot.check.relative_error = _finite_or_none(agreement.relative_error)
-    pilot.details |= _storable(agreement.figures)
-    problem = agreement.problem
-    if problem and prepared.feed and prepared.feed.data:
-        problem = f"On input {prepared.feed.make(0).name}, {problem}"
-    if not problem and options.reference_repeats:
-        problem = checker.compare_repeats(file) or checker.compare_probes(file)
-    elif problem and (not options.reference_repeats or checker.reference_follows_seed(file)):
-        problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
-    if problem and prepared.feed and not _are_seeded(prepared.feed):
-        problem = f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
-    pilot.check.unchecked = list(agreement.unchecked)
-    if problem:
-        pilot.status, pilot.reason = "mismatch", problem
-    else:
-        pilot.check.is_informative = agreement.informative
-        pilot.check.tells_apart, pilot.check.loosened_for = (
-            agreement.tells_apart,
-            agreement.loosened_for,
-        )
-
-
-def _record_declared_work(pilot: Pilot, workload: Workload) -> None:
-    if workload.details:
-        pilot.details = _storable(workload.details())
-    pilot.work.dtype, pilot.work.item_name = workload.dtype, workload.item_name
-    for name in AMOUNTS:
-        declared = getattr(workload, name)
-        try:
-            amount = declared() if callable(declared) else declared
-        except MissingFigure as missing:
-            pilot.work.uncountable[name] = str(missing)
-        except Exception as error:  # a failed count must not cost the time
-            pilot.work.count_errors[name] = describe_failure(error)["reason"]
-        else:
-            setattr(pilot.work, name, None if amount is None else float(amount))
-
-
-def _finite_or_none(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
-def _storable(details: Mapping[str, Any]) -> dict[str, Any]:
-    if taken := RESERVED_COLUMNS & details.keys():
-        raise ValueError(f"Workload: a detail can't be named {min(taken)!r}.")
-    return {
-        str(name): _finite_or_none(value) if isinstance(value, float) else label(value)
-        for name, value in details.items()
-    }

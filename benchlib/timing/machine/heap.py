@@ -1,9 +1,13 @@
 """Keeps the allocator's luck out of the rounds: each gets its own layout, and a grown heap."""
 
+import ctypes
 import mmap
 import random
 import sys
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
@@ -22,6 +26,18 @@ _NEW_BYTE_S = 0.25e-9
 _MIN_GROWTH_SHARE = 0.05
 # glibc's limits rise with each large block that is freed, up to a block of just under this size.
 LARGEST_HEAP_BLOCK = 32 << 20
+# Gaps in the heap are filled with blocks of this size, which glibc never maps on their own.
+_FILLING_BYTES = 64 << 10
+
+
+class _HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("others", ctypes.c_size_t * 8),
+        ("free_bytes", ctypes.c_size_t),
+        ("free_at_top_bytes", ctypes.c_size_t),
+    )
 
 
 def age_allocator() -> None:
@@ -33,6 +49,21 @@ def age_allocator() -> None:
     and its kin switch that rise off, and so keep their meaning.
     """
     bytes(LARGEST_HEAP_BLOCK - 4 * mmap.PAGESIZE)  # it is never touched, so it takes no memory
+
+
+def fill_heap_gaps() -> list[Any]:
+    """Leaves free memory only at the top of the heap, as in a script that has just started.
+
+    A fork inherits the gaps that its parent has left. Results would go there, and be spared the
+    page faults that a script pays. Returns blocks that must be kept. They are never touched.
+    """
+    read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if read is None:
+        return []
+    read.restype = _HeapFigures
+    figures = read()
+    count = (figures.free_bytes - figures.free_at_top_bytes) // _FILLING_BYTES
+    return [np.empty(_FILLING_BYTES, np.uint8) for _ in range(count)]
 
 
 def shift_heap(rng: random.Random) -> list[bytearray]:

@@ -1,9 +1,7 @@
 """The commands that a worker obeys. If no other process can, the caller runs them itself."""
 
 import functools
-import itertools
 import random
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -18,18 +16,17 @@ from benchlib.timing.cuda.recorder import GpuTrialRecorder
 from benchlib.timing.cuda.reuse import FreshState
 from benchlib.timing.machine import compiling
 from benchlib.timing.machine.devices import Cuda, open_device
-from benchlib.timing.machine.heap import age_allocator, shift_heap
-from benchlib.timing.machine.libraries import is_library
+from benchlib.timing.machine.heap import fill_heap_gaps, shift_heap
 from benchlib.timing.machine.system_info import system_info
 from benchlib.timing.machine.threads import ThreadPinner, spread_threads
 from benchlib.timing.processes.borrowing import Borrower
+from benchlib.timing.processes.building import build_case
 from benchlib.timing.processes.keeping import Keeper, KeptCode
+from benchlib.timing.processes.new_imports import NewImports
 from benchlib.timing.profiling.recorder import ProfileRecorder
 from benchlib.timing.revisions import sources
 from benchlib.timing.sampling.ceilings import measure_ceilings
-from benchlib.timing.sampling.feed import Feed
 from benchlib.timing.sampling.prepared import Feeding, PreparedCase
-from benchlib.timing.sampling.stopwatch import Stopwatch
 from benchlib.timing.sampling.trial import SHORT_CALL_S, TrialRecorder
 from benchlib.timing.sampling.turns import TurnOutcome, take_turns
 from benchlib.timing.spec.drawing import Drawing
@@ -45,21 +42,8 @@ from benchlib.timing.spec.records import (
     Warmup,
     Writes,
 )
-from benchlib.timing.spec.workload import Workload
-from benchlib.timing.transfer.user_code import CaseCode, UserCode
+from benchlib.timing.transfer.user_code import UserCode
 from benchlib.timing.values.compiled import runs_compiled_code
-
-# These are slow to import, are often imported lazily, and do no harm before a set-up.
-_WORTH_PRELOADING = (
-    "torch._dynamo",
-    "torch.utils.serialization",
-    "torchvision",
-    "torchao",
-    "scipy.linalg",
-    "scipy.sparse",
-    "scipy.special",
-)
-
 
 T = TypeVar("T")
 
@@ -111,11 +95,13 @@ class Worker:
         self._fixed_memory: dict[int, int | None] = {}
         self._has_changed_objects = False
         self._compiled_at_start = compiling.activity()
-        self._modules_at_start = len(sys.modules)
+        self._imports = NewImports()
         self._keeper: Keeper | None = None
         self.kept_code: KeptCode | None = None  # once it has this, it serves as a template
         self._fresh_state: FreshState | None = None
         self._pinner = None if in_caller else ThreadPinner()
+        self._build = functools.partial(build_case, job, self._pinner)
+        self._fills_gaps = job.cold_allocator and not in_caller
 
     def describe_system(self) -> SystemInfo | InputError:
         """Returns the error, for the schedule to raise, if the job's device is absent."""
@@ -159,18 +145,11 @@ class Worker:
 
     def slow_imports(self) -> list[str]:
         """The slow modules that this process has imported, which later workers could inherit."""
-        names = list(_WORTH_PRELOADING)
-        # As it loads, the compiler fixes the folder of its headers, and may start GPU helpers.
-        if self._job.device == "cpu" and not self._job.cold_compile:
-            names.append("torch._inductor.compile_fx")
-        new = set(self.imported_libraries())
-        return [name for name in names if name in new]
+        return self._imports.worth_preloading(self._job)
 
     def imported_libraries(self) -> list[str]:
         """The installed modules that this process has imported since it started."""
-        count = max(0, len(sys.modules) - self._modules_at_start)
-        newest = list(itertools.islice(reversed(sys.modules), count))
-        return list(filter(is_library, reversed(newest)))
+        return self._imports.libraries()
 
     def expect_crowding(self) -> None:
         """Earlier processes have had to wait for cores, so this one pins its threads at once."""
@@ -244,6 +223,7 @@ class Worker:
             loaded = self._code.load(case)
             self._borrower.prepare_round(loaded, options.writes, options.moves_memory, rng)
             self._has_changed_objects |= options.writes.objects
+            self._padding += fill_heap_gaps() if self._fills_gaps else []
             self._prepared[case] = self._build(case, loaded, feeding)
             self._fixed_memory[case] = self._borrower.fixed_memory(self._prepared[case].workload)
             watch, on_device = self._prepared[case].watch, self._job.on_device_clock
@@ -375,31 +355,3 @@ class Worker:
         loaded, self._has_changed_objects = self._code.load(case), True
         self._borrower.protect(loaded)
         return self._build(case, loaded, feeding)
-
-    def _build(self, case: int, code: CaseCode, feeding: Feeding) -> PreparedCase:
-        """Runs the user's set-up function."""
-        job = self._job
-        age_allocator()
-        device = open_device(job.device)
-        before_sample = self._pinner.before_sample if self._pinner else None
-
-        def new_stopwatch(workload: Workload, feed: Feed | None) -> Stopwatch:
-            return Stopwatch(
-                workload,
-                device,
-                feed,
-                timeout=job.timeout,
-                cold_cache=job.cold_cache,
-                before_sample=before_sample,
-            )
-
-        if job.cold_compile:
-            compiling.use_private_cache(job.scratch / f"compiled-{case}")
-        if self._pinner:
-            self._pinner.before_set_up()
-        prepared = PreparedCase(
-            code.setup, new_stopwatch, job.seed, job.inputs_seed, feeding, code.own_check
-        )
-        if self._pinner:
-            self._pinner.after_set_up()
-        return prepared

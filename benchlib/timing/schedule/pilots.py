@@ -149,9 +149,8 @@ class PilotRunner:
     def _may_keep(self, case: int) -> bool:
         """Variants get a new set-up in each round, or their luck with memory would last."""
         settings = self._settings
-        needs_new_set_ups = (
-            settings.fresh_processes or settings.cold_compile or settings.rounds == 1
-        )
+        is_cold = settings.cold_compile or settings.cold_allocator
+        needs_new_set_ups = settings.fresh_processes or is_cold or settings.rounds == 1
         is_single = case not in self._variants and not self._pool.has_kept(
             self._request.kept_config(case)
         )

@@ -49,6 +49,7 @@ class Placement:
             device=self._settings.device,
             cold_cache=self._settings.cold_cache,
             cold_compile=self._settings.cold_compile,
+            cold_allocator=self._settings.cold_allocator,
             seed=self._settings.seed,
             timeout=self._settings.timeout,
             inputs_seed=self._settings.seed,

@@ -64,6 +64,8 @@ def reason_to_run_apart(
         return f"they differ in {', '.join(differing)}"
     if place == "caller":  # there, being apart parts only their threads and switches
         return ""
+    if settings.cold_allocator:
+        return "each needs an allocator of its own"
     if any(pilot.process.writes.objects for pilot in pilots):
         return "one of them changes objects that they would share"
     if sum(bool(pilot.compilation.graphs) for pilot in pilots) > 1:

@@ -39,6 +39,7 @@ class Job:
     seed: int
     timeout: float
     inputs_seed: int
+    cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False
     records_sources: bool = False  # whether pilots note what they open, for a later resume

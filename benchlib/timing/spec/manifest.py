@@ -64,7 +64,7 @@ def flatten(system: SystemInfo) -> dict[str, Any]:
 def conditions(manifest: Manifest) -> dict[str, Any]:
     """All the settings and surroundings that can change a time, as one flat dict."""
     flat = {**manifest["settings"], **flatten(manifest["environment"])}
-    flat.setdefault("clock", "wall")  # the only one that older runs had
+    flat = {"clock": "wall", "cold_allocator": False} | flat  # all that older runs had
     # The first of the compared environments is the one above.
     for name, system in list(manifest.get("environments", {}).items())[1:]:
         flat |= {f"{key} in {name}": value for key, value in flatten(system).items()}

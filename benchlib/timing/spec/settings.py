@@ -91,6 +91,7 @@ class Settings(BaseModel):
     memory: bool = False
     ceilings: bool = False
     cold_compile: bool = False
+    cold_allocator: bool = False
     check: bool = True
     apart: bool = False
     cold_cache: bool = False
@@ -137,6 +138,8 @@ def check_settings(**given: Any) -> Settings:
         raise bad_value(str(error.errors()[0]["loc"][0]), error) from None
     if settings.cold_cache and not settings.on_cuda:
         raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
+    if settings.cold_allocator and (settings.device != "cpu" or settings.in_process):
+        raise InputError("cold_allocator needs device='cpu', and excludes in_process.")
     if settings.clock == "device" and not settings.on_cuda:
         raise InputError("clock='device' reads a GPU's own clock, so it needs device='cuda'.")
     if settings.in_process and (settings.memory or settings.apart or settings.cold_compile):

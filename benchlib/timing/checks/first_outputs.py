@@ -1,0 +1,87 @@
+"""In the pilots, the reference saves its outputs, and each other variant is compared with them.
+
+A workload with state gets only its first call checked here, and the rest in a replay.
+"""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchlib.timing.checks import new_inputs
+from benchlib.timing.checks.declared_work import finite_or_none, storable
+from benchlib.timing.checks.probes import Checker, Output, Probe
+from benchlib.timing.sampling.feed import Feed
+from benchlib.timing.sampling.prepared import PreparedCase
+from benchlib.timing.spec.records import Pilot
+from benchlib.timing.values.contents import Contents
+
+_RANDOM_OUTPUT = (
+    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
+    "return a part that is not, or pass check=False or a function of your own"
+)
+_UNSEEDED_INPUTS = (
+    "`inputs` gives other values under the same seed, so the variants may have got different ones. "
+    "Draw them with a seeded generator, or pass the data itself as inputs"
+)
+
+
+def save_reference(
+    pilot: Pilot,
+    prepared: PreparedCase,
+    checker: Checker,
+    first: Output,
+    file: Path,
+    seconds: float,
+) -> None:
+    """Writes the first output to the file, and if that repeats, those of further calls."""
+    pilot.check.repeats = checker.repeats_itself(first)
+    start, calls = time.perf_counter(), prepared.watch.calls
+    probes = _reference_probes(pilot, prepared, checker, seconds)
+    checker.save(file, first, probes if pilot.check.repeats else [])
+    pilot.check.probe_s = (time.perf_counter() - start) / max(1, prepared.watch.calls - calls)
+
+
+def compare_with_reference(
+    pilot: Pilot,
+    prepared: PreparedCase,
+    checker: Checker,
+    first: Output,
+    file: Path,
+    reference_repeats: bool,
+) -> None:
+    """Records how well the outputs agree, or makes the pilot a mismatch."""
+    agreement = checker.compare_first(file, first)
+    pilot.check.max_error = finite_or_none(agreement.max_error)
+    pilot.check.relative_error = finite_or_none(agreement.relative_error)
+    pilot.details |= storable(agreement.figures)
+    problem = agreement.problem
+    if problem and prepared.feed and prepared.feed.data:
+        problem = f"On input {prepared.feed.make(0).name}, {problem}"
+    if not problem and reference_repeats:
+        problem = checker.compare_repeats(file) or checker.compare_probes(file)
+    elif problem and (not reference_repeats or checker.reference_follows_seed(file)):
+        problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
+    if problem and prepared.feed and not _are_seeded(prepared.feed):
+        problem = f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
+    pilot.check.unchecked = list(agreement.unchecked)
+    if problem:
+        pilot.status, pilot.reason = "mismatch", problem
+    else:
+        pilot.check.is_informative = agreement.informative
+        pilot.check.tells_apart = agreement.tells_apart
+        pilot.check.loosened_for = agreement.loosened_for
+
+
+def _reference_probes(
+    pilot: Pilot, prepared: PreparedCase, checker: Checker, seconds: float
+) -> Iterator[Probe]:
+    yield Probe("reseeded")
+    if prepared.feed and pilot.inputs and pilot.inputs.vary:
+        for number in new_inputs.numbers_to_check(prepared.feed, seconds):
+            yield Probe("new input", number=number)
+        yield from checker.further_inputs()[1:]
+
+
+def _are_seeded(feed: Feed) -> bool:
+    first, *others = (Contents(feed.make(0).values) for _ in range(3))
+    return all(map(first.equals, others))
