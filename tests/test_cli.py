@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -35,7 +36,8 @@ def test_run_from_elsewhere_then_show_export_and_resume(cli, project, tmp_path):
     report = text_of(folder / "report.html")
     assert f"Ran <b>beside the config</b> on {sys.executable}." in report
     assert "papermill notebooks/tiny.ipynb out.ipynb -p n 3,4" in report
-    assert 'href="tiny/quick/report.html"' in (tmp_path / "my out/index.html").read_text()
+    index = (tmp_path / "my out/index.html").read_text()
+    assert re.search(r'href="tiny/quick/report.html"[^>]*>Tiny', index)
 
     assert [row["n"] for row in json.loads(cli("show", folder, "--format", "json").stdout)] == [
         3,

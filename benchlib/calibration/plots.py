@@ -32,5 +32,10 @@ def planted(answers: pd.DataFrame) -> Plot | None:
         panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
         panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         panel.yaxis.grid(True, color=canvas.GRID_COLOUR)
+    # A far wider interval runs off the plot, since it would flatten the others.
+    shown = pd.concat([answers["ratio"] - 1, answers["percent"] / 100])
+    room = max(0.02, 3 * (answers["high"] - answers["ratio"]).dropna().median())
+    low, high = panels[0].get_ylim()
+    panels[0].set_ylim(max(low, shown.min() - room), min(high, shown.max() + room))
     canvas.legend(figure)
     return figure

@@ -2,14 +2,12 @@
 
 import ast
 import contextlib
-import copy
-import linecache
+import itertools
 import re
 import shlex
 import textwrap
-import types
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -17,6 +15,7 @@ import torch
 from benchlib import api
 from benchlib.comparing import data_of, unique_names
 from benchlib.errors import InputError, NoTime, suggestion
+from benchlib.notebook.blocks import ITEM, as_function, variables_of
 from benchlib.results import Comparison, Run, no_time
 from benchlib.timing.machine.quotas import usable_cores
 from benchlib.timing.sampling.user_data import as_one_argument
@@ -25,9 +24,6 @@ from benchlib.timing.spec.workload import Statements, check_tolerances
 
 _USAGE = "%%compare needs a statement to time, or several to compare."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
-_ITEM = "_item"
-_LAST_VALUE = "_last_value"
-_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
 def register(shell: Any) -> None:
@@ -50,13 +46,14 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     loop, settings = _parse_first_line(line)
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
-    blocks = _parse_blocks(cell)
+    texts = list(map(textwrap.dedent, re.split(r"(?m)^[ \t]*-{3,}[ \t]*\r?$", cell)))
+    blocks, source = _parse_blocks(texts), "".join(["\n", *texts])
     functions: dict[str, Callable[..., Any]] = {}
     named: dict[str, set[str]] = {}
     for name, block in zip(unique_names(map(_name, blocks)), blocks, strict=True):
         block = [*_unpacking(loop), *block]
-        functions[name] = _as_function(block, namespace, takes_item=loop is not None)
-        named[name] = _variables(block).read
+        functions[name] = as_function(block, source, namespace, takes_item=loop is not None)
+        named[name] = variables_of(block).read
 
     if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
         settings["check"] = namespace[check]
@@ -95,7 +92,7 @@ def _name(block: list[ast.stmt]) -> str:
 
 
 def _unpacking(loop: ast.For | None) -> list[ast.stmt]:
-    return ast.parse(f"{ast.unparse(loop.target)} = {_ITEM}").body if loop else []
+    return ast.parse(f"{ast.unparse(loop.target)} = {ITEM}").body if loop else []
 
 
 def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, Any]]:
@@ -135,11 +132,14 @@ def _parse_settings(line: str) -> dict[str, Any]:
     return settings
 
 
-def _parse_blocks(cell: str) -> list[list[ast.stmt]]:
-    """The variants: the blocks between lines of ---, or without any, the single statements."""
-    texts = re.split(r"(?m)^[ \t]*-{3,}[ \t]*\r?$", cell)
+def _parse_blocks(texts: list[str]) -> list[list[ast.stmt]]:
+    """The variants: the texts between lines of ---, or of only one, its single statements.
+
+    Their lines are numbered as in the cell, whose first line is `%%compare`.
+    """
+    starts = itertools.accumulate((text.count("\n") for text in texts[:-1]), initial=1)
     try:
-        blocks = [ast.parse(textwrap.dedent(text)).body for text in texts]
+        blocks = [ast.parse("\n" * n + text).body for n, text in zip(starts, texts, strict=True)]
     except SyntaxError as error:
         raise InputError(f"Can't read {(error.text or '').strip()!r}: {error.msg}.") from None
     if len(blocks) == 1:
@@ -156,93 +156,6 @@ def _parse_blocks(cell: str) -> list[list[ast.stmt]]:
 def _looks_like_one_program(statements: list[list[ast.stmt]]) -> bool:
     """Whether some statements only prepare others, so that comparing them would make no sense."""
     if len(statements) == 2:
-        first, second = map(_variables, statements)
+        first, second = map(variables_of, statements)
         return bool(second.read & (first.written - first.read))
     return len(statements) > 2 and not all(isinstance(only, ast.Expr) for (only,) in statements)
-
-
-class _Variables(NamedTuple):
-    read: set[str]  # before the block itself assigns them
-    written: set[str]
-
-
-def _variables(block: list[ast.stmt]) -> _Variables:
-    read: set[str] = set()
-    written: set[str] = set()
-
-    def visit(node: ast.AST) -> None:
-        if isinstance(node, ast.Name):
-            if isinstance(node.ctx, ast.Store):
-                written.add(node.id)
-            elif node.id not in written:
-                read.add(node.id)
-        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            visit(ast.Name(node.target.id, ast.Load()))
-        # These fields are evaluated before the targets that stand ahead of them in the source.
-        first = ("value", "iter", "generators")
-        for _, field in sorted(ast.iter_fields(node), key=lambda item: item[0] not in first):
-            for child in field if isinstance(field, list) else [field]:
-                if isinstance(child, ast.AST):
-                    visit(child)
-
-    for line in block:
-        visit(line)
-    return _Variables(read, written)
-
-
-def _keep_last_value(block: list[ast.stmt]) -> None:
-    """Makes each branch of a closing `with`, `if`, `try`, `match` or loop store its last value."""
-    last = block[-1]
-    if isinstance(last, ast.Expr):
-        block[-1:] = ast.parse(f"{_LAST_VALUE} = ({ast.unparse(last)})").body
-    elif isinstance(last, _ASSIGNMENTS):
-        target = last.targets[0] if isinstance(last, ast.Assign) else last.target
-        block += ast.parse(f"{_LAST_VALUE} = ({ast.unparse(target)})").body
-    elif not isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        for part in (last, *getattr(last, "handlers", ()), *getattr(last, "cases", ())):
-            for name in ("body", "orelse"):
-                if branch := getattr(part, name, None):
-                    _keep_last_value(branch)
-
-
-def _as_function(
-    block: list[ast.stmt], namespace: dict[str, Any], takes_item: bool
-) -> Callable[..., Any]:
-    """The block as a function that returns its last value.
-
-    A variable that the block both reads and assigns starts each call with the notebook's value.
-    """
-    lines, last = list(map(ast.unparse, block)), block[-1]
-    if isinstance(last, ast.Expr):
-        lines[-1] = f"return {lines[-1]}"
-    elif isinstance(last, _ASSIGNMENTS):
-        target = last.targets[0] if isinstance(last, ast.Assign) else last.target
-        lines.append(f"return {ast.unparse(target)}")
-    else:
-        kept = copy.deepcopy(block[-1:])
-        _keep_last_value(kept)
-        lines[-1:] = [f"{_LAST_VALUE} = None", *map(ast.unparse, kept), f"return {_LAST_VALUE}"]
-    read, written = _variables(block)
-    assigned = sorted(read & written & namespace.keys())
-    body = textwrap.indent("\n".join(lines), "    ")
-    parameters = [_ITEM] * takes_item + [f"{name}={name}" for name in assigned]
-    source = f"{'async ' * _awaits(block)}def statement({', '.join(parameters)}):\n{body}\n"
-    file = f"<compare-{abs(hash(source))}>"
-    linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
-    made: dict[str, types.FunctionType] = {}
-    try:
-        exec(compile(source, file, "exec"), namespace, made)
-    except SyntaxError as error:  # such as a `break` outside a loop
-        line = linecache.getline(file, error.lineno or 0).strip().removeprefix("return ")
-        raise InputError(f"Can't run {line!r}: {error.msg}.") from None
-    return made["statement"]
-
-
-def _awaits(nodes: Iterable[ast.AST]) -> bool:
-    """A function that the block defines has its own awaits."""
-    return any(
-        isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
-        or bool(getattr(node, "is_async", False))
-        or (not isinstance(node, ast.AsyncFunctionDef) and _awaits(ast.iter_child_nodes(node)))
-        for node in nodes
-    )

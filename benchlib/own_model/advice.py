@@ -117,11 +117,12 @@ class Tuning:
             return [f"No change could be tried on {case}. {rows['reason'][0]}"]
         if (best := self.winner) is None:
             return [*self._without_winner(rows, case), *_left_out(rows)]
-        sentences = [f"For {case}, {self._confirmed(best)}"]
+        sentences = [f"For {case}, {self._confirmed(best)}", self._accuracy(best)]
         if self.lossless is None:
             sentences.append("No lossless change was confirmed as faster.")
         elif self.lossless["changes"] != best["changes"]:
             sentences.append(f"Without any loss of accuracy, {self._confirmed(self.lossless)}")
+            sentences.append(self._accuracy(self.lossless))
         assert self.confirmed is not None
         refused = self.confirmed[self.confirmed["verdict"] == "mismatch"].assign(status="mismatch")
         return [*sentences, *_left_out(pd.concat([rows, refused]))]
@@ -161,9 +162,15 @@ class Tuning:
 
     def _confirmed(self, row: pd.Series) -> str:
         first = self._rows().set_index("changes").loc[row["changes"]]
-        text = f"{row['changes']} is {speedup(row)}, confirmed on fresh rounds"
+        text = f"{row['changes']} is {speedup(row)}"
+        if not row["lossless"] and pd.notna(row["error"]):
+            text += f", with an error of {row['error']:.2g}"
         if pd.notna(first["compile_s"]):
             text += f", after a one-off cost of {units.duration(first['one_off_s'])}"
+        return f"{text}."
+
+    def _accuracy(self, row: pd.Series) -> str:
+        text = f"{row['changes']} was confirmed on fresh rounds"
         if pd.isna(row["error"]):
             return f"{text}. The outputs' largest relative error is {row['relative_error']:.1g}."
         error = (

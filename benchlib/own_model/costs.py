@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from benchlib.report import claims, units
-from benchlib.report.phrases import throughput
+from benchlib.report.phrases import throughput, with_interval
 from benchlib.report.sections import results
 from benchlib.timing.machine.quotas import default_threads, usable_cores
 from benchlib.timing.results.run_data import RunData
@@ -66,9 +66,11 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
         first, *tied = claims.highest(rows, 1 / rows["mean_s"])
         quickest, verb = rows.loc[first], "was among the quickest" if tied else "was quickest"
         case = _case(quickest, run)
-        text = f"{mode.capitalize()} {verb} at {case}, with {_latency(quickest)} a call."
+        time = with_interval(quickest, "mean_s")
+        sentences.append(f"{mode.capitalize()} {verb} at {case}, with {time} a call.")
+        sentences += _tails(quickest)
         if (best := best_within(rows, latency_s, memory)) is None:
-            sentences.append(f"{text} No measured case is known to fit{within}.")
+            sentences.append(f"No measured case of {mode} is known to fit{within}.")
             continue
         rate = throughput(best, best["item_name"])
         size = f", with a peak memory of {units.size(_total_bytes(best))}"
@@ -77,7 +79,7 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
         is_clear = len(claims.highest(slower, slower["items_per_s"])) == 1
         which = "The best throughput" if is_clear else "One of the best throughputs"
         sentences.append(
-            f"{text} {which}{within} was at {_case(best, run)}: "
+            f"{which} of {mode}{within} was at {_case(best, run)}: "
             f"{rate}, in {units.duration(best['mean_s'])} a call{size}."
         )
     return sentences
@@ -92,10 +94,10 @@ def _case(row: pd.Series, run: RunData) -> str:
     return f"batch {row['batch']}{threads}"
 
 
-def _latency(row: pd.Series) -> str:
+def _tails(row: pd.Series) -> list[str]:
     tails = [
-        f"p{p} {units.duration(row[f'p{p}_s'])}, at most {units.duration(row[f'p{p}_high_s'])}"
+        f"p{p} is {units.duration(row[f'p{p}_s'])}, at most {units.duration(row[f'p{p}_high_s'])}"
         for p in _PERCENTILES
         if pd.notna(row[f"p{p}_s"])
     ]
-    return units.duration(row["mean_s"]) + (f" ({'; '.join(tails)})" if tails else "")
+    return [f"For single calls of that {row['mode']}, {'; '.join(tails)}."] * bool(tails)

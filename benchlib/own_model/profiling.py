@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,7 @@ from benchlib.files import subrun_settings
 from benchlib.own_model.trace import TRACE_FILE
 from benchlib.report import units
 from benchlib.timing.results.explanation import mean_parts
-from benchlib.timing.spec.records import OUTSIDE_OPERATORS
+from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile
 
 OUTSIDE = "(loss, update and the rest)"
 IDLE = "(launching, and an idle GPU)"
@@ -31,16 +31,23 @@ class Profile:
     operators: pd.DataFrame
     unprofiled_s: float = 0.0
     failure: str = ""
+    # For "module" and "operator": the one that took the longest in every round, if one did.
+    leaders: Mapping[str, str] = field(default_factory=dict)
+
+    def module_types(self) -> pd.DataFrame:
+        if self.failure:
+            return self.modules
+        layers = self.modules[~self.modules["module"].isin([OUTSIDE, IDLE])]
+        totals = layers.groupby("type", as_index=False)[["own_s", "share"]].sum()
+        return totals.sort_values("own_s", ascending=False)
 
     def sentences(self, case: str) -> list[str]:
         if self.failure:
             return [f"There is no profile of {case}. {self.failure}"]
-        layers = self.modules[~self.modules["module"].isin([OUTSIDE, IDLE])]
-        operators = self.operators[self.operators["operator"] != OUTSIDE_OPERATORS]
-        kinds = layers.groupby("type")["share"].sum()
-        parts = [f"{kind} modules take {units.share(s)}" for kind, s in kinds.nlargest(1).items()]
-        for rows, what in ((layers, "module"), (operators, "operator")):
-            for top in rows.head(1).to_dict("records"):
+        kinds = self.module_types()[:1].to_dict("records")
+        parts = [f"{top['type']} modules take {units.share(top['share'])}" for top in kinds]
+        for rows, what in ((self.modules, "module"), (self.operators, "operator")):
+            for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
                 parts.append(
                     f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
                 )
@@ -99,4 +106,15 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
     modules = totals(parts, ["module", "type"])
     modules["calls"] = [profiles[0].module_calls.get(name, 0) for name in modules["module"]]
     operators = totals(parts, ["operator"])
-    return Profile(modules, operators, fmean(profile.unprofiled_s for profile in profiles))
+    unprofiled_s = fmean(profile.unprofiled_s for profile in profiles)
+    return Profile(modules, operators, unprofiled_s, leaders=_leaders(profiles))
+
+
+def _leaders(profiles: list[CallProfile]) -> dict[str, str]:
+    rounds = [pd.DataFrame(map(vars, mean_parts([profile]))) for profile in profiles]
+    leaders = {}
+    for what, outside in (("module", ""), ("operator", OUTSIDE_OPERATORS)):
+        totals = [rows[rows[what] != outside].groupby(what)["own_s"].sum() for rows in rounds]
+        if len(names := {each.idxmax() for each in totals if len(each)}) == 1:
+            leaders[what] = names.pop()
+    return leaders

@@ -80,7 +80,10 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
             panel, rows["high_s"].where(is_in_view, time), [units.duration(value) for value in time]
         )
         canvas.label_with_units(panel.xaxis, "mean_s")
-    canvas.legend(figure)
+    if canvas.is_narrow() and len(panels) > 2:  # one under the figure would be a screen away
+        canvas.legend_above(figure)
+    else:
+        canvas.legend(figure)
     return figure
 
 

@@ -10,6 +10,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
+from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
 from benchlib.errors import InputError, suggestion
 from benchlib.plots.figure import Plot as Plot
@@ -165,13 +166,30 @@ def title_panel(panel: Axes, title: str) -> None:
     panel.set_title(title, loc="left", fontsize=10)
 
 
-def legend(figure: Plot, columns: int = 6, keys: Sequence[Any] = ()) -> None:
-    """One legend under the figure, for all its panels and any further keys."""
+def _legend_entries(figure: Plot, keys: Sequence[Any] = ()) -> dict[str, Any]:
     entries: dict[str, Any] = {key.get_label(): key for key in keys}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    if entries := dict(list(entries.items())[:_MAX_LEGEND_ENTRIES]):
+    return dict(list(entries.items())[:_MAX_LEGEND_ENTRIES])
+
+
+def legend_above(figure: Plot) -> None:
+    """One legend for all panels, in two columns between the title and the first panel."""
+    entries, first = _legend_entries(figure), figure.axes[0]
+    labels = [wrapped(label, figure.get_figwidth() / 2 - 0.5, max_lines=1) for label in entries]
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / 2))
+    top = blended_transform_factory(figure.transFigure, first.transAxes)
+    over_its_title = top + ScaledTranslation(0, 0.2, figure.dpi_scale_trans)
+    first.legend(
+        entries.values(), labels, loc="lower center", bbox_to_anchor=(0.5, 1),
+        bbox_transform=over_its_title, ncols=2, frameon=False, fontsize=9,
+    )  # fmt: skip
+
+
+def legend(figure: Plot, columns: int = 6, keys: Sequence[Any] = ()) -> None:
+    """One legend under the figure, for all its panels and any further keys."""
+    if entries := _legend_entries(figure, keys):
         labels = [wrapped(label, figure.get_figwidth() - 0.7, max_lines=2) for label in entries]
         entry_inches = max(map(text_inches, labels)) + 0.55
         columns = max(1, min(columns, int(figure.get_figwidth() / entry_inches)))

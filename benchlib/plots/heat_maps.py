@@ -19,6 +19,8 @@ from benchlib.timing.results.run_data import RunData
 
 # The scale is fixed, so that a colour means the same speed-up in every report.
 _COLOUR_SCALE: Any = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")
+# The scale's middle is grey, like `same`, so every clear verdict is moved this factor away from it.
+_LEAST_SHADE = 1.7
 _UNDECIDED_STYLES: dict[str, dict[str, Any]] = {
     "same": {"facecolor": "#d9dde2"},
     "inconclusive": {"facecolor": "white", "hatch": "////", "edgecolor": "#d0d5db"},
@@ -48,8 +50,9 @@ def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
         style, text_colour = _UNDECIDED_STYLES[row["verdict"]], "#47525f"
         text = "=" if row["verdict"] == "same" else f"{_cell_text(value)}?"
     else:
-        style, text = {"facecolor": _COLOUR_SCALE.to_rgba(value)}, _cell_text(value)
-        text_colour = "white" if abs(math.log2(value)) > _DARK_DOUBLINGS else "black"
+        shade = value * _LEAST_SHADE if value > 1 else value / _LEAST_SHADE
+        style, text = {"facecolor": _COLOUR_SCALE.to_rgba(shade)}, _cell_text(value)
+        text_colour = "white" if abs(math.log2(shade)) > _DARK_DOUBLINGS else "black"
     cell = Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, in_layout=False, **style)
     panel.add_artist(cell)  # add_patch would take far longer, to update the limits
     panel.text(x, y, text, ha="center", va="center", size=8, color=text_colour, in_layout=False)

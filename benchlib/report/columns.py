@@ -14,11 +14,14 @@ INTERVAL_COLUMNS = {
     "mean_s": ("low_s", "high_s"),
     "speedup": ("speedup_low", "speedup_high"),
     "difference_s": ("difference_low_s", "difference_high_s"),
+    "items_per_s": ("items_per_s_low", "items_per_s_high"),
     "p95_s": ("p95_low_s", "p95_high_s"),
     "p99_s": ("p99_low_s", "p99_high_s"),
 }
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 TOTAL_MEMORY = "peak memory"  # what is held between calls, plus what a call adds
+# Further from a limit than this, a case is held back by something else.
+NEAR_SHARE = 0.5
 _TITLES = {
     "mean_s": "time",
     "flops_per_s": "FLOP rate",
@@ -38,13 +41,14 @@ _TITLES = {
     "device_s": "device time",
     "host_s": "host time",
     "workspace_bytes": "cuBLAS workspace",
+    "example_flops": "work for an example",
     "sm_mhz": "GPU MHz",
 }
 # These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (
     *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
     *("median_s", "std_s", "max_error", "flops", "bytes", "traffic", "items", "item_name"),
-    *("first_call_s", "page_faults", "apart", "traceback"),
+    *("first_call_s", "page_faults", "apart", "traceback", "peak_memory_bytes"),
 )
 
 
@@ -92,11 +96,19 @@ def with_companions(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return table[[name for name in (*wanted, "status", "reason", "warnings") if name in table]]
 
 
-def with_total_memory(table: pd.DataFrame) -> pd.DataFrame:
-    """Adds what a page shows as the peak memory."""
-    if not {"peak_bytes", "held_bytes"} <= set(table):
-        return table
-    return table.assign(peak_memory_bytes=table["peak_bytes"] + table["held_bytes"])
+def with_derived_figures(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds the figures that findings quote, and that follow from a row's other columns."""
+    derived, known = {}, set(table)
+    if {"peak_bytes", "held_bytes"} <= known:
+        derived["peak_memory_bytes"] = table["peak_bytes"] + table["held_bytes"]
+    if {"items", "items_per_s", "low_s", "high_s"} <= known:
+        derived["items_per_s_low"] = table["items"] / table["high_s"]
+        derived["items_per_s_high"] = table["items"] / table["low_s"]
+    if {"verdict", "speedup", "speedup_low", "speedup_high"} <= known:
+        for end, of_speedup in (("", ""), ("_low", "_high"), ("_high", "_low")):
+            inverse = 1 / table[f"speedup{of_speedup}"].astype(float)
+            derived[f"slowdown{end}"] = inverse.where(table["verdict"] == "slower")
+    return table.assign(**{name: derived[name] for name in derived if name not in known})
 
 
 def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
@@ -125,8 +137,11 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
             column.intervals = [f"{low} – {high}" if low else "" for low, high in pairs]
         if name == "items_per_s" and run and len(_declared_item_names(run)) > 1:
             _name_each_rate(column, table)
+        if name == "bound" and "limit_share" in table and name not in users:
+            is_far = (table["limit_share"] < NEAR_SHARE) & (table["bound"] != "overhead")
+            column.texts = ["" if far else t for t, far in zip(column.texts, is_far, strict=True)]
         if name == "peak_bytes" and "held_bytes" in table:
-            total = with_total_memory(table)["peak_memory_bytes"]
+            total = with_derived_figures(table)["peak_memory_bytes"].rename("total_bytes")
             columns[TOTAL_MEMORY] = Column(TOTAL_MEMORY, TOTAL_MEMORY, _texts(total))
         columns[column.title] = column
     return [column for column in columns.values() if any(column.texts)]
@@ -143,13 +158,15 @@ def _name_each_rate(column: Column, table: pd.DataFrame) -> None:
 
 
 def _formatter(column: str) -> Callable[[Any], str]:
+    if column.endswith("_flops"):
+        return lambda value: units.rate(value, "FLOP")
     if column in RATE_UNITS:
         return lambda value: units.rate(value, RATE_UNITS[column])
     if column.endswith("_s") and not column.endswith("_per_s"):
         return units.duration
     if column.endswith("_bytes"):
         return units.size
-    if column.startswith("speedup") or column.endswith(("speedup", "speedup_low", "speedup_high")):
+    if column.removesuffix("_low").removesuffix("_high").endswith(("speedup", "slowdown")):
         return lambda value: f"{units.number(value)}x" if value >= 0.995 else f"{value:#.2g}x"
     if column == "limit_share":
         return lambda value: "beyond it" if value > SUSPICIOUS_SHARE else units.share(value)

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from benchlib.report import claims, units
-from benchlib.report.columns import interval_ends
+from benchlib.report.columns import NEAR_SHARE, interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes
 from benchlib.timing.results.roofline import SUSPICIOUS_SHARE, peak_flops
 from benchlib.timing.results.run_data import RunData
@@ -19,8 +19,6 @@ _VERDICT_WORDS = {
     "inconclusive": ("not clearly different from", "not clearly different"),
 }
 _MAX_REGIONS = 2
-# Further from a limit than this, a case is held back by something else.
-_NEAR_SHARE = 0.5
 _BOUNDS = {"compute": "arithmetic", "memory": "memory"}
 
 
@@ -134,7 +132,7 @@ def limits(run: RunData) -> str:
         ends = within["limit_share"].clip(upper=1).agg(["min", "max"])
         reach = " to ".join(dict.fromkeys(map(units.share, ends)))
         sentences.append(f"The work runs at {reach} of the limit that applies.")
-        near = within["bound"][within["limit_share"] >= _NEAR_SHARE].map(_BOUNDS).value_counts()
+        near = within["bound"][within["limit_share"] >= NEAR_SHARE].map(_BOUNDS).value_counts()
         if causes := [f"{cause} in {units.counted(n, 'case')}" for cause, n in near.items()]:
             sentences.append(f"Half the time or more is needed for {units.listed(causes)}.")
     if beyond := len(rows) - len(within):

@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchlib.errors import NoTime
 from benchlib.report import explanation, summary, tables, units
-from benchlib.report.columns import with_total_memory
+from benchlib.report.columns import with_derived_figures
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.method import method
@@ -122,9 +122,10 @@ def table(
     rows = run.table() if run and rows is None else rows
     if rows is None or rows.empty:
         return None
-    csv = tables.as_csv(with_total_memory(rows.drop(columns="traceback", errors="ignore")))
+    full = with_derived_figures(rows)
+    csv = tables.as_csv(full.drop(columns="traceback", errors="ignore"))
     data = csv.encode("utf-8-sig")  # or Excel would guess a code page
-    markup = html_table(run, rows, caption) + save_link(f"{name}.csv", "csv", data, "Save as CSV")
+    markup = html_table(run, full, caption) + save_link(f"{name}.csv", "csv", data, "Save as CSV")
     return Section(markup, tables.as_text(tables.readable(run, rows.head(_MAX_TEXT_ROWS))))
 
 
@@ -157,7 +158,11 @@ def footer(run: RunData, parameters: Repeatable, others: Sequence[Any] = ()) -> 
     # A notebook that stores results of its own, as `calibration` does, only passes a probe.
     is_probe = run.folder is None and bool(last_command)
     paragraph = "" if is_probe else method(run, *filter(None, others))
-    return closing(summary.machine(run), command, paragraph)
+    section = closing(summary.machine(run), command, paragraph)
+    if limits := table(None, summary.limits(run), "limits"):
+        fold = f"<details><summary>The machine's limits</summary>{limits.markup}</details>"
+        return Section(fold + section.markup, section.text)
+    return section
 
 
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:

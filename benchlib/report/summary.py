@@ -99,6 +99,19 @@ def warnings(run: RunData) -> list[str]:
     return notes
 
 
+def limits(run: RunData) -> pd.DataFrame:
+    """A row for each rate that was measured as a limit."""
+    rows = []
+    for threads, ceilings in run.ceilings.items():
+        common = {} if run.is_on_gpu else {"threads": threads}
+        for dtype, rate in ceilings.flops_per_s.items():
+            rows.append({"limit": f"products in {dtype}", **common, "flops_per_s": rate})
+        for size, rate in ceilings.bytes_per_s:
+            name = f"{units.size(size, trim=True)} of data"
+            rows.append({"limit": name, **common, "bytes_per_s": rate})
+    return pd.DataFrame(rows)
+
+
 def machine(run: RunData) -> dict[str, str]:
     """The lines of a report's footer, by topic."""
     manifest = run.manifest

@@ -92,7 +92,7 @@ def test_a_mismatch_says_if_the_baseline_disagrees_with_itself(baseline, is_rand
             "x\ntroch.neg(x)",
             ["The name 'troch' is not defined in this notebook. Did you mean 'torch'?"],
         ),
-        ("x\nx[9]", ["`x[9]` gave no time (error): IndexError", "    in: return x[9]"]),
+        ("x\nx[9]", ["`x[9]` gave no time (error): IndexError", "    in: x[9]"]),
     ],
 )
 def test_a_failing_statement_is_a_line_or_two(cell, lines):
@@ -129,3 +129,9 @@ def test_a_loop_in_the_first_line_gives_the_inputs(line):
 def test_a_statement_may_await():
     result = compared("await __import__('asyncio').sleep(0.005, 1)\n1")
     assert result.speedup and result.run.table().mean_s[0] >= 0.005
+
+
+def test_an_explanation_cites_the_cells_own_line():
+    cell = "x.sum()\n---\n\ny = torch.ones(300, 300)\n(y @ y).sum() * 0 + 4"
+    table = compared(cell, "explain=True rounds=4 seconds=0.02 threads=1").explanation()
+    assert table.set_index("operator")["where"]["aten::mm"].startswith("line 6: (y @ y).sum() *")

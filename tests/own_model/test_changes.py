@@ -287,6 +287,7 @@ def test_the_fastest_within_the_budget_is_recommended_with_the_lossless_one_besi
     assert "On random inputs, the relative error is 0.01, within the budget of 0.05" in text
     assert "wrong is a mismatch" in text and "memo is a mismatch" in text
     assert "def rough(" in tuned.recipe("inference", "cpu").text
+    assert 'download="recipe.py"' in tuned.recipe("inference", "cpu").markup
     assert "def exact(" in tuned.recipe("inference", "cpu").markup
     assert tuned.ranking().set_index("changes").speedup[["wrong", "memo"]].isna().all()
     (panel,) = speed_against_error(tuned).axes

@@ -280,3 +280,9 @@ def test_a_plot_of_very_many_cases_says_what_it_leaves_out():
     assert "48 largest of 2,400" in plots.phases(run).get_suptitle()
     assert "48 largest changes of 1,200" in plots.speedups(run).get_suptitle().replace("\n", " ")
     assert "of 1,200 cases" in plots.heat_map(run, "x", "y").get_suptitle()
+
+
+def test_a_variant_without_a_time_is_named_in_the_title():
+    run = invented(grid(v=["a", "b", "c"]), [[2, 2], [1, 1], []], compare="v")
+    for figure in (plots.speedups(run), plots.phases(run)):
+        assert "c (mismatch)" in " ".join(figure.get_suptitle().split())

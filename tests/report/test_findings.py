@@ -1,13 +1,16 @@
 """The sentences and tables of a report, for runs whose figures are known."""
 
 import base64
+import io
+import re
 
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from invented_runs import invented
 
 from benchlib import grid, notebook
-from benchlib.report import units
+from benchlib.report import summary, tables, units
 
 
 def steady(*times):
@@ -127,7 +130,8 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
 
 def test_rates_of_different_items_each_carry_their_name():
     run = invented(grid(n=[1, 2]), steady(1, 1), items=[5, 7], item_name=["tokens", "images"])
-    assert {"5 tokens/s", "7 images/s"} <= {td.text for td in soup(notebook.table(run))("td")}
+    cells = {td.span.text for td in soup(notebook.table(run))("td") if td.span}
+    assert {"5 tokens/s", "7 images/s"} <= cells
 
 
 def test_a_single_round_is_not_called_a_tie():
@@ -148,3 +152,25 @@ def test_verdicts_say_where_a_variant_wins():
 def test_no_cause_is_named_far_from_the_limit():
     far, near = (invented(grid(n=[1]), steady(1), flops=[n], bytes=[1]) for n in (5e9, 9e10))
     assert "arithmetic" not in notebook.limits(far) and "arithmetic" in notebook.limits(near)
+
+
+def test_a_rates_interval_and_a_slowdown_are_in_the_table_and_its_csv():
+    run = invented(grid(v=["a", "b"]), [[1, 1.1, 1], [4, 4.4, 4]], compare="v", items=[100, 100])
+    page, row = soup(notebook.table(run)), run.table().iloc[1]
+    saved = pd.read_csv(io.BytesIO(base64.b64decode(page.a["href"].partition(",")[2]))).iloc[1]
+    assert (saved.slowdown, saved.items_per_s_low) == pytest.approx((4, 100 / row.high_s))
+    for figure in re.findall(r"[\d.]+", notebook.throughput(row, "items")):
+        assert figure in page.text
+    assert "4.00x" in page.text
+
+
+def test_a_table_names_no_limit_that_is_far_away():
+    run = invented(grid(n=[1, 2]), steady(1, 1), flops=[5e9, 9e10], bytes=[1, 1])
+    assert tables.readable(run)["nearest limit"].tolist() == ["", "compute"]
+
+
+def test_the_limits_that_a_finding_quotes_are_in_a_table():
+    run = invented(grid(n=[1]), steady(1), flops=[5e9], bytes=[1])
+    shown = tables.as_text(tables.readable(None, summary.limits(run)))
+    quoted = re.findall(r"[\d.]+ G\w+/s", notebook.limits(run))
+    assert len(quoted) == 2 and all(figure in shown for figure in quoted)

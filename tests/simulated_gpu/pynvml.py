@@ -3,6 +3,7 @@
 import os
 import types
 
+import psutil
 import timeline
 
 NVML_CLOCK_SM = 1
@@ -50,7 +51,8 @@ def nvmlDeviceGetCurrentClocksThrottleReasons(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    pids = [os.getpid(), os.getppid(), *range(10**7, 10**7 + handle["neighbours"])]
+    siblings = [process.pid for process in psutil.Process().parent().children()]
+    pids = [os.getppid(), *siblings, *range(10**7, 10**7 + handle["neighbours"])]
     return [types.SimpleNamespace(pid=pid) for pid in pids] * handle["listed"]
 
 

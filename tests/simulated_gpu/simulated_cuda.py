@@ -126,7 +126,7 @@ class _Profile(torch.profiler.profile):
 
 
 class _RawProfile(torch.autograd.profiler.profile):
-    """Gives each of torch's operators an empty kernel."""
+    """Gives each of torch's operators an empty kernel, and a record of CUPTI's overhead."""
 
     def __init__(self, *arguments, use_device=None, **options):
         super().__init__(*arguments, **options)
@@ -136,16 +136,19 @@ class _RawProfile(torch.autograd.profiler.profile):
         super().__exit__(*details)
         if self._on_gpu and timeline.settings()["kernels_profiled"]:
             events = self.kineto_results.events()
-            events += [_kernel_of(event) for event in events if event.name().startswith("aten::")]
+            operators = [event for event in events if event.name().startswith("aten::")]
+            events += [_kernel_of(event) for event in operators]
+            events += [_kernel_of(event, "overhead", 1.0) for event in operators]
             self.kineto_results = types.SimpleNamespace(events=lambda: events)
 
 
-def _kernel_of(operator):
+def _kernel_of(operator, kind="kernel", seconds=timeline.EMPTY_KERNEL_S):
     return types.SimpleNamespace(
+        activity_type=lambda: kind,
         is_user_annotation=lambda: False,
         device_type=lambda: torch.autograd.DeviceType.CUDA,
         linked_correlation_id=operator.correlation_id,
-        duration_ns=lambda: timeline.EMPTY_KERNEL_S * 1e9,
+        duration_ns=lambda: seconds * 1e9,
     )
 
 

@@ -97,3 +97,10 @@ def test_slurms_options_need_slurm(cli, project):
 def test_braces_in_the_output_folder_are_plain_text(cli, project):
     done = cli("run", "params/tiny/quick.yaml", "--out", "{a} {0} }", cwd=project)
     assert (project / "{a} {0} }/tiny/quick/report.html").exists(), done.stderr
+
+
+def test_a_folder_for_the_locks_is_made(measure, tmp_path, monkeypatch, recwarn):
+    monkeypatch.setenv("BENCHLIB_LOCK_DIR", str(tmp_path / "not/there"))
+    measure(lambda: int)
+    assert list((tmp_path / "not/there").glob("*.lock"))
+    assert not [each for each in recwarn if "BENCHLIB_LOCK_DIR" in str(each.message)]

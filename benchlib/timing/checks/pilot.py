@@ -19,7 +19,7 @@ from benchlib.timing.cuda.use import examine_gpu_use, refusal
 from benchlib.timing.machine import compiling
 from benchlib.timing.machine.devices import Cuda, open_device
 from benchlib.timing.machine.global_state import effective_flags
-from benchlib.timing.machine.memory import MemoryMeter
+from benchlib.timing.machine.memory import LIBRARIES_WITH_ARENAS, CudaMeter, MemoryMeter
 from benchlib.timing.machine.threads import spread_threads
 from benchlib.timing.sampling.disturbance import open_wait_meter
 from benchlib.timing.sampling.prepared import PreparedCase
@@ -193,8 +193,15 @@ def _measure_memory(
     # torch.compile's children only compile.
     if meter.misses_other_processes() and not has_compiled:
         pilot.memory.obstacle = "child processes"
+    elif isinstance(meter, CudaMeter) and _uses_another_gpu_library(prepared.workload):
+        pilot.memory.obstacle = "own arena"
     else:
         pilot.memory.held_bytes, pilot.memory.peak_bytes = held_bytes, peak_bytes
+
+
+def _uses_another_gpu_library(workload: Workload) -> bool:
+    modules = {str(type(value).__module__) for value in _reached_by_calls(workload)}
+    return any(module.startswith(LIBRARIES_WITH_ARENAS) for module in modules)
 
 
 def _watch_warmup(pilot: Pilot, prepared: PreparedCase, seconds: float) -> None:

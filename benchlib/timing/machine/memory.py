@@ -15,6 +15,8 @@ _PR_SET_THP_DISABLE = 41  # from Linux's headers
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 # glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
 _RETURNED_BLOCK_BYTES = 64 * 1024
+# These take GPU memory from the driver themselves, so torch's allocator does not know of it.
+LIBRARIES_WITH_ARENAS = ("onnxruntime", "tensorrt", "cupy", "jax", "tensorflow")
 
 
 class MemoryMeter(Protocol):

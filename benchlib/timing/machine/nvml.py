@@ -6,6 +6,8 @@ from typing import Any
 
 import psutil
 
+from benchlib.timing.machine.global_state import is_worker
+
 try:
     import pynvml
 except ImportError:  # another Python environment need not have it
@@ -63,7 +65,7 @@ class Sensors:
         if os.getpid() not in listed:  # the ids are the host's, and mean nothing in a container
             return None
         with contextlib.suppress(psutil.Error):
-            if parents := psutil.Process().parents():
+            if is_worker() and (parents := psutil.Process().parents()):
                 listed -= {process.pid for process in (*parents, *parents[0].children())}
         return len(listed - {os.getpid()})
 

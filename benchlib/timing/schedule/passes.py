@@ -5,8 +5,6 @@ import random
 import time
 from dataclasses import replace
 
-import torch
-
 from benchlib.progress import Progress
 from benchlib.timing.processes.pool import Pool, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
@@ -152,7 +150,7 @@ class Schedule:
             if group.is_kept:  # the round has only seen a later call
                 trial.first_call_s = self._history.pilots[trial.case].first_call_s
             trial.place = options.setup_order.index(trial.case)
-        self._leave_out_own_processes(trials, workers=len(trials) if group.apart else 1)
+        self._leave_out_own_processes(trials)
         group.failed |= {trial.case for trial in trials if trial.status != "ok"}
         self._journal.add(
             Round(
@@ -165,14 +163,12 @@ class Schedule:
             )
         )
 
-    def _leave_out_own_processes(self, trials: list[Trial], workers: int) -> None:
-        """Takes benchlib's own processes off each trial's count of others on the GPU.
-
-        A worker counts all others on its GPU, the other variants and the caller among them.
-        """
-        own = workers - 1 + (torch.cuda.is_initialized() and self._pool.place != "caller")
-        for trial in trials:
+    def _leave_out_own_processes(self, trials: list[Trial]) -> None:
+        """A worker knows its siblings on the GPU, but takes other templates' for strangers."""
+        configs = [self._request.process_configs[trial.case] for trial in trials]
+        for trial, config in zip(trials, configs, strict=True):
             if trial.gpu and trial.gpu.other_processes:
+                own = len(configs) - configs.count(config)
                 trial.gpu.other_processes = max(0, trial.gpu.other_processes - own)
 
     def _run_trials(

@@ -165,7 +165,8 @@ class MemoryUse:
     peak_bytes: int | None = None
     held_bytes: int | None = None
     workspace_bytes: int | None = None  # what cuBLAS holds, which `held_bytes` leaves out
-    obstacle: Literal["no meter", "child processes"] | None = None  # why there are no figures
+    # Why there are no figures.
+    obstacle: Literal["no meter", "child processes", "own arena"] | None = None
 
 
 @dataclass(kw_only=True)

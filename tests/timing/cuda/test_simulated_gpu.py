@@ -6,6 +6,7 @@ Only new Pythons see the simulated GPU, so this caller pretends that it can't be
 import fcntl
 import inspect
 import json
+import math
 import os
 import runpy
 import subprocess
@@ -78,6 +79,40 @@ def test_a_profile_without_kernels_is_none(on_gpu):
         gpu={"kernels_profiled": False},
     )
     assert "saw no kernel" in run.history.profiles(0)[0][0].failure
+
+
+def test_the_profilers_own_overhead_is_no_kernel(on_gpu):
+    run = on_gpu(lambda variant: torch.ones(8, device="cuda").neg, **PAIR, explain=True)
+    parts = run.history.profiles(0)[0][0].parts
+    assert [part.own_s for part in parts if part.operator == "aten::neg"] == [pytest.approx(1.5e-6)]
+
+
+def test_another_librarys_arena_leaves_no_memory_figure(on_gpu):
+    def setup():
+        session = type("InferenceSession", (), {"__module__": "onnxruntime.capi"})()
+        return lambda: session and torch.cuda._sleep(10)
+
+    row = on_gpu(setup, memory=True).table().iloc[0]
+    assert math.isnan(row.peak_bytes) and "another library" in row.warnings
+
+
+def test_cudnns_limit_and_the_allocators_variable_are_carried_and_recorded(on_gpu, monkeypatch):
+    if torch.backends.cudnn.benchmark_limit is None:
+        pytest.skip("this torch has no cuDNN")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark_limit", 3)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
+
+    def setup():
+        return Workload(spinning(), details=lambda: {"limit": torch.backends.cudnn.benchmark_limit})
+
+    run = on_gpu(setup)
+    assert run.table().limit[0] == 3
+    assert "PYTORCH_ALLOC_CONF" in run.manifest["environment"]["variables"]
+
+
+def test_benchlibs_own_processes_are_no_neighbours(on_gpu):
+    run = on_gpu(spinning, **PAIR, apart=True, gpu={"neighbours": 1})
+    assert set(run.samples().other_processes) == {1}
 
 
 def test_a_mig_device_has_sensors_and_the_driver_is_recorded(on_gpu):

@@ -16,6 +16,7 @@ _MAX_NAMED_PARTS = 3
 _NO_MEMORY_FIGURE = {
     "no meter": "Peak memory is measured only for CUDA, and for the CPU on Linux.",
     "child processes": "There is no memory figure, since child processes do some work.",
+    "own arena": "There is no memory figure, since another library may hold GPU memory itself.",
 }
 
 
