@@ -29,6 +29,11 @@ def _percentage(text: str) -> float:
     return float(text.strip().removesuffix("%").replace(",", "."))
 
 
+def _as_percent(text: str) -> str:
+    """For a setting, which would read a bare 0.5 as 50%."""
+    return f"{_percentage(text)}%"
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="benchlib")
 def commands() -> None:
@@ -192,9 +197,17 @@ def _print_table(run: "Run", style: str) -> None:
 @_format_option("latex")
 @click.option("--seconds", type=float, help="Timed work for each file.")
 @click.option("--rounds", type=int)
-@click.option("--precision", metavar="PERCENT", help="Such as 1%: add rounds until it is reached.")
 @click.option(
-    "--margin", metavar="PERCENT", help="Such as 3%: fail if one may be that much slower."
+    "--precision",
+    type=_as_percent,
+    metavar="PERCENT",
+    help="Such as 1%: add rounds until it is reached.",
+)
+@click.option(
+    "--margin",
+    type=_as_percent,
+    metavar="PERCENT",
+    help="Such as 3%: fail if one may be that much slower.",
 )
 @click.option("--margin-timeout", type=float, metavar="SECONDS")
 @click.option("--threads", type=int)

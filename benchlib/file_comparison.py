@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 
 def _import(path: Path) -> ModuleType:
-    """Candidates in several folders may have one name, so the whole path names the module."""
+    """Imports a file once, under a name from its whole path, since files may share theirs."""
     name = f"compared_{zlib.crc32(bytes(path)):x}"
     if name not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(name, str(path))
@@ -98,7 +98,7 @@ class _Files:
         source = self.inputs.load() if self.inputs else self._reference.load("get_inputs")
         if not callable(source):
             require_several_inputs(source)
-            return read_data(list(source), self.seed)
+            return read_data(self._on_device(list(source)), self.seed)
         return lambda: self._on_device(source())
 
     def _on_device(self, values: Any) -> Any:
@@ -117,6 +117,8 @@ def compare_files(
     sources = dict(zip(unique_names(files), map(Source.parse, files), strict=True))
     if (given := None if inputs is None else Source.parse(inputs)) and not given.name:
         raise InputError(f"Write --inputs as {inputs}:function.")
+    if len({source.path.parent for source in sources.values()}) > 1:
+        settings["apart"] = True  # each folder may have its own module of some name
     setup = _Files(sources, given, known.device, known.seed, rtol, atol)
     return api.measure(
         {"compare": setup}, grid(variant=list(sources)), compare="variant", **settings

@@ -138,9 +138,9 @@ class Comparison:
             reason = f"{candidate.reason.rstrip('.')}." * bool(candidate.reason)
             return f"{self.verdict}: {' '.join([reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
-        if not self.run.history.pilots[1].check.tells_apart:
+        if not (check := self.run.history.pilots[1].check).tells_apart:
             headline += ", outputs not told apart from a wrong answer"
-        elif candidate.max_error is not None:
+        elif candidate.max_error is not None and check.is_informative:
             headline += f", outputs agree (largest absolute difference {candidate.max_error:.1g})"
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
         return "\n".join(filter(None, [headline, *warnings, inputs.sentence(self.run)]))

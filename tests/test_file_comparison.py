@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import benchlib
+
 QUICK = ("--rounds", 2, "--seconds", 0.004, "--threads", 1)
 MODEL = """
 import os, time, torch
@@ -63,3 +65,17 @@ def test_a_missing_file_is_bad_input(cli, tmp_path):
     done = cli("compare", "reference.py", "refrence.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert "Did you mean 'reference.py'" in done.stderr
+
+
+def test_each_folder_has_its_own_helper_and_a_bare_margin_is_in_percent(cli, tmp_path):
+    for folder, seconds in (("old", 0.002), ("new", 0.02)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "helper.py").write_text(f"SECONDS = {seconds}")
+        (tmp_path / folder / "k.py").write_text(
+            "import helper, time\ndef f():\n    time.sleep(helper.SECONDS)\n    return 1"
+        )
+    options = "--margin", 0.5, "--out", "o"
+    cli("compare", "old/k.py:f", "new/k.py:f", *options, *QUICK, cwd=tmp_path)
+    run = benchlib.load(tmp_path / "o")
+    assert (run.table().apart[1], run.manifest["settings"]["margin"]) == ("asked for", 0.005)
+    assert run.table().mean_s[1] >= 0.02

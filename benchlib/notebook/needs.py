@@ -1,6 +1,7 @@
 """What a notebook needs from outside, with an error of one line if it is not there."""
 
 import importlib
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +14,9 @@ MAX_TEXT_BYTES = 64 << 20  # a million prompts fit into this
 def require(package: str) -> ModuleType:
     """Imports an optional package."""
     try:
-        return importlib.import_module(package)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, without ipywidgets
+            return importlib.import_module(package)
     except ImportError:
         raise InputError(f"This notebook needs {package}. Run: pip install {package}") from None
 

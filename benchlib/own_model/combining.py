@@ -17,9 +17,13 @@ _STARTS = 3
 _COST_OF_A_CHANGE = 1.01
 
 
+def _promising(table: pd.DataFrame) -> pd.DataFrame:
+    return table[(table["verdict"] == "faster") | (table["speedup"] >= PROMISING_SPEEDUP)]
+
+
 def winners(table: pd.DataFrame) -> list[str]:
     """The changes worth combining, the best first, with one thread count at most."""
-    rows = table[(table["verdict"] == "faster") | (table["speedup"] >= PROMISING_SPEEDUP)]
+    rows = _promising(table)
     best_of_kind: dict[str, str] = {}
     for name in rows.sort_values("speedup", ascending=False)["changes"]:
         best_of_kind.setdefault(name.partition("=")[0], name)
@@ -52,7 +56,7 @@ def _combination(start: str, names: list[str], engines: Collection[str]) -> list
 
 
 def best(table: pd.DataFrame) -> str | None:
-    rows = table[(table["verdict"] == "faster") | (table["speedup"] >= PROMISING_SPEEDUP)]
+    rows = _promising(table)
     lengths = rows["changes"].map(lambda name: len(split(name))).astype(int)
     scores = rows["speedup"] / _COST_OF_A_CHANGE**lengths
     return None if rows.empty else rows["changes"][scores.idxmax()]

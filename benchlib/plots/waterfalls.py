@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
-from benchlib.report.explanation import case_name, signed
+from benchlib.report.explanation import comparison_name, signed
 from benchlib.report.units import counted
 from benchlib.timing.results.explanation import Explanation
 from benchlib.timing.results.run_data import RunData
@@ -25,7 +25,7 @@ def waterfall(run: RunData) -> Plot | None:
     figure, panels = canvas.new_figure("Where the difference comes from", len(found), heights, 1)
     for panel, each in zip(panels, found, strict=True):
         _draw(panel, each)
-        canvas.title_panel(panel, canvas.escape(case_name(run, each.case)))
+        canvas.title_panel(panel, canvas.escape(comparison_name(run, each.case)))
     for colour, label in ((_SLOWER, "slower"), (_FASTER, "faster"), (_UNCLEAR, "not blamed")):
         panels[0].plot([], [], color=colour, linewidth=7, label=label)
     canvas.legend(figure)

@@ -58,7 +58,7 @@ def sentences(diff: Diff) -> list[str]:
         _drift_sentence(diff),
         f"What differs: {differences}."
         if differences
-        else "Hardware, software and settings are the same.",
+        else "Hardware, software and the settings that decide what is timed are the same.",
         *_what_could_hide([c for c in diff.unjudged if c.verdict == "inconclusive"], diff.percent),
     ]
 

@@ -16,7 +16,7 @@ _MAX_DISTORTION = 0.3
 _COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
 
 
-def case_name(run: RunData, case: int) -> str:
+def comparison_name(run: RunData, case: int) -> str:
     """The variant, and after it what tells its comparison from the others."""
     cases, axis = run.manifest["cases"], run.manifest["settings"]["compare"] or ""
     others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
@@ -69,7 +69,7 @@ def sentences(run: RunData) -> list[str]:
     """One for each variant that clearly differs, or that could not be profiled."""
     lines = []
     for found in run.explanations:
-        name, verdict = case_name(run, found.case), run.results[found.case].verdict
+        name, verdict = comparison_name(run, found.case), run.results[found.case].verdict
         if verdict in ("faster", "slower"):
             lines.append(f"Why {name} is {verdict}: {sentence(found)}")
         elif found.has_difference:

@@ -44,8 +44,10 @@ def _time(run: RunData, case: int) -> str:
 def _gain(run: RunData, win: claims.Win) -> str:
     row = run.results[win.row]
     assert row.speedup is not None
-    text = units.speedup(row.speedup, row.speedup_low, row.speedup_high, str(row.verdict))
-    return f"{text.replace('slower', 'faster')} than {_variant(run, win.loser)}"
+    value, low, high = row.speedup, row.speedup_low, row.speedup_high
+    if win.row == win.loser and low and high:
+        value, low, high = 1 / value, 1 / high, 1 / low
+    return f"{units.speedup(value, low, high, 'faster')} than {_variant(run, win.loser)}"
 
 
 def _one_group(run: RunData, lead: Lead) -> str:

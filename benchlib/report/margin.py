@@ -9,6 +9,7 @@ import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
 from benchlib.timing.results.gate import Judgement, Outcome, judge_run
+from benchlib.timing.results.row import FIXED_MEMORY_REMEDY
 from benchlib.timing.results.run_data import RunData
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
@@ -96,7 +97,7 @@ class Gate:
         return "\n\n".join(filter(None, blocks)) + "\n"
 
     def _name(self, found: Judgement) -> str:
-        return explanation.case_name(self.run, found.case)
+        return explanation.comparison_name(self.run, found.case)
 
     def _causes(self) -> dict[int, str]:
         return {e.case: explanation.sentence(e) for e in self.run.explanations if e.has_difference}
@@ -110,12 +111,20 @@ class Gate:
             return f"could not be judged. {found.reason}"
         if found.outcome == "slower":
             return f"is slower: its time changed by {_change(found)}."
-        has_margin = self.run.manifest["settings"].get("margin") is not None
-        remedy = "Raise margin_timeout" if has_margin else f"Pass margin='{100 * self.margin:g}%'"
         return (
             f"could not be judged: its time changed by {_change(found)}, which may lie on "
-            f"either side of the margin. {remedy} for more rounds.{self._crowding(found.case)}"
+            f"either side of the margin. {self._remedy(found.case)}{self._crowding(found.case)}"
         )
+
+    def _remedy(self, case: int) -> str:
+        settings = self.run.manifest["settings"]
+        if self.run.results[case].has_fixed_luck:
+            return FIXED_MEMORY_REMEDY
+        if settings.get("margin") is None:
+            return f"Pass margin='{100 * self.margin:g}%' for more rounds."
+        if self.run.results[case].rounds == settings.get("rounds"):
+            return "Raise rounds."
+        return "Raise margin_timeout for more rounds."
 
     def _crowding(self, case: int) -> str:
         """A turn needs a free core for every thread, so fewer threads help more than more time."""

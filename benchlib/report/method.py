@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from benchlib.report import inputs, units
-from benchlib.timing.results.row import CaseResult
+from benchlib.timing.results.row import NOT_TOLD_APART, CaseResult
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.manifest import conditions
 from benchlib.timing.stats.estimate import FIXED_LUCK
@@ -104,18 +104,7 @@ def _comparison(run: RunData) -> str:
     return (
         "The variants took turns within each round. A speed-up is the ratio of their total times "
         "in the same turns."
-    ) + _FIXED_MEMORY * any(
-        len(
-            {
-                cost.fixed_memory
-                for side in (r, run.results[r.baseline])
-                for cost in side.costs.values()
-            }
-        )
-        > 1
-        for r in run.results
-        if r.gain and r.baseline is not None
-    )
+    ) + _FIXED_MEMORY * any(result.has_fixed_luck for result in run.results)
 
 
 def _other_work(runs: Sequence[RunData]) -> str:
@@ -140,7 +129,7 @@ def _checks(runs: Sequence[RunData]) -> str:
     agreed = [r.relative_error for r in results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"
-    if blind := sum(note.kind == "not told apart" for r in results for note in r.notes):
+    if blind := sum(note.kind == NOT_TOLD_APART for r in results for note in r.notes):
         text += f". In {units.counted(blind, 'case')}, the check could not tell it from a wrong one"
     if wrong := sum(result.status == "mismatch" for result in results):
         text += f". The check failed in {units.counted(wrong, 'case')}, for which no time is given"

@@ -1,5 +1,6 @@
 """What every report says of its run: how the cases ended, what to distrust, and the machine."""
 
+import numbers
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -27,7 +28,8 @@ def case_name(case: Mapping[Any, Any] | pd.Series, axes: list[str]) -> str:
     def part(axis: str, value: object) -> str:
         if isinstance(value, str) and not _BARE.fullmatch(value):
             return value
-        return f"{axis} {value:,}" if type(value) is int and value > 9999 else f"{axis} {value}"
+        is_long = isinstance(value, numbers.Integral) and int(value) > 9999
+        return f"{axis} {value:,}" if is_long else f"{axis} {value}"
 
     return ", ".join(part(axis, case[axis]) for axis in axes if not pd.isna(case.get(axis)))
 

@@ -42,7 +42,7 @@ def fits_dense(shape: Sequence[int], itemsize: int = 8) -> bool:
     )
 
 
-def require_dense_fits(shape: Sequence[int], itemsize: int = 8) -> None:
+def require_dense_fits(shape: Sequence[int], itemsize: int) -> None:
     if not fits_dense(shape, itemsize):
         raise Unsupported(
             f"The dense form of {'×'.join(f'{side:,}' for side in shape)} would take "

@@ -180,7 +180,10 @@ def _find_wrong_values(
 def _without_cancellations(
     expected: torch.Tensor, wrong: torch.Tensor, actual: torch.Tensor, rtol: float
 ) -> torch.Tensor:
-    """A small value in a row or a column of large ones has their rounding error."""
+    """Removes from `wrong` the places whose error is rounding noise for their row or column.
+
+    A small value in a row or a column of large ones has their rounding error.
+    """
     if expected.dim() < 2 or expected.is_sparse or not 0 < len(wrong) <= _MAX_CANCELLATIONS:
         return wrong
     error = errors(expected.flatten()[wrong], actual[wrong])[0]
@@ -257,7 +260,7 @@ def _wrong_slice(
 
 
 def _sample_places(count: int) -> torch.Tensor | slice:
-    """Even steps could keep to one column."""
+    """Chooses the places of a sample at random, since even steps could stay in one column."""
     if count <= _SAMPLE:
         return slice(None)
     return torch.randint(count, (_SAMPLE,), generator=_generator(), device="cpu")

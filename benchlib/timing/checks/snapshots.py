@@ -100,11 +100,28 @@ def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
     if (values := leaf.to_numpy()).dtype != object:
         yield path, values
     elif leaf.ndim == 1:
-        yield path, np.array(list(map(str, values)))  # as text, a missing value equals another
+        yield from _split_objects(values, path)
     else:
         for position in range(leaf.shape[1]):
-            *_, column = _split_table(leaf.iloc[:, position], f"{path}.iloc[:, {position}]")
-            yield column
+            _, *parts = _split_table(leaf.iloc[:, position], f"{path}.iloc[:, {position}]")
+            yield from parts  # without the index, which they share
+
+
+def _split_objects(cells: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """A column of objects as text, in which a missing value equals another, and its arrays."""
+    texts, arrays = [], []
+    for cell in cells:
+        if isinstance(cell, list) and cell and all(isinstance(item, float) for item in cell):
+            cell = np.array(cell)
+        if isinstance(cell, np.ndarray):
+            cell = torch.from_numpy(cell.copy()) if cell.dtype.kind in "biufc" else cell.tolist()
+        if isinstance(cell, torch.Tensor):
+            arrays.append(cell.detach().flatten())
+            cell = f"an array of shape {tuple(cell.shape)}"
+        texts.append(str(cell))
+    yield path, np.array(texts)
+    if arrays:
+        yield f"{path}, with its arrays joined,", torch.cat(arrays)
 
 
 def _split_arrow_table(table: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -112,14 +129,23 @@ def _split_arrow_table(table: Any, path: str) -> Iterator[tuple[str, Any]]:
     names = getattr(table, "column_names", None) or getattr(table, "columns", None)
     if names is None:
         values = np.asarray(table)
-        yield path, np.array(list(map(str, values))) if values.dtype == object else values
+        yield from _split_objects(values, path) if values.dtype == object else [(path, values)]
         return
     yield f"{path}.columns", Labels(list(map(str, names)))
-    columns = [next(_split_arrow_table(table[name], ""))[1] for name in names]
-    if columns and all(column.ndim == 1 and column.dtype.kind in "iuf" for column in columns):
+    parts = [
+        part
+        for i, name in enumerate(names)
+        for part in _split_arrow_table(table[name], f"{path}.iloc[:, {i}]")
+    ]
+    columns = [column for _, column in parts]
+    if columns and all(_is_numeric_column(column) for column in columns):
         yield path, np.stack(columns, axis=1)
     else:
-        yield from ((f"{path}.iloc[:, {i}]", column) for i, column in enumerate(columns))
+        yield from parts
+
+
+def _is_numeric_column(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf"
 
 
 def _split_mask(leaf: Any) -> tuple[Any, Any]:

@@ -62,7 +62,7 @@ def spread_threads(start_on: int | None = None) -> int | None:
     return own_core
 
 
-def _is_oversubscribed(cores: float, extra_threads: int = 0) -> bool:
+def _is_oversubscribed(cores: float, extra_threads: int) -> bool:
     """Whether more threads want to run, counting the extra ones, than there are cores."""
     with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
         runnable = int(file.read().split()[3].partition(b"/")[0])

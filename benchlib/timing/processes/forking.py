@@ -93,7 +93,7 @@ def _disown_parent() -> None:
 
 
 def _is_bystander(frame: types.FrameType | None) -> bool:
-    """Goes by the code with which the thread began."""
+    """Whether the thread with this frame began in one of the packages in `_BYSTANDERS`."""
     package = ""
     while frame is not None:
         if (name := frame.f_globals.get("__name__", "")) != "threading":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Outside Windows, a shell waits for the end of its input, which comes with the owner's end."""
+    """Gives a temporary folder. Outside Windows, a shell deletes it if this process is killed."""
     with contextlib.ExitStack() as stack:
         temporary = tempfile.TemporaryDirectory(prefix="benchlib-", ignore_cleanup_errors=True)
         folder = stack.enter_context(temporary)

@@ -127,6 +127,7 @@ def _compare_group(
             new.verdict, new.may_be_cached = "inconclusive", True
             continue
         _set_speedup(new, ratio)
+        new.has_fixed_luck = bool(ratio and ratio.fixed_luck)
         for name, phase in new.phases.items():
             both = (
                 costs(history.good_trials(side), new.turns, [name]) for side in (baseline, case)

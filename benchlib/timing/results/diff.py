@@ -10,7 +10,7 @@ from benchlib.errors import InputError
 from benchlib.files import expand_user
 from benchlib.timing import store
 from benchlib.timing.results.gpu import typical_sm_mhz
-from benchlib.timing.results.row import CaseResult
+from benchlib.timing.results.row import BUSY_MACHINE, CaseResult
 from benchlib.timing.results.run_data import RunData
 from benchlib.timing.spec.cases import Case
 from benchlib.timing.spec.manifest import conditions, describe_changes
@@ -270,7 +270,7 @@ def _judge(case: CaseDiff, change: Change, pair: _Pair, margin: float, cases: in
         case.reason, case.unjudged = "One round gives no interval.", True
         return
     case.change_low, case.change_high = 1 / speedup.high - 1, 1 / speedup.low - 1
-    if any(note.kind == "busy machine" for side in pair for note in side.result.notes):
+    if any(note.kind == BUSY_MACHINE for side in pair for note in side.result.notes):
         case.reason, case.unjudged = "Its threads waited for cores.", True
         return
 

@@ -11,6 +11,14 @@ from benchlib.timing.stats.estimate import Estimate
 from benchlib.timing.stats.verdicts import Verdict
 from benchlib.timing.store.history import CaseStatus
 
+# The kinds of note that other code goes by.
+BUSY_MACHINE = "busy machine"
+NOT_TOLD_APART = "not told apart"
+FIXED_MEMORY_REMEDY = (
+    "It allows for the luck of memory that no round can move. "
+    "Make that data in `inputs`, or in a set-up."
+)
+
 
 class Note(NamedTuple):
     """A warning. Code goes by its kind, and only readers by its text."""
@@ -40,6 +48,7 @@ _NO_COLUMNS = (
     "item_name",
     "inputs",
     "recompilations",
+    "has_fixed_luck",
     "may_be_cached",
     "notes",
     "baseline",
@@ -62,6 +71,7 @@ class CaseResult:
     inputs: int | None = None
     recompilations: int | None = None
     # These have no columns of their own.
+    has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
     may_be_cached: bool = False  # then it has no speed-up
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate

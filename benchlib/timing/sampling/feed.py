@@ -56,7 +56,10 @@ class Feed:
             self._numbers = itertools.cycle(self._pool if drawing.may_repeat else [drawing.first])
 
     def fill_pool(self) -> list[Draw]:
-        """A call that follows a drawing is colder, so the first pass would differ from the rest."""
+        """Draws every input of the pool now.
+
+        A call that follows a drawing is colder, so the first pass would differ from the rest.
+        """
         return list(map(self.get, self._pool))
 
     @contextlib.contextmanager

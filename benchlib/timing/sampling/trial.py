@@ -187,7 +187,7 @@ class TrialRecorder:
         )
 
     def _count_warming_calls(self, drawing: Drawing) -> int:
-        """A far slower variant leaves this one cold caches, and only a few calls in each turn."""
+        """The number of untimed calls that warm the caches after a far slower variant's turn."""
         call_s = self._warmup.mean_s
         if self._warmup.cycle_calls or not 0 < call_s < SHORT_CALL_S:
             return 0

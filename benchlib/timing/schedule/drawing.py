@@ -20,7 +20,7 @@ _FEWEST_INPUTS = 64
 def plan_drawing(
     pilots: Sequence[Pilot], plan: Plan, settings: Settings, number: int, in_caller: bool
 ) -> Drawing:
-    """For the round with that number."""
+    """Chooses the inputs of the round with that number, and how its turns use them."""
     if not (fed := [(pilot, pilot.inputs) for pilot in pilots if pilot.inputs]):
         return Drawing()
     uses = [use for _, use in fed]
@@ -63,7 +63,10 @@ def _gains_from_repeats(pilot: Pilot) -> bool:
 
 
 def _mean_call_s(pilot: Pilot, use: InputUse) -> float:
-    """The watched calls may have repeated inputs or compiled. Those on new inputs were cold."""
+    """The expected time of one call on the inputs of a round.
+
+    The watched calls may have repeated inputs or compiled. Those on new inputs were cold.
+    """
     if use.call_s and _gains_from_repeats(pilot):
         return use.call_s
     watched_s = max(pilot.warmup.mean_s, 1e-9)

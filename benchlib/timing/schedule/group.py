@@ -49,7 +49,7 @@ class Group:
         self._round_cost_s = 0.0  # the expected wall time of a round, for the progress bar
         self._finished: set[int] = set()  # cases whose target is met, or whose time is up
         self._spent_s = dict.fromkeys(cases, 0.0)  # the wall time of the rounds that each was in
-        self._setup_order: list[int] = []  # of the last round
+        self._drawn_order: list[int] = []  # of the set-ups, in the last round of an even number
         if pilots := self._pilots():
             self.plan_rounds(is_kept=False)
             self._update_finished(next_round_s=0.0)
@@ -90,10 +90,8 @@ class Group:
 
     def begin_round(self, number: int, rng: random.Random, can_reuse: bool) -> RoundOptions:
         # Being set up first can cost a few percent, so each order is followed by its reverse.
-        if number % 2 and self._setup_order:
-            self._setup_order = self._setup_order[::-1]
-        else:
-            self._setup_order = rng.sample(self.cases, len(self.cases))
+        if not (number % 2 and self._drawn_order):
+            self._drawn_order = rng.sample(self.cases, len(self.cases))
         is_first = not all(map(self._history.rounds, self.cases_for_next_round()))
         extra_s = min(_MAX_EXTRA_S, _MAX_EXTRA_FACTOR * self._plan.round_s)
         in_sequence = any(pilot.warmup.runs_ahead for pilot in self._pilots())
@@ -108,7 +106,7 @@ class Group:
             timeout=self._settings.timeout,
             check_decay=is_first,
             rng=rng,
-            setup_order=self._setup_order,
+            setup_order=self._drawn_order[::-1] if number % 2 else self._drawn_order,
             check=self._check_after_timing(is_first),
             is_crowded=self._was_crowded(),
             writes=self._writes(),
@@ -135,7 +133,7 @@ class Group:
         return Writes(**{name: any(writes[name] for writes in each) for name in each[0]})
 
     def _share_much_memory(self) -> bool:
-        """Variants that read the very same arrays have the same luck, so a dear copy is spared."""
+        """Whether all variants only read the same large arrays. They then share their luck."""
         uses = [pilot.process for pilot in self._pilots()]
         is_same = len(uses) > 1 and len({use.given_memory for use in uses}) == 1
         return is_same and uses[0].given_bytes > _CHEAP_TO_COPY_BYTES and not self._writes().objects

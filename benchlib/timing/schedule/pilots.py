@@ -147,7 +147,10 @@ class PilotRunner:
         return self._confirm_timing(pilot) if pilot.status == "ok" else pilot
 
     def _may_keep(self, case: int) -> bool:
-        """Variants get a new set-up in each round, or their luck with memory would last."""
+        """Whether this case's rounds may be forks of one set-up.
+
+        Variants get a new set-up in each round, or their luck with memory would last.
+        """
         settings = self._settings
         is_cold = settings.cold_compile or settings.cold_allocator
         needs_new_set_ups = settings.fresh_processes or is_cold or settings.rounds == 1

@@ -18,7 +18,7 @@ class Cost(NamedTuple):
     """What one case took in the turns of one round that count."""
 
     seconds: float  # the sum, over those turns, of the time of one call
-    turns: float  # with inputs, their weight
+    weight: float  # the number of those turns, or with inputs, of the inputs that they stand for
     place: int  # its position in the order of the round's set-ups
     fixed_memory: int | None = None  # as in its Trial
 

@@ -124,7 +124,7 @@ def _slope(old: Timing, new: Timing) -> tuple[float, float]:
     """
     points: list[tuple[float, float]] = []
     for side in (old, new):
-        times = {n: math.log(cost.seconds / cost.turns) for n, cost in side.costs.items()}
+        times = {n: math.log(cost.seconds / cost.weight) for n, cost in side.costs.items()}
         mean_time, mean_pace = fmean(times.values()), _mean_log_pace(side)
         points += [(math.log(side.paces[n]) - mean_pace, times[n] - mean_time) for n in times]
     noise = sum((y - _PRIOR_SLOPE * x) ** 2 for x, y in points) / max(1, len(points) - 2)

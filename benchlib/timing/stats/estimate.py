@@ -23,7 +23,7 @@ from benchlib.timing.stats.costs import Costs
 MISS_RATE = 0.025
 # With fewer rounds in either order, estimating the order's effect costs more than it gains.
 _MIN_ROUNDS_PER_ORDER = 3
-# It is taken out only if that leaves less than this share of the variance. Chance seldom does that.
+# The jackknife runs within each order only if that leaves under this share of the variance.
 _CLEAR_ORDER_EFFECT = 1 / 3
 # If variants work on different memory that no round can move, their luck with it is the same in
 # every round. This is its standard deviation in a speed-up, from `benchmarks/captured.py`.
@@ -71,7 +71,7 @@ def t_quantile(degrees_of_freedom: int, miss_rate: float) -> float:
 
 def time(costs: Costs) -> Ratio:
     """The mean seconds for a call."""
-    return ratio_of_totals([(cost.seconds, cost.turns) for cost in costs.values()])
+    return ratio_of_totals([(cost.seconds, cost.weight) for cost in costs.values()])
 
 
 def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
@@ -98,9 +98,10 @@ def ratio_of_totals(*strata: Sequence[tuple[float, float]]) -> Ratio:
     The jackknife leaves out each round in turn, and sees how far the logarithm of the ratio moves.
     For k rounds, the variance is (k − 1)/k times the sum of the squared moves about their mean.
 
-    The strata are the two orders of set-ups. The variant that is set up first can be a few percent
-    slower. That is no noise, since half of the rounds have each order, so the moves are taken
-    within each stratum. If the halves are unequal, the bias that remains is added to the variance.
+    Pass one stratum of all rounds, or one for each order of set-ups. The variant that is set up
+    first can be a few percent slower. That is no noise, since half of the rounds have each order,
+    so the moves are taken within each stratum. If the halves are unequal, the bias that remains is
+    added to the variance.
     """
     totals = [(sum(a for a, _ in rounds), sum(b for _, b in rounds)) for rounds in strata]
     all_a, all_b = map(sum, zip(*totals, strict=True))

@@ -211,3 +211,23 @@ def test_an_output_that_the_set_up_has_computed_is_no_cache(measure):
 
     row = measure(setup, benchlib.grid(count=[100_000, 10]), compare="count").table().iloc[1]
     assert row.speedup > 1 and "cached" not in row.warnings
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize(("change", "agrees"), [(1e-12, True), (1.0, False)])
+def test_arrays_in_a_tables_cells_are_compared_as_numbers(library, change, agrees):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"there is no {library}")
+    code = f"""
+import numpy as np, {library}
+import benchlib
+
+def table(change):
+    rows = [np.linspace(1, 2, length) for length in (2000, 1500)]
+    rows[1][700] += change
+    return {library}.DataFrame({{"name": ["a", "b"], "embedding": rows}})
+
+print(benchlib.compare(lambda: table(0), lambda: table({change}), rounds=1, seconds=0.001).verdict)
+"""
+    verdict = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+    assert (verdict != "mismatch") == agrees

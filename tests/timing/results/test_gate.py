@@ -98,3 +98,11 @@ def test_fewer_threads_are_advised_only_if_several_had_to_wait(waiting, threads,
     with pytest.raises(AssertionError, match="could not be judged") as failure:
         run.assert_no_slower("3%")
     assert ("lower threads" in str(failure.value)) == is_advised
+
+
+def test_more_time_is_not_advised_for_memory_that_no_round_can_move():
+    run = invented((1, 1))
+    for trial in run.history.good_trials(1).values():
+        trial.fixed_memory = 7
+    with pytest.raises(AssertionError, match="Make that data in `inputs`"):
+        run.assert_no_slower("3%")

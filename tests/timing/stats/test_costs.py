@@ -83,6 +83,6 @@ def test_all_variants_get_the_same_turns_and_some_are_always_left(rounds):
         for side in range(3)
     ]
     choice = choose_turns(variants)
-    turns = [{n: cost.turns for n, cost in costs(each, choice).items()} for each in variants]
+    turns = [{n: cost.weight for n, cost in costs(each, choice).items()} for each in variants]
     assert turns[0] == turns[1] == turns[2]
     assert len(turns[0]) >= min(3, len(rounds))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchlib.timing.results.notes.subject import Subject
 from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
-from benchlib.timing.results.row import Note
+from benchlib.timing.results.row import BUSY_MACHINE, FIXED_MEMORY_REMEDY, NOT_TOLD_APART, Note
 from benchlib.timing.stats import trends
 from benchlib.timing.stats.stopping import PRECISION_TIMEOUT_S
 
@@ -70,7 +70,7 @@ def weak_check(subject: Subject) -> Iterator[Note]:
         )
     if not check.tells_apart:
         yield Note(
-            "not told apart",
+            NOT_TOLD_APART,
             "The outputs were not told apart from a wrong answer: they vary too little for the "
             "tolerance. Use inputs that change them more, or a lower rtol.",
         )
@@ -122,7 +122,7 @@ def unsettled(subject: Subject) -> Iterator[Note]:
 def busy_machine(subject: Subject) -> Iterator[Note]:
     if subject.result.turns.counts_disturbed and any(t.is_crowded for t in subject.trials.values()):
         yield Note(
-            "busy machine",
+            BUSY_MACHINE,
             "Other work left too few turns undisturbed, so this time includes waiting for a core. "
             "Lower threads, or quieten the machine.",
         )
@@ -155,14 +155,8 @@ def imprecise(subject: Subject) -> Iterator[Note]:
     if not precision or is_baseline or not (found and found.low) or found.half_width <= precision:
         return
     remedy = "Raise rounds."
-    memories = {
-        cost.fixed_memory for side in subject.group.values() for cost in side.costs.values()
-    }
-    if result.gain and len(memories) > 1:
-        remedy = (
-            "It allows for the luck of memory that no round can move. "
-            "Make that data in `inputs`, or in a set-up."
-        )
+    if result.has_fixed_luck:
+        remedy = FIXED_MEMORY_REMEDY
     elif subject.settings.get("margin") is not None:
         remedy = "Raise margin_timeout, or rounds if you have set that."
     elif not subject.settings.get("rounds"):

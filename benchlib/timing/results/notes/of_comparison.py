@@ -73,7 +73,7 @@ def losing_inputs(subject: Subject) -> Iterator[Note]:
 
 
 def unequal_work(subject: Subject) -> Iterator[Note]:
-    """A mismatch gets no rounds, so these are the pilots' times."""
+    """Notes both sides' times for a mismatch. They come from the pilots."""
     if (baseline := subject.baseline) is not None:
         own_s, old_s = (
             side.pilot.warmup.mean_s or side.pilot.warmup.call_s for side in (subject, baseline)
