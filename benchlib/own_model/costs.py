@@ -64,11 +64,13 @@ def cost_sentences(run: RunData, latency_s: float | None, memory: int | None) ->
     sentences = []
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
         first, *tied = claims.highest(rows, 1 / rows["mean_s"])
-        quickest, verb = rows.loc[first], "was among the quickest" if tied else "was quickest"
-        case = _case(quickest, run)
-        time = with_interval(quickest, "mean_s")
-        sentences.append(f"{mode.capitalize()} {verb} at {case}, with {time} a call.")
-        sentences += _tails(quickest)
+        quickest, rank = (
+            rows.loc[first],
+            "among its quickest cases" if tied else "its quickest case",
+        )
+        case, time = _case(quickest, run), with_interval(quickest, "mean_s")
+        sentences.append(f"Unchanged, {mode} takes {time} at {case}, which is {rank}.")
+        sentences += _tails(quickest, case)
         if (best := best_within(rows, latency_s, memory)) is None:
             sentences.append(f"No measured case of {mode} is known to fit{within}.")
             continue
@@ -94,10 +96,7 @@ def _case(row: pd.Series, run: RunData) -> str:
     return f"batch {row['batch']}{threads}"
 
 
-def _tails(row: pd.Series) -> list[str]:
-    tails = [
-        f"p{p} is {units.duration(row[f'p{p}_s'])}, at most {units.duration(row[f'p{p}_high_s'])}"
-        for p in _PERCENTILES
-        if pd.notna(row[f"p{p}_s"])
-    ]
-    return [f"For single calls of that {row['mode']}, {'; '.join(tails)}."] * bool(tails)
+def _tails(row: pd.Series, case: str) -> list[str]:
+    known = [f"p{percent}" for percent in _PERCENTILES if pd.notna(row[f"p{percent}_s"])]
+    tails = units.listed(f"a {name} of {with_interval(row, f'{name}_s')}" for name in known)
+    return [f"Unchanged, single calls of {row['mode']} at {case} have {tails}."] * bool(known)

@@ -80,10 +80,7 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
             panel, rows["high_s"].where(is_in_view, time), [units.duration(value) for value in time]
         )
         canvas.label_with_units(panel.xaxis, "mean_s")
-    if canvas.is_narrow() and len(panels) > 2:  # one under the figure would be a screen away
-        canvas.legend_above(figure)
-    else:
-        canvas.legend(figure)
+    canvas.legend(figure, may_go_above=True)
     return figure
 
 

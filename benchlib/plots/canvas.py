@@ -174,10 +174,9 @@ def _legend_entries(figure: Plot, keys: Sequence[Any] = ()) -> dict[str, Any]:
     return dict(list(entries.items())[:_MAX_LEGEND_ENTRIES])
 
 
-def legend_above(figure: Plot) -> None:
+def _legend_above(figure: Plot, entries: dict[str, Any]) -> None:
     """One legend for all panels, in two columns between the title and the first panel."""
-    entries, first = _legend_entries(figure), figure.axes[0]
-    labels = [wrapped(label, figure.get_figwidth() / 2 - 0.5, max_lines=1) for label in entries]
+    first, labels = figure.axes[0], list(entries)
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / 2))
     top = blended_transform_factory(figure.transFigure, first.transAxes)
     over_its_title = top + ScaledTranslation(0, 0.2, figure.dpi_scale_trans)
@@ -187,9 +186,18 @@ def legend_above(figure: Plot) -> None:
     )  # fmt: skip
 
 
-def legend(figure: Plot, columns: int = 6, keys: Sequence[Any] = ()) -> None:
-    """One legend under the figure, for all its panels and any further keys."""
-    if entries := _legend_entries(figure, keys):
+def legend(
+    figure: Plot, columns: int = 6, keys: Sequence[Any] = (), may_go_above: bool = False
+) -> None:
+    """One legend under the figure, for all its panels and any further keys.
+
+    With `may_go_above`, it stands above several narrow panels, where a phone shows it at once.
+    """
+    entries, half_inches = _legend_entries(figure, keys), figure.get_figwidth() / 2 - 0.5
+    fits_above = all(text_inches(label) <= half_inches for label in entries)
+    if entries and may_go_above and fits_above and is_narrow() and len(figure.axes) > 1:
+        _legend_above(figure, entries)
+    elif entries:
         labels = [wrapped(label, figure.get_figwidth() - 0.7, max_lines=2) for label in entries]
         entry_inches = max(map(text_inches, labels)) + 0.55
         columns = max(1, min(columns, int(figure.get_figwidth() / entry_inches)))

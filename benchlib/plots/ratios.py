@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from benchlib.plots import canvas
 from benchlib.plots.canvas import Names, Plot
@@ -62,7 +63,18 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     canvas.keep_in_view(panels[0].xaxis, pd.concat([table["speedup"], pd.Series([1.0])]))
     for panel in panels:
         canvas.label_as_ratio(panel)
+        _mark_cut_intervals(panel)
     panels[-1].set_xlabel("speed-up; higher is faster", size=9)
     if not rows_are_variants:
-        canvas.legend(figure)
+        canvas.legend(figure, may_go_above=True)
     return figure
+
+
+def _mark_cut_intervals(panel: Axes) -> None:
+    """An arrow's head, where an interval runs off the axis."""
+    left, right = panel.get_xlim()
+    for line in [line for line in panel.lines if np.size(line.get_xdata()) == 2]:
+        (low, y), (high, other_y) = np.asarray(line.get_xydata())
+        for is_cut, x, marker in ((low < left, left, "<"), (high > right, right, ">")):
+            if is_cut and y == other_y:
+                panel.scatter(x, y, 20, color=line.get_color(), marker=marker, clip_on=False)

@@ -111,9 +111,8 @@ def _other_work(runs: Sequence[RunData]) -> str:
     text, results = "", [result for run in runs for result in run.results]
     if any(turns for result in results for turns in result.turns.left_out.values()):
         text = "Turns in which other work kept a thread waiting for a core were left out."
-    if count := sum(result.turns.counts_disturbed for result in results):
-        cases = units.counted(count, "case")
-        text += f" In {cases}, other work disturbed so many turns that all of them count."
+    if any(result.turns.counts_disturbed for result in results):
+        text += " Where other work disturbed too many turns, all of them count."
     if lacking := runs[0].manifest["environment"]["software"].get("lacks"):
         text += f" On this system, benchlib lacks these defences against other work: {lacking}."
     return text.strip()
@@ -126,7 +125,7 @@ def _checks(runs: Sequence[RunData]) -> str:
     if not results:
         return "The variants' outputs were not compared."
     text = "Each variant's output was compared with the baseline's"
-    agreed = [r.relative_error for r in results if r.status == "ok"]
+    agreed = [r.relative_error for r in runs[0].results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"
     if blind := sum(note.kind == NOT_TOLD_APART for r in results for note in r.notes):

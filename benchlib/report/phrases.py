@@ -124,14 +124,16 @@ def limits(run: RunData) -> str:
     peaks = {k: v for k, v in ceilings.flops_per_s.items() if v == peak_flops(ceilings, k)}
     figures = [f"{units.rate(peak, 'FLOP/s')} in {dtype}" for dtype, peak in peaks.items()]
     figures.append(f"{units.rate(rate, 'B/s')} on {units.size(size, trim=True)} of data")
-    figures[-1] += " (more on less)" * (len(ceilings.bytes_per_s) > 1)
+    has_several = len(run.ceilings) > 1
+    figures[-1] += f", with {units.counted(max(run.ceilings), 'thread')}" * has_several
     sentences = [f"This {'GPU' if run.is_on_gpu else 'machine'} reaches {units.listed(figures)}."]
     rows = table.dropna(subset="limit_share")
     within = rows[rows["limit_share"] <= SUSPICIOUS_SHARE]
     if len(within):
         ends = within["limit_share"].clip(upper=1).agg(["min", "max"])
         reach = " to ".join(dict.fromkeys(map(units.share, ends)))
-        sentences.append(f"The work runs at {reach} of the limit that applies.")
+        whose = "for its number of threads" if has_several else "that applies"
+        sentences.append(f"The work runs at {reach} of the limit {whose}.")
         near = within["bound"][within["limit_share"] >= NEAR_SHARE].map(_BOUNDS).value_counts()
         if causes := [f"{cause} in {units.counted(n, 'case')}" for cause, n in near.items()]:
             sentences.append(f"Half the time or more is needed for {units.listed(causes)}.")

@@ -93,6 +93,8 @@ def findings(
     ranking = fastest(run) if has_many or not sentences else []
     lines = list(dict.fromkeys([run.unfinished, *sentences, *ranking, *why]))
     tally = summary.tally(pd.concat([each.table()[["status"]] for each in runs]))
+    if flagged := sum(r.status == "ok" and bool(r.notes) for each in runs for r in each.results):
+        tally += f" See the warnings below for {flagged:,}."
     return opening(lines, tally, notes, subject)
 
 

@@ -5,7 +5,8 @@ import math
 import pandas as pd
 
 from benchlib.report.phrases import against
-from benchlib.report.units import duration
+from benchlib.report.units import duration, listed
+from benchlib.timing.results.leaders import beats
 from benchlib.timing.results.run_data import RunData
 
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
@@ -81,15 +82,15 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
         # Of generated inputs, which have several sparsities, the largest stands for all.
         are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
         for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
-            sentences.append(f"For {name} on {subject}, {_best(group[group[of] == subject])}.")
+            sentences.append(f"For {name} on {subject}, {_best(run, group[group[of] == subject])}.")
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
-        sentences += [f"For {name}, no sparse variant has a time." for name in untimed]
+        sentences += [f"For {name}, no sparse variant runs, as the notes say." for name in untimed]
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 
-def _best(rows: pd.DataFrame) -> str:
-    """The variant whose interval begins highest, which need not be clearly ahead of the others."""
+def _best(run: RunData, rows: pd.DataFrame) -> str:
+    """The variant whose interval begins highest, and those that can't be told from it."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
     time = duration(best["mean_s"])
@@ -108,4 +109,6 @@ def _best(rows: pd.DataFrame) -> str:
     level = f"{'At' if lead else 'at'} sparsity {best['sparsity']:g}"
     gain = f" and {against(best, 'dense')}" if pd.notna(best["verdict"]) else ""
     who = "it" if lead.startswith(best["variant"]) else best["variant"]
-    return f"{lead}{level}, {who} takes {time}{gain}"
+    tied = [top["variant"][i] for i in top.index.drop(best.name) if not beats(run, best.name, i)]
+    rivals = f". It is not clearly ahead of {listed(tied, 2, 'or')}" * bool(tied)
+    return f"{lead}{level}, {who} takes {time}{gain}{rivals}"

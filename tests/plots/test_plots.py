@@ -286,3 +286,10 @@ def test_a_variant_without_a_time_is_named_in_the_title():
     run = invented(grid(v=["a", "b", "c"]), [[2, 2], [1, 1], []], compare="v")
     for figure in (plots.speedups(run), plots.phases(run)):
         assert "c (mismatch)" in " ".join(figure.get_suptitle().split())
+
+
+def test_an_interval_that_runs_off_the_axis_ends_in_an_arrow():
+    run = invented(grid(v=["a", "b", "c"]), [[2, 2, 2], [1, 1.01, 1], [0.01, 9, 1]], compare="v")
+    (panel,) = plots.speedups(run).axes
+    arrows = [each for each in panel.collections if not each.get_clip_on()]
+    assert [each.get_offsets()[0][0] for each in arrows] == pytest.approx(panel.get_xlim())

@@ -11,6 +11,7 @@ from invented_runs import invented
 
 from benchlib import grid, notebook
 from benchlib.report import summary, tables, units
+from benchlib.sparse import crossover
 
 
 def steady(*times):
@@ -174,3 +175,10 @@ def test_the_limits_that_a_finding_quotes_are_in_a_table():
     shown = tables.as_text(tables.readable(None, summary.limits(run)))
     quoted = re.findall(r"[\d.]+ G\w+/s", notebook.limits(run))
     assert len(quoted) == 2 and all(figure in shown for figure in quoted)
+
+
+def test_a_sparse_variant_is_named_with_those_that_tie_with_it():
+    cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=["torch dense", "csr", "coo", "bsr"])
+    run = invented(cases, steady(4, 1, 1.001, 2), compare="variant")
+    (sentence,) = crossover.findings(run, by="kernel", of="matrix")
+    assert "csr takes" in sentence and sentence.endswith("It is not clearly ahead of coo.")

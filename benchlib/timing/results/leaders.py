@@ -30,12 +30,13 @@ def find_leads(run: RunData) -> list[Lead]:
         if len(timed) < 2:
             continue
         best, *others = sorted(timed, key=lambda case: -(results[case].speedup or 0))
-        beaten = [other for other in others if _beats(run, best, other)]
+        beaten = [other for other in others if beats(run, best, other)]
         leads.append(Lead(best, [other for other in others if other not in beaten], beaten))
     return leads
 
 
-def _beats(run: RunData, case: int, other: int) -> bool:
+def beats(run: RunData, case: int, other: int) -> bool:
+    """Whether one variant of a group is clearly faster than another."""
     one, rival = run.results[case], run.results[other]
     if one.baseline == other:
         return one.verdict == "faster"
