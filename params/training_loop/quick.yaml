@@ -1,5 +1,5 @@
-# A first look: one worker, and no compiling.
+# A first look: one worker, and two changes of the step.
 workers: [0, 1]
-changes: [fused_optimizer, allocator, checkpointing]
-memory_budget: 100MiB
+prefetch: null
+changes: [fused_optimizer, allocator]
 seconds: 0.25
