@@ -12,7 +12,7 @@ import psutil
 import torch
 
 _PR_SET_THP_DISABLE = 41  # from Linux's headers
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
 _RETURNED_BLOCK_BYTES = 64 * 1024
 # These take GPU memory from the driver themselves, so torch's allocator does not know of it.
@@ -74,6 +74,7 @@ class HostMeter:
         self._libc = ctypes.CDLL(None)
         # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
         self._libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_BLOCK_BYTES)
+        self._libc.mallopt(_M_TRIM_THRESHOLD, _RETURNED_BLOCK_BYTES)
         # A huge page would make free memory resident, for a call to use unseen.
         self._libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._children_ended_in_call = False
@@ -87,8 +88,11 @@ class HostMeter:
 
     def held(self) -> int:
         gc.collect()
+        mapped_bytes = _mapped_data_bytes()  # first, since it leaves megabytes of free memory
+        # malloc_trim leaves out the top of a further thread's heap. Freeing a block trims that.
+        bytearray(_RETURNED_BLOCK_BYTES)
         self._libc.malloc_trim(0)
-        return status_bytes("RssAnon") + _mapped_data_bytes()
+        return status_bytes("RssAnon") + mapped_bytes
 
     def peak(self, call: Callable[[], Any]) -> int:
         _reset_peak()
