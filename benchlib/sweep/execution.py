@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,13 @@ class _OwnInterpreter(KernelSpecManager):
 
 
 class _OwnKernel(AsyncKernelManager):
+    def __init__(self, **options: Any) -> None:
+        if sys.platform == "linux":
+            # A TCP port is chosen before the kernel binds it, and another program may take it
+            # meanwhile. A socket with a name of its own, which needs no file, has no such race.
+            options |= {"transport": "ipc", "ip": f"@benchlib-{uuid.uuid4().hex}"}
+        super().__init__(**options)
+
     @default("kernel_spec_manager")
     def _kernel_spec_manager_default(self) -> KernelSpecManager:
         return _OwnInterpreter()

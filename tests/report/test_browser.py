@@ -49,8 +49,8 @@ def pages(cli, tmp_path_factory):
     nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "notebooks/wide.ipynb")
     (folder / "params/wide/a_config_with_quite_a_long_name_of_its_own.yaml").write_text("rounds: 2")
     done = cli("run", "params/wide", "--out", "reports/o", cwd=folder)
+    assert "5 ok, 1 error" in done.stderr, done.stderr
     (report,) = folder.glob("reports/o/*/*/report.html")
-    assert "5 ok, 1 error" in done.stderr
     return report, folder / "reports/o/index.html"
 
 
