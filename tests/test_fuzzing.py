@@ -105,6 +105,10 @@ def as_parameter(kind):
 
 
 # Each parser, with a good text and its value.
+def blocks_of(cell):
+    return magic._parse_blocks(magic._split_at_rules(cell))
+
+
 ARGUMENTS = {
     "counts": (as_parameter(list[notebook.Count]), "1, 32", [1, 32]),
     "shape": (as_parameter(notebook.shape_of(1, True)), "3,8", "3x8"),
@@ -117,7 +121,11 @@ ARGUMENTS = {
     "image sizes": (as_parameter(list[notebook.ImageSize]), "8,2x3", [8, "2x3"]),
     "time limit": (parse_minutes, "8h", 480),
     "magic's line": (magic._parse_settings, "threads=1", {"threads": 1}),
-    "magic's cell": (lambda text: len(magic._parse_blocks(text)), "a\n---\nb", 2),
+    "magic's cell": (
+        lambda text: len(blocks_of(text)),
+        "a\n---\nb",
+        2,
+    ),
     "environment": (lambda text: list(parse_environments(["", text])), "A=1", ["current", "A=1"]),
     "pattern": (lambda text: select_cases([{"a": 1}, {"a": 2}], [text], None), "a=2", [1]),
 }

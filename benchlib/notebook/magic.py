@@ -46,7 +46,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     loop, settings = _parse_first_line(line)
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
-    texts = list(map(textwrap.dedent, re.split(r"(?m)^[ \t]*-{3,}[ \t]*\r?$", cell)))
+    texts = _split_at_rules(cell)
     blocks, source = _parse_blocks(texts), "".join(["\n", *texts])
     functions: dict[str, Callable[..., Any]] = {}
     named: dict[str, set[str]] = {}
@@ -130,6 +130,10 @@ def _parse_settings(line: str) -> dict[str, Any]:
         except (ValueError, SyntaxError):
             settings[name] = text
     return settings
+
+
+def _split_at_rules(cell: str) -> list[str]:
+    return list(map(textwrap.dedent, re.split(r"(?m)^[ \t]*-{3,}[ \t]*\r?$", cell)))
 
 
 def _parse_blocks(texts: list[str]) -> list[list[ast.stmt]]:

@@ -158,7 +158,7 @@ def test_split_k_reaches_the_timing(measure, monkeypatch):
 
 def test_a_planted_percent_behind_the_launching_is_found(on_gpu):
     cases = grid(cycles=[5080, 5000])  # 4.04 µs and 4 µs
-    row = on_gpu(spinning, cases, compare="cycles", clock="device", rounds=8).table().iloc[1]
+    row = on_gpu(spinning, cases, compare="cycles", clock="device", rounds=16).table().iloc[1]
     assert row.bound_by == "host"
     assert 1.009 < row.speedup_low < row.speedup_high < 1.011
     assert "clock='wall' shows" in row.warnings
