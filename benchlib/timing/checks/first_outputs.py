@@ -61,15 +61,19 @@ def compare_with_reference(
         problem = checker.compare_repeats(file) or checker.compare_probes(file)
     elif problem and (not reference_repeats or checker.reference_follows_seed(file)):
         problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
-    if problem and prepared.feed and not _are_seeded(prepared.feed):
-        problem = f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
     pilot.check.unchecked = list(agreement.unchecked)
     if problem:
-        pilot.status, pilot.reason = "mismatch", problem
+        pilot.status, pilot.reason = "mismatch", with_advice_on_inputs(problem, prepared.feed)
     else:
         pilot.check.is_informative = agreement.informative
         pilot.check.tells_apart = agreement.tells_apart
         pilot.check.loosened_for = agreement.loosened_for
+
+
+def with_advice_on_inputs(problem: str, feed: Feed | None) -> str:
+    if problem and feed and not _are_seeded(feed):
+        return f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
+    return problem
 
 
 def _reference_probes(

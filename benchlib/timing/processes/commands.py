@@ -10,6 +10,7 @@ import torch
 
 from benchlib.errors import InputError, Unsupported
 from benchlib.timing.checks import decay
+from benchlib.timing.checks.first_outputs import with_advice_on_inputs
 from benchlib.timing.checks.pilot import PilotOptions, run_pilot
 from benchlib.timing.checks.probes import Checker, Exchange
 from benchlib.timing.cuda.recorder import GpuTrialRecorder
@@ -322,8 +323,12 @@ class Worker:
     def check_after_timing(
         self, case: int, exchange: Exchange, with_new_values: bool
     ) -> Failure | None:
-        checker = Checker(self._prepared[case], exchange)
-        return self._check(lambda: checker.check_after_timing(exchange, with_new_values))
+        def find_problem() -> str:
+            problem = Checker(prepared, exchange).check_after_timing(exchange, with_new_values)
+            return with_advice_on_inputs(problem, prepared.feed)
+
+        prepared = self._prepared[case]
+        return self._check(find_problem)
 
     def _check(self, find_problem: Callable[[], str]) -> Failure | None:
         try:
