@@ -15,7 +15,7 @@ from benchlib.timing.sampling.disturbance import WaitMeter, open_wait_meter
 from benchlib.timing.sampling.pace import PaceGauge
 from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
 from benchlib.timing.sampling.turns import TurnOutcome
-from benchlib.timing.sampling.warmup import SAMPLE_S, use_up_backlog, warm_up
+from benchlib.timing.sampling.warmup import SAMPLE_S, choose_loops, use_up_backlog, warm_up
 from benchlib.timing.spec.drawing import Drawing
 from benchlib.timing.spec.records import TimedInputs, Trial, Warmup
 
@@ -100,9 +100,7 @@ class TrialRecorder:
             self._loops = warm_up(
                 self._watch, warmup.calls, round_s, is_short and took_memory
             ).loops
-        if warmup.call_s and not (self._watch.times_every_call or self._watch.workload.singly):
-            # A stall can end the sizing early, and a sample of a few calls is mostly its start.
-            self._loops = max(self._loops, int(SAMPLE_S / warmup.call_s / 4))
+        self._loops = choose_loops(self._watch, round_s, warmup.call_s, self._loops)
         sample_s = max(self._loops * warmup.call_s, SAMPLE_S)
         if warmup.cycle_calls:
             # A short cycle must not shorten the samples, since the start of each is slower.

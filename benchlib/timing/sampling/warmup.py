@@ -21,6 +21,11 @@ _SAMPLE_OVER_CLOCK = 100
 _CLOCK_HEADROOM = 1.2
 # The first samples are too short to trust, so the loop count grows by at most this factor a step.
 _MAX_LOOP_GROWTH = 20
+# A round keeps its planned sample, unless its own calls ask for one that is this many times off.
+_PLAN_TOLERANCE = 4
+# A round usually makes this many untimed short calls anyway: the first, one to size its samples,
+# and one to see whether they still get faster.
+USUAL_WARMUP_CALLS = 3
 # Times within this factor of each other count as steady, since noise moves them that much.
 STEADY_FACTOR = 1.05
 # Calls that take less than this share of their steady time may be using work that was done ahead.
@@ -36,9 +41,7 @@ class SampleSize(NamedTuple):
 
 def size_samples(watch: Stopwatch, round_s: float) -> SampleSize:
     """Raises the number of calls in a sample until the sample is long enough."""
-    target_s = max(SAMPLE_S, round_s / _MAX_SAMPLES_PER_TRIAL)
-    # If the clock is read around every call, no number of calls can hide its cost.
-    least_s = 0 if watch.times_every_call else _SAMPLE_OVER_CLOCK * watch.overhead()
+    target_s, least_s = _sample_lengths(watch, round_s)
     loops = 1
     while True:
         start = watch.clock()
@@ -47,8 +50,27 @@ def size_samples(watch: Stopwatch, round_s: float) -> SampleSize:
         elapsed = max(watch.clock() - start, 1e-9)
         if watch.workload.singly or elapsed >= max(_CLOSE_ENOUGH * target_s, least_s):
             return SampleSize(loops, call_s)
-        wanted = math.ceil(loops * max(target_s, _CLOCK_HEADROOM * least_s) / elapsed)
+        wanted = math.ceil(loops * target_s / elapsed)
         loops = min(wanted, loops * _MAX_LOOP_GROWTH)
+
+
+def choose_loops(watch: Stopwatch, round_s: float, expected_s: float, sized: int) -> int:
+    """The calls in a round's samples. Variants with the same `expected_s` get the same number.
+
+    `sized` is what `size_samples` has found in this round. A stall can make that too low.
+    """
+    if watch.workload.singly or not expected_s:
+        return sized
+    planned = max(1, round(_sample_lengths(watch, round_s)[0] / expected_s))
+    has_slow_reset = watch.times_every_call and _PLAN_TOLERANCE * sized < planned
+    return sized if has_slow_reset or sized > _PLAN_TOLERANCE * planned else planned
+
+
+def _sample_lengths(watch: Stopwatch, round_s: float) -> tuple[float, float]:
+    """The wanted length of a sample, and the least."""
+    # If the clock is read around every call, no number of calls can hide its cost.
+    least_s = 0 if watch.times_every_call else _SAMPLE_OVER_CLOCK * watch.overhead()
+    return max(SAMPLE_S, round_s / _MAX_SAMPLES_PER_TRIAL, _CLOCK_HEADROOM * least_s), least_s
 
 
 def warm_up(watch: Stopwatch, calls: int, round_s: float, heap_has_grown: bool) -> SampleSize:

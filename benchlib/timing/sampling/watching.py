@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 from benchlib.timing.sampling import cycles
 from benchlib.timing.sampling.disturbance import WaitMeter
@@ -24,8 +24,10 @@ _MACHINE_FACTOR = 2
 _STEADY_WINDOW = 5
 # In a trend, each quarter of the samples differs from the last by more than this factor.
 _TREND_STEP = 1.01
-# To see whether a slow call recurs, a pilot may watch this many times as long.
-_CYCLE_WATCH_FACTOR = 4
+# To see whether a slow call recurs, a pilot may watch on for this many times as long.
+_CYCLE_WATCH_FACTOR = 3
+# A third slow call confirms a cycle, so the time of the first two must not end the watch.
+_FREE_SLOW_SAMPLES = 2
 # Samples of many calls are then made this many times shorter, to tell which call is the slow one.
 _FINER_FACTOR = 32
 
@@ -50,8 +52,15 @@ class _Samples:
         self.calls.append(self._watch.calls)
 
     def has_time(self, deadline: float) -> bool:
-        """Whether one more sample like the last would end before the deadline."""
-        return self._watch.clock() + self.loops * self.times[-1] < deadline
+        """Whether one more typical sample would end before the deadline.
+
+        The slowest few count as typical ones, or a very slow call would end the search for itself.
+        """
+        typical_s = lower_quartile(self.times)
+        excess_s = sum(
+            max(0, time - typical_s) for time in sorted(self.times)[-_FREE_SLOW_SAMPLES:]
+        )
+        return self._watch.clock() + self.loops * (typical_s - excess_s) < deadline
 
     def own_times(self, first: int, threads: int) -> list[float]:
         """The times from that sample on, less all that their threads' waits could have added."""
@@ -75,19 +84,20 @@ def watch_warmup(watch: Stopwatch, seconds: float, meter: WaitMeter) -> tuple[Wa
             break
     first, threads = _first_steady_sample(seen.times), meter.active_threads() or 1
     was_crowded = is_crowded(seen.times, seen.waits)
+    times = seen.own_times(first, threads)
     warmup = Warmup(
-        call_s=lower_quartile(seen.times[first:]),
+        call_s=lower_quartile(times),
         calls=seen.calls[first - 1] if first else 0,
-        mean_s=fmean(seen.times[first:]),
+        mean_s=fmean(times),
         trend=_trend(seen.times),
     )
 
-    if not warmup.trend and cycles.has_slow_samples(seen.own_times(first, threads)):
+    if not warmup.trend and cycles.has_slow_samples(times):
         longest = loops * len(seen.times)
         if loops > 1:
             seen, first = _Samples(watch, meter, max(1, loops // _FINER_FACTOR)), 0
             seen.add()
-        deadline = start + _CYCLE_WATCH_FACTOR * seconds
+        deadline = watch.clock() + _CYCLE_WATCH_FACTOR * seconds
         while cycles.may_show_a_cycle(seen.own_times(first, threads), seen.loops, longest):
             if not seen.has_time(deadline):
                 break
@@ -112,7 +122,7 @@ def _first_steady_sample(times: Sequence[float]) -> int:
     """The index at which the times first hold the level of their last quarter."""
     if len(times) < 4:
         return 0
-    final = median(times[-max(2, len(times) // 4) :])
+    final = median_low(times[-max(2, len(times) // 4) :])
     lowest, highest = final / _MACHINE_FACTOR, final * _steady_factor(times)
     for index, value in enumerate(times):
         if value <= highest and lowest <= median(times[index : index + _STEADY_WINDOW]) <= highest:

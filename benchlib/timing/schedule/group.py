@@ -3,15 +3,17 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.trial import SLOW_CALL_S
 from benchlib.timing.schedule.drawing import plan_drawing
+from benchlib.timing.schedule.expected_times import expected_warmups
 from benchlib.timing.schedule.plan import MIN_ROUNDS, Plan, plan_group, trial_cost_s
 from benchlib.timing.schedule.request import Request
 from benchlib.timing.schedule.rounds import TURN_APART_S, CheckAfterTiming, RoundOptions
 from benchlib.timing.schedule.sharing import reason_to_run_apart
-from benchlib.timing.spec.records import FINAL_STATUSES, Pilot, Place, Round, Trial, Writes
+from benchlib.timing.spec.records import FINAL_STATUSES, Pilot, Place, Round, Trial, Warmup, Writes
 from benchlib.timing.stats import stopping
 from benchlib.timing.store import History
 
@@ -88,6 +90,14 @@ class Group:
         cases = [case for case in missing if missing[case] or case == self.baseline]
         return cases[:2] if self.in_pairs else cases
 
+    def warmups(self) -> dict[int, Warmup]:
+        """What the next round goes by, for each working case."""
+        cases = self.working_cases()
+        return expected_warmups(
+            {case: self._history.pilots[case].warmup for case in cases},
+            {case: list(self._history.good_trials(case).values()) for case in cases},
+        )
+
     def begin_round(self, number: int, rng: random.Random, can_reuse: bool) -> RoundOptions:
         # Being set up first can cost a few percent, so each order is followed by its reverse.
         if not (number % 2 and self._drawn_order):
@@ -124,7 +134,8 @@ class Group:
         return [self._history.pilots[case] for case in self.working_cases()]
 
     def _feeding(self, plan: Plan, number: int) -> Feeding:
-        pilots, in_caller = self._pilots(), self._place == "caller"
+        warmups, in_caller = self.warmups(), self._place == "caller"
+        pilots = [replace(pilot, warmup=warmups[pilot.case]) for pilot in self._pilots()]
         changed = {position for pilot in pilots for position in pilot.signs.changed_inputs}
         return Feeding(plan_drawing(pilots, plan, self._settings, number, in_caller), changed)
 

@@ -70,7 +70,7 @@ class Schedule:
         timed = [case for case in group.working_cases() if self._history.good_trials(case)]
         if not timed or (len(group.cases) > 1 and (group.baseline not in timed or len(timed) < 2)):
             return
-        cases = [self._planned_case(case, group) for case in timed]
+        cases = self._planned_cases(timed, group)
         done = min(len(self._history.profiles(case)) for case in timed)
         for number in range(done, count_profile_rounds(cases)):
             options = replace(
@@ -114,7 +114,7 @@ class Schedule:
         numbers = [stored.number for case in group.cases for stored in self._history.rounds(case)]
         number = max(numbers, default=-1) + 1
         options = group.begin_round(number, self._rng, self._pool.can_reuse)
-        cases = [self._planned_case(case, group) for case in in_round]
+        cases = self._planned_cases(in_round, group)
         lost_before, reuses_before = self._pool.lost_templates(), self._pool.reuse_count
         try:
             trials = self._run_trials(group, cases, options)
@@ -191,7 +191,7 @@ class Schedule:
             ):
                 return ""
             is_worth_testing = differ_from_pilots(pilots, trials, opens_gpu=options.reuse)
-            if is_worth_testing and disturb_each_other(self._pool, cases, options, worker):
+            if is_worth_testing and disturb_each_other(self._pool, cases, pilots, options, worker):
                 return "they disturb each other in one process"
             return ""
 
@@ -208,17 +208,18 @@ class Schedule:
                 return trials
         return run_apart(self._pool, cases, options)
 
-    def _planned_case(self, case: int, group: Group) -> PlannedCase:
-        pilots = self._history.pilots
-        config = (
-            self._request.kept_config(group.baseline)
-            if group.is_kept
-            else self._request.process_configs[case]
-        )
-        pilot = pilots[case]
-        return PlannedCase(
-            case, config, pilot.warmup, pilot.gpu.held_sampling, pilot.check.arithmetic
-        )
+    def _planned_cases(self, cases: list[int], group: Group) -> list[PlannedCase]:
+        request, pilots, warmups = self._request, self._history.pilots, group.warmups()
+        return [
+            PlannedCase(
+                case,
+                request.kept_config(case) if group.is_kept else request.process_configs[case],
+                warmups[case],
+                pilots[case].gpu.held_sampling,
+                pilots[case].check.arithmetic,
+            )
+            for case in cases
+        ]
 
 
 def _speedup_so_far(variants: list[Trials]) -> str:

@@ -12,7 +12,7 @@ from benchlib.timing.processes.pool import Pool, WorkerHandle
 from benchlib.timing.processes.reuse import DOUBTFUL_AFTER_REUSE
 from benchlib.timing.sampling.prepared import Feeding
 from benchlib.timing.sampling.trial import SHORT_CALL_S, SLOW_CALL_S
-from benchlib.timing.sampling.warmup import SAMPLE_S
+from benchlib.timing.sampling.warmup import SAMPLE_S, USUAL_WARMUP_CALLS
 from benchlib.timing.sampling.watching import PILOT_SAMPLES
 from benchlib.timing.schedule.plan import count_rounds
 from benchlib.timing.schedule.request import Request
@@ -27,9 +27,6 @@ _MAX_WARMUP_WATCH_S = 5.0
 _MAX_REPEATS = 2
 # Such a pilot watches for this many times the calls of the warm-up, whose own are slower.
 _CONFIRMING_FACTOR = 4
-# A round usually makes this many untimed short calls anyway: the first, one to size its samples,
-# and one to see whether they still get faster.
-_USUAL_WARMUP_CALLS = 3
 # If two threads share a core, each call takes some time slices.
 _STUCK_CALL_S = 0.02
 # A workload that prints in a loop must not flood the notebook.
@@ -238,6 +235,7 @@ class PilotRunner:
                 return again
             warmup.calls = min(warmup.calls, again.warmup.calls)
             warmup.call_s = min(warmup.call_s, again.warmup.call_s)
+            warmup.mean_s = min(warmup.mean_s, again.warmup.mean_s)
             if again.warmup.cycle_calls:
                 warmup.cycle_calls, warmup.cycle_s = again.warmup.cycle_calls, again.warmup.cycle_s
             if again.warmup.trend != warmup.trend:
@@ -248,7 +246,7 @@ class PilotRunner:
         """Whether the warm-up would cost the rounds more than another pilot costs."""
         call_s = pilot.warmup.call_s
         watch_s = min(self._timing_only.warmup_watch_s, PILOT_SAMPLES * max(SAMPLE_S, call_s))
-        calls = pilot.warmup.calls - (_USUAL_WARMUP_CALLS if call_s < SHORT_CALL_S else 0)
+        calls = pilot.warmup.calls - (USUAL_WARMUP_CALLS if call_s < SHORT_CALL_S else 0)
         warmups_s = count_rounds([pilot], self._settings) * calls * call_s
         return warmups_s > pilot.setup_s + pilot.first_call_s + watch_s
 

@@ -137,7 +137,11 @@ def _log_ratio(a: float, b: float) -> float:
 
 
 def disturb_each_other(
-    pool: Pool, cases: list[PlannedCase], options: RoundOptions, shared_worker: WorkerHandle
+    pool: Pool,
+    cases: list[PlannedCase],
+    pilots: Sequence[Pilot],
+    options: RoundOptions,
+    shared_worker: WorkerHandle,
 ) -> bool:
     """Times each variant in the shared process and in one of its own, by turns."""
     shared: dict[int, list[float]] = {planned.case: [] for planned in cases}
@@ -154,7 +158,7 @@ def disturb_each_other(
             worker.suspend()
             workers.append((worker, alone))
 
-        core, slowest_s = None, max(_PROBE_S, *(planned.warmup.call_s for planned in cases))
+        core, slowest_s = None, max(_PROBE_S, *(pilot.warmup.call_s for pilot in pilots))
         most = min(_MAX_PROBES, max(_MIN_PROBES_TO_PART, int(_PROBE_BUDGET_S / slowest_s)))
         for probes in range(1, most + 1):
             for worker, times in options.rng.sample(workers, len(workers)):
@@ -170,7 +174,7 @@ def disturb_each_other(
             if probes >= _MIN_PROBES_TO_SHARE and shift < _CLEARLY_WITHIN:
                 return False
             had_its_cores = all(
-                min(alone[p.case]) < _SLOWED_FACTOR * p.warmup.call_s for p in cases
+                min(alone[p.case]) < _SLOWED_FACTOR * p.warmup.call_s for p in pilots
             )
             may_part = probes >= _MIN_PROBES_TO_PART and had_its_cores and not is_noisy(alone)
             if may_part and disturbance(shared, alone, min) > _CLEARLY_BEYOND:

@@ -143,6 +143,10 @@ def test_a_lost_time_slice_is_no_slow_call_and_hides_none(own_s, every):
         (4e-5, 0.1, 90),
         (4e-5, 0.01, 97),
         (0.1, 0.14, 2),
+        (0.001, 0.5, 20),
+        (0.001, 20, 50),
+        (0.03, 5, 10),
+        (1e-5, 2, 500),
     ],
 )
 def test_every_turn_holds_the_right_share_of_recurring_slow_calls(usual_s, slow_s, period, phase):
@@ -173,6 +177,23 @@ def test_a_stall_while_samples_are_sized_does_not_leave_them_tiny():
     recorder = warmed_up(scripted(times), Warmup(call_s=1e-6))
     recorder.take_turn(0)
     assert recorder.finish().loops >= 200
+
+
+@pytest.mark.parametrize("expected_s", [0.0003, 0.0005, 0.0006, 0.001, 0.02])
+def test_calls_that_differ_a_little_get_samples_of_the_same_number_of_calls(expected_s):
+    def loops(factor):
+        watch = scripted(itertools.repeat(expected_s * factor))
+        recorder = warmed_up(watch, Warmup(call_s=expected_s))
+        recorder.take_turn(0)
+        return recorder.finish().loops
+
+    assert loops(0.7) == loops(0.97) == loops(1.03) == loops(1.5)
+
+
+def test_a_pilot_that_was_stuck_does_not_leave_the_samples_tiny():
+    recorder = warmed_up(scripted(itertools.repeat(1e-6)), Warmup(call_s=0.004))
+    recorder.take_turn(0)
+    assert recorder.finish().loops >= 500
 
 
 def test_stalls_of_the_machine_are_seldom_taken_for_a_cycle():
