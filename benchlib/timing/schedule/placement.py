@@ -31,8 +31,8 @@ from benchlib.timing.values.reach import reach
 
 # A fork would share these with the caller, and could leave them locked or half read.
 _OTHER_PROCESSES = (BaseProcess, subprocess.Popen, multiprocessing.connection._ConnectionBase)
-# From this many on, it pays to prepare a template for its forks.
-_MANY_CASES = 8
+# Preparing a template for its forks takes up to a second, and saves about 25 ms for each case.
+_MANY_CASES = 32
 
 
 class Placement:
