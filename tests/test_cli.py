@@ -77,6 +77,10 @@ def test_a_killed_kernel_is_a_failure(cli, project):
     path.write_text(path.read_text().replace("notebook.table(run)", "import os; os._exit(1)"))
     assert cli("run", "params", "--out", "o", cwd=project).returncode == 1
     assert "The kernel died" in text_of(project / "o/index.html")
+    (executed,) = (project / "o").rglob("*.ipynb")
+    cells = json.loads(executed.read_text())["cells"]
+    (marked,) = (cell for cell in cells if "The kernel died" in str(cell.get("outputs")))
+    assert "os._exit" in str(marked["source"]) and marked is not cells[-1]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def _papermill(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
     papermill.execute_notebook(
         path, path, parameters, kernel_name="python3", language="python", cwd=config.path.parent,
         progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=kernel,
-        request_save_on_cell_execute=False,  # only the finished notebook is ever read
+        autosave_cell_every=0,  # it saves between cells only, when nothing is being timed
         extra_arguments=[
             "--log-level=CRITICAL",
             # As in JupyterLab, a notebook can import its neighbours.
