@@ -9,7 +9,7 @@ import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
 from benchlib.timing.results.gate import Judgement, Outcome, judge_run
-from benchlib.timing.results.row import FIXED_MEMORY_REMEDY
+from benchlib.timing.results.row import FIXED_MEMORY_REMEDY, ORDER_REMEDY
 from benchlib.timing.results.run_data import RunData
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
@@ -120,6 +120,8 @@ class Gate:
         settings = self.run.manifest["settings"]
         if self.run.results[case].has_fixed_luck:
             return FIXED_MEMORY_REMEDY
+        if self.run.results[case].depends_on_order:
+            return ORDER_REMEDY
         if settings.get("margin") is None:
             return f"Pass margin='{100 * self.margin:g}%' for more rounds."
         if self.run.results[case].rounds == settings.get("rounds"):

@@ -127,7 +127,9 @@ def _compare_group(
             new.verdict, new.may_be_cached = "inconclusive", True
             continue
         _set_speedup(new, ratio)
-        new.has_fixed_luck = bool(ratio and ratio.fixed_luck)
+        new.has_fixed_luck = estimate.differ_in_fixed_memory(old.costs, new.costs)
+        if ratio and not new.has_fixed_luck:
+            new.depends_on_order = ratio.fixed_luck**2 > ratio.variance
         for name, phase in new.phases.items():
             both = (
                 costs(history.good_trials(side), new.turns, [name]) for side in (baseline, case)

@@ -14,6 +14,10 @@ from benchlib.timing.store.history import CaseStatus
 # The kinds of note that other code goes by.
 BUSY_MACHINE = "busy machine"
 NOT_TOLD_APART = "not told apart"
+ORDER_REMEDY = (
+    "More rounds would help little, since the variant that is set up first runs at another speed. "
+    "If you can, let both read the same data."
+)
 FIXED_MEMORY_REMEDY = (
     "It allows for the luck of memory that no round can move. "
     "Make that data in `inputs`, or in a set-up."
@@ -49,6 +53,7 @@ _NO_COLUMNS = (
     "inputs",
     "recompilations",
     "has_fixed_luck",
+    "depends_on_order",
     "may_be_cached",
     "notes",
     "baseline",
@@ -72,6 +77,7 @@ class CaseResult:
     recompilations: int | None = None
     # These have no columns of their own.
     has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
+    depends_on_order: bool = False  # whether the order of set-ups makes most of its interval
     may_be_cached: bool = False  # then it has no speed-up
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate

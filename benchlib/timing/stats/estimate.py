@@ -25,6 +25,9 @@ MISS_RATE = 0.025
 _MIN_ROUNDS_PER_ORDER = 3
 # The jackknife runs within each order only if that leaves under this share of the variance.
 _CLEAR_ORDER_EFFECT = 1 / 3
+# The two orders cancel only roughly. What is left has about this share of the effect as its
+# standard deviation, in the runs of `benchmarks/intervals.py`.
+_UNCANCELLED_SHARE = 0.25
 # If variants work on different memory that no round can move, their luck with it is the same in
 # every round. This is its standard deviation in a speed-up, from `benchmarks/captured.py`.
 FIXED_LUCK = 0.04
@@ -77,19 +80,26 @@ def time(costs: Costs) -> Ratio:
 def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     """The baseline's cost over the candidate's. It is None if they share no round."""
     by_order: list[list[tuple[float, float]]] = [[], []]
-    luck = 0.0
+    luck = FIXED_LUCK if differ_in_fixed_memory(baseline, candidate) else 0.0
     for number in sorted(baseline.keys() & candidate.keys()):
         old, new = baseline[number], candidate[number]
-        luck = luck if old.fixed_memory == new.fixed_memory else FIXED_LUCK
         by_order[new.place < old.place].append((old.seconds, new.seconds))
     if not any(by_order):
         return None
     plain = ratio_of_totals(by_order[0] + by_order[1])._replace(fixed_luck=luck)
     if min(map(len, by_order)) < _MIN_ROUNDS_PER_ORDER:
         return plain
-    within_orders = ratio_of_totals(*by_order)._replace(fixed_luck=luck)
-    is_clear = within_orders.variance < _CLEAR_ORDER_EFFECT * plain.variance
-    return within_orders if is_clear else plain
+    within_orders = ratio_of_totals(*by_order)
+    if within_orders.variance >= _CLEAR_ORDER_EFFECT * plain.variance:
+        return plain
+    order_effect = _log_ratio(*(ratio_of_totals(rounds).value for rounds in by_order)) / 2
+    return within_orders._replace(fixed_luck=math.hypot(luck, _UNCANCELLED_SHARE * order_effect))
+
+
+def differ_in_fixed_memory(baseline: Costs, candidate: Costs) -> bool:
+    """Whether the two work on different memory that no round can move."""
+    shared = baseline.keys() & candidate.keys()
+    return any(baseline[n].fixed_memory != candidate[n].fixed_memory for n in shared)
 
 
 def ratio_of_totals(*strata: Sequence[tuple[float, float]]) -> Ratio:

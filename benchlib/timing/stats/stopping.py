@@ -56,8 +56,11 @@ def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bo
     def half_width(rounds: int) -> float:
         first = dict(itertools.islice(candidate.items(), rounds))
         ratio = estimate.time(first) if baseline is None else estimate.speedup(baseline, first)
-        # More rounds would not narrow the allowance for luck.
-        return ratio._replace(fixed_luck=0).estimate().half_width if ratio else float("inf")
+        if ratio is None:
+            return float("inf")
+        # No number of rounds would narrow the allowance for luck.
+        is_out_of_reach = ratio._replace(variance=0).estimate().half_width > precision
+        return (ratio._replace(fixed_luck=0) if is_out_of_reach else ratio).estimate().half_width
 
     rounds = len(candidate)
     last_few = range(rounds, rounds - _CONFIRMING_ROUNDS, -1)

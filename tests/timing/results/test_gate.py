@@ -78,8 +78,10 @@ def test_a_run_without_variants_has_no_gate(measure):
         measure(lambda: int, margin="3%")
 
 
-def test_an_effect_of_the_order_of_set_ups_does_not_keep_a_case_from_passing():
-    assert Gate.of(invented((1, 1), order_effect=0.2), 0.03).has_passed
+def test_only_a_large_effect_of_the_order_of_set_ups_keeps_a_case_from_passing():
+    assert Gate.of(invented((1, 1), order_effect=0.04), 0.03).has_passed
+    with pytest.raises(AssertionError, match="the variant that is set up first"):
+        invented((1, 1), order_effect=0.2).assert_no_slower("3%")
 
 
 @for_all(st.floats(0.8, 1.3), st.floats(0, 0.1), st.sampled_from([0, 5, 20]), st.integers(1, 12))

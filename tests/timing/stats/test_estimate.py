@@ -68,17 +68,26 @@ def test_whatever_both_sides_meet_alike_cancels(machine, factor):
 def test_intervals_cover_the_truth_when_each_process_has_its_own_luck(order_effect, most_turns):
     rng = random.Random(0)
 
-    def one_round(first):
+    def one_round(first, uncancelled):
         old, new = (rng.lognormvariate(order_effect * side, 0.03) for side in (not first, first))
-        return 1.05 * old, new, rng.randint(1, most_turns), first
+        return 1.05 * old * uncancelled, new, rng.randint(1, most_turns), first
 
-    runs = ([one_round(n % 2) for n in range(8)] for _ in range(1000))
+    leftovers = (rng.lognormvariate(0, order_effect / 4) for _ in range(1000))
+    runs = ([one_round(n % 2, leftover) for n in range(8)] for leftover in leftovers)
     found = [estimate.speedup(*both_sides(run)).estimate() for run in runs]
     assert 0.935 < fmean(each.low <= 1.05 <= each.high for each in found) < 0.98
 
 
-@pytest.mark.parametrize(("first", "half_width"), [(4, 0.001), (5, 0.09)])
-def test_the_order_of_set_ups_widens_the_interval_only_if_it_is_unbalanced(first, half_width):
+@pytest.mark.parametrize("rounds", [8, 40])
+def test_orders_that_do_not_cancel_leave_the_truth_in_the_interval(rounds):
+    """Two rings that compete for the last cache gave these figures."""
+    sides = both_sides([(1.087, 1, 1, False), (0.948, 1, 1, True)] * (rounds // 2))
+    found = estimate.speedup(*sides).estimate()
+    assert found.low < 1 < found.high and found.half_width < 0.04
+
+
+@pytest.mark.parametrize(("first", "half_width"), [(4, 0.05), (5, 0.09)])
+def test_the_order_of_set_ups_widens_the_interval_less_if_it_is_balanced(first, half_width):
     sides = both_sides([(1, 1.1, 1, True)] * first + [(1.1, 1, 1, False)] * (8 - first))
     found = estimate.speedup(*sides).estimate()
     assert found.low <= 1 <= found.high

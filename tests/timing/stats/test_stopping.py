@@ -20,8 +20,9 @@ def test_an_interval_that_was_sharpened_still_covers(scatter, order_effect):
             number, is_first = len(new), len(new) % 2
             time = math.exp(rng.gauss(order_effect * (is_first - 0.5), scatter))
             old[number], new[number] = Cost(1, 1, is_first), Cost(time, 1, 1 - is_first)
-        found = estimate.speedup(old, new).estimate()
-        assert found.half_width <= 0.01
+        found = (ratio := estimate.speedup(old, new)).estimate()
+        is_out_of_reach = order_effect and 1.96 * ratio.fixed_luck > 0.0099
+        assert found.half_width <= 0.01 or is_out_of_reach
         covered += found.low <= 1 <= found.high
     assert 0.925 <= covered / runs <= 0.98
 

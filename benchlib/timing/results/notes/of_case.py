@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 from benchlib.timing.results.notes.subject import Subject
 from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
-from benchlib.timing.results.row import BUSY_MACHINE, FIXED_MEMORY_REMEDY, NOT_TOLD_APART, Note
+from benchlib.timing.results.row import (
+    BUSY_MACHINE,
+    FIXED_MEMORY_REMEDY,
+    NOT_TOLD_APART,
+    ORDER_REMEDY,
+    Note,
+)
 from benchlib.timing.stats import trends
 from benchlib.timing.stats.stopping import PRECISION_TIMEOUT_S
 
@@ -157,6 +163,8 @@ def imprecise(subject: Subject) -> Iterator[Note]:
     remedy = "Raise rounds."
     if result.has_fixed_luck:
         remedy = FIXED_MEMORY_REMEDY
+    elif result.depends_on_order:
+        remedy = ORDER_REMEDY
     elif subject.settings.get("margin") is not None:
         remedy = "Raise margin_timeout, or rounds if you have set that."
     elif not subject.settings.get("rounds"):
