@@ -41,6 +41,7 @@ OF_THE_ESTIMATE = {
     "the window before a disturbance": ("stats.costs", "_near_disturbance", only_disturbed),
     "three rounds, or all turns": ("stats.costs", "_MIN_ROUNDS", 1),
     "the order of set-ups": ("stats.estimate", "_MIN_ROUNDS_PER_ORDER", math.inf),
+    "the allowance for that order": ("stats.estimate", "_UNCANCELLED_SHARE", 0),
 }
 OF_DIFF = {
     "the pace": (

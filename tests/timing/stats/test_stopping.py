@@ -24,7 +24,8 @@ def test_an_interval_that_was_sharpened_still_covers(scatter, order_effect):
         is_out_of_reach = order_effect and 1.96 * ratio.fixed_luck > 0.0099
         assert found.half_width <= 0.01 or is_out_of_reach
         covered += found.low <= 1 <= found.high
-    assert 0.925 <= covered / runs <= 0.98
+    # These orders cancel exactly, so the allowance for them is spare.
+    assert 0.925 <= covered / runs <= (0.99 if order_effect else 0.98)
 
 
 @pytest.mark.parametrize(("between", "within"), [(0.04, 0.001), (0.02, 0.02), (0.005, 0.04)])
