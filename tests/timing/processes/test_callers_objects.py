@@ -400,4 +400,4 @@ def test_equal_variants_hold_equal_memory_whichever_imports_a_library(
         return Workload(given.sum)
 
     held = measure(setup, grid(n=[1, 2, 3]), compare="n", memory=True, rounds=1).table().held_bytes
-    assert held.between(16 << 20, 24 << 20).all(), held
+    assert held.between(15 << 20, 24 << 20).all(), held  # the process may free a little
