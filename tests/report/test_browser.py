@@ -121,6 +121,9 @@ def test_print_shows_whole_tables(pages, visit):
     page = visit(pages[0], 700)
     page.emulate_media(media="print")
     table = page.locator(".benchlib-table").first
+    # Two rounds can give an interval this long.
+    figure = table.locator("td span[style*=nowrap]").first
+    figure.evaluate("span => span.textContent = '[0.000000123, 123,000,000,000,000,000,000,000]'")
     assert table.evaluate("box => getComputedStyle(box).maxHeight") == "none"
     assert page.evaluate("document.documentElement.scrollWidth") <= 700
 
