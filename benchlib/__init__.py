@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib._version import __version__ as __version__
 from benchlib.errors import InputError, Unsupported
-from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import Workload
+from benchlib.spec.cases import grid
+from benchlib.spec.workload import Workload
 
 if TYPE_CHECKING:
     from benchlib.api import compare, measure
-    from benchlib.results import Comparison, Run, load
+    from benchlib.run import Comparison, Run, load
 
 __all__ = [
     "Comparison",
@@ -27,9 +27,9 @@ __all__ = [
 # Python runs this file before any other module of the package, in the workers too. So these names
 # are imported on first use: a worker must not load pandas, and `benchlib show` need not load torch.
 _LAZY_NAMES = {
-    "Comparison": "results",
-    "Run": "results",
-    "load": "results",
+    "Comparison": "run",
+    "Run": "run",
+    "load": "run",
     "compare": "api",
     "measure": "api",
 }
@@ -68,6 +68,6 @@ def load_ipython_extension(shell: Any) -> None:
         from benchlib.notebook import magic
 
         # The first answer would otherwise wait for these.
-        import_module("benchlib.timing.schedule.measurement")
+        import_module("benchlib.timing.measurement")
         import_module("benchlib.plots.overview")
     magic.register(shell)

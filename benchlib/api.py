@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from benchlib.errors import how_to_resume, interrupt_in_one_line
 from benchlib.files import expand_user
 from benchlib.progress import Progress
-from benchlib.timing.spec.workload import Check, Functions, Setup, check_tolerances
+from benchlib.spec.workload import Check, Functions, Setup, check_tolerances
 
 if TYPE_CHECKING:
-    from benchlib.results import Run
-    from benchlib.timing.spec.manifest import Manifest
+    from benchlib.results.manifest import Manifest
+    from benchlib.run import Run
 
 
 def measure(
@@ -74,9 +74,9 @@ def measure(
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # These import torch and pandas, for which the bar should show.
-        from benchlib.results import Run
-        from benchlib.timing.schedule.measurement import run_measurement
-        from benchlib.timing.schedule.request import check_request
+        from benchlib.run import Run
+        from benchlib.timing.measurement import run_measurement
+        from benchlib.timing.request import check_request
 
         request = check_request(setup, cases, environments, only, compare=compare, **settings)
         command = getattr(out, "command", "")
@@ -86,7 +86,7 @@ def measure(
 
 def _warn(manifest: "Manifest") -> None:
     """Gives the warnings that are known before any time is, so that the user can stop early."""
-    from benchlib.timing.results import notes
+    from benchlib.results import notes
 
     for note in notes.of_run(manifest):
         warnings.warn(note.text, stacklevel=4)
@@ -118,7 +118,7 @@ def compare(
         atol: The same as an amount.
     """
     from benchlib.comparing import plan_comparison
-    from benchlib.results import Comparison
+    from benchlib.run import Comparison
 
     check_tolerances(rtol, atol)
     functions, source, all_cases = plan_comparison(baseline, candidate, inputs, cases, settings)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchlib.timing.sampling.ceilings import CACHE_LINE_BYTES
+from benchlib.profiling.ceilings import CACHE_LINE_BYTES
 
 __all__ = ["LAYOUTS", "as_tensor", "describe", "shared_cube", "traffic"]
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from benchlib.errors import Unsupported
-from benchlib.timing.machine.compiling import compile_or_refuse
-from benchlib.timing.profiling.events import silence_profiler
-from benchlib.timing.spec.workload import Workload
+from benchlib.machine.compiling import compile_or_refuse
+from benchlib.profiling.events import silence_profiler
+from benchlib.spec.workload import Workload
 
 __all__ = ["ALL", "DEFAULTS", "apply", "available", "kernels", "reporting_kernels"]
 

@@ -12,10 +12,10 @@ import click
 
 from benchlib._version import __version__
 from benchlib.errors import InputError
-from benchlib.timing.spec.cases import describe
+from benchlib.spec.cases import describe
 
 if TYPE_CHECKING:
-    from benchlib.results import Run
+    from benchlib.run import Run
 
 PATH = click.Path(path_type=Path)
 
@@ -163,7 +163,7 @@ def export(notebook: Path, output: Path | None) -> None:
 def show(folder: Path, style: str, method: bool) -> None:
     """Print a stored run's table, without measuring."""
     from benchlib.report import latex
-    from benchlib.results import load
+    from benchlib.run import load
 
     stored = load(folder)
     if stored.unfinished and not method:
@@ -286,8 +286,8 @@ def _output_to_standard_error() -> Iterator[None]:
 def diff(old: Path, new: Path, fail_over: float | None, strict: bool | None, style: str) -> None:
     """Compare two stored runs, or two folders that `run` wrote."""
     from benchlib.report.diff import render, unjudged_sentence
-    from benchlib.timing.results import diff as diffs
-    from benchlib.timing.store import paused_gc
+    from benchlib.results import diff as diffs
+    from benchlib.results.store import paused_gc
 
     with paused_gc():
         percent = diffs.DEFAULT_PERCENT if fail_over is None else fail_over

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from benchlib.calls.user_data import as_arguments, read_data
+from benchlib.checks.modules import nothing_compiled
 from benchlib.errors import InputError, Unsupported
-from benchlib.timing.checks.modules import nothing_compiled
-from benchlib.timing.sampling.user_data import as_arguments, read_data
-from benchlib.timing.spec.cases import Case, describe, grid, label
-from benchlib.timing.spec.settings import check_settings
-from benchlib.timing.spec.workload import Arguments, Data
+from benchlib.spec.cases import Case, describe, grid, label
+from benchlib.spec.settings import check_settings
+from benchlib.spec.workload import Arguments, Data
 
 Function = Callable[..., Any]
 

@@ -17,15 +17,16 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchlib import api
+from benchlib.calls.user_data import read_data
 from benchlib.comparing import require_several_inputs, unique_names
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
-from benchlib.results import Run
-from benchlib.timing.machine.global_state import seed_everything
-from benchlib.timing.sampling.user_data import read_data
-from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.settings import check_settings
-from benchlib.timing.spec.workload import Workload, check_tolerances
+from benchlib.machine.global_state import seed_everything
+from benchlib.run import Run
+from benchlib.spec.cases import grid
+from benchlib.spec.settings import check_settings
+from benchlib.spec.workload import Workload, check_tolerances
+from benchlib.timing.fork_safety import system_can_fork
 
 
 class Source(NamedTuple):
@@ -117,8 +118,9 @@ def compare_files(
     sources = dict(zip(unique_names(files), map(Source.parse, files), strict=True))
     if (given := None if inputs is None else Source.parse(inputs)) and not given.name:
         raise InputError(f"Write --inputs as {inputs}:function.")
-    if len({source.path.parent for source in sources.values()}) > 1:
-        settings["apart"] = True  # each folder may have its own module of some name
+    # Each folder may have its own module of some name, and a crash must cost only its own row.
+    if len({source.path.parent for source in sources.values()}) > 1 or not system_can_fork():
+        settings["apart"] = True
     setup = _Files(sources, given, known.device, known.seed, rtol, atol)
     return api.measure(
         {"compare": setup}, grid(variant=list(sources)), compare="variant", **settings

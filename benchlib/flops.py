@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchlib.copying import deep_copy
 from benchlib.errors import MissingFigure
-from benchlib.timing.values.leaves import leaves
+from benchlib.values.leaves import leaves
 
 __all__ = ["Work", "count"]
 

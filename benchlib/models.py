@@ -13,7 +13,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 from benchlib import flops
 from benchlib.errors import InputError, Unsupported, suggestion
-from benchlib.timing.spec.workload import Workload
+from benchlib.spec.workload import Workload
 
 __all__ = ["build", "classification_loss", "images", "inference", "known_name", "training"]
 

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import benchlib
-from benchlib.timing.values import new_buffers
+from benchlib.values import new_buffers
 
 Pair = list[Callable[[], Any]]
 

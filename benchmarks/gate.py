@@ -14,7 +14,7 @@ import torch
 
 import benchlib
 from benchlib.report.diff import table
-from benchlib.timing.results.diff import diff
+from benchlib.results.diff import diff
 
 CASES = benchlib.grid(kind=["matmul", "add", "sum", "exp", "mlp"], side=range(32, 192, 8))
 SLOWED = random.Random(0).sample(CASES, 11)  # one in each run

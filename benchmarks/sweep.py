@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import benchlib
-from benchlib.timing.sampling.stopwatch import Stopwatch
+from benchlib.calls.stopwatch import Stopwatch
 
 
 def main(count: int, scratch: Path) -> None:

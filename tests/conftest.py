@@ -1,13 +1,16 @@
+import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from fake_machine import FakeMachine
 from hypothesis import settings
 from repositories import git
 
 import benchlib
+from benchlib.timing.host_state import HostState
 
 EXAMPLES = int(os.environ.get("BENCHLIB_TEST_EXAMPLES", 60))  # raise it to fuzz for longer
 settings.register_profile(
@@ -42,6 +45,26 @@ def measure():
         return benchlib.measure(*arguments, **{"rounds": 2, "seconds": 0.004} | options)
 
     return quick
+
+
+@pytest.fixture
+def no_fork(monkeypatch):
+    monkeypatch.setenv("BENCHLIB_FORK", "0")
+
+
+@pytest.fixture(params=["fork", "caller"])
+def place(request, monkeypatch):
+    monkeypatch.setenv("BENCHLIB_FORK", "0" if request.param == "caller" else "1")
+    return request.param
+
+
+@pytest.fixture
+def machine(monkeypatch, no_fork):
+    """Measurements then run in this process, on the clock of this `FakeMachine`."""
+    fake = FakeMachine()
+    faked = functools.partial(HostState, clock=fake.clock, open_wait_meter=lambda: fake)
+    monkeypatch.setattr("benchlib.timing.placement.HostState", faked)
+    return fake
 
 
 @pytest.fixture(scope="session")

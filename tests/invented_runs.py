@@ -5,8 +5,9 @@ import itertools
 import random
 
 from benchlib import Run
-from benchlib.timing.spec.records import Ceilings, Pilot, Round, Trial
-from benchlib.timing.store import History
+from benchlib.results.records import Ceilings, Pilot, Round, Trial
+from benchlib.results.store import History
+from benchlib.results.store.migration import leave_out_disturbed_turns
 
 MACHINE = Ceilings(
     threads=1,
@@ -76,8 +77,8 @@ def by_turns(old, new, rounds=8, turns=40, faults=(0, 0), pilots=({}, {}), **set
         ]
         for trial in trials:
             trial.seconds = [seconds * rng.gauss(1, 0.01) for seconds in trial.seconds]
-            trial.place = (trial.case + number) % 2
         records.append(Round(number=number, trials=trials))
+    leave_out_disturbed_turns(records[2:])
     return run_of([{"v": 0}, {"v": 1}], records, compare="v", **settings)
 
 

@@ -6,9 +6,9 @@ import re
 import subprocess
 import sys
 
-from benchlib.timing.results import run_data
-from benchlib.timing.results.row import CaseResult
-from benchlib.timing.spec.records import RESERVED_COLUMNS
+from benchlib.results import run_data
+from benchlib.results.row import CaseResult
+from benchlib.spec.cases import RESERVED_COLUMNS
 
 
 def test_only_an_init_file_names_one_of_our_modules_in_a_string(root):

@@ -13,9 +13,8 @@ import torch
 
 import benchlib
 from benchlib import InputError, Workload, grid
-from benchlib.timing.machine import quotas
-from benchlib.timing.machine.switches import read_flags
-from benchlib.timing.processes import forks
+from benchlib.machine import quotas
+from benchlib.machine.switches import read_flags
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -50,13 +49,13 @@ def test_the_table_and_the_samples(measure):
     assert table.median_s[0] == pytest.approx(np.exp(np.log(medians).mean()))
 
 
-def test_each_round_is_a_fresh_process_with_the_same_inputs(measure, tmp_path):
+def test_fresh_processes_gives_each_round_its_own_with_the_same_inputs(measure, tmp_path):
     def setup():
         with (tmp_path / "log").open("a") as log:
             print(os.getpid(), torch.rand(1).item() + np.random.rand(), file=log)
         return lambda: None
 
-    measure(setup, rounds=4)
+    measure(setup, rounds=4, fresh_processes=True)
     pids, draws = zip(*map(str.split, (tmp_path / "log").read_text().splitlines()), strict=True)
     assert len({*pids, str(os.getpid())}) == len(pids) + 1 >= 6
     assert len(set(draws)) == 1
@@ -112,7 +111,7 @@ def test_the_default_threads_follow_quota_and_affinity(tmp_path, monkeypatch, me
 
 
 def test_more_threads_than_cores_warns(measure, monkeypatch):
-    monkeypatch.setattr("benchlib.timing.schedule.request.usable_cores", lambda: 1.5)
+    monkeypatch.setattr("benchlib.timing.request.usable_cores", lambda: 1.5)
     assert measure(nothing).manifest["settings"]["threads"] == 1
     with pytest.warns(UserWarning, match="2 threads share the 1.5 cores"):
         assert "Lower threads" in measure(nothing, threads=2).table().warnings[0]
@@ -130,14 +129,6 @@ def test_decaying_data_warns_unless_it_is_reset(measure, factor, word):
 
     warned = measure(setup, grid(reset=[False, True])).table().warnings
     assert warned.str.contains(f"turned x into (?:{word})").tolist() == [True, False]
-
-
-def test_a_time_that_keeps_rising_warns(measure):
-    def setup():
-        calls = iter(range(10**6))
-        return lambda: time.sleep(0.002 * 1.5 ** next(calls))
-
-    assert "never settled" in measure(setup, rounds=1, seconds=0.4).table().warnings[0]
 
 
 @linux_only
@@ -189,9 +180,8 @@ def test_in_process_mode_raises_and_restores_the_caller(measure):
     assert (read_flags(), torch.get_num_threads(), torch.get_rng_state().tolist()) == before
 
 
-def test_workers_can_be_spawned_where_fork_is_unsafe(measure, monkeypatch):
-    monkeypatch.setattr(forks, "FORK_IS_SAFE", False)
-    row = measure(lambda: reporting(parent=os.getppid()), rounds=1).table().iloc[0]
+def test_workers_can_be_spawned_where_fork_is_unsafe(measure, no_fork):
+    row = measure(lambda: reporting(parent=os.getppid()), rounds=1, apart=True).table().iloc[0]
     assert (row.status, row.parent) == ("ok", os.getpid())
 
 
@@ -279,3 +269,8 @@ def test_a_group_that_lacks_the_named_baseline_gets_no_speedup(measure):
     cases = grid(n=1, variant=["a", "b"]) + grid(n=2, variant=["a", "c"])
     table = measure(lambda n, variant: lambda: n, cases, compare="variant").table(baseline="b")
     assert table.speedup.notna().tolist() == [True, True, False, False]
+
+
+def test_the_largest_seed_works(measure, place):
+    run = benchlib.compare(abs, abs, np.random.rand, seed=2**32 - 2, rounds=2, seconds=0.004).run
+    assert run.table().status.tolist() == ["ok", "ok"]

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from benchlib import Unsupported, models
-from benchlib.timing.machine.devices import Cpu
-from benchlib.timing.sampling.stopwatch import Stopwatch
+from benchlib.calls.stopwatch import Stopwatch
+from benchlib.machine.devices import Cpu
 
 
 def small():

@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.core.registry import cpu_target
 
 from benchlib.binary import loops
-from benchlib.timing.machine.global_state import is_worker
+from benchlib.machine.global_state import is_worker
 
 # Packing fewer floats than this takes less time than waking another thread.
 _MIN_FLOATS_PER_THREAD = 1 << 15

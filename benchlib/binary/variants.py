@@ -9,7 +9,7 @@ from benchlib.backends import has_bfloat16
 from benchlib.binary.cpu import kernel
 from benchlib.binary.product import Packed, kernel_for, matmul, pack
 from benchlib.errors import InputError, Unsupported, suggestion
-from benchlib.timing.spec.workload import Workload
+from benchlib.spec.workload import Workload
 
 VARIANTS = ("float32", "bfloat16", "float16", "int8", "xnor", "xnor_packed", "float8")
 

@@ -15,15 +15,15 @@ from benchlib.calibration.load import bursty_load
 from benchlib.calibration.workloads import UNITS, planted
 from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
 from benchlib.files import write_atomically
+from benchlib.machine import lock
 from benchlib.progress import Progress
-from benchlib.timing.machine import lock
-from benchlib.timing.spec.cases import MAX_CASES, grid
-from benchlib.timing.spec.manifest import conditions as run_conditions
+from benchlib.results.manifest import conditions as run_conditions
+from benchlib.spec.cases import MAX_CASES, grid
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from benchlib.results import Run
+    from benchlib.run import Run
 
 LOADS = ("idle", "loaded")
 _ANSWERS_FILE = "calibration.json"

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchlib.timing.machine.quotas import usable_cores
+from benchlib.machine.quotas import usable_cores
 
 # It exits when its input is closed, so that a killed caller leaves no load behind.
 _NEIGHBOUR = """

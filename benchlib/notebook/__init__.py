@@ -34,7 +34,7 @@ from benchlib.report.phrases import (
 from benchlib.report.sections import findings, footer, opening, results, table
 from benchlib.report.units import duration, listed, number, rate, share, size
 from benchlib.shipped import shipped
-from benchlib.timing.spec.settings import Precision
+from benchlib.spec.settings import Precision
 
 __all__ = [
     "Amount",

@@ -12,6 +12,7 @@ from benchlib.errors import InputError
 ITEM = "_item"  # the parameter that takes the item of a loop
 _LAST_VALUE = "_last_value"
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
+_FUNCTION_ONLY = (ast.Return, ast.Yield, ast.YieldFrom)
 
 
 class Variables(NamedTuple):
@@ -50,8 +51,7 @@ def as_function(
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
     """
-    read, written = variables_of(block)
-    assigned = sorted(read & written & namespace.keys())
+    assigned = _reassigned(block, namespace)
     parameters = [ITEM] * takes_item + [f"{name}={name}" for name in assigned]
     module = ast.parse(f"{'async ' * _awaits(block)}def statement({', '.join(parameters)}): pass")
     (definition,), body = module.body, copy.deepcopy(block)
@@ -63,7 +63,36 @@ def as_function(
     elif isinstance(last, ast.Expr):
         body.pop()
     definition.body = [*body, ast.copy_location(ast.Return(value), last)]
+    return _compile(module, source, namespace)
 
+
+def as_loop(
+    block: list[ast.stmt], source: str, namespace: dict[str, Any]
+) -> Callable[[Iterable[None]], None] | None:
+    """The block inside a loop, as `%timeit` runs it. A call would add tens of nanoseconds.
+
+    It is None for a block that works only as a function.
+    """
+    nodes = (node for line in block for node in ast.walk(line))
+    if _awaits(block) or any(isinstance(node, _FUNCTION_ONLY) for node in nodes):
+        return None
+    assigned = _reassigned(block, namespace)
+    parameters = ["_repetitions", *(f"_first_{name}={name}" for name in assigned)]
+    resets = "; ".join(f"{name} = _first_{name}" for name in assigned) or "pass"
+    header = f"def statement({', '.join(parameters)}):\n for _repetition in _repetitions: {resets}"
+    module: Any = ast.parse(header)
+    loop = module.body[0].body[0]
+    loop.body = [*(loop.body if assigned else ()), *block]
+    return _compile(module, source, namespace)
+
+
+def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
+    """The notebook's variables that the block both reads and assigns."""
+    read, written = variables_of(block)
+    return sorted(read & written & namespace.keys())
+
+
+def _compile(module: ast.Module, source: str, namespace: dict[str, Any]) -> types.FunctionType:
     file = f"<compare-{abs(hash(source))}>"
     linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
     made: dict[str, types.FunctionType] = {}

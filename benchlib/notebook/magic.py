@@ -13,14 +13,14 @@ import psutil
 import torch
 
 from benchlib import api
+from benchlib.calls.user_data import as_one_argument
 from benchlib.comparing import data_of, unique_names
 from benchlib.errors import InputError, NoTime, suggestion
-from benchlib.notebook.blocks import ITEM, as_function, variables_of
-from benchlib.results import Comparison, Run, no_time
-from benchlib.timing.machine.quotas import usable_cores
-from benchlib.timing.sampling.user_data import as_one_argument
-from benchlib.timing.spec.cases import grid
-from benchlib.timing.spec.workload import Statements, check_tolerances
+from benchlib.machine.quotas import usable_cores
+from benchlib.notebook.blocks import ITEM, as_function, as_loop, variables_of
+from benchlib.run import Comparison, Run, no_time
+from benchlib.spec.cases import grid
+from benchlib.spec.workload import Statements, check_tolerances
 
 _USAGE = "%%compare needs a statement to time, or several to compare."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -50,9 +50,11 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     blocks, source = _parse_blocks(texts), "".join(["\n", *texts])
     functions: dict[str, Callable[..., Any]] = {}
     named: dict[str, set[str]] = {}
+    loops = {}
     for name, block in zip(unique_names(map(_name, blocks)), blocks, strict=True):
         block = [*_unpacking(loop), *block]
         functions[name] = as_function(block, source, namespace, takes_item=loop is not None)
+        loops[name] = None if loop else as_loop(block, source, namespace)
         named[name] = variables_of(block).read
 
     if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
@@ -62,7 +64,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     compared = "variant" if len(functions) > 1 else None
     settings = {"threads": _chosen_threads(), **settings, "compare": compared}
     data = data_of(_evaluate(loop.iter, namespace), settings, as_one_argument) if loop else None
-    setups = {"compare": Statements(functions, named, data, tolerances)}
+    setups = {"compare": Statements(functions, loops, named, data, tolerances)}
     run = api.measure(setups, cases, **settings)
     for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):

@@ -10,12 +10,12 @@ from typing import Any
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user, from_project, new_report_folder
+from benchlib.machine.quotas import default_threads, usable_cores
 from benchlib.notebook import staleness
 from benchlib.notebook.cells import find_parameters_cell, refuse_misspelt_names, respelled_names
 from benchlib.notebook.values import as_argument, convert, means_none
-from benchlib.timing.machine.quotas import default_threads, usable_cores
-from benchlib.timing.spec.manifest import NotebookFolder
-from benchlib.timing.spec.settings import NOTEBOOK_PRECISION, check_settings
+from benchlib.results.manifest import NotebookFolder
+from benchlib.spec.settings import NOTEBOOK_PRECISION, check_settings
 
 # `benchlib run --only` puts its patterns into this environment variable, one on each line.
 ONLY_VARIABLE = "BENCHLIB_ONLY"

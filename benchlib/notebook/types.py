@@ -8,8 +8,8 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from benchlib.errors import suggestion
-from benchlib.timing.spec.environments import parse_environments
-from benchlib.timing.spec.settings import no_bool
+from benchlib.spec.environments import parse_environments
+from benchlib.spec.settings import no_bool
 
 MAX_SIDE = 16_384  # one image of this size already takes 3 GiB
 

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user
-from benchlib.timing.spec.settings import bad_value
+from benchlib.spec.settings import bad_value
 
 
 def means_none(value: Any) -> bool:

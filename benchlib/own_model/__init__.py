@@ -4,13 +4,13 @@ The names below run in the workers, and so import no pandas. The modules `costs`
 `tuning` and `plots` run in the notebook.
 """
 
+from benchlib.machine.global_state import seed_everything
 from benchlib.own_model.change_set import ChangeSet
 from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.search import Search
 from benchlib.own_model.steps import workload
 from benchlib.own_model.subject import Subject
 from benchlib.own_model.trace import profiled
-from benchlib.timing.machine.global_state import seed_everything
 
 __all__ = [
     "ChangeSet",

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from benchlib.timing.checks.closeness import CONTROL_SHARE, errors, typical_magnitude, widened
-from benchlib.timing.checks.outputs import Agreement
-from benchlib.timing.checks.snapshots import Numbers, Snapshot
+from benchlib.checks.closeness import CONTROL_SHARE, errors, typical_magnitude, widened
+from benchlib.checks.outputs import Agreement
+from benchlib.checks.snapshots import Numbers, Snapshot
 
 # The two parts of the output that is checked.
 GIVEN, OTHER = "on the inputs", "on other inputs"

@@ -12,8 +12,8 @@ from benchlib.own_model.search import Search, is_lossy
 from benchlib.report import sections, units
 from benchlib.report.phrases import speedup
 from benchlib.report.sections import Section
-from benchlib.results import Run
-from benchlib.timing.spec.records import FAILURES
+from benchlib.results.records import FAILURES
+from benchlib.run import Run
 
 _SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high"]
 _RANKING_COLUMNS = [

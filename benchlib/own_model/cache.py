@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from benchlib.revisions.imports import own_commit
 from benchlib.timing.processes.scratch import scratch_folder
-from benchlib.timing.revisions.imports import own_commit
 
 Value = TypeVar("Value")
 

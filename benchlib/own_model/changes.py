@@ -19,13 +19,13 @@ from torch import nn
 
 from benchlib.backends import has_bfloat16, require_bfloat16_autocast
 from benchlib.errors import InputError, Unsupported, suggestion
+from benchlib.machine.compiling import require_compiler
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import Change, Step
 from benchlib.own_model.loading import resolve
 from benchlib.own_model.source import source_of
-from benchlib.timing.machine.compiling import require_compiler
-from benchlib.timing.spec.failures import describe_failure
+from benchlib.spec.failures import describe_failure
 
 UNCHANGED = "unchanged"
 SEPARATOR = " + "  # between the changes of a combination

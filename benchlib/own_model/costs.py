@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from benchlib.machine.quotas import default_threads, usable_cores
 from benchlib.report import claims, units
 from benchlib.report.phrases import throughput, with_interval
 from benchlib.report.sections import results
-from benchlib.timing.machine.quotas import default_threads, usable_cores
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.stats.tails import tail
+from benchlib.results.run_data import RunData
+from benchlib.results.stats.tails import tail
 
 _PERCENTILES = (95, 99)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
-from benchlib.timing.machine.libraries import is_users_file
-from benchlib.timing.revisions.imports import own_path
+from benchlib.machine.libraries import is_users_file
+from benchlib.revisions.imports import own_path
 
 _MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
 

@@ -13,8 +13,8 @@ from benchlib import api
 from benchlib.files import subrun_settings
 from benchlib.own_model.trace import TRACE_FILE
 from benchlib.report import units
-from benchlib.timing.results.explanation import mean_parts
-from benchlib.timing.spec.records import OUTSIDE_OPERATORS, CallProfile
+from benchlib.results.explanation import mean_parts
+from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile
 
 OUTSIDE = "(loss, update and the rest)"
 IDLE = "(launching, and an idle GPU)"

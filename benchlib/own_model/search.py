@@ -27,7 +27,7 @@ from benchlib.own_model.loading import as_input_error
 from benchlib.own_model.rehearsal import Rehearsal
 from benchlib.own_model.steps import Inputs
 from benchlib.own_model.subject import Subject
-from benchlib.timing.spec.workload import Workload
+from benchlib.spec.workload import Workload
 
 ALL = "all"
 # In each pair, one pays only beside the other, so a trial of it alone would pass it over.

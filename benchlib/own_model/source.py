@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from benchlib.machine.libraries import is_library
 from benchlib.own_model import back_ends
-from benchlib.timing.machine.libraries import is_library
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 _RESERVED = object()

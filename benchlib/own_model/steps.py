@@ -11,8 +11,8 @@ from torch import nn
 
 from benchlib import flops, models
 from benchlib.errors import Unsupported
-from benchlib.timing.spec.workload import DTYPES, NetworkStep, Workload
-from benchlib.timing.values.leaves import leaves
+from benchlib.spec.workload import DTYPES, NetworkStep, Workload
+from benchlib.values.leaves import leaves
 
 _RTOL = 1e-3  # a deep network accumulates more rounding error than one kernel
 _TF32_RTOL = 0.1  # TF32 rounds each operand to three digits

@@ -17,13 +17,13 @@ from benchlib import models
 from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.files import expand_user
+from benchlib.machine.devices import open_device
+from benchlib.machine.global_state import seed_everything
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.checkpoints import load_checkpoint
 from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.steps import Inputs, tensors
-from benchlib.timing.machine.devices import open_device
-from benchlib.timing.machine.global_state import seed_everything
-from benchlib.timing.values.contents import Contents
+from benchlib.values.contents import Contents
 
 MAX_ELEMENTS = 10**9  # in one example; that is 4 GB, so more is most likely a typing mistake
 # Random tokens lie below this. Every real vocabulary is larger.

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
+from benchlib.calls.stopwatch import Stopwatch
 from benchlib.files import write_atomically
-from benchlib.timing.machine.devices import open_device
-from benchlib.timing.profiling.events import silence_profiler
-from benchlib.timing.sampling.stopwatch import Stopwatch
-from benchlib.timing.spec.records import ROOT_MODULE
-from benchlib.timing.spec.workload import Workload
+from benchlib.machine.devices import open_device
+from benchlib.profiling.events import silence_profiler
+from benchlib.results.records import ROOT_MODULE
+from benchlib.spec.workload import Workload
 
 TRACE_FILE = "trace.json"
 

@@ -11,8 +11,8 @@ from benchlib.own_model import combining
 from benchlib.own_model.advice import Tuning, outcomes
 from benchlib.own_model.changes import UNCHANGED
 from benchlib.own_model.search import Search
-from benchlib.results import Run
-from benchlib.timing.spec.cases import grid
+from benchlib.run import Run
+from benchlib.spec.cases import grid
 
 # Changes run in separate processes, whose turns are longer, so a round needs this much time.
 _MIN_ROUND_S = 0.1

@@ -7,7 +7,7 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Names, Plot
 from benchlib.report import units
 from benchlib.report.summary import case_names
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 _MAX_BARS = 48  # more would not fit on a screen
 _MAX_WHISKER = 1.6  # times the longest bar

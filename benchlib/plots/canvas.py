@@ -20,7 +20,7 @@ from benchlib.plots.fitting import Thinned, text_inches, wrapped
 from benchlib.report import units
 from benchlib.report.columns import RATE_UNITS
 from benchlib.report.summary import case_names
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 COLOURS = sns.color_palette("colorblind")
 MARKERS = "osD^vPX"

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.report import units
-from benchlib.timing.results.roofline import CACHED_FACTOR
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.roofline import CACHED_FACTOR
+from benchlib.results.run_data import RunData
 
 # With more points than this, error bars and large markers would hide each other.
 _MANY_POINTS = 100

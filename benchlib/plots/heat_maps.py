@@ -15,7 +15,7 @@ from benchlib.plots.canvas import Names, Plot
 from benchlib.plots.fitting import text_inches, wrapped
 from benchlib.plots.ratios import compared_rows
 from benchlib.report.summary import case_names
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 # The scale is fixed, so that a colour means the same speed-up in every report.
 _COLOUR_SCALE: Any = ScalarMappable(LogNorm(1 / 16, 16), "PuOr")

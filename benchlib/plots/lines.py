@@ -11,7 +11,7 @@ from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.plots.fitting import Thinned
 from benchlib.report import units
 from benchlib.report.columns import intervals_of, title_of
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 # More tick labels than this would run into each other.
 _MAX_TICKS = 11

@@ -12,7 +12,7 @@ from benchlib.report import explanation, inputs, summary, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Section, with_narrow_form
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 # A longer table would make the notebook slow to open.
 _MAX_ROWS = 200

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import Names, Plot
 from benchlib.report.summary import case_names
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 _MAX_POINTS = 48  # more would not fit on a screen. The heat map is for many
 

@@ -5,7 +5,7 @@ import numpy as np
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.summary import case_names
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 _MAX_CASES = 40  # more rows would not fit on a screen
 

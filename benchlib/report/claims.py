@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from benchlib.timing.results.leaders import Lead
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.leaders import Lead
+from benchlib.results.run_data import RunData
 
 
 class Win(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report import units
-from benchlib.timing.results.roofline import SUSPICIOUS_SHARE
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.roofline import SUSPICIOUS_SHARE
+from benchlib.results.run_data import RunData
 
 INTERVAL_COLUMNS = {
     "mean_s": ("low_s", "high_s"),

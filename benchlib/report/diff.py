@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchlib.report import tables, units
 from benchlib.report.summary import case_names
-from benchlib.timing.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
+from benchlib.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
 
 _BY_URGENCY: tuple[DiffVerdict, ...] = typing.get_args(DiffVerdict)
 _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]

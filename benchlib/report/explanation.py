@@ -5,9 +5,9 @@ import dataclasses
 import pandas as pd
 
 from benchlib.report import summary, units
-from benchlib.timing.results.explanation import Explanation, OperatorChange
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.records import OUTSIDE_OPERATORS
+from benchlib.results.explanation import Explanation, OperatorChange
+from benchlib.results.records import OUTSIDE_OPERATORS
+from benchlib.results.run_data import RunData
 
 _MAX_NAMED_OPERATORS = 3
 # If the rows' sum and the measured difference are further apart than this, and than the timing's

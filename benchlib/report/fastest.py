@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 from benchlib.report import claims, units
 from benchlib.report.summary import case_name
-from benchlib.timing.results.leaders import Lead, find_leads
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.leaders import Lead, find_leads
+from benchlib.results.run_data import RunData
 
 _MAX_NAMED = 4  # variants in a list, and sentences on a change of the winner
 

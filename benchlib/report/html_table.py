@@ -8,8 +8,8 @@ import pandas as pd
 from benchlib.report import summary
 from benchlib.report.columns import TOTAL_MEMORY, Column, columns_of
 from benchlib.report.tables import one_line
-from benchlib.timing.results.row import Note
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.row import Note
+from benchlib.results.run_data import RunData
 
 # These follow the case's name, in this order, and never move into the caption.
 _RESULTS = ("speedup", "difference_s", "mean_s", "own_s")

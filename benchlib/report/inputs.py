@@ -1,7 +1,7 @@
 """Says on how many inputs, and on which part of the user's data, a run was timed."""
 
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.records import REPLAYED_ITEMS, DataUse
+from benchlib.results.records import REPLAYED_ITEMS, DataUse
+from benchlib.results.run_data import RunData
 
 
 def sentence(run: RunData) -> str:

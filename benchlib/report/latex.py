@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchlib.report.summary import varying_axes
 from benchlib.report.tables import one_line
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
-from benchlib.timing.results.gate import Judgement, Outcome, judge_run
-from benchlib.timing.results.row import FIXED_MEMORY_REMEDY, ORDER_REMEDY
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.gate import Judgement, Outcome, judge_run
+from benchlib.results.row import FIXED_MEMORY_REMEDY
+from benchlib.results.run_data import RunData
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
 _WORDS = {"mismatch": "a mismatch", "within": "within the margin"}
@@ -120,8 +120,6 @@ class Gate:
         settings = self.run.manifest["settings"]
         if self.run.results[case].has_fixed_luck:
             return FIXED_MEMORY_REMEDY
-        if self.run.results[case].depends_on_order:
-            return ORDER_REMEDY
         if settings.get("margin") is None:
             return f"Pass margin='{100 * self.margin:g}%' for more rounds."
         if self.run.results[case].rounds == settings.get("rounds"):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from benchlib.report import inputs, units
-from benchlib.timing.results.row import NOT_TOLD_APART, CaseResult
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.manifest import conditions
-from benchlib.timing.stats.estimate import FIXED_LUCK
+from benchlib.results.manifest import conditions
+from benchlib.results.row import NOT_TOLD_APART, CaseResult
+from benchlib.results.run_data import RunData
+from benchlib.results.stats.estimate import FIXED_LUCK, SIDE_LUCK, has_old_side
 
 _FIXED_MEMORY = (
     " Where they worked on different memory that no round could move, the interval allows for "
@@ -62,6 +62,11 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
         return "No case gave a time."
     facts, counts = conditions(run.manifest), [result.rounds for result in timed]
     text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_place(run)}"
+    if any(has_old_side(result.costs) for result in timed):
+        text += (
+            " Where one set-up served all the rounds, the intervals allow for its luck with memory "
+            f"(a standard deviation of {SIDE_LUCK:.0%} in a speed-up)."
+        )
     if facts.get("precision") or facts.get("margin") is not None:
         text += " Rounds were added until the results met a target, or a limit was reached."
     if run.is_on_gpu:
@@ -78,17 +83,16 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
 
 
 def _place(run: RunData) -> str:
-    last, is_reused = (
-        run.history.all_rounds[-1],
-        any(r.reused_process for r in run.history.all_rounds),
-    )
+    rounds = run.history.all_rounds
+    last = rounds[-1]
     if last.place == "caller" or run.manifest["settings"].get("in_process"):
-        text = "each with a new set-up, all in the calling process."
-    elif is_reused and run.is_on_gpu:
-        text = "each with a new set-up, in processes that served several rounds."
+        text = "all in the calling process."
+    elif any(stored.reused_process for stored in rounds):
+        processes = "forks of the calling process" if last.place == "fork" else "new processes"
+        text = f"in {processes} that served several rounds."
     else:
         process = "a new fork of the calling process" if last.place == "fork" else "a new process"
-        text = f"each in {process}, with a new set-up" + " unless that was slow" * is_reused + "."
+        text = f"each in {process}."
     if run.manifest["settings"].get("cold_allocator") and last.place != "caller":
         text += " The allocator was left as in a script that has just started."
     if last.why_no_fork:
@@ -108,11 +112,14 @@ def _comparison(run: RunData) -> str:
 
 
 def _other_work(runs: Sequence[RunData]) -> str:
-    text, results = "", [result for run in runs for result in run.results]
-    if any(turns for result in results for turns in result.turns.left_out.values()):
-        text = "Turns in which other work kept a thread waiting for a core were left out."
-    if any(result.turns.counts_disturbed for result in results):
-        text += " Where other work disturbed too many turns, all of them count."
+    text = ""
+    rounds = [stored for run in runs for stored in run.history.all_rounds]
+    trials = [trial for stored in rounds for trial in stored.trials]
+    if any(trial.retaken for trial in trials):
+        fate = "taken again" if runs[0].manifest["format"] >= 3 else "left out"
+        text = f"Turns in which other work kept a thread waiting for a core were {fate}."
+    if any(trial.disturbed.keys() - set(trial.retaken) for trial in trials):
+        text += " Where other work went on for too long, disturbed turns count."
     if lacking := runs[0].manifest["environment"]["software"].get("lacks"):
         text += f" On this system, benchlib lacks these defences against other work: {lacking}."
     return text.strip()

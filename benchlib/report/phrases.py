@@ -7,9 +7,9 @@ import pandas as pd
 from benchlib.report import claims, units
 from benchlib.report.columns import NEAR_SHARE, interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes
-from benchlib.timing.results.roofline import SUSPICIOUS_SHARE, peak_flops
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.manifest import describe_changes, flatten
+from benchlib.results.manifest import describe_changes, flatten
+from benchlib.results.roofline import SUSPICIOUS_SHARE, peak_flops
+from benchlib.results.run_data import RunData
 
 # For the first part of a sentence, which names the baseline, and for later parts.
 _VERDICT_WORDS = {

@@ -15,7 +15,7 @@ from benchlib.report.columns import with_derived_figures
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.method import method
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 # Beside its usual image, a plot's output holds one for a phone under this type: SVG, in base64.
 NARROW_IMAGE = "application/vnd.benchlib.narrow-svg"

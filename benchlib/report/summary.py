@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report import units
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.manifest import conditions
+from benchlib.results.manifest import conditions
+from benchlib.results.run_data import RunData
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
 _BARE = re.compile(r"all|[\d.x]+")

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report.columns import columns_of
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.run_data import RunData
 
 
 def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataFrame:

@@ -10,11 +10,11 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from benchlib.errors import InputError
 from benchlib.files import decode_text
-from benchlib.timing import store
-from benchlib.timing.spec.cases import MAX_CASES, Case
-from benchlib.timing.spec.manifest import StoredSettings, SystemInfo
-from benchlib.timing.spec.records import Pilot, Round, Trial, Work
-from benchlib.timing.spec.settings import Count, first_problem, no_bool
+from benchlib.results import store
+from benchlib.results.manifest import StoredSettings, SystemInfo
+from benchlib.results.records import Pilot, Round, Trial, Work
+from benchlib.spec.cases import MAX_CASES, Case
+from benchlib.spec.settings import Count, first_problem, no_bool
 
 MAX_BYTES = 16 << 20  # a real result file has a few kilobytes
 MAX_FILES = MAX_CASES  # each file may be a case of its own

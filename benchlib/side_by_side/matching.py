@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchlib.errors import InputError
-from benchlib.timing.results.diff import (
+from benchlib.results.diff import (
     CaseKey,
     StoredCase,
     Sweep,
@@ -15,12 +15,12 @@ from benchlib.timing.results.diff import (
     load_sweep,
     stored_cases,
 )
-from benchlib.timing.results.run_data import RunData
-from benchlib.timing.spec.cases import Case
-from benchlib.timing.spec.records import Trial
-from benchlib.timing.stats import estimate
-from benchlib.timing.stats.costs import costs
-from benchlib.timing.store import MANIFEST
+from benchlib.results.records import Trial
+from benchlib.results.run_data import RunData
+from benchlib.results.stats import estimate
+from benchlib.results.stats.costs import costs
+from benchlib.results.store import MANIFEST
+from benchlib.spec.cases import Case
 
 MAX_RUNS = 400  # more than a year of nightly runs; all of them are held in memory
 PASSES = ("forward", "backward")
@@ -112,6 +112,6 @@ def _own_time(
     """Beside published times, which have no update step, the total is forward plus backward."""
     result = case.result
     passes = [name for name in PASSES if name in result.phases]
-    total = estimate.time(costs(case.trials, result.turns, passes * with_published)).estimate()
+    total = estimate.time(costs(case.trials, passes * with_published)).estimate()
     by_pass = {f"{name}_s": result.phases[name].s for name in passes}
     return SourceTime(axes, source, created, total.value, total.low, total.high, **by_pass)

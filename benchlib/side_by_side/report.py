@@ -13,8 +13,8 @@ from benchlib.report import diff as diff_report
 from benchlib.report import sections, summary, units
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Repeatable, Section
+from benchlib.results.diff import Diff, Sweep, diff
 from benchlib.side_by_side.matching import SourceTime, is_published, load_sweeps, matched_times
-from benchlib.timing.results.diff import Diff, Sweep, diff
 
 _TIME_COLUMNS = ["forward_s", "backward_s", "total_s", "low_s", "high_s"]
 # Each diff is a section of the report. Older runs appear only in the plots and the table.

@@ -6,8 +6,8 @@ import pandas as pd
 
 from benchlib.report.phrases import against
 from benchlib.report.units import duration, listed
-from benchlib.timing.results.leaders import beats
-from benchlib.timing.results.run_data import RunData
+from benchlib.results.leaders import beats
+from benchlib.results.run_data import RunData
 
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
 

@@ -11,7 +11,7 @@ import scipy.sparse
 import torch
 
 from benchlib.errors import InputError, Unsupported, suggestion
-from benchlib.timing.machine.quotas import total_memory, usable_memory
+from benchlib.machine.quotas import total_memory, usable_memory
 
 TORCH_LAYOUTS = {
     "dense": torch.strided,

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
+from benchlib.calls.durations import SLOW_CALL_S
+from benchlib.calls.stopwatch import Stopwatch
 from benchlib.errors import Unsupported
+from benchlib.machine.compiling import compile_or_refuse
+from benchlib.machine.devices import open_device
 from benchlib.sparse import layouts as sparse_layouts
 from benchlib.sparse import mpact_backend
-from benchlib.timing.machine.compiling import compile_or_refuse
-from benchlib.timing.machine.devices import open_device
-from benchlib.timing.sampling.stopwatch import Stopwatch
-from benchlib.timing.sampling.trial import SLOW_CALL_S
-from benchlib.timing.spec.failures import describe_failure
-from benchlib.timing.spec.workload import Workload
+from benchlib.spec.failures import describe_failure
+from benchlib.spec.workload import Workload
 
 BACKENDS = ("scipy", "torch", "compile", "mpact")
 BASELINE = "torch dense"

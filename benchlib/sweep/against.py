@@ -9,13 +9,13 @@ from benchlib.errors import InputError
 from benchlib.files import write_atomically
 from benchlib.report.margin import Gate
 from benchlib.report.tables import markdown_text
-from benchlib.results import load
+from benchlib.revisions import git
+from benchlib.run import load
 from benchlib.shipped import starter_folder
+from benchlib.spec.settings import read_margin
 from benchlib.sweep.config import Config
 from benchlib.sweep.dry_run import Benchmark, dry_run
 from benchlib.sweep.execution import ConfigRun
-from benchlib.timing.revisions import git
-from benchlib.timing.spec.settings import read_margin
 
 SUMMARY = "summary.md"
 DEFAULT_MARGIN = 0.03  # for the words of a report that is no gate

@@ -17,12 +17,12 @@ from nbformat import NotebookNode
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user
+from benchlib.machine.libraries import is_library
 from benchlib.notebook.parameters import ONLY_LISTING
 from benchlib.report.page import read_notebook
+from benchlib.spec.cases import label_cases
+from benchlib.spec.patterns import select_cases
 from benchlib.sweep.config import Config, load_config
-from benchlib.timing.machine.libraries import is_library
-from benchlib.timing.spec.cases import label_cases
-from benchlib.timing.spec.patterns import select_cases
 
 
 @dataclass(frozen=True)

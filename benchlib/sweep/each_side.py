@@ -9,11 +9,11 @@ import pickle
 from typing import Any
 
 from benchlib.errors import InputError
+from benchlib.revisions.imports import own_path
+from benchlib.spec.cases import describe
 from benchlib.sweep.config import Config
 from benchlib.sweep.dry_run import Benchmark, dry_run
-from benchlib.timing.revisions.imports import own_path
-from benchlib.timing.schedule.request import Request, check_request
-from benchlib.timing.spec.cases import describe
+from benchlib.timing.request import Request, check_request
 
 
 def on_each_side(config: Config, benchmark: Benchmark) -> Benchmark:

@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import sys
+import tempfile
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from traitlets import default
 from benchlib import progress
 from benchlib.errors import InputError
 from benchlib.files import from_project, write_atomically
+from benchlib.machine import lock
 from benchlib.report import page
 from benchlib.report.parameters import forget_folders
+from benchlib.spec.patterns import NoMatch
 from benchlib.sweep.config import Config
-from benchlib.timing.machine import lock
-from benchlib.timing.spec.patterns import NoMatch
+from benchlib.timing import supervision
 
 NOTEBOOK = "report.ipynb"
 REPORT = "report.html"
@@ -79,10 +81,10 @@ def execute(run: ConfigRun, is_one_of_several: bool = False) -> None:
     folder, draft = run.folder, run.folder / ".running.ipynb"
     with lock.holding(lock.MACHINE):
         new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
-        write_atomically(draft, run.config.notebook.read_text(encoding="utf-8-sig"))
+        _copy_notebook(run, draft)
         forks = is_one_of_several and sys.platform == "linux" and not _may_set_variables(draft)
         try:
-            _papermill(run, draft, _ForkedKernel if forks else _OwnKernel)
+            _supervise(run, draft, _ForkedKernel if forks else _OwnKernel)
         except papermill.PapermillExecutionError as error:
             if error.ename in (InputError.__name__, NoMatch.__name__):
                 draft.unlink()
@@ -101,6 +103,27 @@ def execute(run: ConfigRun, is_one_of_several: bool = False) -> None:
         write_atomically(folder / NOTEBOOK, nbformat.writes(notebook))
         draft.unlink()
         write_atomically(folder / REPORT, page.render(notebook, run.config.notebook.parent))
+
+
+def _copy_notebook(run: ConfigRun, draft: Path) -> None:
+    write_atomically(draft, run.config.notebook.read_text(encoding="utf-8-sig"))
+
+
+def _supervise(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
+    """If a case kills the kernel, it has failed, and the notebook is resumed in a new kernel."""
+    with tempfile.TemporaryDirectory(prefix="benchlib-") as folder:
+        os.environ[supervision.FOLDER_VARIABLE] = folder
+        try:
+            while True:
+                try:
+                    return _papermill(run, draft, kernel)
+                except DeadKernelError:
+                    if not supervision.blame_running_case(Path(folder)):
+                        raise
+                run = replace(run, resume=True)
+                _copy_notebook(run, draft)
+        finally:
+            del os.environ[supervision.FOLDER_VARIABLE]
 
 
 def _may_set_variables(notebook: Path) -> bool:

@@ -13,15 +13,15 @@ from ipykernel.kernelapp import launch_new_instance
 from jupyter_client.provisioning import LocalProvisioner
 
 from benchlib.api import measure
+from benchlib.machine.quotas import default_threads, usable_cores
 from benchlib.notebook import read_parameters
 from benchlib.plots import overview
-from benchlib.timing.machine.quotas import default_threads, usable_cores
+from benchlib.spec.failures import CaseFailed
+from benchlib.timing.measurement import run_measurement
+from benchlib.timing.placement import callers_surroundings
 from benchlib.timing.processes.base_template import shared_base_template
-from benchlib.timing.processes.handles import ProcessLost, TemplateProcess
-from benchlib.timing.processes.template import Template
-from benchlib.timing.schedule.measurement import run_measurement
-from benchlib.timing.schedule.placement import callers_surroundings
-from benchlib.timing.spec.failures import CannotServe
+from benchlib.timing.processes.forking import CannotFork
+from benchlib.timing.processes.template import Template, TemplateProcess
 
 _PRELOADED = (
     __name__,
@@ -40,11 +40,11 @@ class ForkingProvisioner(LocalProvisioner):
     _kernel: TemplateProcess | None = None
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> Any:
-        with contextlib.suppress(ProcessLost, CannotServe):
+        with contextlib.suppress(CaseFailed, CannotFork):
             if template := _kernel_template():
                 self._kernel = template.fork_template()
                 start = (cmd[cmd.index("-f") :], kwargs["env"], os.getcwd())  # noqa: PTH109
-                self._kernel.send((_become_kernel, start, {}))
+                self._kernel.send(_become_kernel, *start)
                 self.process = _AsPopen(self._kernel)  # type: ignore[assignment]
                 self.pid = self.pgid = self._kernel.pid  # type: ignore[assignment]
                 return self.connection_info

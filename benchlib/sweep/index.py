@@ -9,10 +9,10 @@ import filelock
 from benchlib.errors import InputError
 from benchlib.files import write_atomically
 from benchlib.report import page, summary
-from benchlib.results import load
+from benchlib.results import store
+from benchlib.results.records import FAILURES
+from benchlib.run import load
 from benchlib.sweep.execution import NOTEBOOK, REPORT
-from benchlib.timing import store
-from benchlib.timing.spec.records import FAILURES
 
 DONE = "done"
 WAITING = "not finished"

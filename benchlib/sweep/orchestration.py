@@ -8,13 +8,13 @@ from pathlib import Path
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user
+from benchlib.results import store
+from benchlib.spec.cases import Case
+from benchlib.spec.patterns import NoMatch
 from benchlib.sweep.config import Config
 from benchlib.sweep.dry_run import Benchmark, check_values, dry_run, forgetting_imports
 from benchlib.sweep.execution import REPORT, ConfigRun, execute
 from benchlib.sweep.index import DONE, Index
-from benchlib.timing import store
-from benchlib.timing.spec.cases import Case
-from benchlib.timing.spec.patterns import NoMatch
 
 REFUSED = "refused"
 
@@ -77,7 +77,7 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
 
 def _checked_cases(benchmark: Benchmark) -> list[Case]:
     """What `measure` would time, after all the checks that need no worker."""
-    from benchlib.timing.schedule.request import check_request  # it loads torch, which is slow
+    from benchlib.timing.request import check_request  # it loads torch, which is slow
 
     options = {
         k: v for k, v in benchmark.settings.items() if k not in ("out", "resume", "progress")

@@ -1,5 +1,4 @@
-"""The instrument. It knows no particular workload and no notebook.
+"""The instrument. It knows no particular workload and no notebook, and it only writes records.
 
-docs/architecture.md lists its folders. Start reading at `schedule/measurement.py`, and for the
-statistics at `stats/costs.py`.
+Start reading at `measurement.py`. docs/architecture.md follows one comparison through the files.
 """

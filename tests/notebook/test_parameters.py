@@ -10,7 +10,7 @@ from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice, r
 from benchlib.notebook.values import convert
 from benchlib.sweep.config import load_config, read_values
 from benchlib.sweep.dry_run import check_values
-from benchlib.timing.schedule.request import check_request
+from benchlib.timing.request import check_request
 
 
 @pytest.mark.parametrize(

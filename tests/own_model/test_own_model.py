@@ -15,9 +15,9 @@ from benchlib.own_model import Subject, costs, tuning
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.changes import Recipe, candidates
 from benchlib.own_model.combining import winners
+from benchlib.profiling.places import PlaceTracer
 from benchlib.sweep.config import load_config
 from benchlib.sweep.orchestration import list_cases
-from benchlib.timing.profiling.places import PlaceTracer
 
 NET = """
 import torch

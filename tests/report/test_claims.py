@@ -10,7 +10,7 @@ from invented_runs import invented
 
 from benchlib import grid, notebook
 from benchlib.report import claims, units
-from benchlib.timing.results.leaders import find_leads
+from benchlib.results.leaders import find_leads
 
 CASES = grid(kind=["x", "y"], n=[1, 2, 3], v=list("abc"))
 ROUNDS = st.builds(

@@ -12,8 +12,8 @@ import pytest
 
 import benchlib
 from benchlib import InputError
+from benchlib.results import store
 from benchlib.sweep.slurm import parse_minutes
-from benchlib.timing import store
 
 needs_slurm = pytest.mark.skipif(
     not os.environ.get("BENCHLIB_TEST_SLURM"), reason="run the tests under .ci/with-slurm"

@@ -10,9 +10,9 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid
-from benchlib.timing import store
-from benchlib.timing.machine import lock
-from benchlib.timing.spec.patterns import select_cases
+from benchlib.machine import lock
+from benchlib.results import store
+from benchlib.spec.patterns import select_cases
 
 LABELS = grid(model=["ResNet18", "vgg11"], batch=[1, 32], way=["old", "new"])
 
@@ -42,7 +42,7 @@ def test_a_dry_run_lists_the_filtered_cases_and_writes_nothing(cli, project):
 
 
 def test_a_second_run_waits_and_says_so():
-    code = "from benchlib.timing.machine import lock\nwith lock.holding(lock.MACHINE): print('in')"
+    code = "from benchlib.machine import lock\nwith lock.holding(lock.MACHINE): print('in')"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with lock.holding(lock.MACHINE):
         second = subprocess.Popen([sys.executable, "-c", code], **pipes)

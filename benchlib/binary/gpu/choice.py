@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from benchlib.binary.kernels import FLOATS, Kernel, PanelKernel
+from benchlib.calls.stopwatch import Stopwatch
 from benchlib.errors import InputError, Unsupported
-from benchlib.timing.machine.devices import Cpu
-from benchlib.timing.sampling.stopwatch import Stopwatch
-from benchlib.timing.spec.workload import Workload
+from benchlib.machine.devices import Cpu
+from benchlib.spec.workload import Workload
 
 KERNEL_VARIABLE = "BENCHLIB_XNOR_KERNEL"
 KERNELS = ("wgmma", "mma", "triton")

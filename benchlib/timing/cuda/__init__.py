@@ -1,1 +1,1 @@
-"""Measuring on CUDA: the GPU's own clock, its state, and processes that serve several rounds."""
+"""Measuring on CUDA: the GPU's own clock, and its state."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from benchlib.timing.machine.devices import Cuda
-from benchlib.timing.sampling.stopwatch import Sample, Stopwatch
+from benchlib.calls.stopwatch import Sample, Stopwatch
+from benchlib.machine.devices import Cuda
 
 # A hold lasts so many times the expected launching, plus so many seconds. The later ones are
 # tried if it ended too soon, and the last outlasts a time slice that the host may have lost.

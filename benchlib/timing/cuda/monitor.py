@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable
 from statistics import fmean, median
 
+from benchlib.machine.devices import Cuda
+from benchlib.results.records import GpuState
 from benchlib.timing.cuda.clock import response_time
-from benchlib.timing.machine.devices import Cuda
-from benchlib.timing.spec.records import GpuState
 
 # The driver updates its figures no more often than this, and asking it takes time.
 _READING_INTERVAL_S = 0.02
 # A free GPU answers within some tens of microseconds. Another process keeps it for a time slice
 # of a millisecond or two.
 _DELAYED_RESPONSE_S = 3e-4
+_TEST_KERNELS = 8  # after each turn
 
 
 class GpuMonitor:
@@ -25,13 +26,14 @@ class GpuMonitor:
         self._throttle_reasons: set[str] = set()
         self._read_at = -math.inf
 
-    def after_sample(self) -> None:
+    def after_turn(self) -> None:
         """The clock is read now, because an idle GPU soon changes it."""
         if self._clock() - self._read_at >= _READING_INTERVAL_S:
             self._sm_mhz += filter(None, [self._sensors.sm_mhz()])
             self._throttle_reasons |= self._sensors.throttle_reasons()
             self._read_at = self._clock()
-        self._delayed.append(response_time(self._gpu, self._clock) > _DELAYED_RESPONSE_S)
+        for _ in range(_TEST_KERNELS):
+            self._delayed.append(response_time(self._gpu, self._clock) > _DELAYED_RESPONSE_S)
 
     def state(self) -> GpuState:
         sensors = self._sensors

@@ -6,12 +6,12 @@ from statistics import fmean
 
 import torch
 
+from benchlib.calls.stopwatch import Stopwatch
+from benchlib.checks.operators import watching_operators
 from benchlib.errors import Unsupported
+from benchlib.machine.devices import Cuda
+from benchlib.results.records import WHY_NO_DEVICE_TIME, GpuUse, GpuWork, HeldSampling
 from benchlib.timing.cuda.clock import DeviceClock, Reading, response_time
-from benchlib.timing.cuda.operators import watching_operators
-from benchlib.timing.machine.devices import Cuda
-from benchlib.timing.sampling.stopwatch import Stopwatch
-from benchlib.timing.spec.records import WHY_NO_DEVICE_TIME, GpuUse, GpuWork, HeldSampling
 
 # A held sample has about this much work. At a microsecond or more for each kernel, that fits into
 # the stream's queue, which makes the host wait when it holds about 1,000 launches.

@@ -1,4 +1,1 @@
-"""Where a round runs: a fork of the caller, the caller itself, or a new Python.
-
-Start reading at `commands.Worker`, which is all that the schedule can ask of such a process.
-"""
+"""Other processes: how they are started, given commands, suspended and ended."""

@@ -1,6 +1,6 @@
 """A new Python that has imported torch, and from which a measurement's templates are forked.
 
-It serves compared environments, and grids that no fork of the caller can serve. Linux only.
+It serves the settings that ask for new Pythons, and the kernels of a sweep. Linux only.
 """
 
 import atexit
@@ -8,11 +8,12 @@ import contextlib
 import os
 import threading
 
-from benchlib.timing.machine.quotas import given_cores
-from benchlib.timing.processes.handles import ProcessLost, TemplateProcess
+from benchlib.machine.quotas import given_cores
+from benchlib.spec.environments import Environment
+from benchlib.spec.failures import CaseFailed
 from benchlib.timing.processes.interpreters import start_template
 from benchlib.timing.processes.scratch import scratch_folder
-from benchlib.timing.spec.environments import Environment
+from benchlib.timing.processes.template import TemplateProcess
 
 # Libraries read variables with these prefixes as they load, so a change needs a new base template.
 _READ_AT_START = (
@@ -40,7 +41,7 @@ class BaseTemplate:
 
     def fork_template(self) -> TemplateProcess:
         """If the process was killed, a new one takes over."""
-        with contextlib.suppress(ProcessLost):
+        with contextlib.suppress(CaseFailed):
             if self.process.is_alive():
                 return self.process.fork_template()
         self.process.close()

@@ -1,4 +1,4 @@
-"""Starts a new Python, the caller's or another, as a template or as a worker."""
+"""Starts a new Python, the caller's or another, as a template or as a host."""
 
 import contextlib
 import importlib.util
@@ -12,13 +12,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from benchlib.errors import InputError
-from benchlib.timing.machine.libraries import LIBRARY_FOLDERS, SHARED_PACKAGES
-from benchlib.timing.machine.quotas import given_cores
-from benchlib.timing.processes.commands import Worker
-from benchlib.timing.processes.handles import Process, TemplateProcess
+from benchlib.machine.libraries import LIBRARY_FOLDERS, SHARED_PACKAGES
+from benchlib.machine.quotas import given_cores
+from benchlib.spec.environments import Environment
+from benchlib.timing.host import Host
 from benchlib.timing.processes.logs import FileLog
-from benchlib.timing.processes.main import template_main, worker_main
-from benchlib.timing.spec.environments import Environment
+from benchlib.timing.processes.main import host_main, template_main
+from benchlib.timing.processes.process import Process
+from benchlib.timing.processes.template import TemplateProcess
 
 # Giving another environment our whole search path would give it our torch too.
 _SHARE_PACKAGES = """
@@ -77,8 +78,8 @@ def start_template(environment: Environment, log: Path) -> TemplateProcess:
     return TemplateProcess(pid, connection, child.wait, FileLog(log))
 
 
-def start_worker(environment: Environment, log: Path) -> Process[Worker]:
-    child, pid, connection = _start(worker_main, log, environment)
+def start_host(environment: Environment, log: Path) -> Process[Host]:
+    child, pid, connection = _start(host_main, log, environment)
     return Process(pid, connection, child.wait, FileLog(log))
 
 

@@ -11,33 +11,40 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from benchlib.spec.job import Job
+from benchlib.timing.host_state import HostKind
 from benchlib.timing.processes import serving
-from benchlib.timing.processes.memory_limit import current_memory_limit
-from benchlib.timing.processes.pages import move_heap_to_huge_pages, pass_on_library_pages
+from benchlib.timing.processes.pages import pass_on_library_pages
+from benchlib.timing.processes.process import answer_command, kill_descendants
 from benchlib.timing.processes.template import Template
+from benchlib.timing.user_code import UserCode
 
 
 def template_main() -> None:
     """A base template, which has imported torch and nothing of the user's."""
     connection = _inherited_connection()
     gc.freeze()
-    move_heap_to_huge_pages()
     pass_on_library_pages()
     Template(connection).serve()
     os._exit(0)
 
 
-def worker_main() -> None:
-    """A worker that is not forked, for systems on which forking is unsafe."""
+def host_main() -> None:
+    """A host that is not forked, for systems on which forking is unsafe."""
     connection = _inherited_connection()
     if hasattr(os, "setpgid"):
-        # If the caller dies while this worker is suspended, the kernel then sends it SIGHUP.
+        # If the caller dies while this host is suspended, the kernel then sends it SIGHUP.
         os.setpgid(0, 0)
     threading.Thread(target=_exit_with_parent, args=(int(sys.argv[1]),), daemon=True).start()
-    job, code, log = connection.recv()
+    answer_command(connection, connection)
+    os._exit(0)
+
+
+def become_host(connection: Connection, job: Job, code: UserCode, kind: HostKind, log: str) -> None:
+    """The first command to `host_main`. It answers itself, and returns only at the host's end."""
     serving.apply_job(job)
     connection.send(None)
-    serving.serve_as_worker(connection, job, code, log, current_memory_limit())
+    serving.serve_as_host(connection, job, code, kind, log)
     os._exit(0)
 
 
@@ -57,5 +64,5 @@ def _exit_with_parent(parent: int) -> None:
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(1)
-    serving.kill_descendants()
+    kill_descendants(psutil.Process())
     os._exit(1)

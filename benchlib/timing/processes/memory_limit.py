@@ -1,18 +1,18 @@
-"""Limits a worker's memory, so that a case that needs too much fails and harms nothing else."""
+"""Limits a host's memory, so that a case that needs too much fails and harms nothing else."""
 
 import contextlib
 import os
 import sys
 
-from benchlib.timing.machine.memory import status_bytes
-from benchlib.timing.machine.quotas import usable_memory
+from benchlib.machine.memory import status_bytes
+from benchlib.machine.quotas import usable_memory
 
 # The rest is left for the caller and the system.
 _SHARE_OF_FREE_MEMORY = 0.95
 
 
-def current_memory_limit() -> int | None:
-    """The size to which a worker's data segment may grow, or None for no limit."""
+def _current_limit() -> int | None:
+    """The size to which a host's data segment may grow, or None for no limit."""
     # GPU drivers map far more memory than they use, so a limit would stop them from starting.
     if sys.platform != "linux" or os.access("/dev/nvidiactl", os.F_OK):
         return None
@@ -21,15 +21,15 @@ def current_memory_limit() -> int | None:
     return None
 
 
-def limit_memory(limit: int | None) -> None:
-    """Makes allocations past the limit fail, and this process the first that the kernel kills."""
+def limit_memory(caps_allocations: bool) -> None:
+    """Makes this process the first that the kernel kills, and may cap it at the free memory."""
     if sys.platform != "linux":
         return
     import resource
 
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as file:  # noqa: PTH123
         file.write(b"1000")
-    if limit is not None:
+    if caps_allocations and (limit := _current_limit()) is not None:
         # RLIMIT_AS would not do, because the imports alone reserve gigabytes of address space.
         with contextlib.suppress(OSError, ValueError):
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)

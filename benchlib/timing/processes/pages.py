@@ -1,15 +1,12 @@
 """Prepares a process's memory for its forks. Linux only."""
 
 import contextlib
-import ctypes
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_MADV_COLLAPSE = 25  # from Linux's headers
-_HUGE_PAGE_BYTES = 1 << 21
 # Each library that is passed on slows every fork, so those of the GPU are left out.
 _CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
 # So are small ones, since a read maps the 64 KiB around it too.
@@ -30,18 +27,6 @@ def mappings() -> Iterator[Mapping]:
         span, rights, offset, _, inode, *name = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
         yield Mapping(start, end, rights, int(offset, 16), int(inode), "".join(name))
-
-
-def move_heap_to_huge_pages() -> None:
-    """Halves the cost of starting and ending a fork, which then has fewer page tables to copy."""
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-    with contextlib.suppress(OSError):
-        for start, end, rights, _, _, name in mappings():
-            if rights == "rw-p" and name in ("", "[heap]"):
-                aligned = start + -start % _HUGE_PAGE_BYTES
-                for page in range(aligned, end - _HUGE_PAGE_BYTES + 1, _HUGE_PAGE_BYTES):
-                    madvise(page, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)  # refused for unused pages
 
 
 def pass_on_library_pages() -> None:

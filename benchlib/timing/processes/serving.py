@@ -1,44 +1,32 @@
-"""What a new process does to become a worker: copy the caller's surroundings, then obey."""
+"""What a new process does to become a host: it copies the caller's surroundings, and then obeys."""
 
 import contextlib
 import faulthandler
-import gc
 import importlib
 import os
 import pickle
 import signal
 import sys
 import warnings
-from collections.abc import Iterable
 from multiprocessing.connection import Connection
 
-import psutil
 import torch
 
-from benchlib.timing.machine.global_state import (
+from benchlib.machine.global_state import (
     mark_as_worker,
     seed_everything,
     set_numba_threads,
     set_threads,
     thread_variables,
 )
-from benchlib.timing.machine.switches import apply_flags
-from benchlib.timing.processes.commands import Worker
+from benchlib.machine.switches import apply_flags
+from benchlib.revisions import imports, sources
+from benchlib.spec.job import Job, Surroundings
+from benchlib.timing.host import Host
+from benchlib.timing.host_state import HostKind, HostState
 from benchlib.timing.processes.memory_limit import limit_memory
-from benchlib.timing.revisions import imports, sources
-from benchlib.timing.spec.failures import CannotServe, ScratchFull
-from benchlib.timing.spec.job import Job, Surroundings
-from benchlib.timing.transfer.user_code import UserCode
-
-
-def answer_command(connection: Connection, server: object) -> None:
-    """Receives a method of the server's class with its arguments, and sends back the result."""
-    method, arguments, keywords = connection.recv()
-    try:
-        answer = method(server, *arguments, **keywords)
-    except (ScratchFull, CannotServe) as error:
-        answer = error
-    connection.send(answer)
+from benchlib.timing.processes.process import answer_command
+from benchlib.timing.user_code import UserCode
 
 
 def enter(surroundings: Surroundings) -> None:
@@ -60,7 +48,7 @@ def apply_job(job: Job) -> None:
         imports.redirect(job.checkout)
     if job.compares_environments:
         sources.start_recording()  # a module may read a file as it is imported
-    torch.manual_seed(job.seed)  # also for any device that a worker opens later
+    torch.manual_seed(job.seed)  # also for any device that a side opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat
     set_threads(job.surroundings.threads)
     if job.flags:
@@ -69,22 +57,10 @@ def apply_job(job: Job) -> None:
     warnings.filterwarnings("ignore", "Sparse .* support is in beta")
 
 
-def preload(modules: Iterable[str]) -> None:
-    for name in modules:
-        # A worker repeats a failed import, and there the failure becomes the case's result.
-        with contextlib.suppress(BaseException):
-            importlib.import_module(name)
-    # Otherwise a worker's first garbage collection would touch, and so copy, every inherited page.
-    gc.freeze()
-
-
-def serve_as_worker(
-    connection: Connection, job: Job, code: UserCode, log: str, memory_limit: int | None
-) -> UserCode | None:
-    """Answers commands until the caller closes the connection. All output goes to `log`.
-
-    If the worker is told to keep its set-up, that is returned.
-    """
+def serve_as_host(
+    connection: Connection, job: Job, code: UserCode, kind: HostKind, log: str
+) -> None:
+    """Answers commands until the caller closes the connection. All output goes to `log`."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -92,17 +68,10 @@ def serve_as_worker(
     faulthandler.enable(2, all_threads=False)
     if hasattr(faulthandler, "register"):
         faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
-    limit_memory(memory_limit if job.device == "cpu" else None)
+    limit_memory(caps_allocations=job.device == "cpu")
     set_numba_threads(job.surroundings.threads)
     mark_as_worker()
-    worker = Worker(job, code)
+    host = Host(HostState(job, code, kind))
     with contextlib.suppress(EOFError, ConnectionError):
-        while worker.kept_code is None:
-            answer_command(connection, worker)
-    return worker.kept_code
-
-
-def kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        while True:
+            answer_command(connection, host)

@@ -1,6 +1,6 @@
 """What a real GPU won't do on request: neighbours, throttling, exclusive mode, a second GPU.
 
-Only new Pythons see the simulated GPU, so this caller pretends that it can't be forked.
+Only new Pythons see the simulated GPU, so here they serve in place of the caller's forks.
 """
 
 import fcntl
@@ -11,20 +11,18 @@ import os
 import runpy
 import subprocess
 import sys
-import threading
-from unittest import mock
 
 import pytest
 import torch
 
 import benchlib
 from benchlib import Workload, grid, notebook, plots
+from benchlib.checks.operators import watching_operators
+from benchlib.machine import compiling
 from benchlib.report import diff as diff_report
 from benchlib.report import summary
-from benchlib.timing.cuda.operators import watching_operators
-from benchlib.timing.machine import compiling
-from benchlib.timing.results.diff import diff
-from benchlib.timing.schedule import placement
+from benchlib.results.diff import diff
+from benchlib.timing import placement
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs forks")
 
@@ -35,7 +33,8 @@ MILLISECOND = 2_000_000  # in cycles
 def on_gpu(measure, simulated_gpu, monkeypatch, tmp_path):
     """`gpu` changes the simulated machine. `on_gpu.contexts()` counts those of the last run."""
     monkeypatch.setenv("PYTHONPATH", simulated_gpu["PYTHONPATH"])
-    monkeypatch.setattr(placement, "has_started_cuda", lambda: True)
+    monkeypatch.setattr(placement, "obstacle_to_forking", lambda values: "it is simulated")
+    monkeypatch.setattr(placement, "_caller", lambda *given: placement._new_pythons(*given[:2]))
     log = tmp_path / "contexts"
 
     def run(*arguments, gpu=None, **options):
@@ -143,7 +142,7 @@ def test_split_k_reaches_the_timing(measure, monkeypatch):
     matmul, name = torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"
     if not hasattr(matmul, f"{name}_split_k"):
         pytest.skip("this torch has no such switch")
-    monkeypatch.setattr(placement, "has_started_cuda", lambda: True)
+    monkeypatch.setattr(placement, "obstacle_to_forking", lambda values: "it is simulated")
 
     def setup():
         assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction_split_k
@@ -151,7 +150,7 @@ def test_split_k_reaches_the_timing(measure, monkeypatch):
 
     setattr(matmul, name, (False, False))
     try:
-        assert measure(setup).table().status[0] == "ok"
+        assert measure(setup, apart=True).table().status[0] == "ok"
     finally:
         setattr(matmul, name, True)
 
@@ -205,53 +204,6 @@ def test_each_round_gets_new_buffers_and_tensors_from_the_caller_are_let_go(on_g
     assert (pilot, len(set(rounds[-4:])), on_gpu.contexts()) == (0, 4, 1)
 
 
-def compile_a_graph():
-    """On the CPU, since the compiler would see through the simulation."""
-    without_gpu = mock.patch.object(torch.cuda, "is_available", lambda: False)
-    with torch.overrides._pop_mode_temporarily(), without_gpu:
-        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
-
-
-LEFT_BEHIND = {
-    "a switch": lambda: torch.set_float32_matmul_precision("high"),
-    "a tensor": lambda: setattr(torch, "kept", torch.ones(1, device="cuda")),
-    "a thread": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
-    "a stream": lambda: torch.cuda.set_stream(torch.cuda.Stream()),
-    "a graph": compile_a_graph,
-}
-
-
-@pytest.mark.parametrize("kind", LEFT_BEHIND)
-def test_a_process_in_which_a_case_leaves_something_behind_serves_no_other(on_gpu, kind):
-    def setup():
-        LEFT_BEHIND[kind]()
-        return spinning()
-
-    row = on_gpu(setup, rounds=3).table().iloc[0]
-    assert row.get("fresh_rounds") == 3, row.traceback
-
-
-@pytest.mark.parametrize("fails_from", [2, 4])
-def test_a_failure_counts_only_if_a_fresh_process_repeats_it(on_gpu, fails_from):
-    def setup(n):
-        torch.set_ups = getattr(torch, "set_ups", 0) + 1
-        assert torch.set_ups < fails_from
-        return spinning()
-
-    assert on_gpu(setup, grid(n=[1, 2]), rounds=3).table().status.tolist() == ["ok", "ok"]
-
-
-def test_state_in_a_module_gives_no_false_mismatch(on_gpu):
-    def setup(variant):
-        def call():
-            torch.steps = getattr(torch, "steps", 0) + 1
-            return torch.full((4,), torch.steps, device="cuda")
-
-        return call
-
-    assert on_gpu(setup, **PAIR | {"check": True}).table().status.tolist() == ["ok", "ok"]
-
-
 def test_a_crash_in_a_later_round_costs_one_row(on_gpu, tmp_path):
     def setup(variant):
         (tmp_path / f"{variant}-{len(list(tmp_path.iterdir()))}").touch()
@@ -259,19 +211,10 @@ def test_a_crash_in_a_later_round_costs_one_row(on_gpu, tmp_path):
             os._exit(3)
         return spinning()
 
-    table = on_gpu(setup, grid(variant=list("abc")), compare="variant", rounds=5).table()
+    table = on_gpu(
+        setup, grid(variant=list("abc")), compare="variant", rounds=5, precision="40%"
+    ).table()
     assert table.status.tolist() == ["ok", "crashed", "ok"]
-
-
-def test_an_unlisted_switch_that_shifts_the_other_variant_parts_them(on_gpu):
-    def setup(variant):
-        if variant == "b":
-            torch.is_tuned = True
-        return lambda: torch.cuda._sleep(MILLISECOND // (1 + hasattr(torch, "is_tuned")))
-
-    row = on_gpu(setup, **PAIR, rounds=3).table().iloc[1]
-    assert "disturb" in row.apart
-    assert row.speedup == pytest.approx(2, rel=0.1)
 
 
 def test_what_a_set_up_prints_is_shown_from_a_process_that_lives_on(on_gpu, capsys):
@@ -356,7 +299,7 @@ def test_a_caller_is_forked_until_it_has_opened_cuda(simulated_gpu):
     printed = subprocess.check_output(
         command, env=os.environ | simulated_gpu | {"SIMULATED_GPU": '{"gpus": 2}'}, text=True
     )
-    assert printed.splitlines() == ["ok fork", "ok caller", "ok new", "cuda:1"]
+    assert printed.splitlines() == ["ok fork", "ok caller", "ok caller", "cuda:1"]
 
 
 def test_a_users_own_columns_win(on_gpu):

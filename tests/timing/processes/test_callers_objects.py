@@ -22,25 +22,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import benchlib
 from benchlib import InputError, Workload, grid
 from benchlib.notebook.magic import compare_cell
-from benchlib.timing.schedule import placement
-from benchlib.timing.schedule.fingerprint import fingerprints
+from benchlib.revisions.fingerprint import fingerprints
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|weight_norm|nested tensors)")
 
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
 LINE = "rounds=2 seconds=0.004 threads=1"
 LARGE = 1 << 16  # this many floats get new memory in each round
-
-
-@pytest.fixture(params=["fork", "caller"])
-def place(request, monkeypatch):
-    monkeypatch.setattr(placement, "has_started_cuda", lambda: request.param == "caller")
-    return request.param
-
-
-@pytest.fixture
-def no_fork(monkeypatch):
-    monkeypatch.setattr(placement, "has_started_cuda", lambda: True)
 
 
 def places(run):
@@ -142,7 +130,7 @@ def test_ordinary_objects_compute_the_same(kind, place):
     function, x = ORDINARY[kind](), torch.randn(1, 1, 4, 4)
     expected = function(x).detach()
     result = benchlib.compare(lambda: expected, lambda: function(x), **QUICK | {"rounds": 1})
-    assert result.speedup and places(result.run) == {place}
+    assert result.speedup and places(result.run) == {"caller" if kind == "sqlite" else place}
 
 
 UNUSUAL_TENSORS = {
@@ -296,7 +284,6 @@ def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(meas
 
     table = measure(setup, grid(changes=[False, True]), compare="changes").table()
     assert table.status.tolist() == ["ok", "ok"] and is_untouched()
-    assert ("changes objects" in table.apart[0]) == (change != "nothing")
 
 
 def test_a_set_up_that_changes_the_callers_objects_is_refused_in_the_caller(measure, no_fork):
@@ -362,26 +349,9 @@ def test_in_the_caller_an_exception_is_a_row_as_anywhere_else(no_fork):
         benchlib.compare(int, lambda: 1 / 0, **QUICK)
 
 
-def test_without_a_fork_a_grid_gets_new_processes_and_a_crash_costs_one_row(measure, no_fork):
-    import os
-
-    x = torch.ones(3)
-    run = measure(lambda n: os._exit(3) if n == 2 else x.sum, grid(n=[1, 2, 3]))
-    assert run.table().status.tolist() == ["ok", "crashed", "ok"] and places(run) == {"new"}
-    assert "because the caller has opened CUDA" in run.method()
-
-
 def with_gradient():
     (weight := torch.ones(2, requires_grad=True)).sum().backward()
     return weight
-
-
-@pytest.mark.parametrize("make", [with_gradient, lambda: np.ones((9, 9))[:, 0], threading.Lock])
-def test_what_a_pickle_would_change_or_refuse_stays_in_the_caller(measure, no_fork, make):
-    held = make()
-    assert places(measure(lambda: lambda: held)) == {"caller"}
-    with pytest.raises(InputError, match=r"memory needs another process.*(would lose|`held`)"):
-        measure(lambda: lambda: held, memory=True)
 
 
 def test_equal_variants_hold_equal_memory_whichever_imports_a_library(
@@ -389,7 +359,7 @@ def test_equal_variants_hold_equal_memory_whichever_imports_a_library(
 ):
     (tmp_path / "hefty.py").write_text("TABLE = b'1' * (64 << 20)")
     monkeypatch.syspath_prepend(tmp_path)
-    folders = "benchlib.timing.machine.libraries.LIBRARY_FOLDERS"
+    folders = "benchlib.machine.libraries.LIBRARY_FOLDERS"
     monkeypatch.setattr(
         folders, (*sys.modules[folders.rpartition(".")[0]].LIBRARY_FOLDERS, str(tmp_path))
     )
@@ -401,3 +371,24 @@ def test_equal_variants_hold_equal_memory_whichever_imports_a_library(
 
     held = measure(setup, grid(n=[1, 2, 3]), compare="n", memory=True, rounds=1).table().held_bytes
     assert held.between(15 << 20, 24 << 20).all(), held  # the process may free a little
+
+
+def test_without_a_fork_a_grid_runs_in_the_caller(measure, no_fork):
+    run = measure(lambda n: torch.ones(n).sum, grid(n=[1, 2, 3]), memory=True)
+    assert run.table().status.tolist() == ["ok"] * 3 and places(run) == {"caller"}
+    assert "because BENCHLIB_FORK is 0" in run.method()
+    assert run.table().warnings.str.contains("no memory figure").all()
+
+
+@pytest.mark.parametrize("make", [with_gradient, lambda: np.ones((9, 9))[:, 0], threading.Lock])
+def test_a_setting_that_needs_new_pythons_refuses_what_a_pickle_would_spoil(measure, no_fork, make):
+    held = make()
+    with pytest.raises(InputError, match=r"apart needs another process.*(would lose|`held`)"):
+        measure(lambda: lambda: held, apart=True)
+
+
+def test_a_caller_that_has_opened_cuda_gets_its_memory_from_a_new_python(measure, monkeypatch):
+    monkeypatch.setattr("benchlib.timing.fork_safety.has_started_cuda", lambda: True)
+    run = measure(lambda: lambda: torch.ones(4 << 20), memory=True)
+    assert places(run) == {"caller"}
+    assert run.table().peak_bytes[0] == pytest.approx(16 << 20, rel=0.1)

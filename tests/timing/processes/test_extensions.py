@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from benchlib.notebook.magic import compare_cell
-from benchlib.timing.schedule import placement
 
 CUSTOM_OPERATORS = """
 import torch
@@ -94,16 +93,14 @@ def test_a_librarys_operator_needs_no_other_mention_of_the_library():
     assert statuses([statement], x=torch.tensor([1])) == {"ok"}
 
 
-@pytest.mark.parametrize("can_fork", [True, False])
-def test_an_operator_that_is_defined_by_hand(measure, monkeypatch, can_fork):
+def test_an_operator_that_is_defined_by_hand(measure, place):
     library = torch.library.Library("by_hand", "FRAGMENT")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CPU")
-    monkeypatch.setattr(placement, "has_started_cuda", lambda: not can_fork)
     run = measure(lambda: lambda: torch.ops.by_hand.twice(torch.ones(1)))
     library._destroy()
     assert run.table().status[0] == "ok"
-    assert run.history.all_rounds[0].place == ("fork" if can_fork else "caller")
+    assert run.history.all_rounds[0].place == place
 
 
 def test_a_module_that_was_loaded_from_a_file(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ import pytest
 import torch
 
 import benchlib
-from benchlib import Workload, grid
+from benchlib import grid
 from benchlib.timing.processes import serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
@@ -148,14 +148,6 @@ def test_only_work_that_needs_the_callers_threads_or_connections_runs_there(make
         function()
 
 
-def test_a_grid_goes_on_elsewhere_from_the_case_that_needs_a_lost_thread(measure):
-    with contextlib.ExitStack() as stack:
-        (function := executor(stack))()
-        run = measure(lambda n: function if n == 2 else int, grid(n=[1, 2, 3]))
-    assert run.table().status.tolist() == ["ok"] * 3
-    assert "needs threads that a fork would lose" in run.method()
-
-
 @pytest.mark.parametrize(
     "work",
     [
@@ -171,18 +163,6 @@ def test_a_busy_thread_of_the_callers_neither_hangs_a_fork_nor_is_hung_by_it(wor
         assert {place_of(lambda: torch.randn(300, 300).sum(), rounds=1) for _ in range(3)} == {
             "fork"
         }
-
-
-@pytest.mark.parametrize(("locked_forks", "place"), [(1, "fork"), (3, "caller")])
-def test_a_fork_that_finds_a_lock_taken_is_made_again(monkeypatch, tmp_path, locked_forks, place):
-    def apply_job(job, usual=serving.apply_job):
-        if len(list(tmp_path.iterdir())) < locked_forks:
-            (tmp_path / str(os.getpid())).touch()
-            threading.Event().wait()
-        usual(job)
-
-    monkeypatch.setattr(serving, "apply_job", apply_job)
-    assert place_of(os.getuid) == place
 
 
 def test_nothing_is_printed_or_written_twice(measure, tmp_path, capfd):
@@ -257,54 +237,62 @@ def test_a_caller_that_ignores_its_children_can_measure():
     assert "1 ok" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
-class TestKeptSetUps:
-    @pytest.fixture
-    def count_set_ups(self, measure, tmp_path):
-        def count(make, cases=({},), **settings):
-            def setup(**_):
-                with (tmp_path / "count").open("a") as file:
-                    file.write(".")
-                time.sleep(0.05)
-                return make()
-
-            table = measure(setup, cases, **{"rounds": 4} | settings).table()
-            assert set(table.status) == {"ok"} and set(table.rounds) == {4}, table.reason[0]
-            return len((tmp_path / "count").read_text()) // len(table)
-
-        return count
-
-    def test_a_slow_one_runs_once_and_its_tensors_move(self, count_set_ups, tmp_path):
-        def make():
-            x = torch.ones(1 << 16)
-            return lambda: x.add_(0) is (tmp_path / f"at {x.data_ptr()}").touch()
-
-        assert count_set_ups(make) == 1
-        assert len(list(tmp_path.glob("at *"))) > 2
-
-    @pytest.mark.parametrize(
-        "settings", [{"fresh_processes": True}, {"cases": grid(n=[1, 2]), "compare": "n"}]
-    )
-    def test_variants_get_a_new_one_in_each_round(self, count_set_ups, settings):
-        assert count_set_ups(lambda: int, **settings) > 4
-
-    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-    @pytest.mark.parametrize("make", [executor, onnx_runtime, socket_pair, loader])
-    def test_so_does_one_that_a_fork_would_spoil(self, count_set_ups, make):
-        def workload():
-            stack = contextlib.ExitStack()
-            return Workload(make(stack), details=lambda: {"open": bool(stack)})
-
-        assert count_set_ups(workload) > 4
-
-    def test_the_first_call_in_the_table_is_a_real_one(self, measure):
-        def setup():
-            time.sleep(0.05)
-            delays = [0.2]
-            return lambda: time.sleep(delays.pop() if delays else 0)
-
-        assert measure(setup).table().first_call_s[0] >= 0.2
-
-
 def test_a_long_comparison_shows_its_ratio_so_far(capsys):
     benchlib.compare(os.getuid, os.getuid, rounds=8, seconds=1.5)
     assert "so far" in capsys.readouterr().err
+
+
+def test_the_caller_serves_if_its_fork_finds_a_lock_taken(monkeypatch):
+    monkeypatch.setattr(serving, "apply_job", lambda job: threading.Event().wait())
+    monkeypatch.setattr("benchlib.timing.processes.starters._FIRST_ANSWER_S", 0.1)
+    assert place_of(os.getuid) == "caller"
+
+
+def test_the_place_is_chosen_for_the_whole_grid_before_any_timing(measure):
+    with contextlib.ExitStack() as stack:
+        (function := executor(stack))()
+        run = measure(lambda n: function if n == 2 else int, grid(n=[1, 2, 3]))
+    assert run.table().status.tolist() == ["ok"] * 3
+    assert {stored.place for stored in run.history.all_rounds} == {"caller"}
+    assert "holds a ThreadPoolExecutor" in run.method()
+
+
+def test_one_candidates_bad_descriptor_and_anothers_crash_cost_a_row_each():
+    def bad_descriptor():
+        raise OSError(9, "Bad file descriptor")
+
+    run = benchlib.compare(int, [bad_descriptor, lambda: os._exit(3), lambda: 0], **QUICK)
+    assert run.table().status.tolist() == ["ok", "error", "crashed", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [(lambda: 0, "mismatch"), (lambda: 1 / 0, "error"), (lambda: os._exit(3), "crashed")],
+)
+def test_a_failure_in_the_first_round_alone_is_the_cases_result(tmp_path, fault, status):
+    x = torch.ones(20_000)
+
+    def candidate():
+        (tmp_path / str(os.getpid())).touch()
+        is_first_round = len(list(tmp_path.iterdir())) == 2  # after the pilot's process
+        return fault() if is_first_round else x.sum()
+
+    run = benchlib.compare(x.sum, [candidate], **QUICK | {"rounds": 3, "fresh_processes": True})
+    assert run.table().status.tolist() == ["ok", status]
+
+
+def test_a_side_is_suspended_with_its_children_between_its_turns(measure, tmp_path):
+    def setup(variant):
+        (tmp_path / variant).write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}")
+
+        def call():
+            other = tmp_path / "ab".replace(variant, "")
+            for pid in map(int, other.read_text().split() if other.exists() else ()):
+                with contextlib.suppress(psutil.Error):
+                    (tmp_path / f"{psutil.Process(pid).status()} {pid}").touch()
+
+        return call
+
+    measure(setup, grid(variant=["a", "b"]), compare="variant", check=False)
+    last = " ".join((tmp_path / variant).read_text() for variant in "ab").split()
+    assert all((tmp_path / f"stopped {pid}").exists() for pid in last)

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from benchlib import InputError, Workload, grid
+from benchlib.machine import lock, quotas
 from benchlib.sparse import layouts
-from benchlib.timing.machine import lock, quotas
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's templates")
 

@@ -1,0 +1,95 @@
+"""One call's arguments, which can be put back after the call has changed them."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchlib.spec.workload import Arguments
+from benchlib.values.contents import Contents
+from benchlib.values.sizes import arrays_in, describe_sizes, size_in_bytes
+
+_CACHE_LINE_BYTES = 64
+# A larger array does not stay in the caches.
+_MAX_TOUCHED_BYTES = 16 << 20
+
+
+class Original(NamedTuple):
+    value: Any
+    contents: Contents  # what it held before any call
+
+
+class Draw:
+    """Its arguments are known by their positions, in which the keywords come last."""
+
+    def __init__(self, arguments: Arguments, position: int | None = None) -> None:
+        """`position` is its place in the user's data."""
+        self.values = [*arguments.positional, *arguments.keywords.values()]
+        self._keywords = list(arguments.keywords)
+        self.sizes = describe_sizes(self.values)
+        self.name = self.sizes if position is None else f"#{position} {self.sizes}".strip()
+        self.is_spent = False  # after a call has changed what can't be put back
+        self.originals: dict[int, Original] = {}  # by position
+        self.keep_arrays(list(arrays_in(self.values)))
+
+    def keep_arrays(self, arrays: list[Any]) -> None:
+        """Sets the arrays that count as its own."""
+        self.arrays = arrays
+        self.size_bytes = sum(map(size_in_bytes, arrays))
+        self.host_bytes = sum(size_in_bytes(a) for a in arrays if getattr(a, "is_cpu", True))
+        self._cache_lines: list[Any] | None = None
+
+    def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        count = len(self.values) - len(self._keywords)
+        keywords = dict(zip(self._keywords, self.values[count:], strict=True))
+        return functools.partial(function, *self.values[:count], **keywords)
+
+    def touch(self) -> None:
+        """Brings its arrays into the CPU's caches, where those of a new draw are."""
+        if self._cache_lines is None:
+            self._cache_lines = [v for a in self.arrays if (v := _cache_lines(a)) is not None]
+        for view in self._cache_lines:
+            view.max()
+
+    def remember(self, positions: Collection[int], known: Mapping[int, Original]) -> None:
+        """Saves those arguments. `known` has, by id, the objects that a call has changed."""
+        for position, value in enumerate(self.values):
+            if position in positions and position not in self.originals:
+                original = known.get(id(value)) or Original(value, Contents(value, restorable=True))
+                self.originals[position] = original
+
+    def changed(self) -> set[int]:
+        """Those of the remembered arguments that a call has changed or may have used up."""
+        return {
+            position
+            for position, (_, original) in self.originals.items()
+            if original.has_hidden_iterator or not original.equals(Contents(self.values[position]))
+        }
+
+    def restore(self, positions: Collection[int]) -> bool:
+        """Refills the arrays, in new containers. Returns False if that is impossible."""
+        try:
+            for position in self.originals.keys() & positions:
+                if (original := self.originals[position].contents).has_hidden_iterator:
+                    return False
+                self.values[position] = original.restore()
+        except Exception:  # such as a read-only array, or one that has been resized
+            return False
+        return True
+
+
+def _cache_lines(array: Any) -> Any:
+    """A view of one byte in each cache line, or None if the array has no such plain memory."""
+    if size_in_bytes(array) > _MAX_TOUCHED_BYTES:
+        return None
+    is_plain = type(array) is torch.Tensor and array.layout == torch.strided
+    if is_plain and array.is_cpu and not (array.is_quantized or array.is_nested):
+        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage())
+        start = array.storage_offset() * array.element_size()
+        # Unlike Tensor.numpy, this leaves the storage resizable.
+        return np.from_dlpack(storage[start : start + array.nbytes : _CACHE_LINE_BYTES])
+    if type(array) is np.ndarray and array.flags.forc and not array.dtype.hasobject:
+        return array.ravel("K").view(np.uint8)[::_CACHE_LINE_BYTES]
+    return None

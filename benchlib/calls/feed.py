@@ -1,0 +1,213 @@
+"""Hands each call its inputs, and prepares them off the clock."""
+
+import itertools
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils._pytree import tree_map
+
+from benchlib.calls.completion import wait_for_arrays
+from benchlib.calls.draws import Draw, Original
+from benchlib.calls.seeding import SeededFunction
+from benchlib.spec.workload import Arguments, Data
+from benchlib.values.contents import copy_of, is_array
+
+# Calls run back to back on inputs of up to this size, which stay in the CPU's second cache.
+BURST_BYTES = 1 << 18
+# On a GPU, only its memory limits them.
+_GPU_BURST_BYTES = 64 << 20
+# A pool of inputs takes at most this long to draw, and this much memory.
+_POOL_S = 0.012
+_POOL_BYTES = 64 << 20
+
+
+def pool_size(draw_s: float, size_bytes: int, least: int = 1) -> int:
+    """How many drawn inputs may be kept for reuse. `least` overrides the limit on time."""
+    in_time = max(least, int(_POOL_S / max(draw_s, 1e-6)))
+    return max(1, min(in_time, _POOL_BYTES // max(size_bytes, 1)))
+
+
+class Feed:
+    """Each variant has its own feed, and equal numbers give equal inputs in all of them.
+
+    For the user's data, the number is an index into the sample. For a function, it gives the seed.
+    """
+
+    def __init__(
+        self,
+        source: Callable[[], Any] | Data,
+        seed: int,
+        first: int = 0,
+        changed: Collection[int] = (),
+    ) -> None:
+        """`changed` are the positions of the arguments to restore after each call."""
+        self.first = first  # the input of the first call, and of the checks
+        self.pool: list[int] = []  # the inputs that are kept for reuse
+        self.data = source if isinstance(source, Data) else None
+        self._function = None if isinstance(source, Data) else SeededFunction(source)
+        self._seed = seed
+        self.changed = set(changed)
+        self.watches_data = False  # whether to `watch` every input
+        self.sizes: set[str] = set()  # of all the inputs so far
+        self.largest_bytes = 0
+        self.draw_times: list[float] = []
+        self.prepare_s, self.prepared_count = 0.0, 0  # of all that `take` has done but drawing
+        self._kept: dict[int, Draw] = {}
+        self._known: dict[int, Original] = {}  # the objects that a call has changed, by id
+        self._shared: dict[int, Any] = {}  # the arrays that several inputs hold, by id
+        self._handed: list[Draw] = []
+        self._to_keep = {first}
+        self._numbers: Iterator[int] = itertools.repeat(first)
+        self._waiting_number: int | None = None  # it did not fit the last burst
+        self.get(first)
+
+    def forget(self) -> None:
+        """Drops the inputs that it has kept, except the first."""
+        self._kept = {n: draw for n, draw in self._kept.items() if n == self.first}
+        self.keep(())
+
+    def keep(self, pool: Sequence[int]) -> list[Draw]:
+        """Makes those inputs now, and keeps them. The next calls go round them."""
+        self.pool, self._to_keep = list(pool), {self.first, *pool}
+        if self.data is not None:  # neighbours may be alike, and a function may count on that
+            self.pool.sort(key=self.data.positions.__getitem__)
+        self.serve(itertools.cycle(self.pool or [self.first]))
+        return list(map(self.get, self.pool))
+
+    def serve(self, numbers: Iterator[int]) -> None:
+        """The next calls get the inputs with these numbers."""
+        self._numbers, self._waiting_number = numbers, None
+
+    def get(self, number: int) -> Draw:
+        """The input with that number. Pass it to `lend` before a call."""
+        if (draw := self._kept.get(number)) is None:
+            draw = self._ready(self.make(number))
+            if number in self._to_keep:
+                self._kept[number] = draw
+        return draw
+
+    def make(self, number: int) -> Draw:
+        """A new `Draw`, of which nothing is remembered."""
+        start = time.perf_counter()
+        if self.data is not None:
+            draw = Draw(self.data.items[number], self.data.positions[number])
+        else:
+            assert self._function is not None
+            seed = zlib.crc32(f"{self._seed} {number}".encode()) >> 1
+            try:
+                made = self._function(seed)
+            except StopIteration:
+                raise TypeError("`inputs` has run out. Pass the data itself as inputs.") from None
+            # Unpacking a lone tensor would pass its rows.
+            draw = Draw(Arguments(made if isinstance(made, tuple | list) else [made], {}))
+        wait_for_arrays(draw.arrays)
+        self._leave_out_shared_arrays(draw)
+        self.sizes.add(draw.sizes)
+        # The first one's shared arrays are not known yet.
+        self.largest_bytes = max(self.largest_bytes, draw.size_bytes) if self._kept else 0
+        self.draw_times.append(time.perf_counter() - start)
+        return draw
+
+    def copy_of(self, number: int) -> Draw:
+        """Like `get`, but nothing is kept. An item of the user's data gets new arrays."""
+        draw = self.make(number)
+        if self.data is not None:
+            own = set(map(id, draw.arrays))
+            draw.values = tree_map(
+                lambda leaf: copy_of(leaf) if id(leaf) in own and is_array(leaf) else leaf,
+                draw.values,
+            )
+        return self._ready(draw)
+
+    def take(self, most: int) -> list[Draw]:
+        """The inputs for the next calls: at least one, and as many as stay in the caches."""
+        start, drawn = time.perf_counter(), len(self.draw_times)
+        self.put_back()
+        draws: list[Draw] = []
+        host_bytes = all_bytes = 0
+        while len(draws) < most:
+            number = self._next_number()
+            is_full = host_bytes >= BURST_BYTES or all_bytes >= _GPU_BURST_BYTES
+            if is_full and self._kept.get(number) is not draws[-1]:
+                self._waiting_number = number
+                break
+            was_kept = number in self._kept
+            draws.append(draw := self.get(number))
+            if self.changed:  # two draws may share an array
+                break
+            if len(self.pool) != 1 and (len(draws) == 1 or draw is not draws[-2]):
+                host_bytes, all_bytes = host_bytes + draw.host_bytes, all_bytes + draw.size_bytes
+                if was_kept and self.largest_bytes * len(self.pool) > BURST_BYTES:
+                    draw.touch()
+        self._handed = draws.copy()
+        self.prepare_s += time.perf_counter() - start - sum(self.draw_times[drawn:])
+        self.prepared_count += len(draws)
+        return draws
+
+    def lend(self, draw: Draw) -> None:
+        """Like `take`, for one call on that input."""
+        self.put_back()
+        self._handed = [draw]
+
+    def put_back(self) -> None:
+        """Undoes what the last calls have changed."""
+        handed, self._handed = self._handed, []
+        if self.changed:
+            self._restore(handed)
+
+    def watch(self, draw: Draw) -> None:
+        """Remembers all its arguments, for `find_changes`."""
+        is_new = not draw.originals
+        draw.remember(range(len(draw.values)), self._known)
+        if is_new and self.data is not None:  # the user's own containers are to stay as they are
+            draw.restore(
+                [i for i, value in enumerate(draw.values) if type(value) in (list, dict, set)]
+            )
+
+    def find_changes(self, draws: Iterable[Draw] | None = None) -> None:
+        """Adds to `changed` what calls have changed in those inputs, or in all that are kept."""
+        for draw in list(self._kept.values() if draws is None else draws):
+            changed = draw.changed()
+            self._known |= {id(draw.originals[i].value): draw.originals[i] for i in changed}
+            if changed - self.changed:  # what was not remembered can't be put back
+                self._kept = {
+                    n: kept
+                    for n, kept in self._kept.items()
+                    if kept.originals.keys() >= changed or self.data
+                }
+            self.changed |= changed
+            if changed and draws is None:
+                self._restore([draw])
+
+    def _next_number(self) -> int:
+        waiting, self._waiting_number = self._waiting_number, None
+        return next(self._numbers) if waiting is None else waiting
+
+    def _ready(self, draw: Draw) -> Draw:
+        draw.remember(self.changed, self._known)
+        if self.watches_data:
+            self.watch(draw)
+        draw.restore(self.changed)  # the call must not get a container that others share
+        return draw
+
+    def _restore(self, draws: Iterable[Draw]) -> None:
+        for draw in draws:
+            if not draw.restore(self.changed):
+                if self.data is not None:
+                    raise TypeError(
+                        f"A call uses up input {draw.name}, which can't be put back. Pass a "
+                        "function that makes it."
+                    )
+                draw.is_spent = True
+                self._kept = {n: kept for n, kept in self._kept.items() if kept is not draw}
+
+    def _leave_out_shared_arrays(self, draw: Draw) -> None:
+        """An array that every input holds, such as a weight, takes no more room and stays warm."""
+        if (first := self._kept.get(self.first)) is not None:
+            self._shared |= {id(a): a for a in first.arrays if any(a is b for b in draw.arrays)}
+        if self._shared:
+            for each in filter(None, (first, draw)):
+                if any(id(array) in self._shared for array in each.arrays):
+                    each.keep_arrays([a for a in each.arrays if id(a) not in self._shared])

@@ -1,0 +1,250 @@
+"""The timing loop."""
+
+import functools
+import gc
+import inspect
+import itertools
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from benchlib.calls import completion
+from benchlib.calls.draws import Draw
+from benchlib.calls.feed import Feed
+from benchlib.machine.devices import Device
+from benchlib.spec.workload import Statement, Workload
+
+# A sample that leaves more young objects than this collects them, or the next variant would pay.
+_MAX_UNCOLLECTED = 100
+
+Clock = Callable[[], float]
+Sample = list[float]  # seconds per call, one for each phase
+
+
+def _repeat(call: Callable[[], Any], loops: int, wait: Callable[[], None], clock: Clock) -> float:
+    repetitions = itertools.repeat(None, loops)
+    wait()
+    start = clock()
+    for _ in repetitions:
+        call()
+    if loops:
+        _collect_young_objects()
+    wait()
+    return clock() - start
+
+
+def _run_loop(
+    loop: Callable[[Iterable[None]], None], loops: int, wait: Callable[[], None], clock: Clock
+) -> float:
+    """Like `_repeat`, for a statement that has a loop of its own."""
+    repetitions = itertools.repeat(None, loops)
+    return _repeat(lambda: loop(repetitions), 1, wait, clock)
+
+
+def _each(
+    calls: Sequence[Callable[[], Any]],
+    ends: list[float] | None,
+    wait: Callable[[], None],
+    clock: Clock,
+) -> float:
+    """Like `_repeat`. `ends` gets the clock's reading at the start and after each call."""
+    wait()
+    start = clock()
+    if ends is None:
+        for call in calls:
+            call()
+    else:
+        ends.append(start)
+        for call in calls:
+            call()
+            ends.append(clock())
+    _collect_young_objects()
+    wait()
+    return clock() - start
+
+
+def _collect_young_objects() -> None:
+    if gc.get_count()[0] > _MAX_UNCOLLECTED and gc.isenabled():
+        gc.collect(0)
+
+
+def _completing(step: Callable[..., Any], complete: completion.Completer) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: complete(step(*arguments, **keywords))
+
+
+def _requires_argument(step: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(step).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a built-in with no signature
+        pass
+    return False
+
+
+class Stopwatch:
+    """Times one workload. The device is idle whenever the clock is read."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        device: Device,
+        feed: Feed | None = None,
+        *,
+        timeout: float | None = None,
+        cold_cache: bool = False,
+        clock: Clock = time.perf_counter,
+        before_sample: Callable[[], None] | None = None,
+    ) -> None:
+        self.workload = workload
+        self.device = device
+        self.clock = clock
+        self.calls = 0
+        self.feed = feed
+        # While this is a list, it gets the name of each call's input, with the call's time.
+        self.times_by_input: list[tuple[str, float]] | None = None
+        self._timeout = timeout  # for finishing the first result
+        self._queues_work = device.cache_bytes() is not None
+        self._has_seen_results = False
+        self._before_sample = before_sample
+        self._wait = device.synchronize
+        self._preparations = [workload.reset] if workload.reset else []
+        if cold_cache:
+            self._preparations.append(device.evict_cache)
+        steps: list[Callable[..., Any]] = [workload.call] if workload.call is not None else []
+        steps += (workload.phases or {}).values()
+        self._steps = [(step, i > 0 and _requires_argument(step)) for i, step in enumerate(steps)]
+        # With phases or a reset the clock is read around every call, and no loop can hide its cost.
+        self.times_every_call = bool(self._preparations or workload.phases)
+        self._own_loop = workload.loop if isinstance(workload, Statement) and not feed else None
+        # Python specialises a call site for one callee, so each workload gets its own loop.
+        self._repeat = types.FunctionType(_repeat.__code__.replace(), globals())
+        self._each = types.FunctionType(_each.__code__.replace(), globals())
+
+    def overhead(self) -> float:
+        """Seconds that reading the clock and waiting for an idle device add to one reading."""
+        return min(_repeat(int, 0, self._wait, self.clock) for _ in range(5))
+
+    def call(
+        self, draw: Draw | None = None, keep: Callable[[Any], Any] | None = None
+    ) -> tuple[Sample, Any]:
+        """One call: the time of each phase, and the last result that is not None.
+
+        It gets `draw`, or the feed's next input. `keep` sees the result before that is put back.
+        """
+        if self.feed and draw:
+            self.feed.lend(draw)
+        elif self.feed:
+            (draw,) = self.feed.take(1)
+        for prepare in self._preparations:
+            prepare()
+        self.calls += 1
+        sample, output = (
+            self._later_call(draw) if self._has_seen_results else self._first_call(draw)
+        )
+        output = keep(output) if keep else output
+        if self.feed and draw:
+            if self.times_by_input is not None:
+                self.times_by_input.append((draw.name, sum(sample)))
+            self.feed.put_back()
+        return sample, output
+
+    def sample(self, loops: int) -> Sample:
+        """The mean of `loops` calls. The garbage collector stays on, as in the user's program."""
+        if self._before_sample:
+            self._before_sample()
+        if self.times_every_call or not self._has_seen_results:
+            calls = [self.call()[0] for _ in range(loops)]
+            return [sum(phase) / loops for phase in zip(*calls, strict=True)]
+        self.calls += loops
+        if self._own_loop:
+            return [_run_loop(self._own_loop, loops, self._wait, self.clock) / loops]
+        if self.feed is None:
+            return [self._repeat(self._steps[0][0], loops, self._wait, self.clock) / loops]
+        return [sum(map(self._time_burst, self._bursts(loops))) / loops]
+
+    def make_calls(self, loops: int, timer: Callable[[int], AbstractContextManager[None]]) -> None:
+        """The calls of a sample, for another clock: `timer(phase)` encloses each timed stretch."""
+        self.calls += loops
+        for draws in self._bursts(loops):
+            calls = [draw.bind(self._steps[0][0]) if draw else self._steps[0][0] for draw in draws]
+            for prepare in self._preparations:
+                prepare()
+            with timer(0):
+                for call in calls[:-1]:
+                    call()
+                result = calls[-1]()
+            for phase, (step, takes_result) in enumerate(self._steps[1:], 1):
+                with timer(phase):
+                    result = step(result) if takes_result else step()
+            del result
+
+    def _bursts(self, loops: int) -> Iterator[list[Any]]:
+        """The inputs of that many calls, in groups that run back to back. Without a feed, None."""
+        while loops:
+            most = 1 if self.times_every_call else loops
+            draws: list[Any] = self.feed.take(most) if self.feed else [None] * most
+            loops -= len(draws)
+            yield draws
+            draws.clear()  # the next ones can then have their memory
+        if self.feed:
+            self.feed.put_back()
+
+    def _time_burst(self, draws: list[Draw]) -> float:
+        calls = [draw.bind(self._steps[0][0]) for draw in draws]
+        # On a GPU, a call returns before its work is done.
+        is_itemized = self.times_by_input is not None and not self._queues_work and len(calls) > 1
+        ends: list[float] = []
+        _collect_young_objects()  # those of the drawing
+        seconds: float = self._each(calls, ends if is_itemized else None, self._wait, self.clock)
+        if self.times_by_input is not None:
+            each = [seconds] if len(calls) == 1 else [b - a for a, b in itertools.pairwise(ends)]
+            self.times_by_input += zip((draw.name for draw in draws), each, strict=False)
+        return seconds
+
+    def _later_call(self, draw: Draw | None) -> tuple[Sample, Any]:
+        wait, clock = self._wait, self.clock
+        steps = self._steps.copy()
+        if draw:
+            steps[0] = draw.bind(steps[0][0]), False
+        sample, result, output = [], None, None
+        wait()
+        for step, takes_result in steps:
+            start = clock()
+            result = step(result) if takes_result else step()
+            wait()
+            sample.append(clock() - start)
+            if result is not None:
+                output = result
+        return sample, output
+
+    def _first_call(self, draw: Draw | None) -> tuple[Sample, Any]:
+        """Also finds the steps that put their work off, and makes them finish it from now on."""
+        sample, result, output = [], None, None
+        self._wait()
+        for index, (step, takes_result) in enumerate(self._steps):
+            is_passed_on = any(takes for _, takes in self._steps[index + 1 : index + 2])
+            call: Callable[..., Any] = draw.bind(step) if draw and index == 0 else step
+            completers: list[completion.Completer] = []
+            start = self.clock()
+            result = call(result) if takes_result else call()
+            # The next phase may be the one that is meant to consume a generator.
+            if is_final := not is_passed_on or inspect.isawaitable(result):
+                result, completers = completion.finish(result, self._timeout)
+            self._wait()
+            sample.append(self.clock() - start)
+            if completion.holds_asynchronous_arrays(result):
+                completers.append(completion.wait_for_arrays)
+                completion.wait_for_arrays(result)
+                sample[-1] = self.clock() - start
+            self._steps[index] = functools.reduce(_completing, completers, step), takes_result
+            if completers:
+                self._own_loop = None
+            if is_final:
+                completion.require_finished(result)
+            if result is not None:
+                output = result
+        self._has_seen_results = True
+        return sample, output

@@ -1,0 +1,160 @@
+"""Tells whether a workload gains from inputs that it has seen. Its rounds then repeat none."""
+
+import contextlib
+import gc
+import itertools
+import pickle
+import time
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from benchlib.calls.durations import LONG_CALL_S
+from benchlib.calls.prepared import PreparedCase
+from benchlib.results.records import CACHE_FACTOR
+from benchlib.spec.workload import Statement, Workload
+from benchlib.values.contents import Array, Contents, copy_of, is_array, overwrite
+from benchlib.values.leaves import leaves
+from benchlib.values.reach import parts_of, reach
+
+# The best of this many times is seldom a disturbed one.
+_MAX_PAIRS = 6
+# If nothing looks suspicious, the test stops after two pairs, or after one that took this long.
+_SLOW_PAIR_S = 2 * LONG_CALL_S
+
+
+class ValueTimes(NamedTuple):
+    new_s: float  # of a call on values that the workload has never seen
+    repeated_s: float  # of the next call on the same values
+
+
+def time_new_values(case: PreparedCase, unseen: Iterable[int], call_s: float) -> ValueTimes | None:
+    """A cache that compares contents shows only as a difference between these two times."""
+    assert case.feed is not None
+    pairs, start = [], time.perf_counter()
+    for number in itertools.islice(unseen, _MAX_PAIRS):
+        # Both calls get arrays that no call has touched, so only a cache can tell them apart.
+        first, second = case.feed.copy_of(number), case.feed.copy_of(number)
+        if call_s < LONG_CALL_S:
+            case.call()  # making the inputs has left the code and the threads cold
+        pairs.append(ValueTimes(case.call(draw=first)[0], case.call(draw=second)[0]))
+        best = ValueTimes(*map(min, zip(*pairs, strict=True)))
+        has_enough = len(pairs) > 1 or time.perf_counter() - start > _SLOW_PAIR_S
+        if has_enough and best.new_s < CACHE_FACTOR * best.repeated_s:
+            break
+    return best if pairs else None
+
+
+def values_at_hand(workload: Workload, arguments: Iterable[Any]) -> list[Any]:
+    """The call's arguments and own variables. To return one of them is no sign of a cache."""
+    if isinstance(workload, Statement):
+        variables = list(workload.variables.values())
+    else:
+        parts = parts_of(workload.call) if type(workload.call) is types.FunctionType else []
+        variables = [v for p in parts for v in (parts_of(p) if type(p) is types.CellType else [p])]
+    plain = [*arguments, *(value for value in variables if not callable(value))]
+    # A search returns one of the items. An array in a container may be a kept result.
+    return [
+        *plain,
+        *(part for found in reach(*plain) for part in found.parts if not is_array(part)),
+    ]
+
+
+def existing_tensors() -> set[int]:
+    """The ids of the tensors in this process, apart from those that imports have made."""
+    return {id(value) for value in gc.get_objects() if issubclass(type(value), torch.Tensor)}
+
+
+class _OperatorLog(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.computed: list[Array] = []
+        self.sources: dict[int, torch.Tensor] = {}  # by the id of a copy
+        self._copies: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("clone", "detach") and args:
+            self._copies.append(result)  # this keeps its id unique
+            self.sources[id(result)] = self.sources.get(id(args[0]), args[0])
+        else:
+            self.computed += _arrays(args[0] if result is None and args else result)
+        return result
+
+
+def _arrays(output: Any) -> list[Array]:
+    return [leaf for _, leaf in leaves(output) if is_array(leaf)]
+
+
+def returns_old_result(
+    case: PreparedCase, at_hand: list[Any], tensors_from_setup: set[int]
+) -> bool:
+    """Whether a call only returns or copies a result of an earlier one.
+
+    Code outside torch may fill a buffer of its own and return that. So the old result is
+    overwritten, and counts only if the next call leaves it so.
+    """
+    log = _OperatorLog()
+    earlier = _output_of(case)
+    with log:
+        later = _output_of(case)
+    exempt = set(map(id, [*at_hand, *log.computed]))
+    if case.watch.workload.output is not None:  # the set-up may have computed that, for the check
+        exempt |= tensors_from_setup
+    if not (arrays := _arrays(later)):
+        return later is earlier and id(later) not in exempt and not _has_one_instance(later)
+    old = []
+    for array in arrays:
+        source = log.sources.get(id(array), array)
+        is_copy = source is not array and id(source) not in tensors_from_setup
+        if exempt & {id(array), id(source)} or not (is_copy or _holds(earlier, array)):
+            return False
+        old.append(source)
+    with _overwritten(old) as before:
+        case.call()
+        return before.equals(Contents(old)) and _is_still_returned(case, old)
+
+
+def _output_of(case: PreparedCase) -> Any:
+    return case.call(lambda output: output)[1]
+
+
+def _holds(output: Any, array: Array) -> bool:
+    return any(array is each for each in _arrays(output))
+
+
+def _has_one_instance(value: Any) -> bool:
+    """Whether computing this value always gives the same object, as for small numbers."""
+    try:
+        return pickle.loads(pickle.dumps(value)) is value
+    except Exception:
+        return False
+
+
+def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
+    """A temporary tensor that was copied in one call has no effect on the next."""
+    returned = _arrays(_output_of(case))
+    return any(
+        Contents(a).equals(Contents(copy_of(b))) for a in map(copy_of, returned) for b in old
+    )
+
+
+@contextlib.contextmanager
+def _overwritten(arrays: list[Array]) -> Iterator[Contents]:
+    originals = [copy_of(array) for array in arrays]
+    try:
+        for array in arrays:
+            # Activations and sorting would both change these. Integers, maybe indices, get 0.
+            ramp = -0.5 - np.arange(int(np.prod(array.shape))).reshape(array.shape)
+            if isinstance(array, np.ndarray):
+                overwrite(array, (ramp * (array.dtype.kind == "f")).astype(array.dtype))
+            else:
+                overwrite(array, torch.as_tensor(ramp * array.is_floating_point()))
+        yield Contents(arrays)
+    finally:
+        for array, original in zip(arrays, originals, strict=True):
+            overwrite(array, original)

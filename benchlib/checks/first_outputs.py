@@ -1,0 +1,88 @@
+"""In the pilots, the reference saves its outputs, and each other variant is compared with them.
+
+A workload with state gets only its first call checked here, and the rest in a replay.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchlib.calls.feed import Feed
+from benchlib.calls.prepared import PreparedCase
+from benchlib.checks import new_inputs
+from benchlib.checks.declared_work import finite_or_none, storable
+from benchlib.checks.probes import Checker, Output, Probe
+from benchlib.results.records import Pilot
+from benchlib.values.contents import Contents
+
+_RANDOM_OUTPUT = (
+    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
+    "return a part that is not, or pass check=False or a function of your own"
+)
+_UNSEEDED_INPUTS = (
+    "`inputs` gives other values under the same seed, so the variants may have got different ones. "
+    "Draw them with a seeded generator, or pass the data itself as inputs"
+)
+
+
+def save_reference(
+    pilot: Pilot,
+    prepared: PreparedCase,
+    checker: Checker,
+    first: Output,
+    file: Path,
+    seconds: float,
+) -> None:
+    """Writes the first output to the file, and if that repeats, those of further calls."""
+    pilot.check.repeats = checker.repeats_itself(first)
+    probes = _reference_probes(pilot, prepared, checker, seconds)
+    checker.save(file, first, probes if pilot.check.repeats else [])
+
+
+def compare_with_reference(
+    pilot: Pilot,
+    prepared: PreparedCase,
+    checker: Checker,
+    first: Output,
+    file: Path,
+    reference_repeats: bool,
+) -> None:
+    """Records how well the outputs agree, or makes the pilot a mismatch."""
+    agreement = checker.compare_first(file, first)
+    pilot.check.max_error = finite_or_none(agreement.max_error)
+    pilot.check.relative_error = finite_or_none(agreement.relative_error)
+    pilot.details |= storable(agreement.figures)
+    problem = agreement.problem
+    if problem and prepared.feed and prepared.feed.data:
+        problem = f"On input {prepared.feed.make(0).name}, {problem}"
+    if not problem and reference_repeats:
+        problem = checker.compare_repeats(file) or checker.compare_probes(file)
+    elif problem and (not reference_repeats or checker.reference_follows_seed(file)):
+        problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
+    pilot.check.unchecked = list(agreement.unchecked)
+    if problem:
+        pilot.status, pilot.reason = "mismatch", with_advice_on_inputs(problem, prepared.feed)
+    else:
+        pilot.check.is_informative = agreement.informative
+        pilot.check.tells_apart = agreement.tells_apart
+        pilot.check.loosened_for = agreement.loosened_for
+
+
+def with_advice_on_inputs(problem: str, feed: Feed | None) -> str:
+    if problem and feed and not _are_seeded(feed):
+        return f"{problem.rstrip('.')}. {_UNSEEDED_INPUTS}"
+    return problem
+
+
+def _reference_probes(
+    pilot: Pilot, prepared: PreparedCase, checker: Checker, seconds: float
+) -> Iterator[Probe]:
+    yield Probe("reseeded")
+    if prepared.feed and pilot.inputs and pilot.inputs.vary:
+        for number in new_inputs.numbers_to_check(prepared.feed, seconds):
+            yield Probe("new input", number=number)
+        yield from checker.further_inputs()[1:]
+
+
+def _are_seeded(feed: Feed) -> bool:
+    first, *others = (Contents(feed.make(0).values) for _ in range(3))
+    return all(map(first.equals, others))

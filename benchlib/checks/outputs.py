@@ -1,0 +1,133 @@
+"""Decides whether two outputs agree, part by part."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchlib.checks import causes
+from benchlib.checks.closeness import Closeness, Tolerance, compare_arrays
+from benchlib.checks.snapshots import Labels, Numbers, Snapshot, Unchecked
+
+# Adam turns a gradient that is pure rounding noise into a full step. So once state has moved, this
+# share of each array's values may differ by any amount.
+_UNSTABLE_SHARE = 0.1
+
+
+@dataclass
+class Agreement:
+    problem: str = ""  # empty when the outputs agree
+    max_error: float | None = None
+    relative_error: float | None = None
+    informative: bool = False  # False when there was nothing but None, zeros and NaN to compare
+    tells_apart: bool = True  # False if a wrong answer would have passed too
+    loosened_for: str = ""  # the arithmetic that has set the tolerance, if the outputs' has not
+    rounds_to_16_bits: bool = False  # whether either side does
+    unchecked: list[str] = field(default_factory=list)  # the parts that were passed over
+    wrong_parts: set[str] = field(default_factory=set)
+    figures: dict[str, Any] = field(default_factory=dict)  # a judge's, which become columns
+
+
+def compare_outputs(
+    expected: Snapshot,
+    actual: Snapshot,
+    tolerance: Tolerance,
+    other: Snapshot | None = None,
+    start: Snapshot | None = None,
+    excused: Collection[str] = (),
+    explains: bool = True,
+) -> Agreement:
+    """`other` is the expected output for another input, which must not pass.
+
+    For a workload with state, `start` is the expected output of its first call, and the values of
+    the `excused` parts may differ.
+    """
+    unchecked = _unchecked(expected, actual) | _unchecked(actual, expected)
+    old, new = (_comparable(*pair, unchecked) for pair in ((expected, actual), (actual, expected)))
+    if unmatched := old.keys() ^ new.keys():
+        return Agreement(_other_form(expected, actual, max(unmatched), max(unmatched) in old))
+
+    result = Agreement(unchecked=[f"{path} ({kind})" for path, kind in unchecked.items()])
+    result.rounds_to_16_bits = bool(tolerance.arithmetic.operators)
+    problems: dict[str, Closeness | str] = {}
+    for path, leaf in old.items():
+        if not (isinstance(leaf, Numbers) and isinstance(new[path], Numbers)):
+            result.informative |= leaf is not None and not isinstance(leaf, Labels)
+            if type(leaf) is not type(new[path]) or not bool(leaf == new[path]):
+                problems[path] = f"is {_shown(new[path])}, and the baseline's is {_shown(leaf)}"
+        elif leaf.values.shape != new[path].values.shape:
+            shapes = tuple(new[path].values.shape), tuple(leaf.values.shape)
+            problems[path] = "has shape {}, and the baseline's has {}".format(*shapes)
+        else:
+            found = compare_arrays(
+                leaf, new[path], tolerance, _like(leaf, other, path), _like(leaf, start, path)
+            )
+            _add(found, result)
+            is_unstable = path in excused or found.wrong_values <= _UNSTABLE_SHARE * found.values
+            if found.problem and not (start and is_unstable):
+                problems[path] = found
+
+    result.wrong_parts = set(problems)
+    if problems:
+        path, problem = next(iter(problems.items()))
+        result.problem = f"{path} {problem if isinstance(problem, str) else problem.problem}"
+        if explains and isinstance(problem, Closeness):
+            siblings = causes.siblings_of(path, old, result.wrong_parts)
+            result.problem += f". {causes.explain(old[path], new[path], problem, siblings)}"
+    return result
+
+
+def _add(found: Closeness, into: Agreement) -> None:
+    into.informative |= found.magnitude > 0
+    into.max_error = max(into.max_error or 0.0, found.max_error)
+    into.relative_error = max(into.relative_error or 0.0, found.relative_error)
+    into.tells_apart &= found.tells_apart
+    into.loosened_for = into.loosened_for or found.loosened_for
+
+
+def _like(leaf: Numbers, output: Snapshot | None, path: str) -> Numbers | None:
+    """The same part of another output, if it has that shape."""
+    part = output.get(path) if output else None
+    return part if isinstance(part, Numbers) and part.values.shape == leaf.values.shape else None
+
+
+def _unchecked(one: Snapshot, other: Snapshot) -> dict[str, str]:
+    """The types to pass over, by path. Such an object can't stand in for the other's numbers."""
+    return {
+        path: leaf.kind
+        for path, leaf in one.items()
+        if isinstance(leaf, Unchecked) and isinstance(other.get(path), Unchecked | None)
+    }
+
+
+def _comparable(one: Snapshot, other: Snapshot, unchecked: Collection[str]) -> dict[str, Any]:
+    """Without the parts that are passed over. A list of numbers may stand for an array."""
+    parts = {
+        path: leaf
+        for path, leaf in one.items()
+        if path not in unchecked and (path in other or not isinstance(leaf, Labels))
+    }
+    for path, leaf in other.items():
+        if path not in parts and isinstance(leaf, Numbers) and leaf.values.dim() == 1:
+            names = [name for name in parts if name.rpartition("[")[0] == path]
+            items = [parts.get(f"{path}[{index}]") for index in range(len(names))]
+            if items and all(isinstance(item, Numbers) and not item.values.dim() for item in items):
+                numbers: list[Numbers] = [parts.pop(name) for name in names]
+                values = torch.stack([number.values for number in numbers])
+                parts[path] = Numbers(values, numbers[0].precision)
+    return parts
+
+
+def _other_form(expected: Snapshot, actual: Snapshot, path: str, is_baselines: bool) -> str:
+    if expected.form != actual.form:
+        return f"This one returns {actual.form}, and the baseline {expected.form}"
+    return f"only {'the baseline' if is_baselines else 'this one'} has {path}"
+
+
+def _shown(leaf: Any) -> str:
+    if not isinstance(leaf, Numbers):
+        return f"{leaf!r:.60}"
+    if not leaf.values.dim():
+        return repr(leaf.values.item())
+    return f"{'×'.join(map(str, leaf.values.shape))} numbers"

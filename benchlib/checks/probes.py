@@ -1,0 +1,323 @@
+"""Checks that variants compute the same, on the first call and on later ones.
+
+The reference makes a series of *probes*, which are untimed calls, and writes their outputs to a
+file. Each other variant then makes the same probes, and compares its outputs with that file.
+"""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from benchlib.calls.feed import Feed
+from benchlib.calls.prepared import PreparedCase
+from benchlib.checks.arithmetic import least_precise
+from benchlib.checks.closeness import Tolerance
+from benchlib.checks.outputs import Agreement, compare_outputs
+from benchlib.checks.snapshots import snapshot
+from benchlib.results.records import REPLAYED_ITEMS, Arithmetic
+from benchlib.spec.failures import ScratchFull, describe_failure
+from benchlib.spec.workload import NetworkStep
+from benchlib.values.contents import Contents, overwrite
+from benchlib.values.reach import reach
+
+# Later probes look for gross faults. An honest error that just passed on the first call must not
+# fail on one of many other draws.
+_LATER_TOLERANCE_SCALE = 4
+# A workload repeats itself if it stays this far within the tolerance. Slowly moving state does not.
+_REPEAT_TOLERANCE_SCALE = 0.01
+# This many calls in a row show whether a workload repeats itself, or cycles through a few batches.
+_MAX_REPEATS = 16
+# Slower workloads get only as many of those as fit this time, but at least one.
+_REPEAT_BUDGET_S = 0.005
+# Workloads with state are compared after these calls. Optimizers differ from their second step on.
+_EARLY_CALLS = (2, 3)
+_LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+# Training can amplify rounding without limit. After this many calls, two variants are compared
+# only as long as they have been exactly equal.
+_MAX_INEXACT_CALLS = 16
+
+Output = Any  # a Snapshot, or under the user's own check, the pickled output
+
+
+class Exchange(NamedTuple):
+    file: Path
+    is_reference: bool  # the reference writes the file, and the others read it
+    arithmetic: Arithmetic = Arithmetic()  # of this variant
+    excused: frozenset[str] = frozenset()  # the parts of a state that rounding alone changes
+
+
+class Probe(NamedTuple):
+    kind: Literal["same", "reseeded", "new in place", "new input", "call"]
+    calls: int = 0  # for "call": how many calls the workload has had, this one included
+    number: int = 0  # of a new input
+
+    def describe(self) -> str:
+        return {
+            "same": "On a later call",
+            "reseeded": "On a later call",
+            "new in place": "With new values written into the same inputs",
+            "new input": "With new inputs",
+            "call": f"After {self.calls} calls of each",
+        }[self.kind]
+
+
+# These numbers of inputs are beyond those of any pool.
+_FURTHER_INPUTS = (Probe("new input", number=3 << 20), Probe("new in place", number=4 << 20))
+
+
+class Checker:
+    """Makes one case's probes, and compares their outputs."""
+
+    def __init__(self, case: PreparedCase, exchange: Exchange | None = None) -> None:
+        self.arithmetic = exchange.arithmetic if exchange else Arithmetic()
+        self._excused = exchange.excused if exchange else frozenset()
+        self._case = case
+        self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
+        self._calls = 0  # in a replay
+
+    def keep(self, output: Any) -> Output:
+        return cloudpickle.dumps(output) if self._case.own_check else snapshot(output)
+
+    def repeats_itself(self, first: Output) -> bool:
+        """Whether later calls give the first output again. If not, the workload has state."""
+        return all(self._is_repeat(first, later) for later in self._repeated_outputs())
+
+    def save(self, file: Path, first: Output, probes: Iterable[Probe]) -> None:
+        """As the reference: writes the first output, if there is one, and those of the probes."""
+        # Each output is written at once, so that only one of them is in memory.
+        _write(file, "wb", (self._tolerance._replace(arithmetic=self.arithmetic), first))
+        for probe in probes:
+            _write(file, "ab", (probe, self._run(probe)))
+
+    def compare_first(self, file: Path, first: Output) -> Agreement:
+        entries = _read(file)
+        tolerance, expected = next(entries)
+        other = next((output for probe, output in entries if probe.kind == "new input"), None)
+        return self._compare(expected, first, self._looser(tolerance), other=other)
+
+    def reference_follows_seed(self, file: Path) -> bool:
+        """Whether the reference gave another output under another seed."""
+        entries = _read(file)
+        _, first = next(entries)
+        reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
+        return not self._is_repeat(first, next(reseeded, first))
+
+    def compare_repeats(self, file: Path) -> str:
+        """What is wrong if one of several calls does not give the reference's first output."""
+        tolerance, expected = next(_read(file))
+        for later in self._repeated_outputs():
+            agreement = self._compare(expected, later, self._looser(tolerance, later=True))
+            if agreement.problem:
+                return f"{Probe('same').describe()}, {agreement.problem}"
+        return ""
+
+    def compare_probes(self, file: Path, deadline: float = float("inf")) -> str:
+        """Repeats the reference's probes, and says what is wrong with the first that differs."""
+        entries = _read(file)
+        tolerance, start = next(entries)
+        is_replay = self._calls > 0
+        tolerance, was_exact = self._looser(tolerance, later=not is_replay), True
+        other = start  # the last output for another input
+        for probe, expected in entries:
+            is_late = probe.calls > _EARLY_CALLS[-1] and time.perf_counter() > deadline
+            if is_late or (probe.calls > _MAX_INEXACT_CALLS and not was_exact):
+                break
+            try:
+                actual = self._run(probe)
+            except Exception as error:
+                if not probe.kind.startswith("new") or describe_failure(error)["status"] != "error":
+                    raise
+                raised = describe_failure(error)["reason"]
+                return f"{self._describe(probe)}, only this one raised {raised}"
+            if expected is not None and actual is not None:
+                agreement = self._compare(
+                    expected,
+                    actual,
+                    tolerance,
+                    other if probe.kind.startswith("new") else None,
+                    start if is_replay else None,
+                )
+                other = expected
+                if agreement.problem:
+                    return f"{self._describe(probe)}, {agreement.problem}"
+                was_exact = agreement.max_error == 0
+        return ""
+
+    def further_inputs(self) -> tuple[Probe, ...]:
+        """New values in new arrays, and in old ones, where a cache by address misses them."""
+        feed = self._case.feed
+        return _FURTHER_INPUTS if feed and feed.data is None else ()
+
+    def save_after_timing(self, file: Path, first: Output, with_new_values: bool) -> bool:
+        """As the reference. Returns False if its output is no longer the first one."""
+        probe = Probe("same")
+        if not self._is_repeat(first, output := self._run(probe)):
+            return False
+        self.save(file, None, [])
+        _write(file, "ab", (probe, output))
+        for probe in self.further_inputs() if with_new_values else ():
+            _write(file, "ab", (probe, self._run(probe)))
+        return True
+
+    def replay(self, exchange: Exchange, seconds: float) -> str:
+        """Compares a workload with state after equal numbers of calls. It must be newly set up."""
+        deadline = time.perf_counter() + seconds
+        first = self._run(Probe("call", 1))
+        if not exchange.is_reference:
+            return self.compare_probes(exchange.file, deadline)
+
+        def probes() -> Iterator[Probe]:
+            yield from (Probe("call", calls) for calls in _EARLY_CALLS)
+            yield from self.further_inputs()
+            data = self._case.feed.data if self._case.feed else None
+            for number in range(1, min(len(data.items), REPLAYED_ITEMS) if data else 0):
+                yield Probe("new input", number=number)
+            for calls in _LATER_CALLS:
+                if time.perf_counter() < deadline:
+                    yield Probe("call", calls)
+
+        self.save(exchange.file, first, probes())
+        return ""
+
+    def find_unstable_parts(self, file: Path) -> frozenset[str]:
+        """As the reference, newly set up: the parts of its state that rounding alone changes.
+
+        It replays its own calls, after its arrays have been moved by their last digit.
+        """
+        if self._case.own_check:
+            return frozenset()
+        for found in reach(self._case.workload):
+            _move_by_last_digit(found.value)
+        entries, unstable = _read(file), set[str]()
+        tolerance, start = next(entries)
+        self._run(Probe("call", 1))
+        for probe, expected in entries:
+            if probe.calls > _MAX_INEXACT_CALLS:
+                break
+            if expected is not None and (actual := self._run(probe)) is not None:
+                unstable |= compare_outputs(
+                    expected, actual, tolerance, start=start, explains=False
+                ).wrong_parts
+        return frozenset(unstable)
+
+    def _is_repeat(self, first: Output, later: Output) -> bool:
+        if self._case.own_check:
+            return Contents(pickle.loads(first)).equals(Contents(pickle.loads(later)))
+        tolerance = self._tolerance._replace(scale=_REPEAT_TOLERANCE_SCALE)
+        return not compare_outputs(first, later, tolerance, explains=False).problem
+
+    def _repeated_outputs(self) -> Iterator[Output]:
+        deadline = time.perf_counter() + _REPEAT_BUDGET_S
+        for _ in range(_MAX_REPEATS):
+            yield self._run(Probe("same"))
+            if time.perf_counter() > deadline:
+                return
+
+    def _run(self, probe: Probe) -> Output:
+        """The probe's output, or None if the inputs don't allow this probe."""
+        case = self._case
+        if probe.kind == "call":
+            while (calls := self._calls + 1) < probe.calls:
+                self._calls = calls
+                case.call(seed_offset=calls)
+            self._calls = calls
+            return case.call(self.keep, seed_offset=calls)[1]
+        if probe.kind in ("same", "reseeded"):
+            return case.call(self.keep, seed_offset=1 if probe.kind == "same" else 2)[1]
+        if case.feed is None or (case.feed.data and probe.number >= len(case.feed.data.items)):
+            return None
+        if probe.kind == "new input":
+            return case.call_on_new_input(probe.number, self.keep)
+        return self._with_new_values_in_place(case.feed, probe.number)
+
+    def _with_new_values_in_place(self, feed: Feed, number: int) -> Output:
+        draw = feed.get(feed.first)
+        old, new = Contents(draw.values, restorable=True), Contents(feed.make(number).values)
+        if not (old.arrays and old.differs_only_in_values(new)):
+            return None
+        try:
+            for target, source in zip(old.arrays, new.arrays, strict=True):
+                if target is not source:
+                    overwrite(target, source)
+        except (RuntimeError, ValueError):  # such as an expanded or read-only array
+            return None
+        was_finding, self._case.finds_changes = self._case.finds_changes, False
+        try:
+            return self._case.call(self.keep, draw)[1]
+        finally:
+            self._case.finds_changes = was_finding
+            old.restore()
+
+    def _describe(self, probe: Probe) -> str:
+        feed = self._case.feed
+        if probe.kind != "new input" or feed is None:
+            return probe.describe()
+        name = feed.make(probe.number).name
+        return (
+            f"On input {name}" if feed.data else f"{probe.describe()} ({name})".removesuffix(" ()")
+        )
+
+    def _looser(self, other: Tolerance, later: bool = False) -> Tolerance:
+        """The less precise of two variants decides, whichever of them is the reference."""
+        rtol, atol = (
+            max((value for value in pair if value is not None), default=None)
+            for pair in zip(self._tolerance[:2], other[:2], strict=True)
+        )
+        arithmetic = least_precise(self.arithmetic, other.arithmetic)
+        if arithmetic.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
+            rtol = max(rtol, workload.tf32_rtol)
+        return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, arithmetic)
+
+    def _compare(
+        self,
+        expected: Output,
+        actual: Output,
+        tolerance: Tolerance,
+        other: Output = None,
+        start: Output = None,
+    ) -> Agreement:
+        if (own_check := self._case.own_check) is None:
+            usual = compare_outputs(expected, actual, tolerance, other, start, self._excused)
+            if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
+                return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
+            return usual
+        try:
+            agrees = own_check(pickle.loads(expected), pickle.loads(actual))
+        except AssertionError as error:
+            return Agreement(
+                " ".join(str(error).split())[:300] or "your check function fails", informative=True
+            )
+        is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
+        if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
+            raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")
+        problem = "" if agrees else "your check function rejects the output"
+        return Agreement(problem, informative=True)
+
+
+def _move_by_last_digit(value: Any) -> None:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it can't be written
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            overwrite(value, value.detach() * (1 + torch.finfo(value.dtype).eps))
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            value *= 1 + np.finfo(value.dtype).eps
+
+
+def _write(file: Path, mode: str, entry: object) -> None:
+    try:
+        with file.open(mode) as stream:
+            cloudpickle.dump(entry, stream)
+    except OSError as error:
+        raise ScratchFull.of(file.parent, error) from None
+
+
+def _read(file: Path) -> Iterator[Any]:
+    with file.open("rb") as stream, contextlib.suppress(EOFError):
+        while True:
+            yield pickle.load(stream)

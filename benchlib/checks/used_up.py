@@ -1,0 +1,72 @@
+"""Refuses a workload whose first calls use up an iterator or a file, and leave the rest no work."""
+
+import io
+import operator
+import os
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from benchlib.calls.prepared import PreparedCase
+from benchlib.values.contents import Contents
+
+# A first call of this length, which is this many times that of the later ones, is no mere warm-up.
+_LONG_CALL_S = 1e-3
+_COLLAPSE_FACTOR = 100
+
+
+def unfinished_streams(values: Iterable[Any]) -> list[Any]:
+    return [v for v in values if issubclass(type(v), Iterator) and _is_at_its_end(v) is False]
+
+
+def _is_at_its_end(stream: Any) -> bool | None:
+    """None if there is no telling without reading it."""
+    try:
+        if isinstance(stream, types.GeneratorType):
+            return stream.gi_frame is None
+        if isinstance(stream, io.BytesIO | io.StringIO):
+            return stream.tell() >= len(stream.getvalue())
+        if isinstance(stream, io.FileIO) and stream.readable():
+            return stream.tell() >= os.fstat(stream.fileno()).st_size
+    except (OSError, ValueError):
+        return None
+    left = operator.length_hint(stream, -1) if type(stream).__module__ == "builtins" else -1
+    return None if left < 0 else not left
+
+
+class FirstCall(NamedTuple):
+    seconds: float
+    output: Contents | None  # only if the workload holds a stream
+    is_empty: bool
+
+
+def describe_output(output: Any, streams: list[Any]) -> tuple[Contents | None, bool]:
+    """The last two fields of a `FirstCall`."""
+    return Contents(output) if streams else None, _is_empty(output)
+
+
+def _is_empty(output: Any) -> bool:
+    return output is None or (
+        type(output) in (bool, int, float, list, tuple, dict, str, bytes) and not output
+    )
+
+
+def require_work(case: PreparedCase, streams: list[Any], first: FirstCall, call_s: float) -> None:
+    """Raises TypeError. `streams` were unfinished before the first call, and are still in use.
+
+    A call that rewinds its file, or that reads it only to prepare itself, keeps its output.
+    """
+    has_collapsed = first.seconds >= max(_LONG_CALL_S, _COLLAPSE_FACTOR * call_s)
+    if ended := [stream for stream in streams if _is_at_its_end(stream)]:
+        assert first.output is not None
+        later, last = (case.call(Contents)[1] for _ in range(2))
+        has_changed = later.equals(last) and not later.equals(first.output)
+        is_used_up = has_changed or (has_collapsed and first.is_empty)
+    else:  # it may read a native stream, such as a database's cursor
+        is_used_up = has_collapsed and not first.is_empty and case.call(_is_empty)[1]
+    if is_used_up:
+        what = f"the {type(ended[0]).__name__} that they read" if ended else "what they read"
+        raise TypeError(
+            f"The first calls use up {what}, so later ones have no work left. Make it within the "
+            "call, or in `inputs`."
+        )

@@ -1,0 +1,85 @@
+"""Watches torch.compile, which falls back to eager code without saying so."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchlib.errors import Unsupported
+from benchlib.results.records import Compilation
+
+
+def use_private_cache(folder: Path) -> None:
+    """The first process to use this folder compiles cold, and the later ones reuse its work."""
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    # Precompiled headers are kept under the temporary folder, outside the cache.
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+
+
+class Activity(NamedTuple):
+    """Counts of what torch.compile has done."""
+
+    frames: int = 0  # rises with each function that it tries to compile
+    graphs: int = 0
+    # Three records of the graph breaks, each of which leaves out some kinds.
+    logged_breaks: int = 0
+    refusals: int = 0
+    break_reasons: int = 0
+    limit_hits: int = 0  # times that it gave up at its limit on recompiling
+
+    def since(self, earlier: "Activity") -> "Activity":
+        return Activity(*(max(0, new - old) for new, old in zip(self, earlier, strict=True)))
+
+
+def activity() -> Activity:
+    """What torch.compile has done in this process so far."""
+    if (utilities := sys.modules.get("torch._dynamo.utils")) is None:
+        return Activity()
+    counters = utilities.counters
+    graphs = counters["stats"]["unique_graphs"]
+    refusals = counters["unimplemented"]
+    limit = sum(n for why, n in refusals.items() if "limit" in why.partition("\n")[0].lower())
+    return Activity(
+        frames=counters["frames"]["total"] + graphs,  # fullgraph=True counts only as a graph
+        graphs=graphs,
+        logged_breaks=sum(counters["graph_break"].values()),
+        refusals=sum(refusals.values()) - limit,
+        break_reasons=len(utilities.graph_break_reasons),
+        limit_hits=limit,
+    )
+
+
+def require_compiler() -> None:
+    """Refuses if torch.compile is switched off, because it would then return eager code."""
+    if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
+        raise Unsupported("An environment variable switches torch.compile off.")
+
+
+def compile_or_refuse(function: Any, **options: Any) -> Any:
+    require_compiler()
+    return torch.compile(function, **options)
+
+
+def require_graph(done: Activity) -> None:
+    if done.frames and not done.graphs:
+        raise Unsupported("torch.compile captured no graph, so this would time eager code.")
+
+
+def compilation(all_calls: Activity, first_call: Activity, first_extra_s: float) -> Compilation:
+    """Sums up what torch.compile has done in a pilot.
+
+    `first_extra_s` is how much longer the first call took than a steady one.
+    """
+    if not all_calls.graphs:
+        return Compilation()
+    return Compilation(
+        seconds=max(0.0, first_extra_s) if first_call.graphs else None,
+        graphs=all_calls.graphs,
+        graph_breaks=max(all_calls.logged_breaks, all_calls.refusals, all_calls.break_reasons),
+        reached_limit=bool(all_calls.limit_hits),
+    )

@@ -1,0 +1,203 @@
+"""What timing needs from a device. These are the only calls into its driver, so they stay thin."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import random
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from benchlib.errors import InputError
+from benchlib.machine.memory import CudaMeter, HostMeter, MemoryMeter
+from benchlib.machine.nvml import Sensors
+
+# For devices that don't tell the size of their cache. This is above that of any that we know.
+_ASSUMED_CACHE_BYTES = 128 << 20
+# No GPU's clock is faster than this, so a hold lasts at least as long as was asked.
+_MAX_CYCLES_PER_S = 3e9
+# torch keeps blocks of up to 1 MiB and larger ones in separate pools, and each is to be shifted.
+_PADDING_BYTES = ((1, 1 << 20), (2 << 20, 16 << 20))
+
+_EXCLUSIVE = (
+    "The GPU is in exclusive-process mode, and another process has it. That may be the calling "
+    "process, or another variant if they run apart. Keep CUDA out of the caller by making tensors "
+    "in the set-up."
+)
+
+
+def wait_for_every_gpu() -> None:
+    """Waits until every GPU that this process has opened is idle.
+
+    A workload may use a GPU that nobody declared, and its launches alone would look instant.
+    """
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            # Waiting for a GPU that is not in use would open it.
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                torch.cuda.synchronize(index)  # for every stream, unlike an event
+    if _has_mps() and torch.mps.current_allocated_memory():
+        torch.mps.synchronize()
+
+
+@functools.cache
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
+
+
+def has_started_cuda() -> bool:
+    """Whether this process has started CUDA's driver, which no fork can then use. Linux only."""
+    with contextlib.suppress(OSError):
+        # Before the driver is started this call fails, and does not start it.
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            return True
+    return torch.cuda.is_initialized()
+
+
+class Device(ABC):
+    """`open_device` picks the subclass."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Returns when all queued work has finished."""
+
+    def cache_bytes(self) -> int | None:
+        """The size of a GPU's last cache. A CPU gives None: its limits are measured by size."""
+        return None
+
+    def evict_cache(self) -> None:
+        """Empties the device's cache, for the setting `cold_cache`."""
+        raise NotImplementedError("This device's cache can't be emptied.")
+
+    def shift_memory(self, rng: random.Random) -> list[Any]:
+        """Blocks of random sizes. While they are kept, new buffers land elsewhere."""
+        return []
+
+    def open_memory_meter(self) -> MemoryMeter | None:
+        """None if the device keeps no peak that can be reset."""
+        return None
+
+    def has_tf32(self) -> bool:
+        """Whether float32 products can be rounded to TF32."""
+        return False
+
+    def hardware(self) -> dict[str, Any]:
+        """What a run records beside the CPU. Reports and the gate read the name from "gpu"."""
+        return {}
+
+    def software(self) -> dict[str, Any]:
+        """The versions of this device's own libraries."""
+        return {}
+
+
+class Cpu(Device):
+    def synchronize(self) -> None:
+        wait_for_every_gpu()
+
+    def open_memory_meter(self) -> MemoryMeter | None:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, AttributeError):
+                return HostMeter()
+        return None
+
+
+class Cuda(Device):
+    def __init__(self, index: int) -> None:
+        self._filler: torch.Tensor | None = None
+        self._properties = torch.cuda.get_device_properties(index)
+        self._index = index
+        try:
+            torch.cuda.set_device(index)
+            torch.cuda.synchronize(index)  # this needs a context
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            if "busy or unavailable" in cause or self.sensors.is_exclusive():
+                raise InputError(f"{_EXCLUSIVE} ({cause})") from None
+            raise InputError(f"The device 'cuda:{index}' can't be opened: {cause}") from None
+
+    @functools.cached_property
+    def sensors(self) -> Sensors:
+        return Sensors(getattr(self._properties, "uuid", None))
+
+    def synchronize(self) -> None:
+        wait_for_every_gpu()
+
+    def hold(self, seconds: float) -> None:
+        """Queues a kernel that only waits, for at least that long."""
+        torch.cuda._sleep(int(seconds * _MAX_CYCLES_PER_S))
+
+    def mark(self, stream: torch.cuda.Stream | None = None) -> torch.cuda.Event:
+        """Queues an event, which takes the GPU's time when the stream reaches it."""
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    def cache_bytes(self) -> int:
+        return getattr(self._properties, "L2_cache_size", _ASSUMED_CACHE_BYTES)
+
+    def evict_cache(self) -> None:
+        """Writes twice the size of the L2 cache."""
+        if self._filler is None:
+            self._filler = self._block(2 * self.cache_bytes())
+        self._filler.zero_()
+
+    def shift_memory(self, rng: random.Random) -> list[Any]:
+        return [self._block(rng.randrange(*limits)) for limits in _PADDING_BYTES]
+
+    def open_memory_meter(self) -> MemoryMeter:
+        return CudaMeter()
+
+    def has_tf32(self) -> bool:
+        return self._properties.major >= 8 and not torch.version.hip
+
+    def hardware(self) -> dict[str, Any]:
+        return {"gpu": self._properties.name}
+
+    def software(self) -> dict[str, Any]:
+        return {
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+            "driver": self.sensors.driver,
+        }
+
+    def _block(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.int8, device=f"cuda:{self._index}")
+
+
+class Mps(Device):
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def cache_bytes(self) -> int:
+        return _ASSUMED_CACHE_BYTES
+
+
+def with_index(name: str) -> str:
+    """To torch, "cuda" is the current GPU. In a new process, that would be the first."""
+    index = torch.cuda.current_device() if name == "cuda" and torch.cuda.is_initialized() else 0
+    return f"cuda:{index}" if index else name
+
+
+def open_device(name: str) -> Device:
+    """The device with a name such as "cuda:1". Raises InputError if this machine lacks it."""
+    kind, _, index = name.partition(":")
+    if kind == "cuda":
+        if not torch.cuda.is_available():
+            cause = "sees no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+            raise InputError(
+                f"The device {name!r} is absent: torch {torch.__version__} {cause}. Use 'cpu'."
+            )
+        if int(index or 0) >= (count := torch.cuda.device_count()):
+            raise InputError(f"The device {name!r} is absent: the last GPU is cuda:{count - 1}.")
+        return Cuda(int(index or 0))
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("The device 'mps' is absent: it needs a Mac with Metal. Use 'cpu'.")
+        return Mps()
+    if kind == "cpu":
+        return Cpu()
+    raise InputError(f"benchlib can't time the device {name!r}. Use cpu, cuda, cuda:N or mps.")

@@ -1,0 +1,155 @@
+"""Process-wide state that changes a timing: threads, seeds and torch's global switches."""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+import torch
+
+from benchlib.machine.switches import Flags, apply_flags, read_flags, restore_flags
+
+_WORKER_VARIABLE = "BENCHLIB_WORKER"  # a worker's process id
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"),
+)
+
+
+def thread_pools() -> Any:
+    """Finds the thread pools of the loaded libraries.
+
+    Finding the libraries takes 10 ms, so it is done again only after an import.
+    """
+    return _thread_pools(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(module_count: int) -> Any:
+    return threadpoolctl.ThreadpoolController()
+
+
+def mark_as_worker() -> None:
+    os.environ[_WORKER_VARIABLE] = str(os.getpid())
+
+
+def is_worker() -> bool:
+    """Whether benchlib has made this process. Unlike other forks, it can start OpenMP's threads."""
+    return os.environ.get(_WORKER_VARIABLE) == str(os.getpid())
+
+
+def _numba_has_threads() -> bool:
+    return getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False)
+
+
+def thread_variables(count: int) -> dict[str, str]:
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(count))
+    if "numba" in sys.modules:  # it raises if its variable changes later
+        del variables["NUMBA_NUM_THREADS"]
+    return variables
+
+
+def set_numba_threads(count: int) -> int | None:
+    """Returns the count before, if it was another. That starts its threads, so no template may."""
+    if (numba := sys.modules.get("numba")) is None:
+        return None
+    most, torch_threads = numba.config.NUMBA_NUM_THREADS, torch.get_num_threads()
+    if (before := numba.get_num_threads() if _numba_has_threads() else most) == min(count, most):
+        return None
+    numba.set_num_threads(min(count, most))
+    torch.set_num_threads(torch_threads)  # the two may share OpenMP, whose count numba has set
+    return int(before)
+
+
+def set_threads(count: int) -> None:
+    # The variables reach libraries that load later; the calls reach those already loaded.
+    os.environ.update(thread_variables(count))
+    thread_pools().limit(limits=count)
+    torch.set_num_threads(count)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized() or torch.backends.mps.is_built():
+        torch.manual_seed(seed)
+    else:  # that call takes a millisecond to queue the seed for devices that are not in use
+        torch.default_generator.manual_seed(seed)
+
+
+class GlobalState:
+    """The threads, switches and random generators as they are now."""
+
+    def __init__(self) -> None:
+        self._flags, self._threads = read_flags(), torch.get_num_threads()
+        self._pools = [(pool, pool.num_threads) for pool in thread_pools().lib_controllers]
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+
+    def restore(self) -> None:
+        for pool, threads in self._pools:
+            pool.set_num_threads(threads)
+        torch.set_num_threads(self._threads)
+        restore_flags(self._flags)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._cuda)
+        if self._mps is not None:
+            torch.mps.set_rng_state(self._mps)
+
+
+class OwnSettings:
+    """The thread counts and torch switches of one side, in a process that it shares with others."""
+
+    def __init__(self, threads: int) -> None:
+        self._requested_threads = self._torch_threads = threads
+        self._pool_threads: dict[str, int] = {}  # by library, if the set-up has changed them
+        self._usual_flags = read_flags()
+        self._own_flags: Flags = {}
+
+    @contextlib.contextmanager
+    def applied(self, may_change: bool) -> Iterator[None]:
+        """With `may_change`, what the block changes becomes part of these settings.
+
+        The thread counts stay afterwards, since setting torch's empties oneDNN's cache of kernels.
+        """
+        self._set_threads()
+        numba_threads = set_numba_threads(self._requested_threads)
+        if self._own_flags:
+            apply_flags(self._own_flags)
+        try:
+            yield
+        finally:
+            if may_change:
+                self._note_changes()
+            if self._own_flags:
+                restore_flags(self._usual_flags)
+            if numba_threads:
+                set_numba_threads(numba_threads)
+
+    def _set_threads(self) -> None:
+        for pool in thread_pools().lib_controllers:
+            count = self._pool_threads.get(pool.filepath, self._requested_threads)
+            if pool.num_threads != count:
+                pool.set_num_threads(count)
+        if torch.get_num_threads() != self._torch_threads or not self._pool_threads:
+            torch.set_num_threads(self._torch_threads)
+
+    def _note_changes(self) -> None:
+        self._torch_threads = torch.get_num_threads()
+        pools = thread_pools().lib_controllers
+        self._pool_threads = {pool.filepath: pool.num_threads for pool in pools}
+        usual = self._usual_flags
+        self._own_flags = {
+            name: value
+            for name, value in read_flags().items()
+            if name not in usual or usual[name] != value
+        }

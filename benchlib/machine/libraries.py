@@ -1,0 +1,31 @@
+"""Tells the user's own code from installed libraries."""
+
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+# Another environment needs only torch and NumPy, because it imports these packages from ours.
+SHARED_PACKAGES = ("benchlib", "cloudpickle", "psutil", "threadpoolctl")
+_NOT_THE_USERS = (*LIBRARY_FOLDERS, f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is an installed library, and not the user's own work in progress."""
+    if module_name is None or module_name == "__main__" or module_name not in sys.modules:
+        return False
+    if module_name.partition(".")[0] in (*SHARED_PACKAGES, "torch", "numpy"):
+        return True
+    file = getattr(sys.modules[module_name], "__file__", None)
+    return file is None or file.startswith(LIBRARY_FOLDERS)
+
+
+def is_users_file(name: str) -> bool:
+    """Whether code with this file name is the user's. A notebook's cell is."""
+    return not name.startswith(_NOT_THE_USERS)

@@ -1,0 +1,160 @@
+"""Chooses the cores on which a worker's threads run. It does nothing outside Linux."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from benchlib.machine.quotas import usable_cores
+
+# In /proc/PID/task/TID/stat, counted from the field after the thread's name.
+_STATE_FIELD = 0
+_CORE_FIELD = 36
+# torch works on this many elements in parallel (twice its grain size), and so starts its pool.
+PARALLEL_ELEMENTS = 1 << 16
+# A look at the load costs a tenth of a sample, and threads that share a core lose this long anyway.
+_LOOK_INTERVAL_S = 0.004
+
+
+def running_threads() -> dict[int, int]:
+    """The core of each thread that is running or is waiting for a core."""
+    cores = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
+            with open(f"/proc/self/task/{thread}/stat", "rb") as file:  # noqa: PTH123
+                fields = file.read().rpartition(b")")[2].split()
+            if fields[_STATE_FIELD] == b"R":
+                cores[int(thread)] = int(fields[_CORE_FIELD])
+    return cores
+
+
+def thread_names() -> set[str]:
+    names = set()
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            names.add(file.read_text(errors="replace").strip())
+    return names
+
+
+def _move(thread: int, core: int) -> None:
+    """Moves a thread to a core, and leaves the scheduler free to move it again."""
+    with contextlib.suppress(OSError):
+        if core in (allowed := os.sched_getaffinity(thread)):
+            os.sched_setaffinity(thread, {core})
+            os.sched_setaffinity(thread, allowed)
+
+
+def spread_threads(start_on: int | None = None) -> int | None:
+    """Moves threads that share a core to free cores. Returns this thread's core.
+
+    A new or woken thread often lands on the core of the thread that woke it. If both then spin,
+    each waits for the other's time slice to end, which adds milliseconds to every call.
+    With `start_on`, this thread first moves to that core.
+    """
+    if sys.platform != "linux":
+        return None
+    this_thread = threading.get_native_id()
+    if start_on is not None:
+        _move(this_thread, start_on)
+    cores = running_threads()
+    free = sorted(os.sched_getaffinity(0) - set(cores.values()))
+    own_core = cores.pop(this_thread, None)
+    taken = {own_core}
+    for thread, core in cores.items():
+        if core in taken and free:
+            _move(thread, free.pop(0))
+        taken.add(core)
+    return own_core
+
+
+def _is_oversubscribed(cores: float, extra_threads: int) -> bool:
+    """Whether more threads want to run, counting the extra ones, than there are cores."""
+    with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
+        runnable = int(file.read().split()[3].partition(b"/")[0])
+        return runnable + extra_threads > cores
+    return False
+
+
+class ThreadPinner:
+    """Pins each thread of a pool to its own core, but only if the machine is oversubscribed.
+
+    On such a machine the scheduler keeps putting two of the pool's threads on one core, and
+    calls then take hundreds of times as long.
+    """
+
+    def __init__(self) -> None:
+        self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+        self._usable_cores = usable_cores()
+        self._pinned: list[int] = []  # the threads that were pinned last
+        self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
+        self._was_oversubscribed = False  # at the last look
+        self._look_due_at = 0.0
+        self._own_core: int | None = None  # the one that was kept free of the pool's threads
+
+    def before_set_up(self) -> None:
+        """Unpins this thread, because the threads that a set-up starts would inherit its core."""
+        pool_threads = torch.get_num_threads() - 1
+        if not self._pinned and pool_threads and self._is_crowded(pool_threads):
+            torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
+            self._pin()
+        self.unpin()
+
+    def unpin(self) -> None:
+        """Sets this thread free, but not the pool's."""
+        if self._this_thread_is_pinned:
+            self._this_thread_is_pinned = False
+            os.sched_setaffinity(0, self._cores)
+
+    def after_set_up(self) -> None:
+        """The set-up may have moved this thread onto the core of one that is pinned."""
+        self._look_due_at = 0.0
+        if self._own_core is not None:
+            _move(threading.get_native_id(), self._own_core)
+
+    def before_sample(self) -> None:
+        """Pins if the machine is oversubscribed now, and this is not the first sign of it."""
+        may_pin = not self._this_thread_is_pinned and len(self._cores) > 1
+        if may_pin and (now := time.perf_counter()) >= self._look_due_at:
+            is_oversubscribed = self._is_crowded()
+            self._look_due_at = now if is_oversubscribed else now + _LOOK_INTERVAL_S
+            if is_oversubscribed and (self._was_oversubscribed or self._pinned):
+                self._pin()
+            self._was_oversubscribed = is_oversubscribed
+
+    def after_turn(self) -> None:
+        """For a process that is suspended next. When it wakes, its pool is asleep and unseen."""
+        if not self._this_thread_is_pinned and len(self._cores) > 1 and self._is_crowded():
+            self._pin()
+
+    def _is_crowded(self, extra_threads: int = 0) -> bool:
+        return _is_oversubscribed(self._usable_cores, extra_threads)
+
+    def _unpin_new_thread(self, *_: object) -> None:
+        """Runs in each thread or fork that a call starts, which has inherited a single core."""
+        sys.settrace(None)
+        os.sched_setaffinity(0, self._cores)
+
+    def _pin(self) -> None:
+        if len(running_threads()) < 2:
+            return
+        self._cores = os.sched_getaffinity(0)  # a set-up may have changed them
+        with contextlib.suppress(OSError):
+            while self._pinned:
+                os.sched_setaffinity(self._pinned.pop(), self._cores)
+            spread_threads()
+            cores = running_threads()
+            each_has_own_core = len(cores) == len(set(cores.values()))
+            if len(cores) > 1 and each_has_own_core:
+                self._this_thread_is_pinned = True
+                threading.settrace(self._unpin_new_thread)
+                os.register_at_fork(after_in_child=self._unpin_new_thread)
+                # Cores differ in speed, so every variant gives its threads the same order.
+                self._own_core, this_thread = min(cores.values()), threading.get_native_id()
+                threads = sorted(cores, key=lambda thread: (thread != this_thread, thread))
+                for thread, core in zip(threads, sorted(cores.values()), strict=True):
+                    self._pinned.append(thread)
+                    os.sched_setaffinity(thread, {core})

@@ -1,0 +1,159 @@
+"""Runs calls under torch's profiler, and gives each operator its own time."""
+
+import contextlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._C._profiler import RecordScope, _RecordFunctionFast
+from torch.autograd import DeviceType
+
+from benchlib.calls.stopwatch import Stopwatch
+from benchlib.errors import Unsupported
+from benchlib.machine.devices import wait_for_every_gpu
+
+_PHASE = "benchlib phase"
+_MARK = "benchlib mark "
+BACKWARD = "autograd::engine::evaluate_function"
+
+Slot = tuple[str, int]  # an operator's name, and how many calls of it came before in this call
+
+
+@dataclass
+class Operator:
+    name: str
+    start: int  # in nanoseconds
+    end: int
+    own_s: float  # without the operators that it calls; on a GPU, the time of its kernels
+    parent: "Operator | None"
+    event: Any = field(repr=False)
+
+    def ancestors(self) -> Iterator["Operator"]:
+        """This one and all around it, from the inside out."""
+        operator: Operator | None = self
+        while operator:
+            yield operator
+            operator = operator.parent
+
+
+@dataclass
+class ProfiledCall:
+    seconds: float
+    operators: dict[Slot, Operator]  # in the order of their starts
+    marks: list[tuple[int, int]]  # each one's time in nanoseconds, and its number
+    end: int
+
+
+def silence_profiler() -> None:
+    """Otherwise torch's profiler logs every start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
+def mark(number: int) -> None:
+    """Notes a moment on the profiler's own clock."""
+    with _RecordFunctionFast(f"{_MARK}{number}"):
+        pass
+
+
+def profile_calls(
+    watch: Stopwatch,
+    calls: int,
+    on_gpu: bool,
+    around_calls: contextlib.AbstractContextManager[Any] | None = None,
+    around_phase: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
+) -> list[ProfiledCall]:
+    """Makes calls under torch's profiler, and returns their operators.
+
+    With `around_phase`, the calls are to be described and not timed, so shapes are recorded.
+    """
+
+    @contextlib.contextmanager
+    def phase(_: int) -> Iterator[None]:
+        wait_for_every_gpu()
+        with _RecordFunctionFast(_PHASE), (around_phase or contextlib.nullcontext)():
+            yield
+            wait_for_every_gpu()
+
+    silence_profiler()
+    # This is the class behind torch.profiler's, which would also import the compiler.
+    with (
+        torch.autograd.profiler.profile(
+            use_kineto=True, use_device="cuda" if on_gpu else None, record_shapes=bool(around_phase)
+        ) as profile,
+        around_calls or contextlib.nullcontext(),
+    ):
+        for _ in range(calls):
+            watch.make_calls(1, phase)
+    return split_into_calls(profile.kineto_results.events(), calls, on_gpu)
+
+
+def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[ProfiledCall]:
+    """Reads the raw events, since torch's own parsing takes longer than most calls."""
+    kernel_ns: dict[int, int] = defaultdict(int)
+    spans = []
+    for event in events:
+        if _is_annotation(event) or _is_overhead(event):
+            continue
+        if event.device_type() != DeviceType.CPU:
+            kernel_ns[event.linked_correlation_id()] += event.duration_ns()
+        elif not event.linked_correlation_id():  # those with a link are calls into CUDA
+            spans.append(
+                (start := event.start_ns(), start + event.duration_ns(), event.name(), event)
+            )
+    if on_gpu and not kernel_ns:
+        raise Unsupported(
+            "torch's profiler saw no kernel. Either the call launches none, or CUPTI withholds "
+            "them, as it does without permission or beside another profiler."
+        )
+    spans.sort(key=lambda span: (span[0], -span[1]))
+    phases = [(start, end) for start, end, name, _ in spans if name == _PHASE]
+    each = len(phases) // calls
+    return [
+        _one_call(spans, phases[call * each : (call + 1) * each], kernel_ns if on_gpu else None)
+        for call in range(calls)
+    ]
+
+
+def _is_overhead(event: Any) -> bool:
+    """CUPTI's record of its own work bears the id of the operator that it fell into."""
+    return str(getattr(event, "activity_type", str)()).lower().endswith("overhead")
+
+
+def _is_annotation(event: Any) -> bool:
+    if hasattr(event, "is_user_annotation"):
+        return event.is_user_annotation()
+    return event.scope() == RecordScope.USER_SCOPE.value  # torch 2.4
+
+
+def _one_call(
+    spans: list[tuple[int, int, str, Any]],
+    phases: list[tuple[int, int]],
+    kernel_ns: dict[int, int] | None,
+) -> ProfiledCall:
+    call = ProfiledCall(sum(end - start for start, end in phases) / 1e9, {}, [], phases[-1][1])
+    counts: Counter[str] = Counter()
+    innermost: dict[int, Operator | None] = {}  # by thread: on CUDA, backward has its own
+    for start, end, name, event in spans:
+        if not any(first <= start <= last for first, last in phases):
+            continue
+        if name.startswith(_MARK):
+            call.marks.append((start, int(name.removeprefix(_MARK))))
+            continue
+        own_ns = end - start if kernel_ns is None else kernel_ns.get(event.correlation_id(), 0)
+        if name == _PHASE:
+            if kernel_ns is None or not own_ns:
+                continue
+            name, end = "(kernels from outside torch)", start
+        parent = innermost.get(thread := event.start_thread_id())
+        while parent and parent.end <= start:
+            parent = parent.parent
+        if parent and kernel_ns is None:
+            parent.own_s -= own_ns / 1e9
+        name = BACKWARD if name.startswith(BACKWARD) else name
+        operator = Operator(name, start, end, own_ns / 1e9, parent, event)
+        call.operators[name, counts[name]] = innermost[thread] = operator
+        counts[name] += 1
+    return call

@@ -1,0 +1,90 @@
+"""Follows a call through the user's lines and modules, and marks each step in the profile.
+
+It changes nothing in the model. Hooks or a function mode would turn off torch's fused layers.
+"""
+
+import contextlib
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from benchlib.machine.libraries import is_users_file
+from benchlib.profiling.events import mark
+from benchlib.results.records import ROOT_MODULE
+
+# A mark costs some microseconds and some memory. After this many, the place stays what it was.
+_MAX_MARKS = 50_000
+_MAX_CODE_LENGTH = 120
+
+
+class Place(NamedTuple):
+    module: str = ""  # its name in the outermost module
+    module_type: str = ""
+    line: str = ""  # the innermost line of the user's, such as "net.py:12"
+    code: str = ""  # that line's text, which stays the same when lines above it are added
+
+
+class PlaceTracer:
+    def __init__(self) -> None:
+        self.places: dict[Place, int] = {Place(): 0}  # with the numbers of their marks
+        self.module_calls: Counter[str] = Counter()
+        self._stack = [Place()]
+        self._names: dict[int, str] = {}  # of the modules, by id
+        self._marks = 0
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        before = sys.gettrace()
+        self._stack, self._marks = [Place()], 0
+        self._mark()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code, place = frame.f_code, self._stack[-1]
+        module = frame.f_locals.get("self") if code.co_name == "forward" else None
+        frame.f_trace_lines = is_users_file(code.co_filename)
+        if isinstance(module, nn.Module):
+            place = place._replace(module=self._name(module), module_type=type(module).__name__)
+            self.module_calls[place.module] += 1
+        elif not frame.f_trace_lines:
+            return None
+        self._stack.append(place)
+        self._mark()
+        return self._on_step
+
+    def _on_step(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return":
+            self._stack.pop()
+        elif event == "line":
+            file, number = frame.f_code.co_filename, frame.f_lineno
+            is_cell = file.startswith("<") or Path(file).stem.isdigit()
+            line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
+            code = linecache.getline(file, number).strip()
+            code = code if len(code) <= _MAX_CODE_LENGTH else f"{code[:_MAX_CODE_LENGTH]}…"
+            self._stack[-1] = self._stack[-1]._replace(line=line, code=code)
+        self._mark()
+        return self._on_step
+
+    def _name(self, module: nn.Module) -> str:
+        if id(module) not in self._names:
+            prefix = type(module).__name__ if self._names else ""  # a further model has a prefix
+            for name, member in module.named_modules(prefix=prefix):
+                self._names.setdefault(id(member), name or ROOT_MODULE)
+        return self._names[id(module)]
+
+    def _mark(self) -> None:
+        self._marks += 1
+        if self._marks <= _MAX_MARKS:
+            mark(self.places.setdefault(self._stack[-1], len(self.places)))
+        else:
+            sys.settrace(None)

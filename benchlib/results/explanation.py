@@ -1,0 +1,226 @@
+"""Why one variant is slower: the difference between two profiles, operator by operator."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import TypeVar
+
+from scipy.special import stdtrit
+
+from benchlib.results.notes.of_comparison import page_faults_explain
+from benchlib.results.records import OUTSIDE_OPERATORS, ROOT_MODULE, CallProfile, ProfilePart
+from benchlib.results.row import CaseResult
+
+# An operator is blamed only for at least this share of the whole difference.
+_SMALLEST_BLAMED_SHARE = 0.1
+# If the timed rounds are inconclusive, the largest change must be this share of a call, and chance
+# must give one so clear only this often.
+_SMALLEST_CHANGE = 0.02
+_DOUBT = 0.002
+# A module or an input is named if it has at least this share of an operator's change.
+_DOMINANT_SHARE = 0.5
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(kw_only=True)
+class OperatorChange:
+    """A row of `Run.explanation`. Times and calls are for one call of the workload."""
+
+    operator: str
+    baseline_s: float
+    candidate_s: float
+    difference_s: float  # positive if the candidate takes longer
+    difference_low_s: float | None
+    difference_high_s: float | None
+    baseline_calls: float
+    candidate_calls: float
+    blamed: bool = False
+    where: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    case: int
+    baseline: int
+    changes: list[OperatorChange]  # the biggest clear one first; empty if there is a `failure`
+    # Both are shares of the baseline's time, because the machine's speed may have moved in between.
+    profiled_change: float = 0.0
+    measured_change: float = 0.0
+    measured_interval: tuple[float, ...] = ()  # one round gives none
+    has_difference: bool = False  # whether the rounds found one, or the profiles leave no doubt
+    failure: str = ""
+
+
+def mean_parts(profiles: Sequence[CallProfile]) -> list[ProfilePart]:
+    """The parts of all rounds, scaled so that their sums are means over the rounds."""
+    count = len(profiles)
+    return [
+        replace(part, own_s=part.own_s / count, calls=part.calls / count)
+        for profile in profiles
+        for part in profile.parts
+    ]
+
+
+def explain(
+    case: int,
+    baseline: int,
+    pairs: Sequence[tuple[CallProfile, CallProfile]],
+    results: Sequence[CaseResult],
+) -> Explanation:
+    """Finds the operators that make the difference between a variant and its baseline.
+
+    `pairs` has the baseline's and the candidate's profile of each round.
+    """
+    failures = [profile.failure for pair in pairs for profile in pair if profile.failure]
+    if not (pairs := [pair for pair in pairs if not (pair[0].failure or pair[1].failure)]):
+        failure = failures[0] if failures else "The run stopped before the profiling."
+        return Explanation(case, baseline, [], failure=failure)
+    old, new = ([pair[side] for pair in pairs] for side in (0, 1))
+    by_round = [[_totals(p.parts, lambda part: part.operator) for p in side] for side in (old, new)]
+    old_parts, new_parts = mean_parts(old), mean_parts(new)
+    old_dtypes, new_dtypes = ({p.dtypes for p in parts} for parts in (old_parts, new_parts))
+
+    changes = []
+    for operator in dict.fromkeys(part.operator for part in (*old_parts, *new_parts)):
+        before, after = ([p for p in ps if p.operator == operator] for ps in (old_parts, new_parts))
+        differences = [b[operator] - a[operator] for a, b in zip(*by_round, strict=True)]
+        change = _operator_change(operator, before, after, differences)
+        more, less = (after, before) if change.difference_s > 0 else (before, after)
+        change.where = _where(more, less, abs(change.difference_s))
+        change.note = _changed_inputs(before, after, old_dtypes, new_dtypes)
+        changes.append(change)
+    # The noise of a large operator can exceed the whole change of a small one.
+    least_s = _SMALLEST_BLAMED_SHARE * max(abs(change.difference_s) for change in changes)
+    changes.sort(key=lambda change: (not _is_clear(change, least_s), -abs(change.difference_s)))
+
+    result, total_s = results[case], sum(change.difference_s for change in changes)
+    call_s = fmean(profile.unprofiled_s for profile in old)
+    if has_difference := result.verdict in ("faster", "slower"):
+        _note_page_faults(changes, result, results[baseline])
+    elif result.verdict == "inconclusive":
+        has_difference = _is_beyond_doubt(changes[0], len(pairs), call_s)
+    if has_difference:
+        _blame(changes, total_s)
+    assert result.speedup is not None
+    measured = 1 / result.speedup - 1
+    interval = tuple(1 / end - 1 for end in (result.speedup_high, result.speedup_low) if end)
+    return Explanation(
+        case, baseline, changes, total_s / call_s, measured, interval, has_difference
+    )
+
+
+def _totals(parts: Sequence[ProfilePart], key: Callable[[ProfilePart], Key]) -> dict[Key, float]:
+    totals: dict[Key, float] = defaultdict(float)
+    for part in parts:
+        totals[key(part)] += part.own_s
+    return totals
+
+
+def _operator_change(
+    operator: str, before: list[ProfilePart], after: list[ProfilePart], differences: list[float]
+) -> OperatorChange:
+    """The interval is Student's, over the rounds' differences."""
+    mean, count, margin = fmean(differences), len(differences), None
+    if count > 1:
+        margin = float(stdtrit(count - 1, 0.975)) * stdev(differences) / math.sqrt(count)
+    return OperatorChange(
+        operator=operator,
+        baseline_s=sum(part.own_s for part in before),
+        candidate_s=sum(part.own_s for part in after),
+        difference_s=mean,
+        difference_low_s=None if margin is None else mean - margin,
+        difference_high_s=None if margin is None else mean + margin,
+        baseline_calls=round(sum(part.calls for part in before), 1),
+        candidate_calls=round(sum(part.calls for part in after), 1),
+    )
+
+
+def _is_clear(change: OperatorChange, least_s: float = 0.0) -> bool:
+    excludes_zero = (change.difference_low_s or 0) > 0 or (change.difference_high_s or 0) < 0
+    return excludes_zero and abs(change.difference_s) >= least_s
+
+
+def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool:
+    """Whether an operator's change is too clear to be chance.
+
+    One operator can show a clear change though the noise of all the others hides it.
+    """
+    if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
+        return False
+    error_s = (change.difference_high_s - change.difference_s) / stdtrit(rounds - 1, 0.975)
+    return bool(abs(change.difference_s) > stdtrit(rounds - 1, 1 - _DOUBT / 2) * error_s)
+
+
+def _blame(changes: list[OperatorChange], total_s: float) -> None:
+    """An operator's change must be clear, and large both beside the sum and beside the largest."""
+    clear = list(filter(_is_clear, changes))
+    scale_s = max([abs(total_s), *(abs(change.difference_s) for change in clear)])
+    for change in clear:
+        change.blamed = abs(change.difference_s) >= _SMALLEST_BLAMED_SHARE * scale_s
+
+
+def _largest_gain(
+    more: list[ProfilePart], less: list[ProfilePart], key: Callable[[ProfilePart], Key]
+) -> tuple[ProfilePart, float]:
+    """A part with the key whose time has grown most, and by how much."""
+    gains, others = _totals(more, key), _totals(less, key)
+    best = max(more, key=lambda part: (gains[key(part)] - others[key(part)], part.own_s))
+    return best, gains[key(best)] - others[key(best)]
+
+
+def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) -> str:
+    """The module and the line that have most of the change. Lines are matched by their text."""
+    if not (more := [part for part in more if part.module or part.line or part.called_by]):
+        return ""
+    part, _ = _largest_gain(more, less, lambda part: (part.code, part.called_by))
+    on_line = [
+        other for other in more if (other.code, other.called_by) == (part.code, part.called_by)
+    ]
+    in_module, gain_s = _largest_gain(on_line, less, lambda part: part.module)
+    words = [f"{part.line}: {part.code}".removesuffix(": ")] if part.line else []
+    if in_module.module and not (words and in_module.module == ROOT_MODULE):
+        others = "" if gain_s >= _DOMINANT_SHARE * change_s else " and others"
+        words.append(f"in {in_module.module} ({in_module.module_type}){others}")
+    if part.called_by:
+        words.append(f"through {part.called_by}")
+    return ", ".join(words)
+
+
+def _changed_inputs(
+    before: list[ProfilePart], after: list[ProfilePart], old_dtypes: set[str], new_dtypes: set[str]
+) -> str:
+    """Names the most expensive inputs that only one side has."""
+
+    def heaviest_own(parts: list[ProfilePart], others: list[ProfilePart]) -> tuple[str, str] | None:
+        known = {(part.dtypes, part.shapes) for part in others}
+        totals = _totals([p for p in parts if p.shapes], lambda part: (part.dtypes, part.shapes))
+        return max(totals.keys() - known, key=totals.__getitem__, default=None)
+
+    old, new = heaviest_own(before, after), heaviest_own(after, before)
+    if old and new and old[0] != new[0]:
+        return f"Its dtype changes from {old[0]} to {new[0]}."
+    if old and new:
+        return f"Its shapes change from {old[1]} to {new[1]}."
+    if new and new[0] not in old_dtypes:
+        return f"It works on {new[0]}, which is new."
+    if old and old[0] not in new_dtypes:
+        return f"It worked on {old[0]}, which is gone."
+    return ""
+
+
+def _note_page_faults(
+    changes: list[OperatorChange], result: CaseResult, baseline: CaseResult
+) -> None:
+    """Notes page faults at the operator that has changed most. They are counted for whole calls."""
+    assert result.speedup is not None
+    slower, faster = (result, baseline) if result.speedup < 1 else (baseline, result)
+    if page_faults_explain(slower, faster):
+        first = next((c for c in changes if c.operator != OUTSIDE_OPERATORS), changes[0])
+        first.note = (
+            f"{first.note} A call has {result.page_faults:,.0f} page faults, and the baseline's "
+            f"{baseline.page_faults:,.0f}."
+        ).strip()

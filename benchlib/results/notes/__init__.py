@@ -1,0 +1,54 @@
+"""Derives every warning from the records and the rows' figures. No other code writes one.
+
+A rule is a generator of notes. To add one, write it and list it in its module.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from benchlib.results.manifest import Manifest
+from benchlib.results.notes import of_case, of_comparison, of_gpu
+from benchlib.results.notes.subject import Subject
+from benchlib.results.row import CaseResult, Note
+from benchlib.results.store.history import History
+
+_RULES = (*of_case.RULES, *of_gpu.RULES, *of_comparison.RULES)
+
+
+def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: History) -> None:
+    """Fills in the notes of a group of variants, or of a single case."""
+    for case, result in group.items():
+        subject = Subject(case, group, manifest, history)
+        if result.status == "ok":
+            found = [note for rule in _RULES for note in rule(subject)]
+            found += _of_settings(manifest, result.axes.get("threads"))
+            result.notes = list({note.text: note for note in found}.values())
+        elif result.status == "mismatch":
+            result.notes = [
+                *of_comparison.one_sided_change(subject),
+                *of_comparison.unequal_work(subject),
+            ]
+            for cause in of_comparison.train_mode(subject):
+                result.reason = f"{result.reason.rstrip('.')}. {cause.text}"
+
+
+def of_run(manifest: Manifest) -> list[Note]:
+    """The notes that are known before any case has run."""
+    threads = max((case.get("threads") for case in manifest["cases"]), key=_count)
+    return list({note.text: note for note in _of_settings(manifest, threads)}.values())
+
+
+def _count(threads: object) -> int:
+    return int(float(str(threads or 0)))
+
+
+def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
+    # Format 1 has sentences on the caller's process.
+    yield from (Note(text, text) for text in manifest.get("warnings", ()))
+    cores = manifest["environment"]["hardware"].get("usable_cores")
+    threads = _count(own_threads or manifest["settings"]["threads"])
+    if cores and threads > max(1, cores):
+        yield Note(
+            "too many threads",
+            f"{threads} threads share the {cores:g} cores that this process may use, so "
+            "they will wait for each other. Lower threads.",
+        )

@@ -1,0 +1,188 @@
+"""Notes on a case's own time and figures."""
+
+from collections.abc import Iterator
+
+from benchlib.results.notes.subject import Subject
+from benchlib.results.roofline import SUSPICIOUS_SHARE
+from benchlib.results.row import (
+    BUSY_MACHINE,
+    FIXED_MEMORY_REMEDY,
+    NOT_TOLD_APART,
+    Note,
+)
+from benchlib.results.stats import trends
+from benchlib.results.stats.stopping import PRECISION_TIMEOUT_S
+
+# An interval that reaches further than this to either side says little.
+_WIDE_INTERVAL = 0.22
+# If reading the clock takes a larger share of a call, the user should know.
+_MAX_CLOCK_SHARE = 0.05
+_MAX_NAMED_PARTS = 3
+_NO_MEMORY_FIGURE = {
+    "no meter": "Peak memory is measured only for CUDA, and for the CPU on Linux.",
+    "no process": (
+        "There is no memory figure, because that needs another process, and none could get the "
+        "benchmark's objects. Make them in a set-up function."
+    ),
+    "child processes": "There is no memory figure, since child processes do some work.",
+    "own arena": "There is no memory figure, since another library may hold GPU memory itself.",
+}
+
+
+def stored(subject: Subject) -> Iterator[Note]:
+    """Passes on the warnings that a run has stored.
+
+    An older format has sentences, and each is a kind of its own.
+    """
+    for record in (subject.pilot, *subject.trials.values()):
+        yield from (Note(text, text) for text in record.stored_warnings)
+
+
+def missing_figures(subject: Subject) -> Iterator[Note]:
+    if obstacle := subject.pilot.memory.obstacle:
+        yield Note(f"memory: {obstacle}", _NO_MEMORY_FIGURE[obstacle])
+    for name, why in subject.pilot.work.uncountable.items():
+        yield Note(f"no count of {name}", why)
+    for name, error in subject.pilot.work.count_errors.items():
+        yield Note(f"failed count of {name}", f"Counting {name} failed. {error}")
+
+
+def other_work_than_meant(subject: Subject) -> Iterator[Note]:
+    pilot = subject.pilot
+    if pilot.compilation.reached_limit:
+        yield Note(
+            "recompile limit",
+            "torch.compile reached its recompile limit, so some calls run eager code. "
+            "Give each shape a case of its own.",
+        )
+    elif count := subject.result.recompilations:
+        yield Note(
+            "recompilations",
+            f"New inputs made torch.compile compile {count:,} more graph{'s' * (count > 1)}. "
+            "That is done once, and is not in the time.",
+        )
+    if decay := next((trial.decay for trial in subject.trials.values() if trial.decay), None):
+        yield Note(
+            "decay",
+            f"Repeated calls turned {decay.array} into {' and '.join(decay.values)}, which may "
+            "compute at another speed. Restore the data with Workload(reset=...).",
+        )
+
+
+def weak_check(subject: Subject) -> Iterator[Note]:
+    check = subject.pilot.check
+    if check.unchecked:
+        shown = ", ".join(check.unchecked[:_MAX_NAMED_PARTS])
+        more = " and more" * (len(check.unchecked) > _MAX_NAMED_PARTS)
+        yield Note(
+            "unchecked parts", f"The check passes over {shown}{more}, which it can't compare."
+        )
+    if not check.tells_apart:
+        yield Note(
+            NOT_TOLD_APART,
+            "The outputs were not told apart from a wrong answer: they vary too little for the "
+            "tolerance. Use inputs that change them more, or a lower rtol.",
+        )
+    if check.loosened_for:
+        yield Note(
+            f"tolerance of {check.loosened_for}",
+            f"The outputs were checked at the tolerance of {check.loosened_for}, in which one side "
+            "computes.",
+        )
+    if not check.is_informative:
+        yield Note(
+            "empty outputs",
+            "The outputs hold only None, zeros, inf or NaN, so their agreement shows little. "
+            "Return the computed result.",
+        )
+
+
+def clock_cost(subject: Subject) -> Iterator[Note]:
+    clock_s = min(trial.clock_s or 0 for trial in subject.trials.values())
+    if clock_s > _MAX_CLOCK_SHARE * (subject.result.mean_s or 0):
+        yield Note(
+            "clock cost",
+            "Reading the clock around each phase or reset takes over 5% of this time. "
+            "Time a larger piece of work, or a bare callable.",
+        )
+
+
+def unsettled(subject: Subject) -> Iterator[Note]:
+    if trend := subject.pilot.warmup.trend or trends.time_trend(subject.trials):
+        direction = "rising" if trend > 0 else "falling"
+        yield Note(
+            direction,
+            f"The time never settled: it kept {direction}. "
+            "Reset what calls change, or raise seconds.",
+        )
+
+
+def busy_machine(subject: Subject) -> Iterator[Note]:
+    if any(trial.is_crowded for trial in subject.trials.values()):
+        yield Note(
+            BUSY_MACHINE,
+            "Other work left too few turns undisturbed, so this time includes waiting for a core. "
+            "Lower threads, or quieten the machine.",
+        )
+
+
+def wide_interval(subject: Subject) -> Iterator[Note]:
+    """Notes an interval that is missing, or too wide to say much.
+
+    Two times can vary together while their ratio, which is what is read, stays sharp.
+    """
+    result = subject.result
+    if result.time is None or result.low_s is None:
+        yield Note("one round", "One round gives no interval. Raise rounds.")
+        return
+    if gain := result.gain:
+        is_unclear = result.verdict == "inconclusive" and gain.half_width > _WIDE_INTERVAL
+    else:
+        is_unclear = not any(other.gain for other in subject.group.values())
+    if is_unclear and result.time.half_width > _WIDE_INTERVAL:
+        yield Note(
+            "wide interval",
+            "The rounds disagree widely on this time. Raise rounds, or quieten the machine.",
+        )
+
+
+def imprecise(subject: Subject) -> Iterator[Note]:
+    result, precision = subject.result, subject.settings.get("precision")
+    is_baseline = result.speedup is not None and result.baseline is None
+    found = result.gain or result.time
+    if not precision or is_baseline or not (found and found.low) or found.half_width <= precision:
+        return
+    remedy = "Raise rounds."
+    if result.has_fixed_luck:
+        remedy = FIXED_MEMORY_REMEDY
+    elif subject.settings.get("margin") is not None:
+        remedy = "Raise margin_timeout, or rounds if you have set that."
+    elif not subject.settings.get("rounds"):
+        remedy = (
+            f"Without rounds, it gives up after {PRECISION_TIMEOUT_S:g} s. Pass rounds for more."
+        )
+    yield Note(
+        "imprecise",
+        f"The interval is wider than the precision of {100 * precision:g}%: it reached "
+        f"±{found.half_width:.2%} in {result.rounds:,} rounds. {remedy}",
+    )
+
+
+def beyond_limit(subject: Subject) -> Iterator[Note]:
+    result = subject.result
+    if (result.limit_share or 0) > SUSPICIOUS_SHARE:
+        cause = (
+            "a kernel can move less than is declared, or keep part of it in cache"
+            if result.bound == "memory"
+            else "a Winograd or FFT convolution does fewer operations than are counted"
+        )
+        yield Note(
+            f"beyond the limit of {result.bound}",
+            f"This is over 10% above the measured limit: {cause}; or the limit met a busy machine.",
+        )
+
+
+RULES = (
+    *(stored, missing_figures, other_work_than_meant, weak_check, clock_cost),
+    *(unsettled, busy_machine, wide_interval, imprecise, beyond_limit),
+)

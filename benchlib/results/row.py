@@ -1,0 +1,139 @@
+"""What is known of one case: a row of the table."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from benchlib.results.gpu import GpuFigures
+from benchlib.results.roofline import Bound
+from benchlib.results.stats.costs import Costs
+from benchlib.results.stats.estimate import Estimate
+from benchlib.results.stats.verdicts import Verdict
+from benchlib.results.store.history import CaseStatus
+from benchlib.spec.cases import Case
+
+# The kinds of note that other code goes by.
+BUSY_MACHINE = "busy machine"
+NOT_TOLD_APART = "not told apart"
+FIXED_MEMORY_REMEDY = (
+    "It allows for the luck of memory that no round can move. "
+    "Make that data in `inputs`, or in a set-up."
+)
+
+
+class Note(NamedTuple):
+    """A warning. Code goes by its kind, and only readers by its text."""
+
+    kind: str
+    text: str
+
+
+@dataclass
+class PhaseResult:
+    """A field's column is the phase's name and the field's, as in `forward_low_s`."""
+
+    s: float
+    low_s: float | None
+    high_s: float | None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: Verdict | None = None
+
+
+_NO_COLUMNS = (
+    "axes",
+    "details",
+    "phases",
+    "gpu",
+    "item_name",
+    "inputs",
+    "recompilations",
+    "calls",
+    "has_fixed_luck",
+    "may_be_cached",
+    "notes",
+    "baseline",
+    "costs",
+)
+
+
+@dataclass(kw_only=True)
+class CaseResult:
+    """None means unknown. docs/runs.md explains each column."""
+
+    # These two become one column for each of their keys.
+    axes: Case
+    details: dict[str, Any] = field(default_factory=dict)
+    # The table adds the columns of these six, unless the user has such names.
+    phases: dict[str, PhaseResult] = field(default_factory=dict)
+    gpu: GpuFigures | None = None
+    item_name: str | None = None
+    inputs: int | None = None
+    recompilations: int | None = None
+    calls: int | None = None
+    # These have no columns of their own.
+    has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
+    may_be_cached: bool = False  # then it has no speed-up
+    notes: list[Note] = field(default_factory=list)
+    baseline: int | None = None  # the case that this one is compared with, if it is a candidate
+    costs: Costs = field(default_factory=dict)
+
+    status: CaseStatus
+    reason: str = ""
+    traceback: str = ""
+    rounds: int = 0
+    apart: str | None = None
+
+    mean_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    median_s: float | None = None
+    std_s: float | None = None
+    first_call_s: float | None = None
+    page_faults: float | None = None
+
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: Verdict | Literal["mismatch"] | None = None
+    max_error: float | None = None
+    relative_error: float | None = None
+
+    flops: float | None = None
+    bytes: float | None = None
+    items: float | None = None
+    traffic: float | None = None
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
+    items_per_s: float | None = None
+    limit_share: float | None = None
+    bound: Bound | None = None
+
+    peak_bytes: int | None = None
+    held_bytes: int | None = None
+
+    compile_s: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    break_even_calls: int | None = None
+
+    @property
+    def time(self) -> Estimate | None:
+        return Estimate(self.mean_s, self.low_s, self.high_s) if self.mean_s else None
+
+    @property
+    def gain(self) -> Estimate | None:
+        """A candidate's speed-up over its baseline."""
+        if self.speedup is None or self.baseline is None:
+            return None
+        return Estimate(self.speedup, self.speedup_low, self.speedup_high)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note.text for note in self.notes]
+
+    def as_row(self) -> dict[str, Any]:
+        """The known values by column name, for pandas."""
+        known = {k: v for k, v in vars(self).items() if v is not None and k not in _NO_COLUMNS}
+        times = {f"{name}_s": phase.s for name, phase in self.phases.items()}
+        return self.details | self.axes | known | times | {"warnings": " ".join(self.warnings)}

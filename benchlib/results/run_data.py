@@ -1,0 +1,245 @@
+"""A run's records, and the tables that are made from them."""
+
+import dataclasses
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchlib.errors import InputError, suggestion
+from benchlib.results.case_results import case_results
+from benchlib.results.explanation import Explanation, explain
+from benchlib.results.gpu import GpuFigures
+from benchlib.results.inputs import by_input
+from benchlib.results.manifest import Manifest
+from benchlib.results.records import Ceilings, Trial
+from benchlib.results.roofline import best_ceilings
+from benchlib.results.row import CaseResult
+from benchlib.results.store import History
+from benchlib.spec.cases import group_variants
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The fields of a CaseResult, in the order of the table's columns.
+_STATUS_COLUMNS = ("status", "reason", "warnings")
+_TIME_COLUMNS = ("mean_s", "low_s", "high_s", "median_s", "std_s")
+_COMPARISON_COLUMNS = (
+    *("speedup", "speedup_low", "speedup_high", "verdict", "max_error", "relative_error"),
+)
+_PHASE_INTERVAL = ("low_s", "high_s")
+_PHASE_COMPARISON = ("speedup", "speedup_low", "speedup_high", "verdict")
+_COST_COLUMNS = ("flops", "peak_bytes")
+_OPTIONAL_COLUMNS = (  # left out if no case fills them
+    *("limit_share", "bound", "flops_per_s", "bytes", "traffic", "bytes_per_s", "items"),
+    *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
+)
+_LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
+# These give way to the user's own columns of the same name.
+_YIELDING_COLUMNS = ("calls", "inputs", "recompilations", "item_name")
+_NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds", "item_name")
+
+
+class RunData:
+    """A `benchlib.Run` without its display in notebooks. Reading it never measures."""
+
+    def __init__(self, manifest: Manifest, history: History, folder: Path | None) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        """The settings, environment and cases, as in `manifest.json`."""
+        self.history = history
+
+    @cached_property
+    def axes(self) -> list[str]:
+        """The names of the axes, without `benchmark`."""
+        names = dict.fromkeys(name for case in self.manifest["cases"] for name in case)
+        return [name for name in names if name != "benchmark"]
+
+    @cached_property
+    def ceilings(self) -> dict[int, Ceilings]:
+        """The machine's limits by thread count. It is empty unless they were measured."""
+        return best_ceilings(self.history.ceilings)
+
+    @cached_property
+    def results(self) -> list[CaseResult]:
+        return case_results(self.manifest, self.history)
+
+    @cached_property
+    def explanations(self) -> list[Explanation]:
+        """With `explain=True`, one for each variant that has a speed-up."""
+        settings, found = self.manifest["settings"], []
+        groups = group_variants(self.manifest["cases"], settings["compare"])
+        for baseline, *others in groups if settings.get("explain") else ():
+            for case in others:
+                if self.results[case].speedup is not None:
+                    rounds = (each for each in self.history.profiles(case) if baseline in each)
+                    pairs = [(each[baseline], each[case]) for each in rounds]
+                    found.append(explain(case, baseline, pairs, self.results))
+        return found
+
+    @cached_property
+    def phases(self) -> list[str]:
+        cases = range(len(self.manifest["cases"]))
+        trials = (trial for case in cases for trial in self.history.good_trials(case).values())
+        return list(dict.fromkeys(name for trial in trials for name in trial.phases))
+
+    @property
+    def phase_columns(self) -> list[str]:
+        return [f"{name}_s" for name in self.phases]
+
+    @cached_property
+    def users_columns(self) -> set[str]:
+        details = (name for pilot in self.history.pilots.values() for name in pilot.details)
+        return {*self.axes, *self.phase_columns, *details}
+
+    @cached_property
+    def unfinished(self) -> str:
+        """A sentence, if the run was stopped before its end."""
+        settings, history, count = self.manifest["settings"], self.history, len(self.results)
+        if pending := sum(result.status == "pending" for result in self.results):
+            return (
+                f"This run is partial: it stopped with {count - pending:,} of {count:,} cases done."
+            )
+        if "finished_rounds" in self.manifest:
+            planned = self.manifest["finished_rounds"]
+            is_partial = planned is None or len(history.all_rounds) < planned
+        else:  # an older run only tells if its number of rounds was fixed
+            fixed = 0 if settings.get("precision") else settings.get("rounds") or 0
+            is_partial = any(r.status == "ok" and r.rounds < fixed for r in self.results)
+        return "This run is partial: it stopped before its last round." * is_partial
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.manifest["settings"].get("device", "cpu") != "cpu"
+
+    def table(self, baseline: Any = None) -> "pd.DataFrame":
+        """One row for each case. Times are seconds per call. What is unknown is missing, never 0.
+
+        `baseline` gives the speed-ups over another value of the compared axis than its first.
+        """
+        if baseline is None:
+            return self._table.copy()
+        axis = self.manifest["settings"]["compare"]
+        if axis is None or not any(case[axis] == baseline for case in self.manifest["cases"]):
+            values = [str(case[axis]) for case in self.manifest["cases"]] if axis else []
+            hint = suggestion(str(baseline), values) if values else ""
+            raise InputError(f"{baseline!r} is no value of a compared axis. {hint}".strip())
+        return self._table_of(case_results(self.manifest, self.history, baseline))
+
+    @cached_property
+    def _table(self) -> "pd.DataFrame":
+        return self._table_of(self.results)
+
+    def _table_of(self, results: list[CaseResult]) -> "pd.DataFrame":
+        axis = self.manifest["settings"]["compare"]
+        rows = [result.as_row() | self._further_columns(result) for result in results]
+        filled = {name for row in rows for name in row}
+        on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
+        fields = (*_PHASE_INTERVAL, *(() if axis is None else _PHASE_COMPARISON))
+        of_phases = [f"{phase}_{name}" for phase in self.phases for name in fields]
+        of_phases = [name for name in of_phases if name not in self.users_columns]
+        figures = [
+            *_TIME_COLUMNS,
+            *self.phase_columns,
+            *(name for name in on_gpu if name in filled - self.users_columns),
+            *(() if axis is None else _COMPARISON_COLUMNS),
+            *_COST_COLUMNS,
+            *(name for name in _OPTIONAL_COLUMNS if name in filled),
+            *_LAST_COLUMNS,
+            *of_phases,
+            *(name for name in _YIELDING_COLUMNS if name in filled - self.users_columns),
+        ]
+        details = [name for pilot in self.history.pilots.values() for name in pilot.details]
+        notes = ["traceback"] if axis is None else ["apart", "traceback"]
+        table = self._frame(rows, [*_STATUS_COLUMNS, *figures, *details, *notes])
+        words = {*_NOT_FLOATS, *(f"{phase}_verdict" for phase in self.phases)}
+        return table.astype({name: float for name in figures if name not in words})
+
+    def samples(self) -> "pd.DataFrame":
+        """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round.
+
+        `disturbed` tells whether other work kept it waiting, and `counted` is false if its turn was
+        taken again. On CUDA, further columns give the GPU's state in that trial, and in a few
+        turns both clocks.
+        """
+        rows: list[dict[str, Any]] = []
+        for case, axes in enumerate(self.manifest["cases"]):
+            for number, trial in self.history.good_trials(case).items():
+                common = {**axes, "round": number, "loops": trial.loops}
+                common |= self._unclaimed(trial.gpu)
+                clocks = self._clocks_by_turn(trial)
+                rows += (
+                    {
+                        "disturbed": trial.turns[i] in trial.disturbed,
+                        "counted": trial.turns[i] not in trial.retaken,
+                    }
+                    | common
+                    | {"turn": trial.turns[i], "time_s": seconds}
+                    | {f"{name}_s": times[i] for name, times in trial.phases.items()}
+                    | clocks.get(trial.turns[i], {})
+                    for i, seconds in enumerate(trial.seconds)
+                )
+        columns = ["round", "turn", "loops", "time_s", *self.phase_columns, "disturbed", "counted"]
+        return self._frame(rows, [*columns, *dict.fromkeys(name for row in rows for name in row)])
+
+    def by_input(self) -> "pd.DataFrame":
+        """Each candidate against its baseline on each input, with its worst loss first.
+
+        An item of your data is named by its position and sizes. Drawn inputs are grouped by their
+        sizes. A row has no interval, and `loses` is true only if all its timings agree clearly.
+        """
+        rows = [
+            {**result.axes, "input": found.name, **found._asdict()}
+            | {"speedup": found.baseline_s / found.candidate_s}
+            for case, result in enumerate(self.results)
+            if result.gain and result.baseline is not None
+            for found in by_input(
+                *(
+                    (self.history.pilots[side], self.history.good_trials(side))
+                    for side in (result.baseline, case)
+                )
+            )
+        ]
+        return self._frame(
+            rows, ["input", "baseline_s", "candidate_s", "speedup", "timings", "loses"]
+        )
+
+    def _further_columns(self, result: CaseResult) -> dict[str, Any]:
+        further = {name: getattr(result, name) for name in _YIELDING_COLUMNS} | {
+            f"{name}_{field}": value
+            for name, phase in result.phases.items()
+            for field, value in vars(phase).items()
+        }
+        known = {k: v for k, v in further.items() if v is not None and k not in self.users_columns}
+        return known | self._unclaimed(result.gpu)
+
+    def _clocks_by_turn(self, trial: Trial) -> dict[int, dict[str, float]]:
+        if trial.both_clocks is None:
+            return {}
+        lists = self._unclaimed(trial.both_clocks)
+        return {
+            turn: {name: values[i] for name, values in lists.items() if name != "turns"}
+            for i, turn in enumerate(trial.both_clocks.turns)
+        }
+
+    def _unclaimed(self, record: object | None) -> dict[str, Any]:
+        """A record's known fields, without those whose names the user has taken."""
+        fields = vars(record).items() if record else ()
+        return {k: v for k, v in fields if v is not None and k not in self.users_columns}
+
+    def _frame(self, rows: list[dict[str, Any]], columns: list[str]) -> "pd.DataFrame":
+        """A table of the axes and then those columns."""
+        import pandas as pd  # measuring must work without it
+
+        table = pd.DataFrame(rows, columns=list(dict.fromkeys(["benchmark", *self.axes, *columns])))
+        # pandas turns an integer axis into floats if some cases lack it.
+        for name in self.axes:
+            values = [row.get(name) for row in rows] if table[name].dtype == float else []
+            if values and all(type(value) in (int, type(None)) for value in values):
+                table[name] = table[name].astype("Int64")
+        return table
+
+    def __repr__(self) -> str:
+        counts = Counter(result.status for result in self.results)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"<Run: {tally}{f', in {self.folder}' if self.folder else ''}>"

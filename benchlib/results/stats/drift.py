@@ -1,0 +1,139 @@
+"""Bounds each case's change between two runs, allowing for drift: the machine's own change.
+
+Two runs can't take turns, so their rounds are first scaled to an equal pace of the CPU. The change
+is then the ratio of the two times, each estimated as in the table. In logarithms:
+
+    low  = change − t · √variance − (the slowdown that drift may still explain)
+    high = change + t · √variance + (the speed-up that drift may still explain)
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+from typing import NamedTuple
+
+from benchlib.results.stats import estimate
+from benchlib.results.stats.costs import Costs
+from benchlib.results.stats.estimate import Estimate, t_quantile
+
+# The chance that any case's low bound is wrong. The high bounds have the same chance.
+_ERROR_RATE = 0.05
+# A case differs between whole runs by about this much, which no number of rounds averages out.
+_SD_BETWEEN_RUNS = 0.015
+# A shared machine's speed moves by up to a factor of 2. A larger change is the code's.
+_MAX_DRIFT = math.log(2)
+# Before its rounds are seen, a case's slope is anything from 0 (it ignores the pace) to 1.
+_PRIOR_SLOPE = 0.6
+_PRIOR_SLOPE_SD = 0.4
+# More rounds than this are no advice that anyone would take.
+_MAX_SUGGESTED_ROUNDS = 1000
+
+
+class Timing(NamedTuple):
+    """One case in one run."""
+
+    costs: Costs
+    paces: Mapping[int, float]  # by round
+
+
+@dataclass(frozen=True)
+class Change:
+    """The logarithm of a case's new time over its old one, at an equal pace."""
+
+    value: float
+    variance: float  # the part that more rounds would shrink; infinite if a run has one round
+    rounds: int  # in the run that has fewer
+    degrees_of_freedom: int
+    slope: float = 0.0
+    allowance: tuple[float, float] = (0.0, 0.0)  # how far drift widens the low and the high bound
+
+    def speedup(self, cases: int) -> Estimate:
+        """The old time over the new, with bounds that hold for that many cases at once."""
+        if math.isinf(self.variance):
+            return Estimate(math.exp(-self.value))
+        t = t_quantile(self.degrees_of_freedom, _ERROR_RATE / cases)  # Bonferroni's correction
+        margin = min(t * math.sqrt(self.variance + _SD_BETWEEN_RUNS**2), estimate.MAX_LOG_MARGIN)
+        low, high = self.value - margin - self.allowance[0], self.value + margin + self.allowance[1]
+        return Estimate(math.exp(-self.value), math.exp(-high), math.exp(-low))
+
+    def with_more_rounds(self) -> Iterator["Change"]:
+        """The same change from ever more rounds in each run."""
+        rounds = self.rounds
+        while (rounds := math.ceil(rounds * 1.25)) <= _MAX_SUGGESTED_ROUNDS:
+            variance, freedom = self.variance * self.rounds / rounds, 2 * rounds - 2
+            yield replace(self, variance=variance, rounds=rounds, degrees_of_freedom=freedom)
+
+
+def measure_drift(cases: Sequence[tuple[Timing, Timing]]) -> float | None:
+    """The logarithm of the new run's pace over the old one's, or None if that is not to be had."""
+    if not cases or any(side.costs.keys() - side.paces.keys() for case in cases for side in case):
+        return None
+    drift = fmean(_mean_log_pace(new) - _mean_log_pace(old) for old, new in cases)
+    return drift if abs(drift) <= _MAX_DRIFT else None
+
+
+def estimate_changes(
+    cases: Sequence[tuple[Timing, Timing]], drift: float | None, same_machine: bool
+) -> list[Change]:
+    """Each case's change from its old timing to its new one."""
+    changes = [_change(old, new, use_pace=drift is not None) for old, new in cases]
+    shared = median(change.value for change in changes)
+
+    def unexplained(change: Change, direction: int) -> float:
+        """How much of the change that the cases share may be drift, up (+1) or down (−1).
+
+        A round has few readings of the pace, so its slope comes out too low, and the scaling leaves
+        some of the drift in.
+        """
+        most = (
+            _MAX_DRIFT * same_machine if drift is None else direction * drift * (1 - change.slope)
+        )
+        return max(0.0, min(direction * shared, most))
+
+    return [replace(c, allowance=(unexplained(c, 1), unexplained(c, -1))) for c in changes]
+
+
+def _change(old: Timing, new: Timing, use_pace: bool) -> Change:
+    slope = slope_term = 0.0
+    if use_pace:
+        slope, slope_variance = _slope(old, new)
+        slope_term = slope_variance * (_mean_log_pace(new) - _mean_log_pace(old)) ** 2
+    before, after = (estimate.time(_at_equal_pace(side, slope)) for side in (old, new))
+    return Change(
+        value=math.log(after.value / before.value),
+        variance=before.variance + after.variance + slope_term,
+        rounds=min(len(old.costs), len(new.costs)),
+        degrees_of_freedom=max(1, before.degrees_of_freedom + after.degrees_of_freedom - use_pace),
+        slope=slope,
+    )
+
+
+def _at_equal_pace(side: Timing, slope: float) -> Costs:
+    return {
+        number: cost._replace(call_s=cost.call_s / side.paces.get(number, 1) ** slope)
+        for number, cost in side.costs.items()
+    }
+
+
+def _slope(old: Timing, new: Timing) -> tuple[float, float]:
+    """How closely a case's time follows the pace, with the variance of that estimate.
+
+    It regresses the logarithm of each round's time on that of its pace, with a normal prior. Only
+    the variation within each run counts, so a real change can't be mistaken for the machine's.
+    """
+    points: list[tuple[float, float]] = []
+    for side in (old, new):
+        times = {n: math.log(cost.call_s) for n, cost in side.costs.items()}
+        mean_time, mean_pace = fmean(times.values()), _mean_log_pace(side)
+        points += [(math.log(side.paces[n]) - mean_pace, times[n] - mean_time) for n in times]
+    noise = sum((y - _PRIOR_SLOPE * x) ** 2 for x, y in points) / max(1, len(points) - 2)
+    noise = max(noise, _SD_BETWEEN_RUNS**2)  # a few rounds may agree by luck
+    prior_weight = noise / _PRIOR_SLOPE_SD**2
+    weight = sum(x * x for x, _ in points) + prior_weight
+    slope = (sum(x * y for x, y in points) + prior_weight * _PRIOR_SLOPE) / weight
+    return min(1.0, max(0.0, slope)), noise / weight
+
+
+def _mean_log_pace(side: Timing) -> float:
+    return fmean(math.log(side.paces[number]) for number in side.costs)

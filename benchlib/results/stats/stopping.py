@@ -1,0 +1,73 @@
+"""Decides when a measurement with `precision` or `margin` has enough rounds.
+
+Each look at the results is another chance of being wrong, so both rules are stricter than the
+interval that is reported. `tests/results/stats/test_stopping.py` simulates their error rates.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+from benchlib.results.stats import estimate
+from benchlib.results.stats.costs import Costs, Trials, costs
+from benchlib.results.stats.verdicts import is_no_slower, verdict
+
+# With `precision` and no `rounds`, the rounds of a comparison take at most this long.
+PRECISION_TIMEOUT_S = 60.0
+# The variance of fewer rounds than this is too often far below the true one.
+MIN_PRECISION_ROUNDS = 12
+# The first narrow interval is often narrow by luck, so this many in a row must be.
+_CONFIRMING_ROUNDS = 5
+# A margin is judged after these numbers of rounds.
+MARGIN_LOOKS = (8, 12, 18, 26, 38, 56, 84, 126, 190, 284, 426, 640)
+# Only a far wider interval ends the rounds early, as in the Haybittle–Peto rule. The gate can then
+# keep the table's interval, and a change right at the margin passes in under 5% of runs.
+_LOOK_MISS_RATE = 0.003
+
+
+def cases_with_enough(
+    trials: Mapping[int, Trials],
+    baseline: int | None,
+    precision: float | None,
+    margin: float | None,
+) -> set[int]:
+    """Those of a group's cases that meet the targets. Without a baseline, their times must."""
+
+    def is_due(case: int) -> bool:
+        rounds = len(trials[case])
+        if margin is not None:
+            return rounds in MARGIN_LOOKS or (baseline is None and rounds > MARGIN_LOOKS[0])
+        return rounds % (1 + rounds // 50) == 0  # a look at many rounds takes time
+
+    if not (due := [case for case in trials if case != baseline and is_due(case)]):
+        return set()
+    old = None if baseline is None else costs(trials[baseline])
+    return {
+        case
+        for case, new in ((case, costs(trials[case])) for case in due)
+        if precision is None or is_precise(old, new, precision)
+        if margin is None or old is None or is_decided(old, new, margin)
+    }
+
+
+def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bool:
+    """Looks only at the interval's width, and never at where the interval lies."""
+
+    def half_width(rounds: int) -> float:
+        first = dict(itertools.islice(candidate.items(), rounds))
+        ratio = estimate.time(first) if baseline is None else estimate.speedup(baseline, first)
+        if ratio is None:
+            return float("inf")
+        # No number of rounds would narrow the allowance for luck.
+        is_out_of_reach = ratio._replace(variance=0).estimate().half_width > precision
+        return (ratio._replace(fixed_luck=0) if is_out_of_reach else ratio).estimate().half_width
+
+    rounds = len(candidate)
+    last_few = range(rounds, rounds - _CONFIRMING_ROUNDS, -1)
+    return rounds >= MIN_PRECISION_ROUNDS and all(half_width(n) <= precision for n in last_few)
+
+
+def is_decided(baseline: Costs, candidate: Costs, margin: float) -> bool:
+    if (ratio := estimate.speedup(baseline, candidate)) is None:
+        return False
+    speedup = ratio.estimate(_LOOK_MISS_RATE)
+    return is_no_slower(speedup, margin) or verdict(speedup, margin) == "slower"

@@ -1,0 +1,33 @@
+"""Finds a time that keeps rising or falling after each set-up."""
+
+import itertools
+from collections.abc import Sequence
+from statistics import median
+
+from benchlib.results.stats.costs import Trials
+
+# Each quarter of a side's samples must differ from the last by this share, which the machine's own
+# drift seldom does three times in a row. If several sides agree, they divide it between them.
+_STEP = 0.1
+
+
+def time_trend(trials: Trials) -> int:
+    """+1 if the time has kept rising on every side, −1 if it has kept falling, and otherwise 0."""
+    by_side: list[list[float]] = []
+    for trial in trials.values():
+        if not (trial.is_on_old_side and by_side):
+            by_side.append([])
+        by_side[-1] += trial.counted(trial.seconds)
+    trends = {trend_of(times, _STEP / len(by_side)) for times in by_side}
+    return trends.pop() if len(trends) == 1 else 0
+
+
+def trend_of(times: Sequence[float], step: float = _STEP) -> int:
+    """The same for one series of times."""
+    if not (size := len(times) // 4):
+        return 0
+    levels = [median(times[quarter * size : (quarter + 1) * size]) for quarter in range(4)]
+    steps = [new / old for old, new in itertools.pairwise(levels)]
+    if min(steps) > 1 + step:
+        return 1
+    return -1 if max(steps) < 1 / (1 + step) else 0

@@ -1,0 +1,36 @@
+"""The one rule that turns a speed-up's interval into a verdict."""
+
+from typing import Literal
+
+from benchlib.results.stats.estimate import Estimate
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+# Without a margin, a change below 1% is not called one, because memory layout can cause that much.
+_SMALLEST_CHANGE = 0.01
+# Without a margin, an interval within 2% of 1 rules out any change that matters.
+_SAME_WITHIN = 0.02
+
+
+def verdict(speedup: Estimate, margin: float | None = None) -> Verdict:
+    """`faster` or `slower` if the whole interval lies beyond the margin, `same` if within it.
+
+    The table has no margin. The gate and `diff` have the user's, such as 0.03.
+    """
+    if speedup.low is None or speedup.high is None:
+        return "inconclusive"
+    beyond = 1 + (margin or 0)
+    within = 1 + (_SAME_WITHIN if margin is None else margin)
+    matters = margin is not None or max(speedup.value, 1 / speedup.value) >= 1 + _SMALLEST_CHANGE
+    if matters and speedup.low > beyond:
+        return "faster"
+    if matters and speedup.high < 1 / beyond:
+        return "slower"
+    if speedup.low >= 1 / within and speedup.high <= within:
+        return "same"
+    return "inconclusive"
+
+
+def is_no_slower(speedup: Estimate, margin: float) -> bool:
+    """Whether the interval rules out a slowdown beyond the margin. Only then may a gate pass."""
+    return speedup.low is not None and speedup.low >= 1 / (1 + margin)

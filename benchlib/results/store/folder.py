@@ -1,0 +1,161 @@
+"""Reads and writes a run's folder, so that a kill or a full disk loses no finished trial."""
+
+import contextlib
+import gc
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+
+import filelock
+
+from benchlib.errors import InputError
+from benchlib.files import write_atomically
+from benchlib.results.manifest import Manifest, StoredSettings, SystemInfo
+from benchlib.results.records import Record
+from benchlib.results.store.history import History
+from benchlib.results.store.migration import leave_out_disturbed_turns
+from benchlib.results.store.resume import changed_sources, obstacles_to_resuming
+from benchlib.results.store.serialization import check_manifest, record_from_json, record_to_json
+from benchlib.spec.cases import Case
+
+FORMAT = 3
+MANIFEST = "manifest.json"
+TRIALS = "trials.jsonl"
+
+
+class Journal:
+    """Adds records to a history. Given a file, it first appends each record to that."""
+
+    def __init__(self, history: History, path: Path | None = None) -> None:
+        self.history = history
+        self._path = path
+
+    def add(self, record: Record) -> None:
+        if self._path is not None:
+            try:
+                with self._path.open("ab") as file:
+                    file.write(record_to_json(record) + b"\n")
+            except OSError as error:
+                raise InputError(
+                    f"Can't write to {self._path}: {error.strerror}. "
+                    "The finished trials are kept; resume the run once that is mended."
+                ) from None
+        self.history.add(record)
+
+
+def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]) -> Manifest:
+    """The manifest of a run that starts now."""
+    return Manifest(
+        format=FORMAT,
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        git_commit=None,
+        settings=settings,
+        environment=system,
+        fingerprints={},
+        cases=cases,
+    )
+
+
+def read_run(folder: Path) -> tuple[Manifest, History]:
+    manifest = read_manifest(folder)
+    history, path = History(), folder / TRIALS
+    if not path.exists():
+        return manifest, history
+    with path.open("rb") as file, paused_gc():
+        # Splitting again also finds lines that end in a lone carriage return.
+        lines = (line for chunk in file for line in chunk.splitlines(keepends=True))
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                history.add(record_from_json(line, len(manifest["cases"]), manifest["format"]))
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                # A kill can leave a last line with no end. Any other bad line is damage.
+                if line.endswith((b"\n", b"\r")):
+                    raise InputError(f"{path}, line {number}, is damaged: {error}") from None
+    if manifest["format"] < 3:
+        leave_out_disturbed_turns(history.all_rounds)
+    return manifest, history
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        below = sorted(found.parent for found in folder.glob(f"*/*/{MANIFEST}"))
+        hint = f" Did you mean {below[0]}?" if below else ""
+        raise InputError(f"{folder} holds no run: it has no {MANIFEST}.{hint}")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] <= FORMAT:
+            return check_manifest(content)
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{path} is damaged or not benchlib's: {error!r}") from None
+    raise InputError(
+        f"{folder} is in format {content['format']}, and this benchlib reads up to {FORMAT}. "
+        "Upgrade benchlib."
+    )
+
+
+@contextlib.contextmanager
+def paused_gc() -> Iterator[None]:
+    """Speeds up building many objects with no cycles, which the collector would keep walking."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def check_vacant(folder: Path) -> None:
+    if (folder / MANIFEST).exists() or (folder / TRIALS).exists():
+        raise InputError(f"{folder} already holds a run. Resume it, or choose another folder.")
+
+
+@contextlib.contextmanager
+def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[Manifest, Journal]]:
+    """Starts a run in the folder, or with `resume` continues the one that is there."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another process is measuring into {folder}.") from None
+    except OSError as error:
+        raise InputError(f"Can't store a run in {folder}: {error.strerror}.") from None
+    try:
+        if resume and (folder / MANIFEST).exists():
+            stored, history = read_run(folder)
+            if changes := obstacles_to_resuming(stored, manifest) or changed_sources(history):
+                raise InputError(f"Can't resume {folder}. What changed: {'; '.join(changes)}.")
+            _repair_last_line(folder / TRIALS)
+            manifest = stored
+        else:
+            check_vacant(folder)
+            write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+            history = History()
+        yield manifest, Journal(history, folder / TRIALS)
+    finally:
+        lock.release()
+
+
+def mark_finished(folder: Path | None, manifest: Manifest, history: History) -> None:
+    manifest["finished_rounds"] = len(history.all_rounds)
+    if folder is not None:
+        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+
+
+def _repair_last_line(path: Path) -> None:
+    """Ends a last line that is complete, and removes one that a kill cut short."""
+    data = path.read_bytes() if path.exists() else b""
+    if tail := data[max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 :]:
+        try:
+            json.loads(tail)
+        except ValueError:
+            os.truncate(path, len(data) - len(tail))
+        else:
+            with path.open("ab") as file:
+                file.write(b"\n")

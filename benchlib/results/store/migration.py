@@ -1,0 +1,80 @@
+"""Turns the records of older formats into those of the present one, as they are read."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from benchlib.results.records import Round
+
+Fields = dict[str, Any]
+
+# Format 1 has all of a pilot's fields side by side. These are their places now.
+_PILOT_PARTS = {
+    "warmup": {"call_s": "call_s", "calls": "warmup_calls", "trend": "drift"},
+    "process": ("active_threads",),
+    "work": ("flops", "bytes", "items", "item_name", "traffic", "operators", "dtype"),
+    "compilation": {"seconds": "compile_s", "graphs": "graphs", "graph_breaks": "graph_breaks"},
+    "memory": ("peak_bytes", "held_bytes", "workspace_bytes"),
+    "gpu": {"use": "gpu_use", "held_sampling": "held_sampling", "uses_tf32": "uses_tf32"},
+    "check": ("reference", "max_error", "relative_error", "repeats"),
+    "signs": (
+        *("changed_inputs", "changed_variables", "returns_old_result", "records_gradients"),
+        *("new_values_s", "repeated_values_s"),
+    ),
+    "sources": {"digest": "source_digest"},
+}
+# Format 1 records the wait of a whole trial. From this share on, its samples count as disturbed.
+_DISTURBING_WAIT = 0.1
+# If a case has fewer rounds with an undisturbed turn than this, all its turns count.
+_MIN_ROUNDS = 3
+
+
+def from_format_1(record: Fields) -> Fields:
+    if record["kind"] == "pilot":
+        return _outcome(record) | _pilot_parts(record)
+    if record["kind"] == "round":
+        return record | {"trials": [_outcome(t) | _disturbed(t) for t in record["trials"]]}
+    return record
+
+
+def leave_out_disturbed_turns(rounds: Sequence[Round]) -> None:
+    """Formats 1 and 2 took no turn again. A turn that was disturbed for any variant is left out."""
+    rounds_of_case: dict[int, list[bool]] = defaultdict(list)  # whether each has a turn left
+    disturbed = [{turn for trial in stored.trials for turn in trial.disturbed} for stored in rounds]
+    for stored, turns in zip(rounds, disturbed, strict=True):
+        for trial in stored.trials:
+            if trial.status == "ok":
+                rounds_of_case[trial.case].append(not turns.issuperset(trial.turns))
+    short = {
+        case for case, left in rounds_of_case.items() if sum(left) < min(_MIN_ROUNDS, len(left))
+    }
+    for stored, turns in zip(rounds, disturbed, strict=True):
+        if not any(trial.case in short for trial in stored.trials):
+            for trial in stored.trials:
+                trial.retaken = sorted(turns)
+
+
+def _outcome(fields: Fields) -> Fields:
+    return {**fields, "stored_warnings": dict(fields).get("warnings", [])}
+
+
+def _pilot_parts(pilot: Fields) -> Fields:
+    parts = {}
+    for part, names in _PILOT_PARTS.items():
+        old_names = names if isinstance(names, dict) else {name: name for name in names}
+        parts[part] = {new: pilot[old] for new, old in old_names.items() if old in pilot}
+    return parts
+
+
+def _disturbed(trial: Fields) -> Fields:
+    """A trial's disturbed turns, from its share of waiting.
+
+    Some trials also list their calm turns.
+    """
+    waiting, calm = trial.get("waiting") or 0, trial.get("calm_turns")
+    if calm is None and waiting < _DISTURBING_WAIT:
+        return {}
+    turns = trial.get("turns", [])
+    hit = [turn for turn in turns if turn not in (calm or ())]
+    share = min(1, max(waiting * len(turns) / max(1, len(hit)), _DISTURBING_WAIT))
+    return {"disturbed": dict.fromkeys(hit, share)}

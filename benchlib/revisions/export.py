@@ -1,0 +1,105 @@
+"""Writes a commit's files into a folder, with those of its submodules."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+from benchlib.errors import InputError
+from benchlib.revisions import git
+
+_SUBMODULE_MODE = "160000"
+_LINK_MODE = "120000"
+# These would write beside the real index, or leave files out.
+_PLAIN_INDEX = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
+_WITHOUT_LFS = ("filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false")
+
+Missing = dict[str, str]  # by path: why it is not in the copy
+
+
+def export(repository: Path, commit: str, folder: Path) -> Missing:
+    try:
+        store = repository / git.run(repository, "rev-parse", "--git-common-dir")
+        return _Export(store, repository, commit, folder).write()
+    except subprocess.CalledProcessError as error:
+        raise InputError(f"Can't copy {commit[:12]} of {repository}: {git.cause(error)}") from None
+    except OSError as error:
+        raise InputError(f"Can't write to {folder}: {error.strerror}. Set TMPDIR.") from None
+
+
+class _Export:
+    """It goes through an index of its own. `git archive` would leave out what is export-ignore."""
+
+    def __init__(self, store: Path, working_tree: Path, commit: str, folder: Path) -> None:
+        """`store` is the folder that has the commit, such as `.git`."""
+        self._store, self._working_tree, self._commit = store, working_tree, commit
+        self._folder, self._index = folder, folder.with_name(f"{folder.name}.index")
+
+    def write(self) -> Missing:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._git("read-tree", self._commit)
+        self._git("checkout-index", "--all", settings=_WITHOUT_LFS)
+        missing = self._write_large_files()
+        for entry in self._git("ls-files", "--stage", "-z").split("\0"):
+            details, _, path = entry.partition("\t")
+            if details.startswith(_SUBMODULE_MODE):
+                missing |= self._write_submodule(path, details.split()[1])
+            elif details.startswith(_LINK_MODE):
+                self._mend_link(path)
+        self._index.unlink(missing_ok=True)
+        return missing
+
+    def _git(self, *arguments: str, settings: tuple[str, ...] = ()) -> str:
+        options = [word for setting in (*_PLAIN_INDEX, *settings) for word in ("-c", setting)]
+        places = [f"--git-dir={self._store}", f"--work-tree={self._folder}"]
+        return git.run(self._folder, *places, *options, *arguments, index=self._index)
+
+    def _write_large_files(self) -> Missing:
+        """Of Git LFS's files, only those are fetched that the working tree has in another form."""
+        paths = set(self._git("ls-files", "-z", ":(attr:filter=lfs)").split("\0")) - {""}
+        changed, missing = paths, {}
+        if paths and (self._working_tree / ".git").exists():
+            with contextlib.suppress(subprocess.CalledProcessError):
+                listed = git.run(
+                    self._working_tree, "diff-index", "--name-only", "-z", self._commit
+                )
+                changed = set(listed.split("\0"))
+        for path in paths:
+            (self._folder / path).unlink()
+            if path not in changed:
+                with contextlib.suppress(OSError):  # Windows may forbid links
+                    (self._folder / path).symlink_to(self._working_tree / path)
+                    continue
+            try:
+                self._git("checkout-index", "--", path)
+            except subprocess.CalledProcessError as error:
+                missing[path] = f"Git LFS can't fetch it: {git.cause(error)}"
+        return missing
+
+    def _write_submodule(self, path: str, commit: str) -> Missing:
+        """One that has moved, or that only the main worktree has cloned, is still in the store."""
+        working_tree, stores = self._working_tree / path, []
+        with contextlib.suppress(subprocess.CalledProcessError):
+            listed = self._git("config", "-z", "--file=.gitmodules", "--get-regexp", r"\.path$")
+            keys = (entry.partition("\n") for entry in listed.split("\0"))
+            names = [key[len("submodule.") : -len(".path")] for key, _, at in keys if at == path]
+            stores += [self._store / "modules" / name for name in names]
+        if (working_tree / ".git").exists():
+            stores.append(Path(git.run(working_tree, "rev-parse", "--absolute-git-dir")))
+        for store in stores:
+            with contextlib.suppress(subprocess.CalledProcessError):
+                inner = _Export(store, working_tree, commit, self._folder / path).write()
+                return {f"{path}/{name}": why for name, why in inner.items()}
+        return {
+            path: f"this submodule's commit {commit[:12]} is not here. "
+            "Run `git submodule update --init` in that revision, or fetch it."
+        }
+
+    def _mend_link(self, path: str) -> None:
+        """A link to something outside the commit leads where it would from the working tree."""
+        if (link := self._folder / path).is_symlink():
+            target = link.readlink()
+            is_inside = Path(os.path.normpath(link.parent / target)).is_relative_to(self._folder)
+            if not (is_inside and link.exists()):
+                link.unlink()
+                link.symlink_to(os.path.normpath((self._working_tree / path).parent / target))

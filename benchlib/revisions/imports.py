@@ -1,0 +1,135 @@
+"""Makes a worker import the user's modules from a git revision."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+from benchlib.errors import InputError
+from benchlib.machine.libraries import is_users_file
+from benchlib.revisions import git
+from benchlib.spec.job import Checkout
+
+# Build tools write these modules, which git ignores and which change no speed.
+VERSION_MODULES = ("_version", "version", "__version__")
+
+
+def redirect(checkout: Checkout) -> None:
+    sys.meta_path.insert(0, RevisionFinder(checkout))
+
+
+def own_commit() -> str:
+    """In a revision's process, its commit. Otherwise it is empty."""
+    return next((f.commit for f in sys.meta_path if isinstance(f, RevisionFinder)), "")
+
+
+def own_path(path: Path) -> Path:
+    """In a revision's process, its own copy of a path in the working tree. Otherwise that path."""
+    finders = (finder for finder in sys.meta_path if isinstance(finder, RevisionFinder))
+    return next((finder.redirected(path) for finder in finders), None) or path
+
+
+class RevisionFinder:
+    """Stands first in `sys.meta_path`. Whatever would come from the working tree is redirected.
+
+    That covers the search path, editable installs, and folders that the user's code adds later.
+    """
+
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout = checkout
+        self.commit = checkout.commit
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: Any = None
+    ) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self)
+        usual = next(
+            filter(None, (finder.find_spec(name, path, target) for finder in others)), None
+        )
+        if usual and not self.redirected(_location(usual)):
+            if not _is_inside(_location(usual), self._checkout.folder):
+                self._refuse_installed_copy(name, usual)
+                return usual
+            own: ModuleSpec | None = usual
+            twin = PathFinder.find_spec(name, self._in_working_tree(path))
+        else:
+            own = self._find_in_revision(name, path, usual)
+            twin = usual or PathFinder.find_spec(name, self._in_working_tree(path))
+        if _is_compiled(twin) and not _is_compiled(own):
+            # This is no ImportError, which the user's code might answer with a slower fallback.
+            raise InputError(
+                f"{name} is a compiled module, so {self._checkout.name} needs a build step. Build "
+                "each revision in an environment of its own, and compare those."
+            )
+        file = _location(twin) if twin else None
+        for missing, why in self._checkout.missing.items():
+            if _is_inside(file, self._checkout.repository / missing):
+                raise InputError(f"{self._checkout.name} lacks {missing}: {why}")
+        if own or file is None:
+            return own
+        if git.is_ignored(file):
+            if file.stem in VERSION_MODULES:
+                return twin
+            raise InputError(
+                f"git ignores {name}, so {self._checkout.name} has no form of its own. Commit it, "
+                "or build each revision in an environment of its own."
+            )
+        raise ModuleNotFoundError(f"{self._checkout.name} has no module {name!r}", name=name)
+
+    def _refuse_installed_copy(self, name: str, spec: ModuleSpec) -> None:
+        """After `pip install .`, every side would run the same copy of the repository's package."""
+        if "." in name or name in sys.stdlib_module_names or not spec.has_location:
+            return
+        folders = [str(self._checkout.folder), str(self._checkout.folder / "src")]
+        if (own := PathFinder.find_spec(name, folders)) and own.has_location:
+            raise InputError(
+                f"{name} is imported from an installed copy, which is the same on every side. "
+                "Install the working tree with `pip install -e`."
+            )
+
+    def _find_in_revision(
+        self, name: str, path: Sequence[str] | None, usual: ModuleSpec | None
+    ) -> ModuleSpec | None:
+        folders = [self.redirected(Path(folder)) for folder in path or sys.path]
+        if usual and (same_place := self.redirected(_location(usual))):
+            if same_place.is_file():
+                return importlib.util.spec_from_file_location(name, same_place)
+            folders.insert(0, same_place.parent)
+            if path is None:  # the package may have moved into src/ since, or out of it
+                folders += [self._checkout.folder, self._checkout.folder / "src"]
+        spec = PathFinder.find_spec(name, [str(folder) for folder in folders if folder])
+        if spec and spec.submodule_search_locations is not None:
+            # A namespace package would otherwise look for its parts in `sys.path` again.
+            spec.submodule_search_locations = list(spec.submodule_search_locations)
+        return spec
+
+    def redirected(self, path: Path | None) -> Path | None:
+        """The same place in the revision, or None unless this is the user's working tree."""
+        checkout = self._checkout
+        if path is None or not is_users_file(str(path)) or _is_inside(path, checkout.folder):
+            return None
+        if not _is_inside(path, checkout.repository):
+            return None
+        return checkout.folder / path.resolve().relative_to(checkout.repository)
+
+    def _in_working_tree(self, path: Sequence[str] | None) -> list[str]:
+        folder, repository = self._checkout.folder, self._checkout.repository
+        inside = (Path(entry) for entry in path or () if _is_inside(Path(entry), folder))
+        return [str(repository / entry.resolve().relative_to(folder)) for entry in inside]
+
+
+def _location(spec: ModuleSpec) -> Path | None:
+    """A module's file, or a namespace package's first folder."""
+    if spec.has_location and spec.origin:
+        return Path(spec.origin)
+    return next(map(Path, spec.submodule_search_locations or ()), None)
+
+
+def _is_inside(path: Path | None, folder: Path) -> bool:
+    return path is not None and path.resolve().is_relative_to(folder)
+
+
+def _is_compiled(spec: ModuleSpec | None) -> bool:
+    return spec is not None and isinstance(spec.loader, ExtensionFileLoader)

@@ -1,0 +1,65 @@
+"""Gives each compared environment its own copy of the user's modules."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchlib.revisions import git
+from benchlib.revisions.export import export
+from benchlib.spec.environments import Environment
+from benchlib.spec.job import Checkout
+
+
+def check_out(environments: Mapping[str, Environment], scratch: Path) -> dict[str, Checkout]:
+    """A copy of each revision, by its text. They end with the scratch folder, also after a kill."""
+    revisions = dict.fromkeys(e.revision for e in environments.values() if e.revision)
+    if not revisions:
+        return {}
+    repository = git.find_repository(Path.cwd())
+    commits = {revision: git.resolve(repository, revision) for revision in revisions}
+    checkouts = {}
+    for number, (revision, commit) in enumerate(commits.items()):
+        folder = scratch.resolve() / f"revision-{number}"
+        missing = export(repository, commit, folder)
+        checkouts[revision] = Checkout(f"git:{revision}", repository, commit, folder, missing)
+    return checkouts
+
+
+def can_travel_by_name(
+    function: Any, environments: Iterable[Environment], checkouts: Iterable[Checkout]
+) -> bool:
+    """Whether every side can import the function's module, and so take its own version of it."""
+    if not is_importable(module := sys.modules[function.__module__]):
+        return False
+    spec: Any = module.__spec__
+    name = getattr(function, "__qualname__", type(function).__qualname__).partition(".")[0]
+    is_named = "<" not in getattr(function, "__qualname__", "")
+    # Another Python may lack what a mere script imports, but may have its own copy of a package.
+    is_in_package = bool(spec.parent) and is_named
+    if not any(e.has_own_code or (e.python and is_in_package) for e in environments):
+        return False
+    for checkout in checkouts:
+        if copy := copy_of(Path(spec.origin), checkout):
+            pattern = re.escape(name).encode() if is_named else b""
+            if not (copy.is_file() and re.search(pattern, copy.read_bytes())):
+                return False
+    return True
+
+
+def is_importable(module: Any) -> bool:
+    """Whether a new Python would find the module by its name, and could import it."""
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    # A module that is measuring as it is imported would do so again in each worker.
+    if spec is None or not spec.has_location or getattr(spec, "_initializing", False):
+        return False
+    top = spec.name.partition(".")[0]
+    return module.__name__ != "__main__" and any(f.find_spec(top, None) for f in sys.meta_path)
+
+
+def copy_of(file: Path, checkout: Checkout) -> Path | None:
+    """Where the revision would have that file. None if it lies outside the repository."""
+    if not (file := file.resolve()).is_relative_to(checkout.repository):
+        return None
+    return checkout.folder / file.relative_to(checkout.repository)

@@ -1,0 +1,198 @@
+"""Records what a process imports, opens and reads of the user's.
+
+That tells whether a revision has used the working tree's files, and whether a run may be resumed.
+Python's audit hooks see all but the files that compiled code opens for itself.
+"""
+
+import contextlib
+import filecmp
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchlib.files import content_digest
+from benchlib.machine.libraries import is_library, is_users_file
+from benchlib.results.records import Pilot
+from benchlib.revisions.imports import VERSION_MODULES
+from benchlib.revisions.origins import running_frames
+from benchlib.spec.job import Checkout, Job
+
+_EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
+# These read for a traceback, or look for modules.
+_SOURCE_READERS = ("linecache",)
+_SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
+_CACHE_FOLDERS = ("__pycache__", ".cache", ".triton", "torchinductor_", "benchlib-")
+
+
+@dataclass
+class Record:
+    read: set[str] = field(default_factory=set)  # files and folders
+    run: set[str] = field(default_factory=set)  # files of code
+    written: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    has_started_python: bool = False
+
+
+_record: Record | None = None
+_read_variable = type(os.environ).__getitem__
+
+
+def start_recording() -> None:
+    global _record
+    _add_hook()
+    _record = _record or Record()
+    type(os.environ).__getitem__ = _note_variable  # type: ignore[method-assign,assignment]
+
+
+def stop_recording() -> Record:
+    global _record
+    record, _record = _record or Record(), None
+    type(os.environ).__getitem__ = _read_variable  # type: ignore[method-assign]
+    return record
+
+
+@functools.cache
+def _add_hook() -> None:
+    """A hook can't be removed. It adds about 0.1 µs to each audited function, such as `id`."""
+    sys.addaudithook(_note_event)
+
+
+def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or _record is None:
+        return
+    if event == "exec":
+        _record.run.add(getattr(arguments[0], "co_filename", ""))
+    elif event == "subprocess.Popen":
+        is_python = re.search(r"\bpython[\d.]*(\.exe)?(?![\w/\\.])", str(arguments[1]))
+        # torch.compile's helpers import nothing of the user's.
+        _record.has_started_python |= bool(is_python) and not _comes_through(("torch",))
+    elif not isinstance(arguments[0], int):
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
+            if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                _record.written.add(path)
+            elif not _comes_through(_SOURCE_READERS if event == "open" else _SEARCHERS):
+                _record.read.add(path)
+
+
+def _comes_through(modules: tuple[str, ...]) -> bool:
+    """Whether one of these lies between the user's code and the event."""
+    for frame in running_frames():
+        if is_users_file(frame.f_code.co_filename):
+            return False
+        if str(frame.f_globals.get("__name__")).startswith(modules):
+            return True
+    return False
+
+
+def _note_variable(environ: Any, name: str) -> Any:
+    """Libraries read hundreds of variables, so only those count that the user's own code reads."""
+    wrappers = (__name__, running_frames.__module__, "os", "collections.abc")
+    reader = next(
+        (f for f in running_frames() if f.f_globals.get("__name__") not in wrappers), None
+    )
+    if _record and reader and isinstance(name, str) and is_users_file(reader.f_code.co_filename):
+        _record.variables.add(name)
+    return _read_variable(environ, name)
+
+
+def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
+    """Fills in what a pilot has read. That of a revision fails if it has used the working tree."""
+    code = _users_paths(record.run, job.checkout)
+    data = _users_paths(record.read - record.written, job.checkout)
+    if job.records_sources:  # the caller adds the digests
+        lasting = (path for path in code | data if not path.is_relative_to(job.scratch.resolve()))
+        pilot.sources.files = dict.fromkeys(sorted(_with_patterns(lasting, data)), "")
+        pilot.sources.variables = dict.fromkeys(sorted(record.variables), "")
+    if job.compares_environments:
+        _note_own_files(pilot, job, data)
+    if (checkout := job.checkout) and pilot.status != "ok":
+        for path, why in checkout.missing.items():
+            if why not in pilot.reason:
+                pilot.reason += f" ({checkout.name} lacks {path}: {why})"
+    elif checkout and record.has_started_python:
+        pilot.status = "error"
+        pilot.reason = (
+            f"{checkout.name} has started another Python, which would import the working tree. "
+            "Build each revision in an environment of its own."
+        )
+    elif checkout and (borrowed := _borrowed(code, data, checkout)):
+        pilot.status = "error"
+        pilot.reason = (
+            f"{checkout.name} has read the working tree's {borrowed}, which differs from its own. "
+            "Import it by name, or open it from the `__file__` of a module that is imported."
+        )
+
+
+def _users_paths(names: set[str], checkout: Checkout | None) -> set[Path]:
+    paths = set()
+    for name in filter(is_users_file, names - {""}):
+        with contextlib.suppress(OSError, ValueError):
+            if (
+                f"{name}/".startswith(_SYSTEM_FOLDERS)
+                or not (path := Path(name).resolve()).exists()
+            ):
+                continue
+            is_own = checkout is not None and path.is_relative_to(checkout.folder)
+            parts = path.relative_to(checkout.folder).parts if checkout and is_own else path.parts
+            if is_users_file(str(path)) and not any(p.startswith(_CACHE_FOLDERS) for p in parts):
+                paths.add(path)
+    return paths
+
+
+def _with_patterns(paths: Iterable[Path], read: set[Path]) -> Iterator[str]:
+    """A folder counts only by the kinds of file that were read there, if any were."""
+    for path in paths:
+        kinds = {file.suffix for file in read if file.parent == path} if path.is_dir() else set()
+        yield from (str(path / f"*{kind}") for kind in kinds) if kinds else [str(path)]
+
+
+def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:
+    """A file of the working tree that the revision has in another form. New data may be shared."""
+    for path in sorted(code | data):
+        is_in_tree = path.is_relative_to(checkout.repository) and not path.is_relative_to(
+            checkout.folder
+        )
+        if is_in_tree and path.is_file() and path.stem not in VERSION_MODULES:
+            name = path.relative_to(checkout.repository)
+            if (own := checkout.folder / name).is_file():
+                if not (own.samefile(path) or filecmp.cmp(own, path, shallow=False)):
+                    return name.as_posix()
+            elif path in code or any(map(name.is_relative_to, checkout.missing)):
+                return name.as_posix()
+    return ""
+
+
+def _note_own_files(pilot: Pilot, job: Job, data: set[Path]) -> None:
+    """Records where each of the user's packages came from. Reports get shared, so no full path."""
+    checkout = job.checkout
+    repository = next((each.repository for each in job.checkouts.values()), None)
+    places: dict[str, str] = {}
+    files: set[Path] = set()
+    for name, module in sorted(sys.modules.copy().items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_own = isinstance(file, str) and name not in ("__main__", "__mp_main__", "sitecustomize")
+        if not is_own or is_library(name) or not (path := Path(str(file)).resolve()).is_file():
+            continue
+        files.add(path)
+        path = path.parent if path.stem == "__init__" else path
+        if checkout and path.is_relative_to(checkout.folder):
+            place = f"{path.relative_to(checkout.folder).as_posix()} at {checkout.commit[:12]}"
+        elif repository and path.is_relative_to(repository):
+            place = f"{path.relative_to(repository).as_posix()} in the working tree"
+        else:
+            place = f"…/{path.parent.name}/{path.name}"
+        places.setdefault(name.partition(".")[0], place)
+    if places:
+        pilot.details.setdefault("imported", ", ".join(places.values()))
+    digests = sorted(path.name + content_digest(path) for path in files | data if path.is_file())
+    pilot.sources.digest = (
+        hashlib.sha256("".join(digests).encode()).hexdigest()[:16] if digests else ""
+    )

@@ -1,0 +1,59 @@
+"""What the caller tells the sides."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from benchlib.spec.environments import Environment
+
+
+class ProcessConfig(NamedTuple):
+    """What a case needs of the process in which it runs."""
+
+    threads: int
+    environment: Environment = Environment()
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A copy of a git revision's files."""
+
+    name: str  # such as "git:main"
+    repository: Path  # the working tree, whose files the copy stands in for
+    commit: str
+    folder: Path
+    missing: dict[str, str] = field(default_factory=dict)  # by path: why it is not there
+
+
+class Surroundings(NamedTuple):
+    """What a module can find as it is imported."""
+
+    sys_path: tuple[str, ...]
+    cwd: str
+    environ: dict[str, str]
+    threads: int
+    # In another Python environment, `sys_path` is added to that one's own search path.
+    keeps_own_path: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every side of one measurement."""
+
+    scratch: Path  # a folder that lasts as long as the measurement
+    surroundings: Surroundings
+    device: str
+    cold_cache: bool
+    cold_compile: bool
+    seed: int
+    timeout: float
+    inputs_seed: int
+    cold_allocator: bool = False
+    on_device_clock: bool = False
+    compares_environments: bool = False
+    records_sources: bool = False  # whether pilots note what they open, for a later resume
+    resets_compiler: bool = False  # whether a shared process forgets what a case has compiled
+    shared_code: str = ""  # why a side with its own code can't be timed, if it can't
+    flags: bytes = b""  # for a new Python: the caller's torch modes and switches, pickled
+    checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
+    checkout: Checkout | None = None  # the one from which these sides import

@@ -1,0 +1,49 @@
+"""A host runs the commands of the sides that live in one process: a fork, or the caller itself."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from benchlib.machine import compiling
+from benchlib.machine.global_state import OwnSettings
+from benchlib.spec.failures import CaseFailed, describe_failure
+from benchlib.timing.host_state import HostState
+from benchlib.timing.side import Side
+
+
+class Host:
+    def __init__(self, state: HostState) -> None:
+        self._state = state
+        self._sides: dict[int, Side] = {}
+        self._settings: dict[int, OwnSettings] = {}
+
+    def open_side(self, key: int, case: int, threads: int) -> None:
+        self._sides[key] = Side(self._state, case)
+        if self._state.is_shared:
+            self._settings[key] = OwnSettings(threads)
+
+    def run(self, key: int, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Returns `command(side, *arguments)`. Raises CaseFailed if the user's code raises."""
+        with contextlib.ExitStack() as stack:
+            if settings := self._settings.get(key):
+                # Reading all of torch's switches takes too long to do after every turn.
+                stack.enter_context(settings.applied(may_change=command is not Side.take_turn))
+            try:
+                return command(self._sides[key], *arguments)
+            except self._state.caught as error:
+                failure = describe_failure(error)
+        raise CaseFailed(failure)
+
+    def close_side(self, key: int) -> None:
+        self._settings.pop(key, None)
+        side = self._sides.pop(key)
+        side.close()
+        has_compiled = compiling.activity().since(side.compiled_at_start).frames
+        if has_compiled and self._state.job.resets_compiler and not self._sides:
+            torch.compiler.reset()  # or one case's shapes would make the next one's graph dynamic
+        if self._state.job.device != "cpu":
+            del side
+            gc.collect()  # the next case may need the GPU's memory

@@ -1,0 +1,38 @@
+"""What the sides in one process have in common."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from benchlib.errors import Unsupported
+from benchlib.machine.threads import ThreadPinner
+from benchlib.machine.waits import WaitMeter, open_wait_meter
+from benchlib.spec.failures import CaseFailed
+from benchlib.spec.job import Job
+from benchlib.timing.user_code import UserCode
+
+# "own": a process for one side. "shared": one for all sides, as on CUDA. "debugged": the caller
+# under `in_process`, where exceptions pass through and changes to the caller's objects stay.
+HostKind = Literal["own", "shared", "caller", "debugged"]
+
+
+class HostState:
+    def __init__(
+        self,
+        job: Job,
+        code: UserCode,
+        kind: HostKind,
+        clock: Callable[[], float] = time.perf_counter,
+        open_wait_meter: Callable[[], WaitMeter] = open_wait_meter,
+    ) -> None:
+        self.job, self.code, self.clock, self.open_wait_meter = job, code, clock, open_wait_meter
+        self.is_shared = kind != "own"
+        self.is_caller = kind in ("caller", "debugged")
+        self.restores_objects = kind in ("shared", "caller")
+        self.pinner = None if self.is_caller else ThreadPinner()
+        self.new_buffers: set[int] = set()  # the addresses to which arrays have moved for a round
+        # The exceptions that become a case's result.
+        self.caught: Any = {
+            "caller": (Exception, SystemExit),
+            "debugged": (Unsupported, NotImplementedError, CaseFailed),
+        }.get(kind, BaseException)

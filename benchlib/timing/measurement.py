@@ -1,0 +1,110 @@
+"""One measurement from start to end: the place, the pilots, and then the rounds."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from benchlib.errors import InputError
+from benchlib.machine import lock
+from benchlib.progress import Progress
+from benchlib.results import store
+from benchlib.results.manifest import Manifest
+from benchlib.results.stats import estimate
+from benchlib.results.stats.costs import Trials, costs
+from benchlib.timing.ceilings import CeilingMonitor
+from benchlib.timing.group import Group
+from benchlib.timing.manifest import build_manifest
+from benchlib.timing.pilots import PilotRunner
+from benchlib.timing.placement import choose_place, place_for_memory
+from benchlib.timing.places import Place
+from benchlib.timing.processes.interpreters import check_python_version
+from benchlib.timing.processes.scratch import scratch_folder
+from benchlib.timing.request import Request
+
+
+def run_measurement(
+    request: Request,
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    on_start: Callable[[Manifest], None],
+    command: str = "",
+) -> tuple[Manifest, store.History]:
+    """Measures what is requested. `on_start` gets the manifest before the first pilot."""
+    if resume and out is None:
+        raise InputError("resume needs out, the folder of the run to continue.")
+    if out is not None and not resume:
+        store.check_vacant(out)
+    for name, environment in request.environments.items():
+        check_python_version(name, environment)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
+        scratch = stack.enter_context(scratch_folder())
+        place = stack.enter_context(contextlib.closing(choose_place(request, scratch, out)))
+        manifest = build_manifest(request, place, out is not None, command)
+        journal = store.Journal(store.History())
+        if out is not None:
+            manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
+        on_start(manifest)
+
+        _run_pilots(request, place, journal, progress)
+        groups = [Group(cases, request, place, journal) for cases in request.groups]
+        _run_rounds(groups, request, place, journal, progress)
+        if request.settings.explain:  # this comes last, since the profiler slows a process
+            progress.begin("Profiling", len(groups))
+            for group in groups:
+                group.profile()
+                progress.advance()
+        store.mark_finished(out, manifest, journal.history)
+    return manifest, journal.history
+
+
+def _run_pilots(request: Request, place: Place, journal: store.Journal, progress: Progress) -> None:
+    progress.begin("Checking", len(request.labels))
+    with contextlib.ExitStack() as stack:
+        memory_place = place_for_memory(request, place) if request.settings.memory else None
+        if memory_place not in (None, place):
+            stack.callback(memory_place.close)
+        runner = PilotRunner(request, place, memory_place, journal)
+        for cases in request.groups:
+            runner.run_group(cases)
+            progress.advance(len(cases))
+
+
+def _run_rounds(
+    groups: list[Group], request: Request, place: Place, journal: store.Journal, progress: Progress
+) -> None:
+    """Gives the groups their rounds by turns, so that an interval includes the machine's drift."""
+    if not (unfinished := [group for group in groups if group.rounds_left()]):
+        return
+    ceilings, rng = CeilingMonitor(request, place, journal), random.Random()
+    progress.begin("Timing", sum(group.time_left() for group in unfinished))
+    while unfinished:
+        for group in rng.sample(unfinished, len(unfinished)):
+            if not (group.has_sides or place.has_room()):
+                continue  # it starts when others have finished
+            ceilings.measure_if_due()
+            left_s = group.time_left()
+            group.run_round()
+            progress.advance(left_s - group.time_left())
+            if len(groups) == 1:
+                trials = [dict(journal.history.good_trials(case)) for case in group.cases]
+                progress.report(functools.partial(_speedup_so_far, trials))
+        unfinished = [group for group in unfinished if group.rounds_left()]
+    ceilings.measure()
+
+
+def _speedup_so_far(variants: Sequence[Trials]) -> str:
+    """Such as "1.31× [1.28, 1.35]", for each variant after the baseline."""
+    texts = []
+    for trials in variants[1:]:
+        if ratio := estimate.speedup(costs(variants[0]), costs(trials)):
+            found = ratio.estimate()
+            text = f"{found.value:.2f}×"
+            if found.half_width < 1:  # it says nothing after a round or two
+                text += f" [{found.low:.2f}, {found.high:.2f}]"
+            texts.append(text)
+    return f"so far {', '.join(texts)}" if texts else ""

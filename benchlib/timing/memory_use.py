@@ -1,0 +1,54 @@
+"""Measures a case's memory. That spoils a process's times, so it gets a side of its own."""
+
+import contextlib
+import importlib
+from collections.abc import Sequence
+
+from benchlib.calls.prepared import Feeding
+from benchlib.machine.memory import LIBRARIES_WITH_ARENAS, CudaMeter
+from benchlib.results.records import MemoryUse, Pilot
+from benchlib.spec.workload import Workload
+from benchlib.timing.side import Side
+from benchlib.values.reach import reach, reached_by_calls
+
+
+def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> MemoryUse:
+    """`libraries` are those that the pilots have imported. Their memory is no part of the work."""
+    for module in libraries:
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    if pilot.process.changes_given:
+        side.protect_given_objects()
+    reach(side.code)  # this loads a pickle, whose arrays count as the caller's
+    if (meter := side.device.open_memory_meter()) is None:
+        return MemoryUse(obstacle="no meter")
+    # The caller's arrays were there before, yet a workload that uses them holds them.
+    other_bytes = meter.held() - pilot.process.given_bytes
+
+    case = side.build(Feeding())
+    case.is_checked = False
+    if case.feed and pilot.signs.changed_inputs:
+        # The copies from which changed arguments are restored are not the workload's.
+        held_bytes = meter.held()
+        case.feed.changed = set(pilot.signs.changed_inputs)
+        case.feed.watch(case.feed.get(case.feed.first))
+        other_bytes += meter.held() - held_bytes
+    case.call()
+    if case.workload.reset:
+        case.workload.reset()
+    held_bytes = meter.held() - other_bytes
+    peak_bytes = meter.peak(case.watch.call)
+
+    # torch.compile's children only compile.
+    if meter.misses_other_processes() and not pilot.compilation.graphs:
+        return MemoryUse(obstacle="child processes")
+    if isinstance(meter, CudaMeter) and _uses_another_gpu_library(case.workload):
+        return MemoryUse(obstacle="own arena")
+    workspace_bytes = meter.release_workspace()
+    held_bytes = max(0, held_bytes - (workspace_bytes or 0))
+    return MemoryUse(peak_bytes=peak_bytes, held_bytes=held_bytes, workspace_bytes=workspace_bytes)
+
+
+def _uses_another_gpu_library(workload: Workload) -> bool:
+    modules = {str(type(value).__module__) for value in reached_by_calls(workload)}
+    return any(module.startswith(LIBRARIES_WITH_ARENAS) for module in modules)

@@ -1,0 +1,140 @@
+"""Runs the pilots of a group, one after the other, and records them."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from benchlib.calls.prepared import Feeding
+from benchlib.checks.probes import Exchange
+from benchlib.results.records import FINAL_STATUSES, MemoryUse, Pilot
+from benchlib.results.store import Journal
+from benchlib.results.store.resume import add_digests
+from benchlib.spec.failures import CaseFailed
+from benchlib.timing.memory_use import measure_memory
+from benchlib.timing.pilot import PilotOptions, find_unstable_parts, replay, run_pilot
+from benchlib.timing.places import Place
+from benchlib.timing.processes.new_imports import worth_preloading
+from benchlib.timing.request import Request
+
+# A workload that prints in a loop must not flood the notebook.
+_MAX_SHOWN_LINES = 200
+# A replay makes its first few calls whatever they cost, and further ones for up to this long.
+_MAX_REPLAY_S = 0.3
+
+R = TypeVar("R")
+
+
+class PilotRunner:
+    def __init__(
+        self, request: Request, place: Place, memory_place: Place | None, journal: Journal
+    ) -> None:
+        """`memory_place` is None if the memory can't be measured."""
+        self._request, self._settings = request, request.settings
+        self._place, self._memory_place, self._journal = place, memory_place, journal
+        self._reference_outputs = place.job.scratch / "reference-outputs"
+        self._replayed_outputs = place.job.scratch / "replayed-outputs"
+        self._reference_repeats = False
+        self._libraries: dict[str, None] = {}  # that the pilots have imported, in that order
+        self._shown_lines: set[str] = set()
+
+    def run_group(self, cases: list[int]) -> None:
+        """Records the pilots that a group still lacks.
+
+        The first variant that works is the reference: the others' outputs are compared with its.
+        """
+        pilots, is_variant = self._journal.history.pilots, len(cases) > 1
+        is_checked = self._settings.check and is_variant
+        reference: int | None = None
+        output_is_saved = False
+        for case in cases:
+            if not is_checked:
+                if self._needs_pilot(case, None):
+                    self._record(self._examine(case, None, is_variant))
+            elif reference is None:
+                if self._needs_pilot(case, case):
+                    self._record(self._examine(case, case, is_variant))
+                    output_is_saved = pilots[case].status == "ok"
+                reference = case if pilots[case].status == "ok" else None
+            elif self._needs_pilot(case, reference):
+                if not output_is_saved:
+                    # A resumed run has lost the reference's output. This pilot is not recorded,
+                    # because a failure here must not undo the reference's results.
+                    output_is_saved = self._examine(reference, reference, True).status == "ok"
+                self._record(self._examine(case, reference if output_is_saved else None, True))
+
+    def _needs_pilot(self, case: int, reference: int | None) -> bool:
+        """Whether it has none yet, has a failure that may be transient, or has a new reference."""
+        pilot = self._journal.history.pilots.get(case)
+        if pilot is None:
+            return True
+        if pilot.status == "ok":
+            return pilot.check.reference != reference
+        return pilot.status not in FINAL_STATUSES
+
+    def _record(self, pilot: Pilot) -> None:
+        add_digests(pilot.sources)
+        self._journal.add(pilot)
+
+    def _examine(self, case: int, reference: int | None, is_variant: bool) -> Pilot:
+        """A case that is its own reference saves its outputs for the variants after it."""
+        options = PilotOptions(self._settings.seconds, is_variant)
+        if reference is not None:
+            exchange = Exchange(self._reference_outputs, is_reference=reference == case)
+            options = options._replace(check=exchange, reference_repeats=self._reference_repeats)
+        pilot = Pilot(case=case)
+        try:
+            pilot, libraries = self._run(self._place, case, run_pilot, options)
+            self._libraries |= dict.fromkeys(libraries)
+            self._place.preload(worth_preloading(libraries, self._place.job))
+            pilot.check.reference = reference
+            if pilot.status == "ok" and reference == case:
+                self._reference_repeats = pilot.check.repeats
+            if pilot.status == "ok" and reference is not None and not self._reference_repeats:
+                self._replay(pilot, reference)
+            if pilot.status == "ok" and self._settings.memory:
+                pilot.memory = self._measure_memory(pilot)
+        except CaseFailed as failed:
+            return replace(pilot, **failed.failure)
+        return pilot
+
+    def _replay(self, pilot: Pilot, reference: int) -> None:
+        """Checks a workload with state on a new side, where its calls can be counted."""
+        file, seconds = self._replayed_outputs, min(_MAX_REPLAY_S, self._settings.seconds)
+        exchange = Exchange(file, reference == pilot.case, pilot.check.arithmetic)
+        feeding = Feeding(changed=pilot.signs.changed_inputs)
+        try:
+            self._run(self._place, pilot.case, replay, feeding, exchange, seconds)
+        except CaseFailed as failed:
+            unstable: frozenset[str] = frozenset()
+            if failed.failure["status"] == "mismatch":
+                changed = self._journal.history.pilots[reference].signs.changed_inputs
+                with contextlib.suppress(CaseFailed):
+                    arguments = Feeding(changed=changed), file
+                    unstable = self._run(self._place, reference, find_unstable_parts, *arguments)
+            if not unstable:
+                raise
+            exchange = exchange._replace(excused=unstable)
+            self._run(self._place, pilot.case, replay, feeding, exchange, seconds)
+
+    def _measure_memory(self, pilot: Pilot) -> MemoryUse:
+        place = self._memory_place
+        if place is None:
+            return MemoryUse(obstacle="no process")
+        try:
+            return self._run(place, pilot.case, measure_memory, pilot, list(self._libraries))
+        except CaseFailed:
+            if place is self._place:
+                raise
+            return MemoryUse(obstacle="no process")  # the new Python may lack what the caller has
+
+    def _run(self, place: Place, case: int, command: Callable[..., R], *arguments: Any) -> R:
+        """Runs one command on a new side, and shows what the user's code has printed there."""
+        with contextlib.closing(place.open(case, self._request.process_configs[case])) as side:
+            result = side.call(command, *arguments)
+            for line in side.take_output().splitlines():
+                if line not in self._shown_lines and len(self._shown_lines) < _MAX_SHOWN_LINES:
+                    self._shown_lines.add(line)
+                    print(line, file=sys.stderr)
+        return result

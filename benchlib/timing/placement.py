@@ -1,0 +1,156 @@
+"""Chooses where a measurement runs. This is decided once, before any timing."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+from benchlib.errors import InputError
+from benchlib.machine import lock
+from benchlib.machine.switches import read_flags, read_modes
+from benchlib.revisions import own_copies, pickling
+from benchlib.revisions.side_pickling import Sides
+from benchlib.spec.job import Job, Surroundings
+from benchlib.spec.workload import Functions, Statements
+from benchlib.timing.fork_safety import obstacle_to_forking, system_can_fork
+from benchlib.timing.host_state import HostKind, HostState
+from benchlib.timing.places import Caller, Place, Processes
+from benchlib.timing.processes.forking import CannotFork
+from benchlib.timing.processes.starters import CallerForks, NewPythons
+from benchlib.timing.request import Request
+from benchlib.timing.user_code import OwnCode, PickledCode
+from benchlib.values.reach import reach
+
+# These settings ask for processes, even where the caller can't be forked.
+_ASKING_SETTINGS = ("apart", "cold_compile", "fresh_processes")
+
+
+def choose_place(request: Request, scratch: Path, out: Path | None) -> Place:
+    """Forks of the caller if they are safe, and otherwise the caller, unless a setting asks."""
+    settings, job, code = request.settings, _job(request, scratch, out), _own_code(request)
+    if settings.in_process:
+        return _caller(request, job, "debugged", out)
+    asking = [name for name in _ASKING_SETTINGS if getattr(settings, name)]
+    if request.environments:
+        return _new_pythons(request, job)
+
+    obstacle = obstacle_to_forking(found.value for found in reach(code))
+    if not obstacle and settings.cold_compile and "torch._inductor.compile_fx" in sys.modules:
+        obstacle = "the caller has compiled code in its memory"
+    if not obstacle:
+        try:
+            return Processes(job, CallerForks(job, code, request.process_configs), request.settings)
+        except CannotFork as error:
+            obstacle = str(error)
+
+    place: Place
+    if asking:
+        try:
+            place = _new_pythons(request, job)
+        except InputError as error:
+            raise InputError(
+                f"{asking[0]} needs another process, and no fork can serve, because {obstacle}. "
+                f"{error}"
+            ) from None
+    else:
+        place = _caller(request, job, "caller", out)
+    place.why_no_fork = obstacle
+    return place
+
+
+def place_for_memory(request: Request, place: Place) -> Place | None:
+    """The host's memory can be measured only in a process that ends afterwards, and on Linux.
+
+    Returns None if there is no such process.
+    """
+    if place.name != "caller" or request.settings.device != "cpu" or sys.platform != "linux":
+        return place
+    if system_can_fork():
+        with contextlib.suppress(InputError):
+            return _new_pythons(request, place.job)
+    return None
+
+
+def callers_surroundings(threads: int) -> Surroundings:
+    environ = os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"}
+    return Surroundings(tuple(sys.path), str(Path.cwd()), environ, threads)
+
+
+def _job(request: Request, scratch: Path, out: Path | None) -> Job:
+    settings = request.settings
+    assert settings.threads is not None
+    has_users_set_up = not all(
+        isinstance(s, Functions | Statements) for s in request.setups.values()
+    )
+    return Job(
+        scratch=scratch,
+        surroundings=callers_surroundings(settings.threads),
+        device=settings.device,
+        cold_cache=settings.cold_cache,
+        cold_compile=settings.cold_compile,
+        cold_allocator=settings.cold_allocator,
+        seed=settings.seed,
+        timeout=settings.timeout,
+        inputs_seed=settings.seed,
+        on_device_clock=settings.clock == "device",
+        compares_environments=bool(request.environments),
+        records_sources=out is not None,
+        resets_compiler=has_users_set_up or len(request.groups) > 1,
+    )
+
+
+def _own_code(request: Request) -> OwnCode:
+    setups = [request.setups[str(case["benchmark"])] for case in request.labels]
+    return OwnCode(setups, request.arguments, request.own_check)
+
+
+def _caller(request: Request, job: Job, kind: HostKind, out: Path | None) -> Place:
+    # A cache in the caller outlasts a measurement, so the next one must draw other inputs.
+    job = dataclasses.replace(job, inputs_seed=random.SystemRandom().getrandbits(32))
+    case_names = [json.dumps([str(out), labels]) for labels in request.labels]
+    return Caller(HostState(job, _own_code(request), kind), case_names)
+
+
+def _new_pythons(request: Request, job: Job) -> Place:
+    """Raises InputError if the benchmark can't be sent to them as it is."""
+    if not request.environments:
+        for found in reach(_own_code(request)):
+            if lost := pickling.lost_in_pickling(found.value):
+                raise InputError(f"A pickle would lose {lost}. Make that in a set-up function.")
+    job, code = _pickle_code(request, job)
+    return Processes(job, NewPythons(job, code, request.process_configs), request.settings)
+
+
+def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
+    environments = request.environments.values()
+    checkouts = own_copies.check_out(request.environments, job.scratch)
+    values = [request.own_check, *(value for case in request.arguments for value in case.values())]
+    by_value = {
+        function.__module__
+        for function in pickling.entry_points(request.setups.values(), values)
+        if not own_copies.can_travel_by_name(function, environments, checkouts.values())
+    }
+    sides = None
+    if own_code := [each for each in environments if each.has_own_code]:
+        any_folder = not all(each.revision for each in own_code)
+        sides = Sides(checkouts.values(), by_value, any_folder)
+        sides.check_arguments(request.setups.values(), values)
+    names = (str(case["benchmark"]) for case in request.labels)
+    pickling.write_code(
+        path := job.scratch / "code",
+        request.setups,
+        request.own_check,
+        list(zip(names, request.arguments, strict=True)),
+        by_value,
+        sides.new_pickler if sides else pickling.Pickler,
+    )
+    # Compared environments keep their own defaults, which are part of how two versions differ.
+    flags = cloudpickle.dumps(read_modes() if environments else read_flags())
+    shared_code = sides.problem if sides else ""
+    job = dataclasses.replace(job, checkouts=checkouts, flags=flags, shared_code=shared_code)
+    return job, PickledCode(path)

@@ -1,0 +1,142 @@
+"""Makes a group's plan from its pilots. This happens once, before any sample that counts."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from benchlib.calls.durations import LONG_CALL_S, SLOW_CALL_S
+from benchlib.results.records import Pilot, Writes
+from benchlib.spec.settings import Settings
+from benchlib.timing.input_plan import mean_call_s, plan_inputs
+from benchlib.timing.plan import Plan, TurnPlan
+
+# The untimed part of a turn. The CPU's caches refill in this time.
+_SETTLE_S = 0.005
+# The timed part of a turn.
+_TIMED_S = 0.010
+# Helpers that work ahead, such as a DataLoader's, need this long to use up their lead.
+_BACKLOG_S = 0.3
+# A new side warms up for this long, and then for as long as its heap grows.
+_WARM_UP_S = 0.005
+
+# Rounds differ more than the turns within one, so more time buys more rounds and not longer ones.
+_MAX_ROUND_S = 0.05
+# With two rounds, Student's t makes an interval three times as wide as with three.
+MIN_ROUNDS = 3
+_MAX_ROUNDS = 100
+_COMPARISON_ROUNDS = 8
+# Cases without variants have no verdict to decide and come in thousands, so they get less.
+_SINGLE_CASE_ROUNDS = 5
+SINGLE_CASE_SECONDS = 0.25
+# Expensive rounds are made fewer, so that a case takes at most this many times `seconds`.
+_MAX_WALL_TIME_FACTOR = 6
+# With `precision` or `margin`, the interval has all but stopped narrowing after this many rounds.
+_MAX_OPEN_ENDED_ROUNDS = 1000
+# A comparison may spend this many times `seconds` on taking disturbed turns again.
+_PATIENCE_FACTOR = 8
+
+# Copying more than this takes longer than the rest of a round.
+_CHEAP_TO_COPY_BYTES = 64 << 20
+# The outputs are checked after every round if a call takes less than this share of a round.
+_CHEAP_CHECK_SHARE = 0.02
+
+
+def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = False) -> Plan:
+    """With `must_renew`, the place can't keep a side from one round to the next."""
+    has_variants = len(pilots) > 1
+    is_open_ended = settings.precision is not None or settings.margin is not None
+    usual_rounds = _COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
+    if settings.rounds and not is_open_ended:
+        round_s = settings.seconds / settings.rounds
+    else:
+        round_s = min(_MAX_ROUND_S, settings.seconds / usual_rounds)
+    turns = _plan_turns(pilots, round_s)
+
+    # Each side has its own luck with memory, which only new sides can average out.
+    starts_s = [_start_s(pilot, turns[pilot.case]) for pilot in pilots]
+    is_cheap = fmean(starts_s) * (settings.rounds or usual_rounds) <= settings.seconds
+    renews_sides = (
+        must_renew
+        or is_open_ended
+        or settings.fresh_processes
+        or settings.cold_allocator
+        or any(pilot.process.wears_out for pilot in pilots)
+        or (has_variants and (is_cheap or any(p.process.holds_fixed_memory for p in pilots)))
+    )
+    round_cost_s = sum(max(round_s, t.settle_s + t.calls * t.call_s) for t in turns.values())
+    if renews_sides:
+        round_cost_s += sum(starts_s)
+
+    if is_open_ended:
+        rounds = settings.rounds or _MAX_OPEN_ENDED_ROUNDS
+        sharing_rounds = min(rounds, usual_rounds)
+    else:
+        rounds = settings.rounds or _count_rounds(settings, round_s, round_cost_s / len(pilots))
+        sharing_rounds, round_s = rounds, settings.seconds / rounds
+
+    timed_s = max(min(_TIMED_S, round_s), *(_least_timed_s(pilot, round_s) for pilot in pilots))
+    inputs = plan_inputs(pilots, timed_s, sharing_rounds, settings.seconds)
+    writes = Writes(
+        objects=any(pilot.process.writes.objects for pilot in pilots),
+        large_arrays=any(pilot.process.writes.large_arrays for pilot in pilots),
+        past_torch=any(pilot.process.writes.past_torch for pilot in pilots),
+    )
+    return Plan(
+        rounds=rounds,
+        # The start of new sides comes out of their round's time.
+        round_s=round_s - min(fmean(starts_s), round_s / 4) if renews_sides else round_s,
+        round_cost_s=round_cost_s,
+        patience_s=settings.seconds * (_PATIENCE_FACTOR if has_variants else 1),
+        renews_sides=renews_sides or (inputs is not None and inputs.is_one_pass),
+        turns=turns,
+        inputs=inputs,
+        writes=writes,
+        moves_given_memory=writes.objects or not _read_the_same_large_memory(pilots),
+        checks_every_round=all(t.call_s < _CHEAP_CHECK_SHARE * round_s for t in turns.values()),
+    )
+
+
+def _plan_turns(pilots: Sequence[Pilot], round_s: float) -> dict[int, TurnPlan]:
+    times = [mean_call_s(pilot) for pilot in pilots]
+    timed_s = max(
+        min(round_s, max(_TIMED_S, *times)), *(_least_timed_s(pilot, round_s) for pilot in pilots)
+    )
+    background_s = max(
+        max(_BACKLOG_S, timed_s) if pilot.warmup.runs_ahead else pilot.warmup.spinning_s
+        for pilot in pilots
+    )
+    turns = {}
+    for pilot, call_s in zip(pilots, times, strict=True):
+        # Variants of about equal cost must all get untimed calls, or none of them.
+        warms_itself = min(times) >= LONG_CALL_S or call_s >= max(LONG_CALL_S, 2 * min(times))
+        settle_s = max(background_s, 0.0 if warms_itself else _SETTLE_S)
+        cycle = max(1, pilot.warmup.cycle_calls)
+        calls = cycle * max(1, round(timed_s / call_s / cycle))
+        warm_up_s = 0.0 if call_s >= SLOW_CALL_S else min(_WARM_UP_S, round_s)
+        turns[pilot.case] = TurnPlan(
+            call_s, warm_up_s, pilot.warmup.calls, settle_s, calls, pilot.gpu.held_sampling
+        )
+    return turns
+
+
+def _least_timed_s(pilot: Pilot, round_s: float) -> float:
+    """A turn holds a whole cycle of slow calls, and is worth its wait for spinning threads."""
+    return max(pilot.warmup.cycle_calls * mean_call_s(pilot), min(pilot.warmup.spinning_s, round_s))
+
+
+def _start_s(pilot: Pilot, turn: TurnPlan) -> float:
+    """How long a new side takes until it is warm."""
+    warm_up_calls = max(turn.warm_up_calls, 1 if turn.warm_up_s else 0)
+    return pilot.setup_s + pilot.first_call_s + max(turn.warm_up_s, warm_up_calls * turn.call_s)
+
+
+def _count_rounds(settings: Settings, round_s: float, cost_s: float) -> int:
+    """Many short rounds for a quick call, and few for a slow one. `cost_s` is for one variant."""
+    affordable = math.floor(_MAX_WALL_TIME_FACTOR * settings.seconds / cost_s)
+    return max(MIN_ROUNDS, min(round(settings.seconds / round_s), affordable, _MAX_ROUNDS))
+
+
+def _read_the_same_large_memory(pilots: Sequence[Pilot]) -> bool:
+    """Such variants share their luck with it, so an expensive copy would gain nothing."""
+    is_same = len({pilot.process.given_memory for pilot in pilots}) == 1
+    return is_same and pilots[0].process.given_bytes > _CHEAP_TO_COPY_BYTES

@@ -1,0 +1,179 @@
+"""The two sources of processes for sides: forks of the caller, and new Pythons."""
+
+import dataclasses
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchlib.results.records import PlaceName
+from benchlib.spec.environments import Environment
+from benchlib.spec.failures import CaseFailed
+from benchlib.spec.job import Job, ProcessConfig
+from benchlib.timing.fork_safety import system_can_fork
+from benchlib.timing.host import Host
+from benchlib.timing.host_state import HostKind
+from benchlib.timing.processes import interpreters
+from benchlib.timing.processes.base_template import BaseTemplate, shared_base_template
+from benchlib.timing.processes.forking import CannotFork, can_end_openmp_threads
+from benchlib.timing.processes.main import become_host
+from benchlib.timing.processes.process import Process
+from benchlib.timing.processes.template import Template, TemplateProcess
+from benchlib.timing.user_code import UserCode
+
+# A new fork of the caller that does not answer within this time waits for a lock of a lost thread.
+_FIRST_ANSWER_S = 10.0
+
+
+class Starter(ABC):
+    """It has a template for each thread count and environment, and forks the hosts from that."""
+
+    place_name: PlaceName
+    forks = True
+
+    def __init__(self, job: Job, code: UserCode) -> None:
+        self._job, self._code = job, code
+        self._templates: dict[ProcessConfig, TemplateProcess] = {}
+        self._hosts: list[Process[Host]] = []
+        self._preloaded: list[str] = []
+        self._may_preload = True
+        self._log_numbers = itertools.count()
+
+    @abstractmethod
+    def _start_template(self, config: ProcessConfig) -> TemplateProcess: ...
+
+    def start_host(self, config: ProcessConfig, kind: HostKind) -> Process[Host]:
+        self._hosts = [host for host in self._hosts if not host.is_closed]
+        self._hosts.append(self._start_host(config, kind))
+        return self._hosts[-1]
+
+    def preload(self, modules: list[str]) -> None:
+        """If an import starts CUDA, the templates are replaced by ones that import nothing."""
+        if self._may_preload and (new := [name for name in modules if name not in self._preloaded]):
+            self._preloaded += new
+            if not all(each.call(Template.preload, new) for each in self._templates.values()):
+                self._may_preload, self._preloaded = False, []
+                self._close_templates()
+
+    def close(self) -> None:
+        self._close_templates()  # this kills their forks too
+        for host in self._hosts:
+            host.close(descendants=True)
+
+    def _start_host(self, config: ProcessConfig, kind: HostKind) -> Process[Host]:
+        return self._template(config).fork_host(kind, self._new_log())
+
+    def _template(self, config: ProcessConfig) -> TemplateProcess:
+        template = self._templates.get(config)
+        if template is None or not template.is_alive():
+            if template is not None:
+                template.close()
+            template = self._templates[config] = self._start_template(config)
+            if self._preloaded:
+                template.call(Template.preload, self._preloaded)
+        return template
+
+    def _close_templates(self) -> None:
+        while self._templates:
+            self._templates.popitem()[1].close(descendants=True)
+
+    def _new_log(self) -> Path:
+        return self._job.scratch / f"{id(self):x}-{next(self._log_numbers)}.log"
+
+    def _job_for(self, config: ProcessConfig) -> Job:
+        job, environment = self._job, config.environment
+        surroundings = job.surroundings._replace(threads=config.threads)
+        if environment.interpreter != Environment():
+            surroundings = surroundings._replace(
+                environ=surroundings.environ | dict(environment.variables),
+                sys_path=tuple(interpreters.users_folders()),
+                keeps_own_path=True,
+            )
+        return dataclasses.replace(
+            job,
+            surroundings=surroundings,
+            checkout=job.checkouts.get(environment.revision or ""),
+            shared_code=job.shared_code if environment.has_own_code else "",
+        )
+
+
+class CallerForks(Starter):
+    """Its hosts have every object, patch and switch of the caller. It may raise CannotFork."""
+
+    place_name: PlaceName = "fork"
+
+    def __init__(self, job: Job, code: UserCode, configs: Sequence[ProcessConfig]) -> None:
+        super().__init__(job, code)
+        if not can_end_openmp_threads():
+            raise CannotFork("the threads of this torch's OpenMP would hang in a fork")
+        try:
+            for config in dict.fromkeys(configs):
+                self._template(config)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_template(self, config: ProcessConfig) -> TemplateProcess:
+        template = self._templates[config] = TemplateProcess.of_caller(self._code, self._new_log())
+        template.timeout, usual_timeout = _FIRST_ANSWER_S, template.timeout
+        try:
+            template.call(Template.apply_job, self._job_for(config))
+        except CaseFailed:
+            raise CannotFork("another thread of the caller held a lock") from None
+        template.timeout = usual_timeout
+        return template
+
+
+class NewPythons(Starter):
+    """Its hosts get the code as a pickle. They are forks of a new Python where that is possible."""
+
+    place_name: PlaceName = "new"
+
+    def __init__(self, job: Job, code: UserCode, configs: Sequence[ProcessConfig]) -> None:
+        super().__init__(job, code)
+        self.forks = system_can_fork()
+        self._bases: dict[Environment, BaseTemplate] = {}
+        for config in configs if self.forks else ():
+            self._base(config)  # they import torch at the same time
+
+    def close(self) -> None:
+        super().close()
+        for base in self._bases.values():
+            base.close()
+
+    def _start_host(self, config: ProcessConfig, kind: HostKind) -> Process[Host]:
+        if self.forks:
+            return super()._start_host(config, kind)
+        log = self._new_log()
+        host = interpreters.start_host(config.environment.interpreter, log)
+        try:
+            host.call(become_host, self._job_for(config), self._code, kind, str(log))
+        except BaseException:
+            host.close()
+            raise
+        return host
+
+    def _start_template(self, config: ProcessConfig) -> TemplateProcess:
+        """If importing the code starts threads or CUDA, or crashes, each host imports it itself."""
+        template = self._fork_base(config)
+        try:
+            if template.call(Template.preload_code):
+                return template
+        except CaseFailed:
+            pass
+        template.close(descendants=True)
+        return self._fork_base(config)
+
+    def _fork_base(self, config: ProcessConfig) -> TemplateProcess:
+        template = self._templates[config] = self._base(config).fork_template()
+        template.call(Template.apply_job, self._job_for(config), self._code)
+        return template
+
+    def _base(self, config: ProcessConfig) -> BaseTemplate:
+        """Revisions share their base, and so the luck of its memory layout."""
+        interpreter = config.environment.interpreter
+        if interpreter == Environment():
+            return shared_base_template()
+        if interpreter not in self._bases:
+            self._bases[interpreter] = BaseTemplate(interpreter)
+        return self._bases[interpreter]

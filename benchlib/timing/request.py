@@ -1,0 +1,184 @@
+"""Checks the arguments of `measure`, as far as that needs no worker."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from benchlib.errors import InputError, suggestion
+from benchlib.machine.devices import with_index
+from benchlib.machine.quotas import default_threads, usable_cores
+from benchlib.spec.cases import (
+    MAX_CASES,
+    RESERVED_COLUMNS,
+    Case,
+    describe,
+    group_variants,
+    label,
+    label_cases,
+)
+from benchlib.spec.environments import ENVIRONMENT_AXIS, Environment, parse_environments
+from benchlib.spec.job import ProcessConfig
+from benchlib.spec.patterns import select_cases
+from benchlib.spec.settings import (
+    NOTEBOOK_PRECISION,
+    Settings,
+    Threads,
+    bad_value,
+    check_settings,
+)
+from benchlib.spec.workload import Check, Setup
+from benchlib.timing.planner import SINGLE_CASE_SECONDS
+
+_THREADS: TypeAdapter[int] = TypeAdapter(Threads)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to measure. Everywhere in this folder, a case is an index into these lists."""
+
+    setups: dict[str, Setup]
+    own_check: Check | None
+    settings: Settings  # with the defaults of `threads` and `seconds` filled in
+    environments: dict[str, Environment]  # empty unless environments are compared
+    usable_cores: float
+    labels: list[Case]  # each case as it is stored and shown
+    arguments: list[dict[str, Any]]  # what each case's set-up is called with
+    process_configs: list[ProcessConfig]
+    groups: list[list[int]]  # the variants that are compared, with the baseline first
+
+
+def check_request(
+    setup: Any, cases: Any, environments: Any = None, only: Any = None, **given_settings: Any
+) -> Request:
+    """Takes the arguments as the user gave them, and raises InputError for any that is wrong."""
+    setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
+    own_check = given_settings.pop("check") if callable(given_settings.get("check")) else None
+    if own_check is not None:
+        _require_two_arguments(own_check)
+    given_settings.setdefault("precision", given_settings.pop(NOTEBOOK_PRECISION, None))
+    named = {} if environments is None else parse_environments(environments)
+    if named:
+        compare = given_settings.get("compare")
+        if given_settings.get("in_process") or compare not in (None, ENVIRONMENT_AXIS):
+            raise InputError(
+                "environments are the variants, so they exclude compare and in_process."
+            )
+        given_settings["compare"] = ENVIRONMENT_AXIS
+    settings, cores = check_settings(**given_settings), usable_cores()
+    if settings.margin is not None and not settings.compare:
+        raise InputError("margin judges variants against a baseline: give compare or environments.")
+    defaults: dict[str, Any] = {"threads": settings.threads or default_threads(cores)}
+    defaults["device"] = with_index(settings.device)
+    if "seconds" not in given_settings and (settings.on_cuda or not settings.compare):
+        defaults["seconds"] = SINGLE_CASE_SECONDS
+    settings = settings.model_copy(update=defaults)
+
+    checked = _check_cases(_in_each_environment(cases, named), setups)
+    if patterns := [only] if isinstance(only, str) else list(only or ()):
+        checked = [
+            checked[i] for i in select_cases(label_cases(checked), patterns, settings.compare)
+        ]
+    labels = label_cases(checked)
+    signatures = {name: _signature(function) for name, function in setups.items()}
+    optional_axes = {"threads", ENVIRONMENT_AXIS} if named else {"threads"}
+    return Request(
+        setups=setups,
+        own_check=own_check,
+        settings=settings,
+        environments=named,
+        usable_cores=cores,
+        labels=labels,
+        groups=group_variants(labels, settings.compare),
+        process_configs=[_process_config(case, settings, named) for case in checked],
+        arguments=[_arguments(c, signatures[c["benchmark"]], optional_axes) for c in checked],
+    )
+
+
+def _require_two_arguments(check: Check) -> None:
+    try:
+        if signature := _signature(check):
+            signature.bind(None, None)
+    except TypeError:
+        raise InputError("check must take two outputs, as in check(expected, actual).") from None
+
+
+def _in_each_environment(cases: Any, environments: Mapping[str, Environment]) -> Iterator[Any]:
+    """Repeats each case for each environment. What is not a case is left for `_check_cases`."""
+    for case in cases if isinstance(cases, Iterable) else [cases]:
+        if not (environments and isinstance(case, Mapping)):
+            yield case
+        elif ENVIRONMENT_AXIS in case:
+            raise InputError(
+                f"With environments, the axis {ENVIRONMENT_AXIS!r} is benchlib's. Rename yours."
+            )
+        else:
+            yield from ({**case, ENVIRONMENT_AXIS: name} for name in environments)
+
+
+def _check_cases(cases: Iterable[Any], setups: Mapping[str, Setup]) -> list[Case]:
+    """The cases, each with a `benchmark` axis that names its set-up."""
+    for setup in setups.values():
+        if not callable(setup):
+            raise InputError(f"The set-up must be a function, not {type(setup).__name__}.")
+    checked = []
+    for case in cases:
+        if not isinstance(case, Mapping) or not all(isinstance(name, str) for name in case):
+            raise InputError("cases must be a list of dicts, such as benchlib.grid(n=[1, 2]).")
+        if taken := (RESERVED_COLUMNS - {"benchmark"}) & case.keys():
+            raise InputError(f"An axis can't be named {min(taken)!r}: that column is benchlib's.")
+        name = case.get("benchmark", next(iter(setups)) if len(setups) == 1 else "")
+        if name not in setups:
+            raise InputError(
+                f"The case ({describe(case)}) names no known benchmark. "
+                + suggestion(str(name), setups)
+            )
+        checked.append({"benchmark": name, **case})
+        if len(checked) > MAX_CASES:
+            raise InputError(f"There are more cases than the limit of {MAX_CASES:,}.")
+    if not checked:
+        raise InputError("There are no cases to measure.")
+    return checked
+
+
+def _process_config(
+    case: Case, settings: Settings, environments: Mapping[str, Environment]
+) -> ProcessConfig:
+    try:
+        threads = _THREADS.validate_python(case.get("threads", settings.threads))
+    except ValidationError as error:
+        raise bad_value("threads", error) from None
+    environment = environments[case[ENVIRONMENT_AXIS]] if environments else Environment()
+    return ProcessConfig(threads, environment)
+
+
+def _signature(setup: Setup) -> inspect.Signature | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return inspect.signature(setup)
+    return None
+
+
+def _arguments(
+    case: Case, signature: inspect.Signature | None, optional_axes: set[str]
+) -> dict[str, Any]:
+    """What the set-up is called with. It gets an optional axis only if it has that parameter."""
+    arguments = {name: value for name, value in case.items() if name != "benchmark"}
+    if signature is None:
+        return arguments
+    parameters = signature.parameters
+    for name in optional_axes - parameters.keys():
+        arguments.pop(name, None)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (unknown := arguments.keys() - parameters.keys()):
+        name = min(unknown)
+        raise InputError(
+            f"{case['benchmark']} takes no argument {name!r}. {suggestion(name, parameters)}"
+        )
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"The case ({describe(case)}) does not fit: {error}.") from None
+    return arguments

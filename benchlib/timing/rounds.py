@@ -1,0 +1,90 @@
+"""The loop of one round: the sides take turns, and disturbed turns are taken again."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping
+from statistics import fmean
+
+from benchlib.spec.failures import CaseFailed, Failure
+from benchlib.timing.places import SideHandle
+from benchlib.timing.plan import Plan
+from benchlib.timing.side import Side, Turn
+
+TurnCommand = Callable[[Side, int, int | None], Turn]
+
+
+class SideFailed(Exception):
+    """A failure ends the round. It is the result of that case, and the others get new sides."""
+
+    def __init__(self, case: int, failure: Failure) -> None:
+        super().__init__(case, failure)
+        self.case, self.failure = case, failure
+
+
+@contextlib.contextmanager
+def blaming(case: int) -> Iterator[None]:
+    try:
+        yield
+    except CaseFailed as failed:
+        raise SideFailed(case, failed.failure) from None
+
+
+class TurnTaker:
+    """Lets the sides of one group take their turns, round after round."""
+
+    def __init__(
+        self, plan: Plan, rng: random.Random, command: TurnCommand = Side.take_turn
+    ) -> None:
+        self._plan, self._rng, self._command = plan, rng, command
+        self._patience_s = plan.patience_s  # what is left of it
+        self._core: int | None = None  # on which the last turn ended
+
+    def take_turns(self, sides: Mapping[int, SideHandle], number: int, least: int = 1) -> list[int]:
+        """Takes the turns of the round with that number. Returns those that were taken again."""
+        plan = self._plan
+        inputs = plan.inputs.of_round(number) if plan.inputs else None
+        calls, step = (inputs.calls, inputs.turns) if inputs else (0, 1)
+        is_one_pass = plan.inputs is not None and plan.inputs.is_one_pass
+        may_repeat = plan.inputs is None or plan.inputs.may_repeat
+
+        retaken: list[int] = []
+        counted, elapsed_s = 0, 0.0
+        while True:
+            attempts: dict[int, list[Turn]] = {}  # by the number of the turn
+            while not attempts or (self._may_retake(attempts) and not is_one_pass):
+                turn = counted + len(retaken) + len(attempts)
+                # A cache would know the inputs of the last attempt, so it gets the next ones.
+                first_call = calls * (counted if may_repeat else turn)
+                attempts[turn] = self._take_one_each(sides, first_call)
+            best = min(attempts, key=lambda turn: _worst_wait(attempts[turn]))
+            retaken += [turn for turn in attempts if turn != best]
+            counted += 1
+            elapsed_s += fmean(turn.wall_s for turn in attempts[best])
+
+            # The round ends if that is nearer to its planned length than another step would be.
+            is_due = is_one_pass or elapsed_s * (1 + step / counted / 2) >= plan.round_s
+            if is_due and counted % step == 0 and counted >= least:
+                self._patience_s += elapsed_s * len(sides)  # a long run meets more bursts of work
+                return retaken
+
+    def _may_retake(self, attempts: dict[int, list[Turn]]) -> bool:
+        """Whether the last attempt was disturbed, and there is patience left to pay for it."""
+        last = attempts[max(attempts)]
+        cost_s = sum(turn.wall_s for turn in last)
+        if not _worst_wait(last) or cost_s > self._patience_s:
+            return False
+        self._patience_s -= cost_s
+        return True
+
+    def _take_one_each(self, sides: Mapping[int, SideHandle], first_call: int) -> list[Turn]:
+        """The order is random, so that whatever the machine does hits the variants alike."""
+        turns = []
+        for case in self._rng.sample(list(sides), len(sides)):
+            with blaming(case):
+                turns.append(sides[case].call(self._command, first_call, self._core))
+            self._core = turns[-1].core
+        return turns
+
+
+def _worst_wait(turns: list[Turn]) -> float:
+    return max(turn.wait_share for turn in turns)

@@ -1,1 +1,0 @@
-"""The user's code as a worker gets it: the caller's own objects, or a pickle for a new Python."""

@@ -1,0 +1,190 @@
+"""Gives existing tensors and arrays new memory for a round.
+
+Where an array lies changes its speed by a few percent. Rounds that all kept one place would take
+that luck for a result. New pages at the old address are not enough: its alignment matters too.
+"""
+
+import contextlib
+import ctypes
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchlib.machine.heap import LARGEST_HEAP_BLOCK
+from benchlib.machine.quotas import usable_memory
+from benchlib.results.records import Writes
+from benchlib.values.contents import Array, is_array, overwrite
+from benchlib.values.reach import is_native
+
+# Smaller blocks stay in the first caches, wherever they lie.
+_MIN_BYTES = 1 << 16
+# The rest of the free memory is left for the workload.
+_SHARE_OF_FREE_MEMORY = 0.25
+_CACHE_LINE = 64
+# A copy begins at a random place within this many bytes, which span all the first caches' sets.
+_MAX_LEAD = 1 << 17
+
+
+class Block(NamedTuple):
+    """The memory under a tensor or an array, and under all its views."""
+
+    address: int
+    size: int
+
+
+def block_of(value: Any) -> Block | None:
+    """None unless this is a large array. A sparse tensor stands for its values."""
+    if not is_array(value):
+        return None
+    if isinstance(value, np.ndarray):
+        while isinstance(value.base, np.ndarray):
+            value = value.base
+        block = Block(value.ctypes.data, value.nbytes)
+    else:
+        try:
+            if value.layout != torch.strided:
+                value = value._values() if value.is_sparse else value.values()
+            block = Block(value.untyped_storage().data_ptr(), value.untyped_storage().nbytes())
+        except (RuntimeError, NotImplementedError):  # its memory is not torch's to show
+            block = Block(id(value), value.numel())
+    return block if block.size >= _MIN_BYTES and block.address else None
+
+
+def blocks_on(device_name: str, values: Iterable[Any]) -> set[Block]:
+    """The memory of the large arrays that lie on that device."""
+    is_host = device_name == "cpu"
+    blocks = {block: value for value in values if (block := block_of(value))}
+    return {block for block, value in blocks.items() if getattr(value, "is_cpu", True) == is_host}
+
+
+def places_of(values: Iterable[Any]) -> set[int]:
+    """The addresses of the large arrays, and of the native objects that may hide some."""
+    places = set()
+    for value in values:
+        if block := block_of(value):
+            places.add(block.address)
+        elif is_native(type(value)):
+            places.add(id(value))
+    return places
+
+
+def digest_of_places(places: set[int]) -> int | None:
+    return zlib.crc32(repr(sorted(places)).encode()) if places else None
+
+
+@contextlib.contextmanager
+def in_new_buffers(
+    values: Iterable[Any], writes: Writes, is_fork: bool, rng: random.Random
+) -> Iterator[set[int]]:
+    """Moves the large arrays among the values, as far as that is safe. Gives the new addresses.
+
+    The old memory stays as it is, so a raw pointer or an unseen view can still read it. Such
+    a reader would miss writes to the new memory, which is why `writes` restricts the moving.
+    """
+    views = movable_blocks(values, writes, is_fork)
+    with contextlib.ExitStack() as moves:
+        blocks = rng.sample(list(views), len(views))
+        yield {_move(block, views[block], moves, rng) for block in blocks}
+
+
+def movable_blocks(
+    values: Iterable[Any], writes: Writes, is_fork: bool
+) -> dict[Block, list[Array]]:
+    """The blocks that `in_new_buffers` moves, each with the arrays that lie in it."""
+    if writes.past_torch or (writes.large_arrays and not is_fork):
+        return {}
+    views: dict[Block, list[Array]] = defaultdict(list)
+    for value in values:
+        if block := block_of(value):
+            views[block].append(value)
+    room = _SHARE_OF_FREE_MEMORY * usable_memory() if views else 0
+    movable = {}
+    for block, arrays in views.items():
+        if block.size <= room and _can_move(arrays, writes, is_fork):
+            room -= block.size
+            movable[block] = arrays
+    return movable
+
+
+def _can_move(views: list[Array], writes: Writes, is_fork: bool) -> bool:
+    tensors = [view for view in views if isinstance(view, torch.Tensor)]
+    # NumPy has no safe way to move an array in a process that lives on.
+    if not all(_is_ordinary(view) and (is_fork or torch.is_tensor(view)) for view in views):
+        return False
+    if writes.large_arrays and tensors:
+        storage = tensors[0].untyped_storage()
+        return torch._C._storage_Use_Count(storage._cdata) == len(tensors) + 1
+    return True
+
+
+def _is_ordinary(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        while type(array.base) is np.ndarray:
+            array = array.base
+        is_whole = array.flags.forc and not isinstance(array.base, np.ndarray)
+        return is_whole and _data_field(array).value == array.ctypes.data
+    is_special = array.is_nested or array.is_quantized or array.is_conj() or array.is_neg()
+    is_dense = type(array.detach()) is torch.Tensor and array.layout == torch.strided
+    if is_special or not (is_dense and array.is_cpu):
+        return False
+    return not (torch.cuda.is_initialized() and array.is_pinned())
+
+
+def _move(block: Block, views: list[Array], moves: contextlib.ExitStack, rng: random.Random) -> int:
+    """Copies the block, points its views at the copy, and returns that one's address."""
+    old = np.ctypeslib.as_array((ctypes.c_uint8 * block.size).from_address(block.address))
+    # An allocator may hand out the same free block in every round, but maps a very large one anew.
+    lead = rng.randrange(0, _MAX_LEAD, _CACHE_LINE) if block.size < LARGEST_HEAP_BLOCK else 0
+    size = lead + block.size + _CACHE_LINE
+    if any(isinstance(view, np.ndarray) for view in views):
+        spare = np.empty(size, np.uint8)  # NumPy's own allocator asks for huge pages
+    else:
+        spare = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+    start = lead + (block.address - spare.ctypes.data) % _CACHE_LINE  # the user's own alignment
+    new = torch.from_numpy(spare[start : start + block.size])
+    new.copy_(torch.from_numpy(old))  # with all threads, which share out the page faults
+    for view in views:
+        if isinstance(view, np.ndarray):
+            moves.enter_context(_array_moved(view, new, view.ctypes.data - block.address))
+        else:
+            moves.enter_context(_tensor_moved(view, new.untyped_storage()))
+    return new.data_ptr()
+
+
+@contextlib.contextmanager
+def _tensor_moved(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Iterator[None]:
+    def version() -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        old, new = tensor.data, tensor.new_empty(0)
+        tensor.data = new.set_(storage, old.storage_offset(), old.shape, old.stride())
+    at_start = version()
+    try:
+        yield
+    finally:
+        if version() != at_start:  # by another thread, or a late call
+            overwrite(old, new)
+        if tensor.data_ptr() == new.data_ptr():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = old
+
+
+@contextlib.contextmanager
+def _array_moved(array: Array, memory: torch.Tensor, offset: int) -> Iterator[None]:
+    field, old = _data_field(array), array.ctypes.data
+    field.value = memory.data_ptr() + offset
+    try:
+        yield
+    finally:
+        field.value = old
+
+
+def _data_field(array: Array) -> ctypes.c_void_p:
+    """In NumPy's C interface, an array's address is the first field after the object's header."""
+    return ctypes.c_void_p.from_address(id(array) + object.__basicsize__)

@@ -1,0 +1,79 @@
+import os
+import sys
+import venv
+
+import pytest
+
+import benchlib
+from benchlib import InputError, grid, notebook
+from benchlib.notebook.values import convert
+from benchlib.spec.environments import parse_environments
+
+
+def test_each_environment_has_its_variables_from_the_start(measure):
+    def setup(n):
+        import torch
+
+        facts = {"kernels": torch.backends.cpu.get_cpu_capability(), "mark": os.getenv("MARK")}
+        return benchlib.Workload(lambda: n, details=lambda: facts)
+
+    environments = {"usual": "current", "plain": "ATEN_CPU_CAPABILITY=default MARK='a b'"}
+    run = measure(setup, grid(n=1), environments=environments)
+    table = run.table()
+    assert table.environment.tolist() == ["usual", "plain"]
+    assert table.kernels[1] in ("DEFAULT", "NO AVX") and table.mark[1] == "a b"
+    assert table.mark.isna()[0]
+    assert table.speedup.notna().all()
+    assert "ATEN_CPU_CAPABILITY (None → default)" in notebook.environment_differences(run)[0]
+    assert "MARK" not in os.environ
+
+
+def test_an_interpreter_without_torch_is_named(measure, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    with pytest.raises(InputError, match=r"'bare' can't serve: .*No module named '(torch|numpy)'"):
+        measure(lambda: int, environments=["current", tmp_path / "bare"])
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [("echo Python 2.7", "has Python 2.7"), ("exit 3", "no working Python")]
+)
+def test_another_kind_of_python_is_refused(measure, tmp_path, script, words):
+    (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "python").chmod(0o755)
+    with pytest.raises(InputError, match=words):
+        measure(lambda: int, environments=["current", tmp_path / "python"])
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (["current"], "2 to 16"),
+        (["current", "no/such/venv"], "no Python at"),
+        (["current", "OMP_NUM_THREADS=1"], "axis named threads"),
+        (["current", "LD_PRELOAD=~/absent.so"], "names /.*absent.so, which is no file"),
+        (["current", "A='1"], "Can't read"),
+    ],
+)
+def test_a_bad_environment_is_named(given, words):
+    with pytest.raises(InputError, match=words):
+        parse_environments(given)
+
+
+def test_a_parameter_is_parted_at_commas_outside_quotes():
+    text = f"current, A='1,2' {sys.executable}"
+    expected = ["current", f"A='1,2' {sys.executable}"]
+    assert convert("p", text, notebook.Environments) == expected
+    assert convert("p", repr(expected), notebook.Environments) == expected
+
+
+def test_a_config_compares_another_configs_cases(cli, project, root):
+    config = project / "upgrade.yaml"
+    config.write_text(
+        "config: params/tiny/quick.yaml\nonly: n=2\nenvironments: [current, current]\n"
+        "rounds: 2\nseconds: 0.01\n"
+    )
+    arguments = ["--notebook", root / "notebooks/environments.ipynb", "--out", project / "o"]
+    done = cli("run", config, *arguments)
+    assert done.returncode == 0, done.stderr
+    table = benchlib.load(project / "o/environments/upgrade").table()
+    assert table[["n", "environment"]].values.tolist() == [[2, "current #1"], [2, "current #2"]]
