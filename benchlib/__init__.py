@@ -24,8 +24,8 @@ __all__ = [
     "measure",
 ]
 
-# Python runs this file before any other module of the package, in the workers too. So these names
-# are imported on first use: a worker must not load pandas, and `benchlib show` need not load torch.
+# Python runs this file before any other module of the package, in new Pythons too. So these names
+# are imported on first use: measuring needs no pandas, and `benchlib show` needs no torch.
 _LAZY_NAMES = {
     "Comparison": "run",
     "Run": "run",

@@ -27,10 +27,10 @@ def measure(
     only: str | Iterable[str] | None = None,
     **settings: Any,
 ) -> "Run":
-    """Times what `setup(**case)` returns, for each case, in rounds of fresh processes.
+    """Times what `setup(**case)` returns, for each case, in several rounds.
 
     Args:
-        setup: Runs untimed in the worker and returns a callable or a `Workload`. With a dict of
+        setup: Runs untimed and returns a callable or a `Workload`. With a dict of
             set-ups, each case picks one through its `benchmark` axis.
         cases: Dicts of arguments, as from `grid`. A `threads` axis sets the case's thread count.
         compare: The axis whose values are variants. Its first value is the baseline.
@@ -45,8 +45,7 @@ def measure(
     The settings, with their defaults:
 
     - `seconds` (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
-    - `rounds` (None): For each case, each in a fresh process. By default 3 to 100, to fit
-      `seconds`.
+    - `rounds` (None): The rounds for each case. By default 3 to 100, to fit `seconds`.
     - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
       baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
     - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
@@ -55,9 +54,9 @@ def measure(
     - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
     - `device` ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
     - `clock` ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
-    - `fresh_processes` (False): Give every round its own process and set-up. Otherwise a process
-      serves many rounds on CUDA, and a case without variants runs a slow set-up only once.
-    - `timeout` (600): Seconds for one case's round.
+    - `fresh_processes` (False): Give every round a new process and a new set-up, even if that is
+      slow, and also on CUDA.
+    - `timeout` (600): Seconds for one step of a case, such as its pilot, its set-up or a turn.
     - `seed` (0): Seeds torch, NumPy and `random` before each set-up.
     - `memory` (False): Also measure peak memory, in a process of its own.
     - `ceilings` (False): Also measure the machine's limits, and each case's share of them.
@@ -66,7 +65,7 @@ def measure(
       prediction of its time. By default, glibc is first made to keep its free memory.
     - `check` (True): Compare each variant's outputs with the baseline's. A function
       `(expected, actual) -> bool` replaces the usual tolerances.
-    - `apart` (False): Give each variant its own process even if they could share one.
+    - `apart` (False): Give each variant its own process, also on CUDA and without forks.
     - `cold_cache` (False): Empty the GPU's L2 cache before each call.
     - `in_process` (False): Run here, for a debugger. Exceptions pass through, there is no timeout,
       and what the calls change stays changed.

@@ -1,4 +1,4 @@
-"""`benchlib compare`: the variants are files, which only the workers import.
+"""`benchlib compare`: the variants are files, which only their set-ups import.
 
 A file follows KernelBench's convention, or is named as `file.py:function`.
 """

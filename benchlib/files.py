@@ -57,7 +57,7 @@ def subrun_settings(settings: Mapping[str, Any], name: str, **changes: Any) -> d
 
 def decode_text(data: bytes) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252, with plain spaces and line feeds."""
-    from bs4 import UnicodeDammit  # imported here, so that the workers don't need it
+    from bs4 import UnicodeDammit  # imported here, so that measuring does not need it
 
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")

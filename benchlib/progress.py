@@ -71,7 +71,7 @@ def _outlet() -> Any:
 class Progress:
     """One line for all the stages of some work, which is erased at the end.
 
-    A thread draws it, so that it also shows while the caller waits for an import or a worker.
+    A thread draws it, so that it also shows while the caller waits for an import or a fork.
     """
 
     def __init__(self, shown: bool = True) -> None:

@@ -1,7 +1,7 @@
-"""What the checks cost, how small a hidden switch they see, and how often they err.
+"""What the checks cost, and how often they err.
 
-`python benchmarks/checks.py [OTHER]`. With the folder of another version's checkout, it times
-`compare` in both versions by turns. Without one, it plants hidden switches.
+`python benchmarks/checks.py OTHER`, with the folder of another version's checkout, times `compare`
+in both versions by turns.
 
 `python benchmarks/checks.py corpus [kernels|networks]` counts the honest pairs that are accused,
 and the wrong ones that agree. For another version's counts, put its checkout on PYTHONPATH. The
@@ -16,13 +16,11 @@ import time
 from collections import Counter
 from statistics import median
 
-import numpy as np
 import pairs
 import torch
 
 import benchlib
 
-REPEATS = 24
 PAIRS = 40
 
 
@@ -30,11 +28,6 @@ def work(x: torch.Tensor, units: int = 100) -> torch.Tensor:
     for _ in range(units):
         y = x @ x
     return y
-
-
-def with_hidden_switch(units: int) -> object:
-    np.hidden_switch, x = units, torch.randn(80, 80)
-    return lambda: work(x, np.hidden_switch)
 
 
 def serve() -> None:
@@ -66,15 +59,6 @@ def wall_times(other: str, empty_folder: str) -> None:
     print(f"{ours:.2f} s against {theirs:.2f} s; the median pair differs by {added:+.0%}")
 
 
-def hidden_switches() -> None:
-    for percent in (1, 10, 15, 25):
-        cases = benchlib.grid(units=[100, 100 + percent])
-        options = {"compare": "units", "rounds": 1, "seconds": 0.05, "progress": False}
-        runs = [benchlib.measure(with_hidden_switch, cases, **options) for _ in range(REPEATS)]
-        caught = sum(bool(run.table().apart[0]) for run in runs)
-        print(f"a hidden switch of {percent}%: apart in {caught} of {len(runs)}")
-
-
 def corpus(parts: list[str]) -> None:
     counts: Counter[tuple[bool, str]] = Counter()
     for pair in (pair for part in parts for pair in getattr(pairs, part)()):
@@ -100,8 +84,6 @@ if __name__ == "__main__":
         serve()
     elif sys.argv[1:2] == ["corpus"]:
         corpus(sys.argv[2:] or ["kernels", "networks"])
-    elif sys.argv[1:]:
+    else:
         with tempfile.TemporaryDirectory() as folder:
             wall_times(sys.argv[1], folder)
-    else:
-        hidden_switches()

@@ -5,7 +5,8 @@ OTHER is the folder of the other checkout. The two take turns. The parts are:
     xnor       N calls of the 4096² product, from float32 inputs (200)
     sweep      N small cases (1,000)
     precision  N trials of a planted 2%, with precision="1.3%" (120)
-    compare    N comparisons of two 1 ms functions on 1 and 2 threads (40)
+    compare    N comparisons of two 1 ms functions, in forks and in the caller (40)
+    resnets    N comparisons of two resnet18s at batch 1, in forks and in the caller (16)
     models     N runs of alexnet, vgg11 and resnet18 at batch 1, with eight rounds (2)
     convnets   each one's params/convnets/quick.yaml
     report     each one's quick configs
@@ -14,7 +15,9 @@ OTHER is the folder of the other checkout. The two take turns. The parts are:
 """
 
 import contextlib
+import copy
 import functools
+import itertools
 import shutil
 import subprocess
 import sys
@@ -61,12 +64,25 @@ def find_planted(fields: dict[str, Any], settings: dict[str, Any]) -> dict[str, 
     return vars(calibration.ask_benchlib(trial, **settings))
 
 
-def compare_products(threads: int) -> tuple[float, bool]:
+def compare_products(threads: int, in_process: bool) -> tuple[float, bool]:
     side = 380 if threads == 1 else 480
     work = [lambda x: (x @ x).relu().sum() for _ in range(2)]
-    found = benchlib.compare(
-        *work, lambda: torch.randn(side, side), threads=threads, progress=False
-    )
+    options = {"threads": threads, "in_process": in_process, "progress": False}
+    found = benchlib.compare(*work, lambda: torch.randn(side, side), **options)
+    return (found.high / found.low) ** 0.5 - 1, found.low <= 1 <= found.high
+
+
+@functools.cache
+def two_resnets() -> list[torch.nn.Module]:
+    from benchlib import models
+
+    model = models.build("resnet18").eval().requires_grad_(False)
+    return [model, copy.deepcopy(model)]
+
+
+def compare_resnets(threads: int, in_process: bool) -> tuple[float, bool]:
+    options = {"threads": threads, "in_process": in_process, "progress": False}
+    found = benchlib.compare(*two_resnets(), lambda: torch.randn(1, 3, 224, 224), **options)
     return (found.high / found.low) ** 0.5 - 1, found.low <= 1 <= found.high
 
 
@@ -80,15 +96,26 @@ def measure_models() -> None:
     benchlib.measure(setup, cases, rounds=8, progress=False)
 
 
-def compare(versions: dict[str, Ask], count: int = 40) -> None:
+def take_turns(versions: dict[str, Ask], question: str, count: int) -> None:
+    for ask in versions.values():
+        ask(question, 1, False)  # its first measurement imports much
     rows = []
-    for trial in range(-2, count):  # the first two start what each version keeps
+    ways = itertools.cycle(itertools.product((1, 2), ("fork", "caller")))
+    for threads, place in itertools.islice(ways, count):
         for name, ask in versions.items():
-            wall_s, (width, covers) = ask("compare_products", threads := 1 + trial % 2)
-            rows += [(threads, name, wall_s, width, covers)] * (trial >= 0)
-    table = pd.DataFrame(rows, columns=["threads", "version", "wall_s", "half_width", "covers"])
+            wall_s, (width, covers) = ask(question, threads, place == "caller")
+            rows.append((place, name, wall_s, width, covers))
+    table = pd.DataFrame(rows, columns=["place", "version", "wall_s", "half_width", "covers"])
     summary = {"wall_s": "median", "half_width": "median", "covers": "mean"}
-    print(table.groupby(["threads", "version"]).agg(summary).round(4))
+    print(table.groupby(["place", "version"]).agg(summary).round(4))
+
+
+def compare(versions: dict[str, Ask], count: int = 40) -> None:
+    take_turns(versions, "compare_products", count)
+
+
+def resnets(versions: dict[str, Ask], count: int = 16) -> None:
+    take_turns(versions, "compare_resnets", count)
 
 
 def models(versions: dict[str, Ask], count: int = 2) -> None:
@@ -163,7 +190,8 @@ def report(other: Path, pattern: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        serve(multiply, measure_small_cases, find_planted, compare_products, measure_models)
+        comparisons = (compare_products, compare_resnets)
+        serve(multiply, measure_small_cases, find_planted, measure_models, *comparisons)
     elif sys.argv[2] in ("report", "convnets"):
         report(Path(sys.argv[1]).resolve(), "*" if sys.argv[2] == "report" else "convnets")
     else:
@@ -171,6 +199,6 @@ if __name__ == "__main__":
             server(__file__, Path(sys.argv[1]).resolve()) as theirs,
             server(__file__, THIS) as ours,
         ):
-            parts = (xnor, sweep, precision, compare, models)
+            parts = (xnor, sweep, precision, compare, resnets, models)
             part = {each.__name__: each for each in parts}[sys.argv[2]]
             part({"other": theirs, "this": ours}, *map(int, sys.argv[3:]))

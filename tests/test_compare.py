@@ -1,6 +1,5 @@
 import os
 import time
-from collections import defaultdict
 
 import numpy as np
 import psutil
@@ -79,44 +78,19 @@ def test_the_larger_tolerance_holds_whichever_is_the_baseline(measure):
     assert measure(setup, grid(variant=[0.1, 0]), compare="variant").table().status[1] == "ok"
 
 
-def test_variants_that_do_not_fit_together_meet_the_baseline_in_pairs(measure):
-    def setup(variant):
-        os.environ["VARIANT"] = variant
-        if sum(p.status() != "zombie" for p in psutil.Process().parent().children()) > 2:
-            raise MemoryError
-        return lambda: 1
-
-    table = measure(setup, grid(variant=list("abc")), compare="variant").table()
-    assert table.rounds.tolist() == [4, 2, 2]
-    assert table.apart[1] == "they differ in environment variables"
-
-
-def test_harmless_variants_share_a_process(measure, tmp_path):
-    def setup(variant):
-        with (tmp_path / "log").open("a") as log:
-            print(os.getpid(), variant, file=log)
-        return lambda: time.sleep(0.01)
-
-    measure(setup, grid(variant=["a", "b"]), compare="variant", rounds=3)
-    by_process = defaultdict(set)
-    for pid, variant in map(str.split, (tmp_path / "log").read_text().splitlines()):
-        by_process[pid].add(variant)
-    assert {"a", "b"} in by_process.values()
-
-
-def test_variants_that_slow_each_other_are_moved_apart(measure):
+def test_variants_in_forks_cannot_slow_each_other(measure):
     def setup(variant):
         np.guests = [*getattr(np, "guests", []), variant]
         return lambda: time.sleep(0.05 if len(np.guests) > 1 else 0.002)
 
     table = measure(setup, grid(variant=["a", "b"]), compare="variant").table()
-    assert set(table.apart) == {"they disturb each other in one process"}
+    assert set(table.apart) == {"each variant has its own process"}
     assert (table.mean_s < 0.05).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*threads share")
 @pytest.mark.parametrize(("axis", "values"), [("threads", [1, 2]), ("onednn", [True, False])])
-def test_variants_with_their_own_global_state_keep_it(measure, axis, values):
+def test_variants_with_their_own_global_state_keep_it(measure, place, axis, values):
     def setup(threads=None, onednn=True):
         torch.backends.mkldnn.enabled = onednn
 
@@ -128,10 +102,9 @@ def test_variants_with_their_own_global_state_keep_it(measure, axis, values):
 
     table = measure(setup, grid(**{axis: values}), compare=axis).table()
     assert table.status.tolist() == ["ok", "ok"]
-    assert table.apart[1].startswith("they differ in")
 
 
-def test_a_waiting_worker_is_suspended(measure, tmp_path):
+def test_a_waiting_fork_is_suspended(measure, tmp_path):
     def setup(variant):
         def note_the_others():
             time.sleep(0.02)

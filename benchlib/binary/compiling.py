@@ -1,4 +1,4 @@
-"""Keeps numba's compiled loops on disk, since every new worker would compile them again."""
+"""Keeps numba's compiled loops on disk, since every new process would compile them again."""
 
 import atexit
 import os
@@ -30,7 +30,7 @@ def cached_jit(**options: Any) -> Callable[[Any], Any]:
 
 
 def _use_temporary_cache() -> None:
-    """Workers inherit the variable."""
+    """New processes inherit the variable."""
     os.environ["NUMBA_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="benchlib-numba-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     numba.config.reload_config()

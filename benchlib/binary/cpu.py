@@ -46,7 +46,7 @@ _TABLES = np.array(
 # One of numba's thread pools aborts the process if it is entered twice at once.
 _one_at_a_time = threading.Lock()
 
-# This takes most of a second, which every forked worker would pay at its first call.
+# This takes most of a second, which every fork would pay at its first call.
 cpu_target.target_context.refresh()
 
 

@@ -39,7 +39,7 @@ class Digits:
     unseen: int = 0
 
     def for_scoring(self) -> "Digits":
-        """Without the training set, which a worker would be sent for nothing."""
+        """Without the training set, which a new Python would be sent for nothing."""
         return replace(self, training=None)
 
     def accuracy(self, logits: torch.Tensor) -> float | None:

@@ -65,7 +65,7 @@ def schedule(
 
 def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
     """benchlib's answer to one comparison. Takes `measure`'s settings."""
-    from benchlib import api  # the workers import this module too, and need none of that
+    from benchlib import api  # new Pythons import this module too, and need none of that
 
     def side(candidate: bool) -> Callable[[], Any]:
         return planted(trial.workload, trial.percent if candidate else 0)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import ma  # NumPy would load it lazily, in every worker
+from numpy import ma  # NumPy would load it lazily, in every fork
 
 from benchlib.values.leaves import is_scipy_sparse, leaves
 from benchlib.values.sizes import describe_size

@@ -60,7 +60,7 @@ class Sensors:
         return {reason for bit, reason in _THROTTLE_REASONS.items() if (bits or 0) & bit}
 
     def other_processes(self) -> int | None:
-        """How many have a context, beside this worker, its ancestors and their other workers."""
+        """How many have a context, beside this process, its ancestors and their other children."""
         listed = {each.pid for each in self._read("nvmlDeviceGetComputeRunningProcesses") or ()}
         if os.getpid() not in listed:  # the ids are the host's, and mean nothing in a container
             return None

@@ -1,4 +1,4 @@
-"""Chooses the cores on which a worker's threads run. It does nothing outside Linux."""
+"""Chooses the cores on which a process's threads run. It does nothing outside Linux."""
 
 import contextlib
 import os

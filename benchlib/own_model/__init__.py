@@ -1,6 +1,6 @@
 """The study behind `notebooks/model.ipynb`: loading, timing, profiling and tuning a user's model.
 
-The names below run in the workers, and so import no pandas. The modules `costs`, `profiling`,
+The names below run while measuring, and so import no pandas. The modules `costs`, `profiling`,
 `tuning` and `plots` run in the notebook.
 """
 

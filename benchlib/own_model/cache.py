@@ -1,4 +1,4 @@
-"""Keeps what is slow to make, so that the workers of all rounds pay for it once."""
+"""Keeps what is slow to make, so that all rounds pay for it once."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 
 class Cache:
-    """A temporary folder that ends with this object or its process. Workers share it."""
+    """A temporary folder that ends with this object or its process. Forks share it."""
 
     def __init__(self) -> None:
         stack = contextlib.ExitStack()

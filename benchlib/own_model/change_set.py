@@ -54,7 +54,7 @@ class ChangeSet:
 
     def recipe(self, name: str, *first_lines: str) -> "Section":
         """The lines to paste."""
-        from benchlib.report import sections  # it needs pandas, which a worker must not
+        from benchlib.report import sections  # it needs pandas, which measuring must not
 
         lines = list(filter(None, first_lines))
         code = "\n".join(lines) if name == UNCHANGED else self._recipe(name).code(*lines)

@@ -53,7 +53,7 @@ def resolve(text: str) -> Any:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Imports a file by a name under which the workers can import it and its neighbours too."""
+    """Imports a file by a name under which new Pythons can import it and its neighbours too."""
     if not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]
         hint = suggestion(path.name, others) if others else ""

@@ -1,4 +1,4 @@
-"""Runs in a worker: writes a trace of one call, with a range for each module."""
+"""Writes a trace of one call, with a range for each module."""
 
 import contextlib
 import dataclasses

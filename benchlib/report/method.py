@@ -6,7 +6,7 @@ from benchlib.report import inputs, units
 from benchlib.results.manifest import conditions
 from benchlib.results.row import NOT_TOLD_APART, CaseResult
 from benchlib.results.run_data import RunData
-from benchlib.results.stats.estimate import FIXED_LUCK, SIDE_LUCK, has_old_side
+from benchlib.results.stats.estimate import FIXED_LUCK, SIDE_LUCK, keeps_luck
 
 _FIXED_MEMORY = (
     " Where they worked on different memory that no round could move, the interval allows for "
@@ -62,7 +62,7 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
         return "No case gave a time."
     facts, counts = conditions(run.manifest), [result.rounds for result in timed]
     text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_place(run)}"
-    if any(has_old_side(result.costs) for result in timed):
+    if any(keeps_luck(result.costs) for result in timed):
         text += (
             " Where one set-up served all the rounds, the intervals allow for its luck with memory "
             f"(a standard deviation of {SIDE_LUCK:.0%} in a speed-up)."

@@ -8,7 +8,7 @@ from benchlib.spec.cases import Case
 
 
 class SystemInfo(TypedDict):
-    """The hardware and software that a worker found."""
+    """The hardware and software on which the cases ran."""
 
     hardware: dict[str, Any]
     software: dict[str, Any]

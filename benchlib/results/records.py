@@ -116,6 +116,7 @@ class ProcessUse:
     """What a case needs of its process, and what it does to the objects that it holds."""
 
     active_threads: int | None = None
+    has_own_luck: bool = True  # False if a new side would have the same process and objects
     wears_out: bool = False  # whether it reads an iterator, which many rounds could use up
     holds_fixed_memory: bool = False  # whether only a new set-up can give it new buffers
     can_wait: bool = True  # whether it may stay set up while other groups take their rounds
@@ -293,7 +294,7 @@ class Trial(Outcome):
     disturbed: dict[int, float] = field(default_factory=dict)
     retaken: list[int] = field(default_factory=list)  # turns that another one replaces
     phases: dict[str, list[float]] = field(default_factory=dict)  # like `seconds`, for each phase
-    is_on_old_side: bool = False  # whether its set-up has served an earlier round too
+    keeps_luck: bool = False  # whether it has the side, and so the luck, of an earlier round
     first_call_s: float | None = None  # only on a new side
     page_faults: float | None = None  # per call
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples

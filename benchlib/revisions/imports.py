@@ -1,4 +1,4 @@
-"""Makes a worker import the user's modules from a git revision."""
+"""Makes a new Python import the user's modules from a git revision."""
 
 import importlib.util
 import sys

@@ -51,7 +51,7 @@ def can_travel_by_name(
 def is_importable(module: Any) -> bool:
     """Whether a new Python would find the module by its name, and could import it."""
     spec = getattr(module, "__dict__", {}).get("__spec__")
-    # A module that is measuring as it is imported would do so again in each worker.
+    # A module that is measuring as it is imported would do so again in each new Python.
     if spec is None or not spec.has_location or getattr(spec, "_initializing", False):
         return False
     top = spec.name.partition(".")[0]

@@ -72,7 +72,7 @@ def _parse(file: Path) -> Any:
             f"an edge list has a limit of {MAX_EDGE_LIST_BYTES >> 20} MiB. Save a larger graph "
             "with scipy.sparse.save_npz"
         )
-    from benchlib.sparse import edge_list  # it needs pandas, which a worker must not
+    from benchlib.sparse import edge_list  # it needs pandas, which measuring must not import
 
     return edge_list.parse(text)
 

@@ -158,7 +158,7 @@ def _number_problem(name: str, value: Any) -> str | None:
 
 
 def check_tolerances(rtol: Any, atol: Any) -> None:
-    """Refuses a bad tolerance in the caller, before a worker would fail on it."""
+    """Refuses a bad tolerance in the caller, before any case would fail on it."""
     if problem := _number_problem("rtol", rtol) or _number_problem("atol", atol):
         raise InputError(problem)
 

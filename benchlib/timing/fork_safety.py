@@ -50,6 +50,7 @@ _LIBRARIES_WITH_THREADS = frozenset(
 _LIBRARIES_WITHOUT_THREADS = frozenset(
     {"PIL", "matplotlib", "numba", "numpy", "pandas", "pydantic_core", "regex", "scipy", "torch"}
 )
+_INTER_OP_THREAD_NAMES = frozenset({"pt_thread_pool", "PTThreadPool"})
 _TORCHSCRIPT = (torch.jit.ScriptModule, torch.ScriptFunction, torch._C.CompilationUnit)
 
 
@@ -64,7 +65,7 @@ def obstacle_to_forking(values: Iterable[Any]) -> str:
         return f"{FORK_VARIABLE} is 0" if is_asked_for else "this system has no safe fork"
     if has_started_cuda():
         return "the caller has opened CUDA"
-    has_inter_op_threads = "pt_thread_pool" in thread_names()
+    has_inter_op_threads = not _INTER_OP_THREAD_NAMES.isdisjoint(thread_names())
     for value in values:
         kind = type(value)
         if issubclass(kind, _CONNECTIONS + _THREAD_HANDLES):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from benchlib.machine.threads import spread_threads
 from benchlib.results.records import Pilot
 from benchlib.revisions import sources
 from benchlib.spec.failures import CaseFailed, describe_failure
-from benchlib.spec.workload import Functions, Statement, Statements
+from benchlib.spec.workload import Statement
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
 from benchlib.timing.processes.new_imports import libraries_since
 from benchlib.timing.side import Side
@@ -151,10 +152,20 @@ class _Examination:
                 pilot.signs.returns_old_result = is_old
 
     def _require_own_objects(self) -> None:
-        """In a shared process, no other variant could be spared what a set-up has changed."""
-        setup = getattr(self._side.code.setup, "func", None)
-        is_users = not isinstance(setup, Functions | Statements)
-        if is_users and self._given_objects and self._given_objects.writes().objects:
+        """In a shared process, no other variant could be spared what a set-up has changed.
+
+        A container that only set-ups use, such as a cache of loaded models, does not count.
+        """
+        given = self._given_objects
+        if not (given and self._side.has_users_set_up):
+            return
+        models = [value for value in self._given if issubclass(type(value), torch.nn.Module)]
+        used = {id(found.value) for found in reach(self._case.workload, *models)}
+        # A function counts as changed if one of its global variables has been assigned.
+        if given.changed_arrays() or any(
+            id(value) in used or type(value) is types.FunctionType
+            for value in given.changed_holders()
+        ):
             raise InputError(
                 "The set-up changes objects that the variants must share, since they run in one "
                 "process. Copy them in the set-up."
@@ -240,6 +251,7 @@ class _Examination:
         side, process = self._side, self._pilot.process
         values = [found.value for found in reach(self._case.workload)]
         given = blocks_on(side.job.device, self._given) & blocks_on(side.job.device, values)
+        process.has_own_luck = side.has_own_luck
         process.given_bytes = sum(block.size for block in given)
         process.given_memory = digest_of_places({block.address for block in given})
 

@@ -52,17 +52,9 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
         round_s = min(_MAX_ROUND_S, settings.seconds / usual_rounds)
     turns = _plan_turns(pilots, round_s)
 
-    # Each side has its own luck with memory, which only new sides can average out.
     starts_s = [_start_s(pilot, turns[pilot.case]) for pilot in pilots]
-    is_cheap = fmean(starts_s) * (settings.rounds or usual_rounds) <= settings.seconds
-    renews_sides = (
-        must_renew
-        or is_open_ended
-        or settings.fresh_processes
-        or settings.cold_allocator
-        or any(pilot.process.wears_out for pilot in pilots)
-        or (has_variants and (is_cheap or any(p.process.holds_fixed_memory for p in pilots)))
-    )
+    is_cheap = fmean(starts_s) * usual_rounds <= settings.seconds
+    renews_sides = must_renew or _should_renew(pilots, settings, is_cheap)
     round_cost_s = sum(max(round_s, t.settle_s + t.calls * t.call_s) for t in turns.values())
     if renews_sides:
         round_cost_s += sum(starts_s)
@@ -122,6 +114,25 @@ def _plan_turns(pilots: Sequence[Pilot], round_s: float) -> dict[int, TurnPlan]:
 def _least_timed_s(pilot: Pilot, round_s: float) -> float:
     """A turn holds a whole cycle of slow calls, and is worth its wait for spinning threads."""
     return max(pilot.warmup.cycle_calls * mean_call_s(pilot), min(pilot.warmup.spinning_s, round_s))
+
+
+def _should_renew(pilots: Sequence[Pilot], settings: Settings, is_cheap: bool) -> bool:
+    """Whether each round gets new sides. Otherwise a side lives for all the rounds.
+
+    A side has its own luck with memory, which only new sides can average out. If it is kept, the
+    interval allows for about 1% of that.
+    """
+    processes = [pilot.process for pilot in pilots]
+    if settings.fresh_processes or settings.cold_allocator or any(p.wears_out for p in processes):
+        return True
+    if not any(process.has_own_luck for process in processes):
+        return False
+    if settings.precision is not None or settings.margin is not None:
+        return True
+    holds_fixed_memory = any(process.holds_fixed_memory for process in processes)
+    if len(pilots) == 1:  # there is no verdict that luck could sway
+        return is_cheap and holds_fixed_memory
+    return is_cheap or holds_fixed_memory or settings.rounds is not None
 
 
 def _start_s(pilot: Pilot, turn: TurnPlan) -> float:

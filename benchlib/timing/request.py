@@ -1,4 +1,4 @@
-"""Checks the arguments of `measure`, as far as that needs no worker."""
+"""Checks the arguments of `measure`, as far as that runs none of the user's code."""
 
 import contextlib
 import inspect

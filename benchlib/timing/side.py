@@ -26,7 +26,7 @@ from benchlib.profiling.recorder import ProfileRecorder
 from benchlib.results.records import CallProfile, Trial
 from benchlib.revisions import sources
 from benchlib.spec.failures import CaseFailed
-from benchlib.spec.workload import Workload
+from benchlib.spec.workload import Functions, Statements, Workload
 from benchlib.timing.host_state import HostState
 from benchlib.timing.plan import Plan
 from benchlib.timing.trial import TrialRecorder
@@ -61,6 +61,16 @@ class Side:
     @functools.cached_property
     def code(self) -> CaseCode:
         return self.host.code.load(self.case)
+
+    @property
+    def has_users_set_up(self) -> bool:
+        """False for `compare` and `%%compare`, which only call what the caller has made."""
+        return not isinstance(getattr(self.code.setup, "func", None), Functions | Statements)
+
+    @property
+    def has_own_luck(self) -> bool:
+        """Whether a new side would get other memory than this one, apart from its new buffers."""
+        return self.has_users_set_up or not self.host.is_shared
 
     def protect_given_objects(self) -> Belongings | None:
         """In a shared process: has the caller's objects put back when this side is closed."""
@@ -131,7 +141,7 @@ class Side:
         """Returns the round's samples. `retaken` are the turns that don't count."""
         trial = self._recorder.finish(retaken)
         trial.fixed_memory = self._fixed_memory
-        trial.is_on_old_side = self._first_call_s is None
+        trial.keeps_luck = self.has_own_luck and self._first_call_s is None
         if self._first_call_s is not None:
             trial.first_call_s, self._first_call_s = rounded(self._first_call_s), None
         self._until_round_ends.close()

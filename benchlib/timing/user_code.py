@@ -1,4 +1,4 @@
-"""Gives a worker each case's set-up."""
+"""Gives a side each case's set-up."""
 
 import functools
 import io

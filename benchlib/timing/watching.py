@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, median, median_low
 
-from benchlib.calls.durations import lower_quartile
+from benchlib.calls.durations import LONG_CALL_S, lower_quartile
 from benchlib.calls.stopwatch import Stopwatch
 from benchlib.machine.waits import WaitMeter
 from benchlib.results.records import Warmup
@@ -31,9 +31,14 @@ class _Samples:
         self._watch, self._meter = watch, meter
         self._taken: list[tuple[float, float]] = []  # a call's time, and the share of waiting
         self.loops = 1
-        while (elapsed_s := self.add()) < SAMPLE_S / 2 and not watch.workload.singly:
+        elapsed_s = self.add()
+        if elapsed_s < LONG_CALL_S:  # in a fork, most of that may have been page faults
+            self._taken.clear()
+            elapsed_s = self.add()
+        while elapsed_s < SAMPLE_S / 2 and not watch.workload.singly:
             self.loops *= 2 if elapsed_s > SAMPLE_S / 16 else 8
             self._taken.clear()
+            elapsed_s = self.add()
         self.earlier_calls = watch.calls - self.loops
 
     def add(self) -> float:

@@ -37,6 +37,10 @@ class Belongings:
     def changed_arrays(self) -> list[Array]:
         return [watched.array for watched in self._arrays if watched.has_changed()]
 
+    def changed_holders(self) -> list[Any]:
+        """The objects that now hold other objects than they did."""
+        return [found.value for found in self._reached if _has_other_parts(found)]
+
     def writes(self, changed_arrays: list[Array] | None = None) -> Writes:
         """What has changed since this record was made. Passing the arrays spares reading them."""
         changed = set(map(id, self.changed_arrays() if changed_arrays is None else changed_arrays))

@@ -52,7 +52,6 @@ def test_a_loader_gains_nothing_from_the_other_variants_turns(helper, in_process
 
     settings = {"rounds": 2, "seconds": 0.2, "threads": 1, "in_process": in_process}
     table = benchlib.measure(setup, grid(ahead=[False, True]), compare="ahead", **settings).table()
-    assert table.apart[1] == "one of them works between its calls"
     assert table.mean_s[1] > 0.6 * ITEM_S
 
 
@@ -231,3 +230,17 @@ print(benchlib.compare(lambda: table(0), lambda: table({change}), rounds=1, seco
 """
     verdict = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
     assert (verdict != "mismatch") == agrees
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate"),
+    [(torch.relu, torch.relu_), (lambda x: x.pow(2).sum().sqrt(), torch.linalg.vector_norm)],
+)
+@pytest.mark.parametrize("is_data", [False, True])
+def test_plain_operators_are_not_said_to_keep_their_results(place, baseline, candidate, is_data):
+    def draw():
+        return torch.randn(512, 512)
+
+    inputs = [draw() for _ in range(8)] if is_data else draw
+    result = benchlib.compare(baseline, candidate, inputs, rounds=2, seconds=0.02)
+    assert result.speedup and "keeps its results" not in repr(result)

@@ -52,26 +52,6 @@ def test_threads_are_pinned_only_in_a_crowd_and_never_for_a_set_up(
     assert len(masks[1]) == 4
 
 
-def test_a_crowd_that_is_expected_pins_at_once_with_the_first_core_for_the_caller(
-    machine, monkeypatch
-):
-    monkeypatch.setattr(threads, "_is_oversubscribed", lambda *_: False)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    pinner, (places, masks) = threads.ThreadPinner(), machine
-    places[1], pinner.expects_crowding = 3, True
-    pinner.before_set_up()
-    assert masks == {1: {0, 1, 2, 3}, 2: {1}, 3: {3}}
-    places[1] = 3
-    pinner.after_set_up()
-    assert places[1] == 0 and len(masks[1]) == 4
-
-
-def test_each_order_of_set_ups_is_followed_by_its_reverse(measure):
-    run = measure(lambda v: int, benchlib.grid(v=[1, 2, 3]), compare="v", rounds=4)
-    orders = [[trial.place for trial in found.trials] for found in run.history.all_rounds]
-    assert [[2 - place for place in order] for order in orders[::2]] == orders[1::2]
-
-
 @pytest.mark.skipif(usable_cores() < 2, reason="it needs two cores")
 def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
     def setup():

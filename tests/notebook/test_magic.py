@@ -135,3 +135,15 @@ def test_an_explanation_cites_the_cells_own_line():
     cell = "x.sum()\n---\n\ny = torch.ones(300, 300)\n(y @ y).sum() * 0 + 4"
     table = compared(cell, "explain=True rounds=4 seconds=0.02 threads=1").explanation()
     assert table.set_index("operator")["where"]["aten::mm"].startswith("line 6: (y @ y).sum() *")
+
+
+def test_a_statement_is_timed_in_a_loop_of_its_own_and_not_as_a_function():
+    """A call would cost more than a short statement. In a loop, the frame stays the same."""
+    frames = []
+    namespace = {"__name__": "__main__", "frames": frames, "frame": sys._getframe}
+    compare_cell(
+        f"{QUICK} in_process=True",
+        "frames.append(frame()) if len(frames) < 100 else None",
+        namespace,
+    )
+    assert len(set(frames)) < len(frames) / 2

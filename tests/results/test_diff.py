@@ -258,11 +258,12 @@ def test_the_compare_notebook_shows_a_history(cli, root, tmp_path):
     assert (tmp_path / "o/compare/weekly/report.html").read_text().count("<img") == 2
 
 
-@pytest.mark.parametrize(("hit_rounds", "verdict"), [(5, "slower"), (10, "inconclusive")])
-def test_a_case_is_judged_only_if_other_work_has_left_it_some_rounds(hit_rounds, verdict):
+@pytest.mark.parametrize(("is_retaken", "verdict"), [(True, "slower"), (False, "inconclusive")])
+def test_a_case_is_judged_only_if_its_disturbed_turns_were_taken_again(is_retaken, verdict):
     new = invented(1, EVEN | {7: 10.0})
-    for trial in list(new[""].history.good_trials(7).values())[:hit_rounds]:
-        trial.disturbed = dict.fromkeys(trial.turns, 0.5)
+    for trial in new[""].history.good_trials(7).values():
+        trial.disturbed = dict.fromkeys(trial.turns[::2], 0.5)
+        trial.retaken = list(trial.disturbed) if is_retaken else []
     case = diff(invented(0, EVEN), new).cases[7]
     assert (case.verdict, case.unjudged) == (verdict, verdict == "inconclusive")
 

@@ -13,7 +13,7 @@ from benchlib.report.margin import Gate
 from benchlib.results.records import Round
 
 
-def invented(*pairs, rounds=8, noise=0.002, slow_every=0, order_effect=0):
+def invented(*pairs, rounds=8, noise=0.002, slow_every=0):
     """Each pair gives the baseline's and the candidate's time, or their statuses."""
     records, rng = [], random.Random(0)
     for group, pair in enumerate(pairs):
@@ -25,11 +25,10 @@ def invented(*pairs, rounds=8, noise=0.002, slow_every=0, order_effect=0):
         for number in range(rounds if timed else 0):
             trials = []
             for case, time in timed.items():
-                place = (case + number) % 2
-                times = [time * math.exp(rng.gauss(order_effect * place, noise))] * 20
+                times = [time * math.exp(rng.gauss(0, noise))] * 20
                 if slow_every and case % 2:
                     times[::slow_every] = [10 * time] * len(times[::slow_every])
-                trials.append(trial_of(times, case, place=place))
+                trials.append(trial_of(times, case))
             records.append(Round(number=number, trials=trials))
     return run_of(grid(n=range(len(pairs)), side=["old", "new"]), records, compare="side")
 
@@ -76,12 +75,6 @@ def test_a_run_without_variants_has_no_gate(measure):
         measure(lambda: int).assert_no_slower("3%")
     with pytest.raises(InputError, match="give compare or environments"):
         measure(lambda: int, margin="3%")
-
-
-def test_only_a_large_effect_of_the_order_of_set_ups_keeps_a_case_from_passing():
-    assert Gate.of(invented((1, 1), order_effect=0.04), 0.03).has_passed
-    with pytest.raises(AssertionError, match="the variant that is set up first"):
-        invented((1, 1), order_effect=0.2).assert_no_slower("3%")
 
 
 @for_all(st.floats(0.8, 1.3), st.floats(0, 0.1), st.sampled_from([0, 5, 20]), st.integers(1, 12))

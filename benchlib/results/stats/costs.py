@@ -15,7 +15,7 @@ class Cost(NamedTuple):
     call_s: float  # the mean time of a call
     weight: float  # the number of turns that count, or the number of different inputs
     fixed_memory: int | None = None  # as in its Trial
-    is_on_old_side: bool = False  # whether its side has served an earlier round too
+    keeps_luck: bool = False  # as in its Trial
 
 
 Costs = Mapping[int, Cost]  # one case's, by the number of their round
@@ -31,5 +31,5 @@ def costs(trials: Trials, phases: Sequence[str] = ()) -> Costs:
             call_s = sum(fmean(trial.counted(part)) for part in parts)
             # A round of cheap inputs fits more passes into its time, and must not weigh more.
             weight = trial.inputs.count if trial.inputs else turns
-            found[number] = Cost(call_s, weight, trial.fixed_memory, trial.is_on_old_side)
+            found[number] = Cost(call_s, weight, trial.fixed_memory, trial.keeps_luck)
     return found

@@ -71,7 +71,7 @@ def t_quantile(degrees_of_freedom: int, miss_rate: float) -> float:
 def time(costs: Costs) -> Ratio:
     """The mean seconds for a call."""
     ratio = ratio_of_totals([(cost.call_s * cost.weight, cost.weight) for cost in costs.values()])
-    return ratio._replace(fixed_luck=SIDE_LUCK / math.sqrt(2) if has_old_side(costs) else 0.0)
+    return ratio._replace(fixed_luck=SIDE_LUCK / math.sqrt(2) if keeps_luck(costs) else 0.0)
 
 
 def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
@@ -80,14 +80,14 @@ def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     if not pairs:
         return None
     totals = [(old.call_s * old.weight, new.call_s * old.weight) for old, new in pairs]
-    luck = SIDE_LUCK if has_old_side(candidate) else 0.0
+    luck = SIDE_LUCK if keeps_luck(candidate) else 0.0
     if differ_in_fixed_memory(baseline, candidate):
         luck = FIXED_LUCK
     return ratio_of_totals(totals)._replace(fixed_luck=luck)
 
 
-def has_old_side(costs: Costs) -> bool:
-    return any(cost.is_on_old_side for cost in costs.values())
+def keeps_luck(costs: Costs) -> bool:
+    return any(cost.keeps_luck for cost in costs.values())
 
 
 def differ_in_fixed_memory(baseline: Costs, candidate: Costs) -> bool:

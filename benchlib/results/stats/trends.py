@@ -15,7 +15,7 @@ def time_trend(trials: Trials) -> int:
     """+1 if the time has kept rising on every side, −1 if it has kept falling, and otherwise 0."""
     by_side: list[list[float]] = []
     for trial in trials.values():
-        if not (trial.is_on_old_side and by_side):
+        if trial.first_call_s is not None or not by_side:
             by_side.append([])
         by_side[-1] += trial.counted(trial.seconds)
     trends = {trend_of(times, _STEP / len(by_side)) for times in by_side}

@@ -175,6 +175,8 @@ def _fork_as_template(connection: Connection, code: UserCode | None, log: str | 
     def serve() -> None:
         files = detaching.detach([connection.fileno()], log)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a dead host's children then become this one's
+        # Autograd renews its engine at its first use in a fork. A fork of that fork would refuse.
+        torch.autograd.Variable._execution_engine.is_checkpoint_valid()
         Template(connection, code, files).serve()
 
     return forking.fork_beside_threads(serve)

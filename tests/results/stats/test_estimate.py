@@ -108,7 +108,7 @@ def test_intervals_cover_the_truth_when_each_side_has_its_own_luck(most_turns, i
             for _ in range(8)
         ]
         old, new = both_sides(times)
-        new[1] = new[1]._replace(is_on_old_side=is_kept)
+        new[1] = new[1]._replace(keeps_luck=is_kept)
         return estimate.speedup(old, new).estimate()
 
     found = [one_run() for _ in range(1000)]

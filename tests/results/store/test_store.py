@@ -55,7 +55,7 @@ def test_a_run_of_the_second_release_keeps_all_that_its_own_table_has_shown(root
     run = benchlib.load(root / "tests/runs/e54deee")
     then = pd.read_csv(run.folder / "table.csv")
     now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
-    assert set(now) == set(then)
+    assert set(now) == {*then, "calls"}
     assert now.warnings[2].startswith("For unequal work")
     now.loc[2, "warnings"] = then.warnings[2]
     estimates = [name for name in then if re.search("_s$|speedup", name) and name != "first_call_s"]
@@ -70,6 +70,18 @@ def test_a_run_of_the_second_release_keeps_all_that_its_own_table_has_shown(root
     assert run.explanation().operator[0] == "aten::mm"
 
 
+def test_a_run_in_format_2_gives_the_table_that_it_gave_then(root):
+    run = benchlib.load(root / "tests/runs/7b0b9c7")
+    then = pd.read_csv(run.folder / "table.csv")
+    now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
+    # That release also left out the turns next to a disturbed one.
+    figures = [name for name in then if name != "std_s"]
+    pd.testing.assert_frame_equal(now[figures], then[figures], rtol=0.05)
+    trials = [trial for stored in run.history.all_rounds for trial in stored.trials]
+    assert any(trial.retaken for trial in trials)
+    assert len(run.samples()) == sum(len(trial.seconds) for trial in trials)
+
+
 def test_an_older_runs_waits_become_disturbed_turns():
     trial = {"case": 0, "seconds": [1, 1, 1], "turns": [0, 1, 2]}
     trials = [trial | more for more in ({"waiting": 0.02}, {"waiting": 0.4}, {"calm_turns": [1]})]
@@ -81,7 +93,7 @@ def test_an_older_runs_waits_become_disturbed_turns():
 def test_an_older_run_is_not_resumed_and_stays_untouched(measure, root, tmp_path):
     folder = shutil.copytree(root / "tests/runs/e54deee", tmp_path / "run")
     before = {name: (folder / name).read_bytes() for name in (store.MANIFEST, store.TRIALS)}
-    with pytest.raises(InputError, match=r"the format of stored runs \(1 → 2\)"):
+    with pytest.raises(InputError, match=r"the format of stored runs \(1 → 3\)"):
         measure(setup, grid(n=[1]), out=folder, resume=True)
     assert before == {name: (folder / name).read_bytes() for name in before}
 

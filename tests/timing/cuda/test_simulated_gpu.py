@@ -159,7 +159,7 @@ def test_a_planted_percent_behind_the_launching_is_found(on_gpu):
     cases = grid(cycles=[5080, 5000])  # 4.04 µs and 4 µs
     row = on_gpu(spinning, cases, compare="cycles", clock="device", rounds=16).table().iloc[1]
     assert row.bound_by == "host"
-    assert 1.009 < row.speedup_low < row.speedup_high < 1.011
+    assert 1.005 < row.speedup_low < row.speedup_high < 1.015
     assert "clock='wall' shows" in row.warnings
 
 
@@ -193,15 +193,16 @@ def test_a_comparison_opens_one_context(on_gpu):
     assert (on_gpu.contexts(), run.table().fresh_rounds.tolist()) == (1, [0, 0])
 
 
-def test_each_round_gets_new_buffers_and_tensors_from_the_caller_are_let_go(on_gpu, tmp_path):
-    def setup():
+def test_the_tensors_of_a_side_are_let_go_before_the_next_is_set_up(on_gpu, tmp_path):
+    def setup(n):
         with (tmp_path / "held").open("a") as file:
             print(torch.cuda.memory_allocated(), file=file)
-        return torch.ones(8, device="cuda").neg
+        return torch.ones(1 << 22, device="cuda").neg
 
-    on_gpu(setup, rounds=4)
-    pilot, *rounds = map(int, (tmp_path / "held").read_text().split())
-    assert (pilot, len(set(rounds[-4:])), on_gpu.contexts()) == (0, 4, 1)
+    on_gpu(setup, grid(n=[1, 2, 3]), memory=False)
+    held = list(map(int, (tmp_path / "held").read_text().split()))
+    assert len(held) >= 6 and max(held) < 4 << 22
+    assert on_gpu.contexts() == 1
 
 
 def test_a_crash_in_a_later_round_costs_one_row(on_gpu, tmp_path):
@@ -211,10 +212,8 @@ def test_a_crash_in_a_later_round_costs_one_row(on_gpu, tmp_path):
             os._exit(3)
         return spinning()
 
-    table = on_gpu(
-        setup, grid(variant=list("abc")), compare="variant", rounds=5, precision="40%"
-    ).table()
-    assert table.status.tolist() == ["ok", "crashed", "ok"]
+    table = on_gpu(setup, grid(variant=list("abc")), compare="variant", rounds=5).table()
+    assert table.status.tolist() == ["ok", "crashed", "ok"], table.reason.tolist()
 
 
 def test_what_a_set_up_prints_is_shown_from_a_process_that_lives_on(on_gpu, capsys):

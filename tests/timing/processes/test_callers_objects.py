@@ -392,3 +392,39 @@ def test_a_caller_that_has_opened_cuda_gets_its_memory_from_a_new_python(measure
     run = measure(lambda: lambda: torch.ones(4 << 20), memory=True)
     assert places(run) == {"caller"}
     assert run.table().peak_bytes[0] == pytest.approx(16 << 20, rel=0.1)
+
+
+MODE = None
+
+
+def sets_a_global_variable(variant):
+    global MODE
+    MODE = variant
+    return lambda: MODE and 1
+
+
+def test_set_ups_in_the_caller_may_not_change_what_the_calls_use(measure, no_fork):
+    options, model = {"size": 0}, torch.nn.Dropout()
+
+    def sets_an_option(variant):
+        options["size"] = variant
+        return lambda: options["size"] and 1
+
+    def switches_a_model(variant):
+        model.eval()
+        return int
+
+    for setup in (sets_an_option, switches_a_model, sets_a_global_variable):
+        table = measure(setup, grid(variant=[1, 2]), compare="variant").table()
+        assert table.reason.str.contains("Copy them in the set-up").all()
+    assert (options, model.training, MODE) == ({"size": 0}, True, None)
+
+
+def test_set_ups_in_the_caller_may_fill_a_cache_that_the_calls_do_not_use(measure, no_fork):
+    loaded = {}
+
+    def setup(variant):
+        return loaded.setdefault("data", torch.ones(8)).sum
+
+    table = measure(setup, grid(variant=[1, 2]), compare="variant").table()
+    assert table.status.tolist() == ["ok", "ok"]

@@ -110,7 +110,7 @@ def rounds_so_far(folder):
         return file.read().count('"round"')
 
 
-def test_a_late_crash_in_a_shared_process_has_one_owner_and_can_be_resumed(measure, tmp_path):
+def test_a_late_crash_has_one_owner_and_can_be_resumed(measure, tmp_path):
     def setup(variant):
         if variant == "b" and rounds_so_far(tmp_path) == 1 and not (tmp_path / "mended").exists():
             os._exit(3)

@@ -39,11 +39,11 @@ for is_cold in (False, True):
     options = {"rounds": 3, "seconds": 0.02, "threads": 1, "cold_allocator": is_cold}
     cases = benchlib.grid(variant="a b".split())
     row = benchlib.measure(setup, cases, compare="variant", **options).table().iloc[1]
-    print(row.page_faults > 100, "allocator" in str(row.apart))
+    print(row.page_faults > 100)
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="that is glibc's habit")
 def test_a_cold_allocator_pays_a_new_scripts_faults_whatever_gaps_the_caller_has():
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT_WITH_GAPS], text=True)
-    assert printed.splitlines() == ["False False", "True True"]
+    assert printed.splitlines() == ["False", "True"]

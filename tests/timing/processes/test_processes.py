@@ -44,7 +44,7 @@ def test_a_child_in_a_new_session_ends_with_the_run(measure, tmp_path):
     measure(setup)
     children = [int(file.name) for file in tmp_path.iterdir()]
     running = [pid for pid in children if psutil.pid_exists(pid)]
-    assert len(children) >= 3
+    assert len(children) >= 2
     assert all(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE for pid in running)
 
 
