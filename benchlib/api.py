@@ -44,7 +44,7 @@ def measure(
 
     The settings, with their defaults:
 
-    - `seconds` (0.4; 0.25 without variants or on CUDA): Timed work for each case, in all.
+    - `seconds` (0.4; 0.25 without variants or on CUDA): How long each case's turns last, in all.
     - `rounds` (None): The rounds for each case. By default 3 to 100, to fit `seconds`.
     - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
       baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
@@ -107,7 +107,7 @@ def compare(
     Args:
         baseline: The function to beat.
         candidate: One function, which gives a `Comparison`. A dict or list of them gives a `Run`.
-        inputs: A function that draws a tuple of arguments, anew for each call. Or your data: a
+        inputs: A function that draws a tuple of arguments. It is called often. Or your data: a
             list, a DataLoader or another iterable, in which a tuple or list gives the arguments, a
             dict the keywords, and anything else the one argument. An argument that a call changes
             is restored, untimed.

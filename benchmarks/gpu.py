@@ -177,7 +177,7 @@ def spread(sizes: Sizes) -> Iterator[Figure]:
 
     def log_ratios(run: benchlib.Run, baseline: int) -> list[float]:
         old, new = (run.results[case].costs for case in (baseline, baseline + 1))
-        return [math.log(old[number].seconds / new[number].seconds) for number in old]
+        return [math.log(old[number].call_s / new[number].call_s) for number in old]
 
     bounds = ["memory", "launching"]
     cases = grid(cost=bounds, variant=["add", "multiply"])

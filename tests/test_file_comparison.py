@@ -77,5 +77,8 @@ def test_each_folder_has_its_own_helper_and_a_bare_margin_is_in_percent(cli, tmp
     options = "--margin", 0.5, "--out", "o"
     cli("compare", "old/k.py:f", "new/k.py:f", *options, *QUICK, cwd=tmp_path)
     run = benchlib.load(tmp_path / "o")
-    assert (run.table().apart[1], run.manifest["settings"]["margin"]) == ("asked for", 0.005)
+    assert (run.table().apart[1], run.manifest["settings"]["margin"]) == (
+        "each variant has its own process",
+        0.005,
+    )
     assert run.table().mean_s[1] >= 0.02

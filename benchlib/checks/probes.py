@@ -239,21 +239,22 @@ class Checker:
 
     def _with_new_values_in_place(self, feed: Feed, number: int) -> Output:
         draw = feed.get(feed.first)
-        old, new = Contents(draw.values, restorable=True), Contents(feed.make(number).values)
+        old, new = Contents(draw.values), Contents(feed.make(number).values)
         if not (old.arrays and old.differs_only_in_values(new)):
             return None
-        try:
+        with contextlib.ExitStack() as stack:
             for target, source in zip(old.arrays, new.arrays, strict=True):
-                if target is not source:
+                if target is source:
+                    continue  # it is the user's own, such as a weight
+                original = Contents(target, restorable=True)
+                try:
                     overwrite(target, source)
-        except (RuntimeError, ValueError):  # such as an expanded or read-only array
-            return None
-        was_finding, self._case.finds_changes = self._case.finds_changes, False
-        try:
+                except (RuntimeError, ValueError):  # such as an expanded or read-only array
+                    return None
+                stack.callback(original.restore)
+            stack.callback(setattr, self._case, "finds_changes", self._case.finds_changes)
+            self._case.finds_changes = False
             return self._case.call(self.keep, draw)[1]
-        finally:
-            self._case.finds_changes = was_finding
-            old.restore()
 
     def _describe(self, probe: Probe) -> str:
         feed = self._case.feed

@@ -137,10 +137,11 @@ class Group:
                 self._sides[case].call(Side.begin_round, number, self._rng.getrandbits(32))
         return is_new_process
 
-    def _set_up(self, case: int, number: int, is_first: bool) -> SideHandle:
+    def _set_up(self, case: int, number: int, leads: bool) -> SideHandle:
         side = self._sides[case] = self._place.open(case, self._request.process_configs[case])
         changes_given = self._history.pilots[case].process.changes_given
-        side.call(Side.set_up, self._plan, number, changes_given, is_first and self._is_checked())
+        is_reference = leads and self._is_checked()
+        side.call(Side.set_up, self._plan, number, changes_given, is_reference)
         return side
 
     def _end_round(

@@ -22,6 +22,7 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
     reach(side.code)  # this loads a pickle, whose arrays count as the caller's
     if (meter := side.device.open_memory_meter()) is None:
         return MemoryUse(obstacle="no meter")
+    meter.release_workspace()  # in a shared process, an earlier side has made one
     # The caller's arrays were there before, yet a workload that uses them holds them.
     other_bytes = meter.held() - pilot.process.given_bytes
 

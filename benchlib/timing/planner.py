@@ -53,8 +53,7 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
     turns = _plan_turns(pilots, round_s)
 
     starts_s = [_start_s(pilot, turns[pilot.case]) for pilot in pilots]
-    is_cheap = fmean(starts_s) * usual_rounds <= settings.seconds
-    renews_sides = must_renew or _should_renew(pilots, settings, is_cheap)
+    renews_sides = must_renew or _should_renew(pilots, settings, fmean(starts_s) <= round_s)
     round_cost_s = sum(max(round_s, t.settle_s + t.calls * t.call_s) for t in turns.values())
     if renews_sides:
         round_cost_s += sum(starts_s)
@@ -73,6 +72,7 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
         large_arrays=any(pilot.process.writes.large_arrays for pilot in pilots),
         past_torch=any(pilot.process.writes.past_torch for pilot in pilots),
     )
+    is_check_cheap = all(turn.call_s < _CHEAP_CHECK_SHARE * round_s for turn in turns.values())
     return Plan(
         rounds=rounds,
         # The start of new sides comes out of their round's time.
@@ -84,7 +84,8 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
         inputs=inputs,
         writes=writes,
         moves_given_memory=writes.objects or not _read_the_same_large_memory(pilots),
-        checks_every_round=all(t.call_s < _CHEAP_CHECK_SHARE * round_s for t in turns.values()),
+        # With an open end, any round may be the last one that its sides take.
+        checks_every_round=is_check_cheap or (is_open_ended and not renews_sides),
     )
 
 

@@ -37,6 +37,7 @@ class TurnTaker:
     ) -> None:
         self._plan, self._rng, self._command = plan, rng, command
         self._patience_s = plan.patience_s  # what is left of it
+        self._turns_s: list[float] = []  # the wall time of each turn that counts, in all rounds
         self._core: int | None = None  # on which the last turn ended
 
     def take_turns(self, sides: Mapping[int, SideHandle], number: int, least: int = 1) -> list[int]:
@@ -48,7 +49,7 @@ class TurnTaker:
         may_repeat = plan.inputs is None or plan.inputs.may_repeat
 
         retaken: list[int] = []
-        counted, elapsed_s = 0, 0.0
+        counted = 0
         while True:
             attempts: dict[int, list[Turn]] = {}  # by the number of the turn
             while not attempts or (self._may_retake(attempts) and not is_one_pass):
@@ -59,12 +60,13 @@ class TurnTaker:
             best = min(attempts, key=lambda turn: _worst_wait(attempts[turn]))
             retaken += [turn for turn in attempts if turn != best]
             counted += 1
-            elapsed_s += fmean(turn.wall_s for turn in attempts[best])
+            self._turns_s.append(fmean(turn.wall_s for turn in attempts[best]))
+            self._patience_s += self._turns_s[-1] * len(sides)  # a long run meets more other work
 
-            # The round ends if that is nearer to its planned length than another step would be.
-            is_due = is_one_pass or elapsed_s * (1 + step / counted / 2) >= plan.round_s
+            # The round ends if that is nearer to its planned length than another step would be. If
+            # its own turns told their length, a slow call would cut it short and weigh too much.
+            is_due = is_one_pass or fmean(self._turns_s) * (counted + step / 2) >= plan.round_s
             if is_due and counted % step == 0 and counted >= least:
-                self._patience_s += elapsed_s * len(sides)  # a long run meets more bursts of work
                 return retaken
 
     def _may_retake(self, attempts: dict[int, list[Turn]]) -> bool:

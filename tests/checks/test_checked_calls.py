@@ -307,3 +307,23 @@ def test_the_magic_takes_a_check_by_name():
     namespace = {"__name__": "__main__", "near": lambda a, b: abs(a - b) < 2}
     assert compare_cell("rounds=2 seconds=0.004 check=near", "1\n2", namespace).speedup
     assert compare_cell("rounds=2 seconds=0.004 check=near", "1\n3", namespace).speedup is None
+
+
+def test_the_check_does_not_write_to_a_weight_that_every_draw_holds(no_fork):
+    weight = torch.ones(8, 8)
+    result = benchlib.compare(
+        torch.mm, torch.matmul, lambda: (torch.randn(8, 8), weight), rounds=2, seconds=0.004
+    )
+    assert result.speedup and weight._version == 0
+
+
+def test_a_late_mismatch_is_found_when_precision_ends_the_rounds(no_fork, tmp_path):
+    def baseline():
+        return time.sleep(0.002) or 1
+
+    def candidate():
+        with (tmp_path / "trials.jsonl").open("r+") as journal:
+            return time.sleep(0.002) or 1 + (journal.read().count('"round"') > 3)
+
+    result = benchlib.compare(baseline, candidate, precision="40%", seconds=0.04, out=tmp_path)
+    assert result.verdict == "mismatch"

@@ -28,6 +28,6 @@ def test_a_case_that_kills_the_kernel_costs_one_row(cli, tmp_path):
     done = cli(*arguments, cwd=tmp_path, env={"BENCHLIB_FORK": "0"})
     run = benchlib.load(tmp_path / "o/mine/quick")
     assert run.table().status.tolist() == ["ok", "crashed", "timeout", "ok"], done.stderr
-    assert "time.sleep" in run.table().traceback[2]
+    assert "line 5 in <lambda>" in run.table().traceback[2]
     assert {stored.place for stored in run.history.all_rounds} == {"caller"}
     assert "The kernel died" not in (run.folder / "report.html").read_text()

@@ -242,3 +242,15 @@ def test_a_failure_in_one_round_is_that_cases_result_and_the_others_go_on(work, 
     run = benchlib.measure(setup, grid(variant=list("abc")), **CHECKLESS)
     assert run.table().status.tolist() == ["ok", "error", "ok"]
     assert run.table().rounds.tolist() == [8, 2, 8]
+
+
+def test_a_rare_pause_does_not_weigh_more_for_shortening_its_round(work):
+    rng = random.Random(0)
+
+    def pausing(x):
+        return work(100 * MS if rng.random() < 0.01 else MS)
+
+    result = compare(lambda x: work(MS), pausing, [1, 2], seconds=5)
+    samples = result.run.samples().query("variant == 'candidate' and counted")
+    assert samples.time_s.max() > 5 * MS
+    assert times(result)[1] == pytest.approx(samples.time_s.mean(), rel=0.05)

@@ -146,7 +146,9 @@ def test_a_poisoned_context_costs_one_row(on_gpu):
         is_fine = torch.tensor(variant != "bad", device="cuda")
         return lambda: torch._assert_async(is_fine)
 
-    table = on_gpu(setup, grid(variant=["a", "bad", "c"]), compare="variant").table()
+    # If an earlier test has opened CUDA here, only this setting keeps the work out of this process.
+    cases = grid(variant=["a", "bad", "c"])
+    table = on_gpu(setup, cases, compare="variant", fresh_processes=True).table()
     assert table.status.tolist() == ["ok", "error", "ok"]
     assert "assert" in table.reason[1]
 
