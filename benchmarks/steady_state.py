@@ -2,8 +2,9 @@
 
 Run it when idle. It compares ten pairs that people really compare, in forks and in the caller, on 1
 and 2 threads. A variant's true time is the lower of two plain loops, just before and just after the
-comparison. OTHER is another checkout, which takes turns with this one. A repeat takes about three
-minutes for each checkout. It needs ONNX Runtime.
+comparison. A third loop, judged in the same way, shows what the machine's noise allows. OTHER is
+another checkout, which takes turns with this one. A repeat takes about three minutes for each
+checkout. It needs ONNX Runtime.
 """
 
 import contextlib
@@ -138,7 +139,8 @@ def fused_adam() -> Pair:
 
         return step
 
-    return Pair(training(False), training(True), drawing(32, 512))
+    # The plain loops train the two models by different numbers of steps.
+    return Pair(training(False), training(True), drawing(32, 512), check=False)
 
 
 PAIRS = (
@@ -161,14 +163,16 @@ def compare(name: str, threads: int, place: str) -> dict[str, Any]:
     threadpoolctl.threadpool_limits(threads)
     torch.set_num_threads(threads)
     pair = next(make for make in PAIRS if make.__name__ == name)()
+    control = [loop_time(side, pair.inputs()) for side in pair[:2]]
     before = [loop_time(side, pair.inputs()) for side in pair[:2]]
     options = {"threads": threads, "in_process": place == "caller", "progress": False}
     start = time.perf_counter()
     result = benchlib.compare(*pair[:3], check=pair.check, **options)
     wall_s = time.perf_counter() - start
     after = [loop_time(side, pair.inputs()) for side in pair[:2]]
-    times = result.run.table().mean_s
-    return {"wall_s": wall_s, "ratios": list(times / list(map(min, before, after)))}
+    truth = pd.Series(map(min, before, after))
+    ratios = result.run.table().mean_s / truth
+    return {"wall_s": wall_s, "ratios": list(ratios), "controls": list(control / truth)}
 
 
 def main(repeats: str = "1", other: str = "") -> None:
@@ -185,6 +189,7 @@ def main(repeats: str = "1", other: str = "") -> None:
             answer = servers[version]("compare", make.__name__, threads, place)[1]
             facts = {"pair": make.__name__, "threads": threads, "place": place, "version": version}
             rows += [facts | {"wall_s": answer["wall_s"], "ratio": r} for r in answer["ratios"]]
+            rows += [facts | {"version": "a third loop", "ratio": r} for r in answer["controls"]]
     table = pd.DataFrame(rows)
     table["is_close"] = (table.ratio - 1).abs() <= 0.1
     for by in (["place", "version"], ["pair", "place", "version"]):

@@ -75,8 +75,7 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
     is_check_cheap = all(turn.call_s < _CHEAP_CHECK_SHARE * round_s for turn in turns.values())
     return Plan(
         rounds=rounds,
-        # The start of new sides comes out of their round's time.
-        round_s=round_s - min(fmean(starts_s), round_s / 4) if renews_sides else round_s,
+        round_s=round_s,
         round_cost_s=round_cost_s,
         patience_s=settings.seconds * (_PATIENCE_FACTOR if has_variants else 1),
         renews_sides=renews_sides or (inputs is not None and inputs.is_one_pass),

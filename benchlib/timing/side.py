@@ -219,14 +219,18 @@ class Side:
         """Returns a digest of the addresses that are the same in every round, if there are any."""
         plan, host = self._plan, self.host
         values = [found.value for found in reach(self._case.workload)]
-        # Variants that share an array in one process share its new buffer too.
-        staying = host.new_buffers | (set() if plan.moves_given_memory else self.given_places)
-        arrays = [v for v in values if (block := block_of(v)) and block.address not in staying]
+        places = places_of(values)
+        # What a set-up has just made is new already.
+        old = places if self._first_call_s is None else places & self.given_places
+        old = old - host.new_buffers  # variants that share an array here share its new buffer too
+        if not plan.moves_given_memory:
+            old -= self.given_places
+        arrays = [v for v in values if old and (block := block_of(v)) and block.address in old]
         moving = in_new_buffers(arrays, plan.writes, not host.is_caller, rng)
         addresses = self._until_round_ends.enter_context(moving)
         host.new_buffers |= addresses
         self._until_round_ends.callback(host.new_buffers.difference_update, addresses)
-        return digest_of_places(self.given_places & places_of(values))
+        return digest_of_places(self.given_places & (places_of(values) if addresses else places))
 
     def _begin_turn(self, core: int | None) -> None:
         """Cores differ in speed, so each process starts on the core that the last one has left."""
