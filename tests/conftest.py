@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fake_machine import FakeMachine
 from hypothesis import settings
 from repositories import git
@@ -23,6 +24,13 @@ settings.load_profile("seeded")
 def own_locks(tmp_path_factory):
     """The tests time nothing, so they need not wait for a real run."""
     os.environ["BENCHLIB_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def autograd_without_threads():
+    """If the first backward came after a test's torch.compile, no later test could fork."""
+    if not Path("/dev/nvidiactl").exists():
+        torch.ones(1, requires_grad=True).sum().backward()
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ def setup(n):
 
 compared = benchlib.compare(lambda: x.relu(), lambda: lock.locked() or x.relu_(), **quick)
 wrong = benchlib.compare(torch.relu, torch.neg, lambda: torch.randn(9), **quick)
-run = benchlib.measure(setup, benchlib.grid(n=[1, 2]), out="run", **quick)
+run = benchlib.measure(setup, benchlib.grid(n=[1, 2]), out="run", apart=True, **quick)
 debugged = benchlib.measure(lambda: x.sum, in_process=True, **quick)
 pathlib.Path("seen.json").write_text(json.dumps({
     "system": [sys.platform, sys.prefix != sys.base_prefix],

@@ -65,7 +65,10 @@ def obstacle_to_forking(values: Iterable[Any]) -> str:
         return f"{FORK_VARIABLE} is 0" if is_asked_for else "this system has no safe fork"
     if has_started_cuda():
         return "the caller has opened CUDA"
-    has_inter_op_threads = not _INTER_OP_THREAD_NAMES.isdisjoint(thread_names())
+    threads = thread_names()
+    if "pt_autograd_0" in threads:  # after torch.compile, even on a machine without a GPU
+        return "autograd has started its threads, after which torch refuses a backward in a fork"
+    has_inter_op_threads = not _INTER_OP_THREAD_NAMES.isdisjoint(threads)
     for value in values:
         kind = type(value)
         if issubclass(kind, _CONNECTIONS + _THREAD_HANDLES):

@@ -144,7 +144,7 @@ def test_a_short_calls_plain_time_is_not_that_of_the_first_call_after_waking():
     for _ in range(4):
         times.append(1e-4)
         recorder.take_turn()
-    assert recorder.finish(range(4)).unprofiled_s == 1e-6
+    assert recorder.finish(retaken=[]).unprofiled_s == 1e-6
 
 
 def test_a_clear_change_comes_before_the_larger_noise_of_another_operator():

@@ -87,7 +87,7 @@ def test_a_gate_passes_nothing_that_is_slower_by_more_than_its_margin(value, wid
 
 
 def test_a_trend_must_repeat_to_count():
-    rising, flat = trial_of([1, 1.1, 1.2, 1.3, 1.4, 1.5]), trial_of([1] * 6)
+    rising, flat = (trial_of(times, first_call_s=1) for times in ([1, 1.1, 1.2, 1.3], [1] * 4))
     assert trends.time_trend(dict(enumerate([rising] * 4))) == 1
     assert trends.time_trend(dict(enumerate([rising, flat, flat, flat]))) == 0
 

@@ -75,7 +75,8 @@ def test_a_run_in_format_2_gives_the_table_that_it_gave_then(root):
     then = pd.read_csv(run.folder / "table.csv")
     now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
     # That release also left out the turns next to a disturbed one.
-    figures = [name for name in then if name != "std_s"]
+    assert now[then.columns].notna().equals(then.notna())
+    figures = [name for name in then if not re.search("std|low|high|^scale", name)]
     pd.testing.assert_frame_equal(now[figures], then[figures], rtol=0.05)
     trials = [trial for stored in run.history.all_rounds for trial in stored.trials]
     assert any(trial.retaken for trial in trials)

@@ -296,3 +296,18 @@ def test_a_side_is_suspended_with_its_children_between_its_turns(measure, tmp_pa
     measure(setup, grid(variant=["a", "b"]), compare="variant", check=False)
     last = " ".join((tmp_path / variant).read_text() for variant in "ab").split()
     assert all((tmp_path / f"stopped {pid}").exists() for pid in last)
+
+
+COMPILES_AND_THEN_TRAINS = """
+import torch, benchlib
+
+model, x = torch.nn.Linear(2, 2), torch.ones(2)
+torch.compile(model, backend="eager")(x).sum().backward()
+run = benchlib.measure(lambda: lambda: model(x).sum().backward(), rounds=2, seconds=0.004)
+print(run.table().status[0])
+"""
+
+
+def test_a_backward_works_after_the_caller_has_compiled_and_trained():
+    command = [sys.executable, "-c", COMPILES_AND_THEN_TRAINS]
+    assert subprocess.check_output(command, text=True).split() == ["ok"]
