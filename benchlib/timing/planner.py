@@ -57,6 +57,8 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
     round_cost_s = sum(max(round_s, t.settle_s + t.calls * t.call_s) for t in turns.values())
     if renews_sides:
         round_cost_s += sum(starts_s)
+    else:
+        round_cost_s += sum(t.call_s for t in turns.values() if t.warm_up_s and not t.settle_s)
 
     if is_open_ended:
         rounds = settings.rounds or _MAX_OPEN_ENDED_ROUNDS

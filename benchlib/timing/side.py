@@ -116,7 +116,7 @@ class Side:
         self._case.is_checked = True
 
     def begin_round(self, number: int, seed: int) -> None:
-        """Gives the workload new buffers, a shifted heap and new inputs. A new side warms up."""
+        """Gives the workload new buffers, a shifted heap and new inputs, and warms it up."""
         plan, case, rng = self._plan, self._case, random.Random(seed)
         if case.feed:
             case.feed.forget()
@@ -127,7 +127,8 @@ class Side:
             self._padding += fill_heap_gaps()
         self._recorder = TrialRecorder(self.case, self.host, case.watch, plan, number, rng)
         self._until_round_ends.callback(self._recorder.close)
-        if self._first_call_s is not None:
+        # The first call in new memory may grow the heap, and long calls have no untimed part.
+        if self._first_call_s is not None or not plan.turns[self.case].settle_s:
             self._recorder.warm_up()
 
     def take_turn(self, first_call: int, core: int | None) -> Turn:

@@ -70,7 +70,7 @@ class TrialRecorder:
             watch.feed.serve(self._untimed_inputs)
 
     def warm_up(self) -> None:
-        """For a side that has just been set up. Its first calls copy pages and grow the heap."""
+        """The first calls in new memory copy pages and grow the heap."""
         watch, turn_plan, heap = self._watch, self._turn_plan, HeapGrowth()
         while watch.calls < turn_plan.warm_up_calls:
             watch.sample(self._untimed_loops)
