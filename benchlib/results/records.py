@@ -121,6 +121,7 @@ class ProcessUse:
     holds_fixed_memory: bool = False  # whether only a new set-up can give it new buffers
     can_wait: bool = True  # whether it may stay set up while other groups take their rounds
     changes_given: bool = False  # in a shared process: whether it changes the caller's objects
+    leaves_changes: bool = False  # whether some of those changes can't be undone
     writes: Writes = field(default_factory=Writes)
     given_bytes: int = 0  # of the large arrays that it uses and has not made itself
     given_memory: int | None = None  # a digest of their addresses
@@ -189,6 +190,7 @@ class OutputCheck:
     relative_error: float | None = None
     unchecked: list[str] = field(default_factory=list)  # parts that can't be compared
     is_informative: bool = True  # False if the outputs hold only None, zeros, inf or NaN
+    is_undecided: bool = False  # the outputs differ, but the variants had other states at the start
     repeats: bool = False  # for the reference: whether each call gives the same output
 
 
@@ -315,11 +317,17 @@ class Trial(Outcome):
         return [v for v, turn in zip(values, self.turns, strict=True) if turn not in retaken]
 
     @property
-    def is_crowded(self) -> bool:
-        """Whether other work has kept the samples that count waiting for much of their time."""
+    def waiting_share(self) -> float:
+        """The share of the counted time for which other work has kept it waiting."""
+        if not self.disturbed:
+            return 0.0
         samples = self.counted(list(zip(self.seconds, self.turns, strict=True)))
         waited_s = sum(seconds * self.disturbed.get(turn, 0) for seconds, turn in samples)
-        return waited_s > _CROWDED_SHARE * sum(seconds for seconds, _ in samples)
+        return waited_s and waited_s / sum(seconds for seconds, _ in samples)
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.waiting_share > _CROWDED_SHARE
 
 
 @dataclass(kw_only=True)

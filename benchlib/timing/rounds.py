@@ -12,6 +12,11 @@ from benchlib.timing.side import Side, Turn
 
 TurnCommand = Callable[[Side, int, int | None], Turn]
 
+# A calm turn shows that waiting pays, so it earns patience of this many times its length.
+_PATIENCE_FOR_A_CALM_TURN = 12
+# Patience is saved up to this many times the plan's, in case the machine becomes busy for good.
+_MAX_SAVED_PATIENCE = 3
+
 
 class SideFailed(Exception):
     """A failure ends the round. It is the result of that case, and the others get new sides."""
@@ -61,7 +66,7 @@ class TurnTaker:
             retaken += [turn for turn in attempts if turn != best]
             counted += 1
             self._turns_s.append(fmean(turn.wall_s for turn in attempts[best]))
-            self._patience_s += self._turns_s[-1] * len(sides)  # a long run meets more other work
+            self._earn_patience(attempts[best])
 
             # The round ends if that is nearer to its planned length than another step would be. If
             # its own turns told their length, a slow call would cut it short and weigh too much.
@@ -77,6 +82,12 @@ class TurnTaker:
             return False
         self._patience_s -= cost_s
         return True
+
+    def _earn_patience(self, turns: list[Turn]) -> None:
+        factor = 1 if _worst_wait(turns) else _PATIENCE_FOR_A_CALM_TURN
+        earned_s = factor * sum(turn.wall_s for turn in turns)
+        most_s = _MAX_SAVED_PATIENCE * self._plan.patience_s
+        self._patience_s = min(self._patience_s + earned_s, most_s)
 
     def _take_one_each(self, sides: Mapping[int, SideHandle], first_call: int) -> list[Turn]:
         """The order is random, so that whatever the machine does hits the variants alike."""

@@ -170,6 +170,23 @@ class TestOtherWork:
         assert result.speedup == pytest.approx(0.5, rel=0.01) and machine.now < 8
         assert "includes waiting for a core" in repr(result)
 
+    def test_other_work_that_hits_one_variant_harder_is_no_slowdown(self, work, machine):
+        def unlucky():
+            machine.is_busy = lambda now: True
+            work(MS)
+            machine.is_busy = lambda now: False
+
+        result = compare(lambda: work(MS), unlucky)
+        assert result.speedup == pytest.approx(0.5, rel=0.01) and result.high > 0.99
+        assert result.verdict == "inconclusive"
+
+    def test_patience_lasts_on_a_machine_that_is_calm_a_fifth_of_the_time(self, work, machine):
+        machine.is_busy = lambda now: now % 1 < 0.8
+        result = compare(lambda: work(MS), lambda: work(1.05 * MS), seconds=1.2)
+        samples = result.run.samples()
+        assert not samples.counted[samples.disturbed].any()
+        assert result.verdict == "slower"
+
     @pytest.mark.parametrize("seconds", [0.15, 0.4])
     @pytest.mark.parametrize("seed", range(3))
     def test_the_mix_of_the_inputs_does_not_shift(self, work, machine, seconds, seed):

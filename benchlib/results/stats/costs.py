@@ -16,6 +16,7 @@ class Cost(NamedTuple):
     weight: float  # the number of turns that count, or the number of different inputs
     fixed_memory: int | None = None  # as in its Trial
     keeps_luck: bool = False  # as in its Trial
+    waiting_share: float = 0.0  # as in its Trial
 
 
 Costs = Mapping[int, Cost]  # one case's, by the number of their round
@@ -31,5 +32,7 @@ def costs(trials: Trials, phases: Sequence[str] = ()) -> Costs:
             call_s = sum(fmean(trial.counted(part)) for part in parts)
             # A round of cheap inputs fits more passes into its time, and must not weigh more.
             weight = trial.inputs.count if trial.inputs else turns
-            found[number] = Cost(call_s, weight, trial.fixed_memory, trial.keeps_luck)
+            found[number] = Cost(
+                call_s, weight, trial.fixed_memory, trial.keeps_luck, trial.waiting_share
+            )
     return found

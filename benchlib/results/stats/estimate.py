@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from scipy.special import ndtri, stdtrit
 
-from benchlib.results.stats.costs import Costs
+from benchlib.results.stats.costs import Cost, Costs
 
 # The chance that one end of a 95% interval lies on the wrong side of the truth.
 MISS_RATE = 0.025
@@ -83,7 +83,18 @@ def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     luck = SIDE_LUCK if keeps_luck(candidate) else 0.0
     if differ_in_fixed_memory(baseline, candidate):
         luck = FIXED_LUCK
-    return ratio_of_totals(totals)._replace(fixed_luck=luck)
+    waiting = max(map(_effect_of_waiting, zip(*pairs, strict=True))) / -float(ndtri(MISS_RATE))
+    return ratio_of_totals(totals)._replace(fixed_luck=math.hypot(luck, waiting))
+
+
+def _effect_of_waiting(rounds: Sequence[Cost]) -> float:
+    """The logarithm of the factor by which the disturbed turns that count have raised a time.
+
+    Other work may hit one variant harder in every round, so a speed-up can be off by as much.
+    """
+    total_s = sum(cost.call_s * cost.weight for cost in rounds)
+    working_s = sum(cost.call_s * cost.weight * (1 - cost.waiting_share) for cost in rounds)
+    return _log_ratio(total_s, working_s)
 
 
 def keeps_luck(costs: Costs) -> bool:
