@@ -52,7 +52,8 @@ def measure(
     - `margin_timeout` (45): The most seconds that those rounds may take, for each comparison.
     - `explain` (False): Also profile the variants, for `Run.explanation`.
     - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
-    - `device` ("cpu"): "cpu", "cuda", "cuda:N" or "mps": what the clock waits for.
+    - `device` (None): "cpu", "cuda", "cuda:N" or "mps": whose seeds, tolerances, profile and memory
+      apply. By default it is the GPU that the work is seen to use, or else the CPU.
     - `clock` ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
     - `fresh_processes` (False): Give every round a new process and a new set-up, even if that is
       slow, and also on CUDA.
@@ -88,7 +89,7 @@ def _warn(manifest: "Manifest") -> None:
     from benchlib.results import notes
 
     for note in notes.of_run(manifest):
-        warnings.warn(note.text, stacklevel=4)
+        warnings.warn(note.text, stacklevel=5)
 
 
 def compare(

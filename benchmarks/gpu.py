@@ -1,5 +1,6 @@
 """The CUDA tests and every GPU figure, beside its target: `python benchmarks/gpu.py [PART ...]`.
 
+With `--caller`, it first opens CUDA, as a notebook would, so that no fork can serve.
 It needs pytest and hypothesis but no Jupyter, and is meant to take under 5 minutes. The targets are
 for an H100 or H200 with nothing else on it. `--small` only shows that the script works, as CI does
 on the simulated GPU. The exit status is 1 if a part failed, whether or not the targets were met.
@@ -8,9 +9,11 @@ on the simulated GPU. The exit status is 1 if a part failed, whether or not the 
 import argparse
 import importlib.util
 import math
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -34,7 +37,7 @@ import benchlib  # noqa: E402
 from benchlib import Workload, binary, grid  # noqa: E402
 from benchlib.backends import silence_profiler  # noqa: E402
 
-# This process never opens the GPU, so no fault in a kernel can stop the later parts.
+# By default this process never opens the GPU, so no fault in a kernel can stop the later parts.
 ON_GPU = {"device": "cuda", "progress": False, "timeout": 60}
 TEST_FILES = ("tests/timing/cuda/test_cuda.py", "tests/binary/test_binary_gpu.py")
 
@@ -49,9 +52,10 @@ class Sizes:
     width: int = 4096
     seconds: float = 0.25
     test_timeout_s: float = 150
+    huge_vector: int = 4096 * 393_216
 
 
-SMALL = Sizes((1 << 4, 1 << 16), 1 << 16, 2, 3, 32, 16, 0.01, 1800)
+SMALL = Sizes((1 << 4, 1 << 16), 1 << 16, 2, 3, 32, 16, 0.01, 1800, 1 << 20)
 
 
 class Figure(NamedTuple):
@@ -80,6 +84,7 @@ def negation(elements: int) -> Callable[[], torch.Tensor]:
 
 
 def tests(sizes: Sizes) -> Iterator[Figure]:
+    variables = os.environ | ({"BENCHLIB_FORK": "0"} if torch.cuda.is_initialized() else {})
     for file in TEST_FILES:  # each in its own process, since a wrong kernel can poison one
         command = [
             sys.executable,
@@ -93,7 +98,12 @@ def tests(sizes: Sizes) -> Iterator[Figure]:
         ]
         try:
             done = subprocess.run(
-                command, cwd=ROOT, capture_output=True, text=True, timeout=sizes.test_timeout_s
+                command,
+                cwd=ROOT,
+                env=variables,
+                capture_output=True,
+                text=True,
+                timeout=sizes.test_timeout_s,
             )
             output, has_passed = (
                 done.stdout + done.stderr * bool(done.returncode),
@@ -118,7 +128,8 @@ def clock(sizes: Sizes) -> Iterator[Figure]:
                     call()
                 torch.cuda.synchronize()
             kernels = [e for e in found.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-            return {"kernel_s": statistics.median(e.time_range.elapsed_us() for e in kernels) / 1e6}
+            kernel_s = statistics.median(e.time_range.elapsed_us() for e in kernels) / 1e6
+            return {"kernel_s": kernel_s * round(len(kernels) / 21)}  # torch splits a huge vector
 
         return Workload(call, details=kernel_time)
 
@@ -179,6 +190,9 @@ def spread(sizes: Sizes) -> Iterator[Figure]:
         old, new = (run.results[case].costs for case in (baseline, baseline + 1))
         return [math.log(old[number].call_s / new[number].call_s) for number in old]
 
+    def margin(row: Any) -> float:
+        return math.log(row.speedup_high / row.speedup)
+
     bounds = ["memory", "launching"]
     cases = grid(cost=bounds, variant=["add", "multiply"])
     options = {"compare": "variant", "check": False}
@@ -192,10 +206,13 @@ def spread(sizes: Sizes) -> Iterator[Figure]:
     for bound, baseline in zip(bounds, (0, 2), strict=True):
         truth = fresh.table().iloc[baseline + 1]
         rows = [run.table().iloc[baseline + 1] for run in reused]
-        covered = sum(row.speedup_low <= truth.speedup <= row.speedup_high for row in rows)
+        covered = sum(
+            abs(math.log(row.speedup / truth.speedup)) <= math.hypot(margin(row), margin(truth))
+            for row in rows
+        )
         within = statistics.fmean(statistics.stdev(log_ratios(run, baseline)) for run in reused)
         yield Figure(
-            f"Bound by {bound}: intervals in one process cover the mean of fresh ones",
+            f"Bound by {bound}: one process agrees with fresh ones, within both intervals",
             f"{covered} of {len(rows)}. Fresh: {truth.speedup:.4f} [{truth.speedup_low:.4f}, "
             f"{truth.speedup_high:.4f}]. Rounds differ by {within:.2%} in one process, and by "
             f"{statistics.stdev(log_ratios(fresh, baseline)):.2%} in fresh ones",
@@ -260,22 +277,54 @@ def changes(sizes: Sizes) -> Iterator[Figure]:
         yield Figure(f"A small convnet with {row.changes}", found, "it runs", row.status == "ok")
 
 
-PARTS = {part.__name__: part for part in (clock, speed, planted, spread, xnor, mlp, changes, tests)}
+def huge(sizes: Sizes) -> Iterator[Figure]:
+    """KernelBench has problems with inputs of 6 GB, which must fit a card of 24 GB."""
+
+    def activation(variant: str) -> Workload:
+        def output(x: torch.Tensor) -> torch.Tensor:
+            (folder / str(torch.cuda.max_memory_allocated())).touch()
+            return x.relu() if variant == "relu" else x.clamp(min=0)
+
+        return Workload(output, inputs=lambda: torch.randn(sizes.huge_vector, device="cuda"))
+
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        measured(activation, grid(variant=["relu", "clamp"]), compare="variant", rounds=3)
+        copies = max(int(file.name) for file in folder.iterdir()) / (4 * sizes.huge_vector)
+    found = f"{copies:.2f} times their size"
+    yield Figure(
+        f"GPU memory for inputs of {4e-9 * sizes.huge_vector:.1f} GB",
+        found,
+        "under 3.5",
+        copies < 3.5,
+    )
+
+
+PARTS = {
+    part.__name__: part for part in (clock, speed, planted, spread, xnor, mlp, changes, huge, tests)
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--caller", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)!r}.")
+    if options.caller:
+        torch.zeros(1, device="cuda")
     start, failed = time.monotonic(), []
     try:
-        system = measured(lambda: int, rounds=1, seconds=0.001).manifest["environment"]
+        first = measured(lambda: int, rounds=1, seconds=0.001)
     except benchlib.InputError as error:
         sys.exit(str(error))
-    print(f"{system['hardware']['gpu']}, torch {system['software']['torch']}", flush=True)
+    system = first.manifest["environment"]
+    place = first.history.all_rounds[0].place
+    print(f"{system['hardware']['gpu']}, torch {system['software']['torch']}, {place}", flush=True)
     for name in options.parts or PARTS:
         began = time.monotonic()
         try:

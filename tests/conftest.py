@@ -67,6 +67,24 @@ def place(request, monkeypatch):
 
 
 @pytest.fixture
+def forks(monkeypatch):
+    """For a test that needs them, in a file whose other tests run in both places."""
+    monkeypatch.setenv("BENCHLIB_FORK", "1")
+
+
+@pytest.fixture(autouse=True)
+def either_place(request, monkeypatch):
+    if getattr(request, "param", None) == "caller":
+        monkeypatch.setenv("BENCHLIB_FORK", "0")
+
+
+def pytest_generate_tests(metafunc):
+    has_own_place = {"place", "no_fork", "forks"} & set(metafunc.fixturenames)
+    if metafunc.definition.get_closest_marker("both_places") and not has_own_place:
+        metafunc.parametrize("either_place", ["fork", "caller"], indirect=True)
+
+
+@pytest.fixture
 def machine(monkeypatch, no_fork):
     """Measurements then run in this process, on the clock of this `FakeMachine`."""
     fake = FakeMachine()

@@ -9,6 +9,8 @@ import torch
 import benchlib
 from benchlib import InputError, Workload, grid
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 2, "seconds": 0.004}
 
 

@@ -16,6 +16,8 @@ from benchlib import InputError, Workload, grid
 from benchlib.machine import quotas
 from benchlib.machine.switches import read_flags
 
+pytestmark = pytest.mark.both_places
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

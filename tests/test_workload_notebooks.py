@@ -43,6 +43,17 @@ def loop():
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
     return dict(model=model, data=Slow(), optimizer=optimizer, loss=torch.nn.MSELoss())
 
+def spawning():
+    import multiprocessing, pathlib
+
+    class Logged(type(multiprocessing.get_context("spawn"))):
+        def Process(self, **options):
+            pathlib.Path(__file__).with_name(f"spawned-{time.time()}").touch()
+            return super().Process(**options)
+
+    loader = torch.utils.data.DataLoader(Slow(), 4, num_workers=1, multiprocessing_context=Logged())
+    return loop() | dict(data=loader)
+
 def doubled(model, example_inputs):
     model.register_forward_hook(lambda module, inputs, output: 30 * output)
     return model
@@ -84,6 +95,14 @@ def test_a_loop_that_waits_for_its_data_and_a_change_that_alters_the_loss(run_co
     assert benchlib.load(out / "steps").table().status.tolist() == ["ok", "mismatch"]
 
 
+def test_workers_that_are_not_forks_are_started_as_the_user_has_asked(run_config, tmp_path):
+    parameters = {"factory": "own.py:spawning", "workers": 1, "changes": None, "prefetch": None}
+    done, out = run_config("training_loop", parameters | {"rounds": 1}, {"BENCHLIB_FORK": "0"})
+    assert done.returncode == 0, done.stderr
+    assert set(benchlib.load(out).table().status) == {"ok"}
+    assert len(list(tmp_path.glob("params/*/spawned-*"))) > 4
+
+
 @pytest.mark.parametrize(
     ("name", "parameters", "words"),
     [
@@ -99,11 +118,14 @@ def test_bad_input_gets_one_line(run_config, name, parameters, words):
     assert words in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("name", ["generation", "training_loop"])
-def test_on_the_simulated_gpu(run_config, simulated_gpu, name):
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("generation", "cuda"), ("training_loop", "cuda"), ("training_loop", "cpu")],
+)
+def test_on_the_simulated_gpu(run_config, simulated_gpu, name, device):
     pytest.importorskip("transformers")
     parameters = GENERATION if name == "generation" else TRAINING | {"workers": 0}
-    parameters = parameters | {"device": "cuda", "changes": None}
+    parameters = parameters | {"device": device, "changes": None}
     done, out = run_config(name, parameters, simulated_gpu)
     assert done.returncode == 0, done.stderr
     assert set(benchlib.load(out).table().status) == {"ok"}

@@ -1,5 +1,6 @@
 """One call's arguments, which can be put back after the call has changed them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from benchlib.spec.workload import Arguments
-from benchlib.values.contents import Contents
+from benchlib.values.contents import Contents, is_array
 from benchlib.values.sizes import arrays_in, describe_sizes, size_in_bytes
 
 _CACHE_LINE_BYTES = 64
@@ -32,6 +33,7 @@ class Draw:
         self.name = self.sizes if position is None else f"#{position} {self.sizes}".strip()
         self.is_spent = False  # after a call has changed what can't be put back
         self.originals: dict[int, Original] = {}  # by position
+        self._copies: dict[int, Contents] = {}  # a copy may be pickled unlike its original
         self.keep_arrays(list(arrays_in(self.values)))
 
     def keep_arrays(self, arrays: list[Any]) -> None:
@@ -60,12 +62,22 @@ class Draw:
                 original = known.get(id(value)) or Original(value, Contents(value, restorable=True))
                 self.originals[position] = original
 
+    def replace_by_copies(self, positions: Collection[int]) -> None:
+        """Those remembered arguments become new objects, around the same tensors and arrays."""
+        for position in positions:
+            value, contents = self.originals[position]
+            if not (is_array(value) or callable(value) or contents.has_hidden_iterator):
+                with contextlib.suppress(Exception):  # pickle can't rebuild it
+                    self.values[position] = contents.rebuild()
+                    self._copies[position] = Contents(self.values[position])
+
     def changed(self) -> set[int]:
         """Those of the remembered arguments that a call has changed or may have used up."""
         return {
             position
             for position, (_, original) in self.originals.items()
-            if original.has_hidden_iterator or not original.equals(Contents(self.values[position]))
+            if original.has_hidden_iterator
+            or not self._copies.get(position, original).equals(Contents(self.values[position]))
         }
 
     def restore(self, positions: Collection[int]) -> bool:

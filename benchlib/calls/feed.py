@@ -6,13 +6,15 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils._pytree import tree_map
 
 from benchlib.calls.completion import wait_for_arrays
 from benchlib.calls.draws import Draw, Original
 from benchlib.calls.seeding import SeededFunction
 from benchlib.spec.workload import Arguments, Data
-from benchlib.values.contents import copy_of, is_array
+from benchlib.values.contents import HUGE_BYTES, copy_of, is_array, is_dense
 
 # Calls run back to back on inputs of up to this size, which stay in the CPU's second cache.
 BURST_BYTES = 1 << 18
@@ -27,6 +29,15 @@ def pool_size(draw_s: float, size_bytes: int, least: int = 1) -> int:
     """How many drawn inputs may be kept for reuse. `least` overrides the limit on time."""
     in_time = max(least, int(_POOL_S / max(draw_s, 1e-6)))
     return max(1, min(in_time, _POOL_BYTES // max(size_bytes, 1)))
+
+
+def _identity(value: Any) -> int:
+    """It is the same for all views of an array."""
+    while isinstance(value, np.ndarray) and value.base is not None:
+        value = value.base
+    if isinstance(value, torch.Tensor) and is_array(value) and is_dense(value):
+        return value.untyped_storage().data_ptr()
+    return id(value)
 
 
 class Feed:
@@ -47,6 +58,7 @@ class Feed:
         self.pool: list[int] = []  # the inputs that are kept for reuse
         self.data = source if isinstance(source, Data) else None
         self._function = None if isinstance(source, Data) else SeededFunction(source)
+        self._held = set(map(_identity, self._function.held)) if self._function else set()
         self._seed = seed
         self.changed = set(changed)
         self.watches_data = False  # whether to `watch` every input
@@ -64,8 +76,10 @@ class Feed:
         self.get(first)
 
     def forget(self) -> None:
-        """Drops the inputs that it has kept, except the first."""
-        self._kept = {n: draw for n, draw in self._kept.items() if n == self.first}
+        """Drops the inputs that it has kept, except the first, unless that one is huge."""
+        self.put_back()
+        first = self._kept.get(self.first)
+        self._kept = {self.first: first} if first and first.size_bytes <= HUGE_BYTES else {}
         self.keep(())
 
     def keep(self, pool: Sequence[int]) -> list[Draw]:
@@ -161,10 +175,12 @@ class Feed:
         """Remembers all its arguments, for `find_changes`."""
         is_new = not draw.originals
         draw.remember(range(len(draw.values)), self._known)
-        if is_new and self.data is not None:  # the user's own containers are to stay as they are
-            draw.restore(
-                [i for i, value in enumerate(draw.values) if type(value) in (list, dict, set)]
-            )
+        if is_new:  # a call may change the user's own objects in a way that can't be undone
+            draw.replace_by_copies([i for i, v in enumerate(draw.values) if self.is_users(v)])
+
+    def is_users(self, value: Any) -> bool:
+        """Whether the object, or an array's memory, was there before the input was drawn."""
+        return self.data is not None or _identity(value) in self._held
 
     def find_changes(self, draws: Iterable[Draw] | None = None) -> None:
         """Adds to `changed` what calls have changed in those inputs, or in all that are kept."""

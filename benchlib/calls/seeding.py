@@ -1,6 +1,6 @@
 """Calls an `inputs` function so that equal seeds give equal values, in every process."""
 
-import random
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +9,7 @@ import torch
 
 from benchlib.machine.global_state import seed_everything
 from benchlib.values.reach import reach
-
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+from benchlib.values.saved_state import GENERATORS, generator_state, set_generator_state
 
 
 class SeededFunction:
@@ -18,29 +17,22 @@ class SeededFunction:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self._function = function
-        found = (each.value for each in reach(function))
-        self._generators = [value for value in found if type(value) in _GENERATORS]
+        self.held = [found.value for found in reach(function)]
+        self._generators = [value for value in self.held if type(value) in GENERATORS]
 
     def __call__(self, seed: int) -> Any:
         seed_everything(seed)
-        undo = [_reseed(each, seed + number) for number, each in enumerate(self._generators, 1)]
-        try:
+        with contextlib.ExitStack() as stack:
+            for number, generator in enumerate(self._generators, 1):
+                stack.callback(set_generator_state, generator, generator_state(generator))
+                _reseed(generator, seed + number)
             return self._function()
-        finally:
-            for step in reversed(undo):
-                step()
 
 
-def _reseed(generator: Any, seed: int) -> Callable[[], Any]:
-    """Returns the step that undoes it."""
+def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        old, bits.state = bits.state, type(bits)(seed).state
-        return lambda: setattr(bits, "state", old)
-    if isinstance(generator, random.Random):
-        state = generator.getstate()
+        set_generator_state(generator, type(generator.bit_generator)(seed).state)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
         generator.seed(seed)
-        return lambda: generator.setstate(state)
-    before = generator.get_state()
-    (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
-    return lambda: generator.set_state(before)

@@ -17,7 +17,7 @@ from benchlib.calls.durations import LONG_CALL_S
 from benchlib.calls.prepared import PreparedCase
 from benchlib.results.records import CACHE_FACTOR
 from benchlib.spec.workload import Statement, Workload
-from benchlib.values.contents import Array, Contents, copy_of, is_array, overwrite
+from benchlib.values.contents import HUGE_BYTES, Array, Contents, copy_of, is_array, overwrite
 from benchlib.values.leaves import leaves
 from benchlib.values.reach import parts_of, reach
 
@@ -34,19 +34,26 @@ class ValueTimes(NamedTuple):
 
 def time_new_values(case: PreparedCase, unseen: Iterable[int], call_s: float) -> ValueTimes | None:
     """A cache that compares contents shows only as a difference between these two times."""
-    assert case.feed is not None
     pairs, start = [], time.perf_counter()
     for number in itertools.islice(unseen, _MAX_PAIRS):
-        # Both calls get arrays that no call has touched, so only a cache can tell them apart.
-        first, second = case.feed.copy_of(number), case.feed.copy_of(number)
-        if call_s < LONG_CALL_S:
-            case.call()  # making the inputs has left the code and the threads cold
-        pairs.append(ValueTimes(case.call(draw=first)[0], case.call(draw=second)[0]))
+        pairs.append(_time_twice(case, number, call_s))
         best = ValueTimes(*map(min, zip(*pairs, strict=True)))
         has_enough = len(pairs) > 1 or time.perf_counter() - start > _SLOW_PAIR_S
         if has_enough and best.new_s < CACHE_FACTOR * best.repeated_s:
             break
     return best if pairs else None
+
+
+def _time_twice(case: PreparedCase, number: int, call_s: float) -> ValueTimes:
+    """Both calls get arrays that no call has touched, so only a cache can tell them apart."""
+    assert case.feed is not None
+    draws = [case.feed.copy_of(number)]
+    if draws[0].size_bytes <= HUGE_BYTES:  # a huge one is made only when the first has gone
+        draws.append(case.feed.copy_of(number))
+    if call_s < LONG_CALL_S:
+        case.call()  # making the inputs has left the code and the threads cold
+    new_s = case.call(draw=draws.pop(0))[0]
+    return ValueTimes(new_s, case.call(draw=draws.pop() if draws else case.feed.copy_of(number))[0])
 
 
 def values_at_hand(workload: Workload, arguments: Iterable[Any]) -> list[Any]:

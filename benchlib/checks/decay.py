@@ -68,7 +68,9 @@ def _special_values(array: Any) -> set[str]:
     # Slicing first keeps the copy small. Freeing a large block would change the allocator's state.
     side = max(2, int(_SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in array.shape)))))
     some = array[tuple(slice(None, None, -(-size // side)) for size in array.shape)]
-    sizes = np.abs(some.detach().cpu().double().numpy() if torch.is_tensor(some) else some)
+    sizes = np.abs(
+        some.detach().to("cpu", torch.float64, copy=True).numpy() if torch.is_tensor(some) else some
+    )
     present_by_kind = {
         "NaN": np.isnan(sizes).any(),
         "inf": np.isinf(sizes).any(),

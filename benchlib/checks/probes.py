@@ -24,7 +24,7 @@ from benchlib.checks.snapshots import snapshot
 from benchlib.results.records import REPLAYED_ITEMS, Arithmetic
 from benchlib.spec.failures import ScratchFull, describe_failure
 from benchlib.spec.workload import NetworkStep
-from benchlib.values.contents import Contents, overwrite
+from benchlib.values.contents import Contents, overwrite, public_arrays
 from benchlib.values.reach import reach
 
 # Later probes look for gross faults. An honest error that just passed on the first call must not
@@ -194,7 +194,8 @@ class Checker:
         if self._case.own_check:
             return frozenset()
         for found in reach(self._case.workload):
-            _move_by_last_digit(found.value)
+            if not found.is_internal:
+                _move_by_last_digit(found.value)
         entries, unstable = _read(file), set[str]()
         tolerance, start = next(entries)
         self._run(Probe("call", 1))
@@ -242,10 +243,14 @@ class Checker:
         old, new = Contents(draw.values), Contents(feed.make(number).values)
         if not (old.arrays and old.differs_only_in_values(new)):
             return None
+        public = public_arrays(draw.values)
+        pairs = [
+            pair for pair in zip(old.arrays, new.arrays, strict=True) if pair[0] is not pair[1]
+        ]
+        if any(feed.is_users(target) or id(target) not in public for target, _ in pairs):
+            return None  # only new arrays may be written to, and none inside a library's object
         with contextlib.ExitStack() as stack:
-            for target, source in zip(old.arrays, new.arrays, strict=True):
-                if target is source:
-                    continue  # it is the user's own, such as a weight
+            for target, source in pairs:
                 original = Contents(target, restorable=True)
                 try:
                     overwrite(target, source)

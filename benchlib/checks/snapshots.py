@@ -3,6 +3,7 @@
 import copy
 import enum
 import itertools
+import math
 import numbers
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from numpy import ma  # NumPy would load it lazily, in every fork
 
+from benchlib.values.contents import is_dense
 from benchlib.values.leaves import is_scipy_sparse, leaves
 from benchlib.values.sizes import describe_size
 
@@ -48,6 +50,9 @@ _WIDER[torch.complex32] = torch.complex64
 # There is only one of each of these, so it equals itself in another process too.
 _NAMED = (enum.Enum, torch.dtype)
 _MAX_NAMED_KEYS = 6
+# The check keeps several copies of an output. Of a larger array, it takes about an eighth as many.
+_MAX_VALUES = 1 << 27
+_SAMPLED_PARTS = 8
 # torch lacks these.
 _NARROWER: dict[type, type] = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
@@ -57,6 +62,10 @@ def snapshot(output: Any) -> Snapshot:
     copies.form = _form(output)
     for outer_path, outer in leaves(output):
         for path, leaf in _split_table(outer, outer_path):
+            if _is_huge(leaf):
+                copies[f"{path}.shape"] = tuple(leaf.shape)
+                copies[f"most values of {path}"] = Unchecked("huge array")
+                path, leaf = f"a sample of {path}", _sample(leaf)
             values, hidden = _split_mask(leaf)
             copies[path] = _copy(values)
             if hidden is not None and hidden.any():
@@ -68,6 +77,21 @@ def snapshot(output: Any) -> Snapshot:
             "numbers (in tuples, lists or dicts), or pass check=False or a function of your own."
         )
     return copies
+
+
+def _is_huge(leaf: Any) -> bool:
+    is_plain = type(leaf) is np.ndarray or (torch.is_tensor(leaf) and is_dense(leaf))
+    return is_plain and math.prod(leaf.shape) > _MAX_VALUES
+
+
+def _sample(array: Any) -> Any:
+    """Values from all over it, and both its ends, where a kernel's last tile may go wrong."""
+    flat = (array.detach() if torch.is_tensor(array) else array).reshape(-1)
+    step, end = len(flat) * _SAMPLED_PARTS // _MAX_VALUES, _MAX_VALUES // _SAMPLED_PARTS // 4
+    while math.gcd(step, len(flat)) > 1:  # or it would meet only some of the columns
+        step += 1
+    parts = [flat[:end], flat[::step], flat[-end:]]
+    return torch.cat(parts) if torch.is_tensor(flat) else np.concatenate(parts)
 
 
 def _form(output: Any) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from benchlib.machine.waits import child_processes
+from benchlib.machine.waits import child_processes, has_schedstat
 
 # A workload that holds one of these may use threads or processes that were there before it.
 _CHANNELS = (
@@ -72,7 +72,7 @@ def runs_ahead(
     helpers = running_helpers()
     if not any(issubclass(type(value), _CHANNELS) for value in held):
         helpers -= older
-    if not helpers or sys.platform != "linux":  # elsewhere, nothing tells whether they sleep
+    if not (helpers and has_schedstat()):  # without that, nothing tells whether they sleep
         return bool(helpers)
     call()
     at_return = _activity(helpers)

@@ -29,16 +29,21 @@ _EXCLUSIVE = (
 )
 
 
+def open_gpus() -> list[int]:
+    """The CUDA GPUs that this process has opened. Any request to another one would open it."""
+    if not torch.cuda.is_initialized():
+        return []
+    is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [index for index in range(torch.cuda.device_count()) if is_open(index)]
+
+
 def wait_for_every_gpu() -> None:
     """Waits until every GPU that this process has opened is idle.
 
     A workload may use a GPU that nobody declared, and its launches alone would look instant.
     """
-    if torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            # Waiting for a GPU that is not in use would open it.
-            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
-                torch.cuda.synchronize(index)  # for every stream, unlike an event
+    for index in open_gpus():
+        torch.cuda.synchronize(index)  # for every stream, unlike an event
     if _has_mps() and torch.mps.current_allocated_memory():
         torch.mps.synchronize()
 
@@ -158,11 +163,11 @@ class Cuda(Device):
         return {"gpu": self._properties.name}
 
     def software(self) -> dict[str, Any]:
-        return {
-            "cuda": torch.version.cuda,
-            "cudnn": torch.backends.cudnn.version(),
-            "driver": self.sensors.driver,
-        }
+        try:
+            cudnn: int | str | None = torch.backends.cudnn.version()
+        except RuntimeError:  # an older cuDNN comes first on the path, which most work never needs
+            cudnn = "unknown"
+        return {"cuda": torch.version.cuda, "cudnn": cudnn, "driver": self.sensors.driver}
 
     def _block(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.int8, device=f"cuda:{self._index}")

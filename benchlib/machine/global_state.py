@@ -12,7 +12,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchlib.machine.switches import Flags, apply_flags, read_flags, restore_flags
+from benchlib.machine.switches import Flags, apply_flags, read_settings, restore_flags
 
 _WORKER_VARIABLE = "BENCHLIB_WORKER"  # a worker's process id
 _THREAD_VARIABLES = (
@@ -86,11 +86,13 @@ class GlobalState:
     """The threads, switches and random generators as they are now."""
 
     def __init__(self) -> None:
-        self._flags, self._threads = read_flags(), torch.get_num_threads()
+        self._flags, self._threads = read_settings(), torch.get_num_threads()
         self._pools = [(pool, pool.num_threads) for pool in thread_pools().lib_controllers]
         self._python, self._numpy = random.getstate(), np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._seed, is_open = torch.initial_seed(), torch.cuda.is_initialized()
+        self._cuda = torch.cuda.get_rng_state_all() if is_open else None
+        self._current_gpu = torch.cuda.current_device() if is_open else 0
         self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
 
     def restore(self) -> None:
@@ -101,7 +103,12 @@ class GlobalState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
-        torch.cuda.set_rng_state_all(self._cuda)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state_all(self._cuda)
+        elif torch.cuda.is_initialized():  # it would have begun with the seed of the CPU
+            torch.cuda.manual_seed_all(self._seed)
+        if torch.cuda.is_initialized() and torch.cuda.current_device() != self._current_gpu:
+            torch.cuda.set_device(self._current_gpu)
         if self._mps is not None:
             torch.mps.set_rng_state(self._mps)
 
@@ -112,7 +119,7 @@ class OwnSettings:
     def __init__(self, threads: int) -> None:
         self._requested_threads = self._torch_threads = threads
         self._pool_threads: dict[str, int] = {}  # by library, if the set-up has changed them
-        self._usual_flags = read_flags()
+        self._usual_flags = read_settings()
         self._own_flags: Flags = {}
 
     @contextlib.contextmanager
@@ -150,6 +157,6 @@ class OwnSettings:
         usual = self._usual_flags
         self._own_flags = {
             name: value
-            for name, value in read_flags().items()
+            for name, value in read_settings().items()
             if name not in usual or usual[name] != value
         }

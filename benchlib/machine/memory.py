@@ -15,6 +15,7 @@ _PR_SET_THP_DISABLE = 41  # from Linux's headers
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
 _RETURNED_BLOCK_BYTES = 64 * 1024
+_TRIAL_BLOCK_BYTES = 4 << 20
 # These take GPU memory from the driver themselves, so torch's allocator does not know of it.
 LIBRARIES_WITH_ARENAS = ("onnxruntime", "tensorrt", "cupy", "jax", "tensorflow")
 
@@ -67,8 +68,20 @@ def _faults_of_ended_children() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
+def _require_returned_blocks() -> None:
+    """An allocator that keeps freed blocks, as torch's mimalloc does on Arm, hides a peak."""
+    block = torch.ones(_TRIAL_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+    with_block = status_bytes("RssAnon")
+    del block
+    if with_block - status_bytes("RssAnon") < _TRIAL_BLOCK_BYTES / 2:
+        raise OSError("The allocator keeps freed memory.")
+
+
 class HostMeter:
-    """Resident memory on Linux. It slows allocation for good, so never time after making one."""
+    """Resident memory on Linux. It slows allocation for good, so never time after making one.
+
+    Making it raises OSError if the system can't give a right figure.
+    """
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -79,6 +92,7 @@ class HostMeter:
         self._libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._children_ended_in_call = False
         _reset_peak()
+        _require_returned_blocks()
 
     def misses_other_processes(self) -> bool:
         return self._children_ended_in_call or bool(psutil.Process().children())

@@ -149,6 +149,14 @@ _NOT_ENUMERATED = (
     *("nnpack_enabled", "qengine", "thread_name", "torch_function_state", "tracing_state"),
     "graph_exec_group",
 )
+# These pairs stand behind documented settings. torch may set any other one for itself, once, as it
+# does with the order of the attention kernels on an H100, and that must not be undone.
+_DOCUMENTED_PAIRS = (
+    *("blas_preferred_backend", "linalg_preferred_backend", "cublas_allow_fp16_accumulation"),
+    *("math_sdp_allow_fp16_bf16_reduction", "deterministic_fill_uninitialized_memory"),
+    *("mkldnn_deterministic", "onednn_allow_tf32", "cudnn_depthwise_kernel", "miopen_immediate"),
+    *("cublaslt_prefer_grouped_gemm", "graph_executor_optimize", "warnAlways"),
+)
 # torch.compile sets this one for itself.
 _IGNORED_CONFIG = "torch._functorch.config:fake_tensor_allow_unsafe_data_ptr_access"
 
@@ -175,6 +183,7 @@ def _enumerated_switches() -> dict[str, _Switch]:
 
 
 _SWITCHES = _MODES | _COMMON_SWITCHES | _RARE_SWITCHES | _enumerated_switches()
+_UNDOCUMENTED = _enumerated_switches().keys() - _DOCUMENTED_PAIRS
 
 
 @functools.lru_cache(maxsize=1)
@@ -233,6 +242,11 @@ def read_flags() -> Flags:
     return _read_switches() | _changed_configs()
 
 
+def read_settings() -> Flags:
+    """Those of the flags that a user may change."""
+    return {name: value for name, value in read_flags().items() if name not in _UNDOCUMENTED}
+
+
 def read_modes() -> Flags:
     return {name: value for name, value in _read_switches().items() if name in _MODES}
 
@@ -247,7 +261,7 @@ def apply_flags(flags: Flags) -> None:
 
 
 def restore_flags(flags: Flags) -> None:
-    """Takes what `read_flags` has returned, and also resets the config settings that it lacks."""
+    """Takes what `read_settings` has returned. Config settings that it lacks are reset."""
     defaults = {name: _config_default(name) for name in _changed_configs().keys() - flags.keys()}
     apply_flags(flags | defaults)
 

@@ -17,6 +17,7 @@ import torch
 from benchlib._version import __version__
 from benchlib.machine.devices import open_device
 from benchlib.machine.switches import recorded_flags
+from benchlib.machine.waits import has_schedstat
 from benchlib.results.manifest import SystemInfo
 
 # Only these environment variables are recorded, because others may hold secrets.
@@ -32,6 +33,7 @@ _RECORDED_VARIABLES = (
 _MISSING_DEFENCES = {
     "darwin": "it sees only the main thread wait for a core, and can't pin threads to cores",
     "win32": "it can't see a thread wait for a core, or pin threads to cores",
+    "linux": "it can't see each thread wait for a core",  # only without `schedstat`
 }
 
 
@@ -90,7 +92,7 @@ def system_info(device_name: str) -> SystemInfo:
         **{name: _version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
         **_blas(),
     }
-    if lacking := _MISSING_DEFENCES.get(sys.platform):
+    if not has_schedstat() and (lacking := _MISSING_DEFENCES.get(sys.platform)):
         software["lacks"] = lacking
     return {
         "hardware": hardware | device.hardware(),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchlib.machine.quotas import usable_cores
+from benchlib.machine.waits import own_thread_times
 
 # In /proc/PID/task/TID/stat, counted from the field after the thread's name.
 _STATE_FIELD = 0
@@ -18,6 +18,8 @@ _CORE_FIELD = 36
 PARALLEL_ELEMENTS = 1 << 16
 # A look at the load costs a tenth of a sample, and threads that share a core lose this long anyway.
 _LOOK_INTERVAL_S = 0.004
+# Threads are crowded if they have waited for a core for this share of the time that they have run.
+_CROWDED_SHARE = 0.25
 
 
 def running_threads() -> dict[int, int]:
@@ -71,27 +73,27 @@ def spread_threads(start_on: int | None = None) -> int | None:
     return own_core
 
 
-def _is_oversubscribed(cores: float, extra_threads: int) -> bool:
-    """Whether more threads want to run, counting the extra ones, than there are cores."""
+def _is_oversubscribed(extra_threads: int) -> bool:
+    """Whether more threads want to run, counting the extra ones, than the whole host has cores."""
     with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
         runnable = int(file.read().split()[3].partition(b"/")[0])
-        return runnable + extra_threads > cores
+        return runnable + extra_threads > (os.cpu_count() or 1)
     return False
 
 
 class ThreadPinner:
-    """Pins each thread of a pool to its own core, but only if the machine is oversubscribed.
+    """Pins each thread of a pool to its own core, but only while other work crowds the cores.
 
-    On such a machine the scheduler keeps putting two of the pool's threads on one core, and
+    The scheduler then keeps putting two of the pool's threads on one core, and
     calls then take hundreds of times as long.
     """
 
     def __init__(self) -> None:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-        self._usable_cores = usable_cores()
+        self._times = own_thread_times()  # at the last look
         self._pinned: list[int] = []  # the threads that were pinned last
         self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
-        self._was_oversubscribed = False  # at the last look
+        self._was_crowded = False  # at the last look
         self._look_due_at = 0.0
         self._own_core: int | None = None  # the one that was kept free of the pool's threads
 
@@ -116,14 +118,14 @@ class ThreadPinner:
             _move(threading.get_native_id(), self._own_core)
 
     def before_sample(self) -> None:
-        """Pins if the machine is oversubscribed now, and this is not the first sign of it."""
+        """Pins if the cores are crowded now, and this is not the first sign of it."""
         may_pin = not self._this_thread_is_pinned and len(self._cores) > 1
         if may_pin and (now := time.perf_counter()) >= self._look_due_at:
-            is_oversubscribed = self._is_crowded()
-            self._look_due_at = now if is_oversubscribed else now + _LOOK_INTERVAL_S
-            if is_oversubscribed and (self._was_oversubscribed or self._pinned):
+            is_crowded = self._is_crowded()
+            self._look_due_at = now if is_crowded else now + _LOOK_INTERVAL_S
+            if is_crowded and (self._was_crowded or self._pinned):
                 self._pin()
-            self._was_oversubscribed = is_oversubscribed
+            self._was_crowded = is_crowded
 
     def after_turn(self) -> None:
         """For a process that is suspended next. When it wakes, its pool is asleep and unseen."""
@@ -131,7 +133,11 @@ class ThreadPinner:
             self._pin()
 
     def _is_crowded(self, extra_threads: int = 0) -> bool:
-        return _is_oversubscribed(self._usable_cores, extra_threads)
+        """The load is the host's. In a container, only its own threads' waits tell of a crowd."""
+        before, self._times = self._times, own_thread_times()
+        recent = self._times.since(before)
+        has_waited = recent.waiting_s > max(_LOOK_INTERVAL_S, _CROWDED_SHARE * recent.running_s)
+        return has_waited or _is_oversubscribed(extra_threads)
 
     def _unpin_new_thread(self, *_: object) -> None:
         """Runs in each thread or fork that a call starts, which has inherited a single core."""

@@ -73,14 +73,28 @@ class WaitMeter:
         return round(min(share, 1.0), 3) if share > _DISTURBING_SHARE else 0.0
 
 
+def has_schedstat() -> bool:
+    """Whether the system tells each thread's times. gVisor does not, although it is a Linux."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/schedstat", "rb") as file:  # noqa: PTH123
+        return bool(_parse(file.read()).running_s)  # a kernel can leave the file at zero
+    return False
+
+
 def open_wait_meter() -> WaitMeter:
     """The best meter that this system offers. It watches the threads that exist now."""
     if sys.platform == "win32":
         return WaitMeter()
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/schedstat", "rb") as file:  # noqa: PTH123
-        if _parse(file.read()).running_s:  # a kernel can have the file and leave it at zero
-            return _SchedulerMeter()
-    return _SwitchMeter()
+    return _SchedulerMeter() if has_schedstat() else _SwitchMeter()
+
+
+def own_thread_times() -> ThreadTimes:
+    """The sum over this process's threads, which is zero where the system does not tell."""
+    times = [ThreadTimes()]
+    with contextlib.suppress(OSError, ValueError):
+        for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
+            with open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:  # noqa: PTH123
+                times.append(_parse(file.read()))
+    return ThreadTimes(*map(sum, zip(*times, strict=True)))
 
 
 def _parse(line: bytes) -> ThreadTimes:

@@ -4,8 +4,8 @@ The names below run while measuring, and so import no pandas. The modules `costs
 `tuning` and `plots` run in the notebook.
 """
 
-from benchlib.machine.global_state import seed_everything
 from benchlib.own_model.change_set import ChangeSet
+from benchlib.own_model.datasets import SeededByIndex
 from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.search import Search
 from benchlib.own_model.steps import workload
@@ -15,10 +15,10 @@ from benchlib.own_model.trace import profiled
 __all__ = [
     "ChangeSet",
     "Search",
+    "SeededByIndex",
     "Subject",
     "as_input_error",
     "profiled",
     "resolve",
-    "seed_everything",
     "workload",
 ]

@@ -20,6 +20,7 @@ from torch import nn
 from benchlib.backends import has_bfloat16, require_bfloat16_autocast
 from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.machine.compiling import require_compiler
+from benchlib.machine.global_state import is_worker
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import Change, Step
@@ -163,6 +164,19 @@ class Recipe:
             raise Unsupported(f"A package is missing. Run: pip install {' '.join(missing)}")
         if name == "allocator" and platform.libc_ver()[0] != "glibc":
             raise Unsupported("These allocator settings are glibc's.")
+        if name == "allocator" and not is_worker():
+            raise Unsupported(
+                "These allocator settings can't be undone, and no fork could try them."
+            )
+        if (
+            name == "int8"
+            and self.device.startswith("cuda")
+            and "compile" not in split(self.changes)
+        ):
+            raise Unsupported(
+                "On CUDA, torchao's int8 waits for the GPU in every layer unless it is compiled. "
+                "Try: int8 + compile"
+            )
         if name == "channels_last" and not any(p.dim() == 4 for p in model.parameters()):
             raise Unsupported("The model has no 2-D convolution.")
         if name == "int8" and not any(isinstance(layer, nn.Linear) for layer in model.modules()):

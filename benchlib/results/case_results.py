@@ -124,6 +124,9 @@ def _compare_group(
         references = {history.pilots[side].check.reference for side in (baseline, case)}
         if check and (None in references or len(references) > 1):
             continue  # their outputs were not compared with the same one
+        if any(history.pilots[side].check.is_undecided for side in (baseline, case)):
+            new.verdict, new.is_undecided = "inconclusive", True
+            continue
         ratio = estimate.speedup(old.costs, new.costs)
         if ratio and _may_be_won_by_a_cache(history, baseline, case, ratio.value):
             new.verdict, new.may_be_cached = "inconclusive", True

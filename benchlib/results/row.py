@@ -51,6 +51,7 @@ _NO_COLUMNS = (
     "calls",
     "has_fixed_luck",
     "may_be_cached",
+    "is_undecided",
     "notes",
     "baseline",
     "costs",
@@ -74,6 +75,7 @@ class CaseResult:
     # These have no columns of their own.
     has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
     may_be_cached: bool = False  # then it has no speed-up
+    is_undecided: bool = False  # whether the check could not judge its outputs; likewise
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate
     costs: Costs = field(default_factory=dict)

@@ -22,7 +22,7 @@ from benchlib.errors import InputError
 from benchlib.machine.libraries import is_library
 from benchlib.spec.failures import ScratchFull
 from benchlib.spec.workload import Functions
-from benchlib.values.reach import globals_of, reach
+from benchlib.values.reach import ATOMS, globals_of, reach
 
 Sources = dict[str, list[str]]  # the lines of the code that travels, by file
 
@@ -99,6 +99,21 @@ def write_code(
             file.writelines([pickle.dumps((sources, pickled_cases)), code])
     except OSError as error:
         raise ScratchFull.of(path.parent, error) from None
+
+
+def module_variables(root: Any) -> dict[tuple[str, str], Any]:
+    """The numbers and texts that the code reads from the user's modules, by module and name.
+
+    A new Python imports those modules from their files, and the caller may have set other values.
+    """
+    functions = (found.value for found in reach(root) if type(found.value) is types.FunctionType)
+    return {
+        (module, name): names[name]
+        for function in functions
+        for names, name in globals_of(function)
+        if name in names and type(names[name]) in ATOMS and not name.startswith("__")
+        if getattr(sys.modules.get(module := names.get("__name__", "")), "__dict__", None) is names
+    }
 
 
 def lost_in_pickling(value: Any) -> str:

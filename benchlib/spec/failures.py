@@ -33,6 +33,14 @@ OWN_FOLDERS = tuple(
 )
 
 
+class UsesGpu(Exception):
+    """A pilot has found a GPU in use. The measurement begins again, on that device."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.device = device
+
+
 class ScratchFull(InputError):
     """The temporary folder can't take a file. That is no case's fault, and stops the run."""
 

@@ -139,7 +139,7 @@ class Group:
 
     def _set_up(self, case: int, number: int, leads: bool) -> SideHandle:
         side = self._sides[case] = self._place.open(case, self._request.process_configs[case])
-        changes_given = self._history.pilots[case].process.changes_given
+        changes_given = any(self._history.pilots[each].process.changes_given for each in self.cases)
         is_reference = leads and self._is_checked()
         side.call(Side.set_up, self._plan, number, changes_given, is_reference)
         return side
@@ -177,7 +177,6 @@ class Group:
         return failures
 
     def _close_sides(self) -> None:
-        """They are closed in reverse order, since each puts back the objects as it found them."""
         with contextlib.ExitStack() as stack:
             for side in self._sides.values():
                 stack.callback(side.close)

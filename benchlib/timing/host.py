@@ -9,7 +9,7 @@ import torch
 
 from benchlib.machine import compiling
 from benchlib.machine.global_state import OwnSettings
-from benchlib.spec.failures import CaseFailed, describe_failure
+from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.timing.host_state import HostState
 from benchlib.timing.side import Side
 
@@ -32,10 +32,18 @@ class Host:
                 # Reading all of torch's switches takes too long to do after every turn.
                 stack.enter_context(settings.applied(may_change=command is not Side.take_turn))
             try:
+                if self._state.objects:
+                    self._state.objects.hand_to(self._sides[key].case)
                 return command(self._sides[key], *arguments)
+            except UsesGpu:
+                raise
             except self._state.caught as error:
                 failure = describe_failure(error)
         raise CaseFailed(failure)
+
+    def restore_objects(self) -> None:
+        if self._state.objects:
+            self._state.objects.restore_all()
 
     def close_side(self, key: int) -> None:
         self._settings.pop(key, None)

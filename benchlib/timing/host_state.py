@@ -9,6 +9,7 @@ from benchlib.machine.threads import ThreadPinner
 from benchlib.machine.waits import WaitMeter, open_wait_meter
 from benchlib.spec.failures import CaseFailed
 from benchlib.spec.job import Job
+from benchlib.timing.shared_objects import SharedObjects
 from benchlib.timing.user_code import UserCode
 
 # "own": a process for one side. "shared": one for all sides, as on CUDA. "debugged": the caller
@@ -28,7 +29,7 @@ class HostState:
         self.job, self.code, self.clock, self.open_wait_meter = job, code, clock, open_wait_meter
         self.is_shared = kind != "own"
         self.is_caller = kind in ("caller", "debugged")
-        self.restores_objects = kind in ("shared", "caller")
+        self.objects = SharedObjects() if kind in ("shared", "caller") else None
         self.pinner = None if self.is_caller else ThreadPinner()
         self.new_buffers: set[int] = set()  # the addresses to which arrays have moved for a round
         # The exceptions that become a case's result.

@@ -13,6 +13,7 @@ from benchlib.results import store
 from benchlib.results.manifest import Manifest
 from benchlib.results.stats import estimate
 from benchlib.results.stats.costs import Trials, costs
+from benchlib.spec.failures import UsesGpu
 from benchlib.timing.ceilings import CeilingMonitor
 from benchlib.timing.group import Group
 from benchlib.timing.manifest import build_manifest
@@ -39,9 +40,26 @@ def run_measurement(
         store.check_vacant(out)
     for name, environment in request.environments.items():
         check_python_version(name, environment)
+    if request.finds_device and out is not None and (out / store.MANIFEST).exists():
+        request = request.on_device(store.read_manifest(out)["settings"]["device"])
 
+    with lock.holding(lock.MACHINE, lock.TIMING):
+        try:
+            return _measure(request, out, resume, progress, on_start, command)
+        except UsesGpu as found:
+            request = request.on_device(found.device)
+        return _measure(request, out, resume, progress, on_start, command)
+
+
+def _measure(
+    request: Request,
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    on_start: Callable[[Manifest], None],
+    command: str,
+) -> tuple[Manifest, store.History]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(lock.holding(lock.MACHINE, lock.TIMING))
         scratch = stack.enter_context(scratch_folder())
         place = stack.enter_context(contextlib.closing(choose_place(request, scratch, out)))
         manifest = build_manifest(request, place, out is not None, command)
@@ -50,7 +68,11 @@ def run_measurement(
             manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
         on_start(manifest)
 
-        _run_pilots(request, place, journal, progress)
+        try:
+            _run_pilots(request, place, journal, progress)
+        except UsesGpu:
+            journal.discard()
+            raise
         groups = [Group(cases, request, place, journal) for cases in request.groups]
         _run_rounds(groups, request, place, journal, progress)
         if request.settings.explain:  # this comes last, since the profiler slows a process

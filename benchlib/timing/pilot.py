@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +23,14 @@ from benchlib.machine.devices import Cuda
 from benchlib.machine.threads import spread_threads
 from benchlib.results.records import Pilot
 from benchlib.revisions import sources
-from benchlib.spec.failures import CaseFailed, describe_failure
+from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.spec.workload import Statement
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
+from benchlib.timing.finding_gpu import allocation_counts, gpu_holding, gpu_used_since
 from benchlib.timing.processes.new_imports import libraries_since
 from benchlib.timing.side import Side
 from benchlib.timing.watching import watch_calls
-from benchlib.values.belongings import Belongings
+from benchlib.values.belongings import Belongings, has_lost_parts
 from benchlib.values.compiled import runs_compiled_code
 from benchlib.values.leaves import leaves
 from benchlib.values.new_buffers import blocks_on, digest_of_places, movable_blocks, places_of
@@ -46,6 +46,7 @@ _ENDLESS_ITERATORS = (itertools.count, itertools.cycle, itertools.repeat)
 class PilotOptions(NamedTuple):
     seconds: float  # the setting
     is_variant: bool  # also look for caches and changed variables
+    finds_gpu: bool  # raise UsesGpu if the work does
     check: Exchange | None = None
     reference_repeats: bool = False  # whether the reference gives the same output on every call
 
@@ -62,6 +63,8 @@ def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
         sources.start_recording()
     try:
         _Examination(side, pilot, options).run()
+    except UsesGpu:
+        raise
     except side.host.caught as error:
         pilot = Pilot(case=side.case, **describe_failure(error))
     finally:
@@ -84,6 +87,10 @@ def find_unstable_parts(side: Side, feeding: Feeding, file: Path) -> frozenset[s
     return Checker(side.build(feeding)).find_unstable_parts(file)
 
 
+def _is_iterator(value: Any) -> bool:
+    return issubclass(type(value), Iterator)
+
+
 class _Examination:
     """Fills in a pilot. Making it sets the case up, and notes how things are before any call."""
 
@@ -91,8 +98,9 @@ class _Examination:
         self._side, self._pilot, self._options = side, pilot, options
         self._compiled_at_start = compiling.activity()
         self._older_helpers = background.running_helpers()
-        self._given = [found.value for found in reach(side.code.setup)]
-        self._given_objects = side.protect_given_objects()
+        side.protect_given_objects()
+        self._reached = reach(side.code.setup)
+        self._given = [found.value for found in self._reached]
 
         self._case: PreparedCase = side.build(Feeding())
         self._case.is_checked = options.check is not None
@@ -100,6 +108,7 @@ class _Examination:
         if options.is_variant:
             self._require_own_objects()
         workload, feed = self._case.workload, self._case.feed
+        self._look_for_gpu(workload, feed and feed.get(feed.first).values)
         self._belongings = Belongings(workload)
         self._streams = used_up.unfinished_streams(reached_by_calls(workload))
         if feed:
@@ -117,8 +126,13 @@ class _Examination:
     def run(self) -> None:
         pilot, case = self._pilot, self._case
         compiled_by_set_up = compiling.activity()
+        allocations = allocation_counts()
         pilot.first_call_s, (first_output, described) = case.call(self._examine_first_output)
         compiled_by_first_call = compiling.activity()
+        if self._options.finds_gpu and (gpu := gpu_used_since(allocations)):
+            raise UsesGpu(gpu)
+        if self._side.host.objects:
+            self._side.host.objects.require_copies()
         compiling.require_graph(compiled_by_first_call.since(self._compiled_at_start))
 
         # This comes before the checks, whose temporary arrays would change the allocator's state.
@@ -151,29 +165,29 @@ class _Examination:
                 is_old = caching.returns_old_result(case, self._at_hand, self._old_tensors)
                 pilot.signs.returns_old_result = is_old
 
+    def _look_for_gpu(self, *roots: Any) -> None:
+        if self._options.finds_gpu and (gpu := gpu_holding(found.value for found in reach(*roots))):
+            raise UsesGpu(gpu)
+
     def _require_own_objects(self) -> None:
-        """In a shared process, no other variant could be spared what a set-up has changed.
+        """In a shared process, a change that can't be undone would reach the other variants.
 
         A container that only set-ups use, such as a cache of loaded models, does not count.
         """
-        given = self._given_objects
-        if not (given and self._side.has_users_set_up):
+        if not ((objects := self._side.host.objects) and self._side.has_users_set_up):
             return
-        models = [value for value in self._given if issubclass(type(value), torch.nn.Module)]
-        used = {id(found.value) for found in reach(self._case.workload, *models)}
-        # A function counts as changed if one of its global variables has been assigned.
-        if given.changed_arrays() or any(
-            id(value) in used or type(value) is types.FunctionType
-            for value in given.changed_holders()
-        ):
-            raise InputError(
-                "The set-up changes objects that the variants must share, since they run in one "
-                "process. Copy them in the set-up."
-            )
+        used = {id(found.value) for found in reach(self._case.workload)}
+        for found in objects.beyond_restoring(self._reached):
+            if id(found.value) in used and not found.is_internal and has_lost_parts(found):
+                raise InputError(
+                    "The set-up changes objects that the variants must share, since they run in "
+                    "one process. Copy them in the set-up."
+                )
 
     def _examine_first_output(self, output: Any) -> tuple[Output, Any]:
         """Returns a copy for the check, which later calls can't change, and its description."""
         spread_threads()
+        self._look_for_gpu(output)
         self._pilot.signs.records_gradients = any(
             isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None
             for _, leaf in leaves(output)
@@ -198,7 +212,7 @@ class _Examination:
         streams = [stream for stream in self._streams if id(stream) in still_used]
         used_up.require_work(case, streams, first_call, warmup.call_s)
         pilot.process.wears_out = any(
-            issubclass(type(value), Iterator) and not issubclass(type(value), _ENDLESS_ITERATORS)
+            _is_iterator(value) and not issubclass(type(value), _ENDLESS_ITERATORS)
             for value in reached
         )
         if background.runs_ahead(case.watch.call, warmup.mean_s, self._older_helpers, reached):
@@ -209,8 +223,7 @@ class _Examination:
 
     def _has_state(self) -> bool:
         reached = reached_by_calls(self._case.workload)
-        has_iterator = any(issubclass(type(value), Iterator) for value in reached)
-        return has_iterator or self._belongings.shows_changes()
+        return any(map(_is_iterator, reached)) or self._belongings.shows_changes()
 
     def _check_outputs(self, first_output: Output, is_compiled: bool) -> None:
         pilot, case, options = self._pilot, self._case, self._options
@@ -239,8 +252,12 @@ class _Examination:
         process.writes = self._belongings.writes(changed)
         signs.changed_inputs = sorted(self._case.feed.changed) if self._case.feed else []
         signs.changed_variables = [k for k, v in self._variables.items() if v.has_changed(changed)]
-        if self._given_objects:
-            process.changes_given = self._given_objects.writes().objects
+        if objects := self._side.host.objects:
+            ids = set(map(id, [*changed, *self._belongings.changed_holders()]))
+            ids |= {id(v) for v in reached_by_calls(self._case.workload) if _is_iterator(v)}
+            staying = objects.beyond_restoring(self._reached)
+            process.leaves_changes = any(id(found.value) in ids for found in staying)
+            process.changes_given = objects.note_changes(self._side.case) or process.leaves_changes
         if self._side.host.is_shared:
             has_compiled = compiling.activity().since(self._compiled_at_start).frames
             leaves_traces = process.changes_given or has_compiled or self._pilot.warmup.runs_ahead

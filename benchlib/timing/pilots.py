@@ -36,6 +36,7 @@ class PilotRunner:
         self._reference_outputs = place.job.scratch / "reference-outputs"
         self._replayed_outputs = place.job.scratch / "replayed-outputs"
         self._reference_repeats = False
+        self._finds_gpu = request.finds_device and not journal.history.all_rounds
         self._libraries: dict[str, None] = {}  # that the pilots have imported, in that order
         self._shown_lines: set[str] = set()
 
@@ -79,11 +80,13 @@ class PilotRunner:
 
     def _examine(self, case: int, reference: int | None, is_variant: bool) -> Pilot:
         """A case that is its own reference saves its outputs for the variants after it."""
-        options = PilotOptions(self._settings.seconds, is_variant)
+        options = PilotOptions(self._settings.seconds, is_variant, self._finds_gpu)
         if reference is not None:
             exchange = Exchange(self._reference_outputs, is_reference=reference == case)
             options = options._replace(check=exchange, reference_repeats=self._reference_repeats)
-        pilot = Pilot(case=case)
+        pilot, predecessors = Pilot(case=case), []
+        if reference is not None and reference != case and not self._reference_repeats:
+            predecessors.append(self._journal.history.pilots[reference])
         try:
             pilot, libraries = self._run(self._place, case, run_pilot, options)
             self._libraries |= dict.fromkeys(libraries)
@@ -92,11 +95,16 @@ class PilotRunner:
             if pilot.status == "ok" and reference == case:
                 self._reference_repeats = pilot.check.repeats
             if pilot.status == "ok" and reference is not None and not self._reference_repeats:
+                predecessors.append(pilot)
                 self._replay(pilot, reference)
             if pilot.status == "ok" and self._settings.memory:
                 pilot.memory = self._measure_memory(pilot)
         except CaseFailed as failed:
-            return replace(pilot, **failed.failure)
+            pilot = replace(pilot, **failed.failure)
+        # If earlier calls have left changes behind, other outputs prove no fault.
+        if pilot.status == "mismatch" and any(p.process.leaves_changes for p in predecessors):
+            pilot = self._examine(case, None, is_variant)
+            pilot.check.reference, pilot.check.is_undecided = reference, True
         return pilot
 
     def _replay(self, pilot: Pilot, reference: int) -> None:

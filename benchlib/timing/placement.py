@@ -153,4 +153,5 @@ def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
     flags = cloudpickle.dumps(read_modes() if environments else read_flags())
     shared_code = sides.problem if sides else ""
     job = dataclasses.replace(job, checkouts=checkouts, flags=flags, shared_code=shared_code)
-    return job, PickledCode(path)
+    variables = {} if environments else pickling.module_variables(_own_code(request))
+    return job, PickledCode(path, variables)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from benchlib.machine.global_state import GlobalState
+from benchlib.machine.interrupts import uninterrupted
 from benchlib.machine.quotas import usable_memory
 from benchlib.results.records import PlaceName
 from benchlib.spec.environments import Environment
@@ -113,10 +114,10 @@ class Caller(Place):
         return _LocalSide(self, key, name, timeout)
 
     def close(self) -> None:
-        try:
+        with uninterrupted(), contextlib.ExitStack() as stack:
+            stack.callback(self._callers_state.restore)
+            stack.callback(self.host.restore_objects)
             super().close()
-        finally:
-            self._callers_state.restore()
 
 
 class _LocalSide(SideHandle):
@@ -134,8 +135,9 @@ class _LocalSide(SideHandle):
             asyncio._set_running_loop(loop)
 
     def close(self) -> None:
-        if self._place.open_sides.pop(self._key, None):
-            self._place.host.close_side(self._key)
+        with uninterrupted():
+            if self._place.open_sides.pop(self._key, None):
+                self._place.host.close_side(self._key)
 
 
 class Processes(Place):

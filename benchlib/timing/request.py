@@ -3,9 +3,10 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter, ValidationError
 
 from benchlib.errors import InputError, suggestion
@@ -49,6 +50,19 @@ class Request:
     arguments: list[dict[str, Any]]  # what each case's set-up is called with
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
+    given_settings: frozenset[str]  # the names of those that the user has set
+
+    @property
+    def finds_device(self) -> bool:
+        """Whether the work moves from the CPU to a GPU as soon as it is seen to use one."""
+        is_open = self.settings.device == "cpu" and "device" not in self.given_settings
+        return is_open and not self.settings.cold_allocator
+
+    def on_device(self, device: str) -> "Request":
+        settings = self.settings.model_copy(update={"device": device})
+        if "seconds" not in self.given_settings and (settings.on_cuda or not settings.compare):
+            settings = settings.model_copy(update={"seconds": SINGLE_CASE_SECONDS})
+        return replace(self, settings=settings)
 
 
 def check_request(
@@ -68,14 +82,15 @@ def check_request(
                 "environments are the variants, so they exclude compare and in_process."
             )
         given_settings["compare"] = ENVIRONMENT_AXIS
+    if given_settings.get("device", "") is None:
+        del given_settings["device"]
+    needs_cuda = given_settings.get("cold_cache") or given_settings.get("clock") == "device"
+    if needs_cuda and torch.cuda.device_count():  # unlike is_available, this starts no driver
+        given_settings.setdefault("device", "cuda")
     settings, cores = check_settings(**given_settings), usable_cores()
     if settings.margin is not None and not settings.compare:
         raise InputError("margin judges variants against a baseline: give compare or environments.")
-    defaults: dict[str, Any] = {"threads": settings.threads or default_threads(cores)}
-    defaults["device"] = with_index(settings.device)
-    if "seconds" not in given_settings and (settings.on_cuda or not settings.compare):
-        defaults["seconds"] = SINGLE_CASE_SECONDS
-    settings = settings.model_copy(update=defaults)
+    settings = settings.model_copy(update={"threads": settings.threads or default_threads(cores)})
 
     checked = _check_cases(_in_each_environment(cases, named), setups)
     if patterns := [only] if isinstance(only, str) else list(only or ()):
@@ -85,7 +100,7 @@ def check_request(
     labels = label_cases(checked)
     signatures = {name: _signature(function) for name, function in setups.items()}
     optional_axes = {"threads", ENVIRONMENT_AXIS} if named else {"threads"}
-    return Request(
+    request = Request(
         setups=setups,
         own_check=own_check,
         settings=settings,
@@ -95,7 +110,9 @@ def check_request(
         groups=group_variants(labels, settings.compare),
         process_configs=[_process_config(case, settings, named) for case in checked],
         arguments=[_arguments(c, signatures[c["benchmark"]], optional_axes) for c in checked],
+        given_settings=frozenset(given_settings),
     )
+    return request.on_device(with_index(settings.device))
 
 
 def _require_two_arguments(check: Check) -> None:

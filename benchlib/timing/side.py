@@ -21,6 +21,7 @@ from benchlib.machine import compiling
 from benchlib.machine.devices import Device, open_device
 from benchlib.machine.global_state import seed_everything
 from benchlib.machine.heap import age_allocator, fill_heap_gaps, shift_heap
+from benchlib.machine.interrupts import uninterrupted
 from benchlib.machine.threads import spread_threads
 from benchlib.profiling.recorder import ProfileRecorder
 from benchlib.results.records import CallProfile, Trial
@@ -31,7 +32,6 @@ from benchlib.timing.host_state import HostState
 from benchlib.timing.plan import Plan
 from benchlib.timing.trial import TrialRecorder
 from benchlib.timing.user_code import CaseCode
-from benchlib.values.belongings import Belongings
 from benchlib.values.compiled import runs_compiled_code
 from benchlib.values.new_buffers import block_of, digest_of_places, in_new_buffers, places_of
 from benchlib.values.reach import reach
@@ -72,13 +72,11 @@ class Side:
         """Whether a new side would get other memory than this one, apart from its new buffers."""
         return self.has_users_set_up or not self.host.is_shared
 
-    def protect_given_objects(self) -> Belongings | None:
-        """In a shared process: has the caller's objects put back when this side is closed."""
-        if not self.host.restores_objects:
-            return None
-        belongings = Belongings(self.code, restorable=True)
-        self._until_closed.callback(belongings.restore)
-        return belongings
+    def protect_given_objects(self) -> None:
+        """In a shared process: keeps its changes from the other sides, and has them undone."""
+        if objects := self.host.objects:
+            self._until_closed.callback(objects.take_back, self.case)
+            objects.lend(self.case, reach(self.code.setup))
 
     def build(self, feeding: Feeding) -> PreparedCase:
         """Runs the user's set-up."""
@@ -99,6 +97,10 @@ class Side:
         )
         if pinner:
             pinner.after_set_up()
+        if (objects := self.host.objects) and objects.has_lent_to(self.case):
+            if self.has_users_set_up:  # it may have put new objects into a cache of the caller's
+                objects.lend(self.case, reach(setup))
+            objects.narrow(self.case, reach(case.workload))
         return case
 
     def set_up(self, plan: Plan, number: int, changes_given: bool, is_reference: bool) -> None:
@@ -106,6 +108,8 @@ class Side:
         sources.stop_recording()  # a revision's template records for its pilots
         if changes_given:
             self.protect_given_objects()
+        elif self.host.objects:
+            self.host.objects.drop_large_copies()
         feeding = Feeding()
         if plan.inputs:
             feeding = Feeding(plan.inputs.of_round(number).first, plan.inputs.changed)
@@ -114,12 +118,14 @@ class Side:
         self._case.is_checked = is_reference
         self._first_call_s, _ = self._case.call(self._note_first_output)
         self._case.is_checked = True
+        self._forget_inputs()
+        if changes_given and self.host.objects:
+            self.host.objects.note_changes(self.case)
 
     def begin_round(self, number: int, seed: int) -> None:
         """Gives the workload new buffers, a shifted heap and new inputs, and warms it up."""
         plan, case, rng = self._plan, self._case, random.Random(seed)
-        if case.feed:
-            case.feed.forget()
+        self._forget_inputs()
         seed_everything(self.job.seed + 2 + number)  # a call may be slow at random
         self._shift_memory(rng)
         self._fixed_memory = self._move_arrays(rng)
@@ -145,7 +151,8 @@ class Side:
         trial.keeps_luck = self.has_own_luck and self._first_call_s is None
         if self._first_call_s is not None:
             trial.first_call_s, self._first_call_s = rounded(self._first_call_s), None
-        self._until_round_ends.close()
+        with uninterrupted():  # the arrays move back
+            self._until_round_ends.close()
         if looks_for_decay:
             watch = self._case.watch
             has_cheap_output = min(trial.seconds) < LONG_CALL_S and not watch.feed
@@ -161,9 +168,13 @@ class Side:
         pilot to see. The variants would then differ by their numbers of calls.
         """
         checker = Checker(self._case, exchange)
-        if exchange.is_reference:
-            return checker.save_after_timing(exchange.file, self._first_output, with_new_values)
-        if problem := with_advice_on_inputs(checker.compare_probes(exchange.file), self._case.feed):
+        try:
+            if exchange.is_reference:
+                return checker.save_after_timing(exchange.file, self._first_output, with_new_values)
+            problem = with_advice_on_inputs(checker.compare_probes(exchange.file), self._case.feed)
+        finally:
+            self._forget_inputs()
+        if problem:
             raise CaseFailed.mismatch(f"After the timing: {problem}")
         return True
 
@@ -190,6 +201,10 @@ class Side:
         """Leaves the objects that it was given as it found them."""
         self._until_round_ends.close()
         self._until_closed.close()
+
+    def _forget_inputs(self) -> None:
+        if self._case.feed:
+            self._case.feed.forget()
 
     def _stopwatch(self, device: Device, workload: Workload, feed: Feed | None) -> Stopwatch:
         pinner = self.host.pinner

@@ -51,8 +51,9 @@ class OwnCode:
 class PickledCode:
     """The file that `pickling.write_code` has written. Each case gets its own copy from it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, variables: Mapping[tuple[str, str], Any]) -> None:
+        """`variables` are the caller's values, by the name of a module and of a variable in it."""
+        self._path, self._variables = path, variables
         self._preloaded: list[Any] = []
         self._inherited: set[int] = set()
 
@@ -73,6 +74,9 @@ class PickledCode:
         code = CaseCode(
             functools.partial(setups[name], **_Unpickler(io.BytesIO(arguments)).load()), own_check
         )
+        for (module, variable), value in self._variables.items():
+            if module in sys.modules:
+                setattr(sys.modules[module], variable, value)
         _publish_globals(code)
         return code
 

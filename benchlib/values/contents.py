@@ -14,9 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchlib.values.reach import reach
+
 Array = Any  # a torch tensor or a NumPy array
 
 _KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+# As few copies as possible are made of an input or an output that is larger than this.
+HUGE_BYTES = 512 << 20
 _MIN_SUMMED_BYTES = 1 << 22
 # It is odd, so that flipping every sign shows, and prime, so that it matches no tensor's rows.
 _TABLE_WIDTH = 1021
@@ -28,7 +32,7 @@ def is_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype != object
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     is_plain = type(tensor.detach()) is torch.Tensor
     return tensor.layout == torch.strided and is_plain and not is_special
@@ -37,7 +41,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _layout(array: Array) -> tuple[Any, ...]:
     if isinstance(array, np.ndarray):
         return array.shape, array.strides, array.dtype
-    if not _is_dense(array):
+    if not is_dense(array):
         return array.layout, array.dtype, None if array.is_nested else array.shape
     return array.shape, array.stride(), array.dtype, array.requires_grad
 
@@ -46,33 +50,49 @@ def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 
 
+def version_of(array: Array) -> int | None:
+    """torch counts the writes of its own operators."""
+    is_counted = isinstance(array, torch.Tensor) and not array.is_inference()
+    return array._version if is_counted else None
+
+
 def _checksum(flat_bytes: Any) -> int:
     """Large data is first summed as a table, by rows and by columns, which is much quicker.
 
-    A changed word alters both sums, and a moved word at least one of them.
+    A changed word alters both sums, and a moved word at least one of them. A GPU sums its own data.
     """
     if len(flat_bytes) < _MIN_SUMMED_BYTES:
-        return zlib.crc32(flat_bytes)
+        return zlib.crc32(_on_host(flat_bytes))
     end = len(flat_bytes) - len(flat_bytes) % (8 * _TABLE_WIDTH)
-    table = flat_bytes[:end].view(np.uint64).reshape(-1, _TABLE_WIDTH)
-    return zlib.crc32(b"".join([table.sum(0), table.sum(1), flat_bytes[end:]]))
+    if torch.is_tensor(flat_bytes) and flat_bytes.is_cuda and flat_bytes.storage_offset() % 8 == 0:
+        table = flat_bytes[:end].view(torch.int64).reshape(-1, _TABLE_WIDTH)
+    else:
+        flat_bytes = _on_host(flat_bytes)
+        table = flat_bytes[:end].view(np.int64).reshape(-1, _TABLE_WIDTH)
+    return zlib.crc32(b"".join(map(_on_host, [table.sum(0), table.sum(1), flat_bytes[end:]])))
+
+
+def _on_host(array: Array) -> Any:
+    """Unlike `Tensor.numpy`, this leaves the user's tensor resizable."""
+    return np.from_dlpack(array.cpu()) if torch.is_tensor(array) else array
 
 
 def digest(array: Array) -> tuple[Any, ...]:
     """Its layout, and a checksum of its values and of its gradient."""
     if isinstance(array, np.ndarray):
-        flat_bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return _layout(array), _checksum(flat_bytes)
+        return _layout(array), _checksum(array.ravel("K").view(np.uint8))
     tensor, gradient = array.detach(), _gradient(array)
-    if _is_dense(tensor):
-        flat = tensor.resolve_conj().resolve_neg().contiguous().flatten().cpu()
-        values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
+    if is_dense(tensor):
+        # In the order of their memory, most tensors need no copy to become flat.
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        flat = tensor.resolve_conj().resolve_neg().permute(order).contiguous().flatten()
+        values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8))
     elif tensor.is_sparse:
         values = digest(tensor._values()), digest(tensor._indices())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr):
         values = digest(tensor.values())
     else:
-        values = None if tensor.is_inference() else tensor._version
+        values = version_of(tensor)
     return _layout(array), values, None if gradient is None else digest(gradient)
 
 
@@ -86,7 +106,13 @@ def overwrite(target: Array, source: Array) -> None:
 
 
 def copy_of(array: Array) -> Array:
-    return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+    return array.copy("K") if isinstance(array, np.ndarray) else array.detach().clone()
+
+
+def _spare_copy(array: Array) -> Array:
+    """A GPU's memory is scarce, so the copy of a huge tensor is kept on the host."""
+    is_huge = torch.is_tensor(array) and is_dense(array) and array.nbytes > HUGE_BYTES
+    return array.detach().to("cpu", copy=True) if is_huge else copy_of(array)
 
 
 def _reference(index: int) -> Any:
@@ -134,12 +160,18 @@ class _SavedArray:
     def __init__(self, array: Array) -> None:
         self._array = array
         self._layout = _layout(array)
-        self._values = copy_of(array)
+        self._values = _spare_copy(array)
         if isinstance(array, torch.Tensor):
             self._view = array.detach()  # it keeps the shape and the storage
             self._requires_grad = array.requires_grad
             gradient = _gradient(array)
             self._gradient = None if gradient is None else gradient.clone()
+
+    def new_copy(self) -> Array:
+        is_tensor = isinstance(self._array, torch.Tensor)
+        return (
+            self._values.to(self._array.device, copy=True) if is_tensor else self._values.copy("K")
+        )
 
     def restore(self) -> None:
         array = self._array
@@ -174,7 +206,8 @@ class Contents:
         self._left_out = walker.left_out
         self.arrays = [part for part in self._left_out if is_array(part)]
         self._digests = [digest(a) if with_values else (_layout(a),) for a in self.arrays]
-        self._saved = [_SavedArray(array) for array in self.arrays] if restorable else []
+        self._saved = {id(array): _SavedArray(array) for array in self.arrays if restorable}
+        self._public = public_arrays(value) if restorable else set()
 
     @property
     def has_hidden_iterator(self) -> bool:
@@ -200,9 +233,24 @@ class Contents:
 
     def restore(self) -> Any:
         """Puts the saved values back into the arrays, and returns new containers around them."""
-        for saved in self._saved:
-            saved.restore()
-        return _Rebuilder(self._structure, self._left_out).load()
+        for key in self._saved.keys() & self._public:
+            self._saved[key].restore()
+        return self.rebuild()
+
+    def rebuild(self) -> Any:
+        """New containers around the same arrays. Another library's object gets its own copies."""
+        private = self._saved.keys() - self._public
+        parts = [self._saved[id(p)].new_copy() if id(p) in private else p for p in self._left_out]
+        return _Rebuilder(self._structure, parts).load()
+
+
+def public_arrays(value: Any) -> set[int]:
+    """The ids of its arrays, apart from those that lie inside another library's object."""
+    if is_array(value):
+        return {id(value)}
+    return {
+        id(each.value) for each in reach(value) if not each.is_internal and is_array(each.value)
+    }
 
 
 class _Unknown:

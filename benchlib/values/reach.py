@@ -5,6 +5,7 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -18,15 +19,25 @@ from benchlib.machine.libraries import is_library, is_users_file
 from benchlib.spec.workload import Workload
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_PLAIN_CONTAINERS = frozenset({dict, list, tuple, set, collections.OrderedDict})
+_LONG_CONTAINERS = frozenset(
+    {dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque}
+)
 # The objects of these packages hold no data of a benchmark, and some lead to the whole process.
 _MACHINERY = (
     *("IPython.", "ipykernel.", "_pytest.", "logging.", "asyncio.", "threading.", "tqdm."),
     *("torch._dynamo.", "torch._inductor.", "torch._ops.", "torch._library.", "torch.fx."),
     *("numba.", "triton.", "_abc."),
 )
-# An object that holds one of these shares its state with a thread, a process or native code.
-_LIVE = ("threading.", "_thread.", "queue.", "_queue.", "multiprocessing.", "socket.", "_io.")
+# The attributes of these classes are their whole state, as they are for pickle.
+HOLDS_STATE = (
+    *(torch.nn.Module, torch.optim.Optimizer),
+    *(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
+)
+# Of a longer container, only so many items at its two ends are searched.
+MAX_SEARCHED_ITEMS = 10_000
+# If so many items of one type hold nothing but plain data, the others of that type are skipped.
+_SAMPLED_ITEMS = 128
+_SAMPLED_DEPTH = 6
 
 Place = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 
@@ -39,24 +50,48 @@ def _cached_by_type(test: Callable[[type], bool]) -> Callable[[type], bool]:
 class Reached(NamedTuple):
     value: Any
     parts: list[Any]  # the objects that it held when it was found
-    is_internal: bool  # whether it lies within an object that threads or native code also use
+    is_internal: bool  # whether it is a private part of another library's object
 
 
 def reach(*roots: Any) -> list[Reached]:
-    """Every object but numbers and texts. It runs none of their code."""
+    """Every object but numbers, texts and the bulk of plain data. It runs none of their code."""
     found: dict[int, Reached] = {}
-    plain: list[Any] = list(roots)
+    public: list[Any] = list(roots)
     internal: list[Any] = []
-    # The plain ones come first, so that an object is internal only if no other path leads to it.
-    for waiting in (plain, internal):
-        while waiting:
-            if id(value := waiting.pop()) in found or type(value) in ATOMS:
-                continue
-            parts = parts_of(value)
-            found[id(value)] = Reached(value, parts, waiting is internal)
-            if not ATOMS.issuperset(map(type, parts)):
-                (internal if _is_live(value) else waiting).extend(parts)
+    while public or internal:
+        value = (public or internal)[-1]
+        is_internal = not public and not issubclass(type(value), HOLDS_STATE)
+        (public or internal).pop()
+        # An object is internal only if no public path leads to it.
+        known = found.get(id(value))
+        if type(value) in ATOMS or (known and (is_internal or not known.is_internal)):
+            continue
+        parts = parts_of(value)
+        found[id(value)] = Reached(value, parts, is_internal)
+        if not ATOMS.issuperset(map(type, parts)):
+            waiting = internal if is_internal or is_foreign(type(value)) else public
+            waiting += parts if len(parts) <= _SAMPLED_ITEMS else _without_bulk(parts)
     return list(found.values())
+
+
+def _without_bulk(parts: list[Any]) -> Iterator[Any]:
+    """Searching, say, a dict of 100,000 lists would take seconds in every round."""
+    for kind in set(map(type, parts)) - ATOMS:
+        items = [part for part in parts if type(part) is kind]
+        sample = items[: _SAMPLED_ITEMS // 2] + items[-_SAMPLED_ITEMS // 2 :]
+        yield from sample if len(items) > _SAMPLED_ITEMS and _is_plain_data(sample) else items
+
+
+def _is_plain_data(values: list[Any]) -> bool:
+    """Whether these objects hold no array, function or native object."""
+    for _ in range(_SAMPLED_DEPTH):
+        for kind in set(map(type, values)):
+            if issubclass(kind, torch.Tensor | np.ndarray | types.FunctionType) or is_native(kind):
+                return False
+        holders = (value for value in values if not issubclass(type(value), type))
+        values = [part for value in holders for part in parts_of(value) if type(part) not in ATOMS]
+        values = values[:MAX_SEARCHED_ITEMS]
+    return not values
 
 
 def reached_by_calls(workload: Workload) -> list[Any]:
@@ -79,8 +114,12 @@ def parts_of(value: Any) -> list[Any]:
         return [*members, *value.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | np.ndarray) or _is_machinery(kind):
         return []
+    if kind is dict and "__builtins__" in value:
+        return []
+    if kind in _LONG_CONTAINERS and len(value) > MAX_SEARCHED_ITEMS:
+        return _ends_of(value) + (_ends_of(value.values()) if isinstance(value, dict) else [])
     if kind is dict:
-        return [] if "__builtins__" in value else [*value, *value.values()]
+        return [*value, *value.values()]
     attributes = _attributes(value)  # once this has been read, it is the only part that holds them
     if issubclass(kind, torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
@@ -88,6 +127,12 @@ def parts_of(value: Any) -> list[Any]:
     if issubclass(kind, torch.jit.ScriptModule):  # it keeps its tensors outside Python
         return [*value.parameters(), *value.buffers()]
     return gc.get_referents(value)
+
+
+def _ends_of(items: Any) -> list[Any]:
+    count = MAX_SEARCHED_ITEMS // 2
+    last = () if isinstance(items, set) else itertools.islice(reversed(items), count)
+    return [*itertools.islice(items, count), *last]
 
 
 def globals_of(function: types.FunctionType) -> Iterator[Place]:
@@ -148,17 +193,21 @@ def is_native(kind: type) -> bool:
     return package not in sys.stdlib_module_names and isinstance(loader, ExtensionFileLoader)
 
 
-def _is_live(value: Any) -> bool:
-    """Whether it is a library's object whose state is not all in its attributes."""
-    if (kind := type(value)) in _PLAIN_CONTAINERS:
-        return False
+@_cached_by_type
+def is_foreign(kind: type) -> bool:
+    """Whether its objects keep state that only their own library understands, as a DataFrame does.
+
+    A mapping does not, since its items are public.
+    """
     if issubclass(kind, Iterator) or is_native(kind):
         return True
-    if kind.__module__ == "builtins" or issubclass(kind, torch.nn.Module):
+    if issubclass(kind, (*HOLDS_STATE, torch.Tensor, dict, collections.UserDict)):
         return False
-    held = set(map(type, (_attributes(value) or {}).values()))
-    has_live_part = any(f"{part.__module__}.".startswith(_LIVE) or is_native(part) for part in held)
-    return has_live_part and is_library(kind.__module__)
+    for module in (str(base.__module__) for base in kind.__mro__):
+        package = module.partition(".")[0]
+        if package not in {*sys.stdlib_module_names, "torch", "benchlib"} and is_library(module):
+            return True
+    return False
 
 
 def _attributes(value: Any) -> Any:

@@ -16,6 +16,8 @@ import benchlib
 from benchlib import InputError, Workload, grid
 from benchlib.calls import user_data
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
 CLEAR = {"rounds": 4, "seconds": 0.04, "threads": 1}
 

@@ -14,6 +14,8 @@ from benchlib.calls.stopwatch import Stopwatch
 from benchlib.machine import devices
 from benchlib.machine.devices import Cpu, Device
 
+pytestmark = pytest.mark.both_places
+
 
 class FakeDevice(Device):
     """Returns from `launch` at once, and finishes the work when it is waited for."""

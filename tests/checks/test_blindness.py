@@ -16,6 +16,8 @@ from benchlib.checks.closeness import Tolerance
 from benchlib.checks.outputs import compare_outputs
 from benchlib.checks.snapshots import snapshot
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 1, "seconds": 0.002, "threads": 1}
 
 

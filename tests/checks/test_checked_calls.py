@@ -21,6 +21,8 @@ from benchlib.notebook.magic import compare_cell
 from benchlib.values.belongings import Belongings
 from benchlib.values.contents import Contents
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
 # A warning about a cache needs a clear verdict, which two rounds can't give on a busy machine.
 CLEAR = {"rounds": 5, "seconds": 0.02, "threads": 1}

@@ -9,6 +9,8 @@ from torch import nn
 
 import benchlib
 
+pytestmark = pytest.mark.both_places
+
 IMAGE, SEQUENCE = (2, 4, 8, 8), (2, 5, 4)
 
 # All stay in training mode, so dropout draws and BatchNorm updates its statistics.

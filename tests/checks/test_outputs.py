@@ -158,3 +158,18 @@ def test_a_cache_beside_the_result_is_passed_over_but_cannot_stand_for_numbers()
         assert (found.problem, found.unchecked) == ("", ["output['cache'] (object)"])
     assert judge(with_cache, with_cache | {"logits": 2.0}).problem
     assert judge({"logits": 1.0, "cache": 2.0}, with_cache).problem
+
+
+@pytest.mark.parametrize("wrong", [(0, 0), (-1, -1), (slice(None), 37), (200, slice(None)), None])
+def test_a_huge_output_is_checked_by_a_sample(monkeypatch, wrong):
+    monkeypatch.setattr("benchlib.checks.snapshots._MAX_VALUES", 1 << 14)
+    expected = torch.rand(512, 256)
+    actual = expected.clone()
+    if wrong:
+        actual[wrong] += 1
+    copies = snapshot(actual)
+    agreement = compare_outputs(snapshot(expected), copies, Tolerance())
+    assert bool(agreement.problem) == bool(wrong)
+    assert agreement.unchecked == ["most values of output (huge array)"]
+    assert len(copies["a sample of output"].values) < 1 << 12
+    assert compare_outputs(snapshot(expected.view(256, 512)), copies, Tolerance()).problem

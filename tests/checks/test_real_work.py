@@ -20,6 +20,8 @@ import benchlib
 from benchlib import grid
 from benchlib.notebook.magic import compare_cell
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 2, "seconds": 0.004, "threads": 1}
 ITEM_S = 0.01
 

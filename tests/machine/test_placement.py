@@ -9,6 +9,7 @@ import torch
 import benchlib
 from benchlib.machine import threads
 from benchlib.machine.quotas import usable_cores
+from benchlib.machine.waits import ThreadTimes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux places threads")
 
@@ -24,6 +25,7 @@ def machine(monkeypatch):
             places[thread or 1] = min(cores)
 
     monkeypatch.setattr(threads, "running_threads", lambda: dict(places))
+    monkeypatch.setattr(threads, "own_thread_times", ThreadTimes)
     monkeypatch.setattr(threads.threading, "get_native_id", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda thread: masks[thread or 1])
     monkeypatch.setattr(os, "sched_setaffinity", set_mask)
@@ -78,13 +80,16 @@ def test_a_thread_that_a_call_starts_in_a_crowd_gets_every_core(measure):
     assert set(table.new_cores) == {len(os.sched_getaffinity(0))}
 
 
-@pytest.mark.parametrize(("runnable", "is_pinned"), [(4, False), (5, True)])
-def test_a_crowd_is_judged_by_the_usable_cores_and_not_the_hosts(
-    machine, monkeypatch, runnable, is_pinned
+@pytest.mark.parametrize(
+    ("runnable", "waiting_s", "is_pinned"), [(60, 0.0, False), (60, 0.05, True), (200, 0.0, True)]
+)
+def test_a_container_on_a_large_host_is_judged_by_its_own_waits(
+    machine, monkeypatch, runnable, waiting_s, is_pinned
 ):
     load = f"0.1 0.1 0.1 {runnable}/900 1".encode()
     monkeypatch.setattr(threads, "open", lambda *_: io.BytesIO(load), raising=False)
-    monkeypatch.setattr(threads, "usable_cores", lambda: 4)
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    threads.ThreadPinner().after_turn()
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    pinner = threads.ThreadPinner()
+    monkeypatch.setattr(threads, "own_thread_times", lambda: ThreadTimes(0.1, waiting_s))
+    pinner.after_turn()
     assert (len(machine[1][1]) == 1) == is_pinned

@@ -162,3 +162,14 @@ print(run.manifest["environment"]["hardware"]["usable_cores"] > 1, run.table().c
     with mock.patch.dict(os.environ, OMP_PROC_BIND="true"):
         done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == ["True", "True"], done.stderr
+
+
+def test_what_torch_sets_once_for_itself_is_not_undone(measure, no_fork):
+    before, has_chosen = torch._C._get_sdp_priority_order(), []
+
+    def attention():
+        if not has_chosen:
+            has_chosen.append(torch._C._set_sdp_priority_order(before[::-1]))
+        return 1 / (torch._C._get_sdp_priority_order() == before[::-1])
+
+    assert measure(lambda: attention).table().status[0] == "ok" and attention()

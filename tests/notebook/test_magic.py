@@ -7,6 +7,8 @@ import torch
 from benchlib import InputError
 from benchlib.notebook.magic import compare_cell
 
+pytestmark = pytest.mark.both_places
+
 QUICK = "rounds=2 seconds = 0.004"
 
 

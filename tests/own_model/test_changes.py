@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import benchlib
 from benchlib import InputError, grid
-from benchlib.own_model import Search, Subject, accuracy, combining, tuning
+from benchlib.own_model import ChangeSet, Search, Subject, accuracy, combining, tuning
 from benchlib.own_model.catalogue import BUILT_IN
 from benchlib.own_model.plots import speed_against_error
 from benchlib.own_model.search import can_combine
@@ -348,3 +348,14 @@ def test_source_follows_helpers_classes_closures_and_lambdas():
         assert "# Define f here" in source and "f" not in names
     assert names["g"]()(abs, None)(-4) == 8
     assert "# Define weights here" in source_of({"f": lambda: weights})
+
+
+@pytest.mark.parametrize(
+    ("change", "device", "words"),
+    [("int8", "cuda", "int8 . compile"), ("allocator", "cpu", "undone")],
+)
+def test_a_change_that_would_mislead_or_harm_the_caller_is_unsupported(change, device, words):
+    pytest.importorskip("torchao")
+    changes = ChangeSet([change], {}, [change], device)
+    with pytest.raises(benchlib.Unsupported, match=words):
+        changes.apply(change, nn.Linear(2, 2), (torch.ones(2),))

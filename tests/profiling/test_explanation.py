@@ -20,6 +20,8 @@ from benchlib.results.explanation import explain
 from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
 from benchlib.results.row import CaseResult
 
+pytestmark = pytest.mark.both_places
+
 QUICK = {"rounds": 6, "seconds": 0.03, "threads": 1, "explain": True}
 
 

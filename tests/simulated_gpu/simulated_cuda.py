@@ -1,5 +1,6 @@
 """Puts the timeline behind the functions of `torch.cuda`, so that benchlib's own calls all run."""
 
+import ctypes
 import functools
 import os
 import time
@@ -11,10 +12,12 @@ import timeline
 import torch
 
 L2_BYTES = 1 << 18
+MEMORY_BYTES = 1 << 30
 
 
 class _State:
     is_initialized = False
+    has_driver = False  # whether this process has started it, after which no fork can use it
     is_bad_fork = False
     device = 0
     seeds = ()
@@ -24,12 +27,33 @@ class _State:
 def _initialize():
     if _State.is_bad_fork:
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
-    _State.is_initialized = True
+    _State.is_initialized = _State.has_driver = True
+
+
+def _is_available():
+    _State.has_driver = True
+    return not _State.is_bad_fork
 
 
 def _after_fork():
-    _State.is_bad_fork = _State.is_initialized
-    timeline.note_fork()
+    _State.is_bad_fork = _State.has_driver
+
+
+def _starting_driver(function):
+    def start_and_call(*arguments, **keywords):
+        _State.has_driver = True
+        return function(*arguments, **keywords)
+
+    return start_and_call
+
+
+class _Library(ctypes.CDLL):
+    """Before the driver has been started, its calls fail with CUDA_ERROR_NOT_INITIALIZED."""
+
+    def __new__(cls, name, *arguments, **keywords):
+        if name == "libcuda.so.1":
+            return types.SimpleNamespace(cuDeviceGetCount=lambda _: 0 if _State.has_driver else 3)
+        return super().__new__(cls)
 
 
 def _index(device=None):
@@ -155,7 +179,7 @@ def _kernel_of(operator, kind="kernel", seconds=timeline.EMPTY_KERNEL_S):
 def install():
     memory = simulated_tensors.Memory
     functions = {
-        "is_available": lambda: True,
+        "is_available": _is_available,
         "is_initialized": lambda: _State.is_initialized and not _State.is_bad_fork,
         "init": _initialize,
         "device_count": lambda: timeline.settings()["gpus"],
@@ -174,6 +198,8 @@ def install():
         "memory_allocated": lambda device=None: memory.allocated,
         "max_memory_allocated": lambda device=None: memory.peak,
         "reset_peak_memory_stats": memory.reset_peak,
+        "memory_stats": lambda device=None: {"allocation.all.allocated": memory.counts[device]},
+        "mem_get_info": lambda device=None: (MEMORY_BYTES - memory.allocated, MEMORY_BYTES),
         "memory_snapshot": lambda: memory.segments,
         "empty_cache": lambda: None,
         "manual_seed_all": lambda seed: setattr(_State, "seeds", [seed]),
@@ -192,6 +218,9 @@ def install():
     for name, function in private.items():
         assert hasattr(torch._C, name) or not torch.backends.cuda.is_built(), name
         setattr(torch._C, name, function)
+    # Autograd's engine counts the GPUs, even for a backward pass on the CPU.
+    torch.autograd._engine_run_backward = _starting_driver(torch.autograd._engine_run_backward)
+    ctypes.CDLL = _Library
     torch.backends.cudnn.version = lambda: 0
     torch.profiler.profile, torch.autograd.profiler.profile = _Profile, _RawProfile
     time.perf_counter = timeline.now

@@ -1,5 +1,6 @@
 """Tensors that claim to be on a GPU. Operators run on the CPU, and queue a kernel's time."""
 
+import collections
 import re
 import weakref
 
@@ -22,6 +23,7 @@ _NO_KERNEL = re.compile(r"empty.*|detach|requires_grad_|__get__|__set__")
 
 class Memory:
     segments = ()
+    counts = collections.Counter()  # noqa: RUF012  (of allocations, by GPU)
     allocated = peak = workspace = 0
 
     @classmethod
@@ -60,6 +62,7 @@ def _place(tensor, device):
         (owner := _owner(tensor)).gpu = device
         if owner is not tensor:
             Memory.add(owner.nbytes())
+            Memory.counts[device.index] += 1
             weakref.finalize(owner, Memory.add, -owner.nbytes())
 
 

@@ -1,7 +1,7 @@
 """A GPU as a timeline: streams with queues and a cost for each launch, a clock, and neighbours.
 
-Waiting moves the process's clock forward in place of sleeping. In a worker that clock otherwise
-counts only the thread's own CPU time, so no test depends on how busy the machine is.
+Waiting moves the process's clock forward in place of sleeping. Once a GPU is open, that clock
+otherwise counts only the thread's own CPU time, so no test depends on how busy the machine is.
 """
 
 import collections
@@ -33,7 +33,7 @@ EMPTY_KERNEL_S = 1.5e-6
 TIME_SLICE_S = 2e-3
 QUEUE_LENGTH = 1024
 
-_source, _offset, _is_fork = time.perf_counter, 0.0, False
+_source, _offset = time.perf_counter, 0.0
 _noise = random.Random()
 contexts = {}  # by index: the settings under which it was opened
 streams = []
@@ -43,11 +43,6 @@ fault = ""
 
 def settings():
     return DEFAULTS | json.loads(os.environ.get("SIMULATED_GPU", "{}"))
-
-
-def note_fork():
-    global _is_fork
-    _is_fork = True
 
 
 def now():
@@ -81,9 +76,8 @@ def open_context(index):
     if found["log"]:
         with open(found["log"], "a") as file:  # noqa: PTH123
             print(os.getpid(), index, file=file)
-    if _is_fork:
-        moment, _source = now(), time.thread_time
-        set_clock(moment)
+    moment, _source = now(), time.thread_time
+    set_clock(moment)
     contexts[index] = found
     return found
 

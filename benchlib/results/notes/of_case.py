@@ -19,7 +19,10 @@ _WIDE_INTERVAL = 0.22
 _MAX_CLOCK_SHARE = 0.05
 _MAX_NAMED_PARTS = 3
 _NO_MEMORY_FIGURE = {
-    "no meter": "Peak memory is measured only for CUDA, and for the CPU on Linux.",
+    "no meter": (
+        "There is no memory figure. It can be measured only on CUDA, and on a Linux that tells a "
+        "process's peak, with an allocator that returns freed memory."
+    ),
     "no process": (
         "There is no memory figure, because that needs another process, and none could get the "
         "benchmark's objects. Make them in a set-up function."

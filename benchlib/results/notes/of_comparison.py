@@ -125,7 +125,14 @@ def one_sided_change(subject: Subject) -> Iterator[Note]:
 
 def no_comparison(subject: Subject) -> Iterator[Note]:
     result = subject.result
-    if result.baseline is not None and result.gain is None and not result.may_be_cached:
+    if result.is_undecided:
+        yield Note(
+            "undecided",
+            "There is no verdict. The outputs differ, but the variants did not start from the same "
+            "state: the calls change an object that benchlib can't put back, such as a list, an "
+            "iterator or a cache. Make it in `inputs` or in a set-up, or pass check=False.",
+        )
+    elif result.baseline is not None and result.gain is None and not result.may_be_cached:
         yield Note(
             "no baseline", "There is no speed-up: the baseline has no result to set it against."
         )

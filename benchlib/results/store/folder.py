@@ -44,6 +44,13 @@ class Journal:
                 ) from None
         self.history.add(record)
 
+    def discard(self) -> None:
+        """Removes a run that has no round yet, so that it can begin again with other settings."""
+        assert not self.history.all_rounds
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+            self._path.with_name(MANIFEST).unlink()
+
 
 def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]) -> Manifest:
     """The manifest of a run that starts now."""

@@ -18,6 +18,7 @@ from benchlib.spec.failures import (
     CaseFailed,
     Failure,
     ScratchFull,
+    UsesGpu,
     stack_with_source_lines,
     timeout_reason,
 )
@@ -31,7 +32,7 @@ _STACK_DUMP_S = 0.2
 # A killed process may be stuck in the kernel, and must not hold up the run for longer than this.
 _KILL_TIMEOUT_S = 5.0
 # A process sends these exceptions as its answer, and the caller raises them.
-RELAYED_ERRORS = (CaseFailed, ScratchFull, CannotFork)
+RELAYED_ERRORS = (CaseFailed, ScratchFull, CannotFork, UsesGpu)
 
 Server = TypeVar("Server")
 R = TypeVar("R")
@@ -111,7 +112,11 @@ class Process(Generic[Server]):
 
     def kill(self) -> None:
         """Kills the process and its group, without waiting for their end. `close` must follow."""
+        locks = [] if self.is_idle or self.is_closed else _build_locks(self._process)
         self._signal_group("SIGKILL", self._process.kill)
+        for lock in locks:
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
     def close(self, descendants: bool = False) -> None:
         """Kills the process and its group, and waits for its end.
@@ -173,6 +178,18 @@ class Process(Generic[Server]):
             names = {number.value: number.name for number in signal.Signals}
             failure["reason"] = f"The process was killed by {names.get(-code, f'signal {-code}')}."
         return CaseFailed(failure)
+
+
+def _build_locks(process: psutil.Process) -> list[Path]:
+    """The lock files of the extensions that it is building.
+
+    Before torch 2.14, such a file outlives a killed process, and every later build waits for it.
+    """
+    with contextlib.suppress(psutil.Error):
+        # The newer kind of lock is open for writing, and ends with its process.
+        files = [Path(f.path) for f in process.open_files() if getattr(f, "mode", "r") == "r"]
+        return [f for f in files if f.name == "lock" and f.with_name("build.ninja").exists()]
+    return []
 
 
 def kill_descendants(process: psutil.Process) -> list[psutil.Process]:

@@ -9,11 +9,13 @@ import benchlib
 from benchlib import Workload, grid, own_model
 from benchlib.own_model import profiling
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+# Unlike is_available, device_count leaves the driver alone, so that forks can serve.
+pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")
 
 # `_sleep` spins for so many cycles: 0.3 to 1 ms on any GPU at work, far more than its launch.
 LONG = 1_000_000
 SHORT = 100
+QUICK = {"rounds": 2, "seconds": 0.004}
 
 
 def spin(cycles):
@@ -183,9 +185,39 @@ def test_tf32_gets_its_own_tolerance_and_only_where_it_runs(on_gpu):
         *("ok", "ok", "mismatch")
     ]
     inputs = lambda: torch.randn(64, device="cuda")  # noqa: E731
-    options = {"device": "cuda", "rounds": 2, "seconds": 0.004}
-    result = benchlib.compare(lambda x: x * 2, lambda x: x * 2.002, inputs, **options)
+    result = benchlib.compare(lambda x: x * 2, lambda x: x * 2.002, inputs, **QUICK)
     assert result.verdict == "mismatch"
+
+
+ON_THE_GPU = {
+    "the set-up": convolution,
+    "the inputs": lambda variant: Workload(torch.neg, inputs=lambda: torch.ones(8, device="cuda")),
+    "only a call": lambda variant: lambda: torch.rand(64, device="cuda").sum().item(),
+}
+
+
+@pytest.mark.parametrize("where", ON_THE_GPU)
+def test_the_gpu_is_found_without_a_device(measure, tmp_path, where):
+    options = {"compare": "variant", "memory": True, "out": tmp_path}
+    cases = grid(variant=["plain", "channels_last"])
+    measure(ON_THE_GPU[where], cases, **options)
+    run = measure(ON_THE_GPU[where], cases, resume=True, **options)
+    assert run.manifest["settings"]["device"] == "cuda"
+    assert run.manifest["environment"]["hardware"]["gpu"]
+    assert run.table().status.tolist() == ["ok", "ok"] and run.table().workspace_bytes.notna().all()
+    assert len(run.history.all_rounds) == 2
+
+
+def test_the_gpu_is_found_if_only_a_later_case_uses_it_and_a_given_device_stays(measure):
+    def setup(place):
+        return torch.ones(8, device=place).neg
+
+    def device(places, **options):
+        return measure(setup, grid(place=places), **options).manifest["settings"]["device"]
+
+    assert device(["cpu", "cuda"]) == "cuda"
+    assert device(["cpu"]) == device(["cuda"], device="cpu") == "cpu"
+    assert device(["cuda"], clock="device") == "cuda"
 
 
 def test_limits_name_their_type_and_hold_for_data_in_the_cache(on_gpu):
@@ -217,3 +249,36 @@ def test_the_profile_gives_backward_kernels_to_their_module_and_names_the_rest(t
     stored = benchlib.load(tmp_path / "profile").history.profiles(0)[0][0]
     backward = [part for part in stored.parts if part.operator == "aten::tanh_backward"]
     assert [(part.module, part.own_s > 0) for part in backward] == [("1", True)]
+
+
+# The tests from here on open CUDA in this process, after which no fork can serve.
+
+
+def test_a_model_on_the_gpu_is_left_as_it_was_and_each_variant_has_its_own_version():
+    model, x = torch.nn.Linear(1100, 1100).cuda(), torch.ones(1, 1100, device="cuda")
+    before, seen = model.weight.detach().clone(), set()
+
+    def reads():
+        seen.add(bool(torch.equal(model.weight, before)))
+        return x
+
+    @torch.no_grad()
+    def writes():
+        model.requires_grad_(False).weight.add_(1)
+        return x
+
+    result = benchlib.compare(reads, writes, **QUICK)
+    assert result.speedup and result.run.manifest["settings"]["device"] == "cuda"
+    assert seen == {True} and torch.equal(model.weight, before) and model.weight.requires_grad
+
+
+def test_the_order_of_the_attention_kernels_that_torch_has_chosen_stays():
+    x, orders = torch.ones(1, 2, 64, 64, device="cuda", dtype=torch.float16), []
+
+    def attention():
+        result = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        orders.append(torch._C._get_sdp_priority_order())
+        return result
+
+    assert benchlib.compare(attention, attention, **QUICK).speedup
+    assert all(order == torch._C._get_sdp_priority_order() for order in orders)

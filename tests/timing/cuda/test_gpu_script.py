@@ -27,12 +27,13 @@ def script(root, simulated_gpu, tmp_path):
     return run
 
 
-def test_every_part_runs_without_jupyter(script):
-    done = script()
+@pytest.mark.parametrize(("options", "place"), [([], "fork"), (["--caller"], "caller")])
+def test_every_part_runs_without_jupyter(script, options, place):
+    done = script(*options)
     assert done.returncode == 0, done.stdout + done.stderr
     lines = done.stdout.splitlines()
-    assert lines[0].startswith("Simulated GPU")
-    assert sum("Target: " in line for line in lines) == 17
+    assert lines[0].startswith("Simulated GPU") and lines[0].endswith(place)
+    assert sum("Target: " in line for line in lines) == 18
     assert sum(line.startswith("met") and "device_s" in line for line in lines) == 2
 
 

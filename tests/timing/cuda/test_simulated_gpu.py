@@ -11,6 +11,8 @@ import os
 import runpy
 import subprocess
 import sys
+import textwrap
+import weakref
 
 import pytest
 import torch
@@ -126,7 +128,8 @@ def test_the_pool_of_a_cuda_graph_counts_as_held(on_gpu):
 
         pool = {"total_size": 1 << 20, "allocated_size": 0}
         Memory.segments = [pool | {"segment_pool_id": (0, 1)}, pool | {"segment_pool_id": (0, 0)}]
-        return spinning()
+        weakref.finalize(graph := spinning(), setattr, Memory, "segments", ())
+        return graph
 
     assert on_gpu(setup, memory=True).table().held_bytes[0] == 1 << 20
 
@@ -386,3 +389,52 @@ def test_the_simulated_nvml_has_the_real_ones_names_and_values(root, monkeypatch
             assert getattr(real, name) == value
         elif name.startswith("nvml"):
             assert inspect.signature(getattr(real, name)) == inspect.signature(value)
+
+
+def in_new_python(simulated_gpu, program, **gpu):
+    header = "import torch, benchlib\nquick = dict(rounds=2, seconds=0.004, progress=False)\n"
+    variables = os.environ | simulated_gpu | {"SIMULATED_GPU": json.dumps(gpu)}
+    command = [sys.executable, "-c", header + textwrap.dedent(program)]
+    return subprocess.check_output(command, env=variables, text=True).split()
+
+
+@pytest.mark.parametrize(
+    "start", ["torch.cuda.is_available()", "torch.ones(1, requires_grad=True).sum().backward()"]
+)
+def test_a_caller_that_has_only_started_the_driver_is_not_forked(simulated_gpu, start):
+    program = f"""
+        {start}
+        run = benchlib.measure(lambda: torch.ones(4, device="cuda").neg, memory=True, **quick)
+        print(run.table().status[0], run.history.all_rounds[0].place, run.table().held_bytes[0])
+    """
+    assert in_new_python(simulated_gpu, program) == ["ok", "caller", "16.0"]
+
+
+def test_the_callers_current_gpu_is_restored_and_an_old_cudnn_is_unknown(simulated_gpu):
+    program = """
+        def refuse():
+            raise RuntimeError("cuDNN version incompatibility")
+
+        torch.backends.cudnn.version = refuse
+        x = torch.ones(4, device="cuda:1")
+        for options in ({}, {"device": "cuda:1"}):
+            manifest = benchlib.compare(x.neg, x.neg, **quick | options).run.manifest
+            print(manifest["settings"]["device"], torch.cuda.current_device())
+        print(manifest["environment"]["software"]["cudnn"])
+    """
+    assert in_new_python(simulated_gpu, program, gpus=2) == [*["cuda:1", "0"] * 2, "unknown"]
+
+
+def test_the_gpu_holds_few_copies_of_a_huge_input(simulated_gpu):
+    program = """
+        import benchlib.values.contents
+        benchlib.values.contents.HUGE_BYTES = 1 << 20
+        import benchlib.calls.feed, benchlib.machine.devices
+        benchlib.machine.devices._PADDING_BYTES = ()
+        benchlib.calls.feed._POOL_BYTES = benchlib.calls.feed._GPU_BURST_BYTES = 1 << 20
+        torch.cuda.init()
+        draw = lambda: torch.randn(1 << 20, device="cuda")
+        print(benchlib.compare(torch.relu, lambda x: x.clamp(0), draw, **quick).speedup > 0)
+        print(round(torch.cuda.max_memory_allocated() / (4 << 20)))
+    """
+    assert in_new_python(simulated_gpu, program) == ["True", "3"]

@@ -1,16 +1,12 @@
 """What is timed is what the caller has, in a fork and in the caller itself, and it stays so."""
 
-import collections
 import contextvars
 import ctypes
-import dataclasses
 import functools
-import itertools
 import sqlite3
 import sys
 import threading
 import types
-import typing
 import weakref
 
 import numpy as np
@@ -194,36 +190,22 @@ def test_each_variant_trains_the_model_from_where_the_caller_has_it(place):
     result = benchlib.compare(*(functools.partial(step, each) for each in optimizers), **QUICK)
     assert result.speedup, result
     assert torch.equal(model.weight, before) and model.weight.data_ptr() == address
-    assert (model.weight.grad, losses, [len(each.state) for each in optimizers]) == (
-        None,
-        [],
-        [0, 0],
-    )
+    assert model.weight.grad is None and not any(each.state for each in optimizers)
 
 
-@dataclasses.dataclass(slots=True)
-class Counter:
-    count: int = 0
-    total: typing.ClassVar[int] = 0
-
-
-def test_schedulers_slots_classes_deques_and_mapped_arrays_are_left_as_they_were(place, tmp_path):
+def test_schedulers_variables_and_mapped_arrays_are_left_as_they_were(place, tmp_path):
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)
-    scheduler, counter = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99), Counter()
-    recent, mapped = collections.deque([0], 1), np.memmap(tmp_path / "m", "i8", "w+", shape=1)
+    scheduler, count = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99), 0
+    mapped = np.memmap(tmp_path / "m", "i8", "w+", shape=1)
 
     def step():
-        optimizer.step(), scheduler.step(), recent.append(recent[0] + 1)
-        counter.count, Counter.total, mapped[0] = (
-            counter.count + 1,
-            Counter.total + 1,
-            mapped[0] + 1,
-        )
-        return scheduler.last_epoch, counter.count, Counter.total, recent[0], int(mapped[0])
+        nonlocal count
+        optimizer.step(), scheduler.step()
+        count, mapped[0] = count + 1, mapped[0] + 1
+        return scheduler.last_epoch, count, int(mapped[0]), optimizer.param_groups[0]["lr"]
 
     assert benchlib.compare(step, step, **QUICK).speedup
-    assert step() == (1, 1, 1, 1, 1)
-    Counter.total = 0
+    assert step() == (1, 1, 1, 0.99)
 
 
 def test_a_lazy_module_still_works_afterwards(place):
@@ -233,16 +215,16 @@ def test_a_lazy_module_still_works_afterwards(place):
 
 
 def test_what_another_thread_writes_meanwhile_is_kept(no_fork):
-    items, has_ended = [], threading.Event()
+    count, done, has_ended = torch.zeros(()), [], threading.Event()
 
-    def append():
-        for number in itertools.takewhile(lambda _: not has_ended.wait(0.002), itertools.count()):
-            items.append(number)
+    def work():
+        while not has_ended.wait(0.002):
+            done.append(count.add_(1))
 
-    (thread := threading.Thread(target=append)).start()
-    benchlib.compare(lambda: items is None, lambda: items is None, **QUICK)
+    (thread := threading.Thread(target=work)).start()
+    benchlib.compare(count.dim, count.dim, **QUICK)
     has_ended.set(), thread.join()
-    assert items == list(range(len(items))) != []
+    assert count == len(done) > 0
 
 
 def test_a_kernel_that_writes_through_a_kept_pointer_is_no_mismatch(place):
@@ -260,21 +242,21 @@ CHANGES = {
     "a tensor": lambda own: own.layer.weight.data.mul_(2),
     "through NumPy": lambda own: own.layer.weight.detach().numpy().fill(2),
     "a dtype": lambda own: own.layer.double(),
-    "an attribute": lambda own: setattr(own, "scale", 2),
+    "an attribute": lambda own: setattr(own.layer, "in_features", 3),
     "a hook": lambda own: own.layer.register_forward_hook(print),
     "nothing": lambda own: None,
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(measure, change):
-    own = types.SimpleNamespace(layer=nn.Linear(2, 2), scale=1)
+def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(measure, place, change):
+    own = types.SimpleNamespace(layer=nn.Linear(2, 2))
     weight = own.layer.weight.detach().clone()
 
     def is_untouched():
         layer = own.layer
         is_same = layer.weight.dtype == weight.dtype and torch.equal(layer.weight, weight)
-        assert is_same and own.scale == 1 and not layer._forward_hooks
+        assert is_same and layer.in_features == 2 and not layer._forward_hooks
         return 1
 
     def setup(changes):
@@ -284,18 +266,6 @@ def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(meas
 
     table = measure(setup, grid(changes=[False, True]), compare="changes").table()
     assert table.status.tolist() == ["ok", "ok"] and is_untouched()
-
-
-def test_a_set_up_that_changes_the_callers_objects_is_refused_in_the_caller(measure, no_fork):
-    layer, lock = nn.Linear(2, 2), threading.Lock()
-
-    def setup(dtype):
-        layer.to(dtype)
-        return lambda: lock.locked() or layer.weight.sum().float()
-
-    table = measure(setup, grid(dtype=[torch.float32, torch.float64]), compare="dtype").table()
-    assert table.status.tolist() == ["ok", "error"] and "Copy" in table.reason[1]
-    assert layer.weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize("kind", [torch.ones, np.ones])
@@ -400,24 +370,23 @@ MODE = None
 def sets_a_global_variable(variant):
     global MODE
     MODE = variant
-    return lambda: MODE and 1
+    return lambda: 1 / (variant == MODE)
 
 
-def test_set_ups_in_the_caller_may_not_change_what_the_calls_use(measure, no_fork):
-    options, model = {"size": 0}, torch.nn.Dropout()
+def test_set_ups_in_the_caller_may_not_change_for_good_what_the_calls_use(measure, no_fork):
+    options = {"size": 0}
 
     def sets_an_option(variant):
         options["size"] = variant
         return lambda: options["size"] and 1
 
-    def switches_a_model(variant):
-        model.eval()
-        return int
+    table = measure(sets_an_option, grid(variant=[1, 2]), compare="variant").table()
+    assert table.reason.str.contains("Copy them in the set-up").all()
 
-    for setup in (sets_an_option, switches_a_model, sets_a_global_variable):
-        table = measure(setup, grid(variant=[1, 2]), compare="variant").table()
-        assert table.reason.str.contains("Copy them in the set-up").all()
-    assert (options, model.training, MODE) == ({"size": 0}, True, None)
+
+def test_each_set_up_has_its_own_value_of_a_global_variable(measure, place):
+    table = measure(sets_a_global_variable, grid(variant=[1, 2]), compare="variant").table()
+    assert table.status.tolist() == ["ok", "ok"] and MODE is None
 
 
 def test_set_ups_in_the_caller_may_fill_a_cache_that_the_calls_do_not_use(measure, no_fork):

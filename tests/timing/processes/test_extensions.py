@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 
 import pytest
 import torch
+from torch.utils.file_baton import FileBaton
 
 from benchlib.notebook.magic import compare_cell
 
@@ -125,3 +127,14 @@ def test_compiled_extensions(name, tmp_path):
         assert statuses(["module.twice(x)"], x=3, module=module) == {"ok"}
         assert statuses(["twice(x)"], x=3, twice=module.twice) == {"ok"}
     assert statuses([f"torch.ops.{name}.twice(x)"], x=3) == {"ok"}
+
+
+def test_a_build_that_times_out_leaves_no_lock_for_the_next_run_to_wait_for(measure, tmp_path):
+    def build():
+        """As `load_inline` does before torch 2.14."""
+        assert FileBaton(str(tmp_path / "lock")).try_acquire()
+        (tmp_path / "build.ninja").touch()
+        time.sleep(600)
+
+    assert measure(build, timeout=2).table().status[0] == "timeout"
+    assert [path.name for path in tmp_path.iterdir()] == ["build.ninja"]

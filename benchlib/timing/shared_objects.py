@@ -1,0 +1,174 @@
+"""The caller's objects, in a process that several sides share.
+
+Each side that changes them gets its own version, which is swapped in for its commands. So it sees
+what it would see in a fork, and changes no other side's work. The originals come back at the end.
+"""
+
+import copy
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from benchlib.errors import InputError
+from benchlib.machine.quotas import usable_memory
+from benchlib.values.reach import Reached, reach
+from benchlib.values.saved_state import Saved, SavedValues, restorable_state
+
+# The copies of the values may take this share of the free memory. The work needs the rest.
+_SHARE_OF_FREE_MEMORY = 0.5
+# So much is quick to copy and cheap to keep. It holds, say, a large model's norms and statistics.
+_SMALL_COPIES_BYTES = 64 << 20
+
+_TOO_LARGE = (
+    "The calls change tensors that are too large to copy into the free memory, so benchlib can't "
+    "put them back. One call has changed them. Make them in a set-up, or pass in_process=True to "
+    "let the changes stay."
+)
+
+
+class SharedObjects:
+    def __init__(self) -> None:
+        self._originals: dict[Hashable, Saved] = {}
+        self._changed_by: dict[int, set[Hashable]] = defaultdict(set)  # by case
+        self._used_by: dict[int, set[Hashable]] = {}  # by case, while it has a side
+        self._owners: dict[Hashable, int] = {}  # the case whose changed version is in place
+        self._versions: dict[tuple[int, Hashable], Saved] = {}  # by case and key
+
+    def lend(self, case: int, reached: Iterable[Reached]) -> None:
+        """Saves the state that a new side can reach, unless it is saved already."""
+        pieces = restorable_state(reached)
+        if not self._used_by:  # what the user's code has dropped must not be kept alive
+            self._originals = {k: piece for k, piece in self._originals.items() if k in pieces}
+        if new := pieces.keys() - self._originals.keys():
+            new -= _used_by_other_threads()
+            _save([pieces[key] for key in new])
+            self._originals |= {key: pieces[key] for key in new}
+        self._used_by[case] = pieces.keys() & self._originals.keys()
+        self.hand_to(case)
+
+    def has_lent_to(self, case: int) -> bool:
+        return case in self._used_by
+
+    def narrow(self, case: int, reached: Iterable[Reached]) -> None:
+        """After a set-up: what its calls can't reach needs no swapping."""
+        self._used_by[case] &= restorable_state(reached).keys()
+
+    def hand_to(self, case: int) -> None:
+        """Puts in place the version of the objects that belongs to this case."""
+        if case not in self._used_by:
+            return
+        for key in self._changed_by[case] & self._originals.keys():
+            if self._owners.get(key) != case:
+                self._set_aside(key, successor=self._versions.get((case, key)))
+                self._owners[key] = case
+        for key in self._used_by[case] & self._owners.keys() - self._changed_by[case]:
+            self._set_aside(key, successor=None)
+
+    def note_changes(self, case: int) -> bool:
+        """Looks for what the case has changed. Returns whether it has ever changed anything."""
+        for key, original in self._originals.items():
+            if key not in self._owners and original.has_changed():
+                self._changed_by[case].add(key)
+                self._owners[key] = case
+        return bool(self._changed_by[case])
+
+    def require_copies(self) -> None:
+        """Raises InputError if values have been changed that can't be put back."""
+        for piece in self._originals.values():
+            if isinstance(piece, SavedValues) and piece.copy is None and piece.has_changed():
+                piece.only_watch()
+                raise InputError(_TOO_LARGE)
+
+    def beyond_restoring(self, reached: Iterable[Reached]) -> list[Reached]:
+        """Those of the objects whose changes would stay."""
+        restored = {id(holder) for piece in self._originals.values() for holder in piece.holders()}
+        return [
+            found
+            for found in reached
+            if id(found.value) not in restored and type(found.value) is not types.FunctionType
+        ]
+
+    def drop_large_copies(self) -> None:
+        """Frees their memory for the rounds, unless some case has been seen to change anything."""
+        values = {
+            k: piece for k, piece in self._originals.items() if isinstance(piece, SavedValues)
+        }
+        if not any(self._changed_by.values()):
+            small = set(map(id, _smallest(values.values(), _SMALL_COPIES_BYTES)))
+            for key in [key for key, piece in values.items() if id(piece) not in small]:
+                del self._originals[key]
+
+    def take_back(self, case: int) -> None:
+        """When its side is closed: puts back what the case has changed."""
+        if self._used_by.pop(case, None) is None:
+            return
+        self.note_changes(case)
+        for key in self._changed_by[case]:
+            self._versions.pop((case, key), None)
+            if self._owners.get(key) == case:
+                del self._owners[key]
+                self._restore(key)
+
+    def restore_all(self) -> None:
+        """At the end, for a change that came only after many calls."""
+        for key in self._originals:
+            self._restore(key)
+
+    def _restore(self, key: Hashable) -> None:
+        if (original := self._originals[key]).has_changed():
+            original.restore()
+
+    def _set_aside(self, key: Hashable, successor: Saved | None) -> None:
+        """Keeps the version that is in place, and replaces it by that one or by the original."""
+        original = self._originals[key]
+        if (owner := self._owners.pop(key, None)) is not None:
+            if (owner, key) not in self._versions:
+                self._versions[owner, key] = _new_version(original)
+            self._versions[owner, key].save()
+        if successor or owner is not None:
+            (successor or original).restore()
+
+
+def _new_version(original: Saved) -> Saved:
+    version = copy.copy(original)
+    if isinstance(version, SavedValues):
+        if version.size_bytes > _SHARE_OF_FREE_MEMORY * usable_memory():
+            raise InputError(
+                "A variant changes tensors that another one uses, and the free memory can't hold "
+                "a version for each. Pass in_process=True to let them share the changes."
+            )
+        version.copy, version.may_stay_on_gpu = None, True
+    return version
+
+
+def _save(pieces: list[Saved]) -> None:
+    """If not all the values fit into the memory, a long copy of some would protect little."""
+    values = [piece for piece in pieces if isinstance(piece, SavedValues)]
+    room = _SHARE_OF_FREE_MEMORY * usable_memory() if values else 0
+    if sum(piece.size_bytes for piece in values) > room:
+        room = min(room, _SMALL_COPIES_BYTES)
+    copied = set(map(id, _smallest(values, room)))
+    for piece in pieces:
+        if isinstance(piece, SavedValues) and id(piece) not in copied:
+            piece.only_watch()
+        else:
+            piece.save()
+
+
+def _smallest(values: Iterable[SavedValues], room: float) -> list[SavedValues]:
+    chosen = []
+    for piece in sorted(values, key=lambda piece: piece.size_bytes):
+        room -= piece.size_bytes
+        if room >= 0:
+            chosen.append(piece)
+    return chosen
+
+
+def _used_by_other_threads() -> set[Hashable]:
+    """Restoring these would undo what a thread of the user's has done meanwhile."""
+    others = [
+        thread for thread in threading.enumerate() if thread is not threading.current_thread()
+    ]
+    roots = [part for thread in others for part in (*vars(thread).values(), type(thread))]
+    return set(restorable_state(reach(*roots)))

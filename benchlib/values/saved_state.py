@@ -1,0 +1,333 @@
+"""Saves and restores the kinds of state that can be put back safely.
+
+Those are the values of tensors and arrays, the state of modules and optimizers, random generators
+and the user's variables. Any other object may keep its state in places that only its own library
+knows, and restoring a part of that would corrupt it.
+"""
+
+import collections
+import contextlib
+import operator
+import pickle
+import random
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchlib.machine.libraries import is_users_file
+from benchlib.values.contents import Array, digest, is_array, is_dense, overwrite, version_of
+from benchlib.values.reach import HOLDS_STATE, MAX_SEARCHED_ITEMS, Reached, globals_of
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+# This reaches from an optimizer's attributes to its state, a parameter's state, and lists in that.
+_CONTAINER_DEPTH = 4
+# A copy may stay on a GPU if it takes at most this share of the free memory there.
+_SHARE_OF_FREE_GPU_MEMORY = 0.25
+_UNBOUND = object()
+
+
+class Saved(ABC):
+    """One piece of state. `save` records it, and `restore` returns it to what was recorded."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for all records of the same piece of state."""
+        return type(self), id(self.target)
+
+    @abstractmethod
+    def save(self) -> None: ...
+
+    @abstractmethod
+    def has_changed(self) -> bool: ...
+
+    @abstractmethod
+    def restore(self) -> None: ...
+
+    def holders(self) -> Iterable[Any]:
+        """The objects whose references it puts back."""
+        return [self.target]
+
+
+def restorable_state(reached: Iterable[Reached]) -> dict[Hashable, Saved]:
+    """The pieces of state among the objects, by their keys. Nothing is saved yet."""
+    pieces = (piece for found in reached if not found.is_internal for piece in _pieces(found.value))
+    return {piece.key: piece for piece in pieces}
+
+
+def _pieces(value: Any) -> Iterator[Saved]:
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        if value.flags.writeable and not value.dtype.hasobject:
+            yield SavedValues(value)
+    elif issubclass(kind, torch.Tensor):
+        if is_array(value) and not value.is_meta:
+            yield from (_SavedForm(value), SavedValues(value.detach(), value))
+    elif issubclass(kind, HOLDS_STATE):
+        # A lazy module's first call makes its parameters, and that can't be undone.
+        if not (hasattr(kind, "has_uninitialized_params") and value.has_uninitialized_params()):
+            yield from map(_SavedAttributes, _with_configs(value))
+    elif kind in GENERATORS:
+        yield _SavedGenerator(value)
+    elif kind is types.FunctionType and is_users_file(value.__code__.co_filename):
+        yield from map(_SavedGlobal, globals_of(value))
+        yield from map(_SavedCell, value.__closure__ or ())
+
+
+def _with_configs(value: Any, depth: int = 2) -> Iterator[Any]:
+    """A model's `config` decides what it computes, so it is a part of the model's state."""
+    yield value
+    for name, part in vars(value).items():
+        is_config = name.endswith("config") and type(part).__name__.endswith("Config")
+        if is_config and hasattr(part, "__dict__") and depth:
+            yield from _with_configs(part, depth - 1)
+
+
+class SavedValues(Saved):
+    """The values in an array's memory. All the views of a tensor have one record."""
+
+    def __init__(self, target: Array, owner: Array = None) -> None:
+        super().__init__(target)
+        self._owner = target if owner is None else owner
+        self._is_dense = isinstance(target, torch.Tensor) and is_dense(target)
+        self._storage = target.untyped_storage() if self._is_dense else None
+        self.copy: Array = None
+        self.may_stay_on_gpu = False
+
+    @property
+    def key(self) -> Hashable:
+        return SavedValues, id(self._storage if self._is_dense else self._owner)
+
+    @property
+    def size_bytes(self) -> int:
+        with contextlib.suppress(RuntimeError):  # a sparse or nested tensor does not tell
+            return int(self._memory().nbytes)
+        return 0
+
+    def save(self) -> None:
+        memory = self._memory()
+        self._digest = digest(memory)
+        if self.copy is not None and self._is_dense and self.copy.shape == memory.shape:
+            overwrite(self.copy, memory)
+        elif isinstance(memory, np.ndarray):
+            self.copy = memory.copy("K")
+        elif memory.is_cpu or (self.may_stay_on_gpu and _has_room_on_gpu(memory)):
+            self.copy = memory.clone()
+        else:
+            self.copy = memory.cpu()
+
+    def only_watch(self) -> None:
+        """For values that get no copy. torch's count of its writes then tells of a change."""
+        self.copy, self._version = None, version_of(self.target)
+
+    def has_changed(self) -> bool:
+        if self.copy is None:
+            return version_of(self.target) != self._version
+        return digest(self._memory()) != self._digest
+
+    def restore(self) -> None:
+        if self.copy is None:
+            return
+        with contextlib.suppress(RuntimeError, ValueError):  # such as a resized NumPy array
+            if self._storage is not None and self._storage.nbytes() != len(self.copy):
+                self._storage.resize_(len(self.copy))
+            overwrite(self._memory(), self.copy)
+            if self._is_dense and not self.target.is_inference():
+                torch.autograd.graph.increment_version(self.target)  # so that a cache notices
+
+    def _memory(self) -> Array:
+        if isinstance(self.target, np.ndarray):
+            return np.asarray(self.target)  # of a subclass, such as a memmap
+        if self._storage is None:
+            return self.target
+        return torch.empty(0, dtype=torch.uint8, device=self.target.device).set_(self._storage)
+
+
+def _has_room_on_gpu(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_cuda and is_dense(tensor)):
+        return False
+    free_bytes, _ = torch.cuda.mem_get_info(tensor.device)
+    return tensor.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free_bytes
+
+
+class _SavedForm(Saved):
+    """All of a tensor but its values: its memory, dtype, device, strides and gradient."""
+
+    def save(self) -> None:
+        tensor = self.target
+        self._view, self._requires_grad = tensor.detach(), tensor.requires_grad
+        self._gradient = tensor.grad if tensor.is_leaf else None
+
+    def has_changed(self) -> bool:
+        tensor = self.target
+        has_other_gradient = tensor.is_leaf and tensor.grad is not self._gradient
+        is_switched = tensor.requires_grad != self._requires_grad
+        return has_other_gradient or is_switched or _form_of(tensor) != _form_of(self._view)
+
+    def restore(self) -> None:
+        tensor = self.target
+        # A view can't be detached in place, and some subclasses refuse new data.
+        with contextlib.suppress(RuntimeError), torch.inference_mode(tensor.is_inference()):
+            if tensor.requires_grad and not self._requires_grad:
+                if tensor.is_leaf:
+                    tensor.requires_grad_(False)
+                else:
+                    tensor.detach_()
+            if _form_of(tensor) != _form_of(self._view):
+                tensor.data = self._view
+            if tensor.is_leaf:
+                tensor.requires_grad_(self._requires_grad).grad = self._gradient
+
+    def holders(self) -> Iterable[Any]:
+        return [self.target, vars(self.target)]  # torch.compile leaves marks in the attributes
+
+
+def _form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if not is_dense(tensor):
+        return tensor.dtype, tensor.device
+    return tensor.dtype, tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+class _SavedAttributes(Saved):
+    """The class and the attributes of a module or an optimizer, with the containers among them.
+
+    The containers are refilled in place, because the handle of a hook refers to one.
+    """
+
+    def save(self) -> None:
+        self._class, self._training = type(self.target), getattr(self.target, "training", None)
+        self._contents: list[tuple[Any, list[Any]]] = []
+        containers = [vars(self.target)]
+        for _ in range(_CONTAINER_DEPTH):
+            level = [(container, _items_of(container)) for container in containers]
+            self._contents += level
+            containers = [
+                item
+                for _, items in level
+                for item in items
+                if type(item) in _CONTAINERS and len(item) <= MAX_SEARCHED_ITEMS
+            ]
+
+    def has_changed(self) -> bool:
+        return (
+            type(self.target) is not self._class
+            or getattr(self.target, "training", None) != self._training
+            or not all(_holds(container, items) for container, items in self._contents)
+        )
+
+    def restore(self) -> None:
+        if type(self.target) is not self._class:  # as after a parametrization
+            self.target.__class__ = self._class
+        for container, items in self._contents:
+            if not _holds(container, items):
+                _refill(container, items)
+        if getattr(self.target, "training", None) != self._training:
+            self.target.training = self._training  # TorchScript keeps it outside Python
+
+    def holders(self) -> Iterable[Any]:
+        return [self.target, *(container for container, _ in self._contents)]
+
+
+def _items_of(container: Any) -> list[Any]:
+    """A dict gives its keys, and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _holds(container: Any, items: list[Any]) -> bool:
+    now = _items_of(container)
+    return len(now) == len(items) and all(map(operator.is_, now, items))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        count = len(items) // 2
+        container.update(zip(items[:count], items[count:], strict=True))
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+class _SavedGenerator(Saved):
+    def save(self) -> None:
+        self._state = generator_state(self.target)
+
+    def has_changed(self) -> bool:
+        now = generator_state(self.target)
+        if isinstance(now, torch.Tensor):
+            return not torch.equal(now, self._state)
+        return bool(pickle.dumps(now) != pickle.dumps(self._state))
+
+    def restore(self) -> None:
+        set_generator_state(self.target, self._state)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+class _SavedGlobal(Saved):
+    """Its target is a module's namespace and a name in it."""
+
+    @property
+    def key(self) -> Hashable:
+        namespace, name = self.target
+        return _SavedGlobal, id(namespace), name
+
+    def save(self) -> None:
+        self._value = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() is not self._value
+
+    def restore(self) -> None:
+        namespace, name = self.target
+        if self._value is _UNBOUND:
+            namespace.pop(name, None)
+        else:
+            namespace[name] = self._value
+
+    def _read(self) -> Any:
+        namespace, name = self.target
+        return namespace.get(name, _UNBOUND)
+
+
+class _SavedCell(Saved):
+    """A variable of an enclosing function."""
+
+    def save(self) -> None:
+        self._value = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() is not self._value
+
+    def restore(self) -> None:
+        if self._value is not _UNBOUND:
+            self.target.cell_contents = self._value
+        elif self._read() is not _UNBOUND:
+            del self.target.cell_contents
+
+    def _read(self) -> Any:
+        try:
+            return self.target.cell_contents
+        except ValueError:
+            return _UNBOUND
