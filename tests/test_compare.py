@@ -80,7 +80,7 @@ def test_the_larger_tolerance_holds_whichever_is_the_baseline(measure):
     assert measure(setup, grid(variant=[0.1, 0]), compare="variant").table().status[1] == "ok"
 
 
-def test_variants_in_forks_cannot_slow_each_other(measure):
+def test_variants_in_forks_cannot_slow_each_other(measure, forks):
     def setup(variant):
         np.guests = [*getattr(np, "guests", []), variant]
         return lambda: time.sleep(0.05 if len(np.guests) > 1 else 0.002)
@@ -106,7 +106,7 @@ def test_variants_with_their_own_global_state_keep_it(measure, place, axis, valu
     assert table.status.tolist() == ["ok", "ok"]
 
 
-def test_a_waiting_fork_is_suspended(measure, tmp_path):
+def test_a_waiting_fork_is_suspended(measure, tmp_path, forks):
     def setup(variant):
         def note_the_others():
             time.sleep(0.02)

@@ -147,7 +147,7 @@ def test_every_case_meets_the_allocator_of_a_program_that_has_freed_a_large_bloc
 
 
 @linux_only
-def test_peak_memory_is_what_a_call_adds(measure):
+def test_peak_memory_is_what_a_call_adds(measure, forks):
     def setup(mib):
         held = torch.ones(8 << 20)
         return lambda: torch.ones(mib << 18).sum() + held[0]
@@ -198,7 +198,7 @@ def test_a_script_needs_no_main_guard_and_may_import_a_module_that_computes(tmp_
     assert done.stdout == "started\n<Run: 1 ok>\n", done.stderr
 
 
-def test_what_the_workload_prints_is_shown_once(measure, capsys):
+def test_what_the_workload_prints_is_shown_once(measure, capsys, forks):
     measure(lambda: print("hello") or (lambda: None), rounds=3)
     assert capsys.readouterr().err == "hello\n"
 
@@ -239,7 +239,7 @@ def test_bad_input_stops_before_any_set_up(tmp_path, cases, options, message):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="host memory is measured on Linux")
-def test_weights_that_are_mapped_from_a_file_count_as_held(measure, tmp_path):
+def test_weights_that_are_mapped_from_a_file_count_as_held(measure, tmp_path, forks):
     torch.save(torch.ones(8 << 20), tmp_path / "weights.pt")
 
     def setup():

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchlib.calls.durations import LONG_CALL_S
 from benchlib.calls.prepared import PreparedCase
-from benchlib.results.records import CACHE_FACTOR
+from benchlib.results.records import CACHE_FACTOR, PARTIAL_CACHE_FACTOR
 from benchlib.spec.workload import Statement, Workload
 from benchlib.values.contents import HUGE_BYTES, Array, Contents, copy_of, is_array, overwrite
 from benchlib.values.leaves import leaves
@@ -32,14 +32,17 @@ class ValueTimes(NamedTuple):
     repeated_s: float  # of the next call on the same values
 
 
-def time_new_values(case: PreparedCase, unseen: Iterable[int], call_s: float) -> ValueTimes | None:
+def time_new_values(
+    case: PreparedCase, unseen: Iterable[int], call_s: float, has_state: bool
+) -> ValueTimes | None:
     """A cache that compares contents shows only as a difference between these two times."""
+    factor = PARTIAL_CACHE_FACTOR if has_state else CACHE_FACTOR
     pairs, start = [], time.perf_counter()
     for number in itertools.islice(unseen, _MAX_PAIRS):
         pairs.append(_time_twice(case, number, call_s))
         best = ValueTimes(*map(min, zip(*pairs, strict=True)))
         has_enough = len(pairs) > 1 or time.perf_counter() - start > _SLOW_PAIR_S
-        if has_enough and best.new_s < CACHE_FACTOR * best.repeated_s:
+        if has_enough and best.new_s < factor * best.repeated_s:
             break
     return best if pairs else None
 

@@ -68,15 +68,6 @@ def _faults_of_ended_children() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
-def _require_returned_blocks() -> None:
-    """An allocator that keeps freed blocks, as torch's mimalloc does on Arm, hides a peak."""
-    block = torch.ones(_TRIAL_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
-    with_block = status_bytes("RssAnon")
-    del block
-    if with_block - status_bytes("RssAnon") < _TRIAL_BLOCK_BYTES / 2:
-        raise OSError("The allocator keeps freed memory.")
-
-
 class HostMeter:
     """Resident memory on Linux. It slows allocation for good, so never time after making one.
 
@@ -92,7 +83,17 @@ class HostMeter:
         self._libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._children_ended_in_call = False
         _reset_peak()
-        _require_returned_blocks()
+        self._require_returned_blocks()
+
+    def _require_returned_blocks(self) -> None:
+        """An allocator that keeps freed blocks, as torch's mimalloc does on Arm, hides a peak."""
+        block = torch.ones(_TRIAL_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+        self._libc.malloc_trim(0)
+        with_block = status_bytes("RssAnon")
+        del block
+        self._libc.malloc_trim(0)
+        if with_block - status_bytes("RssAnon") < _TRIAL_BLOCK_BYTES / 2:
+            raise OSError("The allocator keeps freed memory.")
 
     def misses_other_processes(self) -> bool:
         return self._children_ended_in_call or bool(psutil.Process().children())

@@ -140,6 +140,8 @@ def _compare_group(
 
 
 def _may_be_won_by_a_cache(history: History, baseline: int, case: int, speedup: float) -> bool:
+    if any(inputs.has_filled_its_cache(history.pilots[side]) for side in (baseline, case)):
+        return True
     winner, loser = (case, baseline) if speedup > 1 else (baseline, case)
     records = history.pilots[winner], history.good_trials(winner)
     return inputs.may_be_won_by_a_cache(records, history.pilots[loser], max(speedup, 1 / speedup))

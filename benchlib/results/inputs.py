@@ -4,7 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
-from benchlib.results.records import Pilot, Signs
+from benchlib.results.records import PARTIAL_CACHE_FACTOR, Pilot, Signs
 from benchlib.results.stats.costs import Trials
 
 # A candidate loses on an input if it is slower in each of n timings, by this share over n. Single
@@ -59,6 +59,13 @@ def by_input(baseline: tuple[Pilot, Trials], candidate: tuple[Pilot, Trials]) ->
 
 def has_cache(signs: Signs) -> bool:
     return signs.returns_old_result or signs.gain_from_repeats > _MAX_HONEST_GAIN
+
+
+def has_filled_its_cache(pilot: Pilot) -> bool:
+    """Whether its pilot has left the user's data in a cache, so that the rounds time only hits."""
+    has_data = bool(pilot.inputs and pilot.inputs.data)
+    gains = pilot.signs.gain_from_repeats >= PARTIAL_CACHE_FACTOR
+    return has_data and gains and pilot.process.leaves_changes
 
 
 def may_be_won_by_a_cache(winner: tuple[Pilot, Trials], loser: Pilot, speedup: float) -> bool:

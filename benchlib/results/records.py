@@ -27,6 +27,8 @@ WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
 
 # A call that is this much quicker on values that it has seen must not get them twice.
 CACHE_FACTOR = 1.5
+# A smaller gain counts too if the workload changes its objects, as it would by filling a cache.
+PARTIAL_CACHE_FACTOR = 1.1
 # The times of single calls that differ by less than this are mostly noise.
 _SMALLEST_SAVING_S = 1e-5
 

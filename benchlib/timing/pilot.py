@@ -230,7 +230,7 @@ class _Examination:
         feed = case.feed
         if feed and pilot.inputs and pilot.inputs.vary:
             times = caching.time_new_values(
-                case, new_inputs.unseen_numbers(feed), pilot.warmup.call_s
+                case, new_inputs.unseen_numbers(feed), pilot.warmup.call_s, self._has_state()
             )
             pilot.signs.new_values_s, pilot.signs.repeated_values_s = times or (None, None)
         if options.check:

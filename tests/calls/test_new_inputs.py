@@ -79,13 +79,16 @@ def remembering(function, how):
 @pytest.mark.parametrize(
     "inputs", [random.random, slow_to_draw, [0.5, 1.5, 2.5, 3.5]], ids=["quick", "slow", "data"]
 )
-def test_a_cache_gains_nothing_from_inputs_that_do_not_recur(how, inputs):
+def test_a_cache_gains_nothing_from_inputs_that_do_not_recur(how, inputs, place):
     def work(x):
         time.sleep(0.002)
         return x + 1
 
-    samples = benchlib.compare(work, remembering(work, how), inputs, **CLEAR).run.samples()
-    assert samples.time_s.min() >= 0.002
+    result = benchlib.compare(work, remembering(work, how), inputs, **CLEAR)
+    if place == "caller" and isinstance(inputs, list):
+        assert result.speedup is None and "may be cached" in repr(result)
+    else:
+        assert result.run.samples().time_s.min() >= 0.002
 
 
 @pytest.mark.parametrize("inputs", [None, lambda: 2.5, [2.5], [2.5, 3.5]])
@@ -226,19 +229,23 @@ def test_a_workload_with_phases_takes_inputs(measure):
 @pytest.mark.parametrize(
     "inputs", [slow_to_draw, [float(n) for n in range(12)]], ids=["slow", "data"]
 )
-def test_a_cache_of_a_small_part_or_of_a_few_items_gains_nothing_either(inputs):
-    part = functools.lru_cache(lambda x: time.sleep(0.0004))
+def test_a_cache_of_a_small_part_or_of_a_few_items_gains_nothing_either(inputs, place):
+    part = functools.lru_cache(lambda x: time.sleep(0.002))
 
     def candidate(x):
         part(x)
-        time.sleep(0.002)
+        time.sleep(0.006)
         return x + 1
 
-    samples = benchlib.compare(lambda x: x + 1, candidate, inputs, **CLEAR).run.samples()
-    assert samples.time_s[samples.variant == "candidate"].min() >= 0.0024
+    result = benchlib.compare(lambda x: x + 1, candidate, inputs, **CLEAR)
+    if place == "caller" and isinstance(inputs, list):
+        assert result.speedup is None and "may be cached" in repr(result)
+    else:
+        samples = result.run.samples()
+        assert samples.time_s[samples.variant == "candidate"].min() >= 0.008
 
 
-def test_a_cache_gains_from_items_that_recur_in_the_data():
+def test_a_cache_gains_from_items_that_recur_in_the_data(forks):
     def work(x):
         time.sleep(0.002)
         return x + 1

@@ -53,17 +53,17 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_agrees_with_itself_and_not_with_a_replay(name):
     build, shape = MODULES[name]
-    built, outputs = [], []
+    module = output = None
 
     def forward(x):
-        if not built:
-            built.append(build())
-        return built[0](x)
+        nonlocal module
+        module = module or build()
+        return module(x)
 
     def replay(x):
-        if not outputs:
-            outputs.append(forward(x))
-        return outputs[0]
+        nonlocal output
+        output = forward(x) if output is None else output
+        return output
 
     inputs = functools.partial(torch.randn, shape)
     options = {"rounds": 1, "seconds": 0.002, "threads": 1}
