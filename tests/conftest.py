@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,14 @@ def no_fork(monkeypatch):
 def place(request, monkeypatch):
     monkeypatch.setenv("BENCHLIB_FORK", "0" if request.param == "caller" else "1")
     return request.param
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import yaml
 import benchlib
 
 SMALLEST = {
-    "binary": {"size": 70, "hidden": 16, "steps": 2, "download": False},
+    "binary": {"size": 70, "hidden": "16,24", "steps": 2, "download": False},
     "calibration": {"percents": 5},
     "conv_backends": {"models": "squeezenet1_1", "size": 32},
     "convnets": {"models": "squeezenet1_1", "batch": 2, "size": 32},
-    "environments": {},
+    "environments": {"only": "library=torch,layout=contiguous,elements=1000,axis=0"},
     "generation": {"prompt_length": 4, "batch": 1, "new_tokens": 2, "changes": "no_cache"},
     "lstm": {"batch": 2, "hidden": 5, "length": 3},
     "model": {"input_shape": "3x32x32", "batch": 2, "changes": "allocator", "trial_rounds": 2},
@@ -42,4 +42,5 @@ def test_it_gives_its_report(cli, root, tmp_path, no_fork, name):
     assert done.returncode == 0, done.stderr
     out = tmp_path / "o" / name / "quick"
     assert "<img" in (out / "report.html").read_text("utf-8")
-    assert "fork" not in {stored.place for stored in benchlib.load(out).history.all_rounds}
+    runs = [benchlib.load(manifest.parent) for manifest in out.rglob("manifest.json")]
+    assert "fork" not in {stored.place for run in runs for stored in run.history.all_rounds}

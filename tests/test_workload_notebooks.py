@@ -10,7 +10,7 @@ import benchlib
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they are slow without forks")
 
-OWN = """
+OWN = '''
 import time
 import torch
 
@@ -44,10 +44,13 @@ def loop():
     return dict(model=model, data=Slow(), optimizer=optimizer, loss=torch.nn.MSELoss())
 
 def spawning():
-    import multiprocessing, pathlib
+    import multiprocessing, pathlib, pickle
 
-    class Logged(type(multiprocessing.get_context("spawn"))):
+    class Logged(type(multiprocessing.get_context("fork"))):
+        """Like spawn, it takes nothing from a cell. Real spawning would take minutes."""
+
         def Process(self, **options):
+            assert b"__main__" not in pickle.dumps(options["args"][1])
             pathlib.Path(__file__).with_name(f"spawned-{time.time()}").touch()
             return super().Process(**options)
 
@@ -57,7 +60,7 @@ def spawning():
 def doubled(model, example_inputs):
     model.register_forward_hook(lambda module, inputs, output: 30 * output)
     return model
-"""
+'''
 QUICK = {"rounds": 2, "seconds": 0.01, "threads": 1}
 GENERATION = {"model": "own.py:llama", "prompt_length": 6, "batch": 2, "new_tokens": 3}
 TRAINING = {"factory": "own.py:loop", "batch": 4, "workers": [0, 1], "changes": "own.py:doubled"}

@@ -58,12 +58,24 @@ class SharedObjects:
         """Puts in place the version of the objects that belongs to this case."""
         if case not in self._used_by:
             return
-        for key in self._changed_by[case] & self._originals.keys():
-            if self._owners.get(key) != case:
-                self._set_aside(key, successor=self._versions.get((case, key)))
-                self._owners[key] = case
-        for key in self._used_by[case] & self._owners.keys() - self._changed_by[case]:
-            self._set_aside(key, successor=None)
+        own = {
+            k
+            for k in self._changed_by[case] & self._originals.keys()
+            if self._owners.get(k) != case
+        }
+        others = {key for key, owner in self._owners.items() if owner != case}
+        displaced = others & (own | self._used_by[case])
+        # All are saved before any is restored, since two arrays may overlap.
+        for key in displaced:
+            self._keep_version(self._owners[key], key)
+        for key in displaced:
+            del self._owners[key]
+            if (case, key) not in self._versions:
+                self._originals[key].restore()
+        for key in own:
+            self._owners[key] = case
+            if version := self._versions.get((case, key)):
+                version.restore()
 
     def note_changes(self, case: int) -> bool:
         """Looks for what the case has changed. Returns whether it has ever changed anything."""
@@ -119,15 +131,10 @@ class SharedObjects:
         if (original := self._originals[key]).has_changed():
             original.restore()
 
-    def _set_aside(self, key: Hashable, successor: Saved | None) -> None:
-        """Keeps the version that is in place, and replaces it by that one or by the original."""
-        original = self._originals[key]
-        if (owner := self._owners.pop(key, None)) is not None:
-            if (owner, key) not in self._versions:
-                self._versions[owner, key] = _new_version(original)
-            self._versions[owner, key].save()
-        if successor or owner is not None:
-            (successor or original).restore()
+    def _keep_version(self, case: int, key: Hashable) -> None:
+        if (case, key) not in self._versions:
+            self._versions[case, key] = _new_version(self._originals[key])
+        self._versions[case, key].save()
 
 
 def _new_version(original: Saved) -> Saved:

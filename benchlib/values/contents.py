@@ -8,7 +8,7 @@ import io
 import pickle
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from benchlib.values.reach import reach
 
 Array = Any  # a torch tensor or a NumPy array
 
+COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 # As few copies as possible are made of an input or an output that is larger than this.
 HUGE_BYTES = 512 << 20
@@ -89,11 +90,21 @@ def digest(array: Array) -> tuple[Any, ...]:
         values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8))
     elif tensor.is_sparse:
         values = digest(tensor._values()), digest(tensor._indices())
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr):
-        values = digest(tensor.values())
+    elif tensor.layout in COMPRESSED_LAYOUTS:
+        by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        indices = tensor.col_indices() if by_rows else tensor.row_indices()
+        values = digest(tensor.values()), digest(indices)
+    elif tensor.is_inference() and type(tensor) is torch.Tensor and not tensor.is_meta:
+        values = [digest(part) for part in _dense_parts(tensor)]  # it has no version to go by
     else:
         values = version_of(tensor)
     return _layout(array), values, None if gradient is None else digest(gradient)
+
+
+def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    if tensor.is_nested:
+        return tensor.unbind()
+    return [tensor.int_repr() if tensor.is_quantized else tensor.to_dense()]
 
 
 def overwrite(target: Array, source: Array) -> None:
@@ -182,6 +193,12 @@ class _SavedArray:
                 array.data = self._view
             if array.is_leaf:
                 array.grad = None if self._gradient is None else self._gradient.clone()
+            if (
+                is_dense(array)
+                and 0 in array.stride()
+                and torch.equal(array.cpu(), self._values.cpu())
+            ):
+                return  # an expanded tensor can't be written to
         overwrite(array, self._values)
 
 

@@ -125,7 +125,7 @@ def parts_of(value: Any) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():
             return [attributes, value._base, value.grad if value.is_leaf else None]
     if issubclass(kind, torch.jit.ScriptModule):  # it keeps its tensors outside Python
-        return [*value.parameters(), *value.buffers()]
+        return [*value.parameters(False), *value.buffers(False), *value.children()]
     return gc.get_referents(value)
 
 

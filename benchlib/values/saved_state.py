@@ -7,6 +7,7 @@ knows, and restoring a part of that would corrupt it.
 
 import collections
 import contextlib
+import copy
 import operator
 import pickle
 import random
@@ -19,7 +20,15 @@ import numpy as np
 import torch
 
 from benchlib.machine.libraries import is_users_file
-from benchlib.values.contents import Array, digest, is_array, is_dense, overwrite, version_of
+from benchlib.values.contents import (
+    COMPRESSED_LAYOUTS,
+    Array,
+    digest,
+    is_array,
+    is_dense,
+    overwrite,
+    version_of,
+)
 from benchlib.values.reach import HOLDS_STATE, MAX_SEARCHED_ITEMS, Reached, globals_of
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -69,7 +78,9 @@ def _pieces(value: Any) -> Iterator[Saved]:
             yield SavedValues(value)
     elif issubclass(kind, torch.Tensor):
         if is_array(value) and not value.is_meta:
-            yield from (_SavedForm(value), SavedValues(value.detach(), value))
+            yield from (_SavedForm(value), SavedValues(value))
+    elif issubclass(kind, torch.fx.GraphModule):
+        yield _SavedGraphModule(value)
     elif issubclass(kind, HOLDS_STATE):
         # A lazy module's first call makes its parameters, and that can't be undone.
         if not (hasattr(kind, "has_uninitialized_params") and value.has_uninitialized_params()):
@@ -91,19 +102,25 @@ def _with_configs(value: Any, depth: int = 2) -> Iterator[Any]:
 
 
 class SavedValues(Saved):
-    """The values in an array's memory. All the views of a tensor have one record."""
+    """The values in an array's memory. All the views of that memory have one record."""
 
-    def __init__(self, target: Array, owner: Array = None) -> None:
-        super().__init__(target)
-        self._owner = target if owner is None else owner
-        self._is_dense = isinstance(target, torch.Tensor) and is_dense(target)
-        self._storage = target.untyped_storage() if self._is_dense else None
+    def __init__(self, array: Array) -> None:
+        while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray | torch.Tensor):
+            array = array.base
+        self._is_dense = isinstance(array, torch.Tensor) and is_dense(array)
+        # An alias keeps to this memory if the tensor gets other data.
+        super().__init__(array.detach() if self._is_dense else array)
+        self._storage = array.untyped_storage() if self._is_dense else None
         self.copy: Array = None
         self.may_stay_on_gpu = False
 
     @property
     def key(self) -> Hashable:
-        return SavedValues, id(self._storage if self._is_dense else self._owner)
+        if self._storage is not None:
+            return self._storage.data_ptr(), self._storage.nbytes()
+        if isinstance(self.target, np.ndarray):
+            return self.target.ctypes.data, self.target.nbytes
+        return super().key
 
     @property
     def size_bytes(self) -> int:
@@ -119,9 +136,9 @@ class SavedValues(Saved):
         elif isinstance(memory, np.ndarray):
             self.copy = memory.copy("K")
         elif memory.is_cpu or (self.may_stay_on_gpu and _has_room_on_gpu(memory)):
-            self.copy = memory.clone()
+            self.copy = memory.detach().clone()
         else:
-            self.copy = memory.cpu()
+            self.copy = memory.detach().cpu()
 
     def only_watch(self) -> None:
         """For values that get no copy. torch's count of its writes then tells of a change."""
@@ -138,6 +155,8 @@ class SavedValues(Saved):
         with contextlib.suppress(RuntimeError, ValueError):  # such as a resized NumPy array
             if self._storage is not None and self._storage.nbytes() != len(self.copy):
                 self._storage.resize_(len(self.copy))
+            if self._storage is None and _is_compressed(self.target):  # its size may have changed
+                self.target.resize_as_sparse_(self.copy)
             overwrite(self._memory(), self.copy)
             if self._is_dense and not self.target.is_inference():
                 torch.autograd.graph.increment_version(self.target)  # so that a cache notices
@@ -150,6 +169,10 @@ class SavedValues(Saved):
         return torch.empty(0, dtype=torch.uint8, device=self.target.device).set_(self._storage)
 
 
+def _is_compressed(array: Array) -> bool:
+    return torch.is_tensor(array) and array.layout in COMPRESSED_LAYOUTS
+
+
 def _has_room_on_gpu(tensor: torch.Tensor) -> bool:
     if not (tensor.is_cuda and is_dense(tensor)):
         return False
@@ -158,21 +181,27 @@ def _has_room_on_gpu(tensor: torch.Tensor) -> bool:
 
 
 class _SavedForm(Saved):
-    """All of a tensor but its values: its memory, dtype, device, strides and gradient."""
+    """All of a tensor but its values: its memory, dtype, device, strides, gradient and hooks."""
 
     def save(self) -> None:
         tensor = self.target
         self._view, self._requires_grad = tensor.detach(), tensor.requires_grad
         self._gradient = tensor.grad if tensor.is_leaf else None
+        self._hooks = [_items_of(hooks) for hooks in _hooks_of(tensor)]
 
     def has_changed(self) -> bool:
         tensor = self.target
-        has_other_gradient = tensor.is_leaf and tensor.grad is not self._gradient
-        is_switched = tensor.requires_grad != self._requires_grad
-        return has_other_gradient or is_switched or _form_of(tensor) != _form_of(self._view)
+        return (
+            (tensor.is_leaf and tensor.grad is not self._gradient)
+            or tensor.requires_grad != self._requires_grad
+            or _form_of(tensor) != _form_of(self._view)
+            or not all(map(_holds, _hooks_of(tensor), self._hooks))
+        )
 
     def restore(self) -> None:
         tensor = self.target
+        for hooks, items in zip(_hooks_of(tensor), self._hooks, strict=True):
+            _refill(hooks, items)  # as the hooks' handles would
         # A view can't be detached in place, and some subclasses refuse new data.
         with contextlib.suppress(RuntimeError), torch.inference_mode(tensor.is_inference()):
             if tensor.requires_grad and not self._requires_grad:
@@ -187,6 +216,11 @@ class _SavedForm(Saved):
 
     def holders(self) -> Iterable[Any]:
         return [self.target, vars(self.target)]  # torch.compile leaves marks in the attributes
+
+
+def _hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    found = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [{} if hooks is None else hooks for hooks in found]
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -233,6 +267,21 @@ class _SavedAttributes(Saved):
 
     def holders(self) -> Iterable[Any]:
         return [self.target, *(container for container, _ in self._contents)]
+
+
+class _SavedGraphModule(_SavedAttributes):
+    """Its `forward` is compiled from a graph, and lies in its class."""
+
+    def save(self) -> None:
+        super().save()
+        self._graph, self._code = copy.deepcopy(self.target.graph), self.target.code
+
+    def restore(self) -> None:
+        has_other_code = self.target.code != self._code
+        super().restore()
+        if has_other_code:
+            self.target.graph = copy.deepcopy(self._graph)  # this compiles it again
+            super().save()
 
 
 def _items_of(container: Any) -> list[Any]:

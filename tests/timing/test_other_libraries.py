@@ -122,7 +122,7 @@ KINDS = {
 @pytest.mark.parametrize("way", ["variable", "data", "drawn"])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
-def test_an_object_passes_its_librarys_checks_afterwards(no_fork, name, way, data):
+def test_an_object_passes_its_librarys_checks_afterwards(no_fork, interruptible, name, way, data):
     kind, weight = KINDS[name], torch.zeros(3)
     own, changes = kind.make(), [data.draw(st.sampled_from(kind.changes)) for _ in range(2)]
     interrupted_call, calls = data.draw(st.none() | st.integers(1, 300)), []

@@ -42,6 +42,7 @@ def describe(model):
             name: (id(t), t.dtype, t.stride(), t.requires_grad, t.grad is None, t.tolist())
             for name, t in tensors.items()
         },
+        [len(tensor._backward_hooks or ()) for tensor in tensors.values()],
         vars(model.config).copy(),
     ]
 
@@ -60,6 +61,9 @@ CHANGES = {
     "a gradient": lambda model: model[0].bias.sum().backward(),
     "a parameter": lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(2))),
     "a layer": lambda model: model.add_module("1", nn.Identity()),
+    "a tensor's hook": lambda model: (
+        model[0].bias._backward_hooks or model[0].bias.register_hook(abs)
+    ),
     "a hook": lambda model: model._forward_hooks or model.register_forward_hook(print),
     "pruning": lambda model: prune.is_pruned(model) or prune.identity(model[0], "weight"),
     "a parametrization": lambda model: (
@@ -113,6 +117,78 @@ def test_two_variants_that_change_one_array_each_go_on_from_their_own_values():
     assert x[0] == 0
 
 
+def quantized():
+    with torch.inference_mode():
+        return torch.quantize_per_tensor(torch.tensor([-1.0, 1]), 0.1, 0, torch.qint8)
+
+
+UNUSUAL_TENSORS = {
+    "COO": (lambda: torch.eye(3).to_sparse(), lambda tensor: tensor.mul_(2)),
+    "COO, emptied": (lambda: torch.eye(3).to_sparse(), torch.Tensor.zero_),
+    "CSR, emptied": (lambda: torch.eye(3).to_sparse_csr(), torch.Tensor.zero_),
+    "quantized": (quantized, torch.inference_mode()(torch.Tensor.relu_)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", UNUSUAL_TENSORS)
+def test_an_unusual_tensor_is_put_back(kind):
+    make, change = UNUSUAL_TENSORS[kind]
+    tensor = make()
+    assert benchlib.compare(lambda: change(tensor), lambda: change(tensor), **QUICK).speedup
+    dense = torch.dequantize if tensor.is_quantized else torch.Tensor.to_dense
+    assert torch.equal(dense(tensor), dense(make()))
+
+
+def without_last_node(model):
+    *_, last, output = model.graph.nodes
+    if last.target == "1":
+        output.args = last.args
+        model.graph.erase_node(last)
+        model.recompile()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("convert", "change"),
+    [(torch.jit.script, lambda model: model.train()), (torch.fx.symbolic_trace, without_last_node)],
+)
+def test_a_scripted_or_traced_model_is_put_back_whole(convert, change):
+    model, x = (
+        convert(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, eps=1.0)).eval()),
+        torch.eye(4),
+    )
+    expected = model(x).detach()
+
+    def changed():
+        change(model)
+        return 1 / (not torch.equal(model(x), expected))
+
+    assert benchlib.compare(lambda: 1 / torch.equal(model(x), expected), changed, **QUICK).speedup
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda a: a[:50], torch.from_numpy, lambda a: torch.from_numpy(a[:50]).numpy()]
+)
+def test_views_of_one_memory_get_one_version(measure, view):
+    head = view(whole := np.ones(100))
+
+    def setup(scale):
+        np.multiply(whole, scale, out=whole)
+        return lambda: 1 / (float(head[0]) == whole[0] == whole[-1] == scale)
+
+    table = measure(setup, benchlib.grid(scale=[1, 2, 3]), compare="scale").table()
+    assert set(table.status) == {"ok"} and whole.sum() == 100
+
+
+def test_an_expanded_input_may_be_given_a_gradient():
+    def step(x):
+        return x.requires_grad_().sum()
+
+    assert benchlib.compare(step, step, [torch.ones(4).expand(3, 4)], **QUICK).speedup
+
+
 DRAWS = {
     "torch": (torch.Generator, lambda generator: torch.rand(4, generator=generator)),
     "NumPy": (np.random.default_rng, lambda generator: generator.random(4)),
@@ -150,7 +226,7 @@ def test_a_wrong_candidate_is_a_mismatch_although_the_calls_keep_a_log():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="os.kill would end the process")
-def test_an_interrupt_waits_until_everything_is_restored(monkeypatch):
+def test_an_interrupt_waits_until_everything_is_restored(monkeypatch, interruptible):
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
     model.config = LayerConfig()
     before, overwrite = describe(model), saved_state.overwrite

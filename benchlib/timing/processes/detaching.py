@@ -32,6 +32,7 @@ def detach(keep: Collection[int], log: str | None) -> list[int]:
     if log is not None:
         _redirect_streams(log)
     _make_mappings_private()
+    _forget_helper_processes()
     files = [
         descriptor for descriptor in _descriptors() if descriptor > 2 and descriptor not in keep
     ]
@@ -59,6 +60,16 @@ def reopen(files: Collection[int]) -> None:
             position = os.lseek(descriptor, 0, os.SEEK_CUR)
             _point_at(descriptor, f"/proc/self/fd/{descriptor}", os.O_RDONLY)
             os.lseek(descriptor, position, os.SEEK_SET)
+
+
+def _forget_helper_processes() -> None:
+    """A fork can't reach its parent's fork server, which a DataLoader uses from Python 3.14 on."""
+    if server := sys.modules.get("multiprocessing.forkserver"):
+        vars(server._forkserver).update(_forkserver_pid=None, _forkserver_alive_fd=None)
+    if tracker := sys.modules.get("multiprocessing.resource_tracker"):
+        vars(tracker._resource_tracker).update(_fd=None, _pid=None)
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes._children.clear()
 
 
 def _redirect_streams(log: str) -> None:

@@ -81,7 +81,9 @@ def test_the_second_of_three_fails_and_only_it_is_repeated(measure, tmp_path, fa
     assert table.mean_s.isna().tolist() == [False, True, False]
     assert "marker" in table.traceback[1]
     assert "worker" not in table.traceback[1]
-    assert len(living(psutil.Process().children(recursive=True))) <= 2  # a base template, if any
+    children = living(psutil.Process().children(recursive=True))
+    ours = [child for child in children if "multiprocessing." not in " ".join(child.cmdline())]
+    assert len(ours) <= 2  # a base template, if any
     strays = [
         p for p in psutil.process_iter(["cmdline"]) if "benchlib-stray" in (p.info["cmdline"] or ())
     ]

@@ -146,3 +146,19 @@ def test_no_two_threads_can_race_to_renew_torchs_pool_in_a_fork(measure):
         return Workload(int, details=lambda: {"started": started})
 
     assert measure(setup, threads=2).table().started[0] == 0
+
+
+def test_a_fork_starts_its_own_fork_server():
+    program = """
+import multiprocessing, benchlib
+
+def work():
+    process = multiprocessing.get_context("forkserver").Process(target=int)
+    process.start(), process.join()
+    return 1 / (process.exitcode == 0)
+
+work()
+run = benchlib.measure(lambda: work, rounds=1, seconds=0.01, progress=False)
+print(run.results[0].reason or run.history.all_rounds[0].place, work())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "fork 1.0\n"
