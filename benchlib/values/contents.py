@@ -116,6 +116,13 @@ def overwrite(target: Array, source: Array) -> None:
             target.copy_(source)
 
 
+def stop_gradients(tensor: torch.Tensor) -> None:
+    if not tensor.is_leaf:
+        tensor.detach_()  # torch refuses this for a view
+    elif tensor.requires_grad:
+        tensor.requires_grad_(False)
+
+
 def copy_of(array: Array) -> Array:
     return array.copy("K") if isinstance(array, np.ndarray) else array.detach().clone()
 
@@ -187,8 +194,8 @@ class _SavedArray:
     def restore(self) -> None:
         array = self._array
         if isinstance(array, torch.Tensor):
-            if array.requires_grad and not self._requires_grad:
-                array.detach_()
+            if not self._requires_grad:
+                stop_gradients(array)
             if _layout(array) != self._layout:
                 array.data = self._view
             if array.is_leaf:

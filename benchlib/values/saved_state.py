@@ -27,6 +27,7 @@ from benchlib.values.contents import (
     is_array,
     is_dense,
     overwrite,
+    stop_gradients,
     version_of,
 )
 from benchlib.values.reach import HOLDS_STATE, MAX_SEARCHED_ITEMS, Reached, globals_of
@@ -204,11 +205,8 @@ class _SavedForm(Saved):
             _refill(hooks, items)  # as the hooks' handles would
         # A view can't be detached in place, and some subclasses refuse new data.
         with contextlib.suppress(RuntimeError), torch.inference_mode(tensor.is_inference()):
-            if tensor.requires_grad and not self._requires_grad:
-                if tensor.is_leaf:
-                    tensor.requires_grad_(False)
-                else:
-                    tensor.detach_()
+            if not self._requires_grad:
+                stop_gradients(tensor)
             if _form_of(tensor) != _form_of(self._view):
                 tensor.data = self._view
             if tensor.is_leaf:
