@@ -12,6 +12,7 @@ from hypothesis import settings
 from repositories import git
 
 import benchlib
+from benchlib.timing.fork_safety import obstacle_to_forking
 from benchlib.timing.host_state import HostState
 
 EXAMPLES = int(os.environ.get("BENCHLIB_TEST_EXAMPLES", 60))  # raise it to fuzz for longer
@@ -79,6 +80,8 @@ def interruptible():
 def forks(monkeypatch):
     """For a test that needs them, in a file whose other tests run in both places."""
     monkeypatch.setenv("BENCHLIB_FORK", "1")
+    if obstacle := obstacle_to_forking([]):
+        pytest.skip(obstacle)
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,6 @@ class Draw:
         self._keywords = list(arguments.keywords)
         self.sizes = describe_sizes(self.values)
         self.name = self.sizes if position is None else f"#{position} {self.sizes}".strip()
-        self.is_spent = False  # after a call has changed what can't be put back
         self.originals: dict[int, Original] = {}  # by position
         self._copies: dict[int, Contents] = {}  # a copy may be pickled unlike its original
         self.keep_arrays(list(arrays_in(self.values)))
@@ -55,11 +54,13 @@ class Draw:
         for view in self._cache_lines:
             view.max()
 
-    def remember(self, positions: Collection[int], known: Mapping[int, Original]) -> None:
-        """Saves those arguments. `known` has, by id, the objects that a call has changed."""
+    def remember(
+        self, positions: Collection[int], known: Mapping[int, Original], restorable: bool = True
+    ) -> None:
+        """Saves those arguments. `known` has, by id, the user's objects that a call has changed."""
         for position, value in enumerate(self.values):
             if position in positions and position not in self.originals:
-                original = known.get(id(value)) or Original(value, Contents(value, restorable=True))
+                original = known.get(id(value)) or Original(value, Contents(value, restorable))
                 self.originals[position] = original
 
     def replace_by_copies(self, positions: Collection[int]) -> None:
@@ -84,7 +85,8 @@ class Draw:
         """Refills the arrays, in new containers. Returns False if that is impossible."""
         try:
             for position in self.originals.keys() & positions:
-                if (original := self.originals[position].contents).has_hidden_iterator:
+                original = self.originals[position].contents
+                if original.has_hidden_iterator or not original.is_restorable:
                     return False
                 self.values[position] = original.restore()
         except Exception:  # such as a read-only array, or one that has been resized

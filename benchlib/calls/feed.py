@@ -67,7 +67,7 @@ class Feed:
         self.draw_times: list[float] = []
         self.prepare_s, self.prepared_count = 0.0, 0  # of all that `take` has done but drawing
         self._kept: dict[int, Draw] = {}
-        self._known: dict[int, Original] = {}  # the objects that a call has changed, by id
+        self._known: dict[int, Original] = {}  # the user's objects that a call has changed, by id
         self._shared: dict[int, Any] = {}  # the arrays that several inputs hold, by id
         self._handed: list[Draw] = []
         self._to_keep = {first}
@@ -174,7 +174,11 @@ class Feed:
     def watch(self, draw: Draw) -> None:
         """Remembers all its arguments, for `find_changes`."""
         is_new = not draw.originals
-        draw.remember(range(len(draw.values)), self._known)
+        # A huge input is drawn again if a call turns out to change it, which spares a slow copy.
+        is_copied = draw.size_bytes <= HUGE_BYTES or any(
+            map(self.is_users, [*draw.values, *draw.arrays])
+        )
+        draw.remember(range(len(draw.values)), self._known, is_copied)
         if is_new:  # a call may change the user's own objects in a way that can't be undone
             draw.replace_by_copies([i for i, v in enumerate(draw.values) if self.is_users(v)])
 
@@ -186,7 +190,8 @@ class Feed:
         """Adds to `changed` what calls have changed in those inputs, or in all that are kept."""
         for draw in list(self._kept.values() if draws is None else draws):
             changed = draw.changed()
-            self._known |= {id(draw.originals[i].value): draw.originals[i] for i in changed}
+            originals = (draw.originals[position] for position in changed)
+            self._known |= {id(each.value): each for each in originals if self.is_users(each.value)}
             if changed - self.changed:  # what was not remembered can't be put back
                 self._kept = {
                     n: kept
@@ -216,7 +221,6 @@ class Feed:
                         f"A call uses up input {draw.name}, which can't be put back. Pass a "
                         "function that makes it."
                     )
-                draw.is_spent = True
                 self._kept = {n: kept for n, kept in self._kept.items() if kept is not draw}
 
     def _leave_out_shared_arrays(self, draw: Draw) -> None:

@@ -24,7 +24,7 @@ from benchlib.checks.snapshots import snapshot
 from benchlib.results.records import REPLAYED_ITEMS, Arithmetic
 from benchlib.spec.failures import ScratchFull, describe_failure
 from benchlib.spec.workload import NetworkStep
-from benchlib.values.contents import Contents, overwrite, public_arrays
+from benchlib.values.contents import HUGE_BYTES, Contents, overwrite, public_arrays
 from benchlib.values.reach import reach
 
 # Later probes look for gross faults. An honest error that just passed on the first call must not
@@ -240,6 +240,8 @@ class Checker:
 
     def _with_new_values_in_place(self, feed: Feed, number: int) -> Output:
         draw = feed.get(feed.first)
+        if draw.size_bytes > HUGE_BYTES:  # its old values would need a copy
+            return None
         old, new = Contents(draw.values), Contents(feed.make(number).values)
         if not (old.arrays and old.differs_only_in_values(new)):
             return None

@@ -76,10 +76,12 @@ def set_threads(count: int) -> None:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized() or torch.backends.mps.is_built():
+    if torch.xpu.is_initialized() or torch.backends.mps.is_built():
         torch.manual_seed(seed)
     else:  # that call takes a millisecond to queue the seed for devices that are not in use
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
 
 
 class GlobalState:

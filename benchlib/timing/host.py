@@ -13,12 +13,15 @@ from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.timing.host_state import HostState
 from benchlib.timing.side import Side
 
+_NEGLIGIBLE_BYTES = 16 << 20
+
 
 class Host:
     def __init__(self, state: HostState) -> None:
         self._state = state
         self._sides: dict[int, Side] = {}
         self._settings: dict[int, OwnSettings] = {}
+        self._collected_gpu_bytes = 0  # what was still in use after the last collection
 
     def open_side(self, key: int, case: int, threads: int) -> None:
         self._sides[key] = Side(self._state, case)
@@ -52,6 +55,14 @@ class Host:
         has_compiled = compiling.activity().since(side.compiled_at_start).frames
         if has_compiled and self._state.job.resets_compiler and not self._sides:
             torch.compiler.reset()  # or one case's shapes would make the next one's graph dynamic
-        if self._state.job.device != "cpu":
-            del side
-            gc.collect()  # the next case may need the GPU's memory
+        del side
+        if self._state.job.device != "cpu" and not self._sides:
+            self._free_gpu_memory()
+
+    def _free_gpu_memory(self) -> None:
+        """The next case may need it. A collection can take longer than a round, so it must pay."""
+        if not torch.cuda.is_initialized():
+            gc.collect()
+        elif torch.cuda.memory_allocated() > self._collected_gpu_bytes + _NEGLIGIBLE_BYTES:
+            gc.collect()
+            self._collected_gpu_bytes = torch.cuda.memory_allocated()

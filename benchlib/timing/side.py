@@ -199,6 +199,7 @@ class Side:
 
     def close(self) -> None:
         """Leaves the objects that it was given as it found them."""
+        self._padding = []
         self._until_round_ends.close()
         self._until_closed.close()
 

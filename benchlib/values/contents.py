@@ -226,6 +226,7 @@ class Contents:
         except (RecursionError, pickle.PicklingError):  # then only the value's identity is known
             walker = _Walker(file := io.BytesIO())
             walker.dump(_Unknown(value))
+        self.is_restorable = restorable
         self._structure = file.getvalue()
         self._left_out = walker.left_out
         self.arrays = [part for part in self._left_out if is_array(part)]

@@ -296,3 +296,15 @@ def test_inputs_that_step_an_iterator_or_return_a_dict_get_advice():
         benchlib.compare(abs, abs, lambda: next(once), **QUICK)
     with pytest.raises(RuntimeError, match="dict that `inputs` returns is its one argument"):
         benchlib.compare(lambda a, b: a, lambda a, b: a, lambda: {"a": 1, "b": 2}, **QUICK)
+
+
+def test_a_huge_input_that_a_call_changes_is_new_for_each_call(monkeypatch):
+    for module in ("calls.feed", "checks.caching", "checks.probes", "values.contents"):
+        monkeypatch.setattr(f"benchlib.{module}.HUGE_BYTES", 16)
+
+    def in_place(x):
+        assert x.min() >= 0
+        return x.neg_()
+
+    result = benchlib.compare(torch.neg, in_place, lambda: torch.rand(64), **CLEAR)
+    assert result.speedup and "A call changes argument 1" in repr(result)

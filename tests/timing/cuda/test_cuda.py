@@ -260,12 +260,12 @@ def test_a_model_on_the_gpu_is_left_as_it_was_and_each_variant_has_its_own_versi
 
     def reads():
         seen.add(bool(torch.equal(model.weight, before)))
-        return x
+        return x + 1
 
     @torch.no_grad()
     def writes():
         model.requires_grad_(False).weight.add_(1)
-        return x
+        return x + 1
 
     result = benchlib.compare(reads, writes, **QUICK)
     assert result.speedup and result.run.manifest["settings"]["device"] == "cuda"

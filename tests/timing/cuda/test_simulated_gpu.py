@@ -200,11 +200,11 @@ def test_the_tensors_of_a_side_are_let_go_before_the_next_is_set_up(on_gpu, tmp_
     def setup(n):
         with (tmp_path / "held").open("a") as file:
             print(torch.cuda.memory_allocated(), file=file)
-        return torch.ones(1 << 22, device="cuda").neg
+        return torch.ones(1 << 23, device="cuda").neg
 
     on_gpu(setup, grid(n=[1, 2, 3]), memory=False)
     held = list(map(int, (tmp_path / "held").read_text().split()))
-    assert len(held) >= 6 and max(held) < 4 << 22
+    assert len(held) >= 6 and max(held) < 4 << 23  # a side's own padding is less
     assert on_gpu.contexts() == 1
 
 
