@@ -75,6 +75,8 @@ class WaitMeter:
 
 def has_schedstat() -> bool:
     """Whether the system tells each thread's times. gVisor does not, although it is a Linux."""
+    if sys.platform != "linux":
+        return False
     with contextlib.suppress(OSError, ValueError), open("/proc/self/schedstat", "rb") as file:  # noqa: PTH123
         return bool(_parse(file.read()).running_s)  # a kernel can leave the file at zero
     return False

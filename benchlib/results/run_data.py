@@ -134,6 +134,8 @@ class RunData:
         axis = self.manifest["settings"]["compare"]
         rows = [result.as_row() | self._further_columns(result) for result in results]
         filled = {name for row in rows for name in row}
+        if self.manifest["settings"].get("memory"):  # code that has asked for it must find it
+            filled.add("held_bytes")
         on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
         fields = (*_PHASE_INTERVAL, *(() if axis is None else _PHASE_COMPARISON))
         of_phases = [f"{phase}_{name}" for phase in self.phases for name in fields]

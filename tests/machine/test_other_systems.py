@@ -89,3 +89,4 @@ def test_an_allocator_that_keeps_freed_memory_gives_no_memory_figure(measure, mo
     monkeypatch.setattr(torch, "ones", keeping)
     row = measure(lambda: int, memory=True).table().iloc[0]
     assert row.status == "ok" and "There is no memory figure" in row.warnings
+    assert row[["peak_bytes", "held_bytes"]].isna().all()
