@@ -237,7 +237,8 @@ def test_a_caller_that_ignores_its_children_can_measure():
     assert "1 ok" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
-def test_a_long_comparison_shows_its_ratio_so_far(capsys):
+def test_a_long_comparison_shows_its_ratio_so_far(capsys, monkeypatch):
+    monkeypatch.setenv("BENCHLIB_PROGRESS", "terminal")  # a log gets only the first line
     benchlib.compare(os.getuid, os.getuid, rounds=8, seconds=1.5)
     assert "so far" in capsys.readouterr().err
 
