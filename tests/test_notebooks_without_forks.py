@@ -15,7 +15,7 @@ SMALLEST = {
     "environments": {"only": "library=torch,layout=contiguous,elements=1000,axis=0"},
     "generation": {"prompt_length": 4, "batch": 1, "new_tokens": 2, "changes": "no_cache"},
     "lstm": {"batch": 2, "hidden": 5, "length": 3},
-    "model": {"input_shape": "3x32x32", "batch": 2, "changes": "allocator", "trial_rounds": 2},
+    "model": {"input_shape": "3x32x32", "batch": 2, "changes": "channels_last", "trial_rounds": 2},
     "reductions": {"elements": 1000},
     "sparse": {"size": 16, "sparsity": 0.5},
     "sparse_models": {"size": 16, "sparsity": 0.5},

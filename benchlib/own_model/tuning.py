@@ -13,6 +13,7 @@ from benchlib.own_model.changes import UNCHANGED
 from benchlib.own_model.search import Search
 from benchlib.run import Run
 from benchlib.spec.cases import grid
+from benchlib.timing.fork_safety import system_can_fork
 
 # Changes run in separate processes, whose turns are longer, so a round needs this much time.
 _MIN_ROUND_S = 0.1
@@ -36,9 +37,10 @@ def tune(
     round_s = min(max(_MIN_ROUND_S, _CALLS_PER_ROUND * call_s), _MAX_ROUND_S)
 
     def against_unchanged(name: str, variants: list[str], rounds: int, **more: Any) -> Run:
-        # The allocator's settings hold for a whole process, and no check would see them.
+        # The allocator's settings hold for a whole process, so they can be tried only apart.
+        # Without forks, that would start a new Python for every change and round.
         options = subrun_settings(
-            settings, name, rounds=rounds, seconds=round_s * rounds, apart=True, **more
+            settings, name, rounds=rounds, seconds=round_s * rounds, apart=system_can_fork(), **more
         )
         cases = grid(changes=[UNCHANGED, *dict.fromkeys(variants)])
         return api.measure(setup, cases, compare="changes", **options)

@@ -76,7 +76,9 @@ class Group:
         except SideFailed as failed:
             trials = {failed.case: Trial(case=failed.case, **failed.failure)}
 
-        is_apart = len(self.cases) > 1 and self._place.separates_sides
+        is_apart = len(self.cases) > 1 and (
+            self._place.separates_sides or bool(self._request.environments)
+        )
         self._journal.add(
             Round(
                 number=number,

@@ -144,15 +144,23 @@ class Processes(Place):
     """The sides live in forks or in new Pythons, which are suspended between their commands.
 
     On CUDA, opening the GPU takes most of a second. So one process serves all the sides of an
-    environment there, until one of them fails.
+    environment there, until one of them fails. Where nothing can be forked, a new Python takes
+    seconds. So each one serves a compared environment for one round of all the cases.
     """
 
     def __init__(self, job: Job, starter: Starter, settings: Settings) -> None:
         super().__init__(job)
         shares = settings.on_cuda and not (settings.apart or settings.cold_compile)
+        needs_own = (
+            settings.apart or settings.cold_compile or settings.fresh_processes or settings.memory
+        )
+        self._serves_one_round = job.compares_environments and not (
+            starter.forks or shares or needs_own
+        )
+        self._served: dict[Environment, set[int]] = {}  # the cases that its process has had
         self._wants_fresh_processes = settings.fresh_processes
         self.name = starter.place_name
-        self.separates_sides = not shares
+        self.separates_sides = not (shares or self._serves_one_round)
         self.keeps_sides = shares or starter.forks
         self._starter = starter
         self._shared: dict[Environment, Process[Host]] = {}
@@ -160,9 +168,13 @@ class Processes(Place):
 
     def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle:
         process = self._shared.get(config.environment)
+        if process and self._serves_one_round and case in self._served[config.environment]:
+            process.close(descendants=True)
         is_new = process is None or not process.is_alive()
         if process is None or is_new:
             process = self._starter.start_host(config, "own" if self.separates_sides else "shared")
+            self._served[config.environment] = set()
+        self._served[config.environment].add(case)
         if not self.separates_sides:
             self._shared[config.environment] = process
         side = _RemoteSide(self, key, process, timeout)

@@ -77,3 +77,14 @@ def test_a_config_compares_another_configs_cases(cli, project, root):
     assert done.returncode == 0, done.stderr
     table = benchlib.load(project / "o/environments/upgrade").table()
     assert table[["n", "environment"]].values.tolist() == [[2, "current #1"], [2, "current #2"]]
+
+
+def test_without_forks_a_python_serves_one_round_of_all_the_cases(measure, no_fork, tmp_path):
+    def setup(n):
+        (tmp_path / f"{os.environ.get('SIDE')}-{n}-{os.getpid()}").touch()
+        return lambda: 1
+
+    run = measure(setup, benchlib.grid(n=[1, 2, 3]), environments=["SIDE=a", "SIDE=b"])
+    seen = [path.name.split("-") for path in tmp_path.iterdir()]
+    assert set(run.table().status) == {"ok"} and len(seen) == 2 * 3 * 3
+    assert len({(side, pid) for side, _, pid in seen}) == len({pid for *_, pid in seen}) == 2 * 3
