@@ -35,16 +35,13 @@ Helper = tuple[int, int]  # the id of a process, and of a thread in it
 
 
 def spinning_s() -> float:
-    """How long this process's other threads go on working, as those of OpenBLAS do for 0.1 s.
-
-    It is 0 if they stop within one look, as OpenMP's usually do. The variants share those.
-    """
+    """How long this process's other threads go on working, as those of OpenBLAS do for 0.1 s."""
     start = time.perf_counter()
     for looks in range(round(_MAX_SPINNING_S / _LOOK_S)):
         before = time.process_time()
         time.sleep(_LOOK_S)
         if time.process_time() - before < _LOOK_S / 2:
-            return 0.0 if looks <= 1 else time.perf_counter() - start
+            return time.perf_counter() - start if looks else 0.0
     return _MAX_SPINNING_S
 
 

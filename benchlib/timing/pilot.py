@@ -27,6 +27,7 @@ from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.spec.workload import Statement
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
 from benchlib.timing.finding_gpu import allocation_counts, gpu_holding, gpu_used_since
+from benchlib.timing.processes.forking import end_openmp_threads
 from benchlib.timing.processes.new_imports import libraries_since
 from benchlib.timing.side import Side
 from benchlib.timing.watching import watch_calls
@@ -203,6 +204,8 @@ class _Examination:
             warmup = watch_calls(case.watch, meter, seconds, self._has_state)
             pilot.warmup, pilot.process.active_threads = warmup, meter.active_threads()
         if host.is_shared and self._options.is_variant and pilot.process.active_threads != 1:
+            case.watch.call()  # since the last one, its threads may have gone to sleep
+            end_openmp_threads()  # the variants share these, so their spinning harms none
             warmup.spinning_s = background.spinning_s()
         if case.feed:
             case.feed.find_changes()  # a later call may be the first to change an argument

@@ -305,3 +305,15 @@ def test_a_variable_of_a_module_has_the_callers_value(measure, tmp_path, monkeyp
 
     for apart in (False, True):
         assert measure(setup, apart=apart).table()["items"][0] == 1_000_000
+
+
+def test_spinning_threads_are_looked_for_right_after_a_call(monkeypatch):
+    events = []
+    has_state = "benchlib.values.belongings.Belongings.shows_changes"
+    monkeypatch.setattr(has_state, lambda self: events.append("a slow search"))
+    monkeypatch.setattr(
+        "benchlib.machine.background.spinning_s", lambda: events.append("look") or 0
+    )
+    monkeypatch.setattr("benchlib.machine.waits._SchedulerMeter.active_threads", lambda self: 2)
+    benchlib.compare(*[lambda: events.append("call")] * 2, **QUICK)
+    assert [events[i - 1] for i, event in enumerate(events) if event == "look"] == ["call"] * 2
