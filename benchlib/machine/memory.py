@@ -15,6 +15,7 @@ _PR_SET_THP_DISABLE = 41  # from Linux's headers
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
 _RETURNED_BLOCK_BYTES = 64 * 1024
+# A tensor of this size tests whether freed memory goes back to the system.
 _TRIAL_BLOCK_BYTES = 4 << 20
 # These take GPU memory from the driver themselves, so torch's allocator does not know of it.
 LIBRARIES_WITH_ARENAS = ("onnxruntime", "tensorrt", "cupy", "jax", "tensorflow")

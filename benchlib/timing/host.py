@@ -13,6 +13,7 @@ from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.timing.host_state import HostState
 from benchlib.timing.side import Side
 
+# Garbage on the GPU is collected only if there may be more of it than this.
 _NEGLIGIBLE_BYTES = 16 << 20
 
 
