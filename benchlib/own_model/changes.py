@@ -166,7 +166,7 @@ class Recipe:
             raise Unsupported("These allocator settings are glibc's.")
         if name == "allocator" and not is_worker():
             raise Unsupported(
-                "These allocator settings can't be undone, and no fork could try them."
+                "These settings can't be undone, so benchlib does not try them in your own process."
             )
         if (
             name == "int8"

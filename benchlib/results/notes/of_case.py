@@ -24,8 +24,8 @@ _NO_MEMORY_FIGURE = {
         "process's peak, with an allocator that returns freed memory."
     ),
     "no process": (
-        "There is no memory figure, because that needs another process, and none could get the "
-        "benchmark's objects. Make them in a set-up function."
+        "There is no memory figure, because that needs another process. Either BENCHLIB_FORK is 0, "
+        "or the benchmark's objects can't be sent to one: make those in a set-up function."
     ),
     "child processes": "There is no memory figure, since child processes do some work.",
     "own arena": "There is no memory figure, since another library may hold GPU memory itself.",
