@@ -50,6 +50,8 @@ def measure(
       baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
     - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
     - `margin_timeout` (45): The most seconds that those rounds may take, for each comparison.
+    - `backward` (False): Also run the backward pass, from a random upstream gradient. `forward` and
+      `backward` become phases, and the gradients of the arguments and parameters are checked.
     - `explain` (False): Also profile the variants, for `Run.explanation`.
     - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
     - `device` (None): "cpu", "cuda", "cuda:N" or "mps": whose seeds, tolerances, profile and memory

@@ -117,5 +117,5 @@ def kernels(call: Callable[[], Any]) -> str:
 
 def reporting_kernels(workload: Workload) -> Workload:
     """The same workload, with a `kernels` column for its first phase."""
-    first = workload.call or next(iter((workload.phases or {}).values()))
+    first = workload.steps[0]
     return dataclasses.replace(workload, details=lambda: {"kernels": kernels(first)})

@@ -218,6 +218,7 @@ def _print_table(run: "Run", style: str) -> None:
 @click.option("--rtol", type=float)
 @click.option("--atol", type=float)
 @click.option("--check/--no-check", default=None, help="Whether to compare the outputs.")
+@click.option("--backward", is_flag=True, help="Also time and check the backward pass.")
 @click.option("--memory", is_flag=True, help="Also measure peak memory.")
 @click.option("--explain", is_flag=True, help="Also name the operators, on standard error.")
 @click.option("--apart", is_flag=True, help="Give each file its own process.")

@@ -5,6 +5,7 @@ A file follows KernelBench's convention, or is named as `file.py:function`.
 
 import importlib.machinery
 import importlib.util
+import math
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -17,7 +18,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchlib import api
+from benchlib.calls.feed import Feed
 from benchlib.calls.user_data import read_data
+from benchlib.checks.closeness import Tolerance
+from benchlib.checks.outputs import compare_outputs
+from benchlib.checks.snapshots import Snapshot, snapshot
 from benchlib.comparing import require_several_inputs, unique_names
 from benchlib.errors import InputError, suggestion
 from benchlib.files import expand_user
@@ -27,6 +32,7 @@ from benchlib.spec.cases import grid
 from benchlib.spec.settings import check_settings
 from benchlib.spec.workload import Workload, check_tolerances
 from benchlib.timing.fork_safety import system_can_fork
+from benchlib.values.contents import is_array
 
 
 class Source(NamedTuple):
@@ -72,6 +78,7 @@ class _Files:
     inputs: Source | None
     device: str
     seed: int
+    backward: bool
     rtol: float | None
     atol: float | None
 
@@ -85,13 +92,46 @@ class _Files:
         return next(iter(self.sources.values()))
 
     def _model(self, variant: str) -> Callable[..., Any]:
-        is_reference = variant == next(iter(self.sources))
-        kind = self.sources[variant].load("Model" if is_reference else "ModelNew")
-        get_init_inputs = self._reference.load("get_init_inputs")
+        if variant == next(iter(self.sources)):
+            model = self._build(self._reference, "Model")
+        else:
+            model = self._candidate(self.sources[variant])
+        return model if self.backward else torch.no_grad()(model.__call__)
+
+    def _build(self, source: Source, class_name: str) -> Any:
+        kind, get_init_inputs = source.load(class_name), self._reference.load("get_init_inputs")
         seed_everything(self.seed)  # after the imports, which may draw
         arguments = self._on_device(get_init_inputs())
         seed_everything(self.seed)
-        return torch.no_grad()(kind(*arguments).to(self.device).__call__)
+        return kind(*arguments).to(self.device)
+
+    def _candidate(self, source: Source) -> Any:
+        """If it has drawn other weights than the reference, it gets that one's."""
+        model = self._build(source, "ModelNew")
+        if self._reference.name or not model.state_dict():
+            return model
+        reference = self._build(self._reference, "Model")
+        if not (weights := _differing_weights(reference, model)):
+            return model
+
+        def build(loaded: dict[str, torch.Tensor]) -> Any:
+            """Each call gives a new model, since a model may keep what it derives from weights."""
+            model = self._build(source, "ModelNew")
+            model.load_state_dict(loaded, strict=False)
+            return model
+
+        # It may hold the right weights in another form, such as with a scale folded in.
+        expected = self._output(reference)
+        own_error, loaded_error = (
+            _error(expected, self._output(m)) for m in (model, build(weights))
+        )
+        return build(weights if loaded_error < own_error else {})
+
+    def _output(self, model: Any) -> Snapshot:
+        call = Feed(self._inputs(), self.seed).copy_of(0).bind(model)
+        seed_everything(self.seed)
+        with torch.no_grad():
+            return snapshot(call())
 
     def _inputs(self) -> Any:
         if self.inputs is None and self._reference.name:
@@ -108,12 +148,37 @@ class _Files:
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), values)
 
 
+def _error(expected: Snapshot, actual: Snapshot) -> float:
+    error = compare_outputs(expected, actual, Tolerance(), explains=False).relative_error
+    return math.inf if error is None else error
+
+
+def _differing_weights(reference: Any, model: Any) -> dict[str, torch.Tensor]:
+    """Copies of the reference's weights by the model's names, where the model has other values.
+
+    Weights correspond by name and shape. The rest do by their order, if all their shapes fit.
+    """
+    theirs, own = (
+        {name: value for name, value in each.state_dict().items() if is_array(value)}
+        for each in (reference, model)
+    )
+    pairs = {name: name for name in own if name in theirs and theirs[name].shape == own[name].shape}
+    their_rest, own_rest = ([name for name in side if name not in pairs] for side in (theirs, own))
+    if [theirs[name].shape for name in their_rest] == [own[name].shape for name in own_rest]:
+        pairs |= zip(own_rest, their_rest, strict=True)
+    return {
+        name: theirs[source].clone()
+        for name, source in pairs.items()
+        if not own[name].equal(theirs[source].to(own[name]))
+    }
+
+
 def compare_files(
     files: Sequence[str], inputs: str | None, rtol: Any, atol: Any, **settings: Any
 ) -> Run:
     check_tolerances(rtol, atol)
     known = check_settings(
-        **{name: settings[name] for name in settings.keys() & {"device", "seed"}}
+        **{name: settings[name] for name in settings.keys() & {"device", "seed", "backward"}}
     )
     sources = dict(zip(unique_names(files), map(Source.parse, files), strict=True))
     if (given := None if inputs is None else Source.parse(inputs)) and not given.name:
@@ -121,7 +186,7 @@ def compare_files(
     # Each folder may have its own module of some name, and a crash must cost only its own row.
     if len({source.path.parent for source in sources.values()}) > 1 or not system_can_fork():
         settings["apart"] = True
-    setup = _Files(sources, given, known.device, known.seed, rtol, atol)
+    setup = _Files(sources, given, known.device, known.seed, known.backward, rtol, atol)
     return api.measure(
         {"compare": setup}, grid(variant=list(sources)), compare="variant", **settings
     )

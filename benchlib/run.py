@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchlib.errors import InputError, NoTime
 from benchlib.files import expand_user
-from benchlib.report import inputs, units
+from benchlib.report import inputs, passes, units
 from benchlib.results import store
 from benchlib.results.row import CaseResult
 from benchlib.results.run_data import RunData
@@ -60,6 +60,7 @@ class Run(RunData):
         lines = [
             *fastest.fastest(self),
             *summary.failing_variants(self),
+            passes.checked_gradients(self),
             self.unfinished,
             inputs.sentence(self),
         ]
@@ -141,7 +142,10 @@ class Comparison:
         if not (check := self.run.history.pilots[1].check).tells_apart:
             headline += ", outputs not told apart from a wrong answer"
         elif candidate.max_error is not None and check.is_informative:
-            headline += f", outputs agree (largest absolute difference {candidate.max_error:.1g})"
+            headline += f", {passes.what_agrees([check.gradients])}"
+            headline += f" (largest absolute difference {candidate.max_error:.1g})"
+        if changes := passes.phase_changes(candidate):
+            headline += f"\n{changes[0].upper()}{changes[1:]}."
         calls = f"The times come from {baseline.calls:,} and {candidate.calls:,} calls."
         extent = f"{calls} {inputs.sentence(self.run)}".strip()
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])

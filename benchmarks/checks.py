@@ -3,9 +3,9 @@
 `python benchmarks/checks.py OTHER`, with the folder of another version's checkout, times `compare`
 in both versions by turns.
 
-`python benchmarks/checks.py corpus [kernels|networks]` counts the honest pairs that are accused,
-and the wrong ones that agree. For another version's counts, put its checkout on PYTHONPATH. The
-networks need transformers and ONNX Runtime, and take about five minutes.
+`python benchmarks/checks.py corpus [kernels|networks|backward]` counts the honest pairs that are
+accused, and the wrong ones that agree. For another version's counts, put its checkout on
+PYTHONPATH. The networks need transformers and ONNX Runtime. Each part takes a few minutes.
 """
 
 import os
@@ -16,12 +16,18 @@ import time
 from collections import Counter
 from statistics import median
 
+import backward_pairs
 import pairs
 import torch
 
 import benchlib
 
 PAIRS = 40
+PARTS = {
+    "kernels": pairs.kernels,
+    "networks": pairs.networks,
+    "backward": backward_pairs.everything,
+}
 
 
 def work(x: torch.Tensor, units: int = 100) -> torch.Tensor:
@@ -61,9 +67,11 @@ def wall_times(other: str, empty_folder: str) -> None:
 
 def corpus(parts: list[str]) -> None:
     counts: Counter[tuple[bool, str]] = Counter()
-    for pair in (pair for part in parts for pair in getattr(pairs, part)()):
+    for backward, pair in ((part == "backward", pair) for part in parts for pair in PARTS[part]()):
+        settings = {"backward": True} if backward else {}  # older versions lack this setting
         try:
-            answer = repr(benchlib.compare(*pair[2:], rounds=1, seconds=0.01, progress=False))
+            result = benchlib.compare(*pair[2:], rounds=1, seconds=0.01, progress=False, **settings)
+            answer = repr(result)
         except (RuntimeError, ValueError) as error:
             answer = f"failed: {error}"
         outcome = next(
@@ -83,7 +91,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--serve"]:
         serve()
     elif sys.argv[1:2] == ["corpus"]:
-        corpus(sys.argv[2:] or ["kernels", "networks"])
+        corpus(sys.argv[2:] or list(PARTS))
     else:
         with tempfile.TemporaryDirectory() as folder:
             wall_times(sys.argv[1], folder)

@@ -163,6 +163,20 @@ def others() -> Iterator[Pair]:
     )
 
 
+def blocks(activation: type[nn.Module]) -> Iterator[Pair]:
+    torch.manual_seed(0)
+    layers = (nn.Linear(256, 256), nn.LayerNorm(256), activation())
+    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(4) for layer in layers))
+    in_bfloat16 = autocast(model, BF16)
+    yield from family(
+        f"four blocks with {activation.__name__}",
+        model,
+        lambda: (torch.randn(128, 256),),
+        {"under bfloat16 autocast": in_bfloat16, "under float16 autocast": autocast(model, F16)},
+        {"without the last column": lambda x: F.pad(in_bfloat16(x)[:, :-1], (0, 1))},
+    )
+
+
 def in_onnx_runtime(model: nn.Module, example: torch.Tensor) -> Function:
     import onnxruntime
 
@@ -234,4 +248,6 @@ def kernels() -> Iterator[Pair]:
         yield from mixed_scales(dtype) if dtype != F32 else ()
         yield from products(dtype)
     yield from masks(-1e9, F32)
+    for activation in (nn.GELU, nn.SiLU, nn.ReLU):
+        yield from blocks(activation)
     yield from others()

@@ -82,3 +82,32 @@ def test_each_folder_has_its_own_helper_and_a_bare_margin_is_in_percent(cli, tmp
         0.005,
     )
     assert run.table().mean_s[1] >= 0.02
+
+
+def test_a_candidate_gets_the_references_weights_where_they_correspond(cli, tmp_path):
+    model = """
+import torch
+from torch import nn
+class ModelNew(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        {}
+    def forward(self, x):
+        return {}
+"""
+    parameters = "self.w, self.b = (nn.Parameter(torch.randn(s)) for s in [(width, width), width])"
+    folded = "self.layer = nn.Linear(width, width); self.layer.weight.data *= 2"
+    candidates = {
+        "same_names": ("torch.rand(3); self.layer = nn.Linear(width, width)", "self.layer(x)"),
+        "same_order": (parameters, "x @ self.w.T + self.b"),
+        "folded": (folded, "self.layer(x / 2)"),
+        "joined": ("self.w = nn.Parameter(torch.randn(width, width + 1))", "x @ self.w[:, 1:]"),
+    }
+    reference = MODEL.format(draws=1, name="Model", body="self.layer(x)") + INPUTS
+    (tmp_path / "ref.py").write_text(reference)
+    for name, parts in candidates.items():
+        (tmp_path / f"{name}.py").write_text(model.format(*parts))
+    files = ["ref.py", *(f"{name}.py" for name in candidates)]
+    rows = json.loads(cli("compare", *files, "--format", "json", *QUICK, cwd=tmp_path).stdout)
+    assert [row["status"] for row in rows] == ["ok"] * 4 + ["mismatch"]
+    assert "baseline's values of layer.weight" in rows[-1]["reason"]

@@ -28,7 +28,7 @@ class Draw:
     def __init__(self, arguments: Arguments, position: int | None = None) -> None:
         """`position` is its place in the user's data."""
         self.values = [*arguments.positional, *arguments.keywords.values()]
-        self._keywords = list(arguments.keywords)
+        self.keywords = list(arguments.keywords)
         self.sizes = describe_sizes(self.values)
         self.name = self.sizes if position is None else f"#{position} {self.sizes}".strip()
         self.originals: dict[int, Original] = {}  # by position
@@ -42,10 +42,14 @@ class Draw:
         self.host_bytes = sum(size_in_bytes(a) for a in arrays if getattr(a, "is_cpu", True))
         self._cache_lines: list[Any] | None = None
 
-    def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
-        count = len(self.values) - len(self._keywords)
-        keywords = dict(zip(self._keywords, self.values[count:], strict=True))
-        return functools.partial(function, *self.values[:count], **keywords)
+    def bind(
+        self, function: Callable[..., Any], values: list[Any] | None = None
+    ) -> Callable[[], Any]:
+        """The function with these arguments, or with other `values` in their places."""
+        values = values or self.values
+        count = len(values) - len(self.keywords)
+        keywords = dict(zip(self.keywords, values[count:], strict=True))
+        return functools.partial(function, *values[:count], **keywords)
 
     def touch(self) -> None:
         """Brings its arrays into the CPU's caches, where those of a new draw are."""

@@ -1,20 +1,32 @@
 """A case that has been set up in this process."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
+from benchlib.calls.backward import BackwardStopwatch
 from benchlib.calls.draws import Draw
 from benchlib.calls.feed import Feed
+from benchlib.calls.gradient_watch import GradientWatch, WrittenGradient
 from benchlib.calls.stopwatch import Clock, Stopwatch
 from benchlib.calls.user_data import read_data
 from benchlib.machine import compiling
 from benchlib.machine.global_state import seed_everything
 from benchlib.spec.workload import Check, Workload, as_workload
 from benchlib.values.contents import Contents, is_array
+from benchlib.values.named_tensors import (
+    NamedTensor,
+    argument_tensors,
+    held_tensors,
+    is_float_tensor,
+)
+from benchlib.values.reach import reached_by_calls
 
 
 class Feeding(NamedTuple):
@@ -44,6 +56,10 @@ class PreparedCase:
         self.finds_changes = False  # whether `call` looks for arguments that it has changed
         # By number, the inputs of `call_on_new_input`: each one's name, and the call's time.
         self.new_inputs: dict[int, tuple[str, float | None]] = {}
+        self.writes_gradients: bool | None = None  # unknown until a call has been watched
+        # While `keep` runs: the gradients that its call has written, and that call's input.
+        self.written: list[WrittenGradient] = []
+        self.draw: Draw | None = None
         start = clock()
         seed_everything(seed)
         workload = as_workload(setup())
@@ -60,11 +76,19 @@ class PreparedCase:
     def workload(self) -> Workload:
         return self.watch.workload
 
+    @functools.cached_property
+    def held_tensors(self) -> list[NamedTensor]:
+        return held_tensors(self.workload.steps)
+
+    def argument_tensors(self, draw: Draw | None) -> list[NamedTensor]:
+        return argument_tensors(self.workload.steps[0], draw.values, draw.keywords) if draw else []
+
     def call(
         self,
         keep: Callable[[Any], Any] | None = None,
         draw: Draw | None = None,
         seed_offset: int = 1,
+        watches_gradients: bool = False,
     ) -> tuple[float, Any]:
         """One call under a known seed, by default with the input and the seed of the first call.
 
@@ -74,28 +98,53 @@ class PreparedCase:
             draw = draw or self.feed.get(self.feed.first)
             if self.finds_changes:
                 self.feed.watch(draw)
+        gradients = self._gradient_watch(draw) if watches_gradients else None
 
         def keep_checked_part(result: Any) -> Any:
+            if watches_gradients:
+                self._note_gradients(gradients, draw)
             if self.feed and draw and self.finds_changes:
                 self.feed.find_changes([draw])
-            return keep and keep(self._checked_part(result, draw))
+            try:
+                return keep and keep(self._checked_part(result, draw))
+            finally:
+                self.written, self.draw = [], None
 
         seed_everything(self.seed + seed_offset)
         try:
-            sample, output = self.watch.call(draw, keep_checked_part)
+            with gradients.watching() if gradients else contextlib.nullcontext():
+                sample, output = self.watch.call(draw, keep_checked_part)
         except (AttributeError, TypeError) as error:
             if self.watch.calls == 1 and draw and self.feed and not self.feed.data:
                 _add_hint(error, draw)
             raise
         return sum(sample), output
 
-    def call_on_new_input(self, number: int, keep: Callable[[Any], Any] | None = None) -> Any:
+    def call_on_new_input(
+        self, number: int, keep: Callable[[Any], Any] | None = None, watches_gradients: bool = False
+    ) -> Any:
         """Like `call`. It also records the time, unless the call has compiled."""
         assert self.feed is not None
         draw, compiled = self.feed.get(number), compiling.activity()
-        seconds, output = self.call(keep, draw)
+        seconds, output = self.call(keep, draw, watches_gradients=watches_gradients)
         self.new_inputs[number] = draw.name, seconds if compiling.activity() == compiled else None
         return output
+
+    def _gradient_watch(self, draw: Draw | None) -> GradientWatch | None:
+        if self.writes_gradients is False or isinstance(self.watch, BackwardStopwatch):
+            return None
+        reached = reached_by_calls(self.workload)
+        tensors = [*filter(is_float_tensor, reached)]
+        tensors += [each.tensor for each in self.argument_tensors(draw)]
+        return GradientWatch(tensors, torch.cuda.CUDAGraph in map(type, reached))
+
+    def _note_gradients(self, gradients: GradientWatch | None, draw: Draw | None) -> None:
+        if isinstance(self.watch, BackwardStopwatch):
+            self.written = self.watch.written
+        elif gradients:
+            self.written = gradients.written()
+        self.draw = draw
+        self.writes_gradients = self.writes_gradients or bool(self.written)
 
     def _checked_part(self, result: Any, draw: Draw | None) -> Any:
         """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""

@@ -113,11 +113,11 @@ class Stopwatch:
         self._preparations = [workload.reset] if workload.reset else []
         if cold_cache:
             self._preparations.append(device.evict_cache)
-        steps: list[Callable[..., Any]] = [workload.call] if workload.call is not None else []
-        steps += (workload.phases or {}).values()
+        steps = workload.steps
         self._steps = [(step, i > 0 and _requires_argument(step)) for i, step in enumerate(steps)]
         # With phases or a reset the clock is read around every call, and no loop can hide its cost.
         self.times_every_call = bool(self._preparations or workload.phases)
+        self.prepares_calls = workload.reset is not None  # whether a call has an untimed part
         self._own_loop = workload.loop if isinstance(workload, Statement) and not feed else None
         # Python specialises a call site for one callee, so each workload gets its own loop.
         self._repeat = types.FunctionType(_repeat.__code__.replace(), globals())
@@ -138,8 +138,7 @@ class Stopwatch:
             self.feed.lend(draw)
         elif self.feed:
             (draw,) = self.feed.take(1)
-        for prepare in self._preparations:
-            prepare()
+        self.prepare()
         self.calls += 1
         sample, output = (
             self._later_call(draw) if self._has_seen_results else self._first_call(draw)
@@ -163,15 +162,14 @@ class Stopwatch:
             return [_run_loop(self._own_loop, loops, self._wait, self.clock) / loops]
         if self.feed is None:
             return [self._repeat(self._steps[0][0], loops, self._wait, self.clock) / loops]
-        return [sum(map(self._time_burst, self._bursts(loops))) / loops]
+        return [sum(map(self._time_burst, self.bursts(loops))) / loops]
 
     def make_calls(self, loops: int, timer: Callable[[int], AbstractContextManager[None]]) -> None:
         """The calls of a sample, for another clock: `timer(phase)` encloses each timed stretch."""
         self.calls += loops
-        for draws in self._bursts(loops):
+        for draws in self.bursts(loops):
             calls = [draw.bind(self._steps[0][0]) if draw else self._steps[0][0] for draw in draws]
-            for prepare in self._preparations:
-                prepare()
+            self.prepare()
             with timer(0):
                 for call in calls[:-1]:
                     call()
@@ -181,7 +179,12 @@ class Stopwatch:
                     result = step(result) if takes_result else step()
             del result
 
-    def _bursts(self, loops: int) -> Iterator[list[Any]]:
+    def prepare(self) -> None:
+        """What comes before each call, untimed."""
+        for step in self._preparations:
+            step()
+
+    def bursts(self, loops: int) -> Iterator[list[Any]]:
         """The inputs of that many calls, in groups that run back to back. Without a feed, None."""
         while loops:
             most = 1 if self.times_every_call else loops

@@ -40,6 +40,10 @@ _MIN_SLICE_VALUES = 4
 _SLICE_ROUNDING_SHARE = 1 / 3
 # More wrong values than this are no cancellations.
 _MAX_CANCELLATIONS = 256
+# An activation such as GELU makes most values small, but a few of those keep the rounding error of
+# its larger input. So in 16 bits, this share of the values may be off by this many times atol.
+_OUTLIER_SHARE = 0.01
+_OUTLIER_FACTOR = 8
 # Rounding errs both ways. If this share of the values errs one way, a far smaller error counts.
 _ONE_SIDED_SHARE = 0.95
 _ONE_SIDED_RTOL_SHARE = 0.1
@@ -75,6 +79,7 @@ class Closeness:
     max_error: float = 0.0
     relative_error: float = 0.0  # the least rtol that every value is within
     magnitude: float = 0.0
+    default_rtol: float = 0.0  # for the arithmetic of the two
     loosened_for: str = ""  # the arithmetic that has set the tolerance, if not the arrays' own
     tells_apart: bool = True  # False if a control is about as close, and passes too
 
@@ -91,10 +96,11 @@ def compare_arrays(
     if control is not None and found.values < _MANY_VALUES:  # a sum may be near zero by chance
         found.magnitude = max(found.magnitude, typical_magnitude(control))
 
-    precision = _precision(old, new, tolerance.arithmetic)
+    precision = precision_of(old, new, tolerance.arithmetic)
+    found.default_rtol = _default_rtol(precision) * _depth_factor(precision, tolerance.arithmetic)
     rtol = tolerance.rtol
     if rtol is None:
-        rtol = _default_rtol(precision) * _depth_factor(precision, tolerance.arithmetic)
+        rtol = found.default_rtol
         if precision not in (old.precision, new.precision) and rtol:
             is_tf32 = str(precision) != f"torch.{tolerance.arithmetic.dtype}"
             found.loosened_for = "TF32" if is_tf32 else tolerance.arithmetic.dtype
@@ -104,12 +110,14 @@ def compare_arrays(
     wrong = _find_wrong_values(expected, actual, rtol * tolerance.scale, atol, is_default, found)
     if tolerance.atol is None and _is_float(expected) and _is_float(actual):
         wrong = _without_cancellations(old.values, wrong, actual, rtol * tolerance.scale)
+        is_deep = precision.itemsize <= 2 and tolerance.arithmetic.operators > 1
+        if (is_deep or tolerance.arithmetic.tf32) and len(wrong) <= _OUTLIER_SHARE * found.values:
+            wrong = wrong[errors(expected[wrong], actual[wrong])[0] > _OUTLIER_FACTOR * atol]
     found.wrong_values = len(wrong)
     if found.wrong_values:
-        found.problem = (
-            f"differs from the baseline's in {found.wrong_values:,} of {found.values:,} values "
-            f"(rtol {rtol * tolerance.scale:.2g}, atol {atol:.2g})"
-        )
+        found.problem = "differs from the baseline's"
+        if found.values > 1:
+            found.problem += f" in {found.wrong_values:,} of {found.values:,} values"
     elif found.max_error and start is None and _is_float(expected) and _is_float(actual):
         rounding = _rounding(precision, tolerance.arithmetic, found.values)
         _judge_by_controls(expected, actual, control, rounding, rtol, is_default, found)
@@ -122,7 +130,7 @@ def _is_float(values: torch.Tensor) -> bool:
     return values.is_floating_point() or values.is_complex()
 
 
-def _precision(old: Numbers, new: Numbers, arithmetic: Arithmetic) -> torch.dtype:
+def precision_of(old: Numbers, new: Numbers, arithmetic: Arithmetic) -> torch.dtype:
     """The least precise of the types that the two were computed in. TF32 has float16's digits."""
     types = [old.precision, new.precision]
     if any(map(_default_rtol, types)):

@@ -82,7 +82,7 @@ def _special_values(array: Any) -> set[str]:
 
 def find_special_values(workload: Workload, output: Any) -> SpecialValues:
     arrays = dict(leaves(output))
-    for step in (workload.call, *(workload.phases or {}).values()):
+    for step in workload.steps:
         arrays.update(_reachable(step, "its data", _MAX_DEPTH))
     return {name: _special_values(arrays[name]) for name in list(arrays)[:_MAX_ARRAYS]}
 

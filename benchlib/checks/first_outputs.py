@@ -10,17 +10,19 @@ from benchlib.calls.feed import Feed
 from benchlib.calls.prepared import PreparedCase
 from benchlib.checks import new_inputs
 from benchlib.checks.declared_work import finite_or_none, storable
+from benchlib.checks.gradient_noise import precisions_for
 from benchlib.checks.probes import Checker, Output, Probe
 from benchlib.results.records import Pilot
+from benchlib.spec.failures import as_sentence
 from benchlib.values.contents import Contents
 
 _RANDOM_OUTPUT = (
-    "The baseline disagrees with itself from call to call, too. If its output is random by design, "
-    "return a part that is not, or pass check=False or a function of your own"
+    "The baseline's own output changes from call to call. If it is meant to be random, return a "
+    "part that is not, or pass a function as check."
 )
 _UNSEEDED_INPUTS = (
     "`inputs` gives other values under the same seed, so the variants may have got different ones. "
-    "Draw them with a seeded generator, or pass the data itself as inputs"
+    "Draw them with a seeded generator, or pass the data itself as inputs."
 )
 
 
@@ -36,6 +38,9 @@ def save_reference(
     pilot.check.repeats = checker.repeats_itself(first)
     probes = _reference_probes(pilot, prepared, checker, seconds)
     checker.save(file, first, probes if pilot.check.repeats else [])
+    pilot.check.gradients = sum(gradient.is_written for gradient in first.gradients)
+    if pilot.check.gradients and pilot.check.repeats:
+        checker.save_noise(file, precisions_for(checker.arithmetic), first)
 
 
 def compare_with_reference(
@@ -56,15 +61,29 @@ def compare_with_reference(
         problem = f"On input {prepared.feed.make(0).name}, {problem}"
     if not problem and reference_repeats:
         problem = checker.compare_repeats(file) or checker.compare_probes(file)
-    elif problem and (not reference_repeats or checker.reference_follows_seed(file)):
-        problem = f"{problem.rstrip('.')}. {_RANDOM_OUTPUT}"
+    elif problem and not agreement.has_equal_outputs:
+        cause = _likely_cause(checker, file, reference_repeats, bool(first.gradients))
+        problem = f"{as_sentence(problem)} {cause}".strip()
     pilot.check.unchecked = list(agreement.unchecked)
     if problem:
-        pilot.status, pilot.reason = "mismatch", with_advice_on_inputs(problem, prepared.feed)
+        pilot.status = "mismatch"
+        pilot.reason = as_sentence(with_advice_on_inputs(problem, prepared.feed))
     else:
+        pilot.check.gradients = agreement.gradients
         pilot.check.is_informative = agreement.informative
         pilot.check.tells_apart = agreement.tells_apart
         pilot.check.loosened_for = agreement.loosened_for
+
+
+def _likely_cause(checker: Checker, file: Path, reference_repeats: bool, trains: bool) -> str:
+    """Why the first outputs may differ, apart from the code."""
+    if not reference_repeats:
+        return "" if trains else _RANDOM_OUTPUT
+    if weight := checker.missing_weight(file):
+        return (
+            f"The weights may differ: this variant does not hold the baseline's values of {weight}."
+        )
+    return _RANDOM_OUTPUT if checker.reference_follows_seed(file) else ""
 
 
 def with_advice_on_inputs(problem: str, feed: Feed | None) -> str:

@@ -27,6 +27,15 @@ class Agreement:
     unchecked: list[str] = field(default_factory=list)  # the parts that were passed over
     wrong_parts: set[str] = field(default_factory=set)
     figures: dict[str, Any] = field(default_factory=dict)  # a judge's, which become columns
+    gradients: int = 0  # how many of them agree
+    has_equal_outputs: bool = False  # if so, a problem lies in the gradients alone
+
+    def add(self, found: Closeness) -> None:
+        self.informative |= found.magnitude > 0
+        self.max_error = max(self.max_error or 0.0, found.max_error)
+        self.relative_error = max(self.relative_error or 0.0, found.relative_error)
+        self.tells_apart &= found.tells_apart
+        self.loosened_for = self.loosened_for or found.loosened_for
 
 
 def compare_outputs(
@@ -63,7 +72,7 @@ def compare_outputs(
             found = compare_arrays(
                 leaf, new[path], tolerance, _like(leaf, other, path), _like(leaf, start, path)
             )
-            _add(found, result)
+            result.add(found)
             is_unstable = path in excused or found.wrong_values <= _UNSTABLE_SHARE * found.values
             if found.problem and not (start and is_unstable):
                 problems[path] = found
@@ -71,19 +80,12 @@ def compare_outputs(
     result.wrong_parts = set(problems)
     if problems:
         path, problem = next(iter(problems.items()))
-        result.problem = f"{path} {problem if isinstance(problem, str) else problem.problem}"
+        subject = "the output" if path == "output" else path
+        result.problem = f"{subject} {problem if isinstance(problem, str) else problem.problem}"
         if explains and isinstance(problem, Closeness):
             siblings = causes.siblings_of(path, old, result.wrong_parts)
             result.problem += f". {causes.explain(old[path], new[path], problem, siblings)}"
     return result
-
-
-def _add(found: Closeness, into: Agreement) -> None:
-    into.informative |= found.magnitude > 0
-    into.max_error = max(into.max_error or 0.0, found.max_error)
-    into.relative_error = max(into.relative_error or 0.0, found.relative_error)
-    into.tells_apart &= found.tells_apart
-    into.loosened_for = into.loosened_for or found.loosened_for
 
 
 def _like(leaf: Numbers, output: Snapshot | None, path: str) -> Numbers | None:
@@ -121,8 +123,8 @@ def _comparable(one: Snapshot, other: Snapshot, unchecked: Collection[str]) -> d
 
 def _other_form(expected: Snapshot, actual: Snapshot, path: str, is_baselines: bool) -> str:
     if expected.form != actual.form:
-        return f"This one returns {actual.form}, and the baseline {expected.form}"
-    return f"only {'the baseline' if is_baselines else 'this one'} has {path}"
+        return f"this variant returns {actual.form}, and the baseline {expected.form}"
+    return f"only {'the baseline' if is_baselines else 'this variant'} has {path}"
 
 
 def _shown(leaf: Any) -> str:

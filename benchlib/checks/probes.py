@@ -15,12 +15,22 @@ import cloudpickle
 import numpy as np
 import torch
 
+from benchlib.calls.draws import Draw
 from benchlib.calls.feed import Feed
 from benchlib.calls.prepared import PreparedCase
+from benchlib.checks import gradient_noise
 from benchlib.checks.arithmetic import least_precise
 from benchlib.checks.closeness import Tolerance
+from benchlib.checks.gradient_agreement import (
+    compare_gradients,
+    gradients_repeat,
+    missing_backward_pass,
+)
+from benchlib.checks.gradient_copier import GradientCopier
+from benchlib.checks.gradients import Gradient, Identity, first_missing_weight
 from benchlib.checks.outputs import Agreement, compare_outputs
-from benchlib.checks.snapshots import snapshot
+from benchlib.checks.own_check import ask_own_check
+from benchlib.checks.snapshots import Numbers, snapshot
 from benchlib.results.records import REPLAYED_ITEMS, Arithmetic
 from benchlib.spec.failures import ScratchFull, describe_failure
 from benchlib.spec.workload import NetworkStep
@@ -43,7 +53,20 @@ _LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 # only as long as they have been exactly equal.
 _MAX_INEXACT_CALLS = 16
 
-Output = Any  # a Snapshot, or under the user's own check, the pickled output
+
+class Output(NamedTuple):
+    """A copy of what one call has given."""
+
+    returned: Any  # a Snapshot, or under the user's own check, the pickled output
+    gradients: list[Gradient]
+
+
+class _Header(NamedTuple):
+    """The first entry in the reference's file."""
+
+    tolerance: Tolerance
+    first: Any  # the `Output` of the first call, or None
+    weights: list[Identity]
 
 
 class Exchange(NamedTuple):
@@ -81,39 +104,57 @@ class Checker:
         self._case = case
         self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
         self._calls = 0  # in a replay
+        self._gradients = GradientCopier(case)
 
     def keep(self, output: Any) -> Output:
-        return cloudpickle.dumps(output) if self._case.own_check else snapshot(output)
+        returned = cloudpickle.dumps(output) if self._case.own_check else snapshot(output)
+        return Output(returned, self._gradients.copy(output))
 
     def repeats_itself(self, first: Output) -> bool:
         """Whether later calls give the first output again. If not, the workload has state."""
         return all(self._is_repeat(first, later) for later in self._repeated_outputs())
 
-    def save(self, file: Path, first: Output, probes: Iterable[Probe]) -> None:
+    def save(self, file: Path, first: Output | None, probes: Iterable[Probe]) -> None:
         """As the reference: writes the first output, if there is one, and those of the probes."""
         # Each output is written at once, so that only one of them is in memory.
-        _write(file, "wb", (self._tolerance._replace(arithmetic=self.arithmetic), first))
+        tolerance = self._tolerance._replace(arithmetic=self.arithmetic)
+        weights = self._gradients.weights() if first and not self._calls else []
+        _write(file, "wb", _Header(tolerance, first, weights))
+        _write(_noise_file(file), "wb", {})
         for probe in probes:
             _write(file, "ab", (probe, self._run(probe)))
 
+    def save_noise(self, file: Path, precisions: Iterable[torch.dtype], first: Any = None) -> None:
+        """As the reference: adds its gradients' noise. With state, only its first call can tell."""
+        first = first or next(_read(file)).first
+        for precision in precisions:
+            with contextlib.suppress(Exception), self._gradients.slightly_moved(precision):
+                moved = self._call()
+                noise = gradient_noise.differences(first.gradients, moved.gradients)
+                _write(_noise_file(file), "ab", {precision: noise})
+
     def compare_first(self, file: Path, first: Output) -> Agreement:
         entries = _read(file)
-        tolerance, expected = next(entries)
+        tolerance, expected, _ = next(entries)
         other = next((output for probe, output in entries if probe.kind == "new input"), None)
-        return self._compare(expected, first, self._looser(tolerance), other=other)
+        return self._compare(expected, first, self._looser(tolerance), file, other=other)
+
+    def missing_weight(self, file: Path) -> str:
+        """One of the reference's weights whose values this variant lacks, if there is one."""
+        return first_missing_weight(next(_read(file)).weights, self._gradients.weights())
 
     def reference_follows_seed(self, file: Path) -> bool:
         """Whether the reference gave another output under another seed."""
         entries = _read(file)
-        _, first = next(entries)
+        first = next(entries).first
         reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
         return not self._is_repeat(first, next(reseeded, first))
 
     def compare_repeats(self, file: Path) -> str:
         """What is wrong if one of several calls does not give the reference's first output."""
-        tolerance, expected = next(_read(file))
+        tolerance, expected, _ = next(_read(file))
         for later in self._repeated_outputs():
-            agreement = self._compare(expected, later, self._looser(tolerance, later=True))
+            agreement = self._compare(expected, later, self._looser(tolerance, later=True), file)
             if agreement.problem:
                 return f"{Probe('same').describe()}, {agreement.problem}"
         return ""
@@ -121,7 +162,7 @@ class Checker:
     def compare_probes(self, file: Path, deadline: float = float("inf")) -> str:
         """Repeats the reference's probes, and says what is wrong with the first that differs."""
         entries = _read(file)
-        tolerance, start = next(entries)
+        tolerance, start, _ = next(entries)
         is_replay = self._calls > 0
         tolerance, was_exact = self._looser(tolerance, later=not is_replay), True
         other = start  # the last output for another input
@@ -135,12 +176,13 @@ class Checker:
                 if not probe.kind.startswith("new") or describe_failure(error)["status"] != "error":
                     raise
                 raised = describe_failure(error)["reason"]
-                return f"{self._describe(probe)}, only this one raised {raised}"
+                return f"{self._describe(probe)}, only this variant raised {raised}"
             if expected is not None and actual is not None:
                 agreement = self._compare(
                     expected,
                     actual,
                     tolerance,
+                    file,
                     other if probe.kind.startswith("new") else None,
                     start if is_replay else None,
                 )
@@ -162,6 +204,8 @@ class Checker:
             return False
         self.save(file, None, [])
         _write(file, "ab", (probe, output))
+        if first.gradients:
+            self.save_noise(file, gradient_noise.precisions_for(self.arithmetic), first)
         for probe in self.further_inputs() if with_new_values else ():
             _write(file, "ab", (probe, self._run(probe)))
         return True
@@ -197,22 +241,31 @@ class Checker:
             if not found.is_internal:
                 _move_by_last_digit(found.value)
         entries, unstable = _read(file), set[str]()
-        tolerance, start = next(entries)
+        tolerance, start, _ = next(entries)
         self._run(Probe("call", 1))
         for probe, expected in entries:
             if probe.calls > _MAX_INEXACT_CALLS:
                 break
             if expected is not None and (actual := self._run(probe)) is not None:
                 unstable |= compare_outputs(
-                    expected, actual, tolerance, start=start, explains=False
+                    expected.returned,
+                    actual.returned,
+                    tolerance,
+                    start=start.returned,
+                    explains=False,
                 ).wrong_parts
         return frozenset(unstable)
 
     def _is_repeat(self, first: Output, later: Output) -> bool:
-        if self._case.own_check:
-            return Contents(pickle.loads(first)).equals(Contents(pickle.loads(later)))
         tolerance = self._tolerance._replace(scale=_REPEAT_TOLERANCE_SCALE)
-        return not compare_outputs(first, later, tolerance, explains=False).problem
+        if self._case.own_check:
+            old, new = (Contents(pickle.loads(each.returned)) for each in (first, later))
+            agreement = Agreement("" if old.equals(new) else "differs")
+        else:
+            agreement = compare_outputs(first.returned, later.returned, tolerance, explains=False)
+        return not agreement.problem and gradients_repeat(
+            first.gradients, later.gradients, tolerance
+        )
 
     def _repeated_outputs(self) -> Iterator[Output]:
         deadline = time.perf_counter() + _REPEAT_BUDGET_S
@@ -221,24 +274,32 @@ class Checker:
             if time.perf_counter() > deadline:
                 return
 
-    def _run(self, probe: Probe) -> Output:
-        """The probe's output, or None if the inputs don't allow this probe."""
+    def _call(self, draw: Draw | None = None, seed_offset: int = 1) -> Any:
+        return self._case.call(self.keep, draw, seed_offset, self.watches_gradients)[1]
+
+    @property
+    def watches_gradients(self) -> bool:
+        """A replay compares none: they drift apart much sooner than the state that they move."""
+        return self._gradients.are_checked and not self._calls
+
+    def _run(self, probe: Probe) -> Any:
+        """The probe's `Output`, or None if the inputs don't allow this probe."""
         case = self._case
         if probe.kind == "call":
             while (calls := self._calls + 1) < probe.calls:
                 self._calls = calls
                 case.call(seed_offset=calls)
             self._calls = calls
-            return case.call(self.keep, seed_offset=calls)[1]
+            return self._call(seed_offset=calls)
         if probe.kind in ("same", "reseeded"):
-            return case.call(self.keep, seed_offset=1 if probe.kind == "same" else 2)[1]
+            return self._call(seed_offset=1 if probe.kind == "same" else 2)
         if case.feed is None or (case.feed.data and probe.number >= len(case.feed.data.items)):
             return None
         if probe.kind == "new input":
-            return case.call_on_new_input(probe.number, self.keep)
+            return case.call_on_new_input(probe.number, self.keep, self.watches_gradients)
         return self._with_new_values_in_place(case.feed, probe.number)
 
-    def _with_new_values_in_place(self, feed: Feed, number: int) -> Output:
+    def _with_new_values_in_place(self, feed: Feed, number: int) -> Any:
         draw = feed.get(feed.first)
         if draw.size_bytes > HUGE_BYTES:  # its old values would need a copy
             return None
@@ -261,7 +322,7 @@ class Checker:
                 stack.callback(original.restore)
             stack.callback(setattr, self._case, "finds_changes", self._case.finds_changes)
             self._case.finds_changes = False
-            return self._case.call(self.keep, draw)[1]
+            return self._call(draw)
 
     def _describe(self, probe: Probe) -> str:
         feed = self._case.feed
@@ -288,25 +349,31 @@ class Checker:
         expected: Output,
         actual: Output,
         tolerance: Tolerance,
-        other: Output = None,
-        start: Output = None,
+        file: Path,
+        other: Output | None = None,
+        start: Output | None = None,
     ) -> Agreement:
-        if (own_check := self._case.own_check) is None:
-            usual = compare_outputs(expected, actual, tolerance, other, start, self._excused)
+        old, new = expected.returned, actual.returned
+        if own_check := self._case.own_check:
+            agreement = ask_own_check(own_check, pickle.loads(old), pickle.loads(new))
+        else:
+            returned = [
+                leaf for leaf in (*old.values(), *new.values()) if isinstance(leaf, Numbers)
+            ]
+            if problem := missing_backward_pass(expected.gradients, actual.gradients, returned):
+                return Agreement(problem)
+            control, first = (each.returned if each else None for each in (other, start))
+            agreement = compare_outputs(old, new, tolerance, control, first, self._excused)
             if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
-                return workload.judge(expected, actual, usual, tolerance.scale == 1 and not start)
-            return usual
-        try:
-            agrees = own_check(pickle.loads(expected), pickle.loads(actual))
-        except AssertionError as error:
-            return Agreement(
-                " ".join(str(error).split())[:300] or "your check function fails", informative=True
-            )
-        is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
-        if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
-            raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")
-        problem = "" if agrees else "your check function rejects the output"
-        return Agreement(problem, informative=True)
+                agreement = workload.judge(old, new, agreement, tolerance.scale == 1 and not start)
+        if expected.gradients and actual.gradients and not agreement.problem:
+            noise = {key: each for part in _read(_noise_file(file)) for key, each in part.items()}
+            compare_gradients(expected.gradients, actual.gradients, tolerance, noise, agreement)
+        return agreement
+
+
+def _noise_file(file: Path) -> Path:
+    return file.with_suffix(".noise")
 
 
 def _move_by_last_digit(value: Any) -> None:

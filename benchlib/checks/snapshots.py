@@ -79,6 +79,10 @@ def snapshot(output: Any) -> Snapshot:
     return copies
 
 
+def copy_numbers(tensor: torch.Tensor) -> Numbers:
+    return _numbers(_copy_tensor(_sample(tensor) if _is_huge(tensor) else tensor))
+
+
 def _is_huge(leaf: Any) -> bool:
     is_plain = type(leaf) is np.ndarray or (torch.is_tensor(leaf) and is_dense(leaf))
     return is_plain and math.prod(leaf.shape) > _MAX_VALUES

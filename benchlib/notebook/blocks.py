@@ -5,7 +5,7 @@ import copy
 import linecache
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from benchlib.errors import InputError
 
@@ -45,13 +45,18 @@ def variables_of(block: list[ast.stmt]) -> Variables:
 
 
 def as_function(
-    block: list[ast.stmt], source: str, namespace: dict[str, Any], takes_item: bool
+    block: list[ast.stmt],
+    source: str,
+    namespace: dict[str, Any],
+    takes_item: bool,
+    own: dict[str, Any],
 ) -> Callable[..., Any]:
     """The block, which was parsed from `source`, as a function that returns its last value.
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
+    `own` has values that the block gets in place of the notebook's.
     """
-    assigned = _reassigned(block, namespace)
+    assigned = sorted({*_reassigned(block, namespace), *(own.keys() & variables_of(block).read)})
     parameters = [ITEM] * takes_item + [f"{name}={name}" for name in assigned]
     module = ast.parse(f"{'async ' * _awaits(block)}def statement({', '.join(parameters)}): pass")
     (definition,), body = module.body, copy.deepcopy(block)
@@ -63,7 +68,7 @@ def as_function(
     elif isinstance(last, ast.Expr):
         body.pop()
     definition.body = [*body, ast.copy_location(ast.Return(value), last)]
-    return _compile(module, source, namespace)
+    return _compile(module, source, namespace, own)
 
 
 def as_loop(
@@ -83,7 +88,7 @@ def as_loop(
     module: Any = ast.parse(header)
     loop = module.body[0].body[0]
     loop.body = [*(loop.body if assigned else ()), *block]
-    return _compile(module, source, namespace)
+    return _compile(module, source, namespace, {})
 
 
 def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
@@ -92,16 +97,18 @@ def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
     return sorted(read & written & namespace.keys())
 
 
-def _compile(module: ast.Module, source: str, namespace: dict[str, Any]) -> types.FunctionType:
+def _compile(
+    module: ast.Module, source: str, namespace: dict[str, Any], own: dict[str, Any]
+) -> types.FunctionType:
     file = f"<compare-{abs(hash(source))}>"
     linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
-    made: dict[str, types.FunctionType] = {}
+    made = dict(own)  # the function's default values are looked up here first
     try:
         exec(compile(ast.fix_missing_locations(module), file, "exec"), namespace, made)
     except SyntaxError as error:  # such as a `break` outside a loop
         line = linecache.getline(file, error.lineno or 0).strip()
         raise InputError(f"Can't run {line!r}: {error.msg}.") from None
-    return made["statement"]
+    return cast(types.FunctionType, made["statement"])
 
 
 def _value_of(statement: ast.stmt) -> ast.expr | None:

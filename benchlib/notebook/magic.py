@@ -21,6 +21,8 @@ from benchlib.notebook.blocks import ITEM, as_function, as_loop, variables_of
 from benchlib.run import Comparison, Run, no_time
 from benchlib.spec.cases import grid
 from benchlib.spec.workload import Statements, check_tolerances
+from benchlib.values.leaves import leaves
+from benchlib.values.named_tensors import is_float_tensor
 
 _USAGE = "%%compare needs a statement to time, or several to compare."
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
@@ -51,9 +53,11 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     functions: dict[str, Callable[..., Any]] = {}
     named: dict[str, set[str]] = {}
     loops = {}
-    for name, block in zip(unique_names(map(_name, blocks)), blocks, strict=True):
-        block = [*_unpacking(loop), *block]
-        functions[name] = as_function(block, source, namespace, takes_item=loop is not None)
+    names = unique_names(map(_name, blocks))
+    blocks = [[*_unpacking(loop), *block] for block in blocks]
+    inputs = _differentiable_variables(blocks, namespace) if settings.get("backward") else {}
+    for name, block in zip(names, blocks, strict=True):
+        functions[name] = as_function(block, source, namespace, loop is not None, inputs)
         loops[name] = None if loop else as_loop(block, source, namespace)
         named[name] = variables_of(block).read
 
@@ -64,7 +68,8 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     compared = "variant" if len(functions) > 1 else None
     settings = {"threads": _chosen_threads(), **settings, "compare": compared}
     data = data_of(_evaluate(loop.iter, namespace), settings, as_one_argument) if loop else None
-    setups = {"compare": Statements(functions, loops, named, data, tolerances)}
+    differentiated = [leaf for _, leaf in leaves(inputs) if is_float_tensor(leaf) and leaf.is_leaf]
+    setups = {"compare": Statements(functions, loops, named, data, tolerances, differentiated)}
     run = api.measure(setups, cases, **settings)
     for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
@@ -74,6 +79,20 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     if not any(result.status == "ok" for result in run.results):
         raise no_time(run.results[0])
     return run
+
+
+def _differentiable_variables(
+    blocks: list[list[ast.stmt]], namespace: dict[str, Any]
+) -> dict[str, Any]:
+    """The variables that hold the tensors to differentiate by."""
+    found = {}
+    for name in sorted({name for block in blocks for name in variables_of(block).read}):
+        value: Any = namespace.get(name)
+        if is_float_tensor(value):
+            found[name] = value if value.is_leaf else value.detach()
+        elif type(value) in (list, tuple, dict):
+            found[name] = value
+    return found
 
 
 def _not_defined(name: str, namespace: dict[str, Any]) -> str:

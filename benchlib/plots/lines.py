@@ -10,7 +10,7 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.plots.fitting import Thinned
 from benchlib.report import units
-from benchlib.report.columns import intervals_of, title_of
+from benchlib.report.columns import intervals_of, title_of, with_derived_figures
 from benchlib.results.run_data import RunData
 
 # More tick labels than this would run into each other.
@@ -54,7 +54,7 @@ def scaling(
 
     `lone_points=False` leaves out each line that has only one value of `x`.
     """
-    table = canvas.timed_rows(run, where)
+    table = with_derived_figures(canvas.timed_rows(run, where))
     if y not in table or (table := table[table[y].notna()]).empty:
         return None
     axes = canvas.check_columns(by, table)
@@ -74,9 +74,8 @@ def scaling(
     colour = canvas.places(run, coloured)
     marker = canvas.places(run, [axis for axis in series if axis not in coloured] or coloured)
     title = title or title_of(y, run)
-    heading = (
-        f"{title[0].upper()}{title[1:]} against {x}, with 95% intervals{canvas.missing(run, where)}"
-    )
+    intervals = "" if y.endswith("_bytes") else ", with 95% intervals"
+    heading = f"{title[0].upper()}{title[1:]} against {x}{intervals}{canvas.missing(run, where)}"
     parts, heading = canvas.first_panels(canvas.split(table, axes), heading)
     if any(rows.groupby(series).ngroups > _MAX_LINES for _, rows in parts if series):
         heading += f" (the first {_MAX_LINES} lines)"

@@ -8,7 +8,7 @@ from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
 from benchlib.plots.waterfalls import waterfall
-from benchlib.report import explanation, inputs, summary, units
+from benchlib.report import explanation, inputs, passes, summary, units
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Section, with_narrow_form
@@ -25,6 +25,8 @@ def overview(run: RunData, heading: str = "") -> str:
     rows = run.table()
     lines = [heading] if heading else [*fastest(run), *summary.failing_variants(run)]
     lines = lines or [summary.tally(rows)]
+    if not heading:
+        lines.append(passes.checked_gradients(run))
     lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")

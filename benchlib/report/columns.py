@@ -29,6 +29,8 @@ _TITLES = {
     "items_per_s": "items/s",
     "peak_bytes": "added by a call",
     "held_bytes": "held between calls",
+    "saved_bytes": "saved for backward",
+    "gradients": "gradients that agree",
     "speedup": "speed-up",
     "storage_bytes": "storage",
     "weight_bytes": "weights",
@@ -66,6 +68,8 @@ class Column:
 def title_of(name: str, run: RunData | None = None) -> str:
     if run and name in run.axes:
         return name.replace("_", " ")
+    if name == "peak_memory_bytes":
+        return TOTAL_MEMORY
     title = _TITLES.get(name, name.removesuffix("_s").replace("speedup", "speed-up"))
     if run and name == "items_per_s" and len(known := _declared_item_names(run)) == 1:
         title = f"{known[0]}/s"

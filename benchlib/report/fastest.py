@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from benchlib.report import claims, units
+from benchlib.report.passes import phase_changes
 from benchlib.report.summary import case_name
 from benchlib.results.leaders import Lead, find_leads
 from benchlib.results.run_data import RunData
@@ -69,16 +70,9 @@ def _one_group(run: RunData, lead: Lead) -> str:
 def _phases(run: RunData, lead: Lead) -> list[str]:
     """For two variants with several phases: how each phase has changed."""
     compared = [case for case in (*lead.leaders, *lead.beaten) if run.results[case].verdict]
-    if len(compared) != 1 or len(phases := run.results[compared[0]].phases) < 2:
+    if len(compared) != 1 or not (changes := phase_changes(run.results[compared[0]])):
         return []
-    parts = [
-        f"{name} is {units.speedup(p.speedup, p.speedup_low, p.speedup_high, p.verdict)}"
-        if p.verdict in ("faster", "slower")
-        else f"{name} is not clearly different"
-        for name, p in phases.items()
-        if p.speedup is not None and p.verdict
-    ]
-    return [f"With {_variant(run, compared[0])}, {units.listed(parts)}."] if parts else []
+    return [f"With {_variant(run, compared[0])}, {changes}."]
 
 
 def _many_groups(run: RunData, leads: list[Lead]) -> str:

@@ -15,6 +15,7 @@ from benchlib.results.run_data import RunData
 _RESULTS = ("speedup", "difference_s", "mean_s", "own_s")
 # A run's whole table also shows these unfolded, and the rate that most rows have.
 _MAIN = ("verdict", "p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
+_OF_BACKWARD = ("forward_speedup", "backward_speedup", "saved_bytes")
 _RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
 _NOTES = ("reason", "warnings")
 _MAX_ROWS = 2000  # more would make the page slow to open. The CSV file has all
@@ -45,7 +46,8 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
         rates = [column for column in others if column.name in _RATES]
         rate = min(rates, key=lambda column: column.texts.count("")).name if rates else ""
         hidden = {"peak_bytes"} if any(c.name == TOTAL_MEMORY for c in columns) else set()
-        main = [c for c in others if c.name in {*_RESULTS, *_MAIN, rate} - hidden]
+        passes = _OF_BACKWARD if run.manifest["settings"].get("backward") else ()
+        main = [c for c in others if c.name in {*_RESULTS, *_MAIN, *passes, rate} - hidden]
 
     first = [_case_column(names, rows)] if names else []
     caption = _caption(title, constant, main, len(rows), len(table))

@@ -69,6 +69,8 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
         )
     if facts.get("precision") or facts.get("margin") is not None:
         text += " Rounds were added until the results met a target, or a limit was reached."
+    if facts["backward"]:
+        text += " A call is a forward pass, and a backward pass from a random upstream gradient."
     if run.is_on_gpu:
         wall = "The wall clock was read while the device was idle."
         text += f" {wall if facts['clock'] == 'wall' else 'Times are those of the device alone.'}"
@@ -131,7 +133,9 @@ def _checks(runs: Sequence[RunData]) -> str:
     results = [r for run in compared if run.manifest["settings"]["check"] for r in run.results]
     if not results:
         return "The variants' outputs were not compared."
-    text = "Each variant's output was compared with the baseline's"
+    has_gradients = any(result.gradients for result in results)
+    checked = "output and gradients were" if has_gradients else "output was"
+    text = f"Each variant's {checked} compared with the baseline's"
     agreed = [r.relative_error for r in runs[0].results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"

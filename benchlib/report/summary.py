@@ -13,6 +13,7 @@ from benchlib.results.manifest import conditions
 from benchlib.results.run_data import RunData
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
+_MAX_SIMILAR_REASONS = 8  # that differ only in their figures, and are each given in full
 _BARE = re.compile(r"all|[\d.x]+")
 
 
@@ -74,15 +75,19 @@ def problems(run: RunData) -> list[tuple[str, str]]:
     table = run.table()
     table["name"] = case_names(table, varying_axes(run, table))
     bad = table[table["status"] != "ok"]
-    # Reasons that differ only in their numbers are one problem.
-    kinds = bad["reason"].map(without_numbers)
-    return [
-        (
-            f"{status}: {rows['reason'].iloc[0]} ({_first_few(list(rows['name']))})",
-            rows["traceback"].iloc[0],
-        )
-        for (status, _), rows in bad.groupby([bad["status"], kinds], sort=False)
-    ]
+    found = []
+    for _, alike in bad.groupby([bad["status"], bad["reason"].map(without_numbers)], sort=False):
+        groups = [rows for _, rows in alike.groupby("reason", sort=False)]
+        if len(groups) > _MAX_SIMILAR_REASONS:  # the table has the figures of each
+            further = pd.concat(groups[1:])["name"]
+            groups, likewise = groups[:1], f"; with other figures also {_first_few(list(further))}"
+        else:
+            likewise = ""
+        for rows in groups:
+            first, names = rows.iloc[0], _first_few(list(rows["name"]))
+            text = f"{first['status']}: {first['reason']} ({names}{likewise})"
+            found.append((text, first["traceback"]))
+    return found
 
 
 def warnings(run: RunData) -> list[str]:

@@ -101,6 +101,9 @@ def _add_pilot_figures(result: CaseResult, pilot: Pilot) -> None:
     result.items, result.items_per_s = work.items, rate(work.items)
     result.traffic, result.item_name = work.traffic, work.item_name
     result.peak_bytes, result.held_bytes = pilot.memory.peak_bytes, pilot.memory.held_bytes
+    result.saved_bytes = pilot.memory.saved_bytes
+    if pilot.check.reference != pilot.case:
+        result.gradients = pilot.check.gradients or None
     result.compile_s = compilation.seconds
     result.graphs, result.graph_breaks = compilation.graphs, compilation.graph_breaks
 

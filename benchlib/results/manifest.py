@@ -28,6 +28,7 @@ class StoredSettings(TypedDict):
     rounds: NotRequired[int | None]
     device: NotRequired[str]
     clock: NotRequired[str]
+    backward: NotRequired[bool]
     explain: NotRequired[bool]
     in_process: NotRequired[bool]
     margin: NotRequired[float | None]
@@ -64,7 +65,7 @@ def flatten(system: SystemInfo) -> dict[str, Any]:
 def conditions(manifest: Manifest) -> dict[str, Any]:
     """All the settings and surroundings that can change a time, as one flat dict."""
     flat = {**manifest["settings"], **flatten(manifest["environment"])}
-    flat = {"clock": "wall", "cold_allocator": False} | flat  # all that older runs had
+    flat = {"clock": "wall", "cold_allocator": False, "backward": False} | flat  # for older runs
     # The first of the compared environments is the one above.
     for name, system in list(manifest.get("environments", {}).items())[1:]:
         flat |= {f"{key} in {name}": value for key, value in flatten(system).items()}

@@ -159,6 +159,7 @@ class Compilation:
 class MemoryUse:
     peak_bytes: int | None = None
     held_bytes: int | None = None
+    saved_bytes: int | None = None  # with `backward`: what the forward pass keeps for it
     workspace_bytes: int | None = None  # what cuBLAS holds, which `held_bytes` leaves out
     # Why there are no figures.
     obstacle: Literal["no meter", "no process", "child processes", "own arena"] | None = None
@@ -190,6 +191,7 @@ class OutputCheck:
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
     relative_error: float | None = None
+    gradients: int = 0  # how many agree with the reference's; for that one, how many it has
     unchecked: list[str] = field(default_factory=list)  # parts that can't be compared
     is_informative: bool = True  # False if the outputs hold only None, zeros, inf or NaN
     is_undecided: bool = False  # the outputs differ, but the variants had other states at the start

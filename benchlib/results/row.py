@@ -49,6 +49,8 @@ _NO_COLUMNS = (
     "inputs",
     "recompilations",
     "calls",
+    "gradients",
+    "saved_bytes",
     "has_fixed_luck",
     "may_be_cached",
     "is_undecided",
@@ -65,13 +67,15 @@ class CaseResult:
     # These two become one column for each of their keys.
     axes: Case
     details: dict[str, Any] = field(default_factory=dict)
-    # The table adds the columns of these six, unless the user has such names.
+    # The table adds the columns of these, unless the user has such names.
     phases: dict[str, PhaseResult] = field(default_factory=dict)
     gpu: GpuFigures | None = None
     item_name: str | None = None
     inputs: int | None = None
     recompilations: int | None = None
     calls: int | None = None
+    gradients: int | None = None
+    saved_bytes: int | None = None
     # These have no columns of their own.
     has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
     may_be_cached: bool = False  # then it has no speed-up

@@ -36,7 +36,7 @@ _OPTIONAL_COLUMNS = (  # left out if no case fills them
 )
 _LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
 # These give way to the user's own columns of the same name.
-_YIELDING_COLUMNS = ("calls", "inputs", "recompilations", "item_name")
+_YIELDING_COLUMNS = ("calls", "inputs", "recompilations", "item_name", "gradients", "saved_bytes")
 _NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds", "item_name")
 
 

@@ -69,7 +69,14 @@ class CaseFailed(Exception):
 
     @classmethod
     def mismatch(cls, reason: str) -> "CaseFailed":
-        return cls(Failure(status="mismatch", reason=reason, traceback=""))
+        return cls(Failure(status="mismatch", reason=as_sentence(reason), traceback=""))
+
+
+def as_sentence(reason: str) -> str:
+    """A reason that begins with the user's own name, such as `output[0]`, keeps its case."""
+    if reason.startswith(("the ", "this ", "only ", "your ")):
+        reason = reason[0].upper() + reason[1:]
+    return reason if reason.endswith((".", "!", "?")) else f"{reason}."
 
 
 def describe_failure(error: BaseException) -> Failure:

@@ -48,6 +48,7 @@ class Job:
     seed: int
     timeout: float
     inputs_seed: int
+    backward: bool = False
     cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False

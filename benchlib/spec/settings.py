@@ -88,6 +88,7 @@ class Settings(BaseModel):
     device: Annotated[str, AfterValidator(_device_name)] = "cpu"
     timeout: Seconds = 600.0
     seed: Annotated[int, BeforeValidator(no_bool), Field(ge=0, lt=2**32 - 1)] = 0
+    backward: bool = False
     memory: bool = False
     ceilings: bool = False
     cold_compile: bool = False

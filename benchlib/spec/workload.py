@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from benchlib.errors import InputError
 from benchlib.spec.cases import RESERVED_COLUMNS
@@ -108,6 +108,10 @@ class Workload:
             if not is_counted_later and (problem := _number_problem(name, value)):
                 raise ValueError(f"Workload: {problem}")
 
+    @property
+    def steps(self) -> list[Callable[..., Any]]:
+        return list(self.phases.values()) if self.phases else [cast(Callable[..., Any], self.call)]
+
 
 @dataclass(frozen=True)
 class Statement(Workload):
@@ -116,6 +120,8 @@ class Statement(Workload):
     variables: Mapping[str, Any] = field(default_factory=dict)
     # Runs the statement once for each item of its argument, without the cost of a function call.
     loop: Callable[[Iterable[None]], None] | None = None
+    # With `backward`: the tensors that any of the statements names. They stand for its arguments.
+    differentiated: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,7 @@ class Statements:
     named: Mapping[str, set[str]]  # the variables that each one reads
     inputs: Data | None
     tolerances: Mapping[str, Any]
+    differentiated: Sequence[Any] = ()
 
     def __call__(self, variant: str) -> Statement:
         function = self.functions[variant]
@@ -136,9 +143,13 @@ class Statements:
             if parameter.default is not parameter.empty
         }
         variables = {name: known[name] for name in self.named[variant] & known.keys()}
-        loop = self.loops[variant]
         return Statement(
-            function, inputs=self.inputs, variables=variables, loop=loop, **self.tolerances
+            function,
+            inputs=self.inputs,
+            variables=variables,
+            loop=self.loops[variant],
+            differentiated=self.differentiated,
+            **self.tolerances,
         )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Sequence
 
+from benchlib.calls.backward import BackwardStopwatch
 from benchlib.calls.prepared import Feeding
 from benchlib.machine.memory import LIBRARIES_WITH_ARENAS, CudaMeter
 from benchlib.results.records import MemoryUse, Pilot
@@ -39,6 +40,8 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
         case.workload.reset()
     held_bytes = meter.held() - other_bytes
     peak_bytes = meter.peak(case.watch.call)
+    watch = case.watch
+    saved_bytes = watch.saved_bytes(meter.held) if isinstance(watch, BackwardStopwatch) else None
 
     # torch.compile's children only compile.
     if meter.misses_other_processes() and not pilot.compilation.graphs:
@@ -47,7 +50,12 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
         return MemoryUse(obstacle="own arena")
     workspace_bytes = meter.release_workspace()
     held_bytes = max(0, held_bytes - (workspace_bytes or 0))
-    return MemoryUse(peak_bytes=peak_bytes, held_bytes=held_bytes, workspace_bytes=workspace_bytes)
+    return MemoryUse(
+        peak_bytes=peak_bytes,
+        held_bytes=held_bytes,
+        saved_bytes=saved_bytes,
+        workspace_bytes=workspace_bytes,
+    )
 
 
 def _uses_another_gpu_library(workload: Workload) -> bool:

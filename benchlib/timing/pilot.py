@@ -88,6 +88,12 @@ def find_unstable_parts(side: Side, feeding: Feeding, file: Path) -> frozenset[s
     return Checker(side.build(feeding)).find_unstable_parts(file)
 
 
+def save_gradient_noise(side: Side, feeding: Feeding, file: Path, precision: torch.dtype) -> None:
+    """For a reference with state, which needs a new side to make its first call again."""
+    side.protect_given_objects()
+    Checker(side.build(feeding)).save_noise(file, [precision])
+
+
 def _is_iterator(value: Any) -> bool:
     return issubclass(type(value), Iterator)
 
@@ -128,7 +134,9 @@ class _Examination:
         pilot, case = self._pilot, self._case
         compiled_by_set_up = compiling.activity()
         allocations = allocation_counts()
-        pilot.first_call_s, (first_output, described) = case.call(self._examine_first_output)
+        pilot.first_call_s, (first_output, described) = case.call(
+            self._examine_first_output, watches_gradients=self._options.is_variant
+        )
         compiled_by_first_call = compiling.activity()
         if self._options.finds_gpu and (gpu := gpu_used_since(allocations)):
             raise UsesGpu(gpu)
@@ -185,7 +193,7 @@ class _Examination:
                     "one process. Copy them in the set-up."
                 )
 
-    def _examine_first_output(self, output: Any) -> tuple[Output, Any]:
+    def _examine_first_output(self, output: Any) -> tuple[Output | None, Any]:
         """Returns a copy for the check, which later calls can't change, and its description."""
         spread_threads()
         self._look_for_gpu(output)
@@ -220,7 +228,8 @@ class _Examination:
         )
         if background.runs_ahead(case.watch.call, warmup.mean_s, self._older_helpers, reached):
             warmup.runs_ahead, warmup.cycle_calls = True, _BURST_CYCLE_CALLS
-        pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
+        if not case.writes_gradients:
+            pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
         if not compiling.activity().since(self._compiled_at_start).frames:
             modules.require_compiled_method(case.call, reached)
 

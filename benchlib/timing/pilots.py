@@ -7,13 +7,20 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from benchlib.calls.prepared import Feeding
+from benchlib.checks.gradient_noise import precisions_for
 from benchlib.checks.probes import Exchange
 from benchlib.results.records import FINAL_STATUSES, MemoryUse, Pilot
 from benchlib.results.store import Journal
 from benchlib.results.store.resume import add_digests
 from benchlib.spec.failures import CaseFailed
 from benchlib.timing.memory_use import measure_memory
-from benchlib.timing.pilot import PilotOptions, find_unstable_parts, replay, run_pilot
+from benchlib.timing.pilot import (
+    PilotOptions,
+    find_unstable_parts,
+    replay,
+    run_pilot,
+    save_gradient_noise,
+)
 from benchlib.timing.places import Place
 from benchlib.timing.processes.new_imports import worth_preloading
 from benchlib.timing.request import Request
@@ -94,6 +101,8 @@ class PilotRunner:
             pilot.check.reference = reference
             if pilot.status == "ok" and reference == case:
                 self._reference_repeats = pilot.check.repeats
+                if pilot.check.gradients and not pilot.check.repeats:
+                    self._save_gradient_noise(pilot)
             if pilot.status == "ok" and reference is not None and not self._reference_repeats:
                 predecessors.append(pilot)
                 self._replay(pilot, reference)
@@ -106,6 +115,12 @@ class PilotRunner:
             pilot = self._examine(case, None, is_variant)
             pilot.check.reference, pilot.check.is_undecided = reference, True
         return pilot
+
+    def _save_gradient_noise(self, pilot: Pilot) -> None:
+        feeding = Feeding(changed=pilot.signs.changed_inputs)
+        for precision in precisions_for(pilot.check.arithmetic):
+            arguments = feeding, self._reference_outputs, precision
+            self._run(self._place, pilot.case, save_gradient_noise, *arguments)
 
     def _replay(self, pilot: Pilot, reference: int) -> None:
         """Checks a workload with state on a new side, where its calls can be counted."""

@@ -91,6 +91,7 @@ def _job(request: Request, scratch: Path, out: Path | None) -> Job:
         scratch=scratch,
         surroundings=callers_surroundings(settings.threads),
         device=settings.device,
+        backward=settings.backward,
         cold_cache=settings.cold_cache,
         cold_compile=settings.cold_compile,
         cold_allocator=settings.cold_allocator,

@@ -10,6 +10,7 @@ import functools
 import random
 from typing import Any, NamedTuple
 
+from benchlib.calls.backward import BackwardStopwatch, with_both_passes
 from benchlib.calls.durations import LONG_CALL_S, rounded
 from benchlib.calls.feed import Feed
 from benchlib.calls.prepared import Feeding, PreparedCase
@@ -51,7 +52,7 @@ class Side:
         self._until_round_ends = contextlib.ExitStack()
         self._padding: list[Any] = []
         self._first_call_s: float | None = None  # until the first round has recorded it
-        self._first_output: Output = None
+        self._first_output: Output | None = None
         self._profiler: ProfileRecorder | None = None
 
     @functools.cached_property
@@ -116,7 +117,8 @@ class Side:
         self._shift_memory(random.Random())
         self._plan, self._case = plan, self.build(feeding)
         self._case.is_checked = is_reference
-        self._first_call_s, _ = self._case.call(self._note_first_output)
+        watches = is_reference and Checker(self._case).watches_gradients
+        self._first_call_s, _ = self._case.call(self._note_first_output, watches_gradients=watches)
         self._case.is_checked = True
         self._forget_inputs()
         if changes_given and self.host.objects:
@@ -170,12 +172,13 @@ class Side:
         checker = Checker(self._case, exchange)
         try:
             if exchange.is_reference:
+                assert self._first_output is not None
                 return checker.save_after_timing(exchange.file, self._first_output, with_new_values)
             problem = with_advice_on_inputs(checker.compare_probes(exchange.file), self._case.feed)
         finally:
             self._forget_inputs()
         if problem:
-            raise CaseFailed.mismatch(f"After the timing: {problem}")
+            raise CaseFailed.mismatch(f"After the timing, {problem[0].lower()}{problem[1:]}")
         return True
 
     def take_profiled_turn(self, first_call: int, core: int | None) -> Turn:
@@ -209,7 +212,9 @@ class Side:
 
     def _stopwatch(self, device: Device, workload: Workload, feed: Feed | None) -> Stopwatch:
         pinner = self.host.pinner
-        return Stopwatch(
+        if self.job.backward:
+            workload = with_both_passes(workload)
+        return (BackwardStopwatch if self.job.backward else Stopwatch)(
             workload,
             device,
             feed,

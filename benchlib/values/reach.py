@@ -96,8 +96,7 @@ def _is_plain_data(values: list[Any]) -> bool:
 
 def reached_by_calls(workload: Workload) -> list[Any]:
     """What a workload's timed steps and its reset can reach, which leaves out its `inputs`."""
-    steps = (workload.call, workload.reset, *(workload.phases or {}).values())
-    return [found.value for found in reach(*steps)]
+    return [found.value for found in reach(*workload.steps, workload.reset)]
 
 
 def parts_of(value: Any) -> list[Any]:

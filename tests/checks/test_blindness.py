@@ -107,7 +107,7 @@ def test_a_mismatch_gives_both_times_the_place_and_a_tolerance_that_passes():
     sides = torch.sin, lambda x: x.sin() + 1e-3 * (torch.arange(len(x)) == 7)
     x = torch.rand(50)
     answer = repr(benchlib.compare(*sides, lambda: x, **QUICK))
-    assert "At [7], it is" in answer and re.search(r"unequal work.*s a call.*baseline \d", answer)
+    assert "At [7], it is" in answer and re.search(r"not comparable.*s a call.*s for the", answer)
     rtol = float(re.search(r"rtol=([\d.e-]+\d)", answer)[1])
     assert benchlib.compare(*sides, lambda: x, rtol=rtol, **QUICK).speedup
 

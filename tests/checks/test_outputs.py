@@ -41,7 +41,7 @@ def test_any_two_forms_agree_until_one_value_changes(matrix, first, second, plac
     changed = matrix.copy()
     changed.flat[place % matrix.size] += 1
     found = judge(first(matrix), second(changed))
-    assert " 1 of " in found.problem
+    assert "differs" in found.problem and (matrix.size == 1 or " 1 of " in found.problem)
     assert found.max_error == 1
 
 
@@ -56,16 +56,16 @@ def test_another_order_of_summation_agrees():
         (torch.full((3,), 1e-12), torch.full((3,), 2e-12), "3 of 3"),
         (torch.tensor([1.0, 1.0, 1e30]), torch.tensor([1.0, 2.0, 1e30]), "1 of 3"),
         (torch.ones(3), torch.ones(3, 1), "shape"),
-        (torch.ones(1), torch.tensor([math.nan]), "1 of 1"),
-        (math.inf, -math.inf, "1 of 1"),
-        (2**60, 2**60 + 1, "1 of 1"),
+        (torch.ones(1), torch.tensor([math.nan]), "it is nan"),
+        (math.inf, -math.inf, "It is -inf"),
+        (2**60, 2**60 + 1, "It is 1152921504606846977"),
         (2**80, 2**80 + 1, "baseline's is"),
         ({"a": (1, 2)}, {"a": (1, 3)}, "output['a'][1]"),
         (((1, 2),), ((1,),), "only the baseline has output[0][1]"),
         ((1, 2), (1,), "returns a tuple of 1 item, and the baseline a tuple of 2 items"),
         (torch.ones(1), None, "None"),
         ("a", "b", "'b'"),
-        (torch.tensor([1j]), torch.tensor([-1j]), "1 of 1"),
+        (torch.tensor([1j]), torch.tensor([-1j]), "0+1j"),
     ],
 )
 def test_differences_are_found_and_named(expected, actual, words):

@@ -59,7 +59,7 @@ def test_data_loaders_and_a_word_on_their_random_augmentation(run_cell):
         "_ = list(two)"
     )
     assert "outputs agree" in run_cell(f"{QUICK}\n[i for i, _ in one]\n[i for i, _ in two]")
-    assert "baseline disagrees with itself" in run_cell(f"{QUICK}\nlist(one)\nlist(two)")
+    assert "changes from call to call" in run_cell(f"{QUICK}\nlist(one)\nlist(two)")
 
 
 def test_progress_shows_during_a_long_first_call(run_cell):

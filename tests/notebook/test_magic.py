@@ -84,7 +84,7 @@ def test_a_block_that_ends_in_a_compound_statement_has_its_last_value(block):
 )
 def test_a_mismatch_says_if_the_baseline_disagrees_with_itself(baseline, is_random):
     reason = compared(f"{baseline}\nx").run.table().reason[1]
-    assert "differs" in reason and ("disagrees with itself" in reason) == is_random
+    assert "differs" in reason and ("changes from call to call" in reason) == is_random
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,8 @@ def unequal_work(subject: Subject) -> Iterator[Note]:
         if own_s and old_s:
             yield Note(
                 "unequal work",
-                f"For unequal work, it takes about {_duration(own_s)} a call, and the baseline "
-                f"{_duration(old_s)}.",
+                f"The results differ, so these times are not comparable: {_duration(own_s)} a call, "
+                f"and {_duration(old_s)} for the baseline.",
             )
 
 

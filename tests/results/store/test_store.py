@@ -56,7 +56,7 @@ def test_a_run_of_the_second_release_keeps_all_that_its_own_table_has_shown(root
     then = pd.read_csv(run.folder / "table.csv")
     now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
     assert set(now) == {*then, "calls"}
-    assert now.warnings[2].startswith("For unequal work")
+    assert now.warnings[2].startswith("The results differ")
     now.loc[2, "warnings"] = then.warnings[2]
     estimates = [name for name in then if re.search("_s$|speedup", name) and name != "first_call_s"]
     pd.testing.assert_frame_equal(
@@ -76,7 +76,7 @@ def test_a_run_in_format_2_gives_the_table_that_it_gave_then(root):
     now = pd.read_csv(io.StringIO(run.table().to_csv(index=False)))
     # That release also left out the turns next to a disturbed one.
     assert now[then.columns].notna().equals(then.notna())
-    figures = [name for name in then if not re.search("std|low|high|^scale", name)]
+    figures = [name for name in then if not re.search("std|low|high|^scale|warnings", name)]
     pd.testing.assert_frame_equal(now[figures], then[figures], rtol=0.05)
     trials = [trial for stored in run.history.all_rounds for trial in stored.trials]
     assert any(trial.retaken for trial in trials)

@@ -1,0 +1,103 @@
+"""Sees which gradients a call writes, when the user's own code runs the backward pass."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from benchlib.values.contents import version_of
+
+
+class WrittenGradient(NamedTuple):
+    tensor: torch.Tensor
+    gradient: torch.Tensor | None  # None if the call has dropped it before it could be seen
+    was_changed: bool = False  # after the backward pass, as by clipping or by some optimizers
+
+
+class _State(NamedTuple):
+    gradient: torch.Tensor | None
+    version: int | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_State":
+        gradient = tensor.grad
+        return cls(gradient, None if gradient is None else version_of(gradient))
+
+    def equals(self, other: "_State") -> bool:
+        return self.gradient is other.gradient and self.version == other.version
+
+
+class GradientWatch:
+    """Watches one call. Hooks let it see a gradient that the call clears again before it ends."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], replays_graphs: bool) -> None:
+        """A CUDA graph that is replayed writes the existing gradients without leaving a trace."""
+        self._tensors = {id(t): t for t in tensors if t.is_leaf and not t.is_inference()}
+        self._replays_graphs = replays_graphs
+        self._before = {key: _State.of(tensor) for key, tensor in self._tensors.items()}
+        self._computed: set[int] = set()
+        self._after_backward: dict[int, _State] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for tensor in self._tensors.values():
+                if tensor.requires_grad:
+                    self._add_hooks(tensor, stack)
+            yield
+
+    def written(self) -> list[WrittenGradient]:
+        found = []
+        for key, tensor in self._tensors.items():
+            if not tensor.is_leaf:
+                continue
+            now, computed = _State.of(tensor), self._after_backward.get(key)
+            if computed:
+                gradient = computed.gradient if now.gradient is None else now.gradient
+                final = _State(gradient, None if gradient is None else version_of(gradient))
+                found.append(WrittenGradient(tensor, gradient, not final.equals(computed)))
+            elif now.gradient is not None:  # the call may have written it without autograd
+                before = self._before[key]
+                if self._replays_graphs or now.gradient is not before.gradient:
+                    found.append(WrittenGradient(tensor, now.gradient))
+                elif now.version != before.version:
+                    found.append(WrittenGradient(tensor, now.gradient, was_changed=True))
+        return found
+
+    def _add_hooks(self, tensor: torch.Tensor, stack: contextlib.ExitStack) -> None:
+        key = id(tensor)
+
+        def before_adding(gradient: torch.Tensor | None) -> None:
+            """What earlier calls have added up is no part of this call's gradient."""
+            if gradient is None or key in self._computed:
+                return
+            self._computed.add(key)
+            if tensor.grad is not None:
+                tensor.grad.detach().zero_()
+                self._before[key] = _State.of(tensor)
+
+        def after_adding(_: torch.Tensor) -> None:
+            if key in self._computed:
+                self._after_backward[key] = _State.of(tensor)
+
+        # Removing a hook leaves an empty table of hooks, which each later backward pass would read.
+        for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if getattr(tensor, table) is None:
+                stack.callback(_drop_if_empty, tensor, table)
+        stack.enter_context(tensor.register_hook(_as_hook(before_adding)))
+        stack.enter_context(tensor.register_post_accumulate_grad_hook(_as_hook(after_adding)))
+
+
+def _drop_if_empty(tensor: torch.Tensor, table: str) -> None:
+    if getattr(tensor, table) == {}:
+        setattr(tensor, table, None)
+
+
+def _as_hook(function: Callable[[torch.Tensor], None]) -> Any:
+    """torch.compile would compile a hook that runs within a compiled step."""
+    if "torch._dynamo" in sys.modules:
+        function = torch.compiler.disable(function)
+    return unserializable_hook(function)

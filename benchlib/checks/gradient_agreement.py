@@ -1,0 +1,185 @@
+"""Decides whether two variants' gradients agree."""
+
+from typing import Literal
+
+import torch
+
+from benchlib.checks import causes
+from benchlib.checks.closeness import (
+    CONTROL_SHARE,
+    DEFAULT_RTOL,
+    Tolerance,
+    compare_arrays,
+    precision_of,
+)
+from benchlib.checks.gradient_noise import STEPS, Difference, Noise, key_of
+from benchlib.checks.gradients import Gradient, pair_gradients
+from benchlib.checks.outputs import Agreement
+from benchlib.checks.snapshots import Numbers
+
+# Both variants round, and in more places than the noise was put in. So the mean error may be this
+# many times the noise. The largest error and the scale vary more from one draw to the next.
+_MEAN_FACTOR = 2
+_EXTREME_FACTOR = 6
+# A gradient is pure rounding error if the least noise changes it by this share.
+_PURE_NOISE_SHARE = 0.5
+# Such errors have no common size: one order of summation may be this much worse than another.
+_PURE_NOISE_FACTOR = 30
+# Sums of fewer values than this can't tell a dropped term from rounding.
+_MIN_SUMMED_VALUES = 16
+
+
+def missing_backward_pass(
+    expected: list[Gradient], actual: list[Gradient], outputs: list[Numbers]
+) -> str:
+    """What is wrong if only one variant computes gradients, which its `outputs` don't hold."""
+    old, new = ([each for each in side if each.is_written] for side in (expected, actual))
+    if old and new:
+        return ""
+    unseen = [each for each in (*old, *new) if not (each.was_changed or _is_among(each, outputs))]
+    return _one_sided(unseen[0], is_baselines=bool(old)) if unseen else ""
+
+
+def _is_among(gradient: Gradient, outputs: list[Numbers]) -> bool:
+    """One variant may return the gradients from `.grad`, and the other from `torch.func`."""
+    if gradient.values is None:
+        return False
+    values = gradient.values.values.to_dense()
+    return any(values.equal(each.values.to_dense().to(values.dtype)) for each in outputs)
+
+
+def _one_sided(gradient: Gradient, is_baselines: bool) -> str:
+    who = "the baseline" if is_baselines else "this variant"
+    return (
+        f"only {who} computes the gradient of {gradient.of.label}. "
+        "If it is not needed, detach that tensor there."
+    )
+
+
+def gradients_repeat(first: list[Gradient], later: list[Gradient], tolerance: Tolerance) -> bool:
+    """Takes the gradients of two calls of one variant."""
+    olds, news = ([each.values for each in side if each.values] for side in (first, later))
+    return len(olds) == len(news) and all(
+        old.values.shape == new.values.shape
+        and not compare_arrays(old, new, tolerance, None, None).problem
+        for old, new in zip(olds, news, strict=True)
+    )
+
+
+def compare_gradients(
+    expected: list[Gradient],
+    actual: list[Gradient],
+    tolerance: Tolerance,
+    noise: Noise,
+    into: Agreement,
+) -> None:
+    """Adds the gradients to the agreement of the outputs."""
+    if not (any(each.is_written for each in expected) and any(each.is_written for each in actual)):
+        return
+    pairs, unpaired = pair_gradients(expected, actual)
+    for label in dict.fromkeys(each.of.label for each in unpaired):
+        into.unchecked.append(f"the gradient of {label} (only one variant has that tensor)")
+    into.has_equal_outputs = into.informative
+    judge = _Judge(tolerance, noise, into)
+    problems = [problem for old, new in pairs if (problem := judge.compare(old, new))]
+    if problems:
+        others = len(problems) - 1
+        more = {0: "", 1: " One other gradient differs too."}
+        into.problem = problems[0] + more.get(others, f" {others:,} other gradients differ too.")
+
+
+class _Judge:
+    def __init__(self, tolerance: Tolerance, noise: Noise, into: Agreement) -> None:
+        self._tolerance, self._noise, self._into = tolerance, noise, into
+        self._has_explained = False  # only the first problem is shown
+
+    def compare(self, old: Gradient, new: Gradient) -> str:
+        """Returns the problem, if there is one."""
+        subject = f"the gradient of {old.of.label}"
+        if old.is_written != new.is_written:
+            values = old.values or new.values
+            is_zero = values is not None and not values.values.to_dense().any()
+            return "" if is_zero else _one_sided(old, is_baselines=old.is_written)
+        if old.values is None or new.values is None:
+            self._into.unchecked.append(f"{subject} (dropped during the backward pass)")
+            return ""
+
+        found = compare_arrays(old.values, new.values, self._tolerance, None, None)
+        if self._has_dropped_term(old.values, new, found.max_error):
+            return (
+                f"{subject} is close to the baseline's, but its errors add up along an axis, "
+                "unlike rounding errors. A term may be missing."
+            )
+        excuse = self._excuse(old, old.values, new.values) if found.problem else None
+        if not found.problem or excuse == "within noise":
+            self._into.add(found)
+            self._into.gradients += 1
+        elif excuse == "all noise":
+            self._into.unchecked.append(f"{subject} (mostly rounding error)")
+        elif old.was_changed != new.was_changed:
+            self._into.unchecked.append(f"{subject} (one variant changes it afterwards)")
+        elif self._has_explained:
+            return subject
+        else:
+            self._has_explained = True
+            self._into.add(found)
+            return f"{subject} {found.problem}. {causes.explain(old.values, new.values, found, [])}"
+        return ""
+
+    def _excuse(
+        self, gradient: Gradient, old: Numbers, new: Numbers
+    ) -> Literal["within noise", "all noise"] | None:
+        """Whether the reference's noise explains the difference."""
+        tolerance, key = self._tolerance, key_of(gradient)
+        precision = precision_of(old, new, tolerance.arithmetic)
+        default_rtol = DEFAULT_RTOL.get(precision, DEFAULT_RTOL[torch.bfloat16])
+        rtol = default_rtol if tolerance.rtol is None else tolerance.rtol
+        known = {dtype: noise[key] for dtype, noise in self._noise.items() if key in noise}
+        if not known or rtol < default_rtol:
+            return None
+        finest, coarsest = min(known, key=STEPS.__getitem__), max(known, key=STEPS.__getitem__)
+        # A later call has other inputs, with other values near a kink than the noise has seen.
+        fitting = (dtype for dtype in known if DEFAULT_RTOL[dtype] >= rtol and tolerance.scale == 1)
+        noise = known[min(fitting, key=STEPS.__getitem__, default=coarsest)]
+        error, least = Difference.between(old, new), known[finest]
+
+        if least.mean >= _PURE_NOISE_SHARE * least.size > 0:
+            coarseness = max(1.0, torch.finfo(precision).eps / torch.finfo(finest).eps)
+            allowed = _PURE_NOISE_FACTOR * coarseness * max(least.mean, error.size)
+            if error.mean > allowed:
+                return None
+            largest = max(each.size for each in self._noise[finest].values())
+            return "within noise" if error.mean < rtol * largest else "all noise"
+
+        growth = tolerance.scale * (max(1.0, error.size / noise.size) if noise.size else 1.0)
+        share = noise.mean / noise.size if noise.size else 0.0
+        if (
+            error.mean <= _MEAN_FACTOR * growth * noise.mean
+            and error.largest <= _EXTREME_FACTOR * growth * noise.largest
+            and error.scaling <= growth * (rtol + share**2 + _EXTREME_FACTOR * noise.scaling)
+        ):
+            return "all noise" if share >= _PURE_NOISE_SHARE else "within noise"
+        return None
+
+    def _has_dropped_term(self, old: Numbers, new: Gradient, max_error: float) -> bool:
+        """Under a random upstream gradient, a term of a norm's gradient is as small as rounding.
+
+        But that term makes sums along the normalised axis cancel: that of the gradient, and that
+        of its product with the input. Without it, those sums are wrong by their whole size.
+        """
+        is_default = self._tolerance.rtol is None and self._tolerance.atol is None
+        if new.point is None or new.values is None or not (max_error and is_default):
+            return False
+        if old.values.shape != new.point.shape or old.values.is_sparse or new.point.is_complex():
+            return False
+        expected = old.values.float()
+        error = new.values.values.to_dense().float() - expected
+        allowed = CONTROL_SHARE + _EXTREME_FACTOR * error.norm() / expected.norm()
+        for weights in (1.0, new.point.to("cpu", torch.float32)):
+            terms, wrong = expected * weights, error * weights
+            for axis, length in enumerate(expected.shape):
+                if length >= _MIN_SUMMED_VALUES:
+                    usual = terms.norm() + terms.sum(axis).norm()
+                    if wrong.sum(axis).norm() > allowed * usual:
+                        return True
+        return False
