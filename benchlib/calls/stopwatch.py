@@ -108,7 +108,7 @@ class Stopwatch:
         self._timeout = timeout  # for finishing the first result
         self._queues_work = device.cache_bytes() is not None
         self._has_seen_results = False
-        self._before_sample = before_sample
+        self.before_sample = before_sample
         self._wait = device.synchronize
         self._preparations = [workload.reset] if workload.reset else []
         if cold_cache:
@@ -117,7 +117,7 @@ class Stopwatch:
         self._steps = [(step, i > 0 and _requires_argument(step)) for i, step in enumerate(steps)]
         # With phases or a reset the clock is read around every call, and no loop can hide its cost.
         self.times_every_call = bool(self._preparations or workload.phases)
-        self.prepares_calls = workload.reset is not None  # whether a call has an untimed part
+        self.prepares_every_call = bool(self._preparations)
         self._own_loop = workload.loop if isinstance(workload, Statement) and not feed else None
         # Python specialises a call site for one callee, so each workload gets its own loop.
         self._repeat = types.FunctionType(_repeat.__code__.replace(), globals())
@@ -152,8 +152,8 @@ class Stopwatch:
 
     def sample(self, loops: int) -> Sample:
         """The mean of `loops` calls. The garbage collector stays on, as in the user's program."""
-        if self._before_sample:
-            self._before_sample()
+        if self.before_sample:
+            self.before_sample()
         if self.times_every_call or not self._has_seen_results:
             calls = [self.call()[0] for _ in range(loops)]
             return [sum(phase) / loops for phase in zip(*calls, strict=True)]
@@ -167,7 +167,7 @@ class Stopwatch:
     def make_calls(self, loops: int, timer: Callable[[int], AbstractContextManager[None]]) -> None:
         """The calls of a sample, for another clock: `timer(phase)` encloses each timed stretch."""
         self.calls += loops
-        for draws in self.bursts(loops):
+        for draws in self.bursts(loops, is_one_by_one=self.times_every_call):
             calls = [draw.bind(self._steps[0][0]) if draw else self._steps[0][0] for draw in draws]
             self.prepare()
             with timer(0):
@@ -179,15 +179,22 @@ class Stopwatch:
                     result = step(result) if takes_result else step()
             del result
 
+    def when_idle(self, now: float) -> float:
+        """When the queued work ends. Without a GPU that is `now`, and looking is off the clock."""
+        if not self.device.may_have_queued_work():
+            return now
+        self._wait()
+        return self.clock()
+
     def prepare(self) -> None:
         """What comes before each call, untimed."""
         for step in self._preparations:
             step()
 
-    def bursts(self, loops: int) -> Iterator[list[Any]]:
+    def bursts(self, loops: int, is_one_by_one: bool = False) -> Iterator[list[Any]]:
         """The inputs of that many calls, in groups that run back to back. Without a feed, None."""
         while loops:
-            most = 1 if self.times_every_call else loops
+            most = 1 if is_one_by_one else loops
             draws: list[Any] = self.feed.take(most) if self.feed else [None] * most
             loops -= len(draws)
             yield draws
@@ -217,8 +224,8 @@ class Stopwatch:
         for step, takes_result in steps:
             start = clock()
             result = step(result) if takes_result else step()
-            wait()
-            sample.append(clock() - start)
+            end = clock()
+            sample.append(self.when_idle(end) - start)
             if result is not None:
                 output = result
         return sample, output

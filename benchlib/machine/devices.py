@@ -70,6 +70,9 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Returns when all queued work has finished."""
 
+    def may_have_queued_work(self) -> bool:
+        return True
+
     def cache_bytes(self) -> int | None:
         """The size of a GPU's last cache. A CPU gives None: its limits are measured by size."""
         return None
@@ -102,6 +105,9 @@ class Device(ABC):
 class Cpu(Device):
     def synchronize(self) -> None:
         wait_for_every_gpu()
+
+    def may_have_queued_work(self) -> bool:
+        return torch.cuda.is_initialized() or _has_mps()
 
     def open_memory_meter(self) -> MemoryMeter | None:
         if sys.platform == "linux":

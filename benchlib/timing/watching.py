@@ -92,7 +92,7 @@ def watch_calls(
     return Warmup(
         call_s=lower_quartile(times),
         mean_s=fmean(times),
-        untimed_s=max(0.0, samples.untimed_s) if watch.prepares_calls else 0.0,
+        untimed_s=max(0.0, samples.untimed_s) if watch.workload.reset else 0.0,
         calls=samples.earlier_calls + first * samples.loops if first else 0,
         trend=trend_of(samples.times()),
         cycle_calls=round(samples.loops * _cycle(times, tolerance=min(1, samples.loops - 1))),

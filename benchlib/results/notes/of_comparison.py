@@ -81,8 +81,8 @@ def unequal_work(subject: Subject) -> Iterator[Note]:
         if own_s and old_s:
             yield Note(
                 "unequal work",
-                f"The results differ, so these times are not comparable: {_duration(own_s)} a call, "
-                f"and {_duration(old_s)} for the baseline.",
+                f"The results differ, so these times are not comparable: {_duration(own_s)} a "
+                f"call, and {_duration(old_s)} for the baseline.",
             )
 
 

@@ -1,0 +1,70 @@
+"""The random gradients from which `backward=True` starts a backward pass."""
+
+import functools
+import zlib
+from typing import Any
+
+import torch
+
+from benchlib.errors import InputError
+from benchlib.values.leaves import leaves
+
+# An upstream gradient repeats this many random values. As a prime, it fits no tensor's rows.
+_RANDOM_VALUES = 65_537
+
+_NOTHING_TO_DIFFERENTIATE = (
+    "backward=True needs an output to differentiate, and none of this function's outputs requires "
+    "a gradient. Return a tensor that is computed from a floating-point argument or a parameter, "
+    "without torch.no_grad() or .detach(), and leave the backward pass to benchlib."
+)
+
+
+class UpstreamGradients:
+    """Random gradients for the outputs. They depend only on an output's path and shape."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, torch.Tensor] = {}
+        self._forms: dict[str, tuple[Any, ...]] = {}
+        self._get_changed = False  # some backward kernels write into theirs, to save memory
+
+    def of(self, returned: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The outputs that can be differentiated, and their gradients."""
+        outputs, gradients = [], []
+        for path, output in (
+            [("output", returned)] if torch.is_tensor(returned) else leaves(returned)
+        ):
+            if not (isinstance(output, torch.Tensor) and output.requires_grad):
+                continue
+            if output.layout != torch.strided or output.is_nested:
+                raise InputError(f"backward=True needs dense tensors, and {path} is not one.")
+            form = output.shape, output.stride(), output.dtype, output.device
+            if self._forms.get(path) != form:
+                self._forms[path], self._by_path[path] = form, _random_like(output, path)
+            outputs.append(output)
+            gradients.append(self._by_path[path])
+        if not outputs:
+            raise InputError(_NOTHING_TO_DIFFERENTIATE)
+        return outputs, gradients
+
+    def look_for_changes(self) -> None:
+        kept = self._by_path.items()
+        self._get_changed = not all(each.equal(_random_like(each, path)) for path, each in kept)
+
+    def refill_if_changed(self) -> None:
+        if self._get_changed:
+            self._by_path = {path: _random_like(old, path) for path, old in self._by_path.items()}
+
+
+def _random_like(output: torch.Tensor, path: str) -> torch.Tensor:
+    """It has the output's memory layout, as the gradient from a next layer would."""
+    values, count = _random_values(path).to(output.device, output.dtype), output.numel()
+    repeated = values.repeat(-(-count // _RANDOM_VALUES))[:count]
+    return torch.empty_like(output).copy_(repeated.view(output.shape))
+
+
+@functools.lru_cache(maxsize=16)
+def _random_values(path: str) -> torch.Tensor:
+    """Their sizes lie between 0.25 and 0.75, so that even a single one is unlike 0 and 1."""
+    generator = torch.Generator().manual_seed(zlib.crc32(path.encode()))
+    values = torch.rand(_RANDOM_VALUES, generator=generator, dtype=torch.float32, device="cpu")
+    return torch.where(values < 0.5, values - 0.75, values - 0.25)
