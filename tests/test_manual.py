@@ -61,6 +61,7 @@ def test_the_tutorial(root, tmp_path, monkeypatch):
 
     shown = run_all_cells(nbformat.v4.new_notebook(cells=cells), folder)
     assert "95% interval" in shown and "outputs agree" in shown and "mismatch" in shown
+    assert "A term may be missing" in shown and "outputs and 2 gradients agree" in shown
     for page in ("notebooks/distances.html", "out.html", "reports/first/index.html"):
         assert "by_product" in (folder / page).read_text("utf-8")
     assert "PYTHONPATH=notebooks papermill" in (folder / "out.html").read_text("utf-8")

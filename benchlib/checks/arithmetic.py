@@ -1,6 +1,7 @@
 """Finds the precision in which a call computes, which may be less than that of its output."""
 
 import contextlib
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -14,12 +15,15 @@ from benchlib.checks.operators import product_kind
 from benchlib.results.records import Arithmetic
 
 _PRECISIONS = ("bfloat16", "float16", "float32")  # the least precise first
+# The derivatives of these operators jump.
+_KINKS = re.compile(r"relu|threshold|^hard|clamp|^abs|max_pool|^a?(max|min)|topk|sort|^[gl][te]$")
 
 
 class _RoundingWatch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operators: Counter[str] = Counter()  # by the type to which they round
+        self.has_kinks = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -28,11 +32,12 @@ class _RoundingWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         made: Any = next(iter(tree_leaves(result)), None)
+        name = func.overloadpacket.__name__
+        self.has_kinks |= bool(_KINKS.search(name)) and any(map(_is_float, args))
         # A view, a mask and a new buffer have rounded nothing.
-        if _is_float(made) and not func.is_view and any(map(_is_float, tree_leaves(args))):
-            name = func.overloadpacket.__name__
-            if not name.endswith("_like") and not name.startswith("new_"):
-                self.operators[_rounds_to(made, product_kind(name))] += 1
+        is_computed = not (func.is_view or name.endswith("_like") or name.startswith("new_"))
+        if is_computed and _is_float(made) and any(map(_is_float, tree_leaves(args))):
+            self.operators[_rounds_to(made, product_kind(name))] += 1
         return result
 
 
@@ -60,7 +65,8 @@ def watch_arithmetic(call: Callable[[], Any], is_compiled: bool, tf32: bool) -> 
             call()
     counts = watch.operators
     dtype = next((name for name in _PRECISIONS if counts[name]), "")
-    return Arithmetic(dtype=dtype, operators=counts["bfloat16"] + counts["float16"], tf32=tf32)
+    operators = counts["bfloat16"] + counts["float16"]
+    return Arithmetic(dtype=dtype, operators=operators, tf32=tf32, has_kinks=watch.has_kinks)
 
 
 def least_precise(one: Arithmetic, other: Arithmetic) -> Arithmetic:

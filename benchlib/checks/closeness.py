@@ -38,6 +38,8 @@ _MANY_VALUES = 32
 _MIN_SLICE_VALUES = 4
 # A row or a column may hold nothing but this share of the whole tensor's rounding errors.
 _SLICE_ROUNDING_SHARE = 1 / 3
+# A short one is wrong only if its error is this many times that of the usual one.
+_FEW_VALUES_FACTOR = 4
 # More wrong values than this are no cancellations.
 _MAX_CANCELLATIONS = 256
 # An activation such as GELU makes most values small, but a few of those keep the rounding error of
@@ -260,6 +262,8 @@ def _wrong_slice(
             others = [each for each in range(expected.dim()) if each != axis]
             mean, content = error.mean(others), size.mean(others)
             is_filled = size.count_nonzero(others) * length > expected.numel() * 0.9
+            if expected.numel() // length < _MANY_VALUES:  # so few may all be small by chance
+                is_filled &= mean > _FEW_VALUES_FACTOR * mean.median()
             is_wrong = is_filled & (mean > noise) & (mean > CONTROL_SHARE * content)
             if is_wrong.any():
                 place = ", ".join([":"] * axis + [str(int(is_wrong.nonzero()[0]))])

@@ -1,32 +1,22 @@
 """Decides whether two variants' gradients agree."""
 
-from typing import Literal
-
 import torch
 
 from benchlib.checks import causes
 from benchlib.checks.closeness import (
     CONTROL_SHARE,
-    DEFAULT_RTOL,
     Tolerance,
     compare_arrays,
-    precision_of,
 )
-from benchlib.checks.gradient_noise import STEPS, Difference, Noise, key_of
+from benchlib.checks.gradient_noise import Noise, judge_by_noise, key_of
 from benchlib.checks.gradients import Gradient, pair_gradients
 from benchlib.checks.outputs import Agreement
 from benchlib.checks.snapshots import Numbers
 
-# Both variants round, and in more places than the noise was put in. So the mean error may be this
-# many times the noise. The largest error and the scale vary more from one draw to the next.
-_MEAN_FACTOR = 2
-_EXTREME_FACTOR = 6
-# A gradient is pure rounding error if the least noise changes it by this share.
-_PURE_NOISE_SHARE = 0.5
-# Such errors have no common size: one order of summation may be this much worse than another.
-_PURE_NOISE_FACTOR = 30
 # Sums of fewer values than this can't tell a dropped term from rounding.
 _MIN_SUMMED_VALUES = 16
+# By chance, a sum of rounding errors may be this many times its usual size.
+_ERRORS_IN_A_SUM = 6
 
 
 def missing_backward_pass(
@@ -110,7 +100,11 @@ class _Judge:
                 f"{subject} is close to the baseline's, but its errors add up along an axis, "
                 "unlike rounding errors. A term may be missing."
             )
-        excuse = self._excuse(old, old.values, new.values) if found.problem else None
+        excuse = None
+        if found.problem:
+            excuse = judge_by_noise(
+                key_of(old), old.values, new.values, self._tolerance, self._noise
+            )
         if not found.problem or excuse == "within noise":
             self._into.add(found)
             self._into.gradients += 1
@@ -126,41 +120,6 @@ class _Judge:
             return f"{subject} {found.problem}. {causes.explain(old.values, new.values, found, [])}"
         return ""
 
-    def _excuse(
-        self, gradient: Gradient, old: Numbers, new: Numbers
-    ) -> Literal["within noise", "all noise"] | None:
-        """Whether the reference's noise explains the difference."""
-        tolerance, key = self._tolerance, key_of(gradient)
-        precision = precision_of(old, new, tolerance.arithmetic)
-        default_rtol = DEFAULT_RTOL.get(precision, DEFAULT_RTOL[torch.bfloat16])
-        rtol = default_rtol if tolerance.rtol is None else tolerance.rtol
-        known = {dtype: noise[key] for dtype, noise in self._noise.items() if key in noise}
-        if not known or rtol < default_rtol:
-            return None
-        finest, coarsest = min(known, key=STEPS.__getitem__), max(known, key=STEPS.__getitem__)
-        # A later call has other inputs, with other values near a kink than the noise has seen.
-        fitting = (dtype for dtype in known if DEFAULT_RTOL[dtype] >= rtol and tolerance.scale == 1)
-        noise = known[min(fitting, key=STEPS.__getitem__, default=coarsest)]
-        error, least = Difference.between(old, new), known[finest]
-
-        if least.mean >= _PURE_NOISE_SHARE * least.size > 0:
-            coarseness = max(1.0, torch.finfo(precision).eps / torch.finfo(finest).eps)
-            allowed = _PURE_NOISE_FACTOR * coarseness * max(least.mean, error.size)
-            if error.mean > allowed:
-                return None
-            largest = max(each.size for each in self._noise[finest].values())
-            return "within noise" if error.mean < rtol * largest else "all noise"
-
-        growth = tolerance.scale * (max(1.0, error.size / noise.size) if noise.size else 1.0)
-        share = noise.mean / noise.size if noise.size else 0.0
-        if (
-            error.mean <= _MEAN_FACTOR * growth * noise.mean
-            and error.largest <= _EXTREME_FACTOR * growth * noise.largest
-            and error.scaling <= growth * (rtol + share**2 + _EXTREME_FACTOR * noise.scaling)
-        ):
-            return "all noise" if share >= _PURE_NOISE_SHARE else "within noise"
-        return None
-
     def _has_dropped_term(self, old: Numbers, new: Gradient, max_error: float) -> bool:
         """Under a random upstream gradient, a term of a norm's gradient is as small as rounding.
 
@@ -174,7 +133,7 @@ class _Judge:
             return False
         expected = old.values.float()
         error = new.values.values.to_dense().float() - expected
-        allowed = CONTROL_SHARE + _EXTREME_FACTOR * error.norm() / expected.norm()
+        allowed = CONTROL_SHARE + _ERRORS_IN_A_SUM * error.norm() / expected.norm()
         for weights in (1.0, new.point.to("cpu", torch.float32)):
             terms, wrong = expected * weights, error * weights
             for axis, length in enumerate(expected.shape):

@@ -56,7 +56,7 @@ class GradientCopier:
         return [Identity.of(each) for each in held if isinstance(each.tensor, torch.nn.Parameter)]
 
     @contextlib.contextmanager
-    def slightly_moved(self, precision: torch.dtype) -> Iterator[None]:
+    def slightly_moved(self, step: float) -> Iterator[None]:
         """Within this block, the weights and the first input are off by about a rounding error."""
         case, feed = self._case, self._case.feed
         tensors = [each.tensor for each in case.held_tensors if _is_weight(each.tensor)]
@@ -65,7 +65,7 @@ class GradientCopier:
         tensors += getattr(case.workload, "differentiated", ())
         finds_changes, case.finds_changes = case.finds_changes, False
         try:
-            with gradient_noise.slightly_moved(tensors, precision):
+            with gradient_noise.slightly_moved(tensors, step):
                 yield
         finally:
             case.finds_changes = finds_changes

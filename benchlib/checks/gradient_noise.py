@@ -1,4 +1,4 @@
-"""Measures how far rounding alone can move each gradient.
+"""Measures how far rounding alone can move each gradient, and judges a difference by that.
 
 No fixed tolerance suits gradients. A value near a ReLU's kink switches a whole path on or off, and
 the gradient of a bias before a norm is nothing but rounding error. So the reference is run again
@@ -8,11 +8,11 @@ with its tensors moved by about one rounding error, and the change is its *noise
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from benchlib.checks.closeness import aligned, errors
+from benchlib.checks.closeness import DEFAULT_RTOL, Tolerance, aligned, errors, precision_of
 from benchlib.checks.gradients import Gradient
 from benchlib.checks.snapshots import Numbers
 from benchlib.results.records import Arithmetic
@@ -20,7 +20,19 @@ from benchlib.values.contents import is_dense
 
 # By precision: the largest share by which a value is moved. In 16 bits, that is one step of the
 # type. In the wider types it is far more, so that the few kinks which rounding can cross show up.
-STEPS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+_STEPS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+# A small network crosses so few kinks that one call says little, unless it crosses many more.
+_STEPS_WITH_KINKS = _STEPS | {torch.float16: 2**-5, torch.bfloat16: 2**-4}
+# Both variants round, and in more places than the noise was put in. So the mean error may be this
+# many times the noise. The largest error and the scale vary more from one draw to the next.
+_MEAN_FACTOR = 2
+_EXTREME_FACTOR = 6
+# Gradients that differ by this share of their size can't be said to agree.
+_MAX_SHARE = 0.5
+# A gradient is pure rounding error if the least noise changes it by this share.
+_PURE_NOISE_SHARE = 0.7
+# Such errors have no common size: one order of summation may be this much worse than another.
+_PURE_NOISE_FACTOR = 30
 
 
 class Difference(NamedTuple):
@@ -31,6 +43,10 @@ class Difference(NamedTuple):
     largest: float
     scaling: float  # the share by which the second one is larger or smaller as a whole
 
+    @property
+    def share(self) -> float:
+        return self.mean / self.size if self.size else 0.0
+
     @classmethod
     def between(cls, old: Numbers, new: Numbers) -> "Difference":
         expected, actual = aligned(old.values, new.values)
@@ -38,8 +54,7 @@ class Difference(NamedTuple):
         if not len(error):
             return cls(0.0, 0.0, 0.0, 0.0)
         norm, error_norm, new_norm = map(_norm, (size, error, errors(actual, actual)[1]))
-        # By the law of cosines, this is the error's component along the expected values.
-        scaling = abs(new_norm**2 - norm**2 - error_norm**2) / (2 * norm**2) if norm else 0.0
+        scaling = abs(new_norm / norm - 1) if norm else 0.0
         root = math.sqrt(len(error))
         return cls(norm / root, error_norm / root, float(error.max()), scaling)
 
@@ -57,8 +72,12 @@ def key_of(gradient: Gradient) -> str:
 
 def precisions_for(arithmetic: Arithmetic) -> list[torch.dtype]:
     """Those in which a variant can be compared with a reference that has this arithmetic."""
-    precisions = list(STEPS)
+    precisions = list(_STEPS)
     return precisions[precisions.index(getattr(torch, arithmetic.dtype or "float64")) :]
+
+
+def step_for(precision: torch.dtype, arithmetic: Arithmetic) -> float:
+    return (_STEPS_WITH_KINKS if arithmetic.has_kinks else _STEPS)[precision]
 
 
 def differences(first: list[Gradient], moved: list[Gradient]) -> dict[str, Difference]:
@@ -71,15 +90,51 @@ def differences(first: list[Gradient], moved: list[Gradient]) -> dict[str, Diffe
     }
 
 
+def judge_by_noise(
+    key: str, old: Numbers, new: Numbers, tolerance: Tolerance, all_noise: Noise
+) -> Literal["within noise", "all noise", "wrong"]:
+    """For two gradients that differ by more than the tolerance."""
+    precision = precision_of(old, new, tolerance.arithmetic)
+    default_rtol = DEFAULT_RTOL.get(precision, DEFAULT_RTOL[torch.bfloat16])
+    rtol = default_rtol if tolerance.rtol is None else tolerance.rtol
+    known = [dtype for dtype in _STEPS if key in all_noise.get(dtype, ())]  # the finest first
+    if not known or rtol < default_rtol:  # the user wants it stricter
+        return "wrong"
+    error, least = Difference.between(old, new), all_noise[known[0]][key]
+
+    if least.share >= _PURE_NOISE_SHARE:
+        coarseness = max(1.0, torch.finfo(precision).eps / torch.finfo(known[0]).eps)
+        if not error.mean <= _PURE_NOISE_FACTOR * coarseness * max(least.mean, error.size):
+            return "wrong"
+        largest = max(each.size for each in all_noise[known[0]].values())
+        return "within noise" if error.mean < rtol * largest else "all noise"
+
+    # A later call has other inputs, with other values near a kink than the noise has seen.
+    is_first_call = tolerance.scale == 1
+    fitting = [dtype for dtype in known if DEFAULT_RTOL[dtype] >= rtol and is_first_call]
+    noise = all_noise[fitting[0] if fitting else known[-1]][key]
+    slack = math.sqrt(tolerance.scale)
+    growth = slack * (max(1.0, error.size / noise.size) if noise.size else 1.0)
+    of_kinks = min(error.share, noise.share) ** 2
+    is_explained = (
+        error.mean <= _MEAN_FACTOR * growth * noise.mean
+        and error.largest <= _EXTREME_FACTOR * growth * noise.largest
+        and error.scaling <= slack * (rtol + of_kinks + _EXTREME_FACTOR * noise.scaling)
+    )
+    if not is_explained:
+        return "wrong"
+    return "within noise" if error.share < _MAX_SHARE else "all noise"
+
+
 @contextlib.contextmanager
-def slightly_moved(tensors: Iterable[torch.Tensor], precision: torch.dtype) -> Iterator[None]:
+def slightly_moved(tensors: Iterable[torch.Tensor], step: float) -> Iterator[None]:
     """Points the tensors at changed copies of their values. Their own memory is not written."""
     generator = torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as stack:
         for tensor in {id(each): each for each in tensors if is_dense(each)}.values():
             dtype = torch.promote_types(tensor.dtype.to_real(), torch.float32)
             factors = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-            factors.uniform_(1 - STEPS[precision], 1 + STEPS[precision], generator=generator)
+            factors.uniform_(1 - step, 1 + step, generator=generator)
             values = tensor.detach()
             moved = torch.empty_like(values).copy_(values * factors.to(tensor.device))
             stack.callback(setattr, tensor, "data", values)

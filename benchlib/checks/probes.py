@@ -128,7 +128,8 @@ class Checker:
         """As the reference: adds its gradients' noise. With state, only its first call can tell."""
         first = first or next(_read(file)).first
         for precision in precisions:
-            with contextlib.suppress(Exception), self._gradients.slightly_moved(precision):
+            step = gradient_noise.step_for(precision, self.arithmetic)
+            with contextlib.suppress(Exception), self._gradients.slightly_moved(step):
                 moved = self._call()
                 noise = gradient_noise.differences(first.gradients, moved.gradients)
                 _write(_noise_file(file), "ab", {precision: noise})

@@ -181,6 +181,7 @@ class Arithmetic:
     dtype: str = ""
     operators: int = 0  # that have rounded to 16 bits
     tf32: bool = False  # whether a GPU has rounded products to TF32
+    has_kinks: bool = False  # whether the derivative of an operator jumps, as ReLU's does
 
 
 @dataclass(kw_only=True)

@@ -45,7 +45,8 @@ class Workload:
         inputs: Gives `call`, or the first phase, other arguments each time, untimed. It is a
             function that draws them, or a list, as for `compare`.
         reset: Runs untimed before every call.
-        output: Gives what to check after a call. By default, the last result that is not None.
+        output: Gives what to check after a call. By default, the last result that is not None, and
+            the gradients that the call writes.
         flops: The arithmetic in one call, for rates. Like the next four, it may be a function,
             which runs once, untimed.
         bytes: The data that one call reads and writes.

@@ -88,10 +88,12 @@ def find_unstable_parts(side: Side, feeding: Feeding, file: Path) -> frozenset[s
     return Checker(side.build(feeding)).find_unstable_parts(file)
 
 
-def save_gradient_noise(side: Side, feeding: Feeding, file: Path, precision: torch.dtype) -> None:
+def save_gradient_noise(
+    side: Side, feeding: Feeding, exchange: Exchange, precision: torch.dtype
+) -> None:
     """For a reference with state, which needs a new side to make its first call again."""
     side.protect_given_objects()
-    Checker(side.build(feeding)).save_noise(file, [precision])
+    Checker(side.build(feeding), exchange).save_noise(exchange.file, [precision])
 
 
 def _is_iterator(value: Any) -> bool:

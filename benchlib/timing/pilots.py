@@ -118,9 +118,9 @@ class PilotRunner:
 
     def _save_gradient_noise(self, pilot: Pilot) -> None:
         feeding = Feeding(changed=pilot.signs.changed_inputs)
-        for precision in precisions_for(pilot.check.arithmetic):
-            arguments = feeding, self._reference_outputs, precision
-            self._run(self._place, pilot.case, save_gradient_noise, *arguments)
+        exchange = Exchange(self._reference_outputs, True, pilot.check.arithmetic)
+        for precision in precisions_for(exchange.arithmetic):
+            self._run(self._place, pilot.case, save_gradient_noise, feeding, exchange, precision)
 
     def _replay(self, pilot: Pilot, reference: int) -> None:
         """Checks a workload with state on a new side, where its calls can be counted."""
