@@ -282,3 +282,23 @@ def test_the_order_of_the_attention_kernels_that_torch_has_chosen_stays():
 
     assert benchlib.compare(attention, attention, **QUICK).speedup
     assert all(order == torch._C._get_sdp_priority_order() for order in orders)
+
+
+class DoubledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 3
+
+    @staticmethod
+    def backward(context, upstream):
+        return upstream * 6
+
+
+def test_both_passes_are_timed_and_a_wrong_gradient_is_found():
+    def inputs():
+        return (torch.randn(64, 32, device="cuda"),)
+
+    candidates = {"right": lambda x: x + x + x, "wrong": DoubledGradient.apply}
+    table = benchlib.compare(lambda x: x * 3, candidates, inputs, backward=True, **QUICK).table()
+    assert table.status.tolist() == ["ok", "ok", "mismatch"]
+    assert table.gradients[1] == 1 and (table.backward_s[:2] > 0).all()
