@@ -33,6 +33,8 @@ _MAX_SHARE = 0.5
 _PURE_NOISE_SHARE = 0.7
 # Such errors have no common size: one order of summation may be this much worse than another.
 _PURE_NOISE_FACTOR = 30
+# Under the seed that has made the weights, the noise would follow their signs and be far too large.
+_SEED = 0x5EED_A015
 
 
 class Difference(NamedTuple):
@@ -129,7 +131,7 @@ def judge_by_noise(
 @contextlib.contextmanager
 def slightly_moved(tensors: Iterable[torch.Tensor], step: float) -> Iterator[None]:
     """Points the tensors at changed copies of their values. Their own memory is not written."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(_SEED)
     with contextlib.ExitStack() as stack:
         for tensor in {id(each): each for each in tensors if is_dense(each)}.values():
             dtype = torch.promote_types(tensor.dtype.to_real(), torch.float32)

@@ -164,3 +164,18 @@ def test_an_output_or_a_check_of_the_users_decides_alone(measure):
 
     run = measure(setup, benchlib.grid(index=[0, 1]), compare="index")
     assert list(run.table().status) == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(("factor", "is_mismatch"), [(1, False), (2, True)])
+def test_a_wrong_scale_shows_through_the_noise_of_relus_in_bfloat16(factor, is_mismatch):
+    torch.manual_seed(0)  # the noise must not follow the weights that a usual seed gives
+    model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(64, 64), nn.ReLU())))
+
+    def candidate(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = model[:4](x)
+            hidden.register_hook(lambda gradient: factor * gradient)
+            return model[4:](hidden).float()
+
+    result = compare(model, candidate, lambda: (torch.randn(64, 64),), backward=True)
+    assert (result.verdict == "mismatch") == is_mismatch
