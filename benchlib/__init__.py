@@ -1,4 +1,7 @@
-"""PyTorch benchmarks that can be trusted."""
+"""PyTorch benchmarks that can be trusted.
+
+pytest would rewrite the assertions of any package with a plug-in: PYTEST_DONT_REWRITE
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -29,7 +29,7 @@ def test_every_field_of_a_result_is_a_reserved_column_of_the_table():
     assert fields - RESERVED_COLUMNS == {
         *("axes", "details", "phases", "gpu", "item_name", "notes", "baseline", "calls", "costs"),
         *("inputs", "recompilations", "may_be_cached", "has_fixed_luck", "is_undecided"),
-        *("gradients", "saved_bytes"),
+        *("gradients", "saved_bytes", "is_absent"),
     }
     listed = [names for key, names in vars(run_data).items() if key.endswith("_COLUMNS")]
     assert (fields & RESERVED_COLUMNS) - set().union(*listed) == {"apart", "traceback"}

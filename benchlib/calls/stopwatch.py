@@ -14,7 +14,7 @@ from benchlib.calls import completion
 from benchlib.calls.draws import Draw
 from benchlib.calls.feed import Feed
 from benchlib.machine.devices import Device
-from benchlib.spec.workload import Statement, Workload
+from benchlib.spec.workload import Statement, WithTeardown, Workload
 
 # A sample that leaves more young objects than this collects them, or the next variant would pay.
 _MAX_UNCOLLECTED = 100
@@ -144,6 +144,7 @@ class Stopwatch:
             self._later_call(draw) if self._has_seen_results else self._first_call(draw)
         )
         output = keep(output) if keep else output
+        self._tear_down()
         if self.feed and draw:
             if self.times_by_input is not None:
                 self.times_by_input.append((draw.name, sum(sample)))
@@ -178,6 +179,7 @@ class Stopwatch:
                 with timer(phase):
                     result = step(result) if takes_result else step()
             del result
+            self._tear_down()
 
     def when_idle(self, now: float) -> float:
         """When the queued work ends. Without a GPU that is `now`, and looking is off the clock."""
@@ -201,6 +203,10 @@ class Stopwatch:
             draws.clear()  # the next ones can then have their memory
         if self.feed:
             self.feed.put_back()
+
+    def _tear_down(self) -> None:
+        if isinstance(self.workload, WithTeardown):
+            self.workload.teardown()
 
     def _time_burst(self, draws: list[Draw]) -> float:
         calls = [draw.bind(self._steps[0][0]) for draw in draws]

@@ -3,12 +3,13 @@
 import math
 import typing
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from benchlib.report import explanation, summary, tables, units
-from benchlib.results.gate import Judgement, Outcome, judge_run
+from benchlib.results.gate import PASSING, Judgement, Outcome, judge_run
 from benchlib.results.row import FIXED_MEMORY_REMEDY
 from benchlib.results.run_data import RunData
 
@@ -22,41 +23,48 @@ class Gate:
     run: RunData
     margin: float
     judgements: list[Judgement]  # the most urgent first
+    names: Sequence[str] | None = None  # of the cases; by default they come from the axes
 
     @classmethod
-    def of(cls, run: RunData, margin: float) -> "Gate":
+    def of(cls, run: RunData, margin: float, names: Sequence[str] | None = None) -> "Gate":
         def urgency(found: Judgement) -> tuple[int, float]:
-            return _BY_URGENCY.index(
-                found.outcome
-            ), found.speedup.value if found.speedup else math.inf
+            speedup = found.speedup.value if found.speedup else math.inf
+            return _BY_URGENCY.index(found.outcome), speedup
 
         judgements = judge_run(run.manifest, run.results, margin)
-        return cls(run, margin, sorted(judgements, key=urgency))
+        return cls(run, margin, sorted(judgements, key=urgency), names)
 
     @property
     def has_passed(self) -> bool:
-        return {found.outcome for found in self.judgements} == {"within"}
+        return bool(self.judgements) and all(found.outcome in PASSING for found in self.judgements)
 
     def headline(self) -> str:
-        limit, total = f"{100 * self.margin:g}%", units.counted(len(self.judgements), "comparison")
-        if self.run.unfinished:
-            return f"{self.run.unfinished} {self._verdict(limit, total)}"
-        return self._verdict(limit, total)
+        counts = Counter(found.outcome for found in self.judgements)
+        one_sided = [
+            f"{units.counted(count, 'benchmark')} {'is' if count == 1 else 'are'} {outcome}."
+            for outcome in ("new", "removed")
+            if (count := counts.pop(outcome, 0))
+        ]
+        return " ".join(filter(None, [self.run.unfinished, self._verdict(counts), *one_sided]))
 
-    def _verdict(self, limit: str, total: str) -> str:
+    def _verdict(self, counts: Counter[Outcome]) -> str:
+        """`counts` are the outcomes of the cases that both sides have."""
+        limit, total = f"{100 * self.margin:g}%", counts.total()
         if not self.judgements:
             return "Failed: no case is supported, so nothing was judged."
+        if not counts:
+            return "Passed, but the two sides have no benchmark in common."
         if self.has_passed:
-            return f"Passed: no more than {limit} slower, in {total}."
-        (first, count), *rest = Counter(found.outcome for found in self.judgements).items()
-        share = units.part(count, len(self.judgements), "comparison")
+            return f"Passed: no more than {limit} slower, in {units.counted(total, 'comparison')}."
+        (first, count), *rest = counts.items()
+        share = units.part(count, total, "comparison")
         parts = [f"{_WORDS.get(outcome, outcome)} in {n:,}" for outcome, n in rest]
         tally = units.listed([f"{_WORDS.get(first, first)} in {share}", *parts])
         return f"Failed at a margin of {limit}: {tally}."
 
     def objections(self, with_causes: bool = True) -> list[str]:
         """A line for each case that does not pass, with its explanation if there is one."""
-        failed = [found for found in self.judgements if found.outcome != "within"]
+        failed = [found for found in self.judgements if found.outcome not in PASSING]
         why = self._causes() if with_causes else {}
         lines = [
             f"{self._name(found)} {self._words(found)} {why.get(found.case, '')}".strip()
@@ -64,39 +72,50 @@ class Gate:
         ]
         return lines + [f"And {len(failed) - _MAX_LISTED:,} more."] * (len(failed) > _MAX_LISTED)
 
-    def table(self) -> pd.DataFrame:
-        """As text."""
-        rows = [
-            {
-                "case": self._name(found),
-                "gate": found.outcome,
-                "change of time": _change(found) if found.speedup else "",
-                "rounds": str(self.run.results[found.case].rounds),
-            }
-            for found in self.judgements[:_MAX_LISTED]
-        ]
+    def table(self, limit: int | None = _MAX_LISTED) -> pd.DataFrame:
+        """Returns a row of text for each case, the most urgent first."""
+        rows, results = [], self.run.results
+        for found in self.judgements[:limit]:
+            result = results[found.case]
+            before = None if result.baseline is None else results[result.baseline].mean_s
+            rows.append(
+                {
+                    "case": self._name(found),
+                    "gate": found.outcome,
+                    "before": units.duration(before),
+                    "after": units.duration(result.mean_s),
+                    "change of time [95% interval]": _change(found) if found.speedup else "",
+                    "rounds": str(result.rounds or ""),
+                }
+            )
         return pd.DataFrame(rows)
 
-    def markdown(self, title: str) -> str:
-        """Below the table comes only what it lacks: causes, remedies and warnings."""
+    def notes(self) -> list[str]:
+        """Returns what the table lacks: the causes and the remedies."""
         why, notes = self._causes(), []
         for found in self.judgements[:_MAX_LISTED]:
-            if found.outcome not in ("within", "slower"):
+            if found.outcome not in (*PASSING, "slower"):
                 notes.append(f"{self._name(found)} {self._words(found)}")
-            if found.outcome != "within" and found.case in why:
+            if found.outcome not in PASSING and found.case in why:
                 notes.append(f"Why, for {self._name(found)}: {why[found.case]}")
-        if (rest := len(self.judgements) - _MAX_LISTED) > 0:
-            notes.append(f"The report has {rest:,} more.")
-        notes += summary.warnings(self.run)[:_MAX_LISTED]
+        return units.spell_intervals(notes)
+
+    def markdown(self, title: str, headline: str = "", notes: Sequence[str] | None = None) -> str:
+        if notes is None:
+            notes = [*self.notes(), *summary.warnings(self.run)[:_MAX_LISTED]]
+        rest = len(self.judgements) - _MAX_LISTED
         blocks = [
             f"### {tables.markdown_text(title)}",
-            f"**{self.headline()}**",
+            f"**{tables.markdown_text(headline or self.headline())}**",
             tables.as_markdown(self.table()) if self.judgements else "",
-            "\n".join(f"- {tables.markdown_text(note)}" for note in units.spell_intervals(notes)),
+            f"The table leaves out the {rest:,} least urgent cases." if rest > 0 else "",
+            "\n".join(f"- {tables.markdown_text(note)}" for note in notes),
         ]
         return "\n\n".join(filter(None, blocks)) + "\n"
 
     def _name(self, found: Judgement) -> str:
+        if self.names is not None:
+            return self.names[found.case]
         return explanation.comparison_name(self.run, found.case)
 
     def _causes(self) -> dict[int, str]:

@@ -51,9 +51,11 @@ def _machine(run: RunData) -> str:
         f"Times were measured with benchlib {facts['benchlib']} on {host}, using "
         f"{_range(threads, 'thread')}, under {facts['system']} with {units.listed(versions)}."
     )
-    for name, system in list(run.manifest.get("environments", {}).items())[1:]:
-        if (version := system["software"].get("torch")) != facts["torch"]:
-            text += f" The environment {name} had PyTorch {version}."
+    for environment, system in list(run.manifest.get("environments", {}).items())[1:]:
+        software = system["software"]
+        own = [name for name in names if software.get(name) not in (None, facts.get(name))]
+        if versions := [f"{names[name]} {software[name]}" for name in own]:
+            text += f" The environment {environment} had {units.listed(versions)}."
     return text
 
 

@@ -58,6 +58,7 @@ def _outcome(history: History, case: int, axes: Case) -> CaseResult:
         status=latest.status,
         reason=latest.reason,
         traceback=latest.traceback,
+        is_absent=pilot.is_absent,
         rounds=rounds,
         apart=history.rounds(case)[-1].apart if latest.status == "ok" else None,
         max_error=pilot.check.max_error,

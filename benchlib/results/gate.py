@@ -15,7 +15,9 @@ from benchlib.results.stats.estimate import Estimate
 from benchlib.results.stats.verdicts import is_no_slower, verdict
 from benchlib.spec.cases import group_variants
 
-Outcome = Literal["slower", "mismatch", "newly failing", "unjudged", "within"]  # by urgency
+# These are in the order of their urgency.
+Outcome = Literal["slower", "mismatch", "newly failing", "unjudged", "new", "removed", "within"]
+PASSING: tuple[Outcome, ...] = ("new", "removed", "within")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ def judge_run(manifest: Manifest, results: Sequence[CaseResult], margin: float) 
         if not others:
             judgements.append(Judgement(baseline, "unjudged", reason="It has no baseline."))
         for case in others:
-            if not results[case].status == results[baseline].status == "unsupported":
+            is_unsupported = results[case].status == results[baseline].status == "unsupported"
+            if results[case].is_absent or not is_unsupported:
                 judgements.append(_judge(case, results[baseline], results[case], margin))
     return judgements
 
@@ -41,6 +44,10 @@ def judge_run(manifest: Manifest, results: Sequence[CaseResult], margin: float) 
 def _judge(case: int, old: CaseResult, new: CaseResult, margin: float) -> Judgement:
     if new.status == "mismatch":
         return Judgement(case, "mismatch", reason=new.reason)
+    if new.is_absent:
+        return Judgement(case, "removed")
+    if old.is_absent and new.status == "ok":
+        return Judgement(case, "new")
     if new.status in (*FAILURES, "unsupported") and old.status not in FAILURES:
         return Judgement(case, "newly failing", reason=f"{new.status}: {new.reason}")
     if new.status == "pending":

@@ -196,6 +196,8 @@ class OutputCheck:
     unchecked: list[str] = field(default_factory=list)  # parts that can't be compared
     is_informative: bool = True  # False if the outputs hold only None, zeros, inf or NaN
     is_undecided: bool = False  # the outputs differ, but the variants had other states at the start
+    # Why the outputs of a test's two revisions were not compared.
+    obstacle: Literal["not repeatable", "not comparable", "changed test"] | None = None
     repeats: bool = False  # for the reference: whether each call gives the same output
 
 
@@ -246,6 +248,7 @@ class Sources:
     """What a case has imported, opened and read. It is recorded for environments and for resume."""
 
     digest: str | None = None  # of the user's modules and files, in a compared environment
+    has_changed_test: bool = False  # whether the baseline has another form of its pytest test
     # Digests by path, from the working folder. A folder's is of the names in it.
     files: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # digests of environment variables
@@ -255,6 +258,7 @@ class Sources:
 class Pilot(Outcome):
     """A case's first run, on a side of its own. Its times plan the rounds and enter no estimate."""
 
+    is_absent: bool = False  # whether it is "unsupported" because its revision lacks the benchmark
     setup_s: float = 0.0
     first_call_s: float = 0.0
     warmup: Warmup = field(default_factory=Warmup)

@@ -54,6 +54,7 @@ _NO_COLUMNS = (
     "has_fixed_luck",
     "may_be_cached",
     "is_undecided",
+    "is_absent",
     "notes",
     "baseline",
     "costs",
@@ -80,6 +81,7 @@ class CaseResult:
     has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
     may_be_cached: bool = False  # then it has no speed-up
     is_undecided: bool = False  # whether the check could not judge its outputs; likewise
+    is_absent: bool = False  # whether its revision does not have the benchmark
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate
     costs: Costs = field(default_factory=dict)

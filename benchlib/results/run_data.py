@@ -71,11 +71,16 @@ class RunData:
         groups = group_variants(self.manifest["cases"], settings["compare"])
         for baseline, *others in groups if settings.get("explain") else ():
             for case in others:
-                if self.results[case].speedup is not None:
+                is_left_out = not (self.history.profiles(case) or self._is_cut_short)
+                if self.results[case].speedup is not None and not is_left_out:
                     rounds = (each for each in self.history.profiles(case) if baseline in each)
                     pairs = [(each[baseline], each[case]) for each in rounds]
                     found.append(explain(case, baseline, pairs, self.results))
         return found
+
+    @property
+    def _is_cut_short(self) -> bool:
+        return self.manifest.get("finished_rounds") is None
 
     @cached_property
     def phases(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Makes a new Python import the user's modules from a git revision."""
 
 import importlib.util
+import inspect
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from pathlib import Path
@@ -14,6 +16,27 @@ from benchlib.spec.job import Checkout
 
 # Build tools write these modules, which git ignores and which change no speed.
 VERSION_MODULES = ("_version", "version", "__version__")
+
+
+class NotInRevision(ModuleNotFoundError):
+    """The working tree has a module or a case that this revision lacks."""
+
+
+def shows_new_benchmark(error: BaseException, checkout: Checkout) -> bool:
+    """Whether the working tree's set-up has asked for something that the revision does not have.
+
+    If the revision's own code has asked for it, the revision is broken.
+    """
+    files = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__))
+    if any(_is_inside(file, checkout.folder) for file in files):
+        return False
+    if error.__cause__ and shows_new_benchmark(error.__cause__, checkout):
+        return True
+    lacking = error.path if isinstance(error, ImportError) else None
+    if isinstance(error, AttributeError):
+        lacking = getattr(inspect.getmodule(error.obj), "__file__", None)
+    is_revisions = lacking is not None and _is_inside(Path(lacking), checkout.folder)
+    return is_revisions or isinstance(error, NotInRevision)
 
 
 def redirect(checkout: Checkout) -> None:
@@ -76,7 +99,7 @@ class RevisionFinder:
                 f"git ignores {name}, so {self._checkout.name} has no form of its own. Commit it, "
                 "or build each revision in an environment of its own."
             )
-        raise ModuleNotFoundError(f"{self._checkout.name} has no module {name!r}", name=name)
+        raise NotInRevision(f"{self._checkout.name} has no module {name!r}", name=name)
 
     def _refuse_installed_copy(self, name: str, spec: ModuleSpec) -> None:
         """After `pip install .`, every side would run the same copy of the repository's package."""

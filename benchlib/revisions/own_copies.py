@@ -19,12 +19,16 @@ def check_out(environments: Mapping[str, Environment], scratch: Path) -> dict[st
         return {}
     repository = git.find_repository(Path.cwd())
     commits = {revision: git.resolve(repository, revision) for revision in revisions}
-    checkouts = {}
-    for number, (revision, commit) in enumerate(commits.items()):
-        folder = scratch.resolve() / f"revision-{number}"
-        missing = export(repository, commit, folder)
-        checkouts[revision] = Checkout(f"git:{revision}", repository, commit, folder, missing)
-    return checkouts
+    return {
+        revision: copy_revision(repository, revision, commit, scratch / f"revision-{number}")
+        for number, (revision, commit) in enumerate(commits.items())
+    }
+
+
+def copy_revision(repository: Path, revision: str, commit: str, folder: Path) -> Checkout:
+    folder = folder.resolve()
+    missing = export(repository, commit, folder)
+    return Checkout(f"git:{revision}", repository, commit, folder, missing)
 
 
 def can_travel_by_name(

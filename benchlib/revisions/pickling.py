@@ -83,6 +83,8 @@ def write_code(
     def dumps_or_explain(value: Any) -> bytes:
         try:
             return dumps(value)
+        except InputError:
+            raise
         except Exception as error:
             name = _unpicklable_variable(value, dumps)
             raise InputError(

@@ -1,7 +1,7 @@
-"""Pickles a benchmark for sides that have their own code, so that each takes its own objects.
+"""Pickles a set-up for sides that have their own code, and refuses what they can't share.
 
-What the caller has imported travels as a name. What the working tree has built can't, and is
-reported, so that those sides get no time and a gate fails as unjudged.
+A set-up may use what it imports, functions and classes, constants that are written as literals, and
+its case's values. Any other value may have been computed by the working tree's code.
 """
 
 import ast
@@ -9,91 +9,94 @@ import contextlib
 import enum
 import functools
 import importlib
+import importlib.util
+import inspect
 import io
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from benchlib.errors import InputError
-from benchlib.machine.libraries import is_library, is_users_file
-from benchlib.revisions.origins import (
-    Origins,
+from benchlib.machine.libraries import is_library
+from benchlib.revisions import literals
+from benchlib.revisions.own_copies import copy_of, is_importable
+from benchlib.revisions.pickling import Pickler, Sources
+from benchlib.revisions.same_code import require_same_code
+from benchlib.revisions.source_code import (
+    DEFINITIONS,
+    Binding,
+    bindings,
     definitions_around,
     parse,
     parse_file,
-    running_frames,
+    targets_of,
+    walk,
 )
-from benchlib.revisions.own_copies import copy_of, is_importable
-from benchlib.revisions.pickling import Pickler, Sources
 from benchlib.spec.job import Checkout
 from benchlib.values.contents import is_array
-from benchlib.values.reach import ATOMS
 
 Name = tuple[str, str]  # a module, and a name in it
+_ABSENT = object()
 
 
-class Sides:
-    """What differs between the sides, and what has been found that they would share."""
+class ComparedModules:
+    """The caller's modules of which another side has its own form."""
 
     def __init__(
-        self, checkouts: Collection[Checkout], by_value: Collection[str], any_folder: bool
+        self, checkouts: Collection[Checkout], folders: Sequence[str], by_value: Collection[str]
     ) -> None:
-        """With `any_folder`, a side may have its own form of a module outside the repository."""
-        self.problem = ""
+        """`folders` are those that the sides have in PYTHONPATH."""
         self.checkouts = checkouts
         self.modules = {
             name: module
             for name, module in sys.modules.copy().items()
             if not is_library(name) and name not in by_value and is_importable(module)
-            if any_folder or any(copy_of(Path(module.__file__ or ""), c) for c in checkouts)
+            if PathFinder.find_spec(name.partition(".")[0], list(folders))
+            or any(copy_of(Path(module.__file__ or ""), each) for each in checkouts)
         }
-        self._packages = {name.partition(".")[0] for name in self.modules}
         self.names: dict[int, list[Name]] = defaultdict(list)  # by an object's id
         for name, module in self.modules.items():
             for member, value in vars(module).items():
                 if not member.startswith("__") and _has_an_owner(value):
                     self.names[id(value)].append((name, member))
 
-    def is_compared(self, module: str) -> bool:
-        return module.partition(".")[0] in self._packages
+    def is_code(self, value: Any) -> bool:
+        """Whether it is a function or a class. A method is not, since it holds its object."""
+        is_function = inspect.isroutine(value) or isinstance(value, type)
+        is_unbound = isinstance(getattr(value, "__self__", None), types.ModuleType | type | None)
+        return (is_function and is_unbound) or (callable(value) and id(value) in self.names)
 
-    def refuse(self, problem: str) -> None:
-        self.problem = self.problem or problem
-
-    def check_arguments(self, setups: Iterable[Any], values: Iterable[Any]) -> None:
-        """Looks at the call of `measure`, if it passes data that no variable's name stands for.
-
-        A case's number or text is harmless, since it names that case on every side.
-        """
-        data = [value for value in values if _has_an_owner(value)]
-        for setup in setups:
-            data += (
-                [*setup.args, *setup.keywords.values()] if type(setup) is functools.partial else []
-            )
-        if all(callable(value) or id(value) in self.names for value in data):
-            return
-        for frame in (f for f in running_frames() if is_users_file(f.f_code.co_filename)):
-            origins = Origins(frame.f_code, frame.f_globals, self.is_compared)
-            origins.enter(origins.node)
-            if any(map(origins.computes, _arguments_in_progress(frame))):
-                self.refuse(_built("An argument of the set-up"))
+    def check_set_up(self, setup: Any) -> None:
+        """Refuses a partial function, a method or a callable object that carries values."""
+        while isinstance(setup, functools.partial) and not self.is_code(setup):
+            arguments: dict[Any, Any] = dict(enumerate(setup.args)) | setup.keywords
+            for position, value in arguments.items():
+                if not (self.is_code(value) or literals.is_written_in_partial(value, position)):
+                    name = f"`{position}`" if isinstance(position, str) else position + 1
+                    _refuse(f"its argument {name}")
+            setup = setup.func
+        owner = getattr(setup, "__self__", setup)
+        if not (self.is_code(setup) or type(owner).__module__.startswith("benchlib.")):
+            for name in getattr(owner, "__dict__", ()):
+                _refuse(f"`self.{name}`")
 
     def new_pickler(self, file: io.BytesIO, sources: Sources) -> Pickler:
         return _SidePickler(file, sources, self)
 
 
-def _arguments_in_progress(frame: types.FrameType) -> Iterator[ast.AST]:
-    for statement in parse_file(frame.f_code.co_filename):
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Call) and node.lineno <= frame.f_lineno <= (
-                node.end_lineno or 0
-            ):
-                yield from (*node.args, *node.keywords)
+def _refuse(what: str) -> NoReturn:
+    raise InputError(
+        f"The set-up uses {what}, a value that was made or changed outside it. Each compared "
+        "revision must make its own values, so move that code into the set-up, or use the pytest "
+        "plug-in. A set-up may use imports, functions, classes, literal constants and its case's "
+        "values."
+    )
 
 
 def _has_an_owner(value: Any) -> bool:
@@ -140,130 +143,130 @@ def _own_object(*names: Name) -> Any:
 
 
 class _SidePickler(Pickler):
-    def __init__(self, file: io.BytesIO, sources: Sources, sides: Sides) -> None:
+    def __init__(self, file: io.BytesIO, sources: Sources, compared: ComparedModules) -> None:
         super().__init__(file, sources)
-        self._sides = sides
+        self._compared = compared
 
     def persistent_id(self, value: Any) -> Any:
         """Unlike `reducer_override`, this also sees plain dicts and lists."""
-        names = self._sides.names.get(id(value))
+        names = self._compared.names.get(id(value))
         return _Imported(*names) if names else None
 
     def reducer_override(self, value: Any) -> Any:
-        sides, kind = self._sides, type(value)
-        if kind.__module__ in sides.modules and not isinstance(value, enum.Enum | type):
-            sides.refuse(_built(f"The caller's {kind.__name__}"))
+        kind = type(value)
+        if kind.__module__ in self._compared.modules and not isinstance(value, enum.Enum | type):
+            _refuse(f"a {kind.__name__}")
         if kind is types.ModuleType and value.__name__ not in sys.modules:
-            self._require_same(vars(value).get("__file__") or "", None)
+            require_same_code(self._compared.checkouts, vars(value).get("__file__") or "")
         reduced = super().reducer_override(value)
-        travels = kind is types.FunctionType and reduced is not NotImplemented
-        if travels and not is_library(value.__globals__.get("__name__")):
+        if reduced is NotImplemented:  # it travels by name
+            return reduced
+        if kind is types.FunctionType and not is_library(value.__globals__.get("__name__")):
             self._send_own_variables(value, reduced[2][1])
+        elif isinstance(value, type) and not is_library(value.__module__):
+            self._check_class(value)
         return reduced
 
     def _send_own_variables(self, function: types.FunctionType, state: dict[str, Any]) -> None:
         """Edits the state in which cloudpickle has put the variables of a travelling function."""
-        origins, code = (
-            Origins(function.__code__, function.__globals__, self._sides.is_compared),
-            function.__code__,
-        )
+        code, names = function.__code__, function.__globals__
+        around = definitions_around(code)
+        if not around and function.__name__.startswith("__"):  # as generated for a dataclass
+            return
+        programs = _programs(names, code.co_filename)
+
+        def own(name: str, value: Any) -> Any:
+            return self._own(name, value, _find_bindings(name, around[:-1], programs), names)
+
         variables = state["__globals__"]
-        own = {name: self._own(name, value, origins) for name, value in variables.items()}
+        state["__globals__"] = {name: own(name, value) for name, value in variables.items()}
         cells = list(function.__closure__ or ())
         for index, name in enumerate(code.co_freevars):
-            with contextlib.suppress(ValueError):  # it has no value yet
-                if isinstance(
-                    new := self._own(name, cells[index].cell_contents, origins), _Imported
-                ):
-                    cells[index] = types.CellType(new)
-        state.update(__globals__=own, __closure__=tuple(cells) or None)
+            try:
+                value = cells[index].cell_contents
+            except ValueError:  # it has no value yet
+                continue
+            if (imported := own(name, value)) is not value:
+                cells[index] = types.CellType(imported)
+        state["__closure__"] = tuple(cells) or None
 
-        if arguments := getattr(origins.node, "args", None):
-            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            written = [*arguments.defaults, *filter(None, arguments.kw_defaults)]
-            for value, node in zip(defaults, written, strict=False):
-                if id(value) not in self._sides.names and origins.is_tainted(node):
-                    self._sides.refuse(_built(f"The default `{ast.unparse(node)}`"))
-        self._require_same(code.co_filename, function, [n for n in own if own[n] is variables[n]])
+        arguments: Any = getattr(around[-1], "args", None) if around else None
+        written = [*arguments.defaults, *filter(None, arguments.kw_defaults)] if arguments else []
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for value, node in zip(defaults, written, strict=False):
+            is_constant = isinstance(node, ast.Name) and own(node.id, value) is value
+            is_code = self._compared.is_code(value)
+            if not (is_constant or is_code or literals.is_written_as(node, value)):
+                _refuse(f"the default `{ast.unparse(node)}`")
+        sent = [name for name, value in variables.items() if state["__globals__"][name] is value]
+        require_same_code(self._compared.checkouts, code.co_filename, function, sent)
 
-    def _own(self, name: str, value: Any, origins: Origins) -> Any:
-        """The variable's value, or what stands for each side's own."""
-        is_built = name in origins.derived or (name in origins.lent and _may_have_changed(value))
-        if is_built and not isinstance(value, types.FunctionType):
-            self._sides.refuse(_built(f"`{name}`"))
+    def _check_class(self, kind: type) -> None:
+        """The class's own variables travel with it."""
+        names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        nodes = walk(
+            line for lines in _programs(names, names.get("__file__", "")) for line in lines
+        )
+        bodies = (n.body for n in nodes if isinstance(n, ast.ClassDef) and n.name == kind.__name__)
+        body = next(bodies, [])
+        for name, value in vars(kind).items():
+            is_data = not (hasattr(type(value), "__get__") or isinstance(value, enum.Enum))
+            if is_data and (found := bindings(body, name)):
+                self._own(name, value, found, names)
+
+    def _own(self, name: str, value: Any, found: list[Binding], names: dict[str, Any]) -> Any:
+        """Returns the variable's value or a stand-in for each side's own, or else refuses it."""
+        statements = [binding.statement for binding in found]
+        is_assigned = any(map(targets_of, statements))
+        is_changed = any(
+            isinstance(target, ast.Attribute | ast.Subscript)
+            for statement in statements
+            for target in targets_of(statement)
+        )
         if isinstance(value, types.ModuleType):
+            if is_changed and value.__name__ in self._compared.modules:
+                _refuse(f"`{name}`")
             return value
-        if name in origins.imported:
-            module, member = origins.imported[name]
-            if getattr(sys.modules.get(module), member, self) is not value:
-                self._sides.refuse(_built(f"`{name}`"))
-                return value
-            return _Imported((module, member))
-        if name not in origins.assigned and not name.startswith("__"):  # as after `import *`
-            modules = self._sides.modules.items()
-            names = [(m, name) for m, module in modules if vars(module).get(name, self) is value]
-            return _Imported(*names) if names else value
+        for module, member in _imports(name, statements, names.get("__package__")):
+            is_imported = getattr(sys.modules.get(module), member, _ABSENT) is value
+            if is_imported and not is_changed:
+                return _Imported((module, member))
+        is_defined = not is_assigned and any(isinstance(each, DEFINITIONS) for each in statements)
+        is_code = (is_defined or self._compared.is_code(value)) and not is_changed
+        if not (is_code or name.startswith("__") or literals.is_constant(name, value, found)):
+            _refuse(f"`{name}`")
         return value
 
-    def _require_same(
-        self, file: str, function: types.FunctionType | None, variables: Iterable[str] = ()
-    ) -> None:
-        """Code that travels is the working tree's, so no revision may have another form of it."""
-        for checkout in self._sides.checkouts if Path(file).is_file() else ():
-            if not ((copy := copy_of(Path(file), checkout)) and copy.is_file()):
-                continue  # it is new, and the only form that there is
-            if (old := copy.read_bytes()) == (new := Path(file).read_bytes()):
-                continue
-            if function is None or _differs(parse(old), parse(new), function, set(variables)):
-                self._sides.refuse(
-                    f"The benchmark's code in {Path(file).name} differs in {checkout.name}, but "
-                    "only the working tree's can be sent there. Keep it in a module, and import it "
-                    "by name."
-                )
+
+def _programs(names: dict[str, Any], file: str) -> list[list[ast.stmt]]:
+    """Returns the statements of a module, or those of each cell of a notebook, the latest first."""
+    cells = names.get("In")
+    return list(map(parse, reversed(cells))) if isinstance(cells, list) else [parse_file(file)]
 
 
-def _may_have_changed(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.is_inference() or value._version > 0
-    return type(value) not in ATOMS and not isinstance(value, types.ModuleType | type)
+def _find_bindings(
+    name: str, around: list[ast.AST], programs: list[list[ast.stmt]]
+) -> list[Binding]:
+    """Looks in the enclosing functions from the innermost one, and then in the module."""
+    for function in reversed(around):
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            if name in (getattr(node, "arg", "") for node in ast.walk(function.args)):
+                return []
+            if isinstance(function.body, list) and (found := bindings(function.body, name)):
+                return found
+    for bound in (name, "*"):
+        for program in programs:
+            if found := bindings(program, bound):
+                return found
+    return []
 
 
-def _built(what: str) -> str:
-    return (
-        f"{what} was built or changed with the working tree's code, so this side would not run "
-        "its own. Do that inside the set-up."
-    )
-
-
-def _differs(
-    old: list[ast.stmt], new: list[ast.stmt], function: types.FunctionType, variables: set[str]
-) -> bool:
-    """Whether the function, or one of its global variables, has another definition in `old`."""
-    for name in variables:
-        before, after = (list(_assignments(program, name)) for program in (old, new))
-        if before and before != after:
-            return True
-    if not (around := definitions_around(function.__code__)):
-        return False
-    # A factory has also made the variables of its closure. A running function is the benchmark's.
-    is_running = function.__globals__.get("__name__") in {
-        "__main__",
-        *(frame.f_globals.get("__name__") for frame in running_frames()),
-    }
-    node = around[-1] if is_running else around[0]
-    kin = [part for line in old for part in ast.walk(line) if _label(part) == _label(node)]
-    outermost = [line for line in old if _label(line) == _label(around[0])]
-    is_new = not kin or (isinstance(around[0], ast.FunctionDef | ast.ClassDef) and not outermost)
-    return not is_new and ast.dump(node) not in map(ast.dump, kin)
-
-
-def _label(node: ast.AST) -> tuple[type, str]:
-    return type(node), getattr(node, "name", "")
-
-
-def _assignments(program: list[ast.stmt], name: str) -> Iterator[str]:
-    for line in program:
-        targets = getattr(line, "targets", None) or [getattr(line, "target", None)]
-        parts = (part for target in targets if target for part in ast.walk(target))
-        if any(getattr(part, "id", "") == name for part in parts):
-            yield ast.dump(line)
+def _imports(name: str, statements: list[ast.AST], package: str | None) -> Iterator[Name]:
+    """Yields what the statements import under this name, the latest first."""
+    for statement in (each for each in reversed(statements) if isinstance(each, ast.ImportFrom)):
+        for alias in statement.names:
+            if (alias.asname or alias.name) in (name, "*"):
+                with contextlib.suppress(ImportError):
+                    relative = "." * statement.level + (statement.module or "")
+                    module = importlib.util.resolve_name(relative, package)
+                    yield module, name if alias.name == "*" else alias.name

@@ -20,7 +20,7 @@ from benchlib.files import content_digest
 from benchlib.machine.libraries import is_library, is_users_file
 from benchlib.results.records import Pilot
 from benchlib.revisions.imports import VERSION_MODULES
-from benchlib.revisions.origins import running_frames
+from benchlib.revisions.source_code import running_frames
 from benchlib.spec.job import Checkout, Job
 
 _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
@@ -28,7 +28,7 @@ _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Pop
 _SOURCE_READERS = ("linecache",)
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
-_CACHE_FOLDERS = ("__pycache__", ".cache", ".triton", "torchinductor_", "benchlib-")
+_CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*")
 
 
 @dataclass
@@ -105,8 +105,9 @@ def _note_variable(environ: Any, name: str) -> Any:
 
 def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
     """Fills in what a pilot has read. That of a revision fails if it has used the working tree."""
-    code = _users_paths(record.run, job.checkout)
-    data = _users_paths(record.read - record.written, job.checkout)
+    code = _users_paths(record.run, job)
+    data = _users_paths(record.read - record.written, job)
+    data = {path for path in data if path.parent != job.scratch.resolve()}
     if job.records_sources:  # the caller adds the digests
         lasting = (path for path in code | data if not path.is_relative_to(job.scratch.resolve()))
         pilot.sources.files = dict.fromkeys(sorted(_with_patterns(lasting, data)), "")
@@ -131,18 +132,20 @@ def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
         )
 
 
-def _users_paths(names: set[str], checkout: Checkout | None) -> set[Path]:
+def _users_paths(names: set[str], job: Job) -> set[Path]:
+    """Leaves out libraries, caches and the system's files, but no project for its place."""
+    projects = [Path(job.surroundings.cwd).resolve()]
+    for checkout in job.checkouts.values():
+        projects = [checkout.folder, checkout.repository, *projects]
     paths = set()
     for name in filter(is_users_file, names - {""}):
         with contextlib.suppress(OSError, ValueError):
-            if (
-                f"{name}/".startswith(_SYSTEM_FOLDERS)
-                or not (path := Path(name).resolve()).exists()
-            ):
-                continue
-            is_own = checkout is not None and path.is_relative_to(checkout.folder)
-            parts = path.relative_to(checkout.folder).parts if checkout and is_own else path.parts
-            if is_users_file(str(path)) and not any(p.startswith(_CACHE_FOLDERS) for p in parts):
+            path = Path(name).resolve()
+            project = next((p for p in projects if p.name and path.is_relative_to(p)), None)
+            is_systems = not project and f"{name}/".startswith(_SYSTEM_FOLDERS)
+            parts = path.relative_to(project).parts if project else path.parts
+            is_cached = any(map(_CACHE_FOLDER.fullmatch, parts))
+            if path.exists() and is_users_file(str(path)) and not (is_systems or is_cached):
                 paths.add(path)
     return paths
 
@@ -179,7 +182,13 @@ def _note_own_files(pilot: Pilot, job: Job, data: set[Path]) -> None:
     for name, module in sorted(sys.modules.copy().items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         is_own = isinstance(file, str) and name not in ("__main__", "__mp_main__", "sitecustomize")
-        if not is_own or is_library(name) or not (path := Path(str(file)).resolve()).is_file():
+        # These two count as libraries anywhere, but may be what PYTHONPATH is meant to compare.
+        is_compared = name in ("numpy", "torch") and is_users_file(str(file))
+        if (
+            not is_own
+            or (is_library(name) and not is_compared)
+            or not (path := Path(str(file)).resolve()).is_file()
+        ):
             continue
         files.add(path)
         path = path.parent if path.stem == "__init__" else path
@@ -193,6 +202,7 @@ def _note_own_files(pilot: Pilot, job: Job, data: set[Path]) -> None:
     if places:
         pilot.details.setdefault("imported", ", ".join(places.values()))
     digests = sorted(path.name + content_digest(path) for path in files | data if path.is_file())
+    digests += [str(sys.modules[name].__file__) for name in ("numpy", "torch") if name in places]
     pilot.sources.digest = (
         hashlib.sha256("".join(digests).encode()).hexdigest()[:16] if digests else ""
     )

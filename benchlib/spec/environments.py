@@ -33,6 +33,11 @@ class Environment:
         return Environment(self.python, self.variables)
 
     @property
+    def search_path(self) -> list[str]:
+        """The folders of its own PYTHONPATH."""
+        return list(filter(None, dict(self.variables).get("PYTHONPATH", "").split(os.pathsep)))
+
+    @property
     def has_own_code(self) -> bool:
         """Whether it is meant to give another version of the user's modules."""
         return self.revision is not None or "PYTHONPATH" in dict(self.variables)
@@ -59,7 +64,7 @@ def parse_environments(given: Mapping[str, Any] | Iterable[Any]) -> dict[str, En
 
 
 def _parse(given: Any) -> Environment:
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.exists(given)):  # noqa: PTH110
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_a_path(given)):
         return Environment(_find_interpreter(os.fspath(given)))
     if not isinstance(given, str | None):
         raise InputError(f"An environment is a text such as 'NAME=1 venv', not {given!r}.")
@@ -94,6 +99,13 @@ def _parse(given: Any) -> Environment:
             raise InputError(f"benchlib sets {name} itself. Compare on an axis named threads.")
     python = _find_interpreter(rest[0]) if rest else None
     return Environment(python, tuple(variables.items()), next(iter(revisions), None))
+
+
+def _is_a_path(text: str) -> bool:
+    """A path needs no quotes around its spaces. A keyword wins over a file of the same name."""
+    first = text.strip().lower().partition(" ")[0]
+    is_keyword = first == CURRENT or first.startswith(_GIT) or _ASSIGNMENT.fullmatch(first)
+    return not is_keyword and os.path.exists(text)  # noqa: PTH110
 
 
 def _checked_search_path(text: str) -> str:

@@ -52,9 +52,9 @@ class Job:
     cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False
+    records_imports: bool = False  # whether a process notes what it opens, from its start
     records_sources: bool = False  # whether pilots note what they open, for a later resume
     resets_compiler: bool = False  # whether a shared process forgets what a case has compiled
-    shared_code: str = ""  # why a side with its own code can't be timed, if it can't
     flags: bytes = b""  # for a new Python: the caller's torch modes and switches, pickled
     checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
     checkout: Checkout | None = None  # the one from which these sides import

@@ -155,6 +155,13 @@ class Statements:
 
 
 @dataclass(frozen=True)
+class WithTeardown(Workload):
+    """A workload with a step that runs untimed after every call. It must have a `reset` too."""
+
+    teardown: Callable[[], Any] = int
+
+
+@dataclass(frozen=True)
 class NetworkStep(Workload):
     """A deep network's step, whose own `rtol` is for float32 and would be too tight for TF32."""
 
@@ -199,3 +206,17 @@ class Functions:
     def __call__(self, variant: str, **axes: Any) -> Workload:
         inputs = functools.partial(self.inputs, **axes) if callable(self.inputs) else self.inputs
         return Workload(self.functions[variant], inputs=inputs, rtol=self.rtol, atol=self.atol)
+
+
+@dataclass(frozen=True)
+class Given:
+    """The set-up of a workload that exists already, as in a test."""
+
+    workload: Workload
+
+    def __call__(self, **axes: Any) -> Workload:
+        return self.workload
+
+
+# These set-ups make nothing. They only return what the caller has made.
+READY_SET_UPS = (Functions, Statements, Given)

@@ -71,7 +71,7 @@ def dry_run(config: Config, only_listing: bool) -> Benchmark | None:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"{config.notebook} fails before it measures. {cause}") from None
+        raise InputError(f"{config.notebook} fails before it measures. {cause}") from error
     return None
 
 
@@ -140,6 +140,6 @@ def _like_a_kernel(config: Config) -> Iterator[None]:
         with mock.patch.object(api, "measure", stop), contextlib.redirect_stdout(io.StringIO()):
             yield
     except InputError as error:
-        raise type(error)(f"{config.path}: {error}") from None
+        raise type(error)(f"{config.path}: {error}") from error
     finally:
         os.chdir(here)

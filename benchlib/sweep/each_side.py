@@ -9,7 +9,7 @@ import pickle
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.revisions.imports import own_path
+from benchlib.revisions.imports import NotInRevision, own_path
 from benchlib.spec.cases import describe
 from benchlib.sweep.config import Config
 from benchlib.sweep.dry_run import Benchmark, dry_run
@@ -39,7 +39,7 @@ class _OwnSetup:
             {} if threads is None else {"threads": threads}
         )
         if case not in self._request.labels:
-            raise InputError(f"This side's notebook has no case ({describe(case)}).")
+            raise NotInRevision(f"This side's notebook has no case ({describe(case)}).")
         arguments = self._request.arguments[self._request.labels.index(case)]
         return self._request.setups[self._name](**arguments)
 

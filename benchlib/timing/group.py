@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from benchlib.calls.durations import LONG_CALL_S, SLOW_CALL_S
 from benchlib.checks.probes import Exchange
 from benchlib.results.records import FINAL_STATUSES, CallProfile, Profiles, Round, Trial
-from benchlib.results.stats import stopping
+from benchlib.results.stats import estimate, stopping
+from benchlib.results.stats.costs import costs
+from benchlib.results.stats.verdicts import is_no_slower
 from benchlib.results.store import Journal
 from benchlib.spec.failures import CaseFailed, Failure
 from benchlib.timing.places import Place, SideHandle
@@ -96,6 +98,12 @@ class Group:
         self._look_at_results(next_round_s=round_s)
         if failed_cases or self._plan.renews_sides or not self.rounds_left():
             self._close_sides()
+
+    def may_exceed_margin(self) -> bool:
+        baseline, *others = (costs(self._history.good_trials(case)) for case in self.cases)
+        speedups = filter(None, (estimate.speedup(baseline, other) for other in others))
+        margin = self._settings.margin or 0.0
+        return not all(is_no_slower(speedup.estimate(), margin) for speedup in speedups)
 
     def profile(self) -> None:
         """Takes the rounds of `explain=True`. A case that fails in them keeps its time."""

@@ -7,6 +7,7 @@ from benchlib.machine.system_info import system_info
 from benchlib.profiling.ceilings import measure_ceilings
 from benchlib.results.manifest import SystemInfo
 from benchlib.results.records import Ceilings
+from benchlib.revisions.imports import shows_new_benchmark
 from benchlib.spec.failures import describe_failure
 from benchlib.timing.side import Side
 
@@ -24,7 +25,8 @@ def describe_system(side: Side) -> SystemInfo | InputError:
         side.host.code.load(0)
     except Exception as error:
         # For a revision that merely lacks a name, each pilot gives the reason.
-        if isinstance(error, ImportError) or not side.job.compares_environments:
+        is_new = side.job.checkout and shows_new_benchmark(error, side.job.checkout)
+        if (isinstance(error, ImportError) and not is_new) or not side.job.compares_environments:
             return InputError(describe_failure(error)["reason"])
     return system
 

@@ -24,6 +24,8 @@ from benchlib.timing.processes.interpreters import check_python_version
 from benchlib.timing.processes.scratch import scratch_folder
 from benchlib.timing.request import Request
 
+PlaceChooser = Callable[[Request, Path, Path | None], Place]  # with the arguments of `choose_place`
+
 
 def run_measurement(
     request: Request,
@@ -32,6 +34,7 @@ def run_measurement(
     progress: Progress,
     on_start: Callable[[Manifest], None],
     command: str = "",
+    choose: PlaceChooser = choose_place,
 ) -> tuple[Manifest, store.History]:
     """Measures what is requested. `on_start` gets the manifest before the first pilot."""
     if resume and out is None:
@@ -45,10 +48,10 @@ def run_measurement(
 
     with lock.holding(lock.MACHINE, lock.TIMING):
         try:
-            return _measure(request, out, resume, progress, on_start, command)
+            return _measure(request, out, resume, progress, on_start, command, choose)
         except UsesGpu as found:
             request = request.on_device(found.device)
-        return _measure(request, out, resume, progress, on_start, command)
+        return _measure(request, out, resume, progress, on_start, command, choose)
 
 
 def _measure(
@@ -58,10 +61,11 @@ def _measure(
     progress: Progress,
     on_start: Callable[[Manifest], None],
     command: str,
+    choose: PlaceChooser,
 ) -> tuple[Manifest, store.History]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        place = stack.enter_context(contextlib.closing(choose_place(request, scratch, out)))
+        place = stack.enter_context(contextlib.closing(choose(request, scratch, out)))
         manifest = build_manifest(request, place, out is not None, command)
         journal = store.Journal(store.History())
         if out is not None:
@@ -78,7 +82,8 @@ def _measure(
         if request.settings.explain:  # this comes last, since the profiler slows a process
             progress.begin("Profiling", len(groups))
             for group in groups:
-                group.profile()
+                if request.explains_all or group.may_exceed_margin():
+                    group.profile()
                 progress.advance()
         store.mark_finished(out, manifest, journal.history)
     return manifest, journal.history
@@ -94,6 +99,7 @@ def _run_pilots(request: Request, place: Place, journal: store.Journal, progress
         for cases in request.groups:
             runner.run_group(cases)
             progress.advance(len(cases))
+    place.end_pilots()
 
 
 def _run_rounds(

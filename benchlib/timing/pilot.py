@@ -22,7 +22,7 @@ from benchlib.machine import background, compiling
 from benchlib.machine.devices import Cuda
 from benchlib.machine.threads import spread_threads
 from benchlib.results.records import Pilot
-from benchlib.revisions import sources
+from benchlib.revisions import imports, sources
 from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
 from benchlib.spec.workload import Statement
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
@@ -58,8 +58,6 @@ def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
     Returns all that they have shown, and the libraries that were imported meanwhile.
     """
     job, pilot, module_count = side.job, Pilot(case=side.case), len(sys.modules)
-    if job.shared_code:
-        return Pilot(case=side.case, status="error", reason=job.shared_code), []
     if job.records_sources:
         sources.start_recording()
     try:
@@ -68,6 +66,8 @@ def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
         raise
     except side.host.caught as error:
         pilot = Pilot(case=side.case, **describe_failure(error))
+        if job.checkout and imports.shows_new_benchmark(error, job.checkout):
+            pilot.status, pilot.is_absent = "unsupported", True
     finally:
         record = sources.stop_recording()
     if job.records_sources or job.compares_environments:

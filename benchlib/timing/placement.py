@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
@@ -14,9 +15,9 @@ from benchlib.errors import InputError
 from benchlib.machine import lock
 from benchlib.machine.switches import read_flags, read_modes
 from benchlib.revisions import own_copies, pickling
-from benchlib.revisions.side_pickling import Sides
+from benchlib.revisions.side_pickling import ComparedModules
 from benchlib.spec.job import Job, Surroundings
-from benchlib.spec.workload import Functions, Statements
+from benchlib.spec.workload import READY_SET_UPS
 from benchlib.timing.fork_safety import obstacle_to_forking, system_can_fork
 from benchlib.timing.host_state import HostKind, HostState
 from benchlib.timing.places import Caller, Place, Processes
@@ -30,8 +31,11 @@ from benchlib.values.reach import reach
 _ASKING_SETTINGS = ("apart", "cold_compile", "fresh_processes")
 
 
-def choose_place(request: Request, scratch: Path, out: Path | None) -> Place:
-    """Forks of the caller if they are safe, and otherwise the caller, unless a setting asks."""
+def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: str = "") -> Place:
+    """Forks of the caller if they are safe, and otherwise the caller, unless a setting asks.
+
+    `obstacle` is a reason against forks that is known already.
+    """
     settings, job, code = request.settings, _job(request, scratch, out), _own_code(request)
     if settings.in_process:
         return _caller(request, job, "debugged", out)
@@ -39,7 +43,7 @@ def choose_place(request: Request, scratch: Path, out: Path | None) -> Place:
     if request.environments:
         return _new_pythons(request, job)
 
-    obstacle = obstacle_to_forking(found.value for found in reach(code))
+    obstacle = obstacle or obstacle_to_forking(found.value for found in reach(code))
     if not obstacle and settings.cold_compile and "torch._inductor.compile_fx" in sys.modules:
         obstacle = "the caller has compiled code in its memory"
     if not obstacle:
@@ -84,9 +88,7 @@ def callers_surroundings(threads: int) -> Surroundings:
 def _job(request: Request, scratch: Path, out: Path | None) -> Job:
     settings = request.settings
     assert settings.threads is not None
-    has_users_set_up = not all(
-        isinstance(s, Functions | Statements) for s in request.setups.values()
-    )
+    has_users_set_up = not all(isinstance(s, READY_SET_UPS) for s in request.setups.values())
     return Job(
         scratch=scratch,
         surroundings=callers_surroundings(settings.threads),
@@ -100,6 +102,7 @@ def _job(request: Request, scratch: Path, out: Path | None) -> Job:
         inputs_seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(request.environments),
+        records_imports=bool(request.environments),
         records_sources=out is not None,
         resets_compiler=has_users_set_up or len(request.groups) > 1,
     )
@@ -136,11 +139,13 @@ def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
         for function in pickling.entry_points(request.setups.values(), values)
         if not own_copies.can_travel_by_name(function, environments, checkouts.values())
     }
-    sides = None
-    if own_code := [each for each in environments if each.has_own_code]:
-        any_folder = not all(each.revision for each in own_code)
-        sides = Sides(checkouts.values(), by_value, any_folder)
-        sides.check_arguments(request.setups.values(), values)
+    folders = [folder for environment in environments for folder in environment.search_path]
+    compared = ComparedModules(checkouts.values(), folders, by_value)
+    new_pickler: Any = pickling.Pickler
+    if checkouts or compared.modules:
+        new_pickler = compared.new_pickler
+        for setup in request.setups.values():
+            compared.check_set_up(setup)
     names = (str(case["benchmark"]) for case in request.labels)
     pickling.write_code(
         path := job.scratch / "code",
@@ -148,11 +153,10 @@ def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
         request.own_check,
         list(zip(names, request.arguments, strict=True)),
         by_value,
-        sides.new_pickler if sides else pickling.Pickler,
+        new_pickler,
     )
     # Compared environments keep their own defaults, which are part of how two versions differ.
     flags = cloudpickle.dumps(read_modes() if environments else read_flags())
-    shared_code = sides.problem if sides else ""
-    job = dataclasses.replace(job, checkouts=checkouts, flags=flags, shared_code=shared_code)
+    job = dataclasses.replace(job, checkouts=checkouts, flags=flags)
     variables = {} if environments else pickling.module_variables(_own_code(request))
     return job, PickledCode(path, variables)

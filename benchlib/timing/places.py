@@ -92,6 +92,9 @@ class Place(ABC):
     def preload(self, modules: list[str]) -> None:  # noqa: B027
         """Imports these modules once for all later sides, if that saves time."""
 
+    def end_pilots(self) -> None:  # noqa: B027
+        """Replaces the processes that have recorded what they open, since that hook stays."""
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for side in self.open_sides.values():
@@ -199,6 +202,12 @@ class Processes(Place):
     def preload(self, modules: list[str]) -> None:
         if self.separates_sides:
             self._starter.preload(modules)
+
+    def end_pilots(self) -> None:
+        if self.job.records_imports or self.job.records_sources:
+            for process in [*self._dying, *self._shared.values()]:
+                process.close(descendants=True)
+            self._starter.stop_recording()
 
     def close(self) -> None:
         self.open_sides.clear()

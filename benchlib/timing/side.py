@@ -26,9 +26,8 @@ from benchlib.machine.interrupts import uninterrupted
 from benchlib.machine.threads import spread_threads
 from benchlib.profiling.recorder import ProfileRecorder
 from benchlib.results.records import CallProfile, Trial
-from benchlib.revisions import sources
 from benchlib.spec.failures import CaseFailed
-from benchlib.spec.workload import Functions, Statements, Workload
+from benchlib.spec.workload import READY_SET_UPS, Workload
 from benchlib.timing.host_state import HostState
 from benchlib.timing.plan import Plan
 from benchlib.timing.trial import TrialRecorder
@@ -66,7 +65,7 @@ class Side:
     @property
     def has_users_set_up(self) -> bool:
         """False for `compare` and `%%compare`, which only call what the caller has made."""
-        return not isinstance(getattr(self.code.setup, "func", None), Functions | Statements)
+        return not isinstance(getattr(self.code.setup, "func", None), READY_SET_UPS)
 
     @property
     def has_own_luck(self) -> bool:
@@ -106,7 +105,6 @@ class Side:
 
     def set_up(self, plan: Plan, number: int, changes_given: bool, is_reference: bool) -> None:
         """Builds the case for the round with that number, and makes its first call."""
-        sources.stop_recording()  # a revision's template records for its pilots
         if changes_given:
             self.protect_given_objects()
         elif self.host.objects:

@@ -12,6 +12,11 @@ from benchlib.spec.environments import ENVIRONMENT_AXIS
 _MAX_NAMED_INPUTS = 3
 # Page faults are named if they can explain this share of a difference.
 _FAULT_SHARE = 0.5
+_WHY_UNCHECKED = {
+    "not repeatable": "they differ even between two runs of the same revision",
+    "not comparable": "benchlib can't compare them",
+    "changed test": "they differ, and the test has changed",
+}
 
 
 def restored_inputs(subject: Subject) -> Iterator[Note]:
@@ -125,6 +130,10 @@ def one_sided_change(subject: Subject) -> Iterator[Note]:
 
 def no_comparison(subject: Subject) -> Iterator[Note]:
     result = subject.result
+    baseline_pilot = (
+        None if result.baseline is None else subject.history.pilots.get(result.baseline)
+    )
+    is_new = baseline_pilot is not None and baseline_pilot.is_absent
     if result.is_undecided:
         yield Note(
             "undecided",
@@ -132,12 +141,22 @@ def no_comparison(subject: Subject) -> Iterator[Note]:
             "state: the calls change an object that benchlib can't put back, such as a list, an "
             "iterator or a cache. Make it in `inputs` or in a set-up, or pass check=False.",
         )
-    elif result.baseline is not None and result.gain is None and not result.may_be_cached:
+    elif result.baseline is not None and not (result.gain or result.may_be_cached or is_new):
         yield Note(
             "no baseline", "There is no speed-up: the baseline has no result to set it against."
         )
     if result.gain and not subject.settings["check"]:
         yield Note("unchecked", "The outputs were not checked.")
+
+
+def two_revisions_of_a_test(subject: Subject) -> Iterator[Note]:
+    if subject.pilot.sources.has_changed_test:
+        yield Note(
+            "other test",
+            "The benchmark's own test has changed, so the two sides may do other work.",
+        )
+    if obstacle := subject.pilot.check.obstacle:
+        yield Note(obstacle, f"The outputs are unchecked, because {_WHY_UNCHECKED[obstacle]}.")
 
 
 def same_code(subject: Subject) -> Iterator[Note]:
@@ -146,10 +165,10 @@ def same_code(subject: Subject) -> Iterator[Note]:
         return
     sides = {side.result.axes.get(ENVIRONMENT_AXIS) for side in (subject, baseline)}
     digest = subject.pilot.sources.digest
-    if (
-        sides & set(subject.manifest.get("own_code", ()))
-        and digest == baseline.pilot.sources.digest
-    ):
+    systems = subject.manifest.get("environments", {})
+    software = [systems[side]["software"] | {"commit": ""} for side in sides if side in systems]
+    is_same = digest == baseline.pilot.sources.digest and software[:1] == software[-1:]
+    if is_same and sides & set(subject.manifest.get("own_code", ())):
         cause = (
             "no module of yours that they imported differs"
             if digest
@@ -202,6 +221,7 @@ RULES = (
     train_mode,
     one_sided_change,
     no_comparison,
+    two_revisions_of_a_test,
     same_code,
     unequal_terms,
 )

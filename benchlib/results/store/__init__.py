@@ -12,6 +12,7 @@ from benchlib.results.store.folder import (
     paused_gc,
     read_manifest,
     read_run,
+    write_manifest,
 )
 from benchlib.results.store.history import History
 
@@ -28,4 +29,5 @@ __all__ = [
     "paused_gc",
     "read_manifest",
     "read_run",
+    "write_manifest",
 ]

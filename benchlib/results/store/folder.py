@@ -142,7 +142,7 @@ def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[M
             manifest = stored
         else:
             check_vacant(folder)
-            write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+            write_manifest(folder, manifest)
             history = History()
         yield manifest, Journal(history, folder / TRIALS)
     finally:
@@ -152,7 +152,11 @@ def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[M
 def mark_finished(folder: Path | None, manifest: Manifest, history: History) -> None:
     manifest["finished_rounds"] = len(history.all_rounds)
     if folder is not None:
-        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+        write_manifest(folder, manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
 
 
 def _repair_last_line(path: Path) -> None:

@@ -21,6 +21,7 @@ class History:
     """Every record so far, indexed by case."""
 
     def __init__(self) -> None:
+        self.records: list[Record] = []
         self.pilots: dict[int, Pilot] = {}
         self.ceilings: list[Ceilings] = []
         self.all_rounds: list[Round] = []
@@ -30,6 +31,7 @@ class History:
         self._good_trials: dict[int, dict[int, Trial]] = defaultdict(dict)
 
     def add(self, record: Record) -> None:
+        self.records.append(record)
         if isinstance(record, Ceilings):
             self.ceilings.append(record)
         elif isinstance(record, Profiles):

@@ -46,7 +46,7 @@ def apply_job(job: Job) -> None:
         sys.dont_write_bytecode = True  # the working tree is to stay as it is
     if job.checkout:
         imports.redirect(job.checkout)
-    if job.compares_environments:
+    if job.records_imports:
         sources.start_recording()  # a module may read a file as it is imported
     torch.manual_seed(job.seed)  # also for any device that a side opens later
     seed_everything(job.seed)  # its first call imports modules, which every fork would repeat

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +56,12 @@ class Starter(ABC):
                 self._may_preload, self._preloaded = False, []
                 self._close_templates()
 
+    def stop_recording(self) -> None:
+        """Ends the templates that record what they open. Their successors won't."""
+        if self._job.records_imports:
+            self._job = dataclasses.replace(self._job, records_imports=False)
+            self._close_templates()
+
     def close(self) -> None:
         self._close_templates()  # this kills their forks too
         for host in self._hosts:
@@ -78,7 +85,7 @@ class Starter(ABC):
             self._templates.popitem()[1].close(descendants=True)
 
     def _new_log(self) -> Path:
-        return self._job.scratch / f"{id(self):x}-{next(self._log_numbers)}.log"
+        return self._job.scratch / f"{os.getpid()}-{id(self):x}-{next(self._log_numbers)}.log"
 
     def _job_for(self, config: ProcessConfig) -> Job:
         job, environment = self._job, config.environment
@@ -93,7 +100,6 @@ class Starter(ABC):
             job,
             surroundings=surroundings,
             checkout=job.checkouts.get(environment.revision or ""),
-            shared_code=job.shared_code if environment.has_own_code else "",
         )
 
 

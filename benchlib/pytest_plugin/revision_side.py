@@ -1,0 +1,171 @@
+"""The pytest that runs in a revision's copy. It runs a test only when it is told to."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+from benchlib.pytest_plugin.fixture import Benchmark
+from benchlib.pytest_plugin.lockstep import LockstepSession, form_of_test
+from benchlib.pytest_plugin.session import is_benchmark
+from benchlib.revisions import imports
+from benchlib.spec.job import Checkout
+from benchlib.spec.workload import Workload
+
+
+class Invocation(NamedTuple):
+    """How pytest was started in the working tree, before any conftest.py could change that."""
+
+    arguments: Sequence[str]
+    folder: Path
+    search_path: Sequence[str]
+    variables: dict[str, str]
+
+
+class Arrival(NamedTuple):
+    """How far a test has come."""
+
+    outcome: Literal["arrived", "failed", "no benchmark"]
+    reason: str = ""
+    form: frozenset[str] = frozenset()  # of the test's code
+
+
+def run_pytest(
+    connection: Connection,
+    inherited_end: Connection | None,
+    checkout: Checkout,
+    invocation: Invocation,
+    log: Path,
+) -> None:
+    if inherited_end is not None:
+        inherited_end.close()
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    multiprocessing.set_start_method(None, force=True)  # the tests get the usual default
+    _move_into_copy(checkout, invocation)
+    arguments = [_own_argument(each, invocation.folder) for each in invocation.arguments]
+    pytest.main(["--color=no", *arguments], plugins=[RevisionSession(connection, checkout)])
+
+
+def _move_into_copy(checkout: Checkout, invocation: Invocation) -> None:
+    imports.redirect(checkout)
+    folder = imports.own_path(invocation.folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    paths = (invocation.folder / entry for entry in invocation.search_path)
+    sys.path[:] = [str(imports.own_path(path)) for path in paths]
+    os.environ.clear()
+    os.environ.update(invocation.variables)
+
+    # A Python that a test starts has no redirected imports, so it needs the copy on its path.
+    roots = [str(checkout.folder), str(checkout.folder / "src")]
+    sys.path += [root for root in roots if root not in sys.path]
+    own = [entry for entry in sys.path if Path(entry).is_relative_to(checkout.folder)]
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    others = [str(imports.own_path(invocation.folder / entry)) for entry in inherited if entry]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*others, *own]))
+
+
+def _own_argument(argument: str, folder: Path) -> str:
+    """A relative path leads into the copy by itself, and any other path must be made to."""
+    text, separator, selector = argument.partition("::")
+    path = Path(text)
+    if not ((path.is_absolute() or ".." in path.parts) and (folder / path).exists()):
+        return argument
+    return f"{imports.own_path((folder / path).resolve())}{separator}{selector}"
+
+
+class _Leave(Exception):
+    """Ends the waiting in the fixture. The answer follows when the test has finished."""
+
+
+class RevisionSession(LockstepSession):
+    def __init__(self, connection: Connection, checkout: Checkout) -> None:
+        super().__init__(checkout.folder)
+        self._connection = connection
+        self._items: dict[str, pytest.Item] = {}
+        self._narrowed_files: set[Path] = set()  # of which the command line selects only a part
+        self._failure = ""  # the first one, in the collection or in the present test
+        self._party: Any = None
+
+    # The commands of the working tree's pytest.
+
+    def list_benchmarks(self) -> dict[str, bool] | str:
+        """Returns the error if there was one."""
+        items = self._items.items()
+        return self._failure or {n: item.path not in self._narrowed_files for n, item in items}
+
+    def begin_test(self, name: str) -> Arrival:
+        """If the test reaches the fixture, that answers, and the result is `leave`'s answer."""
+        item, self._failure = self._items[name], ""
+        # The next test is not known yet, so wider fixtures are torn down only when it begins.
+        item.session._setupstate.teardown_exact(item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
+        return Arrival("failed", self._failure) if self._failure else Arrival("no benchmark")
+
+    def tell_party(self, method: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        return method(self._party, *arguments)
+
+    def leave(self) -> None:
+        raise _Leave
+
+    def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
+        from benchlib.timing.meeting import Party
+
+        with contextlib.closing(Party(workload)) as self._party, contextlib.suppress(_Leave):
+            self._connection.send(Arrival("arrived", form=frozenset(form_of_test(benchmark.node))))
+            self._obey()
+        self._party = None
+
+    def _obey(self) -> None:
+        from benchlib.timing.processes.process import answer_command
+
+        try:
+            while True:
+                answer_command(self._connection, self)
+        except (EOFError, ConnectionError):
+            pytest.exit("The working tree's pytest has ended.", returncode=0)
+
+    # pytest's hooks.
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", "benchmark")
+        # pytest empties `basetemp`, which the other process is using.
+        config.option.basetemp = str(self.root.with_suffix(".tmp"))
+        config.option.usepdb = config.option.trace = False
+        config.option.xmlpath = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        """The command line may name files and tests that this revision does not have."""
+        config = session.config
+        parts = [argument.partition("::") for argument in config.args]
+        self._narrowed_files = {Path(path).resolve() for path, _, selector in parts if selector}
+        paths = dict.fromkeys(path for path, _, _ in parts)
+        config.args = [path for path in paths if config.option.pyargs or Path(path).exists()]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._note_failure(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._note_failure(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        self._items = {self.name_of(item): item for item in session.items if is_benchmark(item)}
+        self._obey()
+
+    def _note_failure(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        if report.failed and not self._failure:
+            lines = report.longreprtext.splitlines()
+            errors = [line[1:].strip() for line in lines if line.startswith("E ")]
+            self._failure = f"{report.nodeid}: {(errors or lines)[0 if errors else -1]}"

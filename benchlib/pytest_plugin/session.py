@@ -1,0 +1,136 @@
+"""A plain pytest run, which times each benchmark alone. The other two sessions extend it.
+
+Nothing here imports torch before a benchmark is timed.
+"""
+
+import contextlib
+import functools
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from benchlib.files import expand_user
+from benchlib.pytest_plugin import options
+from benchlib.pytest_plugin.fixture import Benchmark
+from benchlib.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from benchlib.pytest_plugin.recording import Recording
+
+
+def is_benchmark(item: pytest.Item) -> bool:
+    return "benchmark" in getattr(item, "fixturenames", ())
+
+
+class Session:
+    def __init__(self) -> None:
+        self.fixtures = _Fixtures(self)
+        self._was_left_untimed = False
+
+    @functools.cached_property
+    def recording(self) -> "Recording":
+        from benchlib.pytest_plugin.recording import Recording
+
+        return Recording(self.out, self.command, {})
+
+    def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
+        from benchlib.pytest_plugin import measuring
+
+        if only_call_s is None:
+            self.recording.hold(benchmark, measuring.alone(workload))
+        else:
+            self.recording.hold(benchmark, measuring.single_call(only_call_s))
+
+    def end_benchmark(self, benchmark: Benchmark) -> None:
+        """A test may set `group` and `extra_info` after its call, so it is stored only now."""
+        if "recording" in vars(self):
+            self.recording.store(benchmark)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", "benchmark(group=NAME): the settings of a benchmark")
+        options.check_options(config.option)
+        self.command = shlex.join(["pytest", *map(str, config.invocation_params.args)])
+        self.out: Path | None = None
+        if out := config.option.benchmark_out:
+            self.out = expand_user(out).absolute()
+            if self.out.is_file() or (self.out / "manifest.json").exists():
+                raise pytest.UsageError(f"--benchmark-out: {out} is taken. Choose another folder.")
+
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        option = config.option
+        is_wanted = option.benchmark_only or options.asks_for_benchlib(option)
+        for item in items:
+            if is_benchmark(item) and option.benchmark_skip and not is_wanted:
+                item.add_marker(pytest.mark.skip(reason="--benchmark-skip is given"))
+            elif option.benchmark_only and not is_benchmark(item):
+                item.add_marker(pytest.mark.skip(reason="--benchmark-only is given"))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Iterator[None]:
+        outcome: Any = yield
+        if is_benchmark(item) and _is_xdist_worker(item.config):
+            outcome.get_result().is_untimed = not options.is_disabled(item.config.option)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._was_left_untimed |= report.when == "call" and getattr(report, "is_untimed", False)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if "recording" in vars(self):
+            self.recording.finish(is_complete=session.exitstatus != pytest.ExitCode.INTERRUPTED)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if lines := self.summary_lines():
+            terminalreporter.section("benchlib")
+            for line in lines:
+                terminalreporter.line(line)
+
+    def summary_lines(self) -> list[str]:
+        if self._was_left_untimed:
+            return ["Under xdist, benchmarks are not timed. Add -n 0 or --benchmark-only."]
+        if "recording" not in vars(self):
+            return []
+        from benchlib.pytest_plugin.summary import times_as_text
+
+        lines = times_as_text(self.recording.run())
+        return [*lines, f"The run is stored in {self.out}."] if self.out else lines
+
+
+class _Fixtures:
+    """It is registered after any other plug-in that has a fixture of this name, and so wins."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @pytest.fixture
+    def benchmark(self, request: pytest.FixtureRequest) -> Iterator[Benchmark]:
+        """`benchmark(function, *args, **kwargs)` times the call, and returns its result."""
+        is_disabled = options.is_disabled(request.config.option) or _is_xdist_worker(request.config)
+        benchmark = Benchmark(request.node, None if is_disabled else self._time)
+        yield benchmark
+        self._session.end_benchmark(benchmark)
+
+    def _time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
+        with _without_tracing():
+            self._session.time(benchmark, workload, only_call_s)
+
+
+def _is_xdist_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+@contextlib.contextmanager
+def _without_tracing() -> Iterator[None]:
+    """A coverage tool would be timed too."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)

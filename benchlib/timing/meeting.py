@@ -1,0 +1,132 @@
+"""A place for variants that live in different processes, such as two runs of pytest.
+
+Each process has a `Party`, which holds its workload and runs its sides. No workload travels.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from benchlib.results.records import PlaceName
+from benchlib.spec.failures import CaseFailed
+from benchlib.spec.job import Job, ProcessConfig
+from benchlib.spec.workload import Given, Workload
+from benchlib.timing.placement import choose_place
+from benchlib.timing.places import Place, SideHandle
+from benchlib.timing.request import Request
+
+R = TypeVar("R")
+
+
+class Guest(Protocol):
+    """A party, in this process or in another."""
+
+    def call(self, method: Callable[..., R], *arguments: Any) -> R:
+        """Returns `method(party, *arguments)`."""
+
+
+class _Seat(NamedTuple):
+    """Where a party runs its sides."""
+
+    name: PlaceName
+    why_no_fork: str
+    job: Job
+
+
+class Party:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._threads = torch.get_num_threads()  # each side keeps the count that its code has set
+        self._place: Place | None = None
+        self._sides: dict[int, SideHandle] = {}
+
+    def call(self, method: Callable[..., R], *arguments: Any) -> R:
+        return method(self, *arguments)
+
+    def prepare(self, request: Request, scratch: Path, obstacle: str) -> _Seat:
+        self.close()
+        own = replace(
+            request,
+            setups=dict.fromkeys(request.setups, Given(self._workload)),
+            process_configs=[ProcessConfig(self._threads)] * len(request.labels),
+        )
+        place = self._place = choose_place(own, scratch, None, obstacle)
+        return _Seat(place.name, place.why_no_fork, place.job)
+
+    def open_side(self, key: int, case: int, timeout: float) -> bool:
+        """Returns whether the side has a new process."""
+        assert self._place is not None
+        self._sides[key] = self._place.open(case, ProcessConfig(self._threads), timeout)
+        return self._sides[key].is_new_process
+
+    def run(self, key: int, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        return self._sides[key].call(command, *arguments)
+
+    def has_side(self, key: int) -> bool:
+        return self._sides[key].is_alive()
+
+    def close_side(self, key: int) -> None:
+        self._sides.pop(key).close()
+
+    def preload(self, modules: list[str]) -> None:
+        assert self._place is not None
+        self._place.preload(modules)
+
+    def close(self) -> None:
+        place, self._place, self._sides = self._place, None, {}
+        if place is not None:
+            place.close()
+
+
+def meet(guests: Sequence[Guest], request: Request, scratch: Path) -> Place:
+    """Takes a guest for each case. If one of them can't fork, none of them does."""
+    seats = [guest.call(Party.prepare, request, scratch, "") for guest in guests]
+    if obstacle := max(seat.why_no_fork for seat in seats):
+        seats = [guest.call(Party.prepare, request, scratch, obstacle) for guest in guests]
+    return _Meeting(guests, seats[-1])
+
+
+class _Meeting(Place):
+    separates_sides = True
+
+    def __init__(self, guests: Sequence[Guest], seat: _Seat) -> None:
+        super().__init__(seat.job)
+        self.name, self.why_no_fork = seat.name, seat.why_no_fork
+        self._guests = guests
+
+    def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle:
+        side = _RelayedSide(self, self._guests[case], key)
+        side.is_new_process = self._guests[case].call(Party.open_side, key, case, timeout)
+        return side
+
+    def preload(self, modules: list[str]) -> None:
+        for guest in self._guests if modules else ():
+            guest.call(Party.preload, modules)
+
+    def close(self) -> None:
+        self.open_sides.clear()
+        for guest in self._guests:
+            with contextlib.suppress(CaseFailed):
+                guest.call(Party.close)
+
+
+class _RelayedSide(SideHandle):
+    def __init__(self, place: Place, guest: Guest, key: int) -> None:
+        self._place, self._guest, self._key = place, guest, key
+
+    def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        return self._guest.call(Party.run, self._key, command, arguments)
+
+    def is_alive(self) -> bool:
+        with contextlib.suppress(CaseFailed):
+            return self._guest.call(Party.has_side, self._key)
+        return False
+
+    def close(self) -> None:
+        if self._place.open_sides.pop(self._key, None):
+            with contextlib.suppress(CaseFailed):
+                self._guest.call(Party.close_side, self._key)
