@@ -4,6 +4,7 @@ It changes nothing in the model. Hooks or a function mode would turn off torch's
 """
 
 import contextlib
+import functools
 import linecache
 import sys
 from collections import Counter
@@ -37,11 +38,13 @@ class PlaceTracer:
         self._stack = [Place()]
         self._names: dict[int, str] = {}  # of the modules, by id
         self._marks = 0
+        self._marked: Place | None = None
+        self._describe_line = functools.cache(_describe_line)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         before = sys.gettrace()
-        self._stack, self._marks = [Place()], 0
+        self._stack, self._marks, self._marked = [Place()], 0, None
         self._mark()
         sys.settrace(self._on_call)
         try:
@@ -66,12 +69,8 @@ class PlaceTracer:
         if event == "return":
             self._stack.pop()
         elif event == "line":
-            file, number = frame.f_code.co_filename, frame.f_lineno
-            is_cell = file.startswith("<") or Path(file).stem.isdigit()
-            line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
-            code = linecache.getline(file, number).strip()
-            code = code if len(code) <= _MAX_CODE_LENGTH else f"{code[:_MAX_CODE_LENGTH]}…"
-            self._stack[-1] = self._stack[-1]._replace(line=line, code=code)
+            line, code = self._describe_line(frame.f_code.co_filename, frame.f_lineno)
+            self._stack[-1] = Place(*self._stack[-1][:2], line, code)
         self._mark()
         return self._on_step
 
@@ -84,7 +83,16 @@ class PlaceTracer:
 
     def _mark(self) -> None:
         self._marks += 1
-        if self._marks <= _MAX_MARKS:
-            mark(self.places.setdefault(self._stack[-1], len(self.places)))
-        else:
+        if self._marks > _MAX_MARKS:
             sys.settrace(None)
+        elif self._stack[-1] != self._marked:
+            self._marked = self._stack[-1]
+            mark(self.places.setdefault(self._marked, len(self.places)))
+
+
+def _describe_line(file: str, number: int) -> tuple[str, str]:
+    """Returns the last two fields of a `Place`."""
+    is_cell = file.startswith("<") or Path(file).stem.isdigit()
+    line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
+    code = linecache.getline(file, number).strip()
+    return line, code if len(code) <= _MAX_CODE_LENGTH else f"{code[:_MAX_CODE_LENGTH]}…"

@@ -125,6 +125,7 @@ class ProcessUse:
     changes_given: bool = False  # in a shared process: whether it changes the caller's objects
     leaves_changes: bool = False  # whether some of those changes can't be undone
     writes: Writes = field(default_factory=Writes)
+    array_bytes: int = 0  # of the large arrays that it holds
     given_bytes: int = 0  # of the large arrays that it uses and has not made itself
     given_memory: int | None = None  # a digest of their addresses
 

@@ -11,7 +11,6 @@ from benchlib.checks.probes import Exchange
 from benchlib.results.records import FINAL_STATUSES, CallProfile, Profiles, Round, Trial
 from benchlib.results.stats import estimate, stopping
 from benchlib.results.stats.costs import costs
-from benchlib.results.stats.verdicts import is_no_slower
 from benchlib.results.store import Journal
 from benchlib.spec.failures import CaseFailed, Failure
 from benchlib.timing.places import Place, SideHandle
@@ -99,11 +98,11 @@ class Group:
         if failed_cases or self._plan.renews_sides or not self.rounds_left():
             self._close_sides()
 
-    def may_exceed_margin(self) -> bool:
+    def seems_slower(self) -> bool:
+        """Whether a variant's estimate lies beyond the margin, however wide its interval is."""
         baseline, *others = (costs(self._history.good_trials(case)) for case in self.cases)
         speedups = filter(None, (estimate.speedup(baseline, other) for other in others))
-        margin = self._settings.margin or 0.0
-        return not all(is_no_slower(speedup.estimate(), margin) for speedup in speedups)
+        return any(1 / each.value > 1 + (self._settings.margin or 0) for each in speedups)
 
     def profile(self) -> None:
         """Takes the rounds of `explain=True`. A case that fails in them keeps its time."""

@@ -82,7 +82,7 @@ def _measure(
         if request.settings.explain:  # this comes last, since the profiler slows a process
             progress.begin("Profiling", len(groups))
             for group in groups:
-                if request.explains_all or group.may_exceed_margin():
+                if request.explains_all or group.seems_slower():
                     group.profile()
                 progress.advance()
         store.mark_finished(out, manifest, journal.history)

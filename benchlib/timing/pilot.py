@@ -281,7 +281,9 @@ class _Examination:
         """Records which of the workload's large arrays are the caller's, and whether they move."""
         side, process = self._side, self._pilot.process
         values = [found.value for found in reach(self._case.workload)]
-        given = blocks_on(side.job.device, self._given) & blocks_on(side.job.device, values)
+        held = blocks_on(side.job.device, values)
+        given = blocks_on(side.job.device, self._given) & held
+        process.array_bytes = sum(block.size for block in held)
         process.has_own_luck = side.has_own_luck
         process.given_bytes = sum(block.size for block in given)
         process.given_memory = digest_of_places({block.address for block in given})

@@ -14,6 +14,11 @@ from benchlib.timing.plan import Plan, TurnPlan
 _SETTLE_S = 0.005
 # The timed part of a turn.
 _TIMED_S = 0.010
+# Work on one thread and this little memory is steady again after a call or two. If rounds are added
+# until a target is met, it takes turns of these lengths, which cancel more of the machine's swings.
+_LIGHT_BYTES = 4 << 20
+_LIGHT_SETTLE_S = 0.0005
+_LIGHT_TIMED_S = 0.002
 # Helpers that work ahead, such as a DataLoader's, need this long to use up their lead.
 _BACKLOG_S = 0.3
 # A new side warms up for this long, and then for as long as its heap grows.
@@ -50,7 +55,10 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
         round_s = settings.seconds / settings.rounds
     else:
         round_s = min(_MAX_ROUND_S, settings.seconds / usual_rounds)
-    turns = _plan_turns(pilots, round_s)
+    settle_s, usual_timed_s = _SETTLE_S, _TIMED_S
+    if is_open_ended and has_variants and settings.device == "cpu" and all(map(_is_light, pilots)):
+        settle_s, usual_timed_s = _LIGHT_SETTLE_S, _LIGHT_TIMED_S
+    turns = _plan_turns(pilots, round_s, settle_s, usual_timed_s)
 
     starts_s = [_start_s(pilot, turns[pilot.case]) for pilot in pilots]
     renews_sides = must_renew or _should_renew(pilots, settings, fmean(starts_s) <= round_s)
@@ -90,10 +98,15 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
     )
 
 
-def _plan_turns(pilots: Sequence[Pilot], round_s: float) -> dict[int, TurnPlan]:
+def _is_light(pilot: Pilot) -> bool:
+    process = pilot.process
+    return process.active_threads == 1 and process.array_bytes <= _LIGHT_BYTES and not pilot.inputs
+
+
+def _plan_turns(pilots: Sequence[Pilot], round_s: float, usual_settle_s: float, usual_timed_s: float) -> dict[int, TurnPlan]:
     times = [mean_call_s(pilot) for pilot in pilots]
     timed_s = max(
-        min(round_s, max(_TIMED_S, *times)), *(_least_timed_s(pilot, round_s) for pilot in pilots)
+        min(round_s, max(usual_timed_s, *times)), *(_least_timed_s(pilot, round_s) for pilot in pilots)
     )
     background_s = max(
         max(_BACKLOG_S, timed_s) if pilot.warmup.runs_ahead else pilot.warmup.spinning_s
@@ -103,7 +116,7 @@ def _plan_turns(pilots: Sequence[Pilot], round_s: float) -> dict[int, TurnPlan]:
     for pilot, call_s in zip(pilots, times, strict=True):
         # Variants of about equal cost must all get untimed calls, or none of them.
         warms_itself = min(times) >= LONG_CALL_S or call_s >= max(LONG_CALL_S, 2 * min(times))
-        settle_s = max(background_s, 0.0 if warms_itself else _SETTLE_S)
+        settle_s = max(background_s, 0.0 if warms_itself else usual_settle_s)
         cycle = max(1, pilot.warmup.cycle_calls)
         calls = cycle * max(1, round(timed_s / call_s / cycle))
         warm_up_s = 0.0 if call_s >= SLOW_CALL_S else min(_WARM_UP_S, round_s)

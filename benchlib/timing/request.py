@@ -51,7 +51,7 @@ class Request:
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
     given_settings: frozenset[str]  # the names of those that the user has set
-    explains_all: bool = True  # if not, `explain` is only for what may be slower than `margin`
+    explains_all: bool = True  # if not, `explain` is only for what seems slower than `margin`
 
     @property
     def finds_device(self) -> bool:
