@@ -91,4 +91,5 @@ if __name__ == "__main__":
         times = f"median {median(walls):.0f} s, longest {max(walls):.0f} s"
         print(f"{kind}: right in {sum(right)} of {len(own)}; {times}")
     errors, covered = zip(*unchanged, strict=True)
+    print(f"The mean change of the unchanged benchmarks is {fmean(errors):+.2%}.")
     print(f"Unchanged benchmarks scatter by {pstdev(errors):.2%}; {fmean(covered):.0%} cover 0.")

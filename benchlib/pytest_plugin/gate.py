@@ -2,23 +2,25 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from benchlib.errors import InputError
 from benchlib.files import expand_user, write_atomically
+from benchlib.pytest_plugin.directed import Invocation, Orders
 from benchlib.pytest_plugin.fixture import Benchmark
 from benchlib.pytest_plugin.lockstep import LockstepSession, form_of_test
-from benchlib.pytest_plugin.revision import Revision
-from benchlib.pytest_plugin.revision_side import Invocation
+from benchlib.pytest_plugin.other_pytest import OtherPytest
 from benchlib.pytest_plugin.session import is_benchmark
 from benchlib.revisions import git
 from benchlib.revisions.own_copies import copy_revision
 from benchlib.spec.environments import CURRENT
+from benchlib.spec.job import Checkout
 from benchlib.spec.workload import Workload
 from benchlib.timing.processes.scratch import scratch_folder
 
@@ -34,7 +36,8 @@ class GateSession(LockstepSession):
         """Starts the revision's pytest, before this one imports anything of the working tree."""
         option, started = config.known_args_namespace, config.invocation_params
         self._against: str = option.benchmark_against
-        self._margin: float | None = option.benchmark_fail_over
+        self._may_fail = option.benchmark_fail_over is not None
+        self._margin: float = option.benchmark_fail_over if self._may_fail else DEFAULT_MARGIN
         self._timeout: float = option.benchmark_margin_timeout
         folder = expand_user(option.benchmark_out or _DEFAULT_FOLDER).absolute()
         self._summary_file = folder / "summary.md"
@@ -44,6 +47,8 @@ class GateSession(LockstepSession):
         self._cleanup = contextlib.ExitStack()
         config.add_cleanup(self._cleanup.close)
         self._deselected: list[pytest.Item] = []
+        self._numbers = itertools.count()  # for the names of scratch files
+        self._removed: list[str] = []
         self._problem = ""
         self._lines: list[str] = []
         with self._as_usage_error():
@@ -52,56 +57,93 @@ class GateSession(LockstepSession):
             super().__init__(git.find_repository(started.dir))
             self._commit = git.resolve(self.root, self._against)
             self._scratch = self._cleanup.enter_context(scratch_folder())
-            self._revision = self._start_revision("revision", may_fork=True)
+            self._cleanup_of_processes = self._cleanup.enter_context(contextlib.ExitStack())
+            self._checkout = self._copy_revision()
+            self._revision = self._start(self._checkout, is_first=True)
 
     @functools.cached_property
     def recording(self) -> "Recording":
         from benchlib.pytest_plugin.recording import Recording
 
-        commits = {self._revision.checkout.name: self._commit[:12], CURRENT: git.working_commit()}
-        return Recording(self.out, self.command, commits)
+        commits = {self._checkout.name: self._commit[:12], CURRENT: git.working_commit()}
+        return Recording(self.out, self.command, commits, self._margin)
 
     def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
-        from benchlib.pytest_plugin import measuring
+        from benchlib.pytest_plugin import comparing, measuring, recording
 
         name, revision = self.name_of(benchmark.node), self._revision
-        arrival = revision.run_until_fixture(name) if name in revision.benchmarks else None
         try:
-            if arrival is None or arrival.outcome != "arrived":
-                failure = arrival.reason if arrival else ""
-                measured = measuring.without_baseline(workload, failure, only_call_s)
-            else:
-                margin = DEFAULT_MARGIN if self._margin is None else self._margin
-                pair = measuring.Pair(revision, workload, margin, self._timeout)
+            if (arrival := revision.run_until_fixture(name)).outcome == "arrived":
+                gate = comparing.GateSettings(self._margin, self._timeout)
                 has_changed = arrival.form != form_of_test(benchmark.node)
-                measured = pair.measure(has_changed, lambda: self._is_repeatable(name))
+                is_repeatable = functools.partial(self._is_repeatable, name)
+                measured = comparing.meet_once(revision, workload, gate, has_changed, is_repeatable)
+            else:
+                measured = measuring.without_baseline(workload, arrival.reason, only_call_s)
         finally:
             revision.finish_test()
-        self.recording.hold(benchmark, measured)
+        self.measured[benchmark] = measured
+        benchmark.stats = recording.stats_of(measured, measuring.CANDIDATE)
+
+    def end_benchmark(self, benchmark: Benchmark) -> None:
+        from benchlib.pytest_plugin.comparing import is_close_call
+
+        measured = self.measured.get(benchmark)
+        if measured and not is_close_call(measured, self._margin):
+            super().end_benchmark(benchmark)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
+        """After the last test, new processes decide the close calls."""
+        outcome: Any = yield
+        if outcome.excinfo is None and self.measured:
+            try:
+                with self._as_usage_error():
+                    self._decide_close_calls(session.config)
+            except BaseException as error:
+                outcome.force_exception(error)
+
+    def _decide_close_calls(self, config: pytest.Config) -> None:
+        from benchlib.pytest_plugin import comparing
+
+        self._cleanup_of_processes.close()  # they may hold memory, ports or a GPU
+        if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+            count = len(self.measured)
+            terminal.write(f" [{count} to be measured again, in new processes]", flush=True)
+        by_name = {self.name_of(each.node): each for each in self.measured}
+        results = comparing.in_new_processes(
+            {name: self.measured[benchmark] for name, benchmark in by_name.items()},
+            comparing.GateSettings(self._margin, self._timeout),
+            lambda: [self._start(self._checkout), self._start(None)],
+        )
+        self.measured.update(zip(by_name.values(), results, strict=True))
 
     def _is_repeatable(self, name: str) -> bool:
         """Whether a second run of the revision's test gives the outputs of the first."""
-        from benchlib.pytest_plugin import measuring
+        from benchlib.pytest_plugin import comparing
 
         again = self._second_revision
         try:
             # If the test does not get there, nothing speaks against the mismatch.
-            if name not in again.benchmarks or again.run_until_fixture(name).outcome != "arrived":
-                return True
-            return measuring.outputs_agree(self._revision, again)
+            has_arrived = again.run_until_fixture(name).outcome == "arrived"
+            return not has_arrived or comparing.outputs_agree(self._revision, again)
         finally:
             again.finish_test()
 
     @functools.cached_property
-    def _second_revision(self) -> Revision:
+    def _second_revision(self) -> OtherPytest:
         """It has its own folder and hash seed, on which an output may depend."""
-        return self._start_revision("revision-again", may_fork=False)
+        return self._start(self._copy_revision())
 
-    def _start_revision(self, name: str, may_fork: bool) -> Revision:
-        checkout = copy_revision(self.root, self._against, self._commit, self._scratch / name)
-        revision = Revision(checkout, self._invocation, may_fork)
-        self._cleanup.callback(revision.close)
-        return revision
+    def _copy_revision(self) -> Checkout:
+        folder = self._scratch / f"revision-{next(self._numbers)}"
+        return copy_revision(self.root, self._against, self._commit, folder)
+
+    def _start(self, checkout: Checkout | None, is_first: bool = False) -> OtherPytest:
+        scratch = self._scratch / f"pytest-{next(self._numbers)}"
+        process = OtherPytest(Orders(self._invocation, self.root, checkout, scratch), is_first)
+        self._cleanup_of_processes.callback(process.close)
+        return process
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self._deselected += items
@@ -121,17 +163,18 @@ class GateSession(LockstepSession):
         if self._problem or session.config.option.collectonly:
             return
         is_complete = session.exitstatus != pytest.ExitCode.INTERRUPTED
+        for benchmark, measured in self.measured.items():
+            self.recording.store(benchmark, measured)
         for name in self._removed if is_complete else ():
             self.recording.store_removed(name)
         self.recording.finish(is_complete)
         problem = "" if is_complete else "pytest was interrupted."
         if session.testsfailed:
             problem = "Some tests fail in the working tree, or can't be collected."
-        margin = DEFAULT_MARGIN if self._margin is None else self._margin
-        verdict = Verdict(self.recording.run(), margin, problem)
+        verdict = Verdict(self.recording.run(), self._margin, problem)
         write_atomically(self._summary_file, verdict.markdown(self._title))
         self._lines = [*verdict.text_lines(), f"The summary is in {self._summary_file}."]
-        if self._margin is not None and not verdict.has_passed:
+        if self._may_fail and not verdict.has_passed:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def summary_lines(self) -> list[str]:

@@ -15,7 +15,7 @@ from benchlib.pytest_plugin.fixture import Benchmark, Stats
 from benchlib.pytest_plugin.measuring import BASELINE, CANDIDATE, Measured, absent, shifted
 from benchlib.results import store
 from benchlib.results.manifest import StoredSettings
-from benchlib.results.records import Pilot, Record, Round
+from benchlib.results.records import Pilot, Record
 from benchlib.results.run_data import RunData
 from benchlib.results.stats import estimate
 from benchlib.results.stats.costs import costs
@@ -28,41 +28,34 @@ _AXES = ("group", "threads", ENVIRONMENT_AXIS)
 
 
 class Recording:
-    def __init__(self, out: Path | None, command: str, commits: Mapping[str, str | None]) -> None:
+    def __init__(
+        self,
+        out: Path | None,
+        command: str,
+        commits: Mapping[str, str | None],
+        margin: float | None = None,
+    ) -> None:
         """`commits` has an entry for each compared side, and none in a plain run."""
         self._out, self._commits = out, commits
         system = system_info("cpu")
         system["hardware"]["usable_cores"] = usable_cores()
-        settings = Settings(compare=ENVIRONMENT_AXIS if commits else None, explain=bool(commits))
-        stored = settings.model_dump() | {"threads": torch.get_num_threads()}
+        axis = ENVIRONMENT_AXIS if commits else None
+        settings = Settings(compare=axis, explain=bool(commits))
+        stored = settings.model_dump() | {"threads": torch.get_num_threads(), "margin": margin}
         self._manifest = store.new_manifest(cast(StoredSettings, stored), system, [])
         self._manifest.update({"git_commit": git.working_commit(), "finished_rounds": None})
         self._manifest["command"] = command
         self._journal = store.Journal(store.History())
-        self._held: dict[str, tuple[Measured, int]] = {}
         self._open_run = contextlib.ExitStack()
 
-    def hold(self, benchmark: Benchmark, measured: Measured) -> None:
-        """Keeps the records until the test has ended, and gives the test its `stats`."""
-        self._held[benchmark.fullname] = measured, torch.get_num_threads()
-        own = CANDIDATE if self._commits else 0
-        rounds = (record for record in measured.records if isinstance(record, Round))
-        trials = {
-            r.number: t for r in rounds for t in r.trials if (t.case, t.status) == (own, "ok")
-        }
-        if trials:
-            samples = [s for trial in trials.values() for s in trial.counted(trial.seconds)]
-            benchmark.stats = Stats(estimate.time(costs(trials)).value, samples)
-
-    def store(self, benchmark: Benchmark) -> None:
-        if benchmark.fullname not in self._held:
-            return
-        measured, threads = self._held.pop(benchmark.fullname)
+    def store(self, benchmark: Benchmark, measured: Measured) -> None:
+        threads = torch.get_num_threads()
+        if measured.manifest:
+            threads = measured.manifest["settings"]["threads"] or threads
         if measured.manifest and self._manifest["settings"]["device"] == "cpu":
             settings = measured.manifest["settings"]
             self._manifest["environment"] = measured.manifest["environment"]
             self._manifest["settings"]["device"] = settings["device"]
-            self._manifest["settings"]["margin"] = settings["margin"] or self._margin()
         for record in measured.records:
             if isinstance(record, Pilot):
                 record.details = _details(benchmark.extra_info)
@@ -82,9 +75,6 @@ class Recording:
 
     def run(self) -> RunData:
         return RunData(self._manifest, self._journal.history, self._out)
-
-    def _margin(self) -> float | None:
-        return self._manifest["settings"]["margin"]
 
     def _add(self, axes: dict[str, Any], records: list[Record]) -> None:
         manifest, offset = self._manifest, len(self._manifest["cases"])
@@ -106,6 +96,13 @@ class Recording:
             store.write_manifest(self._out, manifest)
         for record in records:
             self._journal.add(shifted(record, offset))
+
+
+def stats_of(measured: Measured, case: int) -> Stats | None:
+    if not (trials := measured.history().good_trials(case)):
+        return None
+    samples = [seconds for trial in trials.values() for seconds in trial.counted(trial.seconds)]
+    return Stats(estimate.time(costs(trials)).value, samples)
 
 
 def _details(extra_info: Mapping[Any, Any]) -> dict[str, Any]:

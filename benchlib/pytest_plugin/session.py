@@ -19,6 +19,7 @@ from benchlib.pytest_plugin.fixture import Benchmark
 from benchlib.spec.workload import Workload
 
 if TYPE_CHECKING:
+    from benchlib.pytest_plugin.measuring import Measured
     from benchlib.pytest_plugin.recording import Recording
 
 
@@ -29,6 +30,7 @@ def is_benchmark(item: pytest.Item) -> bool:
 class Session:
     def __init__(self) -> None:
         self.fixtures = _Fixtures(self)
+        self.measured: dict[Benchmark, Measured] = {}  # and not yet stored
         self._was_left_untimed = False
 
     @functools.cached_property
@@ -38,17 +40,15 @@ class Session:
         return Recording(self.out, self.command, {})
 
     def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
-        from benchlib.pytest_plugin import measuring
+        from benchlib.pytest_plugin import measuring, recording
 
-        if only_call_s is None:
-            self.recording.hold(benchmark, measuring.alone(workload))
-        else:
-            self.recording.hold(benchmark, measuring.single_call(only_call_s))
+        self.measured[benchmark] = measured = measuring.alone(workload, only_call_s)
+        benchmark.stats = recording.stats_of(measured, case=0)
 
     def end_benchmark(self, benchmark: Benchmark) -> None:
         """A test may set `group` and `extra_info` after its call, so it is stored only now."""
-        if "recording" in vars(self):
-            self.recording.store(benchmark)
+        if benchmark in self.measured:
+            self.recording.store(benchmark, self.measured.pop(benchmark))
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "benchmark(group=NAME): the settings of a benchmark")

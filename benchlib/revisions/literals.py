@@ -4,12 +4,11 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from benchlib.machine.libraries import is_users_file
 from benchlib.revisions.source_code import (
     IMPORTS,
     Binding,
     parse_file,
-    running_frames,
+    running_files,
     targets_of,
     walk,
 )
@@ -32,8 +31,7 @@ def is_constant(name: str, value: Any, found: Sequence[Binding]) -> bool:
 
 def is_written_in_partial(value: Any, position: int | str) -> bool:
     """Whether a running file passes this literal to `functools.partial`, by position or keyword."""
-    files = {frame.f_code.co_filename for frame in running_frames()}
-    for call in (node for file in filter(is_users_file, files) for node in walk(parse_file(file))):
+    for call in walk(line for file in running_files() for line in parse_file(file)):
         if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("partial"):
             written: dict[Any, ast.expr] = dict(enumerate(call.args[1:]))
             written |= {keyword.arg: keyword.value for keyword in call.keywords}

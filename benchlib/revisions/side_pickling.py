@@ -204,14 +204,16 @@ class _SidePickler(Pickler):
     def _check_class(self, kind: type) -> None:
         """The class's own variables travel with it."""
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        nodes = walk(
-            line for lines in _programs(names, names.get("__file__", "")) for line in lines
-        )
-        bodies = (n.body for n in nodes if isinstance(n, ast.ClassDef) and n.name == kind.__name__)
-        body = next(bodies, [])
+        files = [names.get("__file__") or "", *self._sources]
+        lines = (line for file in files for program in _programs(names, file) for line in program)
+        classes = (node for node in walk(lines) if isinstance(node, ast.ClassDef))
+        body = next((node.body for node in classes if node.name == kind.__name__), [])
         for name, value in vars(kind).items():
-            is_data = not (hasattr(type(value), "__get__") or isinstance(value, enum.Enum))
-            if is_data and (found := bindings(body, name)):
+            found = bindings(body, name)
+            is_generated = name.startswith("_") and not found
+            if not (
+                is_generated or hasattr(type(value), "__get__") or isinstance(value, enum.Enum)
+            ):
                 self._own(name, value, found, names)
 
     def _own(self, name: str, value: Any, found: list[Binding], names: dict[str, Any]) -> Any:

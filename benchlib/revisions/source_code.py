@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from benchlib.machine.libraries import is_users_file
+
 IMPORTS = (ast.Import, ast.ImportFrom)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
@@ -41,6 +43,12 @@ def running_frames() -> Iterator[types.FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def running_files() -> list[str]:
+    """Returns the user's files and cells that are on the call stack."""
+    files = (frame.f_code.co_filename for frame in running_frames())
+    return list(dict.fromkeys(filter(is_users_file, files)))
 
 
 def definitions_around(code: types.CodeType) -> list[ast.AST]:

@@ -52,6 +52,7 @@ class Job:
     cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False
+    meets_others: bool = False  # whether another caller has the other variants
     records_imports: bool = False  # whether a process notes what it opens, from its start
     records_sources: bool = False  # whether pilots note what they open, for a later resume
     resets_compiler: bool = False  # whether a shared process forgets what a case has compiled

@@ -11,6 +11,7 @@ from benchlib.checks.probes import Exchange
 from benchlib.results.records import FINAL_STATUSES, CallProfile, Profiles, Round, Trial
 from benchlib.results.stats import estimate, stopping
 from benchlib.results.stats.costs import costs
+from benchlib.results.stats.verdicts import verdict
 from benchlib.results.store import Journal
 from benchlib.spec.failures import CaseFailed, Failure
 from benchlib.timing.places import Place, SideHandle
@@ -41,7 +42,7 @@ class Group:
         if pilots := [self._history.pilots[case] for case in self._working_cases()]:
             can_wait = len(request.groups) == 1 or all(p.process.can_wait for p in pilots)
             must_renew = not (can_wait and place.keeps_sides)
-            self._plan = make_plan(pilots, self._settings, must_renew)
+            self._plan = make_plan(pilots, self._settings, must_renew, place.min_round_s)
             self._turn_taker = TurnTaker(self._plan, self._rng)
             self._look_at_results(next_round_s=0.0)
 
@@ -98,11 +99,11 @@ class Group:
         if failed_cases or self._plan.renews_sides or not self.rounds_left():
             self._close_sides()
 
-    def seems_slower(self) -> bool:
-        """Whether a variant's estimate lies beyond the margin, however wide its interval is."""
+    def is_slower_than(self, margin: float) -> bool:
+        """Whether any variant is shown to be slower by more than the margin."""
         baseline, *others = (costs(self._history.good_trials(case)) for case in self.cases)
         speedups = filter(None, (estimate.speedup(baseline, other) for other in others))
-        return any(1 / each.value > 1 + (self._settings.margin or 0) for each in speedups)
+        return any(verdict(each.estimate(), margin) == "slower" for each in speedups)
 
     def profile(self) -> None:
         """Takes the rounds of `explain=True`. A case that fails in them keeps its time."""
@@ -160,6 +161,7 @@ class Group:
         for case in cases:
             with blaming(case):
                 trials[case] = self._sides[case].call(Side.end_round, retaken, looks_for_decay)
+            trials[case].keeps_luck |= self._place.has_lasting_luck
         return trials
 
     def _is_checked(self) -> bool:

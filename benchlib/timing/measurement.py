@@ -71,6 +71,8 @@ def _measure(
         if out is not None:
             manifest, journal = stack.enter_context(store.open_run(out, manifest, resume))
         on_start(manifest)
+        for pilot in request.known_pilots:
+            journal.add(pilot)
 
         try:
             _run_pilots(request, place, journal, progress)
@@ -81,8 +83,9 @@ def _measure(
         _run_rounds(groups, request, place, journal, progress)
         if request.settings.explain:  # this comes last, since the profiler slows a process
             progress.begin("Profiling", len(groups))
+            place.begin_profiling()
             for group in groups:
-                if request.explains_all or group.seems_slower():
+                if request.explains_over is None or group.is_slower_than(request.explains_over):
                     group.profile()
                 progress.advance()
         store.mark_finished(out, manifest, journal.history)

@@ -15,7 +15,7 @@ from benchlib.results.records import PlaceName
 from benchlib.spec.failures import CaseFailed
 from benchlib.spec.job import Job, ProcessConfig
 from benchlib.spec.workload import Given, Workload
-from benchlib.timing.placement import choose_place
+from benchlib.timing.placement import choose_place, job_for
 from benchlib.timing.places import Place, SideHandle
 from benchlib.timing.request import Request
 
@@ -34,7 +34,6 @@ class _Seat(NamedTuple):
 
     name: PlaceName
     why_no_fork: str
-    job: Job
 
 
 class Party:
@@ -55,7 +54,7 @@ class Party:
             process_configs=[ProcessConfig(self._threads)] * len(request.labels),
         )
         place = self._place = choose_place(own, scratch, None, obstacle)
-        return _Seat(place.name, place.why_no_fork, place.job)
+        return _Seat(place.name, place.why_no_fork)
 
     def open_side(self, key: int, case: int, timeout: float) -> bool:
         """Returns whether the side has a new process."""
@@ -87,19 +86,20 @@ def meet(guests: Sequence[Guest], request: Request, scratch: Path) -> Place:
     seats = [guest.call(Party.prepare, request, scratch, "") for guest in guests]
     if obstacle := max(seat.why_no_fork for seat in seats):
         seats = [guest.call(Party.prepare, request, scratch, obstacle) for guest in guests]
-    return _Meeting(guests, seats[-1])
+    return _Meeting(job_for(request, scratch, None), guests, seats[-1])
 
 
 class _Meeting(Place):
     separates_sides = True
+    has_lasting_luck = True
 
-    def __init__(self, guests: Sequence[Guest], seat: _Seat) -> None:
-        super().__init__(seat.job)
+    def __init__(self, job: Job, guests: Sequence[Guest], seat: _Seat) -> None:
+        super().__init__(job)
         self.name, self.why_no_fork = seat.name, seat.why_no_fork
         self._guests = guests
 
     def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle:
-        side = _RelayedSide(self, self._guests[case], key)
+        side = RelayedSide(self, self._guests[case], key)
         side.is_new_process = self._guests[case].call(Party.open_side, key, case, timeout)
         return side
 
@@ -114,9 +114,11 @@ class _Meeting(Place):
                 guest.call(Party.close)
 
 
-class _RelayedSide(SideHandle):
-    def __init__(self, place: Place, guest: Guest, key: int) -> None:
-        self._place, self._guest, self._key = place, guest, key
+class RelayedSide(SideHandle):
+    def __init__(
+        self, place: Place, guest: Guest, key: int, on_close: Callable[[], None] | None = None
+    ) -> None:
+        self._place, self._guest, self._key, self._on_close = place, guest, key, on_close
 
     def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         return self._guest.call(Party.run, self._key, command, arguments)
@@ -130,3 +132,5 @@ class _RelayedSide(SideHandle):
         if self._place.open_sides.pop(self._key, None):
             with contextlib.suppress(CaseFailed):
                 self._guest.call(Party.close_side, self._key)
+            if self._on_close:
+                self._on_close()

@@ -17,7 +17,7 @@ from benchlib.machine.switches import read_flags, read_modes
 from benchlib.revisions import own_copies, pickling
 from benchlib.revisions.side_pickling import ComparedModules
 from benchlib.spec.job import Job, Surroundings
-from benchlib.spec.workload import READY_SET_UPS
+from benchlib.spec.workload import READY_SET_UPS, Given
 from benchlib.timing.fork_safety import obstacle_to_forking, system_can_fork
 from benchlib.timing.host_state import HostKind, HostState
 from benchlib.timing.places import Caller, Place, Processes
@@ -36,7 +36,7 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
 
     `obstacle` is a reason against forks that is known already.
     """
-    settings, job, code = request.settings, _job(request, scratch, out), _own_code(request)
+    settings, job, code = request.settings, job_for(request, scratch, out), _own_code(request)
     if settings.in_process:
         return _caller(request, job, "debugged", out)
     asking = [name for name in _ASKING_SETTINGS if getattr(settings, name)]
@@ -85,7 +85,7 @@ def callers_surroundings(threads: int) -> Surroundings:
     return Surroundings(tuple(sys.path), str(Path.cwd()), environ, threads)
 
 
-def _job(request: Request, scratch: Path, out: Path | None) -> Job:
+def job_for(request: Request, scratch: Path, out: Path | None) -> Job:
     settings = request.settings
     assert settings.threads is not None
     has_users_set_up = not all(isinstance(s, READY_SET_UPS) for s in request.setups.values())
@@ -102,6 +102,7 @@ def _job(request: Request, scratch: Path, out: Path | None) -> Job:
         inputs_seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(request.environments),
+        meets_others=bool(settings.compare) and Given in map(type, request.setups.values()),
         records_imports=bool(request.environments),
         records_sources=out is not None,
         resets_compiler=has_users_set_up or len(request.groups) > 1,

@@ -65,6 +65,8 @@ class Place(ABC):
     name: PlaceName
     keeps_sides = True  # False if only a new side gets rid of the luck of the last
     separates_sides = False  # whether each side has a process of its own
+    has_lasting_luck = False  # whether even a new side would have the luck of the last
+    min_round_s = 0.0  # where new sides are expensive, their turns should last this long
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -94,6 +96,9 @@ class Place(ABC):
 
     def end_pilots(self) -> None:  # noqa: B027
         """Replaces the processes that have recorded what they open, since that hook stays."""
+
+    def begin_profiling(self) -> None:  # noqa: B027
+        """From now on, no side needs a luck of its own."""
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

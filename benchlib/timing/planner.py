@@ -46,7 +46,9 @@ _CHEAP_TO_COPY_BYTES = 64 << 20
 _CHEAP_CHECK_SHARE = 0.02
 
 
-def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = False) -> Plan:
+def make_plan(
+    pilots: Sequence[Pilot], settings: Settings, must_renew: bool = False, min_round_s: float = 0.0
+) -> Plan:
     """With `must_renew`, the place can't keep a side from one round to the next."""
     has_variants = len(pilots) > 1
     is_open_ended = settings.precision is not None or settings.margin is not None
@@ -54,7 +56,7 @@ def make_plan(pilots: Sequence[Pilot], settings: Settings, must_renew: bool = Fa
     if settings.rounds and not is_open_ended:
         round_s = settings.seconds / settings.rounds
     else:
-        round_s = min(_MAX_ROUND_S, settings.seconds / usual_rounds)
+        round_s = max(min_round_s, min(_MAX_ROUND_S, settings.seconds / usual_rounds))
     settle_s, usual_timed_s = _SETTLE_S, _TIMED_S
     if is_open_ended and has_variants and settings.device == "cpu" and all(map(_is_light, pilots)):
         settle_s, usual_timed_s = _LIGHT_SETTLE_S, _LIGHT_TIMED_S
@@ -103,10 +105,13 @@ def _is_light(pilot: Pilot) -> bool:
     return process.active_threads == 1 and process.array_bytes <= _LIGHT_BYTES and not pilot.inputs
 
 
-def _plan_turns(pilots: Sequence[Pilot], round_s: float, usual_settle_s: float, usual_timed_s: float) -> dict[int, TurnPlan]:
+def _plan_turns(
+    pilots: Sequence[Pilot], round_s: float, usual_settle_s: float, usual_timed_s: float
+) -> dict[int, TurnPlan]:
     times = [mean_call_s(pilot) for pilot in pilots]
     timed_s = max(
-        min(round_s, max(usual_timed_s, *times)), *(_least_timed_s(pilot, round_s) for pilot in pilots)
+        min(round_s, max(usual_timed_s, *times)),
+        *(_least_timed_s(pilot, round_s) for pilot in pilots),
     )
     background_s = max(
         max(_BACKLOG_S, timed_s) if pilot.warmup.runs_ahead else pilot.warmup.spinning_s

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from benchlib.errors import InputError, suggestion
 from benchlib.machine.devices import with_index
 from benchlib.machine.quotas import default_threads, usable_cores
+from benchlib.results.records import Pilot
 from benchlib.spec.cases import (
     MAX_CASES,
     RESERVED_COLUMNS,
@@ -51,7 +52,8 @@ class Request:
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
     given_settings: frozenset[str]  # the names of those that the user has set
-    explains_all: bool = True  # if not, `explain` is only for what seems slower than `margin`
+    known_pilots: Sequence[Pilot] = ()  # from an earlier measurement of the same cases
+    explains_over: float | None = None  # if given, `explain` is only for slowdowns beyond this
 
     @property
     def finds_device(self) -> bool:

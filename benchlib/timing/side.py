@@ -70,6 +70,8 @@ class Side:
     @property
     def has_own_luck(self) -> bool:
         """Whether a new side would get other memory than this one, apart from its new buffers."""
+        if self.job.meets_others:  # nearly all its luck is that of its caller
+            return False
         return self.has_users_set_up or not self.host.is_shared
 
     def protect_given_objects(self) -> None:
@@ -254,11 +256,10 @@ class Side:
 
     def _begin_turn(self, core: int | None) -> None:
         """Cores differ in speed, so each process starts on the core that the last one has left."""
-        if self.host.pinner:
+        if self.host.pinner or self.job.meets_others:
             spread_threads(core)
 
     def _end_turn(self) -> int | None:
-        if self.host.pinner is None:
-            return None
-        self.host.pinner.after_turn()
-        return spread_threads()
+        if self.host.pinner:
+            self.host.pinner.after_turn()
+        return spread_threads() if self.host.pinner or self.job.meets_others else None

@@ -1,7 +1,11 @@
 import os
+import re
+import shutil
 import sys
 import venv
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import benchlib
@@ -88,3 +92,23 @@ def test_without_forks_a_python_serves_one_round_of_all_the_cases(measure, no_fo
     seen = [path.name.split("-") for path in tmp_path.iterdir()]
     assert set(run.table().status) == {"ok"} and len(seen) == 2 * 3 * 3
     assert len({(side, pid) for side, _, pid in seen}) == len({pid for *_, pid in seen}) == 2 * 3
+
+
+@pytest.mark.parametrize("name", ["current", "git:main", "A=1"])
+def test_a_folder_does_not_hide_a_keyword(tmp_path, monkeypatch, name):
+    expected = parse_environments([name, "B=2"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).mkdir()
+    assert parse_environments([name, "B=2"]) == expected
+
+
+def test_another_numpy_in_pythonpath_counts_as_other_files(measure, tmp_path):
+    installed = Path(np.__file__).parent
+    shutil.copytree(installed, tmp_path / "numpy", ignore=shutil.ignore_patterns("tests"))
+    if (libraries := installed.with_name("numpy.libs")).exists():
+        (tmp_path / "numpy.libs").symlink_to(libraries)
+    version = tmp_path / "numpy/version.py"
+    version.write_text(version.read_text().replace(np.__version__, f"{np.__version__}.post1"))
+    run = measure(lambda: int, environments=["current", f"PYTHONPATH={tmp_path}"])
+    assert "same files" not in run.table().warnings[1]
+    assert re.findall(r"NumPy (\S*\d)", run.method()) == [np.__version__, f"{np.__version__}.post1"]

@@ -13,6 +13,7 @@ import pytest
 from repositories import SIDES, commit, git, write
 
 import benchlib
+from benchlib.report.margin import Gate
 
 PACKAGE = """
 import functools, json, pathlib, torch
@@ -69,7 +70,7 @@ def files(value):
 
 @pytest.fixture
 def sides(measure, repository):
-    """Runs a script in a repository whose 1 has become 8. Gives what each side saw, or why not."""
+    """Runs a script where a 1 has become 8. Gives what each side saw, or the refusal."""
 
     def run(before, expression, parameters="", after="", as_cells=False):
         code = SCRIPT.format(**locals())
@@ -78,7 +79,10 @@ def sides(measure, repository):
         linecache.cache[name] = (0, None, code.splitlines(True), name)
         names = {"__name__": "__main__"} | ({"In": [code]} if as_cells else {})
         exec(compile(code, name, "exec"), names)
-        table = measure(names["setup"], environments=SIDES, rounds=1).table()
+        try:
+            table = measure(names["setup"], environments=SIDES, rounds=1).table()
+        except benchlib.InputError as error:
+            return str(error)
         return [row.seen if row.status == "ok" else row.reason for row in table.itertuples()]
 
     commit(files(1))
@@ -102,14 +106,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
         ("from mine import N as size", "size"),
         ("from mine import *", "N"),
         ("try: from mine import N\nexcept ImportError: N = 0", "N"),
-        ("import mine\nx = torch.zeros(())\nmine.given(x)", "mine.N + x"),
-        ("import mine\nx = mine.make()\ndef f(x): return x\nzero = f(0)", "mine.N + zero"),
+        ("import mine\nzero = 0", "mine.N + zero"),
+        ("import mine\nsizes, k = {'a': [2**3, -8]}, 1", "mine.N * k + sum(sizes['a'])"),
+        ("import mine\nk = 5\nif __name__ == '__main__': k = 1", "mine.N * k"),
+        ("import mine\nfor k in [3, 1]: pass", "mine.N * k"),
+        ("import mine\n@torch.no_grad()\ndef f(): return mine.N", "f()"),
+        ("import mine, dataclasses as d\n@d.dataclass\nclass C: k: int = 1", "mine.N * C().k"),
+        ("from math import pi\nimport mine\nrelu = torch.relu", "relu(mine.make()) + pi - 3"),
         ("from mine import alias", "alias()"),
         ("from mine import bound", "bound()"),
         ("from mine import decorated", "decorated()"),
         ("from mine import scripted", "scripted()"),
         ("from mine import FROM_FILE", "FROM_FILE"),
-        ("import mine\nx = mine.make()\nx = torch.zeros(())", "mine.N + x"),
     ],
 )
 def test_what_is_imported_is_each_sides_own(sides, before, expression):
@@ -128,77 +136,129 @@ def test_so_it_is_in_a_notebook_and_in_a_closure(sides):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        (("import mine\nnet = mine.Net()", "net.n"), "`net` was built"),
-        (("import mine\nnet = eval('mine.Net()')", "net.n"), "The caller's Net was built"),
-        (("from mine import make\nx = make()", "x", "", "", True), "`x` was built"),
-        (("import mine\nn = mine.N\nm = n * 1", "m"), "`m` was built"),
-        (("import mine\nsizes = []\nsizes.append(mine.N)", "sizes[0]"), "`sizes` was built"),
-        (
-            ("from mine import CONFIG\nCONFIG['n'] = 8", "CONFIG['n']"),
-            "`CONFIG` was built or changed",
-        ),
-        (("import mine\nx = torch.ones(())\nmine.optimize(x)", "x"), "`x` was built"),
-        (("import mine\nif torch: x = mine.make()\nelse: x = 1", "x"), "`x` was built"),
-        (("import mine\nif mine.N == 8: n = 8\nelse: n = 1", "n"), "`n` was built"),
-        (("import mine\ndef load():\n global x; x = mine.make()\nload()", "x"), "`x` was built"),
+        (("import mine\nnet = mine.Net()", "net.n"), "`net`"),
+        (("x = torch.zeros(())", "x"), "`x`"),
+        (("from mine import make\nx = make()", "x", "", "", True), "`x`"),
+        (("import mine\nn = mine.N\nm = n * 1", "m"), "`m`"),
+        (("import mine\nn = 8\nn = eval('mine.N')", "n"), "`n`"),
+        (("import mine\nsizes = []\nsizes.append(mine.N)", "sizes[0]"), "`sizes`"),
+        (("from mine import CONFIG\nCONFIG['n'] = 8", "CONFIG['n']"), "`CONFIG`"),
+        (("import mine\nmine.N = 3", "mine.N"), "`mine`"),
+        (("import mine\nif mine.N == 8: n = 8\nelse: n = 1", "n"), "`n`"),
+        (("import mine\nx = 0\ndef load():\n global x; x = mine.N\nload()", "x"), "`x`"),
+        (("import mine\nclass C: n = mine.N", "C.n"), "`n`"),
+        (("import mine\nrun = mine.Net().forward", "run"), "`run`"),
+        (("from mine import N", "n", "n=N"), "the default `N`"),
+        (("import mine", "0", "", "setup = mine.make_setup()"), "__init__.py differs in git:main"),
+        ((f"{LOAD}loose = load()", "loose.get()"), "loose.py differs in git:main"),
+    ],
+)
+def test_any_other_value_is_refused_by_name(sides, script, words):
+    refusal = sides(*script)
+    assert words in refusal and "use the pytest plug-in" in refusal
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
         (
             ("import subprocess, sys", "8 + subprocess.call([sys.executable, '-V'])"),
             "another Python",
         ),
-        (("from mine import N", "n", "n=N"), "The default `N`"),
-        (("import mine", "0", "", "setup = mine.make_setup()"), "__init__.py differs in git:main"),
         (("", "json.load(open('mine/n.json'))"), "the working tree's mine/n.json"),
         ((LOAD, "load().get()"), "the working tree's tools/loose.py"),
-        ((f"{LOAD}loose = load()", "loose.get()"), "loose.py differs in git:main"),
     ],
 )
-def test_what_the_working_tree_has_made_leaves_the_revision_without_a_time(sides, script, words):
+def test_a_revision_that_uses_the_working_tree_has_no_time(sides, script, words):
     old, new = sides(*script)
     assert words in old and new == 8
 
 
-RUNNING = """
-import functools, torch, mine
-def setup(x): return lambda: x
-def run():
-    global table
-    x = {before}
-    table = measure({arguments}, environments=SIDES, rounds=1, check=False).table()
-    x = {after}
-run()
+HELPER = """
+import functools, mine
+def setup(n): return lambda: n
+class Holder:
+    def __init__(self, n): self.n = n
+    def __call__(self): return lambda: self.n
+def helper(function, **options):
+    return measure({arguments}, environments=SIDES, rounds=1, check=False)
+run = helper(mine.given, **mine.CONFIG)
 """
 
 
 @pytest.mark.parametrize(
-    ("before", "arguments", "after", "status"),
+    ("arguments", "refused"),
     [
-        ("mine.make()", "lambda: lambda: x", "None", "error"),
-        ("torch.ones(())", "lambda: lambda: x", "mine.make()", "ok"),
-        ("mine.make()", "functools.partial(setup, x)", "None", "error"),
-        ("None", "setup, [dict(x=mine.make())]", "None", "error"),
-        ("None", "setup, [dict(x=mine.N)]", "None", "ok"),
+        ("lambda: lambda: function(**options)", "`options`"),
+        ("functools.partial(setup, **options)", "its argument `n`"),
+        ("Holder(**options)", "`self.n`"),
+        ("setup, [dict(n=mine.Net())]", "a Net"),
+        ("functools.partial(setup, n=3)", None),
+        ("lambda: lambda: function(3)", None),
+        ("setup, [options]", None),
     ],
 )
-def test_only_what_has_run_before_the_call_counts(
-    measure, repository, before, arguments, after, status
-):
+def test_a_helper_cannot_pass_the_branchs_defaults_on(measure, repository, arguments, refused):
     commit(files(1))
-    write(files(8) | {"bench.py": RUNNING.format(**locals())})
-    names = runpy.run_path(
-        str(repository / "bench.py"), {"measure": measure, "SIDES": SIDES}, "bench"
-    )
-    assert names["table"].status.tolist() == [status, "ok"]
+    write(files(8) | {"bench.py": HELPER.format(arguments=arguments)})
+    given = str(repository / "bench.py"), {"measure": measure, "SIDES": SIDES}, "bench"
+    if refused:
+        with pytest.raises(benchlib.InputError, match=f"uses {refused}, "):
+            runpy.run_path(*given)
+    else:
+        assert set(runpy.run_path(*given)["run"].table().status) == {"ok"}
 
 
-def test_a_fixture_in_a_conftest_is_followed(repository):
-    fixture = "import mine, pytest\n@pytest.fixture\ndef x():\n    return mine.make()"
-    test = (
-        "import benchlib\ndef test_it(x):\n"
-        f"    benchlib.measure(lambda: x.neg, environments={SIDES}, rounds=1).assert_no_slower(0)"
-    )
-    commit(files(1) | {"conftest.py": fixture, "test_it.py": test})
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert "`x` was built" in done.stdout
+@pytest.mark.parametrize(
+    ("use", "is_new"),
+    [
+        ("from mine import added\ndef setup(): return added", True),
+        ("from mine.extra import added\ndef setup(): return added", True),
+        ("import mine\ndef setup(): return mine.added", True),
+        ("def setup():\n from mine import added\n return added", True),
+        ("import mine\ndef setup(): return mine.broken", False),
+    ],
+)
+def test_a_benchmark_of_a_new_function_passes_the_gate_as_new(measure, repository, use, is_new):
+    broken = "def broken():\n from mine import added\n"
+    commit({"mine/__init__.py": broken})
+    added = "def added(): return 1"
+    write({"mine/__init__.py": broken + added, "mine/extra.py": added, "bench.py": use})
+    names = runpy.run_path(str(repository / "bench.py"), run_name="__main__")
+    gate = Gate.of(measure(names["setup"], environments=SIDES), 0.03)
+    assert gate.has_passed == ("1 benchmark is new" in gate.headline()) == is_new
+
+
+@pytest.mark.parametrize("folder", ["benchlib-demo", ".cache/project", "torchinductor_notes"])
+def test_the_name_of_the_projects_folder_does_not_matter(measure, repository, tmp_path, folder):
+    commit({"n.json": "1"})
+    write({"n.json": "8"})
+    (tmp_path / folder).parent.mkdir(exist_ok=True)
+    os.chdir(repository.rename(tmp_path / folder))
+
+    def setup():
+        return Path("n.json").read_text
+
+    assert "working tree's n.json" in measure(setup, environments=SIDES).table().reason[0]
+    measure(setup, out=tmp_path / "run")
+    write({"n.json": "9"})
+    with pytest.raises(benchlib.InputError, match=r"Can't resume.*n\.json"):
+        measure(setup, out=tmp_path / "run", resume=True)
+
+
+@pytest.mark.both_places
+def test_no_hook_runs_on_the_clock(measure, repository):
+    commit({"hooks": ""})
+
+    def setup():
+        from benchlib.revisions import sources
+
+        with Path("hooks.log").open("a") as log:
+            log.write(str(sources._add_hook.cache_info().currsize))
+        return int
+
+    measure(setup, environments=SIDES, check=False)
+    assert Path("hooks.log").read_text() == "11" + "0000"  # two pilots, and then two rounds
 
 
 def test_a_function_of_two_names_is_refused_where_they_part(measure, repository):
@@ -215,12 +275,12 @@ def test_a_function_of_two_names_is_refused_where_they_part(measure, repository)
     [
         ("def work(): return 1\nK = 8", "bench.py differs"),
         ("def work(): return K\nK = 1", "bench.py differs"),
-        ("def work(): return K\nK = 8\nprint('another line')", "8"),
+        ("def work(): return K\nK = 8\nprint('another line')", "[8, 8]"),
     ],
 )
 def test_a_script_may_differ_only_outside_what_is_timed(sides, old, seen):
     commit({"bench.py": SCRIPT.format(before=old, parameters="", expression="work()", after="")})
-    assert seen in str(sides("def work(): return K\nK = 8", "work()")[0])
+    assert seen in str(sides("def work(): return K\nK = 8", "work()"))
 
 
 def test_a_changed_data_file_of_the_package_counts_as_a_change(measure, repository):
@@ -344,11 +404,3 @@ def test_the_docs_find_the_slow_commit(repository, root):
     write({"find.py": example(root, "rev-list")})
     printed = subprocess.check_output([sys.executable, "find.py"], text=True)
     assert git("rev-parse", "--short", "HEAD~1") in printed.splitlines()[-1]
-
-
-@pytest.mark.parametrize(("seconds", "status"), [(0.002, 0), (0.08, 1)])
-def test_the_docs_gate_under_pytest(repository, root, seconds, status):
-    commit(solver(0.02) | {"test_speed.py": example(root, "def test_")})
-    write(solver(seconds))
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert done.returncode == status and ("is slower" in done.stdout) == bool(status), done.stdout

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import nbformat
 import pytest
-import yaml
 from repositories import SIDES, commit, git, write
 
 from benchlib import InputError, Workload
@@ -40,10 +39,7 @@ def state(folder):
 
 
 def importing(name="mine.core"):
-    def setup():
-        return Workload(int, details=lambda: {"core": importlib.import_module(name).VERSION})
-
-    return setup
+    return Workload(int, details=lambda: {"core": importlib.import_module(name).VERSION})
 
 
 @pytest.mark.parametrize(
@@ -57,7 +53,7 @@ def test_each_side_imports_its_own_copy_and_the_repository_stays_as_it_was(
     write(package(new, "new"))
     sys.path[0] = str((repository / new).parent)
     before = state(repository)
-    run = measure(importing(), environments=SIDES)
+    run = measure(importing, environments=SIDES)
     assert state(repository) == before
     table, main = run.table(), git("rev-parse", "--short=12", "main")
     assert table.core.tolist() == ["old", "new"]
@@ -95,9 +91,10 @@ def test_the_same_holds_for_a_folder_in_pythonpath(measure, repository, tmp_path
 def test_an_editable_installs_own_finder_is_redirected(measure, repository):
     commit(package("lib", "old"))
     write(package("lib", "new"))
-    init = repository / "lib/__init__.py"
 
     def setup():
+        init = Path("lib/__init__.py").resolve()
+
         class Editable:
             def find_spec(name, path=None, target=None):
                 return (
@@ -105,7 +102,7 @@ def test_an_editable_installs_own_finder_is_redirected(measure, repository):
                 )
 
         sys.meta_path.append(Editable)
-        return importing()()
+        return importing()
 
     assert measure(setup, environments=SIDES).table().core.tolist() == ["old", "new"]
 
@@ -119,12 +116,12 @@ def test_namespace_packages_submodules_and_any_kind_of_revision(measure, reposit
     git("tag", "-am", "a tag", "v1")
     commit({"a": "2"})
     write({"mine/core.py": "VERSION = 'new'"})
-    table = measure(importing(), environments=["git:v1", "GIT:HEAD~1", "current"]).table()
+    table = measure(importing, environments=["git:v1", "GIT:HEAD~1", "current"]).table()
     assert table.core.tolist() == ["old", "old", "new"]
 
 
 @pytest.mark.parametrize(
-    ("setup", "words"), [(importing(), "no module of yours that"), (lambda: int, "same files")]
+    ("setup", "words"), [(importing, "no module of yours that"), (lambda: int, "same files")]
 )
 def test_it_says_so_if_both_sides_ran_the_same_files(measure, repository, setup, words):
     commit(package("mine", "old"))
@@ -135,8 +132,8 @@ def test_it_says_so_if_both_sides_ran_the_same_files(measure, repository, setup,
 def test_a_new_module_is_never_taken_from_the_working_tree(measure, repository):
     commit(package("mine", "old"))
     write({"mine/extra.py": "VERSION = 'new'"})
-    table = measure(importing("mine.extra"), environments=SIDES).table()
-    assert table.status.tolist() == ["error", "ok"]
+    table = measure(lambda: importing("mine.extra"), environments=SIDES).table()
+    assert table.status.tolist() == ["unsupported", "ok"]
     assert "git:main has no module 'mine.extra'" in table.reason[0]
 
 
@@ -144,7 +141,7 @@ def test_a_compiled_module_asks_for_a_build_even_if_there_is_a_fallback(measure,
     fallback = "try:\n    from . import fast\nexcept ImportError:\n    pass\nVERSION = 1"
     commit(package("mine", "old") | {"mine/core.py": fallback})
     write({f"mine/fast{EXTENSION_SUFFIXES[0]}": ""})
-    assert "needs a build step" in measure(importing(), environments=SIDES).table().reason[0]
+    assert "needs a build step" in measure(importing, environments=SIDES).table().reason[0]
 
 
 def test_each_missing_thing_is_named(measure, repository, tmp_path, monkeypatch):
@@ -185,10 +182,9 @@ def test_a_kill_leaves_neither_a_trace_nor_the_copy(repository, tmp_path):
     assert state(repository) == before
 
 
-def test_the_ci_job_of_the_docs(repository, root, project):
+def test_a_config_is_gated_as_the_docs_show(repository, root, project):
     page = (root / "docs/revisions.md").read_text(encoding="utf-8")
-    (job,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["jobs"].values()
-    commands = [step["run"] for step in job["steps"] if "run" in step and "pip" not in step["run"]]
+    commands = re.search(r"```sh\n(benchlib run .*?)```", page, re.DOTALL)[1].splitlines()
     book = nbformat.read(project / "notebooks/tiny.ipynb", as_version=4)
     book.cells[3].source = "import mine\ndef tiny(n, note):\n    return mine.work"
     book.cells[1].source = book.cells[1].source.replace("rounds = 2", "rounds = 8")
@@ -216,3 +212,8 @@ def test_the_ci_job_of_the_docs(repository, root, project):
     assert "--against origin/main --fail-over 3" in report
     codes, summary, _ = run_job(0.001)
     assert (codes, "Passed" in summary) == ([0, 0], True)
+
+    book.cells[4].source = book.cells[4].source.replace("n=n", "n=[*n, 2]")
+    commit({"notebooks/mine.ipynb": nbformat.writes(book)})
+    codes, summary, _ = run_job(0.002)
+    assert (codes, "1 benchmark is new" in summary) == ([0, 0], True)

@@ -1,8 +1,10 @@
-"""The pytest that runs in a revision's copy. It runs a test only when it is told to."""
+"""A pytest that another one has started. It runs a test only when it is told to."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
+import random
 import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -18,6 +20,8 @@ from benchlib.revisions import imports
 from benchlib.spec.job import Checkout
 from benchlib.spec.workload import Workload
 
+_MAX_PADDING_BLOCKS = 20_000
+
 
 class Invocation(NamedTuple):
     """How pytest was started in the working tree, before any conftest.py could change that."""
@@ -28,6 +32,25 @@ class Invocation(NamedTuple):
     variables: dict[str, str]
 
 
+class Orders(NamedTuple):
+    invocation: Invocation
+    repository: Path
+    checkout: Checkout | None  # None for the working tree
+    scratch: Path  # an unused name for its own files
+
+    @property
+    def name(self) -> str:
+        return self.checkout.name if self.checkout else "The working tree"
+
+    @property
+    def root(self) -> Path:
+        return self.checkout.folder if self.checkout else self.repository
+
+    @property
+    def log(self) -> Path:
+        return self.scratch.with_suffix(".log")
+
+
 class Arrival(NamedTuple):
     """How far a test has come."""
 
@@ -36,23 +59,32 @@ class Arrival(NamedTuple):
     form: frozenset[str] = frozenset()  # of the test's code
 
 
-def run_pytest(
-    connection: Connection,
-    inherited_end: Connection | None,
-    checkout: Checkout,
-    invocation: Invocation,
-    log: Path,
-) -> None:
+def run_pytest(connection: Connection, inherited_end: Connection | None, orders: Orders) -> None:
     if inherited_end is not None:
         inherited_end.close()
-    with log.open("ab") as file:
+    elif hasattr(os, "setpgid"):
+        # If the other pytest dies while this one is suspended, the kernel then sends it SIGHUP.
+        os.setpgid(0, 0)
+    with orders.log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     multiprocessing.set_start_method(None, force=True)  # the tests get the usual default
-    _move_into_copy(checkout, invocation)
+    gc.freeze()  # pytest collects garbage several times, and would walk through all of torch
+    # Forks of one parent would otherwise put every object at the same address.
+    rng = random.Random()
+    padding = [bytes(rng.randrange(1024)) for _ in range(rng.randrange(_MAX_PADDING_BLOCKS))]
+
+    invocation = orders.invocation
+    os.environ.clear()
+    os.environ.update(invocation.variables)
+    os.chdir(invocation.folder)
+    sys.path[:] = invocation.search_path
+    if orders.checkout:
+        _move_into_copy(orders.checkout, invocation)
     arguments = [_own_argument(each, invocation.folder) for each in invocation.arguments]
-    pytest.main(["--color=no", *arguments], plugins=[RevisionSession(connection, checkout)])
+    pytest.main(["--color=no", *arguments], plugins=[DirectedSession(connection, orders)])
+    del padding
 
 
 def _move_into_copy(checkout: Checkout, invocation: Invocation) -> None:
@@ -60,10 +92,7 @@ def _move_into_copy(checkout: Checkout, invocation: Invocation) -> None:
     folder = imports.own_path(invocation.folder)
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
-    paths = (invocation.folder / entry for entry in invocation.search_path)
-    sys.path[:] = [str(imports.own_path(path)) for path in paths]
-    os.environ.clear()
-    os.environ.update(invocation.variables)
+    sys.path[:] = [str(imports.own_path(invocation.folder / entry)) for entry in sys.path]
 
     # A Python that a test starts has no redirected imports, so it needs the copy on its path.
     roots = [str(checkout.folder), str(checkout.folder / "src")]
@@ -87,10 +116,10 @@ class _Leave(Exception):
     """Ends the waiting in the fixture. The answer follows when the test has finished."""
 
 
-class RevisionSession(LockstepSession):
-    def __init__(self, connection: Connection, checkout: Checkout) -> None:
-        super().__init__(checkout.folder)
-        self._connection = connection
+class DirectedSession(LockstepSession):
+    def __init__(self, connection: Connection, orders: Orders) -> None:
+        super().__init__(orders.root)
+        self._connection, self._scratch = connection, orders.scratch
         self._items: dict[str, pytest.Item] = {}
         self._narrowed_files: set[Path] = set()  # of which the command line selects only a part
         self._failure = ""  # the first one, in the collection or in the present test
@@ -140,7 +169,7 @@ class RevisionSession(LockstepSession):
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "benchmark")
         # pytest empties `basetemp`, which the other process is using.
-        config.option.basetemp = str(self.root.with_suffix(".tmp"))
+        config.option.basetemp = str(self._scratch)
         config.option.usepdb = config.option.trace = False
         config.option.xmlpath = None
 

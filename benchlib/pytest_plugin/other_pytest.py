@@ -1,4 +1,4 @@
-"""Starts pytest in a copy of a revision, and tells it which test to run."""
+"""Starts another pytest, in a revision's copy or in the working tree, and directs its tests."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from benchlib.errors import InputError
-from benchlib.pytest_plugin.revision_side import Arrival, Invocation, RevisionSession, run_pytest
+from benchlib.pytest_plugin.directed import Arrival, DirectedSession, Orders, run_pytest
 from benchlib.revisions.imports import RevisionFinder
 from benchlib.spec.failures import CaseFailed
 from benchlib.spec.job import Checkout
@@ -25,19 +25,18 @@ _TEARDOWN_S = 60
 R = TypeVar("R")
 
 
-class Revision:
-    """The working tree's handle of the other pytest. It starts in the background."""
+class OtherPytest:
+    """It starts in the background."""
 
-    def __init__(self, checkout: Checkout, invocation: Invocation, may_fork: bool) -> None:
-        self.checkout = checkout
-        self._log = checkout.folder.with_suffix(".log")
-        # A fork has this process's hash seed and memory layout, and so most of its luck.
-        forks = may_fork and _is_fit_to_fork(checkout)
-        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    def __init__(self, orders: Orders, is_first: bool = False) -> None:
+        """The first one is started before this process has imported any test."""
+        self._orders = orders
+        context: Any = multiprocessing.get_context(_start_method(orders.checkout, is_first))
         self._connection, theirs = context.Pipe()
-        arguments = theirs, self._connection if forks else None, checkout, invocation, self._log
-        self._child = context.Process(target=run_pytest, args=arguments)
+        inherited_end = self._connection if context.get_start_method() == "fork" else None
+        self._child = context.Process(target=run_pytest, args=(theirs, inherited_end, orders))
         self._child.start()
+        self.is_suspended_when_idle = False  # or its threads may spin during another side's turn
         theirs.close()
         self._is_in_test = False
 
@@ -45,65 +44,92 @@ class Revision:
     def benchmarks(self) -> dict[str, bool]:
         """Waits for its collection. For each name: whether the command line selects it."""
         try:
-            collected = self._process.call(RevisionSession.list_benchmarks)
+            collected = self._send(DirectedSession.list_benchmarks)
         except CaseFailed as failed:
             collected = failed.failure["traceback"] or failed.failure["reason"]
         if isinstance(collected, str):
-            cause = self.in_users_terms(collected).strip()
-            raise InputError(f"{self.checkout.name} can't collect its tests. {cause}")
+            cause = self._in_users_terms(collected).strip()
+            raise InputError(f"{self._orders.name} can't collect its tests. {cause}")
         return collected
 
     def run_until_fixture(self, name: str) -> Arrival:
         """Runs the test up to its call of `benchmark`, where it then waits for commands."""
+        if name not in self.benchmarks:
+            return Arrival("no benchmark")
         try:
-            arrival = self._process.call(RevisionSession.begin_test, name)
+            arrival = self._send(DirectedSession.begin_test, name)
         except CaseFailed as failed:
             arrival = Arrival("failed", f"Its pytest has ended. {failed.failure['reason']}")
         self._is_in_test = arrival.outcome == "arrived"
-        return arrival._replace(reason=self.in_users_terms(arrival.reason))
+        return arrival._replace(reason=self._in_users_terms(arrival.reason))
 
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
         """Calls a method of the `Party` that waits in the fixture."""
         if not self._process.is_idle:  # after an interrupt, its last answer may yet come
             self._process.close(descendants=True)
-        return self._process.call(RevisionSession.tell_party, method, arguments)
+        return self._send(DirectedSession.tell_party, method, arguments)
 
     def finish_test(self) -> None:
         if self._is_in_test and self._process.is_idle:
             with contextlib.suppress(CaseFailed):
-                self._process.call(RevisionSession.leave)
+                self._send(DirectedSession.leave)
         self._is_in_test = False
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
         """Without its connection, the other pytest tears its fixtures down and ends."""
+        if self.is_suspended_when_idle:
+            self._process.resume()
+            self.is_suspended_when_idle = False
         self._connection.close()
+
+    def close(self) -> None:
+        self.dismiss()
         self._child.join(_TEARDOWN_S if self._has_collected() else 0)
         if self._child.is_alive():
             self._process.close(descendants=True)
 
-    def in_users_terms(self, text: str) -> str:
-        return text.replace(f"{self.checkout.folder}{os.sep}", "")
+    def _send(self, command: Callable[..., R], *arguments: Any) -> R:
+        if not self.is_suspended_when_idle:
+            return self._process.call(command, *arguments)
+        self._process.resume()
+        try:
+            return self._process.call(command, *arguments)
+        finally:
+            self._process.suspend()
+
+    def _in_users_terms(self, text: str) -> str:
+        return text.replace(f"{self._orders.root}{os.sep}", "")
 
     def _has_collected(self) -> bool:
         return "benchmarks" in vars(self) and self._process.is_idle
 
     @functools.cached_property
-    def _process(self) -> "Process[RevisionSession]":
+    def _process(self) -> "Process[DirectedSession]":
         # These import torch, which must wait until the conftest.py files have run.
         from benchlib.timing.processes.logs import FileLog
         from benchlib.timing.processes.process import Process
 
-        return Process(self._child.pid, self._connection, self._reap, FileLog(self._log))
+        return Process(self._child.pid, self._connection, self._reap, FileLog(self._orders.log))
 
     def _reap(self) -> int:
         self._child.join()
         return int(self._child.exitcode)
 
 
+def _start_method(checkout: Checkout | None, is_first: bool) -> str:
+    """Processes from one parent share its hash seed and its libraries' places, and so some luck."""
+    if sys.platform != "linux" or os.environ.get("BENCHLIB_FORK") == "0":
+        return "spawn"
+    if is_first:
+        return "fork" if checkout and _is_fit_to_fork(checkout) else "spawn"
+    from benchlib.timing import meeting
+
+    multiprocessing.set_forkserver_preload([meeting.__name__, run_pytest.__module__])
+    return "forkserver"
+
+
 def _is_fit_to_fork(checkout: Checkout) -> bool:
     """A plug-in may have started threads, or imported torch or the working tree's modules."""
-    if sys.platform != "linux" or os.environ.get("BENCHLIB_FORK") == "0":
-        return False
     finder = RevisionFinder(checkout)
     modules = (module for name, module in sys.modules.copy().items() if not name.endswith("main__"))
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
