@@ -176,6 +176,9 @@ class GateSession(LockstepSession):
         self._lines = [*verdict.text_lines(), f"The summary is in {self._summary_file}."]
         if self._may_fail and not verdict.has_passed:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            # pytest's last line would otherwise say only that the tests have passed.
+            if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+                terminal.stats["gate failed"] = [verdict]
 
     def summary_lines(self) -> list[str]:
         return self._lines

@@ -17,6 +17,19 @@ from benchlib.timing.side import Side
 _NEGLIGIBLE_BYTES = 16 << 20
 
 
+def _call_on_large_stack(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Python keeps its frames in chunks of 16 KiB, and maps and frees each chunk as needed.
+
+    A loop that happens to call across the end of a chunk pays a page fault for every call, and that
+    depends on how deep benchlib's own frames lie. This function's frame is so large that it gets a
+    chunk of 512 KiB, half of which is left for the workload.
+    """
+    return function(*arguments)
+
+
+_call_on_large_stack.__code__ = _call_on_large_stack.__code__.replace(co_stacksize=1 << 15)
+
+
 class Host:
     def __init__(self, state: HostState) -> None:
         self._state = state
@@ -38,7 +51,7 @@ class Host:
             try:
                 if self._state.objects:
                     self._state.objects.hand_to(self._sides[key].case)
-                return command(self._sides[key], *arguments)
+                return _call_on_large_stack(command, self._sides[key], *arguments)
             except UsesGpu:
                 raise
             except self._state.caught as error:

@@ -38,6 +38,9 @@ MAX_SEARCHED_ITEMS = 10_000
 # If so many items of one type hold nothing but plain data, the others of that type are skipped.
 _SAMPLED_ITEMS = 128
 _SAMPLED_DEPTH = 6
+# After this many objects without an array, the search goes no deeper into a tree or graph of them.
+_MAX_PLAIN_STRETCH = 5_000
+_ALWAYS_SEARCHED_DEPTH = 6
 
 Place = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 
@@ -56,22 +59,45 @@ class Reached(NamedTuple):
 def reach(*roots: Any) -> list[Reached]:
     """Every object but numbers, texts and the bulk of plain data. It runs none of their code."""
     found: dict[int, Reached] = {}
-    public: list[Any] = list(roots)
-    internal: list[Any] = []
+    public = [(root, 0) for root in roots]
+    internal: list[tuple[Any, int]] = []
+    stretch = _PlainStretch()
     while public or internal:
-        value = (public or internal)[-1]
+        value, depth = (public or internal)[-1]
         is_internal = not public and not issubclass(type(value), HOLDS_STATE)
         (public or internal).pop()
         # An object is internal only if no public path leads to it.
         known = found.get(id(value))
         if type(value) in ATOMS or (known and (is_internal or not known.is_internal)):
             continue
+        if not known and stretch.is_bulk(type(value)) and depth > _ALWAYS_SEARCHED_DEPTH:
+            continue
         parts = parts_of(value)
         found[id(value)] = Reached(value, parts, is_internal)
         if not ATOMS.issuperset(map(type, parts)):
             waiting = internal if is_internal or is_foreign(type(value)) else public
-            waiting += parts if len(parts) <= _SAMPLED_ITEMS else _without_bulk(parts)
+            searched = parts if len(parts) <= _SAMPLED_ITEMS else _without_bulk(parts)
+            waiting += [(part, depth + 1) for part in searched if type(part) not in ATOMS]
     return list(found.values())
+
+
+class _PlainStretch:
+    """Counts the objects since the last array. Searching a large syntax tree would take seconds."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[type] = collections.Counter()
+        self._total = 0
+
+    def is_bulk(self, kind: type) -> bool:
+        """Notes an object of this type, and returns whether it is one of very many plain ones."""
+        if issubclass(kind, (torch.Tensor, np.ndarray, *HOLDS_STATE)) or is_native(kind):
+            self._counts.clear()
+            self._total = 0
+            return False
+        self._counts[kind] += 1
+        self._total += 1
+        is_common = self._total > _MAX_PLAIN_STRETCH and self._counts[kind] > _SAMPLED_ITEMS
+        return is_common and kind.__module__ not in ("builtins", "collections")
 
 
 def _without_bulk(parts: list[Any]) -> Iterator[Any]:

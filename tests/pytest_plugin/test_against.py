@@ -89,7 +89,7 @@ def test_each_side_runs_its_own_tests(repository, cli):
     )
     write({"src/mine.py": library(0.04, answer=2), "tests/test_speed.py": f"# a comment\n{tests}"})
     done = run_pytest(*GATE, "--benchmark-out=run", "-Werror", PYTHONPATH=str(repository / "src"))
-    assert done.returncode == 1 and "7 passed" in done.stdout, done.stdout
+    assert done.returncode == 1 and "7 passed, 1 gate failed" in done.stdout, done.stdout
 
     text = summary("run")
     assert outcomes(text) == {

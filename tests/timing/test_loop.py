@@ -271,3 +271,23 @@ def test_a_rare_pause_does_not_weigh_more_for_shortening_its_round(work):
     samples = result.run.samples().query("variant == 'candidate' and counted")
     assert samples.time_s.max() > 5 * MS
     assert times(result)[1] == pytest.approx(samples.time_s.mean(), rel=0.05)
+
+
+def test_no_depth_of_the_stack_makes_calls_fault(measure):
+    def nested(depth):
+        for _ in range(20):
+            (lambda: None)()
+        return depth and nested(depth - 1)
+
+    def setup():
+        def most_faults():
+            nested(500)
+            before = resource.getrusage(0).ru_minflt
+            for _ in range(10):
+                nested(500)
+            return {"faults": resource.getrusage(0).ru_minflt - before}
+
+        return benchlib.Workload(int, details=most_faults)
+
+    resource = pytest.importorskip("resource")
+    assert measure(setup).table().faults[0] < 50
