@@ -1,7 +1,8 @@
 """Holds the model notebook to its promises: `python benchmarks/tuning.py PART [RUNS]`.
 
-`minilm` and `resnet50` run the notebook as it is. Its recipes are then pasted into fresh scripts,
-which take turns with the unchanged model and with changes made by hand, timed without benchlib.
+`minilm`, `resnet50` and `mobilenet` run the notebook's inference at one batch size. Its recipes
+are then pasted into fresh scripts, which take turns with the unchanged model at its best, timed
+without benchlib.
 `minilm` downloads sentence-transformers/all-MiniLM-L6-v2. `nothing RUNS` counts the
 recommendations for a model that no change can help.
 """
@@ -19,8 +20,10 @@ import papermill
 import torch
 from bs4 import BeautifulSoup
 
+import benchlib
 from benchlib import own_model
 from benchlib.own_model import tuning
+from benchlib.own_model.changes import threads_of
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "notebooks/model.ipynb"
 TURNS = 25
@@ -52,21 +55,12 @@ def inputs(batch):
 """
 PARTS = {
     "minilm": (MINILM, 8, {"model": "net.py:build", "inputs": "net.py:inputs"}),
-    "resnet50": (RESNET, 1, {"model": "resnet50", "batch": 1}),
-}
-EXPORT = "torch.onnx.export(model, (), 'hand.onnx', kwargs=example_inputs, verbose=False)\n"
-QUANTIZE = """from onnxruntime.quantization import quantize_dynamic
-quantize_dynamic('hand.onnx', 'hand.onnx', op_types_to_quantize=['MatMul'], per_channel=True)
-"""
-SESSION = """import onnxruntime
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = torch.get_num_threads()
-session = onnxruntime.InferenceSession('hand.onnx', options)
-model = lambda **given: session.run(None, {k: v.numpy() for k, v in given.items()})
-"""
-BY_HAND = {
-    "by hand, ONNX Runtime": EXPORT + SESSION,
-    "by hand, ONNX Runtime in int8": EXPORT + QUANTIZE + SESSION,
+    "resnet50": (RESNET, 1, {"model": "resnet50"}),
+    "mobilenet": (
+        RESNET.replace("resnet50", "mobilenet_v3_small"),
+        1,
+        {"model": "mobilenet_v3_small"},
+    ),
 }
 SCRIPT = """
 import statistics, sys, time, torch
@@ -76,13 +70,13 @@ model, example_inputs = build().eval(), inputs({batch})
 print("ready", flush=True)
 for _ in sys.stdin:
     times = []
-    for _ in range(6):
+    while len(times) < 4 or sum(times) < 0.2:
         start = time.perf_counter()
         with torch.no_grad():
             model(**example_inputs)
         times.append(time.perf_counter() - start)
     time.sleep(0.15)  # idle threads spin for a while
-    print(statistics.median(times[1:]), flush=True)
+    print(statistics.fmean(times[len(times) // 4 :]), flush=True)
 """
 
 
@@ -123,7 +117,8 @@ def time_scripts(folder: Path, batch: int, recipes: dict[str, str]) -> None:
         script.communicate()
         ratios = [old / new for old, new in zip(times["unchanged"], times[name], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
-        print(f"{name}: {middle:.2f}x; half of the turns gave {low:.2f} to {high:.2f}")
+        spread = f"half of the turns gave {low:.2f} to {high:.2f}"
+        print(f"{name}: {1000 * statistics.median(times[name]):.2f} ms, {middle:.2f}x; {spread}")
 
 
 class OneProduct(torch.nn.Module):
@@ -151,5 +146,10 @@ if __name__ == "__main__":
         source, batch, parameters = PARTS[sys.argv[1]]
         with tempfile.TemporaryDirectory() as name:
             (Path(name) / "net.py").write_text(source)
-            recipes = run_notebook(Path(name), parameters)
-            time_scripts(Path(name), batch, {"unchanged": "", **recipes, **BY_HAND})
+            fixed = {"batch": batch, "modes": "inference", "out": "run"}
+            recipes = run_notebook(Path(name), parameters | fixed)
+            confirmed = benchlib.load(Path(name) / "run/confirmation").table()
+            print(confirmed[["changes", "mean_s", "speedup", "speedup_low", "speedup_high"]])
+            threads = threads_of(confirmed.changes[0])
+            unchanged = f"torch.set_num_threads({threads})" if threads else ""
+            time_scripts(Path(name), batch, {"unchanged": unchanged, **recipes})

@@ -1,8 +1,8 @@
 """Sets the generation and training_loop notebooks against plain scripts. Run it when idle.
 
-`python benchmarks/workloads.py generation` downloads two models, and takes turns with
-`model.generate`. `python benchmarks/workloads.py training` times real epochs of three loops, before
-and after the recommended lines are pasted. Each part takes five to ten minutes.
+`python benchmarks/workloads.py generation` downloads three models, and takes turns with a
+script that calls `model.generate`. `python benchmarks/workloads.py training` times real epochs of
+three loops, before and after the recommended lines are pasted. Each part takes five to ten minutes.
 """
 
 import json
@@ -21,8 +21,14 @@ from torch.utils.data import DataLoader
 
 import benchlib
 
-MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-PROMPT, TOKENS, TURNS = 32, 12, 4
+# The model, and how it decodes.
+GENERATORS = (
+    ("distilbert/distilgpt2", {}),
+    ("distilbert/distilgpt2", {"do_sample": True, "top_p": 0.9}),
+    ("google-t5/t5-small", {}),
+    ("google/flan-t5-small", {"num_beams": 4}),
+)
+PROMPT, TOKENS, TURNS = 32, 12, 3
 # The milliseconds that an example takes to load, the model's width, and the loader's workers.
 LOOPS = {
     "bound by loading": (4, 256, 0),
@@ -45,49 +51,48 @@ def run_cells(name: str, until: str, **values: Any) -> dict[str, Any]:
     return variables
 
 
-def plain_generation(model: Any) -> tuple[float, float]:
-    """The time to the first token, and that of the others."""
-    moments = []
+def serve_generation(request: str) -> None:
+    """A plain script. For each line of input, it times the first token and the others."""
+    import transformers
 
-    def note(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        moments.append(time.perf_counter())
-        return torch.zeros(1, dtype=torch.bool)
+    name, options = json.loads(request)
+    kind = "AutoModelForSeq2SeqLM" if "t5" in name else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_pretrained(name)
 
-    ids, start = torch.randint(1000, (1, PROMPT)), time.perf_counter()
-    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), stopping_criteria=[note], **lengths)
-    return moments[0] - start, moments[-1] - moments[0]
+    def seconds(tokens: int) -> float:
+        ids, start = torch.randint(1000, (1, PROMPT)), time.perf_counter()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+        model.generate(ids, attention_mask=torch.ones_like(ids), **lengths, **options)
+        return time.perf_counter() - start
 
-
-def wrong_position(model: Any, example_inputs: Any) -> Any:
-    forward = model.forward
-
-    def shifted(position_ids: torch.Tensor, **more: Any) -> Any:
-        return forward(position_ids=position_ids + (position_ids.shape[1] == 1), **more)
-
-    model.forward = shifted
-    return model
+    for _ in sys.stdin:
+        first, whole = (fmean([seconds(n) for _ in range(5)][1:]) for n in (1, TOKENS))
+        print(json.dumps([first, whole - first]), flush=True)
 
 
 def generation() -> None:
-    for name in MODELS:
-        values = {"prompt_length": PROMPT, "batch": 1, "new_tokens": TOKENS}
-        changes = ["bfloat16", wrong_position]
-        book = run_cells("generation", "benchlib.measure", model=name, changes=changes, **values)
-        ratios = []
-        for _ in range(TURNS):
-            plain = [plain_generation(book["original"]) for _ in range(3)][1:]
-            cases = benchlib.grid(prompt=PROMPT, batch=1)
-            row = benchlib.measure(book["generation"], cases, rounds=3).table().iloc[0]
-            plain += [plain_generation(book["original"]) for _ in range(3)][1:]
-            first_s, next_s = map(fmean, zip(*plain, strict=True))
-            ratios.append((row.first_token_s / first_s, next_s / row.next_tokens_s))
+    for name, options in GENERATORS:
+        values = {"prompt_length": PROMPT, "batch": 1, "new_tokens": TOKENS, "changes": None}
+        decoding = [f"{key}={value}" for key, value in options.items()] or None
+        book = run_cells("generation", "benchlib.measure", model=name, decoding=decoding, **values)
+        command = [sys.executable, __file__, "generate", json.dumps([name, options])]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, text=True, bufsize=1, **pipes) as script:
+            plain, ratios = [ask(script)], []
+            for _ in range(TURNS):
+                cases = benchlib.grid(prompt=PROMPT, batch=1)
+                row = benchlib.measure(book["generation"], cases, seconds=1).table().iloc[0]
+                plain.append(ask(script))
+                first_s, next_s = map(fmean, zip(*plain[-2:], strict=True))
+                ratios.append((row.first_token_s / first_s, next_s / row.next_tokens_s))
         first, rate = map(median, zip(*ratios, strict=True))
-        print(f"{name}, over the script's: first token {first:.2f}, tokens/s {rate:.2f}")
-        cases = benchlib.grid(change=["unchanged", *book["tried"].names])
-        options = {"compare": "change", "check": book["same_logits"], "rounds": 1}
-        table = benchlib.measure(book["changed_generation"], cases, **options).table()
-        print(table[["change", "status", "error", "reason"]].to_string(), flush=True)
+        print(f"{name} by {row.decoding}, over the script's:")
+        print(f"  first token {first:.2f}, tokens/s {rate:.2f}", flush=True)
+
+
+def ask(script: Any) -> list[float]:
+    script.stdin.write("\n")
+    return json.loads(script.stdout.readline())
 
 
 class Examples(torch.utils.data.Dataset):
@@ -145,22 +150,25 @@ def training(*names: str) -> None:
         book = run_cells(
             "training_loop", "plots.phases", factory=lambda s=shape: parts(*s), **values
         )
-        options = book["SETTINGS"][book["best_setting"]]
+        options = book["loaders"].settings[book["best_setting"]]
         lines = repr(book["tried"].recipe(book["best_change"]))
         predicted, ratios = book["confirmed"].epoch_s, []
         for turn in range(3):
             if turn:
                 settings = book["settings"] | {"out": None, "compare": "variant"}
-                again = benchlib.measure(book["proposed"], book["both"], **settings)
-                predicted = book["epochs"](again, "variant").epoch_s
+                again = benchlib.measure(book["proposed"], book["cases"], **settings)
+                predicted = (
+                    book["epochs"].predict(again.table(), "variant", book["epoch_length"]).epoch_s
+                )
             real = [real_epoch(shape, {}, ""), real_epoch(shape, options, lines)]
             ratios.append((predicted / real).round(2).tolist())
         before, after = zip(*ratios, strict=True)
         gain = book["confirmed"].speedup.iloc[-1]
-        print(f"{truth}: called {book['bound']}; predicted over real {before}")
+        print(f"{truth}: predicted over real {before}. {book['sentences'][0]}")
         print(f"  with {book['label']}, {gain:.2f}x: {after}", flush=True)
 
 
 if __name__ == "__main__":
     commands = {"generation": generation, "training": training, "epoch": print_epoch}
+    commands["generate"] = serve_generation
     commands[sys.argv[1]](*sys.argv[2:])

@@ -14,7 +14,7 @@ from benchlib.calls import completion
 from benchlib.calls.draws import Draw
 from benchlib.calls.feed import Feed
 from benchlib.machine.devices import Device
-from benchlib.spec.workload import Statement, WithTeardown, Workload
+from benchlib.spec.workload import Statement, TwoPartCall, WithTeardown, Workload
 
 # A sample that leaves more young objects than this collects them, or the next variant would pay.
 _MAX_UNCOLLECTED = 100
@@ -143,6 +143,9 @@ class Stopwatch:
         sample, output = (
             self._later_call(draw) if self._has_seen_results else self._first_call(draw)
         )
+        if isinstance(self.workload, TwoPartCall):
+            first_s = min(self.workload.first_part_s(), sample[0])
+            sample = [first_s, sum(sample) - first_s]
         output = keep(output) if keep else output
         self._tear_down()
         if self.feed and draw:

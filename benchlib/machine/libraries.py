@@ -1,10 +1,15 @@
-"""Tells the user's own code from installed libraries."""
+"""Imports optional libraries, and tells the user's own code from installed ones."""
 
+import importlib
 import os
 import site
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
+from types import ModuleType
+
+from benchlib.errors import InputError
 
 LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -29,3 +34,13 @@ def is_library(module_name: str | None) -> bool:
 def is_users_file(name: str) -> bool:
     """Whether code with this file name is the user's. A notebook's cell is."""
     return not name.startswith(_NOT_THE_USERS)
+
+
+def require(package: str, needed_by: str = "This notebook") -> ModuleType:
+    """Imports an optional package."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, without ipywidgets
+            return importlib.import_module(package)
+    except ImportError:
+        raise InputError(f"{needed_by} needs {package}. Run: pip install {package}") from None

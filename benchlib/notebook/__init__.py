@@ -1,7 +1,8 @@
 """What every notebook uses: checked parameters, and the standard parts of a report."""
 
 from benchlib.files import subrun_settings
-from benchlib.notebook.needs import read_lines, require
+from benchlib.machine.libraries import require
+from benchlib.notebook.needs import read_lines
 from benchlib.notebook.parameters import Parameters, read_parameters
 from benchlib.notebook.types import (
     Amount,
@@ -11,6 +12,7 @@ from benchlib.notebook.types import (
     ImageSize,
     ModelName,
     Percent,
+    Percentile,
     Share,
     Size,
     choice,
@@ -45,6 +47,7 @@ __all__ = [
     "ModelName",
     "Parameters",
     "Percent",
+    "Percentile",
     "Precision",
     "Share",
     "Size",

@@ -1,24 +1,11 @@
-"""What a notebook needs from outside, with an error of one line if it is not there."""
+"""Reads a text file that a notebook needs, with an error of one line if it is not there."""
 
-import importlib
-import warnings
 from pathlib import Path
-from types import ModuleType
 
 from benchlib.errors import InputError
 from benchlib.files import decode_text, expand_user
 
 MAX_TEXT_BYTES = 64 << 20  # a million prompts fit into this
-
-
-def require(package: str) -> ModuleType:
-    """Imports an optional package."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, without ipywidgets
-            return importlib.import_module(package)
-    except ImportError:
-        raise InputError(f"This notebook needs {package}. Run: pip install {package}") from None
 
 
 def read_lines(path: Path) -> list[str]:

@@ -67,6 +67,12 @@ def _read_share(value: Any) -> Any:
     return no_bool(value)
 
 
+def _read_percentile(value: Any) -> Any:
+    return value.lower().removeprefix("p").removesuffix("%") if isinstance(value, str) else value
+
+
+Percentile = Annotated[float, BeforeValidator(_read_percentile), Field(ge=50, le=99.9)]
+"""Such as 99 or "p99"."""
 Share = Annotated[float, BeforeValidator(_read_share), Field(ge=0, le=1)]
 """A number from 0 to 1, which may be written as "5%"."""
 Amount = Annotated[float, BeforeValidator(_read_share), Field(ge=0, allow_inf_nan=False)]
@@ -74,7 +80,7 @@ Amount = Annotated[float, BeforeValidator(_read_share), Field(ge=0, allow_inf_na
 Count = Annotated[int, BeforeValidator(_read_count), Field(ge=1)]
 """A whole number from 1 up, which may be written as "1e6"."""
 ModelName = Annotated[str, AfterValidator(_read_model_name)]
-"""The name of a torchvision classifier, in any letter case."""
+"""A model's name, as `models.known_name` takes it."""
 ImageSize = Annotated[int | str, BeforeValidator(_read_image_size)]
 """Such as 224 or "240x320", with the height first."""
 

@@ -52,14 +52,33 @@ def _split_values(name: str, value: Any) -> list[Any]:
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
     text = re.sub(r"(?<=\d)\s+([x×])\s+(?=\d)", r"\1", text)  # 240 x 320 is one value
-    return ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,;]+)""", text)]
+    values: list[str] = []
+    for single, double, unquoted in re.findall(
+        r"""'([^']*)'|"([^"]*)"|([^\s,;][^,;]*?(?=\s+['"]|[,;]|$))""", text
+    ):
+        values += _split_at_blanks(unquoted.strip()) if unquoted else [single or double]
+    return values
+
+
+def _split_at_blanks(text: str) -> list[str]:
+    """The blanks in a path separate nothing, as in "my models/net.py:build"."""
+    words = text.split()
+    if len(words) > 1 and text.count(".py:") == 1 and ".py:" in words[-1]:
+        is_one_path = _exists(text.rpartition(":")[0]) or not _exists(words[-1].rpartition(":")[0])
+    else:
+        is_one_path = len(words) > 1 and _exists(text)
+    return [text] if is_one_path else words
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(expand_user(path))  # noqa: PTH110  (Path.exists raises for a long name)
 
 
 def _split_paths(value: Any) -> list[Any]:
     """Blanks don't separate paths, and nothing does if the whole text is the name of a file."""
     if isinstance(value, str):
         text = value.strip()
-        if os.path.exists(text):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+        if _exists(text):
             parts = [text]
         else:
             listed = text[1:-1] if text[:1] + text[-1:] == "[]" else text

@@ -6,7 +6,7 @@ from html import escape
 import pandas as pd
 
 from benchlib.own_model.catalogue import BUILT_IN
-from benchlib.own_model.changes import split
+from benchlib.own_model.changes import UNCHANGED, split, threads_of, with_threads
 from benchlib.own_model.combining import PROMISING_SPEEDUP
 from benchlib.own_model.search import Search, is_lossy
 from benchlib.report import sections, units
@@ -74,7 +74,7 @@ class Tuning:
     lossless: pd.Series | None
     confirmed: pd.DataFrame | None  # the rows of the confirmation, from which the findings quote
     _over_budget: Run | None
-    _combinations: Run | None
+    _further_trials: list[Run]  # of combinations and of thread counts
     _search: Search
 
     @classmethod
@@ -82,7 +82,7 @@ class Tuning:
         cls,
         trials: Run,
         over_budget: Run | None,
-        combinations: Run | None,
+        further_trials: list[Run],
         confirmation: Run | None,
         search: Search,
     ) -> "Tuning":
@@ -99,7 +99,7 @@ class Tuning:
             faster = rows[rows["verdict"] == "faster"]
             tried = (rows if faster.empty else faster).iloc[0]
             lossless = next((row for _, row in faster.iterrows() if row["lossless"]), None)
-        return cls(trials, tried, lossless, confirmed, over_budget, combinations, search)
+        return cls(trials, tried, lossless, confirmed, over_budget, further_trials, search)
 
     @property
     def winner(self) -> pd.Series | None:
@@ -127,11 +127,15 @@ class Tuning:
         refused = self.confirmed[self.confirmed["verdict"] == "mismatch"].assign(status="mismatch")
         return [*sentences, *_left_out(pd.concat([rows, refused]))]
 
-    def recipe(self, mode: str, device: str) -> Section | None:
-        """The winner's code, and that of the best lossless recipe if it is another."""
+    def recipe(self, mode: str, device: str, as_served: str | None = None) -> Section | None:
+        """The winner's code, and that of the best lossless recipe if it is another.
+
+        `as_served` is the winner with the thread count that serves best within a budget.
+        """
         names = [row["changes"] for row in (self.winner, self.lossless) if row is not None]
         if not names:
             return None
+        names = [as_served if as_served and name == names[0] else name for name in names]
         codes = {name: self._search.code(name) for name in names}
         markup = ""
         for number, (name, code) in enumerate(codes.items()):
@@ -147,7 +151,7 @@ class Tuning:
 
     def _rows(self) -> pd.DataFrame:
         """The first measurement of each change and combination, which found no cache warm."""
-        tables = [outcomes(run) for run in (self.trials, self._combinations) if run]
+        tables = [outcomes(run) for run in (self.trials, *self._further_trials)]
         return pd.concat(tables).drop_duplicates("changes", ignore_index=True)
 
     def points(self) -> pd.DataFrame:
@@ -162,12 +166,25 @@ class Tuning:
 
     def _confirmed(self, row: pd.Series) -> str:
         first = self._rows().set_index("changes").loc[row["changes"]]
-        text = f"{row['changes']} is {speedup(row)}"
+        assert self.confirmed is not None
+        baseline, name = self.confirmed.iloc[0], with_threads(row["changes"], None)
+        rival = "the unchanged model at its best"
+        if name == UNCHANGED:
+            name, rival = "the unchanged model", "it does by default"
+        times = f"{self._time(row)} against {self._time(baseline)}"
+        text = f"{name} is {speedup(row)} than {rival}: {times}"
         if not row["lossless"] and pd.notna(row["error"]):
             text += f", with an error of {row['error']:.2g}"
         if pd.notna(first["compile_s"]):
             text += f", after a one-off cost of {units.duration(first['one_off_s'])}"
         return f"{text}."
+
+    def _time(self, row: pd.Series) -> str:
+        time = units.duration(row["mean_s"])
+        if self.trials.is_on_gpu:
+            return time
+        count = threads_of(row["changes"]) or self.trials.manifest["settings"]["threads"] or 1
+        return f"{time} on {units.counted(count, 'thread')}"
 
     def _accuracy(self, row: pd.Series) -> str:
         text = f"{row['changes']} was confirmed on fresh rounds"
@@ -201,6 +218,10 @@ class Tuning:
             sentences.append(
                 f"On fresh rounds, {self.tried['changes']} gave: {speedup(self.tried)}."
             )
+            assert self.confirmed is not None
+            if count := threads_of(self.confirmed["changes"][0]):
+                threads = units.counted(count, "thread")
+                sentences[0] = f"For {case}, no change beats the unchanged model on {threads}."
         elif (highest := timed["speedup_high"].max()) > PROMISING_SPEEDUP:
             sentences.append(
                 f"A gain of up to {highest:.2f}x may hide in the noise; raise trial_rounds."

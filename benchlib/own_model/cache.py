@@ -1,6 +1,7 @@
 """Keeps what is slow to make, so that all rounds pay for it once."""
 
 import contextlib
+import copy
 import hashlib
 import os
 import weakref
@@ -28,6 +29,12 @@ class Cache:
     def for_fingerprint(self) -> None:
         """Its path must not count as a part of the benchmark."""
 
+    def part(self, key: Any) -> "Cache":
+        """A cache of its own inside this one, which lasts as long."""
+        inner = copy.copy(self)
+        inner._root = self.folder(key)
+        return inner
+
     def folder(self, key: Any) -> Path:
         # A side with its own code must not get what the working tree has made.
         key = key, own_commit(), os.environ.get("PYTHONPATH")
@@ -43,9 +50,9 @@ class Cache:
         value, draft = make(), file.with_suffix(".draft")
         try:
             torch.save(value, draft, pickle_module=cloudpickle)
-            copy = torch.load(draft, weights_only=False)
+            loaded = torch.load(draft, weights_only=False)
         except Exception:
             draft.unlink(missing_ok=True)
             return value
         draft.replace(file)
-        return copy
+        return loaded

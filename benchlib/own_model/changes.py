@@ -21,10 +21,10 @@ from benchlib.backends import has_bfloat16, require_bfloat16_autocast
 from benchlib.errors import InputError, Unsupported, suggestion
 from benchlib.machine.compiling import require_compiler
 from benchlib.machine.global_state import is_worker
+from benchlib.models.factories import resolve
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import Change, Step
-from benchlib.own_model.loading import resolve
 from benchlib.own_model.source import source_of
 from benchlib.spec.failures import describe_failure
 
@@ -49,6 +49,20 @@ def split(changes: str) -> dict[str, str]:
     """Each change of a combination, with its argument."""
     named = (part.partition("=") for part in changes.split(SEPARATOR) if part != UNCHANGED)
     return {name: argument for name, _, argument in named}
+
+
+def threads_of(changes: str) -> int | None:
+    """None if the changes leave the thread count as it is."""
+    count = split(changes).get("threads")
+    return int(count) if count else None
+
+
+def with_threads(changes: str, count: int | None) -> str:
+    """The same changes with that thread count, or with none."""
+    parts = [part for part in changes.split(SEPARATOR) if split(part).keys() - {"threads"}]
+    if count:
+        parts.append(f"threads={count}")
+    return SEPARATOR.join(parts) or UNCHANGED
 
 
 def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchlib.errors import InputError
-from benchlib.own_model.loading import as_input_error
+from benchlib.models.factories import as_input_error
 
 # Training scripts save the weights under these, and a second set such as an average under others.
 _STATE_KEYS = (

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import pandas as pd
 
 from benchlib.own_model.catalogue import BUILT_IN
-from benchlib.own_model.changes import SEPARATOR, split
+from benchlib.own_model.changes import SEPARATOR, split, with_threads
 from benchlib.own_model.search import can_combine
 
 # An inconclusive speed-up of this size is still worth more rounds.
@@ -56,7 +56,16 @@ def _combination(start: str, names: list[str], engines: Collection[str]) -> list
 
 
 def best(table: pd.DataFrame) -> str | None:
-    rows = _promising(table)
+    return _shortest_of_the_fastest(_promising(table))
+
+
+def with_best_threads(table: pd.DataFrame, recipe: str) -> str:
+    """The recipe, with the thread count at which it was fastest."""
+    is_recipe = table["changes"].map(lambda name: with_threads(name, None)) == recipe
+    return _shortest_of_the_fastest(table[is_recipe].dropna(subset="speedup")) or recipe
+
+
+def _shortest_of_the_fastest(rows: pd.DataFrame) -> str | None:
     lengths = rows["changes"].map(lambda name: len(split(name))).astype(int)
     scores = rows["speedup"] / _COST_OF_A_CHANGE**lengths
     return None if rows.empty else rows["changes"][scores.idxmax()]

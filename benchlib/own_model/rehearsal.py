@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_map_only
 from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.machine.global_state import seed_everything
+from benchlib.models.factories import as_input_error
 from benchlib.own_model import accuracy
-from benchlib.own_model.loading import as_input_error
 from benchlib.own_model.steps import Inputs, tensors
 from benchlib.own_model.subject import Subject
 

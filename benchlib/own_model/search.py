@@ -1,5 +1,6 @@
 """The changes to try on one model: which there are, which go together, and their workloads."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from torch import nn
 
 from benchlib.copying import deep_copy
 from benchlib.errors import InputError, suggestion
+from benchlib.models.factories import as_input_error
 from benchlib.own_model import accuracy, catalogue, steps
 from benchlib.own_model.accuracy import Budget, Judge, Tensors
 from benchlib.own_model.cache import Cache
@@ -23,7 +25,6 @@ from benchlib.own_model.changes import (
     candidates,
     split,
 )
-from benchlib.own_model.loading import as_input_error
 from benchlib.own_model.rehearsal import Rehearsal
 from benchlib.own_model.steps import Inputs
 from benchlib.own_model.subject import Subject
@@ -78,8 +79,17 @@ class Search:
             *(SEPARATOR.join(pair) for pair in pairs if set(pair) <= set(self._wanted)),
         ]
 
-    def workload(self, changes: str) -> Workload:
-        """The model after those changes, with the check of its accuracy."""
+    def workload(self, changes: str, batch: int | None = None, mode: str | None = None) -> Workload:
+        """The model after those changes, with the check of its accuracy.
+
+        `batch` and `mode` default to those that are tuned.
+        """
+        search = copy.copy(self)
+        search._batch, search._mode = batch or self._batch, mode or self._mode
+        search._cache = self._cache.part((search._batch, search._mode))
+        return search._workload(changes)
+
+    def _workload(self, changes: str) -> Workload:
         model = self._subject.build().train(self._mode == "training")
         inputs, other = self._subject.inputs(self._batch), self._subject.other_inputs(self._batch)
         applied = self._recipe(changes).apply(model, deep_copy(inputs.example), self._cache)

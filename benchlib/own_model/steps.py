@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchlib import flops, models
+from benchlib import flops
 from benchlib.errors import Unsupported
+from benchlib.models.steps import sgd_step
 from benchlib.spec.workload import DTYPES, NetworkStep, Workload
 from benchlib.values.leaves import leaves
 
@@ -61,7 +62,7 @@ def network_step(
     if mode == "training":
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise Unsupported("The model has no weights to train.")
-        step = models.sgd_step(
+        step = sgd_step(
             model, lambda: _loss(inputs.call(model)), LEARNING_RATE, optimizer=optimizer
         )
     else:

@@ -13,15 +13,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from benchlib import models
-from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.files import expand_user
 from benchlib.machine.devices import open_device
 from benchlib.machine.global_state import seed_everything
+from benchlib.models.examples import example_inputs
+from benchlib.models.factories import as_input_error, resolve
+from benchlib.models.hub import TransformersModel
+from benchlib.models.names import find_model
+from benchlib.own_model.batches import require_batch_sizes
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.checkpoints import load_checkpoint
-from benchlib.own_model.loading import as_input_error, resolve
 from benchlib.own_model.steps import Inputs, tensors
 from benchlib.values.contents import Contents
 
@@ -34,9 +36,9 @@ class Subject:
     """Builds the model and its inputs in any process.
 
     Args:
-        model: A torchvision name, "file.py:factory", "package.module:factory", or a class, a
-            function or a module.
-        inputs: A function of the batch size, named likewise. It gives a tensor, a tuple or a dict.
+        model: Whatever `find_model` takes.
+        inputs: A function of the batch size, or "file.py:function". It gives a tensor,
+            a tuple or a dict.
         shape: Without `inputs`: one example's, such as "3x224x224".
         dtype: That example's. The model is cast to a floating-point type other than float32.
         checkpoint: A state dict's file.
@@ -51,21 +53,15 @@ class Subject:
         checkpoint: Path | None = None,
         device: str = "cpu",
     ) -> None:
-        if isinstance(model, str) and ":" not in model and not model.endswith(".py"):
-            self.name = models.known_name(model)
-            self._factory: Any = self.name
-            shape = shape or ("3x299x299" if self.name == "inception_v3" else "3x224x224")
-        else:
-            self._factory = resolve(model) if isinstance(model, str) else model
-            own_name = getattr(model, "__name__", type(model).__name__)
-            self.name = Path(model).name if isinstance(model, str) else own_name
-            if not callable(self._factory):
-                raise InputError(f"The model must be a name, a class or a function, not {model!r}.")
-        if inputs is None and shape is None:
-            raise InputError("Give input_shape, such as 3,224,224, or a function as inputs.")
+        self._source = find_model(model)
+        self.name = self._source.title
         self._inputs = resolve(inputs) if isinstance(inputs, str) else inputs
-        self._shape = [int(side) for side in (shape or "1").split("x")]
-        if math.prod(self._shape) > MAX_ELEMENTS:
+        self._shape = [int(side) for side in shape.split("x")] if shape else None
+        if not isinstance(self._source, TransformersModel):
+            self._shape = self._shape or list(self._source.image_shape() or ())
+            if inputs is None and not self._shape:
+                raise InputError("Give input_shape, such as 3,224,224, or a function as inputs.")
+        if math.prod(self._shape or ()) > MAX_ELEMENTS:
             raise InputError(f"input_shape exceeds the limit of {MAX_ELEMENTS:,} values.")
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._checkpoint = checkpoint and expand_user(checkpoint).absolute()
@@ -94,28 +90,28 @@ class Subject:
         return self._cache.get(key, lambda: _seeded(self._seed, make))
 
     def _make_model(self) -> nn.Module:
-        if isinstance(self._factory, str):
-            model = models.build(self._factory)
-        elif isinstance(self._factory, nn.Module):
-            model = deep_copy(self._factory)
-        elif not isinstance(model := self._factory(), nn.Module):
-            raise InputError(f"{self.name} gave a {type(model).__name__}, and no torch.nn.Module.")
+        model = self._source.load(self._dtype if self._dtype.is_floating_point else torch.float32)
         if self._checkpoint:
             load_checkpoint(model, self._checkpoint)
-        if self._dtype.is_floating_point and self._dtype != torch.float32:
-            model = model.to(self._dtype)
         return model
 
     def _draw(self, batch: int) -> tuple[Any, ...] | dict[str, Any]:
         if self._inputs is not None:
             made = self._inputs(batch)
+        elif isinstance(self._source, TransformersModel):
+            made = example_inputs(self._source, batch, self._shape)
+            made = tree_map_only(torch.Tensor, self._with_own_dtype, made)
         elif self._dtype.is_floating_point:
-            made = torch.randn(batch, *self._shape, dtype=self._dtype)
+            made = torch.randn(batch, *self._shape or (), dtype=self._dtype)
         else:
-            made = torch.randint(self._tokens, (batch, *self._shape), dtype=self._dtype)
+            made = torch.randint(self._tokens, (batch, *(self._shape or ())), dtype=self._dtype)
         if isinstance(made, Mapping):
             return dict(made)
         return tuple(made) if isinstance(made, tuple | list) else (made,)
+
+    def _with_own_dtype(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_cast = tensor.is_floating_point() and self._dtype.is_floating_point
+        return tensor.to(self._dtype) if is_cast else tensor
 
     def _as_inputs(self, drawn: Any, batch: int) -> Inputs:
         moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), drawn)
@@ -139,11 +135,12 @@ class Subject:
 
     def inputs_in_words(self, batch: int) -> str:
         if self._inputs is None:
-            return "random inputs"
+            has_text = "input_ids" in self.inputs(batch).keywords
+            return "example texts" if has_text else "random inputs"
         is_random = _differ(self.inputs(batch).example, self._second_draw(batch))
         return "inputs that your function draws at random" if is_random else "your inputs"
 
-    def check(self, batch: int) -> None:
+    def check(self, *batches: int) -> None:
         """Calls the model once, so that a mistake stops the notebook early. Counts the weights."""
         open_device(self.device)
         with as_input_error(f"{self.name} can't be built"):
@@ -151,7 +148,11 @@ class Subject:
         tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
         self._tokens = min([*tables, _MAX_TOKEN] if tables else [2])
         with as_input_error("The inputs can't be made"):
-            inputs = self.inputs(batch)
+            inputs = self.inputs(min(batches))
+            if self._inputs is not None:
+                require_batch_sizes(
+                    lambda batch: self._once(batch, lambda: self._draw(batch)), batches
+                )
         shapes = [f"{list(t.shape)} {t.dtype}" for t in tensors((inputs.args, inputs.keywords))]
         what = f"The input ({', '.join(shapes).replace('torch.', '')}) does not fit {self.name}"
         with as_input_error(what), torch.no_grad():

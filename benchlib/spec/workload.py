@@ -162,6 +162,13 @@ class WithTeardown(Workload):
 
 
 @dataclass(frozen=True)
+class TwoPartCall(Workload):
+    """One call that counts as two phases. The first step makes it, and the second does nothing."""
+
+    first_part_s: Callable[[], float] = float  # how much of the last call was the first phase
+
+
+@dataclass(frozen=True)
 class NetworkStep(Workload):
     """A deep network's step, whose own `rtol` is for float32 and would be too tight for TF32."""
 

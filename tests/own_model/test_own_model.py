@@ -70,7 +70,7 @@ def test_the_notebook_on_dict_inputs_and_tuple_outputs(cli, root, folder):
     assert "module: conv" in {event.get("name") for event in events}
     page = (out / "report.html").read_text()
     assert "has 68 parameters" in page
-    assert "within 10 s" in page
+    assert "Within 10 s at p95" in page
 
 
 @pytest.mark.parametrize(
@@ -175,17 +175,6 @@ def test_tails_are_of_single_calls_and_need_enough_of_them(measure):
     table = costs.with_tails(run)
     assert table.p95_s.notna().tolist() == [True, False]
     assert table.p99_s.isna()[0] == (len(run.samples().query("singly")) < 299)
-
-
-def test_the_best_batch_keeps_to_both_budgets():
-    rows = pd.DataFrame(
-        {"batch": [1, 8, 32], "mean_s": [0.01, 0.04, 0.09], "high_s": [0.01, 0.04, 0.1]}
-        | {"p95_s": [0.02, 0.045, None], "p95_high_s": [0.03, 0.06, None]}
-        | {"items_per_s": [100, 200, 320], "peak_bytes": [1, 8, 32], "held_bytes": 10}
-    )
-    budgets = [(None, None), (0.1, 20), (0.05, None)]
-    assert [costs.best_within(rows, *budget)["batch"] for budget in budgets] == [32, 8, 1]
-    assert costs.best_within(rows, None, 10) is None
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,11 @@ from benchlib.results.stats.estimate import Estimate, ratio_of_totals
 _MISS_RATE = 0.05
 
 
+def calls_needed(quantile: float) -> int:
+    """With fewer calls, even the slowest lies below the quantile too often to bound it."""
+    return math.floor(math.log(_MISS_RATE) / math.log(quantile)) + 1
+
+
 def order_interval(calls: Sequence[float], quantile: float) -> Estimate | None:
     """A 95% interval between two of the calls, or None if there are too few calls for one.
 
@@ -21,7 +26,7 @@ def order_interval(calls: Sequence[float], quantile: float) -> Estimate | None:
     the 5% of misses, or as much more as it needs, and the lower end takes the rest.
     """
     count, ordered = len(calls), sorted(calls)
-    if quantile**count >= _MISS_RATE:
+    if count < calls_needed(quantile):
         return None
     lies_above = bdtr(np.arange(count), count, quantile)  # P(ordered[i] ≥ the true quantile)
     upper = min(count - 1, int(np.searchsorted(lies_above, 1 - _MISS_RATE / 2)))

@@ -1,61 +1,23 @@
-"""Image classifiers with random weights, and inference and training steps that time correctly."""
+"""Inference and training steps that time correctly."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torchvision
 from torch import nn
-from torchvision.models.resnet import Bottleneck, ResNet
 
 from benchlib import flops
-from benchlib.errors import InputError, Unsupported, suggestion
+from benchlib.errors import Unsupported
 from benchlib.spec.workload import Workload
-
-__all__ = ["build", "classification_loss", "images", "inference", "known_name", "training"]
-
-CLASSES = 1000  # those of ImageNet, which torchvision's classifiers default to
-
-
-def known_name(name: str) -> str:
-    """The model's name as torchvision spells it: "ResNet-50" gives "resnet50"."""
-    names = [*torchvision.models.list_models(torchvision.models), "resnet200"]
-    for known in names:
-        if _letters(known) == _letters(name):
-            return str(known)
-    raise InputError(f"There is no classifier {name!r}. {suggestion(name, names)}")
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
-
-
-def build(name: str, device: str = "cpu") -> nn.Module:
-    """Any torchvision classifier, or resnet200, with random weights from torch's generator."""
-    name = known_name(name)
-    if name == "resnet200":
-        model = ResNet(Bottleneck, [3, 24, 36, 3])
-    else:
-        # These two default to an initialisation that is slow and warns.
-        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        model = torchvision.models.get_model(name, weights=None, **options)
-    return model.to(device)
-
-
-def images(
-    batch: int, size: int | str = 224, device: str = "cpu"
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Random images of a size such as 224 or "240x320" (height first), and their labels."""
-    sides = [int(side) for side in str(size).lower().split("x")]
-    pixels = torch.randn(batch, 3, sides[0], sides[-1])
-    return pixels.to(device), torch.randint(CLASSES, (batch,)).to(device)
 
 
 def classification_loss(output: Any, labels: torch.Tensor) -> torch.Tensor:
     """Cross-entropy, summed over the auxiliary heads that Inception and GoogLeNet also train."""
+    if isinstance(output, Mapping) and (output := output.get("logits")) is None:
+        raise Unsupported("The model gives no logits, so it can't be trained as a classifier.")
     heads = output if isinstance(output, tuple) else (output,)
     losses = [nn.functional.cross_entropy(head, labels) for head in heads if head is not None]
     return sum(losses[1:], losses[0])

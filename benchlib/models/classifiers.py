@@ -1,0 +1,95 @@
+"""Image classifiers with random weights, and random images for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib.errors import InputError
+from benchlib.models.factories import as_input_error
+from benchlib.models.hub import TransformersModel
+from benchlib.models.names import find_model
+from benchlib.models.sources import Source, TorchvisionModel
+from benchlib.values.leaves import leaves
+
+CLASSES = 1000  # those of ImageNet, which torchvision's classifiers default to
+_USUAL_SIZE = 224
+_PIXELS = "pixel_values"
+
+Size = int | str
+
+
+def build(name: str, device: str = "cpu") -> nn.Module:
+    """Builds a model by any name that `known_name` takes. It downloads no weights."""
+    return find_model(name).untrained().to(device)
+
+
+def images(
+    batch: int, size: Size = 224, device: str = "cpu", channels: int = 3, classes: int = CLASSES
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random images of a size such as 224 or "240x320" (height first), and their labels."""
+    sides = [int(side) for side in str(size).lower().split("x")]
+    pixels = torch.randn(batch, channels, sides[0], sides[-1])
+    return pixels.to(device), torch.randint(classes, (batch,)).to(device)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    source: Source
+    size: Size  # of the images that it is made for
+    channels: int = 3
+    classes: int = CLASSES
+
+    def build(self, device: str) -> nn.Module:
+        return self.source.untrained().to(device)
+
+    def images(self, batch: int, size: Size, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return images(batch, size, device, self.channels, self.classes)
+
+
+def find_classifiers(
+    names: Sequence[str], sizes: Sequence[Size] | None = None
+) -> dict[str, Classifier]:
+    """Finds the models, and returns each under a short name.
+
+    Each has `build(device)`, `images(batch, size, device)` and its own `size`.
+    A model that takes images of none of the `sizes` is an error. By default, its own size is tried.
+    """
+    sources = [find_model(name) for name in names]
+    titles = [source.title for source in sources]
+    return {
+        source.title if titles.count(source.title) == 1 else source.name: _examine(source, sizes)
+        for source in sources
+    }
+
+
+def _examine(source: Source, sizes: Sequence[Size] | None) -> Classifier:
+    """Calls the model once, to learn its number of classes."""
+    channels, height, width = source.image_shape() or (None, _USUAL_SIZE, _USUAL_SIZE)
+    own_size = height if height == width else f"{height}x{width}"
+    if isinstance(source, TorchvisionModel):
+        return Classifier(source, own_size)
+    if isinstance(source, TransformersModel) and source.model_class().main_input_name != _PIXELS:
+        raise InputError(f"{source.title} takes no images. Use notebooks/model.ipynb for it.")
+    with as_input_error(f"{source.title} can't be built"):
+        model = source.untrained().eval()
+    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    channels = channels or next((layer.in_channels for layer in convolutions), 0) or 3
+    problems = []
+    for size in sizes or [own_size]:
+        what = f"{source.title} does not take images of size {size}. Give its own as size"
+        try:
+            with as_input_error(what), torch.no_grad():
+                output = model(images(1, size, channels=channels)[0])
+        except InputError as problem:
+            problems.append(problem)
+        else:
+            return Classifier(source, own_size, channels, _count_classes(output))
+    raise problems[0]
+
+
+def _count_classes(output: Any) -> int:
+    tables = (leaf for _, leaf in leaves(output) if torch.is_tensor(leaf) and leaf.dim() == 2)
+    return next((table.shape[1] for table in tables), CLASSES)

@@ -1,0 +1,143 @@
+"""Models of timm and of transformers, from the Hugging Face hub or a folder."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib.errors import InputError, suggestion
+from benchlib.machine.libraries import require
+from benchlib.models.factories import as_input_error
+from benchlib.models.sources import Source
+
+TIMM = "timm/"
+
+
+class TimmModel(Source):
+    def check(self) -> None:
+        timm = require("timm", self.title)
+        if not timm.is_model(self._name_in_timm):
+            hint = suggestion(self._name_in_timm, timm.list_models(), or_list=False)
+            raise InputError(f"timm has no model {self._name_in_timm!r}. {hint}".strip())
+        with as_input_error(f"{self.title} can't be found"):
+            self.image_shape()
+
+    def untrained(self) -> nn.Module:
+        return require("timm").create_model(self._name_in_timm, pretrained=False)
+
+    def image_shape(self) -> tuple[int, int, int] | None:
+        config = require("timm").get_pretrained_cfg(self._name_in_timm)
+        return config and tuple(config.input_size)
+
+    def _load(self) -> nn.Module:
+        timm = require("timm")
+        has_weights = timm.is_model_pretrained(self._name_in_timm)
+        with _from_the_hub(self.title):
+            return timm.create_model(self._name_in_timm, pretrained=has_weights)
+
+    @property
+    def _name_in_timm(self) -> str:
+        return self.name.removeprefix(TIMM)
+
+
+class TransformersModel(Source):
+    """Code that comes with the model is never run."""
+
+    def config(self) -> Any:
+        require("transformers", self.title)
+        # A folder's file may have been edited since, and reading it again costs no download.
+        read = _config.__wrapped__ if Path(self.name).is_dir() else _config
+        with _from_the_hub(self.title):
+            return copy.deepcopy(read(self.name))
+
+    def model_class(self) -> Any:
+        """The class that the model was saved from, or else the base model of its kind."""
+        transformers, config = require("transformers"), self.config()
+        if config.model_type == "timm_wrapper":
+            return transformers.TimmWrapperForImageClassification
+        for name in config.architectures or ():
+            if hasattr(transformers, name):
+                return getattr(transformers, name)
+        return transformers.MODEL_MAPPING[type(config)]
+
+    def load(self, dtype: torch.dtype = torch.float32) -> nn.Module:
+        return self.part(self.model_class(), dtype=dtype)
+
+    def untrained(self) -> nn.Module:
+        return self.model_class()(self.config())
+
+    def image_shape(self) -> tuple[int, int, int] | None:
+        config = self.config()
+        config = getattr(config, "vision_config", config)
+        if not (size := getattr(config, "image_size", None)):
+            return None
+        height, width = (size, size) if isinstance(size, int) else size
+        return getattr(config, "num_channels", 3), height, width
+
+    def tokenizer(self) -> Any:
+        """None if the model comes without one."""
+        try:
+            tokenizer = self.part(require("transformers").AutoTokenizer)
+        except InputError:
+            return None
+        # Without its files, a tokenizer may be made that knows little more than special tokens.
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+    def part(self, kind: Any, **options: Any) -> Any:
+        """Loads the model, or one of its processors, with that class of transformers."""
+        logging = require("transformers").logging
+        had_progress_bar = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            with _from_the_hub(self.title):
+                return kind.from_pretrained(self.name, trust_remote_code=False, **options)
+        finally:
+            if had_progress_bar:
+                logging.enable_progress_bar()
+
+
+@functools.cache
+def _config(name: str) -> Any:
+    return require("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def _from_the_hub(title: str) -> Iterator[None]:
+    """Turns the libraries' long errors into one line."""
+    with as_input_error(f"{title} can't be loaded"):
+        try:
+            yield
+        except Exception as error:
+            if message := _known_problem(error, title):
+                raise InputError(message) from None
+            raise
+
+
+def _known_problem(error: BaseException, title: str) -> str | None:
+    from huggingface_hub import errors
+
+    if "trust_remote_code" in str(error):
+        return (
+            f"{title} needs code of its own, which benchlib does not run. "
+            "If you trust it, load it in a function, and give that as file.py:function."
+        )
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    answers = [cause for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
+    if any(answer.response.status_code in (401, 403, 404) for answer in answers):
+        return (
+            f"The Hugging Face hub has no model {title!r} that you may read. "
+            "Check the name. If the model is private or gated, run: hf auth login"
+        )
+    if any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in causes):
+        return (
+            f"The Hugging Face hub can't be reached, and {title} has not been downloaded before. "
+            "Check the network, or give a folder that holds the model."
+        )
+    return None

@@ -1,0 +1,1 @@
+"""The machinery behind single notebooks. It may change together with them."""

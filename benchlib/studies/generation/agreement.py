@@ -1,0 +1,75 @@
+"""Checks that a changed model still computes what the unchanged one does.
+
+One differing token derails all that follow, so the texts can't be compared. Each variant is forced
+to the unchanged model's tokens, and the logits behind them are compared.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from benchlib.spec.workload import Workload
+from benchlib.studies.generation.generator import Generator
+from benchlib.studies.generation.language_model import Prompts
+
+
+class _Example(NamedTuple):
+    prompts: Prompts
+    tokens: torch.Tensor
+    logits: torch.Tensor
+
+
+class Reference:
+    """What the unchanged model makes of a few batches of prompts."""
+
+    def __init__(self, unchanged: Generator, batches: Sequence[Prompts]) -> None:
+        self._examples = []
+        for prompts in batches:
+            tokens = unchanged.tokens(prompts)
+            self._examples.append(
+                _Example(prompts, tokens, unchanged.forced_logits(prompts, tokens))
+            )
+
+    def checked_workload(
+        self, variant: Generator, draw: Callable[[], Prompts], budget: float
+    ) -> Workload:
+        """The variant's timed calls, with an output for `same_logits`."""
+
+        def output() -> dict[str, Any]:
+            # The last input picks the example, so that another input gives another output.
+            prompts, tokens, _ = self._examples[variant.last_input_sum() % len(self._examples)]
+            logits = variant.forced_logits(prompts, tokens)
+            return {"logits": logits, "budget": budget, "strategy": variant.strategy}
+
+        return variant.workload(draw, lambda: self._agreement(variant), output=output)
+
+    def _agreement(self, variant: Generator) -> dict[str, Any]:
+        prompts, tokens, expected = self._examples[0]
+        actual = variant.forced_logits(prompts, tokens)
+        found: dict[str, Any] = {
+            "error": logit_error(expected, actual),
+            "top_agreement": float((actual.argmax(-1) == expected.argmax(-1)).double().mean()),
+        }
+        if not variant.config.do_sample:  # random draws differ between devices
+            differing = (variant.tokens(prompts) != tokens).any(0).nonzero()
+            found["first_other_token"] = int(differing[0]) + 1 if len(differing) else None
+        return found
+
+
+def logit_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """The distance between the logits, relative to their spread, at the worst step."""
+    expected, actual = (logits - logits.mean(-1, keepdim=True) for logits in (expected, actual))
+    return float(((actual - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))).max())
+
+
+def same_logits(expected: dict[str, Any], actual: dict[str, Any]) -> bool:
+    """The `check` for `measure`."""
+    if actual["strategy"] != expected["strategy"]:
+        raise AssertionError(
+            f"it decodes by {actual['strategy']}, and the unchanged model by {expected['strategy']}"
+        )
+    error, budget = logit_error(expected["logits"], actual["logits"]), actual["budget"]
+    if not error <= budget:
+        raise AssertionError(f"its logits err by {error:.2g}, and error_budget is {budget:g}")
+    return True

@@ -1,0 +1,158 @@
+"""Calls `generate`: to time it, and to read the logits behind its tokens."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchlib.errors import Unsupported
+from benchlib.spec.workload import TwoPartCall
+from benchlib.studies.generation.decoding import cache_in_words, strategy_in_words
+from benchlib.studies.generation.language_model import Prompts
+
+# It takes the network, the prompts and further keywords for the network's `generate`.
+Generate = Callable[..., Any]
+
+
+class Generator:
+    def __init__(self, generate: Generate, network: Any, example: Prompts) -> None:
+        if hasattr(network, "_orig_mod"):
+            raise Unsupported("Nothing is compiled for generate: compile model.forward.")
+        self._generate, self._network = generate, network
+        self.config = self._call(example, custom_generate=_return_config)
+        self.strategy = strategy_in_words(self.config)
+        self._has_beams = (self.config.num_beams or 1) > 1
+        self._watch, self._last_ids = _FirstToken(), example.input_ids
+
+    def workload(
+        self,
+        draw: Callable[[], Prompts],
+        details: Callable[[], dict[str, Any]] = dict,
+        **options: Any,
+    ) -> TwoPartCall:
+        """Times one call of `generate` on each draw. The first token is a phase of its own."""
+        device = self._network.device
+        return TwoPartCall(
+            phases={"first_token": self._timed_call, "next_tokens": lambda: None},
+            first_part_s=lambda: self._watch.seconds,
+            inputs=lambda: tuple(draw().to(device)),
+            details=lambda: self._describe() | details(),
+            **options,
+        )
+
+    def tokens(self, prompts: Prompts, seed: int = 0) -> torch.Tensor:
+        """The new tokens of each prompt's best text."""
+        on_cpu = self._network.device.type == "cpu"
+        with torch.random.fork_rng(devices=[], enabled=on_cpu):
+            torch.manual_seed(seed)
+            made = self._new_tokens(self._call(prompts), prompts)
+        return _first_of_each(made, prompts).cpu()
+
+    def forced_logits(self, prompts: Prompts, tokens: torch.Tensor) -> torch.Tensor:
+        """The logits at each step, if `generate` is made to choose these tokens."""
+        forcing = _Forcing(tokens, self._tokens_before(prompts))
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        logits = self._call(prompts, logits_processor=[forcing], **options).logits
+        return _first_of_each(torch.stack(logits, 1), prompts).float().cpu()
+
+    def cache_bytes(self, prompts: Prompts) -> int:
+        """The size of the cache at the end of a call."""
+        output = self._call(prompts, return_dict_in_generate=True)
+        cache = output.get("cache", output.get("past_key_values"))  # by the version of transformers
+        parts = [getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")]
+        layers = [layer for each in (cache, *parts) for layer in getattr(each, "layers", ())]
+        held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, torch.Tensor))
+
+    def last_input_sum(self) -> int:
+        """The sum of the tokens in the last timed call's prompts."""
+        return int(self._last_ids.sum())
+
+    def _timed_call(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        self._watch, self._last_ids = _FirstToken(), input_ids
+        prompts = Prompts(input_ids, attention_mask)
+        # Beam search takes no streamer.
+        hook = (
+            {"stopping_criteria": [self._watch]} if self._has_beams else {"streamer": self._watch}
+        )
+        return self._new_tokens(self._call(prompts, **hook), prompts)
+
+    def _call(self, prompts: Prompts, **options: Any) -> Any:
+        try:
+            return self._generate(self._network, prompts.to(self._network.device), **options)
+        except ValueError as error:
+            if "batch_size = 1" not in str(error):
+                raise
+            raise Unsupported("Speculative decoding takes only a batch of 1.") from None
+
+    def _tokens_before(self, prompts: Prompts) -> int:
+        """An output begins with the prompt, or behind an encoder, with a start token."""
+        return 1 if self._network.config.is_encoder_decoder else prompts.input_ids.shape[1]
+
+    def _new_tokens(self, output: Any, prompts: Prompts) -> torch.Tensor:
+        made = getattr(output, "sequences", output)[:, self._tokens_before(prompts) :]
+        if made.shape[1] != (wanted := self.config.max_new_tokens):
+            raise RuntimeError(f"generate made {made.shape[1]} tokens in place of {wanted}.")
+        return made
+
+    def _describe(self) -> dict[str, Any]:
+        helpers = ["speculation"] if self._watch.has_speculated else []
+        helpers += filter(None, [cache_in_words(self.config)])
+        return {
+            "decoding": f"{self.strategy} and {' and '.join(helpers)}"
+            if helpers
+            else self.strategy,
+            "speculates": self._watch.has_speculated,
+            "texts_per_prompt": self.config.num_return_sequences or 1,
+        }
+
+
+def _return_config(model: Any, input_ids: torch.Tensor, generation_config: Any, **_: Any) -> Any:
+    """As a decoding loop, it gives the settings that `generate` has put together."""
+    return generation_config
+
+
+def _first_of_each(rows: torch.Tensor, prompts: Prompts) -> torch.Tensor:
+    """With beams or several texts, each prompt has that many rows in a row."""
+    return rows[:: len(rows) // len(prompts.input_ids)]
+
+
+class _FirstToken:
+    """Notes when the first token has reached the host. It is a streamer or a stopping criterion."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.has_speculated = False
+        self._has_seen_prompt = False
+        self._start = time.perf_counter()
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self._has_seen_prompt and not self.seconds:
+            self.seconds = time.perf_counter() - self._start
+            self.has_speculated = tokens.dim() > 1  # a step can then give several tokens
+        self._has_seen_prompt = True
+
+    def end(self) -> None:
+        pass
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        if not self.seconds:
+            input_ids[0, -1].item()  # this waits for a GPU
+            self.seconds = time.perf_counter() - self._start
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+class _Forcing:
+    """A logits processor that leaves only one token to choose at each step."""
+
+    def __init__(self, tokens: torch.Tensor, start: int) -> None:
+        self._tokens, self._start = tokens, start
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        # Speculation may look one step past the end.
+        step = min(input_ids.shape[1] - self._start, self._tokens.shape[1] - 1)
+        wanted = self._tokens[:, step].repeat_interleave(len(scores) // len(self._tokens))
+        # Beam sampling draws several different tokens, so the others can't be impossible.
+        forced = torch.full_like(scores, -80.0)
+        return forced.scatter(1, wanted[:, None].to(scores.device), 0.0)

@@ -1,0 +1,87 @@
+"""The figures that follow from the times of generation, and the sentences about them."""
+
+import pandas as pd
+
+from benchlib.report import claims, units
+from benchlib.report.phrases import speedup, with_interval
+from benchlib.results.run_data import RunData
+
+
+def with_rates(table: pd.DataFrame, batch: pd.Series | int, new_tokens: int) -> pd.DataFrame:
+    """Adds `tokens_per_second`, over all the texts of a batch, after their first token.
+
+    If a row speculates, its first step gives an unknown number of tokens. The rates of the whole
+    table are then those of whole calls.
+    """
+    times = ["next_tokens_s", "next_tokens_high_s", "next_tokens_low_s"]
+    tokens = new_tokens - 1
+    if _speculates(table):
+        times, tokens = ["mean_s", "high_s", "low_s"], new_tokens
+    known = table.reindex(columns=[*times, "texts_per_prompt"]).astype(float)
+    count = tokens * batch * known["texts_per_prompt"]
+    ends = zip(("", "_low", "_high"), times, strict=True)
+    return table.assign(**{f"tokens_per_second{end}": count / known[time] for end, time in ends})
+
+
+def _speculates(table: pd.DataFrame) -> bool:
+    return "speculates" in table and bool(table["speculates"].eq(True).any())
+
+
+def with_memory_shares(
+    table: pd.DataFrame, run: RunData, step_bytes: int, new_tokens: int
+) -> pd.DataFrame:
+    """Adds `cache_share`, and `bandwidth_share` if each step gives one token."""
+    table = table.assign(
+        cache_share=table["cache_bytes"] / (table["held_bytes"] + table["peak_bytes"])
+    )
+    if _speculates(table):
+        return table
+    (ceilings,) = run.ceilings.values()
+    step_s = table["next_tokens_s"] / (new_tokens - 1)
+    bytes_per_s = (step_bytes + table["cache_bytes"]) / step_s
+    return table.assign(bandwidth_share=bytes_per_s / ceilings.bandwidth(step_bytes))
+
+
+def times_in_words(rows: pd.DataFrame) -> str:
+    """For the first row."""
+    row = rows.iloc[0]
+    rate = with_interval(row, "tokens_per_second", "tokens/s")
+    rest = f"a whole call gives {rate}" if _speculates(rows) else f"then come {rate}"
+    return f"the first token takes {with_interval(row, 'first_token_s')}, and {rest}"
+
+
+def best_change(trials: pd.DataFrame) -> pd.Series | None:
+    """The change with the largest sure gain."""
+    faster = trials[trials["verdict"] == "faster"]
+    return None if faster.empty else faster.loc[faster["speedup_low"].idxmax()]
+
+
+def changes_in_words(trials: pd.DataFrame) -> str:
+    if (best := best_change(trials)) is not None:
+        return (
+            f"With {best['change']}, a whole call is {speedup(best)}, and its most likely token is "
+            f"the unchanged model's in {best['top_agreement']:.0%} of the steps."
+        )
+    changes = trials[1:]
+    outcomes = changes["verdict"].where(changes["status"] == "ok").fillna(changes["status"])
+    groups = [
+        f"{word}: {units.listed(names)}" for word, names in changes["change"].groupby(outcomes)
+    ]
+    return f"No change is clearly faster ({'; '.join(groups)})."
+
+
+def batch_gain_in_words(results: pd.DataFrame) -> str:
+    """What the best batch size gains over the smallest, at the first length of prompts."""
+    rows = results[results["prompt"] == results["prompt"].iloc[0]].sort_values("batch")
+    if len(rows) < 2:
+        return ""
+    smallest = rows.iloc[0]
+    leaders = claims.highest(rows, rows["tokens_per_second"])
+    if rows.index[0] in leaders:
+        return f"No larger batch gives clearly more tokens/s than batch {smallest['batch']}."
+    best = rows.loc[leaders[0]]
+    gain = best["tokens_per_second"] / smallest["tokens_per_second"]
+    return (
+        f"Batch {best['batch']} gives {gain:.1f} times as many tokens/s as batch "
+        f"{smallest['batch']}, and its first token takes {units.duration(best['first_token_s'])}."
+    )

@@ -1,0 +1,10 @@
+"""The study behind `notebooks/training_loop.ipynb`: a step, its loader, and a whole epoch.
+
+The names below run while measuring. `epochs` and `batch_size` run in the notebook, and need pandas.
+"""
+
+from benchlib.studies.training.loaders import Loaders
+from benchlib.studies.training.loop import Loop
+from benchlib.studies.training.step import Step
+
+__all__ = ["Loaders", "Loop", "Step"]

@@ -1,0 +1,74 @@
+"""Predicts an epoch from its parts, and says what limits it."""
+
+import pandas as pd
+
+from benchlib.report import units
+from benchlib.report.phrases import speedup
+
+# Without a known length, this many batches stand for an epoch.
+USUAL_EPOCH = 1000
+# The loader or the step is the limit if it takes this many times as long as the other.
+_CLEARLY_LONGER = 1.5
+
+
+def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
+    """An epoch for each variant: the part "start", and the part "loop" for each further batch.
+
+    The ends of its intervals are the sums of those of the two parts.
+    """
+    repeats = table["part"].map({"start": 1, "loop": batches - 1})
+    unchanged_s = table.groupby("part")["mean_s"].transform("first")
+    parts = pd.DataFrame(
+        {
+            "epoch_s": table["mean_s"],
+            "epoch_low_s": table["low_s"],
+            "epoch_high_s": table["high_s"],
+            # The variants have taken turns, so these bound a speed-up more closely.
+            "least_s": unchanged_s / table["speedup_high"].fillna(table["speedup"]),
+            "most_s": unchanged_s / table["speedup_low"].fillna(table["speedup"]),
+        }
+    ).astype(float)
+    sums = parts.mul(repeats, axis=0).groupby(table[axis], sort=False).sum(min_count=2)
+    before = sums["epoch_s"].iloc[0]
+    epochs = sums[["epoch_s", "epoch_low_s", "epoch_high_s"]].assign(
+        speedup=before / sums["epoch_s"],
+        speedup_low=before / sums["most_s"],
+        speedup_high=before / sums["least_s"],
+    )
+    epochs.loc[epochs.index[0], ["speedup_low", "speedup_high"]] = None
+    return epochs.reset_index()
+
+
+def waiting_share(parts: pd.DataFrame) -> float | None:
+    """The share of the loop's time beyond the step, if that is clear. The index is the part."""
+    step = parts.loc["step"]
+    return 1 - 1 / step["speedup"] if step["verdict"] == "faster" else None
+
+
+def bottleneck_in_words(parts: pd.DataFrame) -> str:
+    quick, slow = (row for _, row in parts.loc[["step", "loader"]].sort_values("mean_s").iterrows())
+    bound = "balanced between loading and the step"
+    if slow["mean_s"] > _CLEARLY_LONGER * quick["mean_s"]:
+        bound = "bound by loading" if slow.name == "loader" else "bound by the step"
+        if not slow["low_s"] > quick["high_s"]:
+            bound = f"perhaps {bound}"
+    if (waiting := waiting_share(parts)) is None:
+        return f"The loop is {bound}: the model is not shown to wait for its data."
+    return (
+        f"The loop is {bound}: the model waits for {waiting:.0%} of the time, and a perfect "
+        f"loader would make the loop {speedup(parts.loc['step'])}."
+    )
+
+
+def gain_in_words(epoch: pd.Series) -> str:
+    gain = units.speedup(epoch["speedup"], epoch["speedup_low"], epoch["speedup_high"], "faster")
+    return f"{units.duration(epoch['epoch_s'])}, which is {gain}"
+
+
+def slower_settings_in_words(epochs: pd.DataFrame) -> str:
+    """Names the loader's settings that clearly lengthen an epoch."""
+    slower = epochs[epochs["speedup_high"] < 1]
+    if slower.empty:
+        return ""
+    losses = [f"{row.setting} by {1 / row.speedup - 1:.0%}" for row in slower.itertuples()]
+    return f"Some settings of the loader make an epoch longer: {'; '.join(losses)}."

@@ -1,0 +1,113 @@
+"""The user's DataLoader, and copies of it with other settings."""
+
+import itertools
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from benchlib.machine.global_state import seed_everything
+from benchlib.own_model.changes import UNCHANGED
+from benchlib.studies.training.step import as_plain
+
+_KEPT_OPTIONS = (
+    *("num_workers", "prefetch_factor", "persistent_workers"),
+    *("pin_memory", "collate_fn", "worker_init_fn"),
+)
+_USUAL_PREFETCH = 2
+
+
+class Loaders:
+    """`settings` has, by name, the options of each variant that differ from the user's."""
+
+    def __init__(
+        self, own: DataLoader[Any], workers: Sequence[int], prefetch: int | None, device: str
+    ) -> None:
+        self.own = own
+        self.is_stream = isinstance(own.dataset, IterableDataset)
+        self.batches_in_epoch = len(own) if hasattr(own.dataset, "__len__") else None
+        self.batches_for_all_workers = 2 * max(1, *workers)
+        self.settings: dict[str, dict[str, Any]] = {UNCHANGED: {}}
+        # Each worker would repeat a stream, unless it was written for them.
+        counts = [] if self.is_stream else [n for n in workers if n <= (os.cpu_count() or 1)]
+        for count in counts:
+            if count != own.num_workers:
+                self._add(f"workers={count}", count, persistent_workers=False)
+        if most := max([own.num_workers, *counts]):
+            if prefetch:
+                self._add(f"workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch)
+            self._add(f"workers={most}, persistent", most, persistent_workers=True)
+        if device.startswith("cuda"):
+            self.settings["pinned"] = {"pin_memory": not own.pin_memory}
+
+    def _add(self, name: str, workers: int, **options: Any) -> None:
+        usual = {"num_workers": workers, "prefetch_factor": _USUAL_PREFETCH if workers else None}
+        self.settings[name] = usual | options
+
+    def new(
+        self, setting: str, batches: Iterable[Any], dataset: Dataset[Any] | None = None
+    ) -> DataLoader[Any]:
+        """A loader with that setting. `batches` are lists of indices, which a stream ignores."""
+        own = self.own
+        options = {name: getattr(own, name) for name in _KEPT_OPTIONS} | self.settings[setting]
+        if options["num_workers"]:
+            options["multiprocessing_context"] = own.multiprocessing_context
+        if self.is_stream:
+            return DataLoader(own.dataset, own.batch_size, **options)
+        dataset = own.dataset if dataset is None else dataset
+        if own.batch_sampler is None:
+            return DataLoader(dataset, None, sampler=batches, **options)
+        return DataLoader(dataset, batch_sampler=batches, **options)
+
+    def endless(self, setting: str) -> Iterator[Any]:
+        """Batches without the end of an epoch, so that the workers never start again."""
+        while True:
+            yield from self.new(setting, self._indices())
+
+    def shortest_epoch(self, setting: str) -> Iterable[Any]:
+        """Each pass over it starts the workers, gives one batch and ends them again."""
+        if self.is_stream:
+            return _FirstBatch(self.new(setting, ()))
+        return self.new(setting, [next(self._indices())])
+
+    def first_examples(self, setting: str, seed: int) -> list[Any] | None:
+        """The sums of the first batches, to check that a setting delivers the same data."""
+        if self.is_stream:
+            return None
+        torch.manual_seed(seed)
+        indices = list(itertools.islice(self._indices(), self.batches_for_all_workers))
+        delivered = self.new(setting, indices, _SeededByIndex(self.own.dataset))
+        leaves = tree_leaves([as_plain(batch) for batch in delivered])
+        return [leaf.double().sum().item() if torch.is_tensor(leaf) else leaf for leaf in leaves]
+
+    def advice(self, setting: str) -> str:
+        """A comment for the recipe."""
+        options = ", ".join(f"{key}={value}" for key, value in self.settings[setting].items())
+        return options and f"# Give your DataLoader: {options}"
+
+    def _indices(self) -> Iterator[Any]:
+        while True:
+            yield from self.own.batch_sampler or self.own.sampler
+
+
+class _FirstBatch:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._loader, 1)
+
+
+class _SeededByIndex(Dataset[Any]):
+    """Gives the same random augmentation in whichever process it runs."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        seed_everything(zlib.crc32(str(index).encode()))
+        return self.dataset[index]

@@ -1,0 +1,73 @@
+"""The parts of the user's training loop, as their factory gives them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from benchlib.copying import deep_copy
+from benchlib.errors import InputError
+from benchlib.models.factories import as_input_error, resolve
+from benchlib.own_model.change_set import ChangeSet
+from benchlib.own_model.changes import UNCHANGED
+from benchlib.studies.training.example import convnet_on_jpegs
+from benchlib.studies.training.loaders import Loaders
+from benchlib.studies.training.step import Step
+
+_PARTS = {"model", "data", "optimizer", "loss"}
+
+
+class Loop:
+    """Runs the factory once. The arguments are the notebook's parameters of the same names."""
+
+    def __init__(
+        self,
+        factory: Any,
+        changes: ChangeSet,
+        *,
+        batch: int,
+        workers: Sequence[int],
+        prefetch: int | None,
+        device: str,
+        seed: int,
+    ) -> None:
+        self._changes, self.device, self._seed = changes, device, seed
+        self.name = "a small convnet on JPEG files"
+        if factory is not None:
+            self.name = getattr(factory, "__name__", None) or Path(str(factory)).name
+        torch.manual_seed(seed)
+        with as_input_error(f"{self.name} can't be built"):
+            make = resolve(factory) if isinstance(factory, str) else factory or convnet_on_jpegs
+            self._parts = make()
+        if not (isinstance(self._parts, dict) and self._parts.keys() >= _PARTS):
+            raise InputError(
+                f"{self.name} must return a dict with model, data, optimizer and loss."
+            )
+        with as_input_error(f"The data of {self.name} can't be read"):
+            if not isinstance(loader := self._parts["data"], DataLoader):
+                loader = DataLoader(loader, batch, shuffle=not isinstance(loader, IterableDataset))
+            self._first_batch = deep_copy(next(iter(loader)))
+            self.loaders = Loaders(loader, workers, prefetch, device)
+        with as_input_error(f"{self.name} can't take a step"):
+            # A backward pass would start CUDA, which rules out forks.
+            self.step(device="cpu").forward(self._first_batch)
+
+    def step(self, change: str = UNCHANGED, device: str | None = None) -> Step:
+        apply = functools.partial(self._changes.apply, change)
+        return Step(self._parts, self._first_batch, device or self.device, apply)
+
+    def output(self, setting: str, change: str) -> Callable[[], dict[str, Any]]:
+        """What is checked: the first step's result, and the first examples.
+
+        No set-up computes it, because its copies would change the allocator's state.
+        """
+
+        @functools.cache
+        def computed() -> dict[str, Any]:
+            examples = self.loaders.first_examples(setting, self._seed)
+            return {"step": self.step(change).first_result(self._seed), "examples": examples}
+
+        return lambda: dict(computed())

@@ -1,0 +1,43 @@
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from benchlib.studies.training import Loaders, batch_size, epochs
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(10))
+
+
+def test_an_epoch_is_its_start_and_its_further_batches():
+    rows = [("loop", "unchanged", 2, 1), ("loop", "workers=2", 1, 2)]
+    rows += [("start", "unchanged", 2, 1), ("start", "workers=2", 20, 0.1)]
+    table = pd.DataFrame(rows, columns=["part", "setting", "mean_s", "speedup"])
+    table = table.assign(low_s=table.mean_s, high_s=table.mean_s)
+    table = table.assign(speedup_low=0.99 * table.speedup, speedup_high=1.01 * table.speedup)
+    long, short = (epochs.predict(table, "setting", batches) for batches in (101, 6))
+    assert long.epoch_s.tolist() == [202, 120]
+    assert long.speedup_low[1] == pytest.approx(0.99 * 202 / 120)
+    assert epochs.slower_settings_in_words(long) == ""
+    assert "workers=2 by 108%" in epochs.slower_settings_in_words(short)
+
+
+def test_batches_go_on_past_an_epoch_and_a_stream_keeps_its_workers():
+    for dataset in (torch.arange(10), Stream()):
+        loaders = Loaders(DataLoader(dataset, 4), [0, 1], None, "cpu")
+        batches = loaders.endless("unchanged")
+        assert [len(next(batches)) for _ in range(4)] == [4, 4, 2, 4]
+        epoch = loaders.shortest_epoch("unchanged")
+        assert [len(list(epoch)), len(list(epoch))] == [1, 1]
+        assert ("workers=1" in loaders.settings) == (not loaders.is_stream)
+
+
+def test_the_next_batch_size_stays_below_one_that_has_failed():
+    table = pd.DataFrame({"batch": [1, 4], "total_bytes": [110.0, 140.0]})
+    assert batch_size.next_size(table, 1105, examples=1000) == 98
+    assert batch_size.next_size(table, 1105, examples=50) == 50
+    assert batch_size.next_size(table, 141, examples=1000) is None
+    table.loc[2] = [98, None]
+    assert batch_size.next_size(table, 1105, examples=1000) == 88
