@@ -38,6 +38,10 @@ class TimmModel(Source):
         timm = require("timm")
         has_weights = timm.is_model_pretrained(self._name_in_timm)
         with _from_the_hub(self.title):
+            repository = has_weights and timm.get_pretrained_cfg(self._name_in_timm).hf_hub_id
+            if repository and _is_out_of_reach(repository):
+                hub = require("huggingface_hub")
+                hub.hf_hub_download(repository, "model.safetensors", local_files_only=True)
             return timm.create_model(self._name_in_timm, pretrained=has_weights)
 
     @property
@@ -95,7 +99,7 @@ class TransformersModel(Source):
         logging.disable_progress_bar()
         try:
             with _from_the_hub(self.title):
-                return kind.from_pretrained(self.name, trust_remote_code=False, **options)
+                return kind.from_pretrained(self.name, **_loading_options(self.name), **options)
         finally:
             if had_progress_bar:
                 logging.enable_progress_bar()
@@ -103,7 +107,24 @@ class TransformersModel(Source):
 
 @functools.cache
 def _config(name: str) -> Any:
-    return require("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return require("transformers").AutoConfig.from_pretrained(name, **_loading_options(name))
+
+
+def _loading_options(name: str) -> dict[str, bool]:
+    is_local = Path(name).is_dir() or _is_out_of_reach(name)
+    return {"trust_remote_code": False, "local_files_only": is_local}
+
+
+def _is_out_of_reach(repository: str) -> bool:
+    """Asks the hub once. A download would go on trying for half a minute, for each file."""
+    hub = require("huggingface_hub")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
+    except hub.errors.HfHubHTTPError:
+        return False  # the hub has answered, and the download will tell what is wrong
+    except Exception:
+        return True
+    return False
 
 
 @contextlib.contextmanager

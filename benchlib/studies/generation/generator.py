@@ -59,7 +59,8 @@ class Generator:
     def cache_bytes(self, prompts: Prompts) -> int:
         """The size of the cache at the end of a call."""
         output = self._call(prompts, return_dict_in_generate=True)
-        cache = output.get("cache", output.get("past_key_values"))  # by the version of transformers
+        names = ("cache", "past_key_values")  # it depends on the version of transformers
+        cache = next((value for name, value in output.items() if name in names), None)
         parts = [getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")]
         layers = [layer for each in (cache, *parts) for layer in getattr(each, "layers", ())]
         held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
