@@ -7,7 +7,7 @@ from benchlib.errors import InputError, suggestion
 from benchlib.own_model import catalogue
 from benchlib.own_model.cache import Cache
 from benchlib.own_model.catalogue import Change, Step
-from benchlib.own_model.changes import UNCHANGED, Recipe, add_own_change
+from benchlib.own_model.changes import UNCHANGED, Recipe, add_own_change, refuse_slow_int8
 
 if TYPE_CHECKING:
     from benchlib.report.sections import Section
@@ -37,11 +37,13 @@ class ChangeSet:
         }
         self._mode, self._device, self._cache = mode, device, Cache()
         known, names = [*offered, *built_in], []
+        self._named: set[str] = set()
         for change in wanted or ():
             if not isinstance(change, str) or ":" in change or change.endswith(".py"):
                 names.append(add_own_change(change, self._own))
             elif (name := change.strip().lower().replace("-", "_")) in ("all", *known):
                 names += known if name == "all" else [name]
+                self._named.add(name)
             else:
                 raise InputError(
                     f"There is no change {change!r}. {suggestion(name, ['all', *known])}"
@@ -50,6 +52,8 @@ class ChangeSet:
 
     def apply(self, name: str, model: Any, example_inputs: Any, **more: Any) -> dict[str, Any]:
         """Runs a change's lines on these variables, and returns them as they are afterwards."""
+        if "int8" not in self._named:
+            refuse_slow_int8(name, self._device)
         return self._recipe(name).apply(model, example_inputs, self._cache, **more).variables
 
     def recipe(self, name: str, *first_lines: str) -> "Section":

@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from benchlib.spec.failures import describe_failure
 
 UNCHANGED = "unchanged"
 SEPARATOR = " + "  # between the changes of a combination
+_EMULATED_INT8_SLOWDOWN = 4
 
 
 def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
@@ -63,6 +65,27 @@ def with_threads(changes: str, count: int | None) -> str:
     if count:
         parts.append(f"threads={count}")
     return SEPARATOR.join(parts) or UNCHANGED
+
+
+def refuse_slow_int8(changes: str, device: str) -> None:
+    """Raises Unsupported if torch would emulate int8, which makes a trial take many minutes.
+
+    It is for a user who has only asked for "all".
+    """
+    parts = split(changes)
+    if device != "cpu" or "int8" not in parts or "onnxruntime" in parts:
+        return
+
+    def seconds(multiply: Callable[..., Any], dtype: torch.dtype) -> float:
+        matrix = torch.ones(256, 256, dtype=dtype)
+        return min(timeit.repeat(lambda: multiply(matrix, matrix.T), number=1, repeat=5))
+
+    slowdown = seconds(torch._int_mm, torch.int8) / seconds(torch.mm, torch.float32)
+    if slowdown > _EMULATED_INT8_SLOWDOWN:
+        raise Unsupported(
+            "On this CPU, torch multiplies far more slowly in int8 than in float32. "
+            "To time it anyway, name int8 in changes."
+        )
 
 
 def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:

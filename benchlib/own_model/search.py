@@ -23,6 +23,7 @@ from benchlib.own_model.changes import (
     add_own_change,
     as_function,
     candidates,
+    refuse_slow_int8,
     split,
 )
 from benchlib.own_model.rehearsal import Rehearsal
@@ -66,6 +67,7 @@ class Search:
             bfloat16_tolerance,
         )
         self._own: dict[str, Change] = {}
+        self._named: set[str] = set()
         self._wanted = list(dict.fromkeys(n for each in changes or () for n in self._add(each)))
         self._cache = Cache()
 
@@ -90,6 +92,8 @@ class Search:
         return search._workload(changes)
 
     def _workload(self, changes: str) -> Workload:
+        if "int8" in set(self._wanted) - self._named:
+            refuse_slow_int8(changes, self._subject.device)
         model = self._subject.build().train(self._mode == "training")
         inputs, other = self._subject.inputs(self._batch), self._subject.other_inputs(self._batch)
         applied = self._recipe(changes).apply(model, deep_copy(inputs.example), self._cache)
@@ -155,6 +159,7 @@ class Search:
         """Takes in one entry of `changes`, and gives the names that it stands for."""
         if isinstance(change, str) and ":" not in change and not change.endswith(".py"):
             if (name := change.strip().lower().replace("-", "_")) in BUILT_IN:
+                self._named.add(name)
                 return [name]
             if name != ALL:
                 hint = suggestion(name, [ALL, *BUILT_IN])

@@ -359,3 +359,12 @@ def test_a_change_that_would_mislead_or_harm_the_caller_is_unsupported(change, d
     changes = ChangeSet([change], {}, [change], device)
     with pytest.raises(benchlib.Unsupported, match=words):
         changes.apply(change, nn.Linear(2, 2), (torch.ones(2),))
+
+
+def test_all_does_not_wait_for_emulated_int8_but_its_name_does(monkeypatch):
+    pytest.importorskip("torchao")
+    subject = Subject(lambda: nn.Linear(32, 32), shape="32")
+    monkeypatch.setattr(torch, "_int_mm", lambda *_: time.sleep(0.2))
+    with pytest.raises(benchlib.Unsupported, match="name int8 in changes"):
+        Search(subject, ["all"], "inference", 1).workload("int8")
+    assert Search(subject, ["all", "int8"], "inference", 1).workload("int8").phases
