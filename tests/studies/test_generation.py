@@ -135,3 +135,13 @@ def test_options_of_decoding():
 def test_the_rate_counts_all_texts_and_with_speculation_the_whole_call(speculates, rate):
     row = {"next_tokens_s": 2, "mean_s": 10, "texts_per_prompt": 3, "speculates": speculates}
     assert rates.with_rates(pd.DataFrame([row]), 2, TOKENS).tokens_per_second[0] == rate
+
+
+def test_one_case_does_not_enlarge_the_static_cache_of_the_next():
+    subject = LanguageModel(small_models.llama, "float32")
+    subject.network.generation_config.cache_implementation = "static"
+    sizes = []
+    for length in (4, 40, 4):
+        prompts = subject.draw_prompts(length, 1)
+        sizes.append(Generator(generate, subject.on("cpu"), prompts).cache_bytes(prompts))
+    assert sizes[0] == sizes[2] < sizes[1]

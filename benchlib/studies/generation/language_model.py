@@ -1,5 +1,6 @@
 """The model that generates, and its prompts."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,10 @@ class LanguageModel:
     @property
     def has_encoder(self) -> bool:
         return bool(self.network.config.is_encoder_decoder)
+
+    def on(self, device: str) -> Any:
+        """The unchanged model. It is a new object, in which `generate` keeps a cache's size."""
+        return copy.copy(self.network) if device == "cpu" else self.copy_on(device)
 
     def copy_on(self, device: str) -> Any:
         return deep_copy(self.network).to(device)
