@@ -76,12 +76,13 @@ def measure(
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # These import torch and pandas, for which the bar should show.
+        from benchlib.results.manifest import NotebookFolder
         from benchlib.run import Run
         from benchlib.timing.measurement import run_measurement
         from benchlib.timing.request import check_request
 
         request = check_request(setup, cases, environments, only, compare=compare, **settings)
-        command = getattr(out, "command", "")
+        command = out.command_for(request.labels) if isinstance(out, NotebookFolder) else ""
         manifest, history = run_measurement(request, folder, resume, bar, _warn, command)
         return Run(manifest, history, folder)
 

@@ -39,6 +39,16 @@ def from_project(text: str, start: Path | None = None) -> str:
     return re.sub(rf"(?<![\w/.]){prefix}", "", text)
 
 
+def without_home(text: str) -> str:
+    """Writes the user's home folder as `~`, since runs and reports get sent to other people."""
+    home = expand_user("~")
+    if not home.is_absolute() or home == home.parent:
+        return text
+    for spelling in (str(home), home.as_posix(), repr(str(home))[1:-1]):
+        text = re.sub(rf"(?<![\w/.]){re.escape(spelling)}(?![\w.-])", "~", text)
+    return text
+
+
 def new_report_folder(name: str = "") -> Path:
     """An unused name under `reports/`, made of the date, the time and `name`."""
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}".rstrip("-")

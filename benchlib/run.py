@@ -20,16 +20,17 @@ class Run(RunData):
     """The results of one measurement. In a notebook, it shows itself as a table and a plot."""
 
     def explanation(self) -> "pd.DataFrame":
-        """Why the times differ: for each variant a row for each operator, the biggest change first.
+        """Returns a row for each variant and operator, with the biggest change of time first.
 
-        It needs `explain=True`. `.attrs["sentences"]` says how nearly the rows add up.
+        It needs `explain=True`. Without variants, the rows give each case's time by operator and
+        line. `.attrs["sentences"]` sums the rows up in words.
         """
-        from benchlib.report import explanation  # measuring must work without pandas
+        from benchlib.report import breakdown, explanation  # measuring must work without pandas
 
         settings = self.manifest["settings"]
-        if not (settings.get("explain") and settings["compare"]):
-            raise InputError("An explanation needs variants that were measured with explain=True.")
-        return explanation.table(self)
+        if not settings.get("explain"):
+            raise InputError("This run has no profile. Measure it again with explain=True.")
+        return explanation.table(self) if settings["compare"] else breakdown.table(self)
 
     def assert_no_slower(self, margin: str | float | None = None) -> None:
         """Raises AssertionError unless every variant is shown to be at most this much slower.
@@ -55,18 +56,20 @@ class Run(RunData):
         return method(self)
 
     def __str__(self) -> str:
-        from benchlib.report import fastest, summary, tables
+        from benchlib.report import explanation, fastest, summary, tables
 
         lines = [
+            summary.TOO_BUSY if summary.was_too_busy([self]) else "",
             *fastest.fastest(self),
             *summary.failing_variants(self),
+            *explanation.sentences(self),
             passes.checked_gradients(self),
             self.unfinished,
             inputs.sentence(self),
         ]
         shown = tables.readable(self).drop(columns=["reason", "warnings"], errors="ignore")
         notes = [*(text for text, _ in summary.problems(self)), *summary.warnings(self)]
-        parts = [*units.spell_intervals(filter(None, lines)), tables.as_text(shown), *notes]
+        parts = [*filter(None, lines), tables.as_text(shown), *notes]
         return "\n".join(parts)
 
     def _repr_html_(self, heading: str = "") -> str:

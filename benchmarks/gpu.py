@@ -258,7 +258,7 @@ def mlp(sizes: Sizes) -> Iterator[Figure]:
 
 
 def changes(sizes: Sizes) -> Iterator[Figure]:
-    from benchlib.own_model import Search, Subject  # only this part needs torchvision
+    from benchlib.studies.model import Search, Subject  # only this part needs torchvision
 
     def build() -> torch.nn.Module:
         side = max(8, sizes.width // 16)

@@ -21,8 +21,8 @@ import pandas as pd
 import torch
 
 import benchlib
-from benchlib.calibration.load import bursty_load
-from benchlib.calibration.workloads import WORKLOADS, planted
+from benchlib.studies.calibration.load import bursty_load
+from benchlib.studies.calibration.workloads import WORKLOADS, planted
 
 
 class Planted(NamedTuple):

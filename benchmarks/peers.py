@@ -21,15 +21,15 @@ import pytest
 import torch
 from torch.utils.benchmark import Timer
 
-from benchlib import calibration
-from benchlib.calibration import LOADS, WORKLOADS, Answer, PlantedComparison, planted
+from benchlib.studies import calibration
+from benchlib.studies.calibration import LOADS, WORKLOADS, Answer, PlantedComparison, planted
 
 WALL_S = 1.8  # no less than benchlib takes with its defaults
 HALFWAY = 1.025  # for tools that give no verdict: between no change and the planted 5%
 
 PYTEST_FILE = """
 import os, pytest
-from benchlib.calibration import planted
+from benchlib.studies.calibration import planted
 
 @pytest.mark.parametrize("candidate", [0, 1])
 def test_call(benchmark, candidate):
@@ -41,7 +41,7 @@ import os, pyperf
 runner = pyperf.Runner()
 call = int
 if runner.parse_args().worker:  # the manager is spared the import of torch
-    from benchlib.calibration import planted
+    from benchlib.studies.calibration import planted
     workload, percent = os.environ["PLANTED"].split()
     call = planted(workload, int(percent))
 runner.bench_func("call", call)

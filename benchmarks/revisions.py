@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import benchlib
-from benchlib.calibration.load import bursty_load
+from benchlib.studies.calibration.load import bursty_load
 
 MARGIN = "3%"
 PLANTED_SHARE = 0.06

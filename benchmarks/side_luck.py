@@ -12,8 +12,8 @@ from statistics import fmean
 from unittest import mock
 
 import benchlib
-from benchlib.calibration.workloads import WORKLOADS, planted
 from benchlib.results.row import CaseResult
+from benchlib.studies.calibration.workloads import WORKLOADS, planted
 from benchlib.timing import planner
 
 

@@ -21,9 +21,9 @@ import torch
 from bs4 import BeautifulSoup
 
 import benchlib
-from benchlib import own_model
-from benchlib.own_model import tuning
-from benchlib.own_model.changes import threads_of
+from benchlib.studies import model as own_model
+from benchlib.studies.model import tuning
+from benchlib.studies.model.changes import threads_of
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "notebooks/model.ipynb"
 TURNS = 25

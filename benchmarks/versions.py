@@ -32,8 +32,8 @@ import torch
 from checkouts import THIS, Ask, in_checkout, serve, server
 
 import benchlib
-from benchlib import calibration
-from benchlib.calibration.load import bursty_load
+from benchlib.studies import calibration
+from benchlib.studies.calibration.load import bursty_load
 
 
 @functools.cache

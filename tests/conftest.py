@@ -135,14 +135,15 @@ def project(tmp_path):
     cells = [
         nbformat.v4.new_markdown_cell("# Tiny"),
         code(
-            "n = 1\nnote = 'plain'\nsource = None\nout = None\nresume = False\n"
+            "from __future__ import annotations\nn: list[Count] = 1\nnote: str = 'plain'\n"
+            "source: Any = None\nout = None\nresume = False\n"
             "rounds = 2\nseconds = 0.004",
             metadata={"tags": ["parameters"]},
         ),
         code(
             "import pathlib, sys\nimport benchlib\nfrom benchlib import notebook\n"
-            "kinds = {'n': list[notebook.Count], 'note': str}\n"
-            "parameters = notebook.Parameters('tiny', globals(), **kinds)\n"
+            "from typing import Any\nfrom benchlib.notebook import Count\n"
+            "parameters = notebook.read_parameters('tiny', globals())\n"
             "if source:\n    note = pathlib.Path(source).read_text()"
         ),
         code("def tiny(n, note):\n    step = 1 / (n - 13)\n    return lambda: step"),

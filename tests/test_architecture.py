@@ -39,7 +39,7 @@ def test_measuring_needs_no_jupyter_pandas_or_plotting():
     banned = ["IPython", "papermill", "nbformat", "pandas", "matplotlib", "seaborn", "bs4"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({banned}))\n"
-        "import benchlib.timing.processes.main, benchlib.own_model, benchlib.sparse,"
+        "import benchlib.timing.processes.main, benchlib.studies.model, benchlib.sparse,"
         " benchlib.studies.generation, benchlib.studies.training, benchlib\n"
         "print(benchlib.compare(lambda: 1, lambda: 2, rounds=1, seconds=0.001).verdict)"
     )

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from benchlib import Workload, flops, models, own_model
+from benchlib import Workload, flops, models
+from benchlib.studies import model as own_model
 
 small = st.integers(1, 4)
 

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 import benchlib
 from benchlib import InputError, notebook, sparse
 from benchlib.binary import mnist
+from benchlib.cli.sweep.config import read_values
+from benchlib.cli.sweep.slurm import parse_minutes
 from benchlib.notebook import magic
 from benchlib.notebook.values import convert
 from benchlib.results.diff import diff
-from benchlib.side_by_side.importing import import_results
 from benchlib.spec.environments import parse_environments
 from benchlib.spec.patterns import select_cases
-from benchlib.sweep.config import read_values
-from benchlib.sweep.slurm import parse_minutes
+from benchlib.studies.compare.importing import import_results
 
 fuzzed = settings(
     max_examples=3 * settings().max_examples,

@@ -6,11 +6,11 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 from torch import nn
 
 from benchlib.errors import Unsupported
+from benchlib.replacing import replaced
 
 _COMPILER = "torch._dynamo.eval_frame"
 
@@ -58,7 +58,7 @@ def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> N
             methods.append(name)
         return found
 
-    with mock.patch.object(wrapper, "__getattr__", noting_methods), cProfile.Profile() as profile:
+    with replaced(wrapper, "__getattr__", noting_methods), cProfile.Profile() as profile:
         call()
     entered = (entry.code for entry in profile.getstats() if not isinstance(entry.code, str))
     if methods and not any(

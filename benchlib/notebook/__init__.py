@@ -3,7 +3,7 @@
 from benchlib.files import subrun_settings
 from benchlib.machine.libraries import require
 from benchlib.notebook.needs import read_lines
-from benchlib.notebook.parameters import Parameters, read_parameters
+from benchlib.notebook.parameters import read_parameters
 from benchlib.notebook.types import (
     Amount,
     Count,
@@ -33,7 +33,7 @@ from benchlib.report.phrases import (
     verdicts,
     with_interval,
 )
-from benchlib.report.sections import findings, footer, opening, results, table
+from benchlib.report.sections import findings, footer, machine_and_command, opening, results, table
 from benchlib.report.units import duration, listed, number, rate, share, size
 from benchlib.shipped import shipped
 from benchlib.spec.settings import Precision
@@ -45,7 +45,6 @@ __all__ = [
     "Environments",
     "ImageSize",
     "ModelName",
-    "Parameters",
     "Percent",
     "Percentile",
     "Precision",
@@ -64,6 +63,7 @@ __all__ = [
     "highest",
     "limits",
     "listed",
+    "machine_and_command",
     "names",
     "number",
     "opening",

@@ -1,13 +1,12 @@
 """Reads which parameters a notebook's cells declare, and which ones papermill has injected."""
 
 import ast
-import difflib
+import re
 from collections.abc import Collection, Sequence
 
 from benchlib.errors import InputError, suggestion
 
 _INJECTED_HEADING = "# Parameters\n"  # papermill's cell begins with this
-_NEAR_MISS = 0.8  # how alike two names are if one of five letters differs
 
 Declarations = dict[str, str | None]  # each variable's name, and the source of its annotation
 
@@ -27,40 +26,50 @@ def declarations(source: str) -> Declarations:
     return declared
 
 
-def assigned_values(source: str) -> dict[str, str]:
-    """The source of each value that a cell gives to a single name at its top level."""
-    try:
-        statements = ast.parse(source).body
-    except SyntaxError:
-        return {}
-    values = {}
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                ast.Name(name), _, ast.expr() as value
-            ):
-                values[name] = ast.unparse(value)
-    return values
+def find_parameters_cell(history: Sequence[str], settings: Collection[str]) -> Declarations | None:
+    """Returns what the latest parameters cell declares, or None if no cell looks like one.
 
-
-def refuse_misspelt_names(declared: Declarations, settings: Collection[str]) -> None:
-    """A line without a type is a setting or the user's own variable, so only a near miss is one."""
-    known = [*settings, *(name for name, annotation in declared.items() if annotation)]
-    for name in (name for name in declared if name not in known):
-        if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=_NEAR_MISS):
-            raise InputError(
-                f"There is no parameter {name!r}. Did you mean {close[0]!r}? If it is one of your "
-                "own, give it a type."
-            )
-
-
-def find_parameters_cell(history: Sequence[str]) -> Declarations | None:
-    """The latest cell that sets `out` and annotates a variable. A kernel can't see cell tags."""
+    A kernel can't see cell tags. So that cell is known by an annotated variable, beside `out` or
+    beside several other settings.
+    """
     for source in reversed(history):
         declared = declarations(source)
-        if "out" in declared and any(declared.values()):
+        has_settings = "out" in declared or len(declared.keys() & set(settings)) > 1
+        if has_settings and any(declared.values()):
             return declared
     return None
+
+
+def refuse_unknown_names(declared: Declarations, settings: Collection[str]) -> None:
+    """A variable without a type must be a setting. Any other would be ignored without a word."""
+    known = [*settings, *(name for name, annotation in declared.items() if annotation)]
+    for name in declared:
+        if name not in known and not name.startswith("_"):
+            parts = [
+                f"There is no parameter {name!r}.",
+                suggestion(name, known, or_list=False),
+                f"If it is a parameter of your own, give it a type, as in `{name}: int = 1`.",
+            ]
+            raise InputError(" ".join(filter(None, parts)))
+
+
+def uses_latest_value(history: Sequence[str], name: str) -> bool:
+    """Whether a function reads the variable, or a cell has read it since its last change."""
+    is_used = False
+    for source in history:
+        try:
+            statements = ast.parse(source).body
+        except SyntaxError:
+            continue
+        for statement in statements:
+            nodes = list(ast.walk(statement))
+            mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
+            if mentions and any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes):
+                if name not in {node.arg for node in nodes if isinstance(node, ast.arg)}:
+                    return True
+            elif mentions:
+                is_used = not re.match(rf"{name}\b", ast.unparse(statement))
+    return is_used
 
 
 def match_name(given: str, known: Collection[str]) -> str:

@@ -3,10 +3,10 @@
 import ast
 import contextlib
 import itertools
+import os
 import re
-import shlex
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -20,11 +20,12 @@ from benchlib.machine.quotas import usable_cores
 from benchlib.notebook.blocks import ITEM, as_function, as_loop, variables_of
 from benchlib.run import Comparison, Run, no_time
 from benchlib.spec.cases import grid
-from benchlib.spec.workload import Statements, check_tolerances
+from benchlib.spec.workload import Data, Statements, check_tolerances
 from benchlib.values.leaves import leaves
 from benchlib.values.named_tensors import is_float_tensor
 
 _USAGE = "%%compare needs a statement to time, or several to compare."
+_TOKEN = r"""'[^']*'|"[^"]*"|\w+\s*=(?!=)|\w+|."""
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
 
 
@@ -45,7 +46,8 @@ def register(shell: Any) -> None:
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
-    loop, settings = _parse_first_line(line)
+    loop, written = _parse_first_line(line)
+    settings = {name: _setting_value(name, text, namespace) for name, text in written.items()}
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
     texts = _split_at_rules(cell)
@@ -61,13 +63,10 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
         loops[name] = None if loop else as_loop(block, source, namespace)
         named[name] = variables_of(block).read
 
-    if isinstance(check := settings.get("check"), str) and callable(namespace.get(check)):
-        settings["check"] = namespace[check]
-
     cases = grid(variant=list(functions))
     compared = "variant" if len(functions) > 1 else None
     settings = {"threads": _chosen_threads(), **settings, "compare": compared}
-    data = data_of(_evaluate(loop.iter, namespace), settings, as_one_argument) if loop else None
+    data = _read_data(loop, namespace, settings) if loop else None
     differentiated = [leaf for _, leaf in leaves(inputs) if is_float_tensor(leaf) and leaf.is_leaf]
     setups = {"compare": Statements(functions, loops, named, data, tolerances, differentiated)}
     run = api.measure(setups, cases, **settings)
@@ -100,11 +99,44 @@ def _not_defined(name: str, namespace: dict[str, Any]) -> str:
     return f"The name {name!r} is not defined in this notebook. {hint}".strip()
 
 
-def _evaluate(expression: ast.expr, namespace: dict[str, Any]) -> Any:
+@contextlib.contextmanager
+def _blaming(text: str, namespace: dict[str, Any]) -> Iterator[None]:
+    """Turns any error from this part of the first line into a message of one line."""
     try:
-        return eval(ast.unparse(expression), namespace)
+        yield
+    except InputError:
+        raise
     except NameError as error:
         raise InputError(_not_defined(error.name or "", namespace)) from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"`{text}` failed with {type(error).__name__}: {cause}") from None
+
+
+def _read_data(loop: ast.For, namespace: dict[str, Any], settings: dict[str, Any]) -> Data:
+    text = ast.unparse(loop.iter)
+    with _blaming(text, namespace):
+        return data_of(eval(text, namespace), settings, as_one_argument)
+
+
+def _setting_value(name: str, text: str, namespace: dict[str, Any]) -> Any:
+    """A value is a literal, a word such as cuda or 1%, or an expression of the notebook's."""
+    if name in ("setup", "cases", "inputs"):
+        raise InputError(f"%%compare has no setting {name!r}. For inputs, write `for x in data`.")
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    first_name = re.match(r"[^\W\d]\w*", text)
+    is_expression = first_name and (first_name[0] in namespace or first_name[0] == "lambda")
+    if name == "clock" and text in ("wall", "device"):
+        return text
+    is_path = name == "out" and not isinstance(namespace.get(text), str | os.PathLike)
+    if is_path or not is_expression:
+        return text
+    with _blaming(f"{name}={text}", namespace):
+        value = eval(text, namespace)
+    if name == "device" and not isinstance(value, str):  # `cuda` may also be an imported module
+        return str(value) if isinstance(value, torch.device) else text
+    return value
 
 
 def _name(block: list[ast.stmt]) -> str:
@@ -116,7 +148,7 @@ def _unpacking(loop: ast.For | None) -> list[ast.stmt]:
     return ast.parse(f"{ast.unparse(loop.target)} = {ITEM}").body if loop else []
 
 
-def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, Any]]:
+def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, str]]:
     """Settings may stand on either side of the loop, which ends where Python can't read on."""
     if not (start := re.search(r"(?:^|\s)for\s", line)):
         return None, _parse_settings(line)
@@ -136,21 +168,24 @@ def _chosen_threads() -> int | None:
     return None if count in defaults and count > usable_cores() else count
 
 
-def _parse_settings(line: str) -> dict[str, Any]:
-    settings = {}
-    try:
-        words = shlex.split(re.sub(r"\s*=\s*", "=", line), comments=True)
-    except ValueError as error:
-        raise InputError(f"Can't read the settings of %%compare: {error}.") from None
-    for word in words:
-        name, equals, text = word.removesuffix(",").partition("=")
-        if not (equals and name.isidentifier()):
-            raise InputError(f"The first line takes settings such as threads=1, not {word!r}.")
-        try:
-            settings[name] = ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            settings[name] = text
-    return settings
+def _parse_settings(line: str) -> dict[str, str]:
+    """Returns the text of each value. It ends at the next `name=` outside brackets and quotes."""
+    settings: dict[str, str] = {}
+    name, depth = "", 0
+    for token in re.findall(_TOKEN, line):
+        if token.startswith("#"):
+            break
+        if depth == 0 and (start := re.fullmatch(r"(\w+)\s*=", token)):
+            name = start[1]
+            settings[name] = ""
+        elif name:
+            settings[name] += token
+            depth += (token in "([{") - (token in ")]}")
+        elif token.strip():
+            raise InputError(
+                f"The first line takes settings such as threads=1, not {line.strip()!r}."
+            )
+    return {name: text.strip().removesuffix(",").strip() for name, text in settings.items()}
 
 
 def _split_at_rules(cell: str) -> list[str]:

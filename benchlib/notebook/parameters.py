@@ -1,62 +1,73 @@
-"""Checks a notebook's parameters before any timing, under plain papermill too."""
+"""Checks a notebook's parameters before any timing, and records the values that were measured."""
 
 import os
 import re
 import shlex
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.files import expand_user, from_project, new_report_folder
+from benchlib.files import expand_user, from_project, new_report_folder, without_home
 from benchlib.machine.quotas import default_threads, usable_cores
-from benchlib.notebook import staleness
-from benchlib.notebook.cells import find_parameters_cell, refuse_misspelt_names, respelled_names
+from benchlib.notebook import cells
 from benchlib.notebook.values import as_argument, convert, means_none
 from benchlib.results.manifest import NotebookFolder
-from benchlib.spec.settings import NOTEBOOK_PRECISION, check_settings
+from benchlib.spec.cases import label
+from benchlib.spec.settings import Settings, check_settings
 
 # `benchlib run --only` puts its patterns into this environment variable, one on each line.
 ONLY_VARIABLE = "BENCHLIB_ONLY"
 # A dry run sets this variable in the notebook.
 ONLY_LISTING = "_only_listing"
+# This variable of the notebook holds the values of each call of `read_parameters` so far.
+_READINGS = "_parameter_readings"
 
+# These are passed to `measure` wherever the notebook sets them.
 _COMMON_SETTINGS = ("device", "threads", "rounds", "seconds", "timeout", "seed")
-# A notebook that uses `Parameters` may pass these itself, or mean something else by their names.
-_OPTIONAL_SETTINGS = ("precision", "clock", "fresh_processes", "explain")
-_ALL_SETTINGS = (*_COMMON_SETTINGS, *_OPTIONAL_SETTINGS, "out", "resume")
-_SHARE = re.compile(r"\s*([\d.,]+\s*%|0?[.,]\d+)\s*")  # such as 1% or 0.01
+# These are passed if the parameters cell sets them. Any other setting is passed only if it has no
+# type there, since the notebook itself passes a parameter such as `memory: bool`.
+_DECLARED_SETTINGS = ("precision", "clock", "fresh_processes", "explain")
+_MEASURE_SETTINGS = [name for name in Settings.model_fields if name != "compare"]
+_ALL_SETTINGS = (*_MEASURE_SETTINGS, "out", "resume")
 
 Namespace = MutableMapping[str, Any]
+Cases = Sequence[Mapping[str, Any]]
 
 
-class Parameters:
-    """Converts the notebook's variables, in place, to the types that are given as keywords.
+def read_parameters(name: str, namespace: Namespace) -> "NotebookParameters":
+    """Converts each variable of the parameters cell, in place, to the type in its annotation.
 
-    `list[T]` takes one value or several. The settings that every notebook has (`out`, `device`,
-    `threads`, `rounds`, `seconds`, `timeout`, `seed` and `resume`) need no type.
-    `read_parameters` does the same, and takes the types from annotations.
+    A line such as `batch: list[Count] = [1, 8]` declares a parameter. A line without a type must be
+    one of the settings of `measure`. papermill only understands annotations made of names and
+    brackets, so write `Optional[Count]`, and give a type such as `choice("a", "b")` a name.
+
+    Args:
+        name: The notebook's name, for its default folder and the command that repeats it.
+        namespace: The notebook's `globals()`.
+
+    Returns:
+        An object whose `settings()` gives the keyword arguments for `measure`.
     """
+    return NotebookParameters(name, namespace)
 
-    _setting_names: tuple[str, ...] = _COMMON_SETTINGS
 
-    def __init__(self, name: str, namespace: Namespace, /, **kinds: Any) -> None:
-        self._name = name
-        self._namespace = namespace
-        self._kinds = kinds
-        known = [*kinds, *self._setting_names, "out", "resume"]
-        for given, meant in respelled_names(namespace.get("In", []), known).items():
+class NotebookParameters:
+    """The checked parameters of a notebook."""
+
+    def __init__(self, name: str, namespace: Namespace) -> None:
+        self._name, self._namespace = name, namespace
+        self._history: list[str] = namespace.get("In", [])
+        self._readings: list[dict[str, Any]] = namespace.setdefault(_READINGS, [])
+        self._read_declarations()
+        known = [*self._kinds, *self._setting_names, "out", "resume"]
+        for given, meant in cells.respelled_names(self._history, known).items():
             namespace[meant] = namespace[given]
-        for parameter, kind in kinds.items():
-            if parameter not in namespace:
-                raise InputError(f"The parameters cell does not set {parameter!r}.")
-            namespace[parameter] = convert(parameter, namespace[parameter], kind)
-        namespace.update(self._check_settings())
-        self._cells_run = len(namespace.get("In", []))
-        self._checked = {name: as_argument(namespace[name]) for name in kinds}
-        staleness.watch(namespace, known)
-        self.last_command = ""
+        self._values = {parameter: self._present_value(parameter) for parameter in self._kinds}
+        self._readings.append(self._values)
+        namespace.update({name: _copied(value) for name, value in self._values.items()})
+        namespace.update(self._checked_settings())
 
     @property
     def only_listing(self) -> bool:
@@ -65,8 +76,8 @@ class Parameters:
 
     def settings(self) -> dict[str, Any]:
         """Keywords for `measure`. Unless `out` is set, every call names a new folder."""
-        self._refuse_stale_values()
-        settings = self._check_settings()
+        self._read_declarations()  # the cell may have been edited since
+        settings = self._checked_settings()
         resume = convert("resume", self._namespace.get("resume", False), bool)
         out = self._namespace.get("out")
         if isinstance(out, bool) or not isinstance(out, str | int | Path | None):
@@ -75,82 +86,96 @@ class Parameters:
             out = None if resume else new_report_folder(self._name)
         if patterns := os.environ.get(ONLY_VARIABLE):
             settings["only"] = patterns.splitlines()
-        # In a user's notebook, `precision` may also mean a dtype, such as "bf16" or 16.
-        precision = self._namespace.get("precision")
-        if "precision" not in settings and _SHARE.fullmatch(str(precision)):
-            settings[NOTEBOOK_PRECISION] = precision
-        folder = None if out is None else NotebookFolder(out)
-        if folder is not None:
-            folder.command = self.last_command = self.command()
+        folder = None
+        if out is not None:
+            folder = NotebookFolder(out)
+            folder.command_for = self.command
         return {**settings, "resume": resume, "out": folder}
 
-    def command(self) -> str:
-        """The shell command that measures the same again."""
+    def command(self, cases: Cases = ()) -> str:
+        """Returns the shell command that measures these cases again."""
         words = ["papermill", f"notebooks/{self._name}.ipynb", "out.ipynb"]
-        for name in dict.fromkeys([*self._kinds, *self._setting_names]):
+        values = {name: self._measured_value(name, cases) for name in self._kinds}
+        for name in self._setting_names:
             value = self._namespace.get(name)
             if name == "threads" and name in self._namespace and means_none(value):
                 value = default_threads(usable_cores())  # which another machine would not know
-            if value is not None or name in self._kinds:
-                words += ["-p", name, from_project(as_argument(_absolute(value)))]
-        variables = "PYTHONPATH=notebooks " * _has_imported_a_neighbour()
+            if value is not None and not isinstance(value, list):
+                values[name] = value
+        for name, value in values.items():
+            words += ["-p", name, without_home(from_project(as_argument(_absolute(value))))]
+        variables = "PYTHONPATH=notebooks " if _has_imported_a_neighbour() else ""
         if patterns := os.environ.get(ONLY_VARIABLE):
             variables += f"{ONLY_VARIABLE}={shlex.quote(patterns)} "
         return variables + shlex.join(words)
 
-    def _refuse_stale_values(self) -> None:
-        """The cells between have then worked with values that were not converted or checked."""
-        if not (declared := find_parameters_cell(self._namespace.get("In", [])[self._cells_run :])):
-            return
-        refuse_misspelt_names(declared, _ALL_SETTINGS)
-        for name, before in self._checked.items():
-            if as_argument(convert(name, self._namespace[name], self._kinds[name])) != before:
-                raise InputError(
-                    f"{name!r} has changed since it was checked. Run the cells again, from the "
-                    "one after the parameters."
-                )
+    def _read_declarations(self) -> None:
+        declared = cells.find_parameters_cell(self._history, _ALL_SETTINGS)
+        if declared is None:  # as in a notebook that was exported as a script
+            annotations = self._namespace.get("__annotations__", {})
+            declared = dict.fromkeys(self._namespace.keys() & _DECLARED_SETTINGS) | annotations
+        else:
+            cells.refuse_unknown_names(declared, _ALL_SETTINGS)
+            self._forget_removed_parameters(declared)
+        self._kinds = {
+            parameter: _evaluate(parameter, annotation, self._namespace)
+            for parameter, annotation in declared.items()
+            if annotation is not None
+        }
+        self._setting_names = [
+            name
+            for name in _MEASURE_SETTINGS
+            if name in _COMMON_SETTINGS
+            or (name in declared and (name in _DECLARED_SETTINGS or name not in self._kinds))
+        ]
 
-    def _check_settings(self) -> dict[str, Any]:
+    def _forget_removed_parameters(self, declared: cells.Declarations) -> None:
+        """Otherwise the kernel would keep a removed parameter, whose old value is then measured."""
+        earlier = self._readings[-1] if self._readings else {}
+        removed = [name for name in earlier if name not in declared and name in self._namespace]
+        for name in removed:
+            del self._namespace[name]
+        if removed:
+            added = [name for name in declared if declared[name] and name not in earlier]
+            hint = f" It sets {added[0]!r} instead." if added else ""
+            self._readings.append({name: earlier[name] for name in earlier if name not in removed})
+            raise InputError(
+                f"The parameters cell no longer sets {removed[0]!r}.{hint} If you have removed it "
+                "on purpose, run this cell again."
+            )
+
+    def _present_value(self, name: str) -> Any:
+        if name not in self._namespace:
+            raise InputError(f"The parameter {name!r} has no value. Give it one in its cell.")
+        return convert(name, self._namespace[name], self._kinds[name])
+
+    def _measured_value(self, name: str, cases: Cases) -> Any:
+        """Returns the value that has reached `measure`.
+
+        In a live notebook, a variable may have been changed after the cases were made from it. So
+        a list that spells out one of their axes counts first, even if it is an older one.
+        """
+        if name not in self._values or cells.uses_latest_value(self._history, name):
+            value = self._present_value(name)
+        else:
+            value = self._values[name]
+        axes = [{str(case[axis]) for case in cases if axis in case} for axis in set().union(*cases)]
+        older = [reading.get(name) for reading in reversed(self._readings)]
+        for version in (value, self._namespace.get(name), *older):
+            if isinstance(version, list) and {str(label(item)) for item in version} in axes:
+                return version
+        return value
+
+    def _checked_settings(self) -> dict[str, Any]:
         given = {n: self._namespace[n] for n in self._setting_names if n in self._namespace}
-        if "threads" in self._kinds and isinstance(given["threads"], list):
+        if "threads" in self._kinds and isinstance(given.get("threads"), list):
             del given["threads"]  # the notebook makes it an axis
         checked = check_settings(**{k: v for k, v in given.items() if not means_none(v)})
         return {name: getattr(checked, name) for name in given}
 
 
-class _DeclaredParameters(Parameters):
-    """Also passes those of the optional settings that the parameters cell declares."""
-
-    def __init__(
-        self, name: str, namespace: Namespace, optional: list[str], /, **kinds: Any
-    ) -> None:
-        self._setting_names = (*_COMMON_SETTINGS, *optional)
-        super().__init__(name, namespace, **kinds)
-
-
-def read_parameters(name: str, namespace: Namespace) -> Parameters:
-    """Converts each variable of the parameters cell, in place, to the type in its annotation.
-
-    A line such as `batch: list[Count] = [1, 8]` declares a parameter. The settings that `measure`
-    takes need no annotation. papermill only understands annotations made of names and brackets, so
-    write `Optional[Count]`, and give a type such as `choice("a", "b")` a name.
-
-    Args:
-        name: The notebook's name, for its default folder and the command that repeats it.
-        namespace: The notebook's `globals()`.
-    """
-    declared = find_parameters_cell(namespace.get("In", []))
-    if declared is None:  # the notebook was exported as a script, which has no cells
-        declared = dict.fromkeys(namespace) | namespace.get("__annotations__", {})
-    else:
-        refuse_misspelt_names(declared, _ALL_SETTINGS)
-    kinds = {
-        parameter: _evaluate(parameter, annotation, namespace)
-        for parameter, annotation in declared.items()
-        if annotation is not None
-    }
-    optional = [setting for setting in _OPTIONAL_SETTINGS if setting in declared]
-    return _DeclaredParameters(name, namespace, optional, **kinds)
+def _copied(value: Any) -> Any:
+    return list(value) if isinstance(value, list) else value
 
 
 def _has_imported_a_neighbour() -> bool:

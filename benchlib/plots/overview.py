@@ -4,6 +4,7 @@ from html import escape
 
 from benchlib.plots.bars import phases
 from benchlib.plots.canvas import Plot
+from benchlib.plots.input_sizes import by_input_size
 from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
@@ -25,17 +26,19 @@ def overview(run: RunData, heading: str = "") -> str:
     rows = run.table()
     lines = [heading] if heading else [*fastest(run), *summary.failing_variants(run)]
     lines = lines or [summary.tally(rows)]
+    if summary.was_too_busy([run]):
+        lines.insert(1 if heading else 0, summary.TOO_BUSY)
     if not heading:
         lines.append(passes.checked_gradients(run))
     lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
-    first, *notes = map(escape, units.spell_intervals(filter(None, lines)))
+    first, *notes = map(escape, filter(None, lines))
     markup = f"{'<br>'.join([f'<p><b>{first}</b>', *notes])}</p>"
     if heading and rows["speedup"].isna().any():  # the heading holds the candidate's reason
         rows.loc[1, ["reason", "warnings"]] = ""
     table = html_table(run, rows.head(_MAX_ROWS))
-    if by_size := _against_size(run):  # its table is long
+    if by_size := _against_size(run) or by_input_size(run):
         markup += _image(by_size) + table
     else:
         times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)

@@ -1,7 +1,6 @@
 """What a report may say of a run, as data. Each claim names the rows that bear it out."""
 
 import itertools
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -25,11 +24,12 @@ class Stretch(NamedTuple):
     values: list[float]
 
 
-class Region(NamedTuple):
-    """All rows with these values of some axes have one verdict."""
+class Split(NamedTuple):
+    """A variant mostly wins at one value of an axis, and mostly loses at another."""
 
-    values: dict[str, Any]
-    rows: list[int]
+    axis: str
+    best: Any
+    worst: Any
 
 
 def win_of(run: RunData, lead: Lead) -> Win | None:
@@ -67,19 +67,19 @@ def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
     return [Stretch([lead.best for lead in own], list(map(value, own))) for _, own in groups]
 
 
-def regions(rows: pd.DataFrame, axes: list[str], verdict: str) -> list[Region]:
-    """The largest groups first, each described by one or two axes and with a row of its own."""
-    found: dict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
-    for names in (*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)):
-        for index, *values in rows[list(names)].dropna().itertuples():
-            found[tuple(zip(names, values, strict=True))].append(index)
-    left = set(rows.index[rows["verdict"] == verdict])
-    pure = [Region(dict(key), own) for key, own in found.items() if left.issuperset(own)]
-    chosen = []
-    while pure and left & set((best := max(pure, key=lambda r: len(left & set(r.rows)))).rows):
-        chosen.append(best)
-        left -= set(best.rows)
-    return chosen
+def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
+    """Finds the axis that best separates a variant's wins from its losses, if any does."""
+    wins, losses = (rows["verdict"] == verdict for verdict in ("faster", "slower"))
+    score = wins.astype(int) - losses.astype(int)
+    splits = []
+    for axis in axes:
+        means = score.groupby(rows[axis], sort=False).mean()
+        if means.max() > 0 > means.min():
+            # An axis with many values would explain the verdicts just by naming each case.
+            explained = score.groupby(rows[axis]).transform("mean").var() / (len(means) - 1)
+            is_size = pd.api.types.is_numeric_dtype(rows[axis])
+            splits.append(((explained, is_size), Split(axis, means.idxmax(), means.idxmin())))
+    return max(splits, key=lambda pair: pair[0])[1] if splits else None
 
 
 def highest(rows: pd.DataFrame, rate: pd.Series) -> list[Any]:

@@ -134,7 +134,9 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
             continue
         title = title_of(name, run)
         is_taken = title in columns or (title in axes and name not in axes)
-        column = Column(name, name if is_taken else title, _texts(table[name], name in axes))
+        column = Column(
+            name, name if is_taken else title, _texts(table[name], name in axes, name in users)
+        )
         column.is_axis = name in axes
         if (ends := intervals.get(name)) and set(ends) <= set(table):
             pairs = zip(*(_texts(table[end]) for end in ends), strict=True)
@@ -161,7 +163,8 @@ def _name_each_rate(column: Column, table: pd.DataFrame) -> None:
     column.texts = [t and f"{t} {name}/s" for t, name in zip(column.texts, names, strict=True)]
 
 
-def _formatter(column: str) -> Callable[[Any], str]:
+def _formatter(column: str, is_users: bool) -> Callable[[Any], str]:
+    """A user's column gets a unit from the end of its name, but is never taken for a share."""
     if column.endswith("_flops"):
         return lambda value: units.rate(value, "FLOP")
     if column in RATE_UNITS:
@@ -170,6 +173,10 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return units.duration
     if column.endswith("_bytes"):
         return units.size
+    if column == "cosine":
+        return "{:.4f}".format
+    if is_users:
+        return _plain_number
     if column.removesuffix("_low").removesuffix("_high").endswith(("speedup", "slowdown")):
         return lambda value: f"{units.number(value)}x" if value >= 0.995 else f"{value:#.2g}x"
     if column == "limit_share":
@@ -180,16 +187,20 @@ def _formatter(column: str) -> Callable[[Any], str]:
         return "{:.1%}".format
     if column in ("error_median", "error_p90"):
         return "{:.2%}".format
-    if column in ("error", "cosine"):
-        return "{:.2g}".format if column == "error" else "{:.4f}".format
+    if column == "error":
+        return "{:.2g}".format
     if column.endswith("_error"):
         return "{:.1g}".format
-    return lambda value: f"{value:,.0f}" if value % 1 == 0 else units.number(value)
+    return _plain_number
 
 
-def _texts(values: pd.Series, plain: bool = False) -> list[str]:
+def _plain_number(value: float) -> str:
+    return f"{value:,.0f}" if value % 1 == 0 else units.number(value)
+
+
+def _texts(values: pd.Series, plain: bool = False, is_users: bool = False) -> list[str]:
     has_unit = values.dtype == float or (
         values.dtype == int and str(values.name).endswith("_bytes")
     )
-    show = str if plain or not has_unit else _formatter(str(values.name))
+    show = str if plain or not has_unit else _formatter(str(values.name), is_users)
     return ["" if gap else show(value) for value, gap in zip(values, values.isna(), strict=True)]

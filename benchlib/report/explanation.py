@@ -4,7 +4,7 @@ import dataclasses
 
 import pandas as pd
 
-from benchlib.report import summary, units
+from benchlib.report import breakdown, summary, units
 from benchlib.results.explanation import Explanation, OperatorChange
 from benchlib.results.records import OUTSIDE_OPERATORS
 from benchlib.results.run_data import RunData
@@ -33,7 +33,8 @@ def _phrase(change: OperatorChange, named_place: str) -> str:
     name = "Time outside operators" if is_outside else change.operator
     text = f"{name} changes by {signed(change.difference_s)}"
     if change.difference_low_s is not None and change.difference_high_s is not None:
-        text += f" [{signed(change.difference_low_s)}, {signed(change.difference_high_s)}]"
+        ends = signed(change.difference_low_s), signed(change.difference_high_s)
+        text += f" {units.interval(*ends)}"
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
     if named_place and _place(change) == named_place:
@@ -58,15 +59,19 @@ def sentence(explanation: Explanation) -> str:
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
     is_near = low <= profiled <= high or abs(profiled - measured) <= _MAX_DISTORTION * abs(measured)
-    interval = f" [{low:+.1%}, {high:+.1%}]" if explanation.measured_interval else ""
+    if is_near:
+        return f"{cause} The profile accounts for {profiled:+.1%} of the measured {measured:+.1%}."
     return (
-        f"{cause} All rows add up to {profiled:+.1%} of a call, against {measured:+.1%}{interval} "
-        f"measured{'' if is_near else ', so they are rough'}."
+        f"{cause} These figures are rough: the profile shows a change of {profiled:+.1%}, and the "
+        f"measured one is {measured:+.1%}."
     )
 
 
 def sentences(run: RunData) -> list[str]:
     """One for each variant that clearly differs, or that could not be profiled."""
+    settings = run.manifest["settings"]
+    if settings.get("explain") and not settings["compare"]:
+        return breakdown.sentences(run)
     lines = []
     for found in run.explanations:
         name, verdict = comparison_name(run, found.case), run.results[found.case].verdict

@@ -1,10 +1,12 @@
 """Which variant is the fastest, which can't be told from it, and where the winner changes."""
 
+import itertools
 from collections import Counter, defaultdict
 
 from benchlib.report import claims, units
 from benchlib.report.passes import phase_changes
 from benchlib.report.summary import case_name
+from benchlib.results.by_size import times_by_size
 from benchlib.results.leaders import Lead, find_leads
 from benchlib.results.run_data import RunData
 
@@ -18,18 +20,20 @@ def fastest(run: RunData) -> list[str]:
     if all(result.speedup_low is None for result in run.results):
         return ["A single round gives no interval, so no variant is called the fastest."]
     if len(leads) == 1:
-        return [_one_group(run, leads[0]), *_phases(run, leads[0])]
-    return [_many_groups(run, leads), *_changes_of_winner(run, leads), *_largest_wins(run, leads)]
+        return [_one_group(run, leads[0]), *_phases(run, leads[0]), *_winners_by_size(run)]
+    changes = _changes_of_winner(run, leads)
+    if changes and len(_varying_axes(run, leads)) == 1:  # the count would only repeat it
+        return [*changes, *_largest_wins(run, leads)]
+    return [_many_groups(run, leads), *changes, *_largest_wins(run, leads)]
 
 
 def fastest_in_each(run: RunData) -> list[str]:
     """A sentence for each comparison: its fastest variant, with its time and its speed-up."""
     leads = find_leads(run)
     axes, cases = _varying_axes(run, leads), run.manifest["cases"]
-    return [
-        f"For {case_name(cases[lead.best], axes)}, " * bool(axes) + _one_group(run, lead)
-        for lead in leads
-    ]
+    if not axes:
+        return [_one_group(run, lead) for lead in leads]
+    return [f"For {case_name(cases[lead.best], axes)}, {_one_group(run, lead)}" for lead in leads]
 
 
 def _variant(run: RunData, case: int) -> str:
@@ -48,23 +52,21 @@ def _gain(run: RunData, win: claims.Win) -> str:
     value, low, high = row.speedup, row.speedup_low, row.speedup_high
     if win.row == win.loser and low and high:
         value, low, high = 1 / value, 1 / high, 1 / low
-    return f"{units.speedup(value, low, high, 'faster')} than {_variant(run, win.loser)}"
+    return units.speedup(value, low, high, "faster", _variant(run, win.loser))
 
 
 def _one_group(run: RunData, lead: Lead) -> str:
     best, time, win = _variant(run, lead.best), _time(run, lead.best), claims.win_of(run, lead)
-    gain = f"{_gain(run, win)}, which takes {_time(run, win.loser)}" if win else ""
-    if not lead.tied and len(lead.beaten) == 1 and win:
-        return (
-            f"{best} is {_gain(run, win)}. It takes {time} a call, against {_time(run, win.loser)}."
-        )
-    if not lead.tied:
-        return f"{best} is the fastest, at {time} a call{': ' * bool(gain)}{gain}."
-    others = units.listed([_variant(run, case) for case in lead.tied], _MAX_NAMED, "or")
-    return (
-        f"{best} takes {time} a call, and can't be told from {others}."
-        + f" It is {gain}." * bool(gain)
-    )
+    if win and not lead.tied and len(lead.beaten) == 1:
+        rivals_time = _time(run, win.loser)
+        return f"{best} is {_gain(run, win)}. It takes {time} a call, against {rivals_time}."
+    text = f"{best} is the fastest, at {time} a call."
+    if lead.tied:
+        others = units.listed([_variant(run, case) for case in lead.tied], _MAX_NAMED, "or")
+        text = f"{best} takes {time} a call, and is not clearly faster than {others}."
+    if win:
+        text += f" It is {_gain(run, win)}, which takes {_time(run, win.loser)}."
+    return text
 
 
 def _phases(run: RunData, lead: Lead) -> list[str]:
@@ -75,6 +77,20 @@ def _phases(run: RunData, lead: Lead) -> list[str]:
     return [f"With {_variant(run, compared[0])}, {changes}."]
 
 
+def _winners_by_size(run: RunData) -> list[str]:
+    """For inputs of several sizes: which variant is the fastest at which, if that changes."""
+    sizes = times_by_size(run)
+    if len({size.winner for size in sizes} - {None}) < 2:
+        return []
+    parts = []
+    for winner, group in itertools.groupby(sizes, lambda size: size.winner):
+        first, *rest = (size.name for size in group)
+        where = f"from {first} to {rest[-1]}" if rest else f"at {first}"
+        if winner is not None:
+            parts.append(f"{_variant(run, winner)} wins {where}")
+    return [f"The winner changes with the size of the input: {units.listed(parts, _MAX_NAMED)}."]
+
+
 def _many_groups(run: RunData, leads: list[Lead]) -> str:
     wins = Counter(_variant(run, lead.best) for lead in leads if not lead.tied)
     if not wins:
@@ -82,12 +98,14 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
     parts: list[str] = []
     for name, count in wins.most_common(_MAX_NAMED):
         share = f"in {units.part(count, len(leads), 'comparison')}"
-        parts.append(f"{name} in {count:,}" if parts else f"{name} is clearly the fastest {share}")
+        parts.append(f"{name} in {count:,}" if parts else f"{name} is the fastest {share}")
     if rest := sum(count for _, count in wins.most_common()[_MAX_NAMED:]):
         parts.append(f"other variants in {rest:,}")
     ties = len(leads) - wins.total()
-    others = "the other one has" if ties == 1 else f"the other {ties:,} have"
-    return units.listed(parts) + f"; {others} no clear winner" * bool(ties) + "."
+    if not ties:
+        return f"{units.listed(parts)}."
+    others = "The other one has" if ties == 1 else f"The other {ties:,} have"
+    return f"{units.listed(parts)}. {others} no clear winner."
 
 
 def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
@@ -128,9 +146,9 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
         courses: dict[str, list[str]] = defaultdict(list)
         for name, own in lines.items():
             if stretches := claims.course(run, own, axis):
-                courses[_course(run, stretches)].append(name)
+                courses[_course(run, stretches, axis)].append(name)
         for course, names in sorted(courses.items(), key=lambda item: -len(item[1])):
-            more = f"; and {len(names) - 2:,} more" * (len(names) > 2)
+            more = f"; and {len(names) - 2:,} more" if len(names) > 2 else ""
             where = "" if len(names) == len(lines) else f" ({'; '.join(names[:2])}{more})"
             sentences.append(f"The winner changes with {axis}{where}: {course}.")
     if len(sentences) > _MAX_NAMED:
@@ -138,14 +156,13 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     return sentences
 
 
-def _course(run: RunData, stretches: list[claims.Stretch]) -> str:
+def _course(run: RunData, stretches: list[claims.Stretch], axis: str) -> str:
     *parts, last = (
-        f"{_variant(run, each.cases[0])} {'wins ' * (not number)}{_span(each.values)}"
-        for number, each in enumerate(stretches)
+        f"{_variant(run, each.cases[0])} wins {_span(each.values, axis)}" for each in stretches
     )
     return f"{', '.join(parts)}, and {last}"
 
 
-def _span(values: list[float]) -> str:
-    low, high = (f"{v:,}" if isinstance(v, int) else f"{v:g}" for v in (values[0], values[-1]))
+def _span(values: list[float], axis: str) -> str:
+    low, high = (case_name({axis: value}, [axis]) for value in (values[0], values[-1]))
     return f"at {low}" if low == high else f"from {low} to {high}"

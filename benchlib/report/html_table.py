@@ -19,6 +19,8 @@ _OF_BACKWARD = ("forward_speedup", "backward_speedup", "saved_bytes")
 _RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
 _NOTES = ("reason", "warnings")
 _MAX_ROWS = 2000  # more would make the page slow to open. The CSV file has all
+_MAX_UNFOLDED_ROWS = 18  # of a longer table, only the top rows show at first
+_TOP_ROWS = 12
 _MAX_UNSCROLLED_ROWS = 32
 _MAX_NOTES = 12  # beyond this, notes that differ only in their figures become one
 _MAX_UNWRAPPED_LENGTH = 24  # a sentence wraps, but a number stays with its unit
@@ -37,12 +39,16 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
     if not axes and set(_RESULTS) & {column.name for column in names}:
         names = []
     others = [column for column in columns if all(column is not name for name in names)]
-    constant = [column for column in others if run and _is_constant(column)]
-    others = [column for column in others if not (run and _is_constant(column))]
-    order = ("speedup", "verdict", *_RESULTS, *_RATES)  # a phone shows only the first ones
+    # A notebook has chosen the columns of any other table than the run's own, so those all stay.
+    is_whole_run = run is not None and "rounds" in rows
+    constant = [c for c in others if _is_constant(c) and (is_whole_run or c.is_axis)]
+    others = [column for column in others if all(column is not each for each in constant)]
+    labels = [] if is_whole_run else _labels(others)
+    # A phone shows only the first columns.
+    order = (*labels, "speedup", "verdict", *_RESULTS, *_RATES)
     others.sort(key=lambda c: order.index(c.name) if c.name in order else len(order))
     main = others
-    if run and "rounds" in rows:
+    if run and is_whole_run:
         rates = [column for column in others if column.name in _RATES]
         rate = min(rates, key=lambda column: column.texts.count("")).name if rates else ""
         hidden = {"peak_bytes"} if any(c.name == TOTAL_MEMORY for c in columns) else set()
@@ -51,14 +57,21 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
 
     first = [_case_column(names, rows)] if names else []
     caption = _caption(title, constant, main, len(rows), len(table))
-    markup = caption + _table([*first, *main], marks)
+    markup = caption + _folded_table([*first, *main], marks)
     if notes:
         items = "".join(f"<li>{escape(one_line(note))}</li>" for note in notes)
         markup += f'<ol class="benchlib-notes" style="font-size:.85em">{items}</ol>'
     if len(main) < len(others):
-        whole = _table([*first, *others], marks)
+        whole = _table([*first, *others], marks, range(len(marks)))
         markup += f"<details><summary>All columns</summary>{whole}</details>"
     return markup
+
+
+def _labels(columns: list[Column]) -> list[str]:
+    """The columns that stand before the first result. They help to name a row."""
+    names = [column.name for column in columns]
+    results = [place for place, name in enumerate(names) if name in _RESULTS]
+    return names[: results[0]] if results else []
 
 
 def _is_constant(column: Column) -> bool:
@@ -137,13 +150,22 @@ def _cell(column: Column, row: int, is_name: bool, mark: str) -> str:
     return f'<td style="{_LEFT}">{_unbroken(text)}{small}</td>'
 
 
-def _table(columns: Sequence[Column], marks: list[str]) -> str:
+def _folded_table(columns: Sequence[Column], marks: list[str]) -> str:
+    """A long table shows its top rows, and the others when the reader unfolds them."""
+    count = len(marks)
+    if count <= _MAX_UNFOLDED_ROWS:
+        return _table(columns, marks, range(count))
+    top, rest = (_table(columns, marks, r) for r in (range(_TOP_ROWS), range(_TOP_ROWS, count)))
+    return f"{top}<details><summary>The other {count - _TOP_ROWS:,} rows</summary>{rest}</details>"
+
+
+def _table(columns: Sequence[Column], marks: list[str], rows: range) -> str:
     header = "".join(f'<th style="{_LEFT}">{escape(one_line(c.title))}</th>' for c in columns)
     body = "".join(
-        f"<tr>{''.join(_cell(c, row, i == 0, mark) for i, c in enumerate(columns))}</tr>"
-        for row, mark in enumerate(marks)
+        f"<tr>{''.join(_cell(c, row, i == 0, marks[row]) for i, c in enumerate(columns))}</tr>"
+        for row in rows
     )
-    height = "max-height:34rem;" * (len(marks) > _MAX_UNSCROLLED_ROWS)
+    height = "max-height:34rem;" if len(rows) > _MAX_UNSCROLLED_ROWS else ""
     return (
         f'<div class="benchlib-table" style="{height}overflow:auto">'
         '<table style="margin-left:0;table-layout:auto">'

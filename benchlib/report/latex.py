@@ -6,6 +6,8 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
 
 import pandas as pd
 
+from benchlib.report import units
+from benchlib.report.columns import with_derived_figures
 from benchlib.report.summary import varying_axes
 from benchlib.report.tables import one_line
 from benchlib.results.run_data import RunData
@@ -77,21 +79,30 @@ def _speedup(row: pd.Series) -> list[str]:
     return [rf"{value}$\times$", interval, row["verdict"]]
 
 
+def _memory(row: pd.Series) -> str:
+    total = row["peak_memory_bytes"]
+    return "" if pd.isna(total) else units.size(total).replace(" ", r"\,")
+
+
 def as_latex(run: RunData) -> str:
     """A `tabular`, which needs the package booktabs."""
-    table = run.table()
+    table = with_derived_figures(run.table())
     axes, is_compared = varying_axes(run, table), "speedup" in table
-    header = [*map(escape, axes), "Time", r"95\% interval"]
-    header += ["Speed-up", r"95\% interval", "Verdict"] * is_compared
+    has_memory = "peak_memory_bytes" in table and table["peak_memory_bytes"].notna().any()
+    header, layout = [*map(escape, axes), "Time", r"95\% interval"], "l" * len(axes) + "rl"
+    if is_compared:
+        header, layout = [*header, "Speed-up", r"95\% interval", "Verdict"], f"{layout}rll"
+    if has_memory:
+        header, layout = [*header, "Peak memory"], f"{layout}r"
     rows = [
         [
             *("" if pd.isna(case.get(axis)) else escape(case[axis]) for axis in axes),
             *_time(row),
             *(_speedup(row) if is_compared else ()),
+            *([_memory(row)] if has_memory else ()),
         ]
         for case, (_, row) in zip(run.manifest["cases"], table.iterrows(), strict=True)
     ]
     first, *rest = (rf"{' & '.join(cells)} \\" for cells in [header, *rows])
-    layout = "l" * len(axes) + "rl" + "rll" * is_compared
     lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", first, r"\midrule", *rest]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, r"\bottomrule", r"\end{tabular}"])

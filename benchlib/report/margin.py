@@ -84,7 +84,7 @@ class Gate:
                     "gate": found.outcome,
                     "before": units.duration(before),
                     "after": units.duration(result.mean_s),
-                    "change of time [95% interval]": _change(found) if found.speedup else "",
+                    "change of time": _change(found) if found.speedup else "",
                     "rounds": str(result.rounds or ""),
                 }
             )
@@ -98,7 +98,7 @@ class Gate:
                 notes.append(f"{self._name(found)} {self._words(found)}")
             if found.outcome not in PASSING and found.case in why:
                 notes.append(f"Why, for {self._name(found)}: {why[found.case]}")
-        return units.spell_intervals(notes)
+        return notes
 
     def markdown(self, title: str, headline: str = "", notes: Sequence[str] | None = None) -> str:
         if notes is None:
@@ -157,6 +157,9 @@ class Gate:
 def _change(found: Judgement) -> str:
     """The change of the time, which is the inverse of the speed-up."""
     assert found.speedup is not None
-    value, low, high = 1 / found.speedup.value, found.speedup.low, found.speedup.high
-    interval = f" [{1 / high - 1:+.1%}, {1 / low - 1:+.1%}]" if low and high else " in one round"
-    return f"{value - 1:+.1%}{interval}" + f", to {value:.1f} times as long" * (value >= 2)
+    ratio, low, high = 1 / found.speedup.value, found.speedup.low, found.speedup.high
+    text = f"{ratio - 1:+.1%} in one round"
+    if low and high:
+        ends = f"{1 / high - 1:+.1%}", f"{1 / low - 1:+.1%}"
+        text = f"{ratio - 1:+.1%} {units.interval(*ends)}"
+    return f"{text}, to {ratio:.1f} times as long" if ratio >= 2 else text

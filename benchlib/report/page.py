@@ -25,6 +25,7 @@ TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
 _PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left.*|Starting +\S+ (elapsed|gone))\s*")
+_MIN_SECTIONS_FOR_CONTENTS = 5
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 
@@ -52,6 +53,9 @@ class _Layout:
         self._heading = self._prose = ""
 
     def add_markdown(self, cell: NotebookNode) -> None:
+        if "about-code" in cell.metadata.tags:
+            self._folded.append(cell)
+            return
         heading, prose = "", _markdown(cell)
         if found := re.match(r"\s*<h2.*?</h2>", prose, re.DOTALL):
             self._heading = ""
@@ -73,6 +77,8 @@ class _Layout:
                 self._prose = ""
             elif markup:
                 shown.append(markup)
+            if 'class="benchlib-footer"' in markup:  # no waiting text is about this
+                self._heading = self._prose = ""
         if shown and (self._heading or self._prose):
             self._add("")
         self._folded.append(cell)
@@ -109,6 +115,7 @@ def render(notebook: NotebookNode, folder: Path) -> str:
     body = _offline("\n".join(parts), folder)
     if (plots := body.select(".main-plot")) and (further := body.select_one(".benchlib-further")):
         plots[-1].insert_after(further)
+    _add_contents(body)
     name = file_stem(body.h1.get_text() if body.h1 else "")
     for link in body.select("a.benchlib-save") if name else ():
         link["download"] = f"{name}-{link['download']}"
@@ -130,10 +137,29 @@ def title_and_headline(page: str) -> tuple[str, str]:
 
 
 def _fold(cells: list[NotebookNode]) -> str:
+    content = "".join(
+        _markdown(cell)
+        if cell.cell_type == "markdown"
+        else highlight(cell.source, PythonLexer(), HtmlFormatter())
+        for cell in cells
+    )
     has_parameters = any("parameters" in cell.metadata.tags for cell in cells)
-    code = "".join(highlight(cell.source, PythonLexer(), HtmlFormatter()) for cell in cells)
-    caption = "Parameters" if has_parameters else "Code"
-    return f"<details><summary>{caption}</summary>{code}</details>"
+    caption = "Parameters and code" if has_parameters else "Code"
+    return f"<details><summary>{caption}</summary>{content}</details>"
+
+
+def _add_contents(body: BeautifulSoup) -> None:
+    """Gives a long report a list of its sections, after the findings and the main plot."""
+    headings = [each for each in body.find_all("h2") if not each.find_parent("details")]
+    if len(headings) < _MIN_SECTIONS_FOR_CONTENTS:
+        return
+    items = ""
+    for number, heading in enumerate(headings, 1):
+        heading["id"] = heading.get("id") or f"section-{number}"
+        target, text = html.escape(str(heading["id"])), html.escape(heading.get_text())
+        items += f'<li><a href="#{target}">{text}</a></li>'
+    contents = BeautifulSoup(f"<nav><b>Contents</b><ul>{items}</ul></nav>", "html.parser")
+    (headings[0].find_parent(class_="benchlib-further") or headings[0]).insert_before(contents)
 
 
 def _markdown(cell: NotebookNode) -> str:
@@ -175,7 +201,8 @@ def _output(output: NotebookNode) -> str:
         return _pre(text) if text.strip() else ""
     if output.data == {"text/plain": ""}:  # what the progress bar leaves
         return ""
-    return f'<div class="output">{_rich(output.data, output.metadata)}</div>'
+    content = _rich(output.data, output.metadata)
+    return f'<div class="output">{content}</div>' if content.strip() else ""
 
 
 def _rich(data: Any, metadata: Any) -> str:

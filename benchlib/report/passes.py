@@ -6,7 +6,7 @@ from benchlib.results.run_data import RunData
 
 
 def phase_changes(result: CaseResult) -> str:
-    """Such as "forward is 1.20x faster [1.15, 1.25] and backward is not clearly different"."""
+    """Such as "forward is 1.20x faster (...) and backward is not clearly different"."""
     parts = [
         f"{name} is {units.speedup(p.speedup, p.speedup_low, p.speedup_high, p.verdict)}"
         if p.verdict in ("faster", "slower")

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import pandas as pd
 
 from benchlib.errors import NoTime
-from benchlib.report import explanation, summary, tables, units
+from benchlib.report import explanation, summary, tables
 from benchlib.report.columns import with_derived_figures
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
@@ -88,29 +88,28 @@ def findings(
     notes += [(text, "") for each in runs for text in summary.warnings(each)]
     notes = list(dict.fromkeys(notes))
     why = explanation.sentences(run)[:_MAX_NOTES]
-    axis = run.manifest["settings"]["compare"]
-    has_many = axis is not None and run.table()[axis].nunique() > 2 and not others
-    ranking = fastest(run) if has_many or not sentences else []
-    lines = list(dict.fromkeys([run.unfinished, *sentences, *ranking, *why]))
-    tally = summary.tally(pd.concat([each.table()[["status"]] for each in runs]))
-    if flagged := sum(r.status == "ok" and bool(r.notes) for each in runs for r in each.results):
-        tally += f" See the warnings below for {flagged:,}."
-    return opening(lines, tally, notes, subject)
+    ranking = [] if sentences else fastest(run)
+    busy = summary.TOO_BUSY if summary.was_too_busy(runs) else ""
+    lines = list(dict.fromkeys([run.unfinished, busy, *sentences, *ranking, *why]))
+    return opening(lines, summary.outcome(runs), notes, subject)
 
 
 def opening(
     sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = (), subject: str = ""
 ) -> Section:
     """Like `findings`, for a report that has no single run. A note is a text and its traceback."""
-    entries = [(sentence, "") for sentence in units.spell_intervals(sentences) if sentence]
+    entries = [(sentence, "") for sentence in sentences if sentence]
     first, further = entries[:_FIRST_FINDINGS], entries[_FIRST_FINDINGS:]
     markup = (
         f'<div class="benchlib-findings" data-subject="{escape(subject)}">'
         f"{_html_list(first, len(first))}<p><b>{escape(tally)}</b></p></div>"
     )
     if further or notes:
+        heading = "Further findings" if further else "Warnings"
+        if further and notes:
+            heading = "Further findings and warnings"
         markup += (
-            f'<div class="benchlib-further"><h2>Further findings and warnings</h2>'
+            f'<div class="benchlib-further"><h2>{heading}</h2>'
             f"{_html_list(further, len(further))}"
             f"<small>{_html_list(notes, _MAX_NOTES)}</small></div>"
         )
@@ -153,18 +152,18 @@ def footer(run: RunData, parameters: Repeatable, others: Sequence[Any] = ()) -> 
 
     The method covers `others` too, which are further runs.
     """
-    # The notebook's variables may have been edited since the run was measured.
-    last_command = getattr(parameters, "last_command", None)
-    stored = None if last_command is None else run.manifest.get("command")
-    command = stored or last_command or parameters.command()
-    # A notebook that stores results of its own, as `calibration` does, only passes a probe.
-    is_probe = run.folder is None and bool(last_command)
-    paragraph = "" if is_probe else method(run, *filter(None, others))
+    command = run.manifest.get("command") or parameters.command()
+    paragraph = method(run, *filter(None, others))
     section = closing(summary.machine(run), command, paragraph)
     if limits := table(None, summary.limits(run), "limits"):
         fold = f"<details><summary>The machine's limits</summary>{limits.markup}</details>"
         return Section(fold + section.markup, section.text)
     return section
+
+
+def machine_and_command(run: RunData, parameters: Repeatable) -> Section:
+    """A footer without a method, for a notebook whose run only describes the machine."""
+    return closing(summary.machine(run), parameters.command())
 
 
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:

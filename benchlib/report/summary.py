@@ -2,18 +2,30 @@
 
 import numbers
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from benchlib.report import units
 from benchlib.results.manifest import conditions
+from benchlib.results.row import BUSY_MACHINE
 from benchlib.results.run_data import RunData
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
 _MAX_SIMILAR_REASONS = 8  # that differ only in their figures, and are each given in full
+_COUNTED_AXES = ("elements", "threads", "rows", "columns", "tokens", "workers", "layers")
+_STATUS_WORDS = {
+    "error": "with an error",
+    "mismatch": "with a wrong output",
+    "out_of_memory": "out of memory",
+    "timeout": "timed out",
+}
+TOO_BUSY = (
+    "The machine was too busy with other work, so these times are too long and can't be trusted. "
+    "Measure again when it is idle, or with fewer threads."
+)
 _BARE = re.compile(r"all|[\d.x]+")
 
 
@@ -24,15 +36,19 @@ def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
 
 
 def case_name(case: Mapping[Any, Any] | pd.Series, axes: list[str]) -> str:
-    """Such as "resnet18, batch 8, training": a bare number or yes/no is given with its axis."""
+    """Such as "resnet18, batch 8, 2 threads". A number or a yes/no is given with its axis."""
+    return ", ".join(_value_name(axis, case[axis]) for axis in axes if not pd.isna(case.get(axis)))
 
-    def part(axis: str, value: object) -> str:
-        if isinstance(value, str) and not _BARE.fullmatch(value):
-            return value
-        is_long = isinstance(value, numbers.Integral) and int(value) > 9999
-        return f"{axis} {value:,}" if is_long else f"{axis} {value}"
 
-    return ", ".join(part(axis, case[axis]) for axis in axes if not pd.isna(case.get(axis)))
+def _value_name(axis: str, value: object) -> str:
+    if isinstance(value, str) and not _BARE.fullmatch(value):
+        return value
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        if axis in _COUNTED_AXES:
+            return units.counted(int(value), axis.removesuffix("s"))
+        if int(value) > 9999:
+            value = f"{value:,}"
+    return f"{axis} = {value}" if len(axis) == 1 else f"{axis} {value}"
 
 
 def case_names(table: pd.DataFrame, axes: list[str]) -> list[str]:
@@ -45,6 +61,31 @@ def tally(table: pd.DataFrame) -> str:
     counts = table["status"].value_counts()
     total = units.counted(len(table), "case")
     return f"{total}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}."
+
+
+def outcome(runs: Sequence[RunData]) -> str:
+    """Says how many cases have a time, and how many have a warning."""
+    results = [result for run in runs for result in run.results]
+    timed = [result for result in results if result.status == "ok"]
+    verb = "was" if len(timed) == 1 else "were"
+    text = f"{units.part(len(timed), len(results), 'case').capitalize()} {verb} timed."
+    statuses = Counter(result.status for result in results if result.status != "ok")
+    if statuses:
+        counts = (f"{count:,} {_STATUS_WORDS.get(name, name)}" for name, count in statuses.items())
+        text += f" Not timed: {units.listed(counts)}."
+    if warned := sum(bool(result.notes) for result in timed):
+        text += f" {units.counted(warned, 'case')} {'has' if warned == 1 else 'have'} a warning."
+    return text
+
+
+def was_too_busy(runs: Sequence[RunData]) -> bool:
+    """Whether other work has disturbed most of the timed cases, in any of the runs."""
+    for run in runs:
+        timed = [result for result in run.results if result.status == "ok"]
+        disturbed = [r for r in timed if any(note.kind == BUSY_MACHINE for note in r.notes)]
+        if len(disturbed) > len(timed) / 2:
+            return True
+    return False
 
 
 def failing_variants(run: RunData) -> list[str]:

@@ -1,7 +1,6 @@
 """Numbers as people read them: three digits and a unit."""
 
 import math
-import re
 from collections.abc import Iterable
 
 
@@ -69,32 +68,38 @@ def share(value: float) -> str:
     return f"{value:.1%}" if value >= 0.001 else "under 0.1%"
 
 
-def speedup(value: float, low: float | None, high: float | None, verdict: str) -> str:
-    """Such as "1.31x faster [1.27, 1.35]". A slowdown is inverted, so that it exceeds 1."""
+def interval(low: str, high: str) -> str:
+    """Every sentence gives a confidence interval in these words."""
+    return f"(95% interval: {low} to {high})"
+
+
+def speedup(
+    value: float, low: float | None, high: float | None, verdict: str, baseline: str = ""
+) -> str:
+    """Such as "1.31x faster than NumPy (95% interval: 1.27x to 1.35x)".
+
+    A slowdown is inverted, so that it exceeds 1. With a `baseline`, the text can follow "is".
+    """
     if low is None or high is None or math.isnan(low):
+        if baseline:
+            return f"{value:.2f}x as fast as {baseline} in a single round, which gives no interval"
         return f"inconclusive: speed-up {value:.2f}x, no interval"
     if verdict == "slower":
         value, low, high = 1 / value, 1 / high, 1 / low
-    if value < 2 and high - low < 0.02 * value:
-        decimals = 3  # with two, the ends of so narrow an interval might look the same
-    else:
-        decimals = 2 if value < 10 else 1 if value < 100 else 0
-    interval = f"[{low:.{decimals}f}, {high:.{decimals}f}]"
+    decimals = _decimals_of_ratio(value, high - low)
+    ratio, *ends = (f"{number:.{decimals}f}x" for number in (value, low, high))
     if verdict in ("faster", "slower"):
-        return f"{value:.{decimals}f}x {verdict} {interval}"
-    return f"{verdict}: speed-up {value:.{decimals}f}x {interval}"
+        than = f" than {baseline}" if baseline else ""
+        return f"{ratio} {verdict}{than} {interval(*ends)}"
+    if baseline:
+        relation = "as fast as" if verdict == "same" else "not clearly different from"
+        return f"{relation} {baseline}, with a speed-up of {ratio} {interval(*ends)}"
+    return f"{verdict}: speed-up {ratio} {interval(*ends)}"
 
 
-_END = r"[-+−]?[\d.,]+(?:%| ?[nµm]?s)?"
-_INTERVAL = re.compile(rf"(\d(?:x faster|x slower|x|%| \S*s)) \[({_END}), ({_END})\]")
-
-
-def spell_intervals(sentences: Iterable[str]) -> list[str]:
-    """Writes "[1.27, 1.35]" after a figure in words, and says the first time what it is."""
-    labels = ["95% interval: "]
-
-    def spelled(found: re.Match[str]) -> str:
-        unit = "x" if "x" in found[1] and "/" not in found[1] else ""
-        return f"{found[1]} ({labels.pop() if labels else ''}{found[2]}{unit} to {found[3]}{unit})"
-
-    return [_INTERVAL.sub(spelled, sentence) for sentence in sentences]
+def _decimals_of_ratio(value: float, width: float) -> int:
+    if value < 2 and width < 0.02 * value:
+        return 3  # with two, the ends of so narrow an interval might look the same
+    if value < 10:
+        return 2
+    return 1 if value < 100 else 0

@@ -1,5 +1,6 @@
 """What a run says about itself: its settings, its machine and its cases."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import NotRequired, TypedDict
@@ -46,6 +47,7 @@ class Manifest(TypedDict):
     environments: NotRequired[dict[str, SystemInfo]]  # only if environments were compared
     own_code: NotRequired[list[str]]  # the environments that should run other code than the rest
     command: NotRequired[str]  # the one that repeats the run, if a notebook has measured it
+    edited_modules: NotRequired[list[str]]  # whose files were newer than the code that was timed
     finished_rounds: NotRequired[int | None]  # how many it had at its end; None until then
     warnings: NotRequired[list[str]]  # only in format 1
     fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
@@ -53,9 +55,9 @@ class Manifest(TypedDict):
 
 
 class NotebookFolder(str):
-    """`out` as a notebook passes it on, with the command that the run is to store."""
+    """`out` as a notebook passes it to `measure`, which stores the command that repeats the run."""
 
-    command = ""
+    command_for: Callable[[Sequence[Mapping[str, Any]]], str]  # takes the measured cases
 
 
 def flatten(system: SystemInfo) -> dict[str, Any]:

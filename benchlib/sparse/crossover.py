@@ -1,6 +1,7 @@
 """Tables and sentences for the sparse notebooks: when sparse is faster, and what libraries lack."""
 
 import math
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -12,19 +13,28 @@ from benchlib.results.run_data import RunData
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
 
 
-def crossover(verdicts: dict[float, str]) -> str:
-    """The range of sparsities in which a variant starts to be faster and then stays so."""
+class _Crossover(NamedTuple):
+    """A variant begins to stay faster between these two sparsities. None is an open end."""
+
+    low: float | None
+    high: float | None
+
+
+def _find_crossover(verdicts: dict[float, str]) -> _Crossover:
     levels = sorted(verdicts)
     losing = [level for level in levels if verdicts[level] != "faster"]
-    if not losing:
-        return f"at or below {levels[0]:g}"
-    if losing[-1] == levels[-1]:
-        clear = verdicts[levels[-1]] != "inconclusive"
-        return f"{'none' if clear else 'not clear'} up to {levels[-1]:g}"
-    upper = levels[levels.index(losing[-1]) + 1]
+    winning = [level for level in levels if not losing or level > losing[-1]]
     # An inconclusive level may lie on either side, so the range must span it.
     decided = [level for level in losing if verdicts[level] != "inconclusive"]
-    return f"{decided[-1]:g} to {upper:g}" if decided else f"at or below {upper:g}"
+    return _Crossover(max(decided, default=None), min(winning, default=None))
+
+
+def crossover(verdicts: dict[float, str]) -> str:
+    """The range of sparsities in which a variant starts to be faster and then stays so."""
+    low, high = _find_crossover(verdicts)
+    if high is None:
+        return f"{'none' if low == max(verdicts) else 'not clear'} up to {max(verdicts):g}"
+    return f"at or below {high:g}" if low is None else f"{low:g} to {high:g}"
 
 
 def _against_dense(run: RunData) -> pd.DataFrame:
@@ -35,8 +45,8 @@ def _against_dense(run: RunData) -> pd.DataFrame:
     return rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
 
 
-def _crossover_of(rows: pd.DataFrame) -> str:
-    return crossover(dict(zip(rows["sparsity"], rows["verdict"], strict=True)))
+def _verdicts(rows: pd.DataFrame) -> dict[float, str]:
+    return dict(zip(rows["sparsity"], rows["verdict"], strict=True))
 
 
 def table(run: RunData, by: str, of: str) -> pd.DataFrame:
@@ -47,7 +57,7 @@ def table(run: RunData, by: str, of: str) -> pd.DataFrame:
     ):
         if len(rows) > 1:
             line = lines.setdefault((name, variant), {by: name, "variant": variant})
-            line[subject] = _crossover_of(rows)
+            line[subject] = crossover(_verdicts(rows))
     return pd.DataFrame(lines.values())
 
 
@@ -82,33 +92,34 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
         # Of generated inputs, which have several sparsities, the largest stands for all.
         are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
         for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
-            sentences.append(f"For {name} on {subject}, {_best(run, group[group[of] == subject])}.")
+            answer = _best(run, group[group[of] == subject])
+            sentences.append(f"For {name} ({subject}), {answer}")
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
-        sentences += [f"For {name}, no sparse variant runs, as the notes say." for name in untimed]
+        sentences += [f"For {name}, no sparse variant could be timed." for name in untimed]
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 
 def _best(run: RunData, rows: pd.DataFrame) -> str:
-    """The variant whose interval begins highest, and those that can't be told from it."""
+    """Says from which sparsity the best variant wins, and how it does at the highest one."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
-    time = duration(best["mean_s"])
+    name, zeros = best["variant"], _zeros(best["sparsity"])
     if pd.notna(best.get("reference")):
         gain = f", and {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
-        return f"the dense form does not fit. {best['variant']} takes {time}{gain}"
-    own, lead = rows[rows["variant"] == best["variant"]], ""
+        return f"the dense form does not fit. {name} takes {duration(best['mean_s'])}{gain}."
     if best["verdict"] != "faster":
-        lead = "sparse is not shown to pay. "
-    elif len(own) > 1:
-        span = _crossover_of(own)
-        start = f"somewhere between the sparsities {span.replace(' to ', ' and ')}"
-        if span.startswith("at"):
-            start = span.replace("at or below", "at a sparsity of") + " or less"
-        lead = f"{best['variant']} begins to pay {start}. "
-    level = f"{'At' if lead else 'at'} sparsity {best['sparsity']:g}"
-    gain = f" and {against(best, 'dense')}" if pd.notna(best["verdict"]) else ""
-    who = "it" if lead.startswith(best["variant"]) else best["variant"]
+        return f"sparse does not win, even with {zeros}: {name} {against(best, 'dense torch')}."
+    start = "sparse wins."
+    if len(own := rows[rows["variant"] == name]) > 1:
+        low, high = _find_crossover(_verdicts(own))
+        assert high is not None
+        start = f"sparse wins with {_zeros(high)} or more"
+        start += "." if low is None else f", but not with {_zeros(low)}."
+    text = f"{start} With {zeros}, {name} {against(best, 'dense torch')}."
     tied = [top["variant"][i] for i in top.index.drop(best.name) if not beats(run, best.name, i)]
-    rivals = f". It is not clearly ahead of {listed(tied, 2, 'or')}" * bool(tied)
-    return f"{lead}{level}, {who} takes {time}{gain}{rivals}"
+    return f"{text} It is not clearly faster than {listed(tied, 2, 'or')}." if tied else text
+
+
+def _zeros(sparsity: float) -> str:
+    return f"{100 * sparsity:.6g}% zeros"

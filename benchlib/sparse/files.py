@@ -16,7 +16,7 @@ import torch
 
 from benchlib.errors import InputError
 from benchlib.files import decode_text, expand_user
-from benchlib.sparse import matrix_market
+from benchlib.sparse import matrix_market, smtx
 from benchlib.sparse.layouts import from_scipy
 from benchlib.sparse.text import Malformed, check_shape
 
@@ -26,9 +26,10 @@ _TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
 
 
 def read(path: str | os.PathLike[str]) -> torch.Tensor:
-    """A CSR tensor from Matrix Market, a SciPy `.npz` or an edge list; text may be gzipped.
+    """A CSR tensor from Matrix Market, DLMC's `.smtx`, a SciPy `.npz` or an edge list.
 
-    Duplicate entries are summed, and explicit zeros dropped. A pattern's entries are 1.
+    Text may be gzipped. Duplicate entries are summed, and explicit zeros are dropped.
+    If the file has no values, every entry is 1.
     """
     file = expand_user(path)
     try:
@@ -69,9 +70,11 @@ def _parse(file: Path) -> Any:
         raise Malformed("its first line must begin with %%MatrixMarket")
     if len(data) > MAX_EDGE_LIST_BYTES:
         raise Malformed(
-            f"an edge list has a limit of {MAX_EDGE_LIST_BYTES >> 20} MiB. Save a larger graph "
-            "with scipy.sparse.save_npz"
+            f"an edge list or .smtx file has a limit of {MAX_EDGE_LIST_BYTES >> 20} MiB. Save a "
+            "larger matrix with scipy.sparse.save_npz"
         )
+    if ".smtx" in suffixes or smtx.looks_like_smtx(text):
+        return smtx.parse(text)
     from benchlib.sparse import edge_list  # it needs pandas, which measuring must not import
 
     return edge_list.parse(text)

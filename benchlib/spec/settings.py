@@ -15,8 +15,6 @@ from pydantic import (
 
 from benchlib.errors import InputError, suggestion
 
-# A notebook's `precision` travels under this keyword, so that `precision=` can stand beside it.
-NOTEBOOK_PRECISION = "notebook_precision"
 MAX_THREADS = 1024  # more than any machine has cores, so it is most likely a mistake
 _MAX_ROUNDS = 10_000  # more would narrow an interval far below what another run repeats
 

@@ -7,6 +7,7 @@ from benchlib.errors import InputError
 from benchlib.results import store
 from benchlib.results.manifest import Manifest, StoredSettings, SystemInfo
 from benchlib.revisions import git
+from benchlib.revisions.edited_modules import edited_modules
 from benchlib.revisions.fingerprint import fingerprints
 from benchlib.spec.failures import CaseFailed
 from benchlib.spec.job import ProcessConfig
@@ -25,6 +26,8 @@ def build_manifest(request: Request, place: Place, resumable: bool, command: str
     manifest["finished_rounds"] = None
     if command:
         manifest["command"] = command
+    if place.name != "new" and (edited := edited_modules()):  # a new Python imports them anew
+        manifest["edited_modules"] = edited
     if systems:
         manifest["environments"] = systems
         manifest["own_code"] = [n for n, e in request.environments.items() if e.has_own_code]

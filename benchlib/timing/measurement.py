@@ -129,13 +129,13 @@ def _run_rounds(
 
 
 def _speedup_so_far(variants: Sequence[Trials]) -> str:
-    """Such as "1.31× [1.28, 1.35]", for each variant after the baseline."""
+    """Such as "1.31× (1.28 to 1.35)", for each variant after the baseline."""
     texts = []
     for trials in variants[1:]:
         if ratio := estimate.speedup(costs(variants[0]), costs(trials)):
             found = ratio.estimate()
             text = f"{found.value:.2f}×"
             if found.half_width < 1:  # it says nothing after a round or two
-                text += f" [{found.low:.2f}, {found.high:.2f}]"
+                text += f" ({found.low:.2f} to {found.high:.2f})"
             texts.append(text)
     return f"so far {', '.join(texts)}" if texts else ""

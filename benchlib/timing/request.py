@@ -26,7 +26,6 @@ from benchlib.spec.environments import ENVIRONMENT_AXIS, Environment, parse_envi
 from benchlib.spec.job import ProcessConfig
 from benchlib.spec.patterns import select_cases
 from benchlib.spec.settings import (
-    NOTEBOOK_PRECISION,
     Settings,
     Threads,
     bad_value,
@@ -76,7 +75,6 @@ def check_request(
     own_check = given_settings.pop("check") if callable(given_settings.get("check")) else None
     if own_check is not None:
         _require_two_arguments(own_check)
-    given_settings.setdefault("precision", given_settings.pop(NOTEBOOK_PRECISION, None))
     named = {} if environments is None else parse_environments(environments)
     if named:
         compare = given_settings.get("compare")

@@ -15,9 +15,9 @@ from torch import nn
 
 import benchlib
 from benchlib import InputError, Workload, grid
-from benchlib.calibration import tricks
 from benchlib.checks.variables import WatchedVariable
 from benchlib.notebook.magic import compare_cell
+from benchlib.studies.calibration import tricks
 from benchlib.values.belongings import Belongings
 from benchlib.values.contents import Contents
 

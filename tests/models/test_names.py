@@ -17,7 +17,7 @@ from benchlib.calls.stopwatch import Stopwatch
 from benchlib.machine.devices import Cpu
 from benchlib.notebook import ModelName
 from benchlib.notebook.values import as_argument, convert
-from benchlib.own_model import ChangeSet, Subject
+from benchlib.studies.model import ChangeSet, Subject
 
 NET = """
 from torch import nn

@@ -149,3 +149,28 @@ def test_a_statement_is_timed_in_a_loop_of_its_own_and_not_as_a_function():
         namespace,
     )
     assert len(set(frames)) < len(frames) / 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("for a in x.missing", "for a in x[9]", "for a in (1 / n for n in [1, 0])", "for a in 3"),
+        *("check=torch.allclos", "check=nothing", "cases=[1]", "setup=1", "inputs=x", "rtol=x"),
+        *("threads", "threads=", "threads=(1", "out=3", "only=3", "environments=3", "seed=x"),
+    ],
+)
+def test_a_mistake_on_the_first_line_gets_one_line(line):
+    with pytest.raises(InputError) as caught:
+        compared("x + 1\nx + 1", line)
+    (shown,) = caught.value._render_traceback_()
+    assert "\n" not in shown
+
+
+@pytest.mark.parametrize(
+    ("check", "verdict_is_mismatch"),
+    [("torch.allclose", True), ("lambda a, b: torch.allclose(a, b, atol=2)", False)],
+)
+def test_a_setting_may_be_an_expression(check, verdict_is_mismatch):
+    result = compared("x + 1\nx + 2", f"check={check} {QUICK}, threads=x.dim()")
+    assert (result.verdict == "mismatch") == verdict_is_mismatch
+    assert result.run.manifest["settings"]["threads"] == 1

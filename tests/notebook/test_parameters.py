@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlib import InputError
-from benchlib.notebook import Count, ImageSize, ModelName, Parameters, choice, read_parameters
+from benchlib.cli.sweep.config import load_config, read_values
+from benchlib.cli.sweep.dry_run import check_values
+from benchlib.notebook import Count, ImageSize, ModelName, choice, read_parameters
 from benchlib.notebook.values import convert
-from benchlib.sweep.config import load_config, read_values
-from benchlib.sweep.dry_run import check_values
-from benchlib.timing.request import check_request
 
 
 @pytest.mark.parametrize(
@@ -59,21 +58,21 @@ def test_a_wrong_value_names_its_parameter(value, kind):
 
 
 def injected(line, **values):
-    cells = ["", "batch = 1\nmine = 2\nout = None", f"# Parameters\n{line}\n"]
+    cells = ["", "batch: list[int] = 1\nout = None", "mine = 2", f"# Parameters\n{line}\n"]
     return {"In": cells, "batch": 1, "mine": 2} | values
 
 
 def test_a_misspelt_name_is_caught_and_the_users_own_is_not():
     with pytest.raises(InputError, match=r"no parameter 'bacth'\. Did you mean 'batch'"):
-        Parameters("n", injected("bacth = 32", bacth=32), batch=list[Count])
+        read_parameters("n", injected("bacth = 32", bacth=32))
     namespace = injected("mine = 3\nBatch = 32", mine=3, Batch=32)
-    Parameters("n", namespace, batch=list[Count])
+    read_parameters("n", namespace)
     assert namespace["batch"] == [32]
 
 
 def test_the_notebooks_own_cell_may_be_headed_like_papermills():
-    namespace = {"In": ["", "# Parameters\nbatch = 4\nextra = 1"], "batch": 4}
-    Parameters("n", namespace, batch=list[Count])
+    namespace = {"In": ["", "# Parameters\nbatch: list[int] = 4\nout = None"], "batch": 4}
+    read_parameters("n", namespace)
     assert namespace["batch"] == [4]
 
 
@@ -108,6 +107,9 @@ def test_annotated_variables_of_other_cells_are_no_parameters():
         ([CELL, "# Parameters\nn = 0\n"], "Bad value 0 for 'n'"),
         ([CELL, "# Parameters\nprecison = 0.01\n"], "Did you mean 'precision'"),
         (["n: int = 1\nout = None", "# Parameters\nprecision = 0.1\n"], "no parameter 'precision'"),
+        (["n: int = 1\notu = 'mine'\nseed = 0\nrounds = 2"], "no parameter 'otu'.*'out'"),
+        (["n: int = 1\nout = None\nrepeats = 9"], "no parameter 'repeats'.*give it a type"),
+        (["n: int\nout = None"], "'n' has no value"),
         (["n: Cuont = 1\nout = None"], "type of 'n' is unknown.*Cuont"),
     ],
 )
@@ -118,7 +120,8 @@ def test_a_mistake_in_annotated_parameters_is_named(cells, words):
 
 def test_the_command_repeats_the_parameters_and_keeps_text_as_text():
     names = ["a b", "$(ls); x"]
-    parameters = Parameters("n", {"names": names, "seed": "3", "out": "x"}, names=list[str])
+    namespace = {"names": names, "seed": "3", "__annotations__": {"names": list[str]}}
+    parameters = read_parameters("n", namespace)
     words = shlex.split(parameters.command())
     assert words[:5] == ["papermill", "notebooks/n.ipynb", "out.ipynb", "-p", "names"]
     assert convert("names", words[5], list[str]) == names
@@ -128,7 +131,7 @@ def test_the_command_repeats_the_parameters_and_keeps_text_as_text():
 def test_each_measurement_gets_a_new_folder_beside_the_notebooks(tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()
     monkeypatch.chdir(tmp_path / "notebooks")
-    parameters = Parameters("n", {"out": None})
+    parameters = read_parameters("n", {"out": None})
     first = tmp_path / parameters.settings()["out"]
     first.mkdir(parents=True)
     assert first.parent == tmp_path / "reports"
@@ -174,11 +177,16 @@ def test_every_shipped_config_fits_its_notebook(root):
     assert {f"{name}/quick" for name in notebooks} <= {config.name for config in configs}
 
 
-@pytest.mark.parametrize(
-    ("in_notebook", "beside", "expected"),
-    [("5%", {}, 0.05), ("5%", {"precision": "10%"}, 0.1), ("bf16", {}, None)],
-)
-def test_a_notebooks_precision_takes_effect_through_its_settings(in_notebook, beside, expected):
-    settings = Parameters("mine", {"precision": in_notebook, "out": "unused"}).settings()
-    del settings["out"], settings["resume"]
-    assert check_request(lambda: int, [{}], **beside, **settings).settings.precision == expected
+def test_every_setting_in_the_cell_is_used_unless_the_notebook_passes_it_itself():
+    cell = "memory: bool = True\nout = None\ncold_allocator = True\ncheck = 'no'"
+    parameters = read_parameters("x", after_running(cell))
+    settings = parameters.settings()
+    assert (settings["cold_allocator"], settings["check"]) == (True, False)
+    assert "memory" not in settings
+    assert "-p cold_allocator True" in parameters.command()
+
+
+def test_the_command_does_not_show_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    namespace = after_running(f"model: str = '{tmp_path}/net.py:build'\nout = None")
+    assert "-p model '~/net.py:build'" in read_parameters("x", namespace).command()

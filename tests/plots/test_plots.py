@@ -13,11 +13,11 @@ from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 from benchlib import InputError, grid, plots
-from benchlib.calibration.plots import planted
-from benchlib.own_model.plots import shares
 from benchlib.plots import figure as figure_module
 from benchlib.report.sections import NARROW_IMAGE
-from benchlib.side_by_side.plots import by_source, history
+from benchlib.studies.calibration.plots import planted
+from benchlib.studies.compare.plots import by_source, history
+from benchlib.studies.model.plots import shares
 
 
 def texts(artists):

@@ -8,17 +8,18 @@ import torch
 from torch import nn
 
 import benchlib
-from benchlib import InputError, grid, notebook, own_model, plots
+from benchlib import InputError, grid, notebook, plots
 from benchlib.calls.stopwatch import Stopwatch
 from benchlib.machine.devices import open_device
 from benchlib.notebook.magic import compare_cell
-from benchlib.own_model import profiling
 from benchlib.profiling.events import BACKWARD, split_into_calls
 from benchlib.profiling.recorder import ProfileRecorder
 from benchlib.report.explanation import sentence
 from benchlib.results.explanation import explain
 from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
 from benchlib.results.row import CaseResult
+from benchlib.studies import model as own_model
+from benchlib.studies.model import profiling
 
 pytestmark = pytest.mark.both_places
 
@@ -244,3 +245,16 @@ def test_on_a_gpu_kernels_count_for_the_operators_that_launched_them_in_any_thre
     own = {o.name: round(o.own_s * 1e9) for o in call.operators.values()}
     assert own == {"aten::linear": 0, "aten::addmm": 7, BACKWARD: 0, "aten::mm": 9}
     assert call.operators["aten::mm", 0].parent.name == BACKWARD
+
+
+def test_without_variants_the_explanation_gives_each_cases_time_by_operator_and_line(measure):
+    def setup(n):
+        x = torch.randn(n, n)
+        return lambda: (x @ x).relu()
+
+    run = measure(setup, grid(n=[8, 64]), explain=True)
+    rows = run.explanation()
+    assert rows.groupby("n").share.sum().tolist() == pytest.approx([1, 1])
+    products = rows[rows.operator == "aten::mm"]
+    assert list(products.n) == [8, 64] and products["where"].str.contains("x @ x").all()
+    assert "Of the time of n = 64" in str(run)

@@ -11,7 +11,7 @@ WIDTHS = [390, 1440]
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CELLS = [
     "import benchlib\nfrom benchlib import notebook, plots\n"
-    "parameters = notebook.Parameters('wide', globals())",
+    "parameters = notebook.read_parameters('wide', globals())",
     """
 def setup(network, batch, dtype, layout, variant):
     if (batch, variant) == (64, "third"):

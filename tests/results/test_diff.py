@@ -18,7 +18,7 @@ from benchlib.results.diff import diff, load_sweep
 from benchlib.results.records import Pilot, Round, Trial
 from benchlib.results.stats import drift
 from benchlib.results.stats.costs import Cost
-from benchlib.side_by_side import compare_runs
+from benchlib.studies.compare import compare_runs
 
 
 def invented(seed, factors, slow_share=0.3, torch="2.14", gauged=True, rounds=10, folder=None):

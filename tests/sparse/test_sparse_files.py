@@ -213,3 +213,32 @@ def test_any_damage_gives_a_matrix_or_a_message(read, text, at, inserted):
 
 def test_a_name_is_one_node_in_both_unicode_forms(read):
     assert read("source,target\nRen\u00e9,Ada\nAda,Rene\u0301\n").shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "3, 4, 3\n0 2 2 3 \n0 3 1 \n",
+        "\ufeff3,4,3\r\n0 2 2 3\r\n\r\n0 3 1",
+        "3 4 3\n0\t2\t2\t3\n0\t3\t1\n\n",
+    ],
+)
+def test_an_smtx_file(read, text):
+    assert read(text).to_dense().tolist() == [[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("2, 4, 3\n0 2 3\n0 3", "2 column indices, and its first line implies 3"),
+        ("2, 4, 3\n0 2 3\n", "has 2 lines"),
+        ("2, 4, 3\n0 4 3\n0 3 1", "must rise from 0 to 3"),
+        ("2, 4, 3\n0 2 3\n0 4 1", "outside its 4 columns"),
+        ("2, 4, 3\n0 2 3\n0 x 1", "whole numbers"),
+        ("2, 4\n0 2 3\n0 3 1", "three numbers"),
+    ],
+)
+def test_a_damaged_smtx_file_names_the_cause(tmp_path, text, words):
+    (tmp_path / "a.smtx").write_text(text)
+    with pytest.raises(InputError, match=words):
+        sparse.read(tmp_path / "a.smtx")

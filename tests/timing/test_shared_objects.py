@@ -33,6 +33,11 @@ def test_a_data_frame_stays_sound():
     assert df.sum().to_dict() == {"a": 4950, "b": 9900} and len(repr(df)) > 100
 
 
+def has_our_hook(tensor):
+    """benchlib adds hooks of its own while it checks a call's gradients."""
+    return abs in (tensor._backward_hooks or {}).values()
+
+
 def describe(model):
     """All that a change below alters."""
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
@@ -42,7 +47,7 @@ def describe(model):
             name: (id(t), t.dtype, t.stride(), t.requires_grad, t.grad is None, t.tolist())
             for name, t in tensors.items()
         },
-        [len(tensor._backward_hooks or ()) for tensor in tensors.values()],
+        [has_our_hook(tensor) for tensor in tensors.values()],
         vars(model.config).copy(),
     ]
 
@@ -62,7 +67,7 @@ CHANGES = {
     "a parameter": lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(2))),
     "a layer": lambda model: model.add_module("1", nn.Identity()),
     "a tensor's hook": lambda model: (
-        model[0].bias._backward_hooks or model[0].bias.register_hook(abs)
+        has_our_hook(model[0].bias) or model[0].bias.register_hook(abs)
     ),
     "a hook": lambda model: model._forward_hooks or model.register_forward_hook(print),
     "pruning": lambda model: prune.is_pruned(model) or prune.identity(model[0], "weight"),
@@ -88,8 +93,11 @@ def test_a_change_to_a_model_reaches_no_other_variant_and_is_undone(change, is_b
         return 1 / (describe(model) != before)
 
     pair = (writes, reads) if is_baseline else (reads, writes)
-    assert benchlib.compare(*pair, **QUICK).speedup
+    # The usual check calls a gradient that only one side computes a mismatch.
+    check = (lambda expected, actual: expected == actual) if change == "a gradient" else True
+    assert benchlib.compare(*pair, check=check, **QUICK).speedup
     assert describe(model) == before
+    assert all(len(each._backward_hooks or ()) == 0 for each in model.parameters())
 
 
 def test_a_candidate_that_converts_the_shared_model_gets_the_true_figure(machine):

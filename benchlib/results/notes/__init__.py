@@ -44,6 +44,12 @@ def _count(threads: object) -> int:
 def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
     # Format 1 has sentences on the caller's process.
     yield from (Note(text, text) for text in manifest.get("warnings", ()))
+    for name in manifest.get("edited_modules", ()):
+        yield Note(
+            f"edited {name}",
+            f"The file of the module {name} has changed since it was imported, so its old code is "
+            "timed. Restart the kernel, or reload the module.",
+        )
     cores = manifest["environment"]["hardware"].get("usable_cores")
     threads = _count(own_threads or manifest["settings"]["threads"])
     if cores and threads > max(1, cores):

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from benchlib.errors import InputError
-from benchlib.files import write_atomically
+from benchlib.files import without_home, write_atomically
 from benchlib.results.manifest import Manifest, StoredSettings, SystemInfo
 from benchlib.results.records import Record
 from benchlib.results.store.history import History
@@ -33,6 +33,7 @@ class Journal:
         self._path = path
 
     def add(self, record: Record) -> None:
+        _shorten_paths(record)
         if self._path is not None:
             try:
                 with self._path.open("ab") as file:
@@ -50,6 +51,14 @@ class Journal:
         if self._path is not None:
             self._path.unlink(missing_ok=True)
             self._path.with_name(MANIFEST).unlink()
+
+
+def _shorten_paths(record: Record) -> None:
+    """Keeps the user's home folder out of the texts of failures."""
+    for part in (record, *getattr(record, "trials", ()), *getattr(record, "profiles", ())):
+        for name in ("reason", "traceback", "failure"):
+            if text := getattr(part, name, ""):
+                setattr(part, name, without_home(text))
 
 
 def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]) -> Manifest:

@@ -46,7 +46,7 @@ def times_in_words(rows: pd.DataFrame) -> str:
     """For the first row."""
     row = rows.iloc[0]
     rate = with_interval(row, "tokens_per_second", "tokens/s")
-    rest = f"a whole call gives {rate}" if _speculates(rows) else f"then come {rate}"
+    rest = f"a whole call gives {rate}" if _speculates(rows) else f"the next ones come at {rate}"
     return f"the first token takes {with_interval(row, 'first_token_s')}, and {rest}"
 
 
@@ -58,16 +58,11 @@ def best_change(trials: pd.DataFrame) -> pd.Series | None:
 
 def changes_in_words(trials: pd.DataFrame) -> str:
     if (best := best_change(trials)) is not None:
-        return (
-            f"With {best['change']}, a whole call is {speedup(best)}, and its most likely token is "
-            f"the unchanged model's in {best['top_agreement']:.0%} of the steps."
-        )
-    changes = trials[1:]
-    outcomes = changes["verdict"].where(changes["status"] == "ok").fillna(changes["status"])
-    groups = [
-        f"{word}: {units.listed(names)}" for word, names in changes["change"].groupby(outcomes)
-    ]
-    return f"No change is clearly faster ({'; '.join(groups)})."
+        return f"With the change {best['change']}, a whole call is {speedup(best)}."
+    timed = trials[1:].query("status == 'ok'")["change"]
+    if timed.empty:
+        return "None of the changes could be timed."
+    return f"None of these changes makes it clearly faster: {units.listed(timed)}."
 
 
 def batch_gain_in_words(results: pd.DataFrame) -> str:
@@ -82,6 +77,6 @@ def batch_gain_in_words(results: pd.DataFrame) -> str:
     best = rows.loc[leaders[0]]
     gain = best["tokens_per_second"] / smallest["tokens_per_second"]
     return (
-        f"Batch {best['batch']} gives {gain:.1f} times as many tokens/s as batch "
-        f"{smallest['batch']}, and its first token takes {units.duration(best['first_token_s'])}."
+        f"A larger batch helps: batch {best['batch']} gives {gain:.1f} times as many tokens/s as "
+        f"batch {smallest['batch']}."
     )

@@ -3,7 +3,6 @@
 import pandas as pd
 
 from benchlib.report import units
-from benchlib.report.phrases import speedup
 
 # Without a known length, this many batches stand for an epoch.
 USUAL_EPOCH = 1000
@@ -47,17 +46,14 @@ def waiting_share(parts: pd.DataFrame) -> float | None:
 
 def bottleneck_in_words(parts: pd.DataFrame) -> str:
     quick, slow = (row for _, row in parts.loc[["step", "loader"]].sort_values("mean_s").iterrows())
-    bound = "balanced between loading and the step"
+    limit = "Loading a batch and the training step take about equally long."
     if slow["mean_s"] > _CLEARLY_LONGER * quick["mean_s"]:
-        bound = "bound by loading" if slow.name == "loader" else "bound by the step"
-        if not slow["low_s"] > quick["high_s"]:
-            bound = f"perhaps {bound}"
+        part = "data loading" if slow.name == "loader" else "the training step"
+        is_sure = slow["low_s"] > quick["high_s"]
+        limit = f"The bottleneck {'is' if is_sure else 'may be'} {part}."
     if (waiting := waiting_share(parts)) is None:
-        return f"The loop is {bound}: the model is not shown to wait for its data."
-    return (
-        f"The loop is {bound}: the model waits for {waiting:.0%} of the time, and a perfect "
-        f"loader would make the loop {speedup(parts.loc['step'])}."
-    )
+        return f"{limit} The model does not measurably wait for its data."
+    return f"{limit} The model waits for its data {waiting:.0%} of the time."
 
 
 def gain_in_words(epoch: pd.Series) -> str:
@@ -70,5 +66,5 @@ def slower_settings_in_words(epochs: pd.DataFrame) -> str:
     slower = epochs[epochs["speedup_high"] < 1]
     if slower.empty:
         return ""
-    losses = [f"{row.setting} by {1 / row.speedup - 1:.0%}" for row in slower.itertuples()]
-    return f"Some settings of the loader make an epoch longer: {'; '.join(losses)}."
+    losses = [f"{1 / row.speedup - 1:.0%} longer with {row.setting}" for row in slower.itertuples()]
+    return f"Other settings of the DataLoader make an epoch {'; '.join(losses)}."

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from benchlib.machine.global_state import seed_everything
-from benchlib.own_model.changes import UNCHANGED
+from benchlib.studies.model.changes import UNCHANGED
 from benchlib.studies.training.step import as_plain
 
 _KEPT_OPTIONS = (

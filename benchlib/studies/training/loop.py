@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from benchlib.copying import deep_copy
 from benchlib.errors import InputError
 from benchlib.models.factories import as_input_error, resolve
-from benchlib.own_model.change_set import ChangeSet
-from benchlib.own_model.changes import UNCHANGED
+from benchlib.studies.model.change_set import ChangeSet
+from benchlib.studies.model.changes import UNCHANGED
 from benchlib.studies.training.example import convnet_on_jpegs
 from benchlib.studies.training.loaders import Loaders
 from benchlib.studies.training.step import Step

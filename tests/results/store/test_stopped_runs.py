@@ -6,10 +6,10 @@ import pytest
 
 import benchlib
 from benchlib import InputError, grid, notebook
+from benchlib.cli.sweep.index import Index
 from benchlib.report.margin import Gate
 from benchlib.results.store import Journal
-from benchlib.side_by_side import compare_runs
-from benchlib.sweep.index import Index
+from benchlib.studies.compare import compare_runs
 
 PARAMETERS = "model: str = 'a'\nn: int = 1\nout = None"
 
@@ -53,17 +53,12 @@ def test_an_interrupt_is_one_line_and_its_run_reads_as_partial(tmp_path, monkeyp
 
 def test_the_command_is_that_of_the_stored_run(tmp_path):
     names = {"In": [PARAMETERS, "built = build(model)"], "model": "a", "n": 1, "out": tmp_path}
-    parameters = notebook.Parameters("mine", names, model=str, n=int)
+    parameters = notebook.read_parameters("mine", names)
     run = benchlib.measure(lambda: int, rounds=1, seconds=0.001, **parameters.settings())
     names["In"].append(PARAMETERS)
-    names["n"] = 2
-    with pytest.raises(InputError, match="'n' has changed since it was checked"):
-        parameters.settings()
-    names["model"] = "b"
+    names |= {"n": 2, "model": "b"}
     for shown in (run, benchlib.load(tmp_path)):
         assert "-p model a -p n 1" in repr(notebook.footer(shown, parameters))
-    with pytest.raises(InputError, match="'model' has changed since it was checked"):
-        parameters.settings()
 
 
 def test_the_index_keeps_the_reports_of_a_command_that_overlaps(cli, project):

@@ -241,3 +241,15 @@ def test_a_value_that_many_paths_lead_to_is_walked_once():
         return fingerprints({"value": value})
 
     assert nested(1) == nested(1) != nested(2)
+
+
+def test_a_failure_does_not_store_the_home_folder(tmp_path, monkeypatch, place):
+    home = Path(__file__).parent
+    monkeypatch.setenv("HOME", str(home))
+
+    def setup():
+        return lambda: (home / "missing.txt").read_text()
+
+    row = benchlib.measure(setup, out=tmp_path).table().iloc[0]
+    assert "'~/missing.txt'" in row.reason and '"~/test_store.py"' in row.traceback
+    assert str(home) not in (tmp_path / "trials.jsonl").read_text().replace(str(tmp_path), "")

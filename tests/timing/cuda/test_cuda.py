@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import benchlib
-from benchlib import Workload, grid, own_model
-from benchlib.own_model import profiling
+from benchlib import Workload, grid
+from benchlib.studies import model as own_model
+from benchlib.studies.model import profiling
 
 # Unlike is_available, device_count leaves the driver alone, so that forks can serve.
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")

@@ -171,7 +171,9 @@ def test_a_backward_pass_reaches_the_callers_graph_and_leaves_no_gradient(place)
     layer = nn.Linear(2, 2)
     names = {"hidden": layer(torch.ones(2)), "layer": layer, "torch": torch}
     step = "layer.zero_grad(); hidden.sum().backward(retain_graph=True); layer.bias.grad"
-    assert compare_cell(LINE, f"torch.ones(2)\n---\n{step}", names).speedup
+    assert compare_cell(LINE, f"{step}\n---\n{step}", names).speedup
+    result = compare_cell(LINE, f"torch.ones(2)\n---\n{step}", names)
+    assert "Only this variant computes the gradient of layer.weight" in repr(result)
     assert layer.bias.grad is None
 
 

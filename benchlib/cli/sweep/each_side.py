@@ -1,0 +1,55 @@
+"""Lets each compared revision run a config's notebook for itself, up to its call of `measure`.
+
+No model, value or function that the working tree has made then reaches another side.
+"""
+
+import dataclasses
+import functools
+import pickle
+from typing import Any
+
+from benchlib.cli.sweep.config import Config
+from benchlib.cli.sweep.dry_run import Benchmark, dry_run
+from benchlib.errors import InputError
+from benchlib.revisions.imports import NotInRevision, own_path
+from benchlib.spec.cases import describe
+from benchlib.timing.request import Request, check_request
+
+
+def on_each_side(config: Config, benchmark: Benchmark) -> Benchmark:
+    """The same cases by their labels, with set-ups that only name the config."""
+    request = check_request(benchmark.setup, benchmark.cases)
+    setups = {name: _OwnSetup(pickle.dumps(config), name, request) for name in request.setups}
+    return Benchmark(setups, request.labels, benchmark.settings)
+
+
+class _OwnSetup:
+    def __init__(self, config: bytes, name: str, request: Request | None = None) -> None:
+        self._pickled_config, self._name = config, name
+        self._request = request or _own_request(config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OwnSetup, (self._pickled_config, self._name)
+
+    def for_fingerprint(self) -> Any:
+        return self._request.setups[self._name], self._request.arguments
+
+    def __call__(self, threads: Any = None, **labels: Any) -> Any:
+        case = {"benchmark": self._name, **labels} | (
+            {} if threads is None else {"threads": threads}
+        )
+        if case not in self._request.labels:
+            raise NotInRevision(f"This side's notebook has no case ({describe(case)}).")
+        arguments = self._request.arguments[self._request.labels.index(case)]
+        return self._request.setups[self._name](**arguments)
+
+
+@functools.cache
+def _own_request(pickled_config: bytes) -> Request:
+    """A template runs this once for all its workers. A notebook that is new is the same for all."""
+    config: Config = pickle.loads(pickled_config)
+    if (notebook := own_path(config.notebook)).is_file():
+        config = dataclasses.replace(config, notebook=notebook)
+    if (benchmark := dry_run(config, only_listing=False)) is None:
+        raise InputError(f"{config.notebook.name} never calls benchlib.measure.")
+    return check_request(benchmark.setup, benchmark.cases)

@@ -1,5 +1,0 @@
-"""The study behind `notebooks/compare.ipynb`: stored runs, and published ones, side by side."""
-
-from benchlib.side_by_side.report import compare_runs
-
-__all__ = ["compare_runs"]

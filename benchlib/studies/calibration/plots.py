@@ -1,0 +1,47 @@
+"""Each comparison's answer against the truth."""
+
+import pandas as pd
+from matplotlib import ticker
+
+from benchlib.plots import canvas
+from benchlib.plots.canvas import COLOURS, Plot
+
+
+@canvas.redrawable
+def planted(answers: pd.DataFrame) -> Plot | None:
+    """Each trial's slowdown and interval, beside the one that was planted."""
+    if answers.empty:
+        return None
+    percents = sorted(answers["percent"].unique())
+    parts = canvas.split(answers.sort_values(["load", "workload"]), ["load", "workload"])
+    title = "Measured slowdown (vertical) against true slowdown (horizontal)"
+    columns = answers["workload"].nunique()
+    figure, panels = canvas.new_figure(title, len(parts), 2.9, columns, sharey=True)
+    for panel, (name, rows) in zip(panels, parts, strict=True):
+        for percent, some in rows.groupby("percent"):
+            place, truth = percents.index(percent), percent / 100
+            panel.hlines(
+                truth, place - 0.45, place + 0.45, "black", linewidth=1, label="the true slowdown"
+            )
+            for number, row in enumerate(some.itertuples()):
+                x = place + 0.8 * ((number + 0.5) / len(some) - 0.5)
+                missed = row.low > 1 + truth or row.high < 1 + truth
+                colour, label = (
+                    (COLOURS[3], "a trial whose interval misses it")
+                    if missed
+                    else (COLOURS[0], "a trial")
+                )
+                panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
+                panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
+        canvas.title_panel(panel, name)
+        panel.set_xticks(range(len(percents)), [f"{percent}%" for percent in percents])
+        panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+        panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+        panel.yaxis.grid(True, color=canvas.GRID_COLOUR)
+    # A far wider interval runs off the plot, since it would flatten the others.
+    shown = pd.concat([answers["ratio"] - 1, answers["percent"] / 100])
+    room = max(0.02, 3 * (answers["high"] - answers["ratio"]).dropna().median())
+    low, high = panels[0].get_ylim()
+    panels[0].set_ylim(max(low, shown.min() - room), min(high, shown.max() + room))
+    canvas.legend(figure)
+    return figure

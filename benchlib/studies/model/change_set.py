@@ -1,0 +1,68 @@
+"""The changes that a notebook offers: lines of its own, benchlib's, and the user's functions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from benchlib.errors import InputError, suggestion
+from benchlib.studies.model import catalogue
+from benchlib.studies.model.cache import Cache
+from benchlib.studies.model.catalogue import Change, Step
+from benchlib.studies.model.changes import UNCHANGED, Recipe, add_own_change, refuse_slow_int8
+
+if TYPE_CHECKING:
+    from benchlib.report.sections import Section
+
+
+class ChangeSet:
+    """`names` are those that the user wants. "a + b" stands for a combination.
+
+    Args:
+        wanted: The notebook's parameter: "all", names, functions `(model, example_inputs)` that
+            return the model, or "file.py:function".
+        offered: By name, lines of code that work on `model`, or such a function.
+        built_in: Those of the model notebook's changes to offer too.
+    """
+
+    def __init__(
+        self,
+        wanted: Sequence[Any] | None,
+        offered: Mapping[str, str | Callable[..., Any]],
+        built_in: Sequence[str] = (),
+        device: str = "cpu",
+        mode: str = "inference",
+    ) -> None:
+        self._own = {
+            name: catalogue.own_change(name, how) if callable(how) else Change((Step(how),))
+            for name, how in offered.items()
+        }
+        self._mode, self._device, self._cache = mode, device, Cache()
+        known, names = [*offered, *built_in], []
+        self._named: set[str] = set()
+        for change in wanted or ():
+            if not isinstance(change, str) or ":" in change or change.endswith(".py"):
+                names.append(add_own_change(change, self._own))
+            elif (name := change.strip().lower().replace("-", "_")) in ("all", *known):
+                names += known if name == "all" else [name]
+                self._named.add(name)
+            else:
+                raise InputError(
+                    f"There is no change {change!r}. {suggestion(name, ['all', *known])}"
+                )
+        self.names = list(dict.fromkeys(names))
+
+    def apply(self, name: str, model: Any, example_inputs: Any, **more: Any) -> dict[str, Any]:
+        """Runs a change's lines on these variables, and returns them as they are afterwards."""
+        if "int8" not in self._named:
+            refuse_slow_int8(name, self._device)
+        return self._recipe(name).apply(model, example_inputs, self._cache, **more).variables
+
+    def recipe(self, name: str, *first_lines: str) -> "Section":
+        """The lines to paste."""
+        from benchlib.report import sections  # it needs pandas, which measuring must not
+
+        lines = list(filter(None, first_lines))
+        code = "\n".join(lines) if name == UNCHANGED else self._recipe(name).code(*lines)
+        return sections.Section(sections.recipe(code), code)
+
+    def _recipe(self, name: str) -> Recipe:
+        return Recipe(name, self._mode, self._device, self._own)

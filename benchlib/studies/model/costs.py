@@ -1,0 +1,82 @@
+"""What the model notebook says about latency, throughput and memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from benchlib.machine.quotas import default_threads, usable_cores
+from benchlib.report import claims, units
+from benchlib.report.phrases import throughput, with_interval
+from benchlib.report.sections import results
+from benchlib.results.run_data import RunData
+from benchlib.results.stats.tails import tail
+
+_PERCENTILES = (95, 99)
+
+
+def usual_threads(device: str) -> list[int]:
+    """The thread counts to measure by default: all usable cores, and on a CPU also one."""
+    most = default_threads(usable_cores())
+    return [most, 1] if device == "cpu" and most > 1 else [most]
+
+
+def time_of(results: pd.DataFrame, mode: str, batch: int) -> float:
+    """The quickest time of that case, or 0 if it has none."""
+    times = results["mean_s"][(results["mode"] == mode) & (results["batch"] == batch)]
+    return float(times.min()) if len(times) else 0.0
+
+
+def with_tails(run: RunData, percentiles: Sequence[float] = _PERCENTILES) -> pd.DataFrame:
+    """The run's table, with `p95_s`, `p99_s` and their intervals where there are enough calls."""
+    table = run.table()
+    trials = [
+        list(run.history.good_trials(case).values()) if status == "ok" else []
+        for case, status in enumerate(table["status"])
+    ]
+    for percent in percentiles:
+        estimates = [tail(some, percent / 100) for some in trials]
+        for suffix, field in (("s", "value"), ("low_s", "low"), ("high_s", "high")):
+            values = [getattr(estimate, field, np.nan) for estimate in estimates]
+            table.insert(table.columns.get_loc("std_s"), f"p{percent:g}_{suffix}", values)
+    return table
+
+
+def cost_sentences(run: RunData) -> list[str]:
+    """For each mode of the unchanged model: its lowest latency and its highest throughput."""
+    results(run)  # stops the notebook if no case has a time
+    sentences = []
+    for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
+        quickest = rows.loc[rows["mean_s"].idxmin()]
+        case, time = case_in_words(quickest, run.is_on_gpu), with_interval(quickest, "mean_s")
+        sentences.append(f"Without any change, {mode} takes {time} at {case}.")
+        sentences += _tails(quickest, case)
+
+        first, *tied = claims.highest(rows, rows["items_per_s"])
+        best = rows.loc[first]
+        which = "One of the best throughputs" if tied else "The best throughput"
+        text = (
+            f"{which} of unchanged {mode} was at {case_in_words(best, run.is_on_gpu)}: "
+            f"{throughput(best, best['item_name'])}, in {units.duration(best['mean_s'])} a call"
+        )
+        if pd.notna(best["peak_bytes"]):
+            text += f", with a peak memory of {units.size(total_bytes(best))}"
+        sentences.append(f"{text}.")
+    return sentences
+
+
+def total_bytes(rows: pd.DataFrame | pd.Series) -> pd.Series:
+    return rows["peak_bytes"] + rows.get("held_bytes", 0)
+
+
+def case_in_words(row: pd.Series, on_gpu: bool) -> str:
+    threads = "" if on_gpu else f" on {units.counted(row['threads'], 'thread')}"
+    return f"batch {row['batch']}{threads}"
+
+
+def _tails(row: pd.Series, case: str) -> list[str]:
+    known = [f"p{percent}" for percent in _PERCENTILES if pd.notna(row[f"p{percent}_s"])]
+    if not known:
+        return []
+    tails = units.listed(f"a {name} of {with_interval(row, f'{name}_s')}" for name in known)
+    return [f"Unchanged, single calls of {row['mode']} at {case} have {tails}."]

@@ -1,0 +1,120 @@
+"""Has the model profiled over several rounds, and turns the result into tables and sentences."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from benchlib import api
+from benchlib.files import subrun_settings
+from benchlib.report import units
+from benchlib.results.explanation import mean_parts
+from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile
+from benchlib.studies.model.trace import TRACE_FILE
+
+OUTSIDE = "(loss, update and the rest)"
+IDLE = "(launching, and an idle GPU)"
+
+# If the modules' times differ from a plain call by a larger share, the report calls them rough.
+_MAX_DISTORTION = 0.15
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Both tables are in falling order of `own_s`. With a `failure`, they are empty."""
+
+    modules: pd.DataFrame
+    operators: pd.DataFrame
+    unprofiled_s: float = 0.0
+    failure: str = ""
+    # For "module" and "operator": the one that took the longest in every round, if one did.
+    leaders: Mapping[str, str] = field(default_factory=dict)
+
+    def module_types(self) -> pd.DataFrame:
+        if self.failure:
+            return self.modules
+        layers = self.modules[~self.modules["module"].isin([OUTSIDE, IDLE])]
+        totals = layers.groupby("type", as_index=False)[["own_s", "share"]].sum()
+        return totals.sort_values("own_s", ascending=False)
+
+    def sentences(self, case: str) -> list[str]:
+        if self.failure:
+            return [f"There is no profile of {case}. {self.failure}"]
+        kinds = self.module_types()[:1].to_dict("records")
+        parts = [f"{top['type']} modules take {units.share(top['share'])}" for top in kinds]
+        for rows, what in ((self.modules, "module"), (self.operators, "operator")):
+            for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
+                parts.append(
+                    f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
+                )
+        for share in self._idle_rows()["share"]:
+            parts.append(f"launching leaves the GPU idle for {units.share(share)}")
+        first, *rest = parts or ["no operator was seen"]
+        return [" ".join([f"In {case}, {first}.", *(f"{p[0].upper()}{p[1:]}." for p in rest)])]
+
+    def fidelity(self) -> str:
+        """Says how closely the modules' times add up to a whole call, and where the trace is."""
+        if self.failure:
+            return ""
+        ratio = self.modules["own_s"].sum() / self.unprofiled_s
+        trace = f"Perfetto opens profile/{TRACE_FILE}, in the run's folder."
+        for idle_s in self._idle_rows()["own_s"]:
+            return (
+                f"The modules' kernels take {ratio - idle_s / self.unprofiled_s:.0%} of an "
+                f"unprofiled call ({units.duration(self.unprofiled_s)}). In the rest, the GPU "
+                f"waits for the host to launch them. {trace}"
+            )
+        doubt = ""
+        if abs(ratio - 1) > _MAX_DISTORTION:
+            doubt = " So the shares are rough: profiling slows small operators most."
+        return (
+            f"The modules' times add up to {ratio:.0%} of an unprofiled call "
+            f"({units.duration(self.unprofiled_s)}).{doubt} {trace}"
+        )
+
+    def _idle_rows(self) -> pd.DataFrame:
+        """One row on a GPU, and otherwise none."""
+        return self.modules[self.modules["module"] == IDLE]
+
+
+def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> Profile:
+    """`setup` gets the folder to write to, and returns an `own_model.profiled` workload."""
+    options = subrun_settings(
+        settings, "profile", rounds=1, seconds=0.1, clock="wall", explain=True
+    )
+    run = api.measure({"profile": functools.partial(setup, options["out"])}, **options)
+    if (result := run.results[0]).status != "ok":
+        return Profile(pd.DataFrame(), pd.DataFrame(), failure=result.reason)
+    rounds = [each[0] for each in run.history.profiles(0)]
+    if not (profiles := [profile for profile in rounds if not profile.failure]):
+        return Profile(pd.DataFrame(), pd.DataFrame(), failure=rounds[0].failure)
+    parts = pd.DataFrame(map(vars, mean_parts(profiles))).rename(columns={"module_type": "type"})
+    is_outside = parts["operator"] == OUTSIDE_OPERATORS
+    parts["module"] = parts["module"].replace("", OUTSIDE)
+    if options.get("device", "cpu").startswith("cuda"):
+        parts.loc[is_outside, "module"] = IDLE
+
+    def totals(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+        table = rows.groupby(keys, as_index=False)[["calls", "own_s"]].sum().round({"calls": 1})
+        table["share"] = table["own_s"] / parts["own_s"].sum()
+        return table[table["own_s"] > 0].sort_values("own_s", ascending=False, ignore_index=True)
+
+    modules = totals(parts, ["module", "type"])
+    modules["calls"] = [profiles[0].module_calls.get(name, 0) for name in modules["module"]]
+    operators = totals(parts, ["operator"])
+    unprofiled_s = fmean(profile.unprofiled_s for profile in profiles)
+    return Profile(modules, operators, unprofiled_s, leaders=_leaders(profiles))
+
+
+def _leaders(profiles: list[CallProfile]) -> dict[str, str]:
+    rounds = [pd.DataFrame(map(vars, mean_parts([profile]))) for profile in profiles]
+    leaders = {}
+    for what, outside in (("module", ""), ("operator", OUTSIDE_OPERATORS)):
+        totals = [rows[rows[what] != outside].groupby(what)["own_s"].sum() for rows in rounds]
+        if len(names := {each.idxmax() for each in totals if len(each)}) == 1:
+            leaders[what] = names.pop()
+    return leaders

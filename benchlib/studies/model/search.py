@@ -1,0 +1,231 @@
+"""The changes to try on one model: which there are, which go together, and their workloads."""
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchlib.copying import deep_copy
+from benchlib.errors import InputError, suggestion
+from benchlib.models.factories import as_input_error
+from benchlib.spec.workload import Workload
+from benchlib.studies.model import accuracy, catalogue, steps
+from benchlib.studies.model.accuracy import Budget, Judge, Tensors
+from benchlib.studies.model.cache import Cache
+from benchlib.studies.model.catalogue import BUILT_IN, PRECISION, Change
+from benchlib.studies.model.changes import (
+    SEPARATOR,
+    Applied,
+    Recipe,
+    add_own_change,
+    as_function,
+    candidates,
+    refuse_slow_int8,
+    split,
+)
+from benchlib.studies.model.rehearsal import Rehearsal
+from benchlib.studies.model.steps import Inputs
+from benchlib.studies.model.subject import Subject
+
+ALL = "all"
+# In each pair, one pays only beside the other, so a trial of it alone would pass it over.
+_INT8_PAIRS = (("int8", "onnxruntime"), ("int8", "compile"))
+_CONVOLUTION_PAIRS = (("channels_last", "fuse"),)
+# If convolutions hold more of the weights, int8 has too little to work on.
+_MAX_CONVOLUTION_SHARE_FOR_INT8 = 0.8
+
+
+class Search:
+    """Takes the notebook's parameters of the same names.
+
+    Args:
+        changes: Names, "all", functions `(model, example_inputs) -> callable`, or
+            "file.py:function".
+        mode: "inference" or "training".
+        batch: The batch size to tune.
+        error: A function `(expected, actual) -> float`, or "file.py:function".
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        changes: Sequence[Any] | None,
+        mode: str,
+        batch: int,
+        error: Any = None,
+        error_budget: float | None = None,
+        bfloat16_tolerance: float = accuracy.BFLOAT16_TOLERANCE,
+    ) -> None:
+        self._subject, self._mode, self._batch = subject, mode, batch
+        self.budget = Budget(
+            error and as_function(error, "error", "expected, actual"),
+            error_budget,
+            bfloat16_tolerance,
+        )
+        self._own: dict[str, Change] = {}
+        self._named: set[str] = set()
+        self._wanted = list(dict.fromkeys(n for each in changes or () for n in self._add(each)))
+        self._cache = Cache()
+
+    def candidates(self, threads: int) -> list[str]:
+        """Each change alone, and the pairs that pay only together."""
+        share = self._subject.convolution_share
+        pairs = _INT8_PAIRS * (share < _MAX_CONVOLUTION_SHARE_FOR_INT8)
+        pairs += _CONVOLUTION_PAIRS * (share > 0)
+        return [
+            *candidates(self._wanted, threads, self._subject.device),
+            *(SEPARATOR.join(pair) for pair in pairs if set(pair) <= set(self._wanted)),
+        ]
+
+    def workload(self, changes: str, batch: int | None = None, mode: str | None = None) -> Workload:
+        """The model after those changes, with the check of its accuracy.
+
+        `batch` and `mode` default to those that are tuned.
+        """
+        search = copy.copy(self)
+        search._batch, search._mode = batch or self._batch, mode or self._mode
+        search._cache = self._cache.part((search._batch, search._mode))
+        return search._workload(changes)
+
+    def _workload(self, changes: str) -> Workload:
+        if "int8" in set(self._wanted) - self._named:
+            refuse_slow_int8(changes, self._subject.device)
+        model = self._subject.build().train(self._mode == "training")
+        inputs, other = self._subject.inputs(self._batch), self._subject.other_inputs(self._batch)
+        applied = self._recipe(changes).apply(model, deep_copy(inputs.example), self._cache)
+        parts = split(changes)
+        tolerance = self.budget.tolerance(parts)
+        network = applied.model
+        if not _is_plain_module(network):
+            network = _Wrapped(network, model)
+        step = steps.network_step(network, inputs, self._mode, tolerance, applied.optimizer)
+        assert step.output is not None
+        given = step.output
+
+        def output() -> dict[str, Any]:
+            # A copy, because the next call may write into the same memory.
+            checked = {accuracy.GIVEN: [t.clone() for t in steps.tensors(given())]}
+            if self._mode == "inference" and other is not None:
+                with torch.no_grad():
+                    checked[accuracy.OTHER] = steps.tensors(other.call(network))
+            return checked
+
+        rounds_numbers = is_lossy(changes)
+        may_lose = rounds_numbers or bool(parts.keys() & self._own.keys())
+        judge = Judge(
+            self._error_function(inputs),
+            self.budget.limit(parts),
+            self._batch,
+            rounds_numbers,
+            must_pass_usual_check=tolerance is not None or not may_lose,
+            logits=self._subject.logits if self._mode == "inference" else None,
+        )
+        return replace(
+            step,
+            output=output,
+            judge=judge,
+            compile_s=applied.one_off_s or None,
+            details=functools.partial(_details, applied),
+        )
+
+    def code(self, changes: str) -> str:
+        return self._recipe(changes).code(
+            f"model.{'train' if self._mode == 'training' else 'eval'}()"
+        )
+
+    def problem_when_pasted(self, changes: str, is_lossless: bool, timeout: float) -> str:
+        """What is wrong with the printed recipe in a new Python. It is empty if nothing is."""
+        parts = split(changes)
+        limit = accuracy.LOSSLESS_ELSEWHERE
+        if not is_lossless:
+            limit = accuracy.limit_elsewhere(self.budget.limit(parts))
+        has_own_guards = "compile" in parts and not parts.keys() & self._own.keys()
+        code = self.code(changes)
+        return Rehearsal(
+            self._subject, code, self._batch, limit, is_lossless, has_own_guards
+        ).problem(timeout)
+
+    def inputs_in_words(self) -> str:
+        return self._subject.inputs_in_words(self._batch)
+
+    def _recipe(self, changes: str) -> Recipe:
+        return Recipe(changes, self._mode, self._subject.device, self._own)
+
+    def _add(self, change: Any) -> list[str]:
+        """Takes in one entry of `changes`, and gives the names that it stands for."""
+        if isinstance(change, str) and ":" not in change and not change.endswith(".py"):
+            if (name := change.strip().lower().replace("-", "_")) in BUILT_IN:
+                self._named.add(name)
+                return [name]
+            if name != ALL:
+                hint = suggestion(name, [ALL, *BUILT_IN])
+                raise InputError(f"There is no change {change!r}. {hint}")
+            device = self._subject.device.partition(":")[0]
+            return [
+                name
+                for name, known in BUILT_IN.items()
+                if known.device in ("", device) and known.mode in ("", self._mode)
+            ]
+        return [add_own_change(change, self._own)]
+
+    def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float] | None:
+        """The user's function gets both outputs in the form that the unchanged model returns."""
+        if (own := self.budget.error) is None:
+            return None
+
+        @functools.cache
+        def template() -> Any:
+            if self._mode == "training":
+                return {"loss": torch.empty(0), "gradient_norms": torch.empty(0)}
+            with torch.no_grad():
+                return inputs.call(self._subject.build().eval())
+
+        def in_form(values: Tensors, like: Tensors) -> Any:
+            places = zip(steps.tensors(template()), values, like, strict=True)
+            return deep_copy(template(), {id(old): new.to(t.dtype) for old, new, t in places})
+
+        def error(expected: Tensors, actual: Tensors) -> float:
+            with as_input_error("Your error function fails"):
+                return float(own(in_form(expected, expected), in_form(actual, expected)))
+
+        return error
+
+
+def is_lossy(changes: str) -> bool:
+    """Whether one of them computes with fewer digits."""
+    return any(name in BUILT_IN and BUILT_IN[name].kind == PRECISION for name in split(changes))
+
+
+def can_combine(names: Collection[str], engines: Collection[str] = ()) -> bool:
+    """`engines` are the user's changes that return something which no other can work on."""
+    known = {name: BUILT_IN[name] for name in names if name in BUILT_IN}
+    kinds = [change.kind for change in known.values() if change.kind]
+    kinds += [catalogue.ENGINE for name in names if name in engines]
+    is_excluded = any(other in names for change in known.values() for other in change.excludes)
+    return len(kinds) == len(set(kinds)) and not is_excluded
+
+
+def _is_plain_module(value: Any) -> bool:
+    is_compiled = isinstance(value, torch.jit.ScriptModule) or hasattr(value, "_orig_mod")
+    return isinstance(value, nn.Module) and not is_compiled
+
+
+def _details(applied: Applied) -> dict[str, Any]:
+    return {"apply_s": applied.apply_s, "is_module": _is_plain_module(applied.model)}
+
+
+class _Wrapped(nn.Module):
+    """Gives any callable the weights of the model that it was made from, for training."""
+
+    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
+        super().__init__()
+        self.weights = function if isinstance(function, nn.Module) else model
+        self.forward = function.__call__  # type: ignore[method-assign, operator]
+
+    def train(self, mode: bool = True) -> "_Wrapped":
+        """The mode was set before the change, and an exported module refuses another."""
+        return self

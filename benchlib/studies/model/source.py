@@ -1,0 +1,155 @@
+"""Writes the imports and definitions that some functions need, so that they can be pasted."""
+
+import ast
+import functools
+import inspect
+import itertools
+import linecache
+import sys
+import textwrap
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from benchlib.machine.libraries import is_library
+from benchlib.studies.model import back_ends
+
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
+_RESERVED = object()
+
+
+def source_of(values: Mapping[str, Any], reserved: Iterable[str] = ()) -> str:
+    """Code that binds each of these names. What has no source gets a comment that says so.
+
+    Two files may use one name for different things. The second then gets another, as does one that
+    is `reserved`.
+    """
+    wanted = {"torch": torch, **values}
+    writer = _Writer({**dict.fromkeys(reserved, _RESERVED), **wanted})
+    for name, value in wanted.items():
+        writer.bind(name, value)
+    imports = sorted(writer.imports, key=lambda line: (line.startswith("from"), line))
+    return "\n\n\n".join(["\n".join(imports), *writer.definitions])
+
+
+class _Writer:
+    def __init__(self, meanings: dict[str, Any]) -> None:
+        self._meanings = meanings  # what each name stands for
+        self.imports: set[str] = set()
+        self.definitions: list[str] = []
+        self._bound: set[str] = set()
+
+    def bind(self, wanted: str, value: Any, home: str = "__main__") -> str:
+        """Returns the name that it gets. `home` is the module in which it has the wanted one."""
+        names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
+        name = next(name for name in names if self._meanings.setdefault(name, value) is value)
+        if name not in self._bound:
+            self._bound.add(name)
+            self._write(name, wanted, value, home)
+        return name
+
+    def _write(self, name: str, name_at_home: str, value: Any, home: str) -> None:
+        own_name, module = getattr(value, "__name__", ""), getattr(value, "__module__", "")
+        alias = "" if own_name == name else f" as {name}"
+        is_named = getattr(sys.modules.get(module), own_name, None) is value
+        if isinstance(value, types.ModuleType):
+            self.imports.add(f"import {own_name}{alias}")
+        elif is_named and is_library(module) and module != back_ends.__name__:
+            self.imports.add(f"from {module} import {own_name}{alias}")
+        elif isinstance(value, functools.partial):
+            self._bind_partial(name, value)
+        elif text := self._definition(name, value) or _assignment(name, value):
+            self.definitions.append(text)
+        elif home != "__main__" and getattr(sys.modules.get(home), name_at_home, None) is value:
+            self.imports.add(
+                f"from {home} import {name_at_home}" + f" as {name}" * (name != name_at_home)
+            )
+        else:
+            self.definitions.append(f"# Define {name} here, as in your notebook.")
+
+    def _bind_partial(self, name: str, value: functools.partial[Any]) -> None:
+        module = self.bind("functools", functools)
+        parts = [self.bind(f"{name}_{i}", part) for i, part in enumerate([value.func, *value.args])]
+        parts += [
+            f"{key}={self.bind(f'{name}_{key}', part)}" for key, part in value.keywords.items()
+        ]
+        self.definitions.append(f"{name} = {module}.partial({', '.join(parts)})")
+
+    def _definition(self, name: str, value: Any) -> str:
+        """The source of a function or a class. What it uses is bound first."""
+        members = vars(value).values() if isinstance(value, type) else [value]
+        unwrapped = (inspect.unwrap(member) for member in members if inspect.isroutine(member))
+        functions = [function for function in unwrapped if inspect.isfunction(function)]
+        if not (found := functions and _find(value.__name__, functions[0].__code__)):
+            return ""
+        node, text = found
+        scope = dict(functions[0].__globals__)
+        for function in functions:
+            scope |= inspect.getclosurevars(function).nonlocals
+        renamed = {value.__name__: name}
+        for used in dict.fromkeys(_free_names(node)):
+            if used in scope and used != value.__name__:
+                renamed[used] = self.bind(used, scope[used], value.__module__)
+        if value.__module__ != back_ends.__name__:
+            self.imports.update(_submodule_imports(node, scope))
+        if isinstance(node, ast.Lambda):
+            return f"{name} = {_with_names(node, renamed)}"
+        return (
+            text if all(old == new for old, new in renamed.items()) else _with_names(node, renamed)
+        )
+
+
+def _with_names(node: ast.AST, renamed: Mapping[str, str]) -> str:
+    """The definition's text with those names replaced. It loses its comments."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name):
+            part.id = renamed.get(part.id, part.id)
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        node.name = renamed[node.name]
+    return ast.unparse(node)
+
+
+def _assignment(name: str, value: Any) -> str:
+    try:
+        is_literal = isinstance(value, torch.dtype) or ast.literal_eval(repr(value)) == value
+    except (ValueError, SyntaxError):
+        return ""
+    return f"{name} = {value!r}" if is_literal else ""
+
+
+def _find(name: str, code: types.CodeType) -> tuple[ast.AST, str] | None:
+    """The definition around that code. `inspect` can't find a cell's class, or cut out a lambda."""
+    lines = linecache.getlines(code.co_filename)
+    found = []
+    for node in ast.walk(ast.parse("".join(lines))):
+        if isinstance(node, _DEFINITIONS) and getattr(node, "name", "<lambda>") == name:
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            if first <= code.co_firstlineno <= (node.end_lineno or 0):
+                found.append((node, textwrap.dedent("".join(lines[first - 1 : node.end_lineno]))))
+    if len(found) > 1 and hasattr(code, "co_positions"):  # lambdas on one line
+        spans = [(line, start) for line, _, start, end in code.co_positions() if end]
+        found = [pair for pair in found if _holds(pair[0], spans)][:1]
+    return (found[0][0], found[0][1].rstrip()) if len(found) == 1 else None
+
+
+def _holds(node: Any, places: list[Any]) -> bool:
+    start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    return all(start <= place <= end for place in places)
+
+
+def _free_names(node: ast.AST) -> Iterator[str]:
+    """The names that it reads, without its own arguments and variables."""
+    parts = list(ast.walk(node))
+    names = [part for part in parts if isinstance(part, ast.Name)]
+    own = {part.arg for part in parts if isinstance(part, ast.arg)}
+    own |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return (name.id for name in names if name.id not in own)
+
+
+def _submodule_imports(node: ast.AST, scope: Mapping[str, Any]) -> set[str]:
+    """`import torch` alone does not give `torch.fx.experimental.optimization`."""
+    paths = {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+    modules = {path for path in paths if path in sys.modules and path.partition(".")[0] in scope}
+    return {f"import {m}" for m in modules if not any(o.startswith(f"{m}.") for o in modules)}

@@ -1,0 +1,61 @@
+"""Writes a trace of one call, with a range for each module."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, record_function
+
+from benchlib.calls.stopwatch import Stopwatch
+from benchlib.files import write_atomically
+from benchlib.machine.devices import open_device
+from benchlib.profiling.events import silence_profiler
+from benchlib.replacing import replaced
+from benchlib.results.records import ROOT_MODULE
+from benchlib.spec.workload import Workload
+
+TRACE_FILE = "trace.json"
+
+
+def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) -> Workload:
+    """The same workload, whose pilot writes a trace to `folder`. Pilots enter no estimate."""
+
+    def write_trace() -> dict[str, Any]:
+        silence_profiler()
+        if workload.reset:  # by hand, so that it stays outside the trace
+            workload.reset()
+        watch = Stopwatch(dataclasses.replace(workload, reset=None), open_device(device))
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.startswith("cuda")]
+        with _marking_modules(model), torch.profiler.profile(activities=activities) as profile:
+            watch.call()
+        profile.export_chrome_trace(str(file := folder / TRACE_FILE))
+        # Its other entries name the host and the file's path.
+        events = json.loads(file.read_bytes())["traceEvents"]
+        write_atomically(file, json.dumps({"traceEvents": events}))
+        return {}
+
+    return dataclasses.replace(
+        workload, details=write_trace, flops=None, bytes=None, operators=None
+    )
+
+
+@contextlib.contextmanager
+def _marking_modules(model: nn.Module) -> Iterator[None]:
+    """Puts each module's call in a range with its name. Hooks would turn off fused layers."""
+
+    def in_range(name: str, forward: Any, /, *args: Any, **keywords: Any) -> Any:
+        with record_function(name):
+            return forward(*args, **keywords)
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                wrapper = partial(in_range, f"module: {name or ROOT_MODULE}", module.forward)
+                stack.enter_context(replaced(module, "forward", wraps(module.forward)(wrapper)))
+        yield
