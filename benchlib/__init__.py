@@ -1,6 +1,6 @@
 """PyTorch benchmarks that can be trusted.
 
-pytest would rewrite the assertions of any package with a plug-in: PYTEST_DONT_REWRITE
+The marker PYTEST_DONT_REWRITE stops pytest from rewriting this package's assertions.
 """
 
 from importlib import import_module
@@ -27,8 +27,8 @@ __all__ = [
     "measure",
 ]
 
-# Python runs this file before any other module of the package, in new Pythons too. So these names
-# are imported on first use: measuring needs no pandas, and `benchlib show` needs no torch.
+# Every process that imports a part of benchlib runs this file. These names are imported on first
+# use, so that measuring does not need pandas and `benchlib show` does not need torch.
 _LAZY_NAMES = {
     "Comparison": "run",
     "Run": "run",
@@ -62,13 +62,13 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext benchlib` adds the `%%compare` cell magic."""
+    """Register the `%%compare` cell magic. IPython calls this for `%load_ext benchlib`."""
     from benchlib.progress import Progress
 
     with Progress():
         from benchlib.notebook import magic
 
-        # The first answer would otherwise wait for these.
+        # Import these in advance, so that the first `%%compare` cell does not wait for them.
         import_module("benchlib.timing.measurement")
         import_module("benchlib.plots.overview")
     magic.register(shell)

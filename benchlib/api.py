@@ -1,4 +1,4 @@
-"""`measure` and `compare`."""
+"""The two entry points for timing: `measure` and `compare`."""
 
 import os
 import warnings
@@ -27,55 +27,64 @@ def measure(
     only: str | Iterable[str] | None = None,
     **settings: Any,
 ) -> "Run":
-    """Times what `setup(**case)` returns, for each case, in several rounds.
+    """Time the workload that `setup(**case)` returns for each case, and return a `Run`.
 
     Args:
-        setup: Runs untimed and returns a callable or a `Workload`. With a dict of
-            set-ups, each case picks one through its `benchmark` axis.
-        cases: Dicts of arguments, as from `grid`. A `threads` axis sets the case's thread count.
-        compare: The axis whose values are variants. Its first value is the baseline.
-        out: A folder to store the run in. Without one, it lives in memory only.
-        resume: Continue the run in `out`: what is missing, and what failed.
-        progress: Show a progress bar while the work takes longer than a moment.
-        environments: Compare each case under these, the first as the baseline. Each is "current",
-            a revision such as "git:main", another Python or its folder, `NAME=VALUE` variables, or
-            several of these. A dict names them.
-        only: Measure the cases that fit this pattern, such as "model=resnet*,batch=32".
+        setup: A function that builds the inputs, untimed, and returns a callable or a `Workload`.
+            With a dict of such functions, each case selects one through its `benchmark` axis.
+        cases: One dict of arguments for each case, such as `grid` returns. An axis named `threads`
+            sets the case's thread count.
+        compare: The axis whose values are compared with each other. Its first value is the
+            baseline.
+        out: The folder in which to store the run. By default, the run is kept only in memory.
+        resume: Continue the run in `out`, and measure only what is missing or has failed.
+        progress: Show a progress bar if the measurement takes more than a moment.
+        environments: Environments in which to compare each case. The first is the baseline. Each
+            is "current", a revision such as "git:main", another Python or its folder,
+            `NAME=VALUE` variables, or several of these. Use a dict to name them.
+        only: Measure only the cases that match this pattern, such as "model=resnet*,batch=32".
 
-    The settings, with their defaults:
+    The other keyword arguments are settings. Their defaults are in parentheses:
 
-    - `seconds` (0.4; 0.25 without variants or on CUDA): How long each case's turns last, in all.
-    - `rounds` (None): The rounds for each case. By default 3 to 100, to fit `seconds`.
-    - `precision` (None): Such as "1%": add rounds until each speed-up, or each time that has no
-      baseline, is known to within this. It gives up after a minute, or at `rounds` if given.
-    - `margin` (None): Such as "3%": add rounds until `assert_no_slower` can decide each variant.
-    - `margin_timeout` (45): The most seconds that those rounds may take, for each comparison.
+    - `seconds` (0.4; 0.25 without variants or on CUDA): The total time of each case's turns.
+    - `rounds` (None): The number of rounds for each case. By default, it is between 3 and 100,
+      chosen to fit `seconds`.
+    - `precision` (None): A target such as "1%". Rounds are added until each speed-up, or each time
+      without a baseline, is that precise. This stops at `rounds` if given, or else after a minute.
+    - `margin` (None): An allowed slowdown such as "3%". Rounds are added until `assert_no_slower`
+      can decide each variant.
+    - `margin_timeout` (45): The time limit in seconds for those rounds, for each comparison.
     - `backward` (False): Also run the backward pass, from a random upstream gradient. `forward` and
       `backward` become phases, and the gradients of the arguments and parameters are checked.
-    - `explain` (False): Also profile the variants, for `Run.explanation`.
-    - `threads` (None): For torch, BLAS and numba. By default the usable physical cores.
-    - `device` (None): "cpu", "cuda", "cuda:N" or "mps": whose seeds, tolerances, profile and memory
-      apply. By default it is the GPU that the work is seen to use, or else the CPU.
-    - `clock` ("wall"): On CUDA, "device" compares the GPU's own time, with launching hidden.
-    - `fresh_processes` (False): Give every round a new process and a new set-up, even if that is
-      slow, and also on CUDA.
-    - `timeout` (600): Seconds for one step of a case, such as its pilot, its set-up or a turn.
-    - `seed` (0): Seeds torch, NumPy and `random` before each set-up.
-    - `memory` (False): Also measure peak memory, in a process of its own.
-    - `ceilings` (False): Also measure the machine's limits, and each case's share of them.
+    - `explain` (False): Also profile each case, for `Run.explanation`.
+    - `threads` (None): The thread count for torch, BLAS and numba. By default, it is the number of
+      usable physical cores.
+    - `device` (None): "cpu", "cuda", "cuda:N" or "mps". It decides which device is seeded,
+      profiled and measured for memory, and which tolerances apply. By default, it is the GPU that
+      the workload uses, or else the CPU.
+    - `clock` ("wall"): On CUDA, "device" compares GPU time, without the time to launch kernels.
+    - `fresh_processes` (False): Start a new process and repeat the set-up for every round, even if
+      that is slow, and also on CUDA.
+    - `timeout` (600): The time limit in seconds for one step of a case, such as its pilot, its
+      set-up or a turn.
+    - `seed` (0): The seed that torch, NumPy and `random` get before each set-up.
+    - `memory` (False): Also measure peak memory, in a separate process.
+    - `ceilings` (False): Also measure the machine's peak FLOP rate and bandwidth, and how close
+      each case comes to them.
     - `cold_compile` (False): Give each case an empty torch.compile cache.
-    - `cold_allocator` (False): Pay the page faults of a script that has just started, as for a
-      prediction of its time. By default, glibc is first made to keep its free memory.
-    - `check` (True): Compare each variant's outputs with the baseline's. A function
-      `(expected, actual) -> bool` replaces the usual tolerances.
-    - `apart` (False): Give each variant its own process, also on CUDA and without forks.
+    - `cold_allocator` (False): Include the page faults that a newly started script has. Use this to
+      predict such a script's time. By default, glibc is made to keep freed memory.
+    - `check` (True): Compare each variant's outputs with the baseline's. Pass a function
+      `(expected, actual) -> bool` to replace the default tolerances.
+    - `apart` (False): Give each variant its own process, even on CUDA or where forking is not
+      possible.
     - `cold_cache` (False): Empty the GPU's L2 cache before each call.
-    - `in_process` (False): Run here, for a debugger. Exceptions pass through, there is no timeout,
-      and what the calls change stays changed.
+    - `in_process` (False): Run in the calling process, so that you can use a debugger. Exceptions
+      propagate, there is no timeout, and changes that the calls make are not undone.
     """
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
-        # These import torch and pandas, for which the bar should show.
+        # Importing torch and pandas is slow, so it happens while the progress bar is shown.
         from benchlib.results.manifest import NotebookFolder
         from benchlib.run import Run
         from benchlib.timing.measurement import run_measurement
@@ -88,7 +97,7 @@ def measure(
 
 
 def _warn(manifest: "Manifest") -> None:
-    """Gives the warnings that are known before any time is, so that the user can stop early."""
+    """Issue the warnings that are known before timing starts, so that the user can stop early."""
     from benchlib.results import notes
 
     for note in notes.of_run(manifest):
@@ -106,19 +115,23 @@ def compare(
     atol: float | None = None,
     **settings: Any,
 ) -> Any:
-    """Is `candidate` faster than `baseline`, and by how much? Takes `measure`'s settings.
+    """Measure whether `candidate` is faster than `baseline`, and by how much.
+
+    The result is a `Comparison`. With several candidates or with `cases`, it is a `Run`. Other
+    keyword arguments are the settings of `measure`.
 
     Args:
-        baseline: The function to beat.
-        candidate: One function, which gives a `Comparison`. A dict or list of them gives a `Run`.
-        inputs: A function that draws a tuple of arguments. It is called often. Or your data: a
-            list, a DataLoader or another iterable, in which a tuple or list gives the arguments, a
-            dict the keywords, and anything else the one argument. An argument that a call changes
-            is restored, untimed.
-        cases: Dicts of arguments for `inputs`, as from `grid`. This also gives a `Run`.
-        check: False, or a function `(expected, actual) -> bool` in place of the usual check.
-        rtol: How far the outputs may differ, as a share. The default follows the dtype.
-        atol: The same as an amount.
+        baseline: The function to compare against.
+        candidate: One function, or a dict or list of functions.
+        inputs: A function that returns a new tuple of arguments. It is called many times. You can
+            also pass your data as a list, a DataLoader or another iterable. An item that is a tuple
+            or list holds positional arguments, a dict holds keyword arguments, and any other item
+            is the only argument. If a call changes an argument, it is restored, untimed.
+        cases: One dict of arguments for `inputs` for each case, such as `grid` returns.
+        check: Whether to check that the outputs agree. Pass a function
+            `(expected, actual) -> bool` to replace the default check.
+        rtol: The relative tolerance of the check. The default depends on the dtype.
+        atol: The absolute tolerance of the check. The default depends on the dtype.
     """
     from benchlib.comparing import plan_comparison
     from benchlib.run import Comparison

@@ -16,15 +16,15 @@ Array = NDArray[Any]
 Values = tuple[float, float] | Literal["near_one", "zeros"]
 
 LAYOUTS = ("contiguous", "transposed", "strided", "strided_transposed")
-_PERIOD = 65_521  # the values repeat after this many; it is prime, so no axis sees them repeat
+_PERIOD = 65_521  # the values repeat with this period; it is prime, so no axis aligns with it
 
 
 def shared_cube(elements: int, dtype: str, layout: str, stride: int, values: Values) -> Array:
-    """A cube of about that many elements. Variants in one process get the very same memory.
+    """Return a cubic array of about `elements` elements. Variants in one process share its memory.
 
-    A strided layout has `stride` elements from one to the next; a transposed one has its first two
-    axes swapped. `values` is a range to draw from, "zeros", or "near_one": values whose product is
-    close to 1, so that `prod` neither underflows nor overflows.
+    In a strided layout, neighbouring elements are `stride` elements apart. A transposed layout has
+    its first two axes swapped. `values` is a range to draw from, "zeros", or "near_one". The last
+    gives values whose product is close to 1, so that `prod` neither underflows nor overflows.
     """
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
@@ -45,8 +45,9 @@ def _flat(count: int, dtype: str, step: int, values: Values, seed: int) -> Array
     if len(rows) == 1:
         rows[:] = block
         return flat
-    # The time goes into faulting in gigabytes of pages, which threads can share.
-    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+    # Most of the time is spent on page faults, which several threads can handle in parallel.
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda part: np.copyto(part, block), np.array_split(rows, threads)))
     return flat
 
@@ -61,7 +62,10 @@ def _draw(count: int, values: Values, rng: np.random.Generator) -> Array:
 
 
 def as_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
-    """A tensor with the same strides, which `Tensor.to` would not keep. On the CPU it is a view."""
+    """Return a tensor with the array's strides, which `Tensor.to` would not keep.
+
+    On the CPU, the tensor shares the array's memory.
+    """
     tensor = torch.from_numpy(array)
     if device == "cpu":
         return tensor
@@ -70,12 +74,12 @@ def as_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def traffic(array: Array) -> int:
-    """Bytes in the cache lines that the elements lie in: memory moves whole lines."""
+    """Return the size in bytes of the cache lines that hold the array's elements."""
     return int(array.size * min(min(array.strides), CACHE_LINE_BYTES))
 
 
 def describe(array: Array) -> dict[str, str]:
-    """The shape, and the strides in elements."""
+    """Return the array's shape and its strides, in elements, as text."""
     return {
         "shape": "×".join(map(str, array.shape)),
         "strides": ", ".join(str(stride // array.itemsize) for stride in array.strides),

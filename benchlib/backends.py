@@ -1,4 +1,4 @@
-"""The ways in which torch can run a convolution, and which of them it really took."""
+"""Selects torch's backend for convolutions, and reports which kernels really ran."""
 
 import dataclasses
 import warnings
@@ -33,9 +33,9 @@ def available(device: str) -> tuple[str, ...]:
 def apply(
     backend: str, model: nn.Module, batch: torch.Tensor, emulate: bool = False
 ) -> tuple[nn.Module, torch.Tensor]:
-    """Switches this process to a backend, and returns the model and the input to use with it.
+    """Switch this process to a backend, and return the model and the input to use with it.
 
-    Each backend differs in one thing from plain float32 on oneDNN or cuDNN. `emulate` allows
+    Each backend differs in one setting from plain float32 on oneDNN or cuDNN. `emulate` allows
     bfloat16 on a CPU that has no instructions for it.
     """
     if backend not in available(batch.device.type):
@@ -68,7 +68,10 @@ def has_bfloat16() -> bool:
 
 
 def require_bfloat16_autocast(device: torch.device | str) -> None:
-    """Tries it, because on a device that lacks it autocast may only warn, and stay in float32."""
+    """Raise Unsupported unless autocast to bfloat16 works on the device.
+
+    This runs a small product, because autocast may only warn and stay in float32.
+    """
     kind = torch.device(device).type
     one = torch.ones(1, 1, dtype=torch.float32, device=device)
     try:
@@ -94,7 +97,7 @@ class _Autocast(nn.Module):
 
 
 def kernels(call: Callable[[], Any]) -> str:
-    """The convolution operators that torch's profiler sees in one call, the most frequent first."""
+    """List the convolution operators that run in one call, with the most frequent first."""
     silence_profiler()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
@@ -116,6 +119,6 @@ def kernels(call: Callable[[], Any]) -> str:
 
 
 def reporting_kernels(workload: Workload) -> Workload:
-    """The same workload, with a `kernels` column for its first phase."""
+    """Return a copy of the workload that reports its first phase's kernels in a column."""
     first = workload.steps[0]
     return dataclasses.replace(workload, details=lambda: {"kernels": kernels(first)})

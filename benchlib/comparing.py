@@ -33,10 +33,10 @@ def plan_comparison(
 
     if inspect.isgeneratorfunction(inputs) and cases is None:
         inputs = inputs()
-    points = grid([{}] if cases is None else _listed_cases(cases))
-    for point in points:
-        _require_fit(point, inputs)
-    all_cases = grid(points, variant=list(functions))
+    input_cases = grid([{}] if cases is None else _listed_cases(cases))
+    for case in input_cases:
+        _check_case(case, inputs)
+    all_cases = grid(input_cases, variant=list(functions))
     if inputs is None or callable(inputs):
         return functions, inputs, all_cases
     require_several_inputs(inputs)
@@ -62,14 +62,17 @@ def unique_names(names: Iterable[str]) -> list[str]:
 
 def _named_functions(baseline: Any, candidates: Any) -> dict[str, Any]:
     if isinstance(candidates, Mapping):
-        names, functions = list(map(str, candidates)), list(candidates.values())
+        names = list(map(str, candidates))
+        functions = list(candidates.values())
     else:
         functions = list(candidates) if isinstance(candidates, list | tuple) else [candidates]
         names = [_name(each) or f"candidate {n}" for n, each in enumerate(functions, 1)]
     if not functions:
         raise InputError("There are no candidates.")
-    first = _name(baseline) if _name(baseline) not in ("", *names) else "baseline"
-    return dict(zip(unique_names([first, *names]), [baseline, *functions], strict=True))
+    baseline_name = _name(baseline)
+    if not baseline_name or baseline_name in names:
+        baseline_name = "baseline"
+    return dict(zip(unique_names([baseline_name, *names]), [baseline, *functions], strict=True))
 
 
 def _name(function: Any) -> str:
@@ -84,10 +87,10 @@ def _listed_cases(cases: Any) -> list[Any]:
     return listed
 
 
-def _require_fit(case: Case, inputs: Any) -> None:
-    """Refuses a case that `inputs` can't be called with."""
+def _check_case(case: Case, inputs: Any) -> None:
+    """Raise InputError if `inputs` can't be called with the case's axes."""
     if taken := case.keys() & {"variant", "benchmark"}:
-        raise InputError(f"An axis can't be named {min(taken)!r}: that column is benchlib's.")
+        raise InputError(f"An axis can't be named {min(taken)!r}, because benchlib uses that name.")
     axes = {name: value for name, value in case.items() if name != "threads"}
     example = f"`lambda {', '.join(axes)}: (torch.randn({next(iter(axes), 64)}),)`"
     if axes and not callable(inputs):
@@ -104,7 +107,7 @@ def _require_fit(case: Case, inputs: Any) -> None:
 
 
 def require_several_inputs(inputs: Any) -> None:
-    """These are iterable, but more likely meant as the arguments of one call."""
+    """Raise InputError for an iterable that is more likely meant as the arguments of one call."""
     if isinstance(inputs, tuple | str | bytes | Mapping) or hasattr(inputs, "__array__"):
         raise InputError(
             f"A {type(inputs).__name__} could be one call's input or many. inputs must be a "
@@ -114,7 +117,11 @@ def require_several_inputs(inputs: Any) -> None:
 
 
 def _is_uncompiled_method(candidate: Any, baseline: Any) -> bool:
-    """`torch.compile(model).generate` is `model.generate`, and keeps no trace of the wrapper."""
+    """Return whether the candidate is the baseline's own method, taken from a compiled model.
+
+    `torch.compile(model).generate` is just `model.generate`. The method has no reference to the
+    compiled wrapper, so the wrapper is searched for among all live objects.
+    """
     compiler = sys.modules.get("torch._dynamo.eval_frame")
     if not (compiler and inspect.ismethod(candidate) and candidate == baseline):
         return False
@@ -123,6 +130,8 @@ def _is_uncompiled_method(candidate: Any, baseline: Any) -> bool:
 
 
 class _Refusal:
+    """A stand-in for a candidate that can't be timed. Calling it raises Unsupported."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 

@@ -1,4 +1,4 @@
-"""Copies models, also those that `copy.deepcopy` refuses."""
+"""Copies models, including those that `copy.deepcopy` refuses."""
 
 import copy
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ class _DetachResults(TorchFunctionMode):
 
 
 def deep_copy(value: Value, replacements: dict[int, Any] | None = None) -> Value:
-    """A tensor that autograd has computed, as `weight_norm` keeps one, loses its history.
+    """Return a deep copy in which tensors that autograd has computed are detached.
 
-    `replacements` gives, by an object's id, what to use in place of a copy of it.
+    `copy.deepcopy` refuses such tensors, and `weight_norm` keeps one. `replacements` maps an
+    object's id to the value to use instead of a copy.
     """
     with _DetachResults():
         return copy.deepcopy(value, replacements)

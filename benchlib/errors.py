@@ -10,14 +10,17 @@ _MAX_LISTED_CHOICES = 30  # a longer list would bury the message
 
 
 class WithoutTraceback:
-    """Makes IPython show an exception's message alone, because the frames would only hide it."""
+    """A mixin that makes IPython show an exception's message without the traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"{type(self).__name__}: {self}"]
 
 
 class NoTime(WithoutTraceback, RuntimeError):
-    """Nothing was timed that a result needs. A notebook shows the cause and its line of code."""
+    """A result needs a time that could not be measured.
+
+    A notebook shows only the cause and the user's line of code.
+    """
 
     def __init__(self, cause: str, details: str = "") -> None:
         super().__init__(f"{cause}\n{details}".strip())
@@ -31,11 +34,15 @@ class NoTime(WithoutTraceback, RuntimeError):
 
 @contextlib.contextmanager
 def interrupt_in_one_line(what_is_kept: Callable[[], str]) -> Iterator[None]:
-    """It stays a plain KeyboardInterrupt, for programs that catch one."""
+    """Make Ctrl-C show one line that says what was kept, instead of a traceback.
+
+    The exception stays a plain KeyboardInterrupt, so that programs can still catch it.
+    """
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        interrupt.args = (message := f"Stopped. {what_is_kept()}",)
+        message = f"Stopped. {what_is_kept()}"
+        interrupt.args = (message,)
         vars(interrupt)["_render_traceback_"] = lambda: [message]
         raise
 
@@ -45,25 +52,29 @@ def how_to_resume(folder: Path | None) -> str:
         return "Nothing is kept, since no folder was given as out."
     if not (folder.is_dir() and any(folder.glob("*.json"))):
         return "Nothing was measured yet."
-    if (folder.parent / "manifest.json").exists():  # a notebook's further run, inside its first
+    # A notebook stores extra runs inside its main run.
+    if (folder.parent / "manifest.json").exists():
         folder = folder.parent
     return f"What was measured is kept. To go on, set out={str(folder)!r} and resume=True."
 
 
 class InputError(WithoutTraceback, ValueError):
-    """A parameter, case or file is wrong. It is raised before any timing."""
+    """Raised before any timing if a parameter, a case or a file is invalid."""
 
 
 class Unsupported(Exception):
-    """Raise this in a set-up when the library or machine can't do the case. It is not a failure."""
+    """Raise this in a set-up if the library or the machine does not support the case.
+
+    The case gets the status `unsupported`, which does not count as a failure.
+    """
 
 
 class MissingFigure(Exception):
-    """An amount of work can't be counted. The row lacks it, and gives this message as a warning."""
+    """Raised if an amount of work can't be counted. The message becomes a warning in the row."""
 
 
 def suggestion(wrong: str, known: Iterable[str], or_list: bool = True) -> str:
-    """A sentence that names the closest known word, or else lists the known words."""
+    """Return a sentence that suggests the closest known word, or else lists the known words."""
     by_lower = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(wrong.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[close[0]]!r}?"

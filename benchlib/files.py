@@ -1,4 +1,4 @@
-"""Paths, text and safe writing: what every part of benchlib needs for its files."""
+"""Helpers for paths, text encodings, atomic writes and file digests."""
 
 import contextlib
 import functools
@@ -17,30 +17,30 @@ _COARSEST_FILE_TIME_S = 2  # within this time, a file can change twice and keep 
 
 
 def expand_user(path: str | os.PathLike[Any]) -> Path:
-    """Replaces a leading `~`. Path.expanduser would raise for a name such as `~draft`."""
+    """Expand a leading `~`. Unlike Path.expanduser, this accepts a name such as `~draft`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def reports_folder() -> Path:
-    """`reports/`, which stands beside `notebooks/`."""
+    """Return the `reports/` folder, which is next to `notebooks/`."""
     here = Path.cwd()
     return (here.parent if here.name == "notebooks" else here) / "reports"
 
 
 def from_project(text: str, start: Path | None = None) -> str:
-    """Writes the paths in a text as from the folder that has `notebooks/`, where they lie in it."""
+    """Make the paths in a text relative to the project, the folder that contains `notebooks/`."""
     here = start or Path.cwd()
     root = next((f for f in (here, *here.parents) if (f / "notebooks").is_dir()), here)
     if root == root.parent:
         return text
-    # On Windows, a path may have either slash, or in a repr two backslashes.
+    # On Windows, the separator may be either slash, or two backslashes in a repr.
     slash = r"(?:/|\\\\?)" if os.sep == "\\" else "/"
     prefix = slash.join(map(re.escape, [root.anchor.rstrip(os.sep), *root.parts[1:], ""]))
     return re.sub(rf"(?<![\w/.]){prefix}", "", text)
 
 
 def without_home(text: str) -> str:
-    """Writes the user's home folder as `~`, since runs and reports get sent to other people."""
+    """Replace the user's home folder with `~`, because runs and reports are shared with others."""
     home = expand_user("~")
     if not home.is_absolute() or home == home.parent:
         return text
@@ -50,9 +50,10 @@ def without_home(text: str) -> str:
 
 
 def new_report_folder(name: str = "") -> Path:
-    """An unused name under `reports/`, made of the date, the time and `name`."""
+    """Return an unused path under `reports/`, named after the date, the time and `name`."""
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}".rstrip("-")
-    folder, copies = reports_folder() / stem, 1
+    folder = reports_folder() / stem
+    copies = 1
     while folder.exists():
         copies += 1
         folder = folder.with_name(f"{stem}-{copies}")
@@ -60,13 +61,16 @@ def new_report_folder(name: str = "") -> Path:
 
 
 def subrun_settings(settings: Mapping[str, Any], name: str, **changes: Any) -> dict[str, Any]:
-    """Settings for a further run, in a folder inside the main one's."""
+    """Return the settings for an extra run, stored in the subfolder `name` of the main run.
+
+    `changes` override the main run's settings, and its `only` filter is dropped.
+    """
     kept = {key: value for key, value in settings.items() if key != "only"}
     return kept | {"out": expand_user(settings["out"]).absolute() / name} | changes
 
 
 def decode_text(data: bytes) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252, with plain spaces and line feeds."""
+    """Decode UTF-8, UTF-16 or Windows-1252, and normalise line endings and no-break spaces."""
     from bs4 import UnicodeDammit  # imported here, so that measuring does not need it
 
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
@@ -74,7 +78,7 @@ def decode_text(data: bytes) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file or the new one, and never a part of it."""
+    """Write a file so that a kill or a full disk leaves either the old content or the new."""
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +91,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def content_digest(path: Path) -> str:
-    """Of a file's bytes, or of the names that a folder or `folder/*.ext` has. Otherwise empty."""
+    """Return a digest of a file's bytes, or of the names in a folder or matching `folder/*.ext`.
+
+    The result is empty if the path can't be read.
+    """
     with contextlib.suppress(OSError, ValueError):
         if path.is_dir() or path.name.startswith("*"):
             entries = path.iterdir() if path.is_dir() else path.parent.glob(path.name)
@@ -103,7 +110,7 @@ def content_digest(path: Path) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _file_digest(path: Path, *version: int) -> str:
-    """It is cached, because each of a run's cases may read the same large file."""
+    """Return a digest of the file. It is cached, because many cases may read one large file."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -1,4 +1,4 @@
-"""Counts a model's work, without computing anything where it can."""
+"""Counts a model's FLOPs and bytes, where possible without running its kernels."""
 
 import contextlib
 import math
@@ -21,7 +21,8 @@ from benchlib.values.leaves import leaves
 __all__ = ["Work", "count"]
 
 _aten = torch.ops.aten
-# torch's counter lacks these. Each is given the shapes of the operands, and counts multiply-adds.
+# torch's counter lacks these operators. Each function takes the operands' shapes and returns the
+# number of multiply-adds.
 _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
     _aten.mv: lambda matrix, vector: math.prod(matrix),
     _aten.dot: lambda a, b: a[0],
@@ -42,21 +43,32 @@ _PRODUCT_NAME = re.compile(
     r"mm(_|$)|matmul|conv(?!ert)|linear(?![123]d)|attention|transformer|rnn|lstm|gru|cdist"
     r"|linalg_(?!vector_norm|cross|check)"
 )
-# The operators of any other library may do anything.
+# An operator from any other library may contain products, so it makes the totals unknown.
 _KNOWN_LIBRARIES = ("aten", "prim", "prims", "profiler", "torchvision", "quantized")
 
 
 @dataclass(frozen=True)
 class Work:
-    """`flops` and `bytes` are None if a product could not be counted."""
+    """The amount of work in one call of a model, as returned by `count`.
 
-    flops: int | None  # in matrix products and convolutions, two for each multiply-add
-    bytes: int | None  # of their operands and results, each tensor once
-    operators: int  # of any kind, views aside
-    uncounted: tuple[str, ...] = ()  # the operators that make the totals unknown
+    Attributes:
+        flops: The FLOPs in matrix products and convolutions, two for each multiply-add.
+        bytes: The size of their operands and results. Each tensor is counted once.
+        operators: The number of operator calls of any kind, except views.
+        uncounted: The operators that could not be counted. If there are any, `flops` and `bytes`
+            are None.
+    """
+
+    flops: int | None
+    bytes: int | None
+    operators: int
+    uncounted: tuple[str, ...] = ()
 
     def known_flops(self) -> int | None:
-        """For `Workload(flops=...)`, whose row then names what was not counted."""
+        """Return `flops`, or raise an error that names the operators that were not counted.
+
+        Pass this method as `Workload(flops=...)`, and the error becomes a warning in the row.
+        """
         if self.uncounted:
             names = ", ".join(self.uncounted)
             raise MissingFigure(f"The FLOPs are unknown, because {names} can't be counted.")
@@ -70,14 +82,14 @@ def _as_formula(multiply_adds: Callable[..., int]) -> Callable[..., int]:
 def _convolution_backward_flops(
     grad_output: Sequence[int], image: Sequence[int], weight: Sequence[int], *rest: Any, **_: Any
 ) -> int:
-    """Each of the two gradients costs what the forward pass does; torch's count ignores groups."""
+    """Count each gradient as one forward pass. torch's own formula ignores groups."""
     transposed, wanted = rest[4], rest[7]
     positions = (image if transposed else grad_output)[2:]
     return 2 * image[0] * math.prod(positions) * math.prod(weight) * sum(wanted[:2])
 
 
 class _Operands(TorchDispatchMode):
-    """Counts operators, and collects the storage that products read and write."""
+    """Count operators, and collects the storage that products read and write."""
 
     def __init__(self, counted: Container[Any]) -> None:
         super().__init__()
@@ -88,8 +100,10 @@ class _Operands(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.operators += not func.is_view
-        operator, name = func.overloadpacket, func.overloadpacket.__name__
+        if not func.is_view:
+            self.operators += 1
+        operator = func.overloadpacket
+        name = operator.__name__
         tensors = [leaf for _, leaf in leaves([args, result]) if isinstance(leaf, torch.Tensor)]
         if operator not in self._counted:
             if func.namespace not in _KNOWN_LIBRARIES or _PRODUCT_NAME.search(name):
@@ -112,13 +126,15 @@ def count(
     backward: bool = False,
     keywords: Mapping[str, Any] | None = None,
 ) -> Work:
-    """The work in one call. `backward` adds the gradient of all that requires one.
+    """Count the FLOPs, bytes and operators in one call of `model(*inputs, **keywords)`.
 
-    Activations, normalisation, the loss and the update add no FLOPs.
+    Only matrix products and convolutions count as FLOPs. Activations, normalisation, the loss and
+    the optimizer step do not. With `backward=True`, the count includes the backward pass for every
+    tensor that requires a gradient.
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     arguments = (inputs, dict(keywords or {}))
-    # On the meta device an LSTM falls apart into matrix products, which the counter knows.
+    # On the meta device, an LSTM is decomposed into matrix products, which the counter knows.
     on_meta_by_id = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
     on_meta_by_id |= {
         id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()
@@ -127,7 +143,7 @@ def count(
         on_meta = tree_map_only(torch.Tensor, _on_meta, arguments)
         return _counted(deep_copy(model, on_meta_by_id), on_meta, backward)
     except (RuntimeError, NotImplementedError):
-        # The model looks at its data, so a copy really runs, on kernels that the counter knows.
+        # The model depends on tensor values, so run a real copy, on kernels that the counter knows.
         with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.backends.mkldnn.flags(enabled=False):
@@ -152,7 +168,7 @@ def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
 
 @contextlib.contextmanager
 def _without_fused_attention() -> Iterator[None]:
-    """A frozen transformer layer would run as one operator, which the counter does not know."""
+    """Turn off the fast path that runs a transformer layer as one uncountable operator."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -10,11 +10,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-# Quicker work needs no bar.
+# Work that ends sooner than this shows no bar.
 _DELAY_S = 1.5
 _REDRAW_S = 1.0
 _LOG_INTERVAL_S = 60
-# `benchlib run` passes on its kernel's stderr, and says here where to: "terminal" or "log".
+# `benchlib run` forwards its kernel's stderr, and sets this variable to "terminal" or "log".
 OUTLET_VARIABLE = "BENCHLIB_PROGRESS"
 _WITH_TOTAL = "{desc:9} {percentage:3.0f}%|{bar:24}| {elapsed} elapsed, {remaining} left{postfix}"
 _WITHOUT_TOTAL = "{desc:9} {elapsed} elapsed"
@@ -27,7 +27,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class _Log:
-    """A log can't redraw a line, so it gets few of them."""
+    """Writes the bar to a log at long intervals, because a log can't redraw a line."""
 
     encoding = "ascii"
 
@@ -41,7 +41,10 @@ class _Log:
 
 
 class _NotebookLine:
-    """An output that is replaced in place. JupyterLab would keep a red band for stderr."""
+    """Writes the bar to a notebook output that is updated in place.
+
+    With stderr, JupyterLab would leave a red band behind.
+    """
 
     encoding = "utf-8"
 
@@ -65,19 +68,23 @@ def own_outlet() -> str:
 def _outlet() -> Any:
     is_kernel = type(sys.stderr).__module__.startswith("ipykernel")
     kind = os.environ.get(OUTLET_VARIABLE) or ("notebook" if is_kernel else own_outlet())
-    return _NotebookLine() if kind == "notebook" else _Log() if kind == "log" else sys.stderr
+    if kind == "notebook":
+        return _NotebookLine()
+    if kind == "log":
+        return _Log()
+    return sys.stderr
 
 
 class Progress:
-    """One line for all the stages of some work, which is erased at the end.
+    """A progress bar that uses one line for all stages of a task, and is erased at the end.
 
-    A thread draws it, so that it also shows while the caller waits for an import or a fork.
+    A thread draws it, so that it is also updated while the caller waits for an import or a fork.
     """
 
     def __init__(self, shown: bool = True) -> None:
         self._shown = shown
         self._outlet = _outlet()
-        self._delay_s = math.inf  # tqdm draws nothing until the thread has lifted this
+        self._delay_s = math.inf  # tqdm draws nothing until the thread sets this to 0
         self._bar = _Bar(disable=True)
         self._report: Callable[[], str] = str
         self._has_ended = threading.Event()
@@ -115,7 +122,7 @@ class Progress:
             self._bar.n = max(0, min(self._bar.n + amount, self._bar.total or 0))
 
     def report(self, text: Callable[[], str]) -> None:
-        """Shows a result after the bar. It is computed only when the bar is drawn."""
+        """Show `text()` after the bar. The function is called only when the bar is drawn."""
         self._report = text
 
     def _draw(self) -> None:

@@ -1,4 +1,4 @@
-"""Replaces an attribute for the length of a `with` block."""
+"""Replaces an attribute for the duration of a `with` block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets `owner.name`. Afterwards, the old value is back, or the inherited one shows again."""
+    """Set `owner.name` to `value`, and restore the old or inherited value afterwards."""
     own_values = dict(vars(owner))
     setattr(owner, name, value)
     try:

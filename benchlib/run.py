@@ -1,4 +1,4 @@
-"""What users get back: a `Run` from `measure` or `load`, and a `Comparison` from `compare`."""
+"""The result types: `Run` from `measure` or `load`, and `Comparison` from `compare`."""
 
 import os
 from dataclasses import dataclass
@@ -17,13 +17,18 @@ if TYPE_CHECKING:
 
 
 class Run(RunData):
-    """The results of one measurement. In a notebook, it shows itself as a table and a plot."""
+    """The results of one measurement, as returned by `measure` and `load`.
+
+    Print it for a summary, or call `table()` for a DataFrame. A notebook shows it as a table and a
+    plot.
+    """
 
     def explanation(self) -> "pd.DataFrame":
-        """Returns a row for each variant and operator, with the biggest change of time first.
+        """Return a table of the time by operator. The run must have `explain=True`.
 
-        It needs `explain=True`. Without variants, the rows give each case's time by operator and
-        line. `.attrs["sentences"]` sums the rows up in words.
+        With variants, there is a row for each variant and operator, with the biggest change first.
+        Without variants, the rows give each case's time by operator and source line.
+        `.attrs["sentences"]` summarises the table in words.
         """
         from benchlib.report import breakdown, explanation  # measuring must work without pandas
 
@@ -33,10 +38,11 @@ class Run(RunData):
         return explanation.table(self) if settings["compare"] else breakdown.table(self)
 
     def assert_no_slower(self, margin: str | float | None = None) -> None:
-        """Raises AssertionError unless every variant is shown to be at most this much slower.
+        """Raise AssertionError unless every variant is shown to be at most `margin` slower.
 
-        `margin` is such as "3%", and by default the one that the run was measured with. A mismatch,
-        a new failure and a case that the rounds can't decide all fail too. This measures nothing.
+        `margin` is a share such as "3%". By default, it is the margin that the run was measured
+        with. A mismatch, a new failure and a case that is too noisy to decide also fail the
+        assertion. This method does not measure anything.
         """
         from benchlib.report.margin import Gate
 
@@ -44,13 +50,16 @@ class Run(RunData):
         settings = self.manifest["settings"]
         if not settings["compare"]:
             raise InputError("This run has no variants. Measure it with compare or environments.")
-        if (margin := settings.get("margin") if margin is None else margin) is None:
+        if margin is None:
+            margin = settings.get("margin")
+        if margin is None:
             raise InputError("Give a margin, such as assert_no_slower('3%').")
-        if not (gate := Gate.of(self, read_margin(margin))).has_passed:
+        gate = Gate.of(self, read_margin(margin))
+        if not gate.has_passed:
             raise AssertionError("\n".join([gate.headline(), *gate.objections()]))
 
     def method(self) -> str:
-        """A paragraph for a paper: the hardware, the versions, the rounds and the checks."""
+        """Return a paragraph for a paper on the hardware, versions, rounds and checks."""
         from benchlib.report.method import method
 
         return method(self)
@@ -79,7 +88,7 @@ class Run(RunData):
 
 
 def load(folder: str | os.PathLike[Any]) -> Run:
-    """Opens the run that is stored in a folder. The run may be unfinished."""
+    """Load the `Run` that is stored in a folder. The run may be unfinished."""
     path = expand_user(folder)
     return Run(*store.read_run(path), path)
 
@@ -92,9 +101,14 @@ def no_time(result: CaseResult) -> NoTime:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`speedup` is the baseline's time over the candidate's; `low` and `high` bound it at 95%.
+    """The result of `compare` for one candidate. A number that is unknown is None.
 
-    A figure that is unknown is None. `run` holds the times and samples.
+    Attributes:
+        speedup: The baseline's time divided by the candidate's. Above 1, the candidate is faster.
+        low: The lower end of the speed-up's 95% confidence interval.
+        high: The upper end of that interval.
+        verdict: "faster", "slower", "same", "inconclusive", or "mismatch" if the outputs differ.
+        run: The underlying `Run`, which holds the times and samples.
     """
 
     speedup: float | None
@@ -105,7 +119,7 @@ class Comparison:
 
     @classmethod
     def of(cls, run: Run) -> "Comparison":
-        """Reads a run of two variants. Raises RuntimeError if either one failed."""
+        """Make a Comparison from a run of two variants. Raise RuntimeError if either failed."""
         for result in run.results:
             if result.status not in ("ok", "mismatch"):
                 raise no_time(result)
@@ -114,15 +128,15 @@ class Comparison:
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
 
     def explanation(self) -> "pd.DataFrame":
-        """See `Run.explanation`."""
+        """Return a table of the change in time by operator. See `Run.explanation`."""
         return self.run.explanation()
 
     def by_input(self) -> "pd.DataFrame":
-        """See `Run.by_input`."""
+        """Return a table of both times on each input. See `Run.by_input`."""
         return self.run.by_input()
 
     def assert_no_slower(self, margin: str | float | None = None) -> None:
-        """See `Run.assert_no_slower`."""
+        """Assert that the candidate is at most `margin` slower. See `Run.assert_no_slower`."""
         __tracebackhide__ = True
         self.run.assert_no_slower(margin)
 
@@ -139,10 +153,11 @@ class Comparison:
     def _summary(self) -> str:
         baseline, candidate = self.run.results
         if self.speedup is None:
-            reason = f"{candidate.reason.rstrip('.')}." * bool(candidate.reason)
+            reason = f"{candidate.reason.rstrip('.')}." if candidate.reason else ""
             return f"{self.verdict}: {' '.join([reason, *candidate.warnings]).strip()}"
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
-        if not (check := self.run.history.pilots[1].check).tells_apart:
+        check = self.run.history.pilots[1].check
+        if not check.tells_apart:
             headline += ", outputs not told apart from a wrong answer"
         elif candidate.max_error is not None and check.is_informative:
             headline += f", {passes.what_agrees([check.gradients])}"

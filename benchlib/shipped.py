@@ -9,18 +9,24 @@ _PACKAGE = Path(__file__).parent
 
 
 def starter_folder() -> Path:
-    """A wheel has the notebooks inside the package. In a checkout, they stand beside it."""
+    """Return the folder that holds the shipped `notebooks/` and `params/`.
+
+    In a wheel, it is inside the package. In a checkout, it is the repository's root.
+    """
     return _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent
 
 
 def shipped(name: str) -> Path:
-    """The user's copy of a file such as "params/lstm/quick.yaml", or else the package's own."""
+    """Return the user's copy of a file such as "params/lstm/quick.yaml", or else the package's."""
     copies = (root / name for root in (Path.cwd(), *Path.cwd().parents))
     return next((path for path in copies if path.exists()), starter_folder() / name)
 
 
 def copy_starter(target: Path) -> tuple[list[Path], list[Path]]:
-    """Returns the files that it wrote, and those that it kept because they existed already."""
+    """Copy the shipped notebooks and configs into `target`, without overwriting any file.
+
+    Return the files that were written, and the files that already existed.
+    """
     source = starter_folder()
     written, kept = [], []
     for file in sorted([*source.glob("notebooks/*.ipynb"), *source.glob("params/*/*.y*ml")]):

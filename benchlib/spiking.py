@@ -8,11 +8,11 @@ from torch import nn
 __all__ = ["SpikingResNet", "fire"]
 
 DECAY = 0.5  # the share of its potential that a neuron keeps from one step to the next
-THRESHOLD = 1.0  # at this potential, it fires and is reset to zero
+THRESHOLD = 1.0  # at this potential, a neuron fires and is reset to zero
 
 
 def fire(currents: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The spikes at each step. A current may be sparse; the membrane's potential is dense."""
+    """Return the spikes at each step. The currents may be sparse, but the potential is dense."""
     spikes: list[torch.Tensor] = []
     for current in currents:
         if not spikes:
@@ -24,7 +24,10 @@ def fire(currents: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class _Neurons(nn.Module):
-    """Takes the steps stacked along the batch, so that each convolution runs once for all."""
+    """A layer of neurons whose input has the time steps stacked along the batch dimension.
+
+    With this layout, each convolution runs once for all steps.
+    """
 
     def __init__(self, steps: int) -> None:
         super().__init__()
@@ -55,7 +58,10 @@ class _Block(nn.Module):
 
 
 class SpikingResNet(nn.Module):
-    """MPACT's `resnet20`: from (N, 3, H, W), repeated over the steps, to (N, steps, 10)."""
+    """MPACT's `resnet20`. It maps images (N, 3, H, W) to logits (N, steps, 10).
+
+    Every time step gets the same image.
+    """
 
     def __init__(self, steps: int = 6) -> None:
         super().__init__()
@@ -74,6 +80,9 @@ class SpikingResNet(nn.Module):
         return logits.view(self.steps, -1, 10).transpose(0, 1)
 
     def calibrated(self, images: torch.Tensor) -> "SpikingResNet":
-        """Ready for inference. With batch norm's initial statistics, the deep layers never fire."""
+        """Set the batch norm statistics from `images`, and return the model in eval mode.
+
+        With the initial statistics, the deep layers would never fire.
+        """
         self.requires_grad_(False).train()(images)
         return self.eval()
