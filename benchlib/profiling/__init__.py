@@ -1,1 +1,1 @@
-"""Finds where a call's time goes: in which operators, and for which module and line."""
+"""Measures where a call spends its time, by operator, module and line, and the machine's limits."""

@@ -37,7 +37,7 @@ Kernel = Callable[[], Any]
 
 
 def _best_time(kernel: Kernel, device: Device, seconds: float) -> float:
-    """The quickest sample, because a ceiling is what the machine does when nothing disturbs it."""
+    """Return the fastest sample's time, because a ceiling describes the undisturbed machine."""
     watch = Stopwatch(Workload(kernel), device)
     sample_s = _SAMPLE_S if device.cache_bytes() is None else _GPU_SAMPLE_S
     watch.sample(1)
@@ -51,7 +51,7 @@ def _best_time(kernel: Kernel, device: Device, seconds: float) -> float:
 def _products(
     dtype: torch.dtype, device_name: str
 ) -> Iterator[tuple[str, Callable[[int], Kernel]]]:
-    """Named functions that, given n, build a kernel of 2·n³ operations."""
+    """Yield pairs of a name and a function that, given n, builds a kernel of 2·n³ FLOPs."""
 
     def square(n: int) -> torch.Tensor:
         return torch.randn(n, n, device=device_name).to(dtype)
@@ -82,23 +82,29 @@ def _add_flop_rates(
     types = {name: getattr(torch, name) for name in dtypes}
     if "float32" in types and device.has_tf32():
         types["tf32"] = torch.float32
-    entries = [(d, *entry) for d in types for entry in _products(types[d], device_name)]
+    entries = [
+        (dtype, name, make)
+        for dtype in types
+        for name, make in _products(types[dtype], device_name)
+    ]
     # NumPy goes last, because its idle threads spin and would slow whatever came next.
     for dtype, name, make in sorted(entries, key=lambda entry: entry[1].startswith("numpy")):
-        if device.has_tf32():  # a side's switches are set back when its command ends
+        if device.has_tf32():  # the side restores these flags when its command ends
             torch.backends.cudnn.allow_tf32 = dtype == "tf32"
             torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
         with contextlib.suppress(RuntimeError, TypeError):  # no such kernel for this dtype
             for n in (256, 512, 1024, 2048, 4096, 8192):
                 seconds = _best_time(make(n), device, _FLOPS_TIMING_S)
-                if (rate := 2 * n**3 / seconds) > ceilings.flops_per_s.get(dtype, 0):
-                    ceilings.flops_per_s[dtype], ceilings.kernels[dtype] = rate, name
+                rate = 2 * n**3 / seconds
+                if rate > ceilings.flops_per_s.get(dtype, 0):
+                    ceilings.flops_per_s[dtype] = rate
+                    ceilings.kernels[dtype] = name
                 if seconds > _LARGE_PRODUCT_S:
                     break
 
 
 def _memory_kernels(data: torch.Tensor) -> Iterator[Kernel]:
-    """Kernels that each read or write every cache line of `data` once."""
+    """Yield kernels that each read or write every cache line of `data` once."""
     source, target = data.chunk(2)
     yield data.sum
     yield lambda: torch.dot(source, target)
@@ -116,10 +122,11 @@ def _memory_kernels(data: torch.Tensor) -> Iterator[Kernel]:
 
 
 def measure_ceilings(device_name: str, dtypes: list[str], max_bytes: float) -> Ceilings:
-    """Bandwidth is measured at each power of two up to `max_bytes`.
+    """Measure the call overhead, the bandwidth, and the peak FLOP rate for each dtype.
 
-    On a GPU it is measured once, far beyond the cache. At the sizes that fit there, the time is
-    mostly launching, which is no limit for another kernel.
+    On the CPU, bandwidth is measured at each power of two up to `max_bytes`. On a GPU, it is
+    measured at one size far beyond the cache. At sizes that fit in a GPU's cache, the time is
+    mostly launch overhead, which sets no limit for other kernels.
     """
     device = open_device(device_name)
     one = torch.ones(1, device=device_name)
@@ -127,7 +134,8 @@ def measure_ceilings(device_name: str, dtypes: list[str], max_bytes: float) -> C
     cache = device.cache_bytes()
     ceilings = Ceilings(threads=torch.get_num_threads(), call_s=call_s, gpu_cache_bytes=cache)
     if cache is None:
-        size, largest = _SMALLEST_BYTES, int(min(max(max_bytes, _SMALLEST_BYTES), _LARGEST_BYTES))
+        size = _SMALLEST_BYTES
+        largest = int(min(max(max_bytes, _SMALLEST_BYTES), _LARGEST_BYTES))
         # NumPy asks for huge pages, which raise the bandwidth.
         block = torch.from_numpy(np.ones(largest // 4, np.float32))
     else:

@@ -1,4 +1,4 @@
-"""Runs calls under torch's profiler, and gives each operator its own time."""
+"""Runs calls under torch's profiler, and computes each operator's self time."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _PHASE = "benchlib phase"
 _MARK = "benchlib mark "
 BACKWARD = "autograd::engine::evaluate_function"
 
-Slot = tuple[str, int]  # an operator's name, and how many calls of it came before in this call
+Slot = tuple[str, int]  # an operator's name, and the number of its earlier calls in this call
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Operator:
     event: Any = field(repr=False)
 
     def ancestors(self) -> Iterator["Operator"]:
-        """This one and all around it, from the inside out."""
+        """Yield this operator and then the operators that enclose it, innermost first."""
         operator: Operator | None = self
         while operator:
             yield operator
@@ -43,17 +43,17 @@ class Operator:
 class ProfiledCall:
     seconds: float
     operators: dict[Slot, Operator]  # in the order of their starts
-    marks: list[tuple[int, int]]  # each one's time in nanoseconds, and its number
+    marks: list[tuple[int, int]]  # the time in nanoseconds and the number of each mark
     end: int
 
 
 def silence_profiler() -> None:
-    """Otherwise torch's profiler logs every start and stop."""
+    """Stop torch's profiler from logging every start and stop."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def mark(number: int) -> None:
-    """Notes a moment on the profiler's own clock."""
+    """Record a numbered mark on the profiler's clock."""
     with _RecordFunctionFast(f"{_MARK}{number}"):
         pass
 
@@ -65,9 +65,10 @@ def profile_calls(
     around_calls: contextlib.AbstractContextManager[Any] | None = None,
     around_phase: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
 ) -> list[ProfiledCall]:
-    """Makes calls under torch's profiler, and returns their operators.
+    """Make calls under torch's profiler, and return the operators of each call.
 
-    With `around_phase`, the calls are to be described and not timed, so shapes are recorded.
+    If `around_phase` is given, the calls serve to describe the operators and not to time them, so
+    input shapes are recorded too.
     """
 
     @contextlib.contextmanager
@@ -78,7 +79,7 @@ def profile_calls(
             wait_for_every_gpu()
 
     silence_profiler()
-    # This is the class behind torch.profiler's, which would also import the compiler.
+    # torch.profiler.profile wraps this class, but it would also import the compiler.
     with (
         torch.autograd.profiler.profile(
             use_kineto=True, use_device="cuda" if on_gpu else None, record_shapes=bool(around_phase)
@@ -91,7 +92,7 @@ def profile_calls(
 
 
 def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[ProfiledCall]:
-    """Reads the raw events, since torch's own parsing takes longer than most calls."""
+    """Group the profiler's raw events by call. torch's own parser is slower than most calls."""
     kernel_ns: dict[int, int] = defaultdict(int)
     spans = []
     for event in events:
@@ -99,26 +100,30 @@ def split_into_calls(events: list[Any], calls: int, on_gpu: bool) -> list[Profil
             continue
         if event.device_type() != DeviceType.CPU:
             kernel_ns[event.linked_correlation_id()] += event.duration_ns()
-        elif not event.linked_correlation_id():  # those with a link are calls into CUDA
-            spans.append(
-                (start := event.start_ns(), start + event.duration_ns(), event.name(), event)
-            )
+        elif not event.linked_correlation_id():  # linked events are calls into CUDA
+            start = event.start_ns()
+            spans.append((start, start + event.duration_ns(), event.name(), event))
     if on_gpu and not kernel_ns:
         raise Unsupported(
-            "torch's profiler saw no kernel. Either the call launches none, or CUPTI withholds "
-            "them, as it does without permission or beside another profiler."
+            "torch's profiler saw no kernel. Either the call launches none, or CUPTI can't "
+            "record kernels. That happens without permission, or while another profiler is "
+            "running."
         )
     spans.sort(key=lambda span: (span[0], -span[1]))
     phases = [(start, end) for start, end, name, _ in spans if name == _PHASE]
-    each = len(phases) // calls
+    per_call = len(phases) // calls
+    gpu_ns = kernel_ns if on_gpu else None
     return [
-        _one_call(spans, phases[call * each : (call + 1) * each], kernel_ns if on_gpu else None)
+        _one_call(spans, phases[call * per_call : (call + 1) * per_call], gpu_ns)
         for call in range(calls)
     ]
 
 
 def _is_overhead(event: Any) -> bool:
-    """CUPTI's record of its own work bears the id of the operator that it fell into."""
+    """Return whether the event records CUPTI's own work.
+
+    Such an event carries the id of the operator during which it happened.
+    """
     return str(getattr(event, "activity_type", str)()).lower().endswith("overhead")
 
 
@@ -135,7 +140,7 @@ def _one_call(
 ) -> ProfiledCall:
     call = ProfiledCall(sum(end - start for start, end in phases) / 1e9, {}, [], phases[-1][1])
     counts: Counter[str] = Counter()
-    innermost: dict[int, Operator | None] = {}  # by thread: on CUDA, backward has its own
+    innermost: dict[int, Operator | None] = {}  # by thread; on CUDA, backward has its own
     for start, end, name, event in spans:
         if not any(first <= start <= last for first, last in phases):
             continue
@@ -146,8 +151,10 @@ def _one_call(
         if name == _PHASE:
             if kernel_ns is None or not own_ns:
                 continue
-            name, end = "(kernels from outside torch)", start
-        parent = innermost.get(thread := event.start_thread_id())
+            name = "(kernels from outside torch)"
+            end = start
+        thread = event.start_thread_id()
+        parent = innermost.get(thread)
         while parent and parent.end <= start:
             parent = parent.parent
         if parent and kernel_ns is None:

@@ -1,6 +1,6 @@
-"""Follows a call through the user's lines and modules, and marks each step in the profile.
+"""Traces a call through the user's source lines and modules, and marks each step in the profile.
 
-It changes nothing in the model. Hooks or a function mode would turn off torch's fused layers.
+The model is not modified, because hooks or a function mode would turn off torch's fused layers.
 """
 
 import contextlib
@@ -19,21 +19,24 @@ from benchlib.machine.libraries import is_users_file
 from benchlib.profiling.events import mark
 from benchlib.results.records import ROOT_MODULE
 
-# A mark costs some microseconds and some memory. After this many, the place stays what it was.
+# Each mark costs a few microseconds and some memory. After this many, tracing stops, and the rest
+# of the call is attributed to the last place.
 _MAX_MARKS = 50_000
 _MAX_CODE_LENGTH = 120
 
 
 class Place(NamedTuple):
-    module: str = ""  # its name in the outermost module
+    """A position in the user's model and source code."""
+
+    module: str = ""  # the module's name within the outermost module
     module_type: str = ""
-    line: str = ""  # the innermost line of the user's, such as "net.py:12"
+    line: str = ""  # the innermost line in the user's code, such as "net.py:12"
     code: str = ""  # that line's text, which stays the same when lines above it are added
 
 
 class PlaceTracer:
     def __init__(self) -> None:
-        self.places: dict[Place, int] = {Place(): 0}  # with the numbers of their marks
+        self.places: dict[Place, int] = {Place(): 0}  # maps each place to the number of its mark
         self.module_calls: Counter[str] = Counter()
         self._stack = [Place()]
         self._names: dict[int, str] = {}  # of the modules, by id
@@ -44,7 +47,9 @@ class PlaceTracer:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         before = sys.gettrace()
-        self._stack, self._marks, self._marked = [Place()], 0, None
+        self._stack = [Place()]
+        self._marks = 0
+        self._marked = None
         self._mark()
         sys.settrace(self._on_call)
         try:
@@ -53,7 +58,8 @@ class PlaceTracer:
             sys.settrace(before)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        code, place = frame.f_code, self._stack[-1]
+        code = frame.f_code
+        place = self._stack[-1]
         module = frame.f_locals.get("self") if code.co_name == "forward" else None
         frame.f_trace_lines = is_users_file(code.co_filename)
         if isinstance(module, nn.Module):
@@ -76,7 +82,8 @@ class PlaceTracer:
 
     def _name(self, module: nn.Module) -> str:
         if id(module) not in self._names:
-            prefix = type(module).__name__ if self._names else ""  # a further model has a prefix
+            # Only the first model has no prefix.
+            prefix = type(module).__name__ if self._names else ""
             for name, member in module.named_modules(prefix=prefix):
                 self._names.setdefault(id(member), name or ROOT_MODULE)
         return self._names[id(module)]
@@ -91,7 +98,7 @@ class PlaceTracer:
 
 
 def _describe_line(file: str, number: int) -> tuple[str, str]:
-    """Returns the last two fields of a `Place`."""
+    """Return the `line` and `code` fields of a `Place`."""
     is_cell = file.startswith("<") or Path(file).stem.isdigit()
     line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
     code = linecache.getline(file, number).strip()

@@ -1,7 +1,8 @@
-"""One case in one round of profiling.
+"""Records one case in one round of profiling.
 
-The timed calls carry no more than the profiler's plain events. A few further calls are followed
-line by line, which is slow, and lend their places and shapes to the same operators in the others.
+The timed calls run with only the profiler's plain events. A few extra calls are traced line by
+line, which is slow. They supply the source locations and shapes for the operators of the timed
+calls.
 """
 
 import bisect
@@ -25,23 +26,26 @@ from benchlib.profiling.events import (
 from benchlib.profiling.places import Place, PlaceTracer
 from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile, ProfilePart
 
-# A turn profiles about this much work, in at most so many calls.
+# A turn profiles about this many seconds of work, in at most this many calls.
 _TURN_S = 0.005
 _MAX_CALLS_IN_A_TURN = 10
-# A long call needs no warming, so it runs without the profiler only this often.
+# A long call needs no warm-up, so it is run without the profiler only this many times.
 _PLAIN_LONG_CALLS = 4
 # Parts below this share of a call are stored with only their module, which keeps the run small.
 _SMALLEST_PART = 2e-4
 # The profiler's names for dtypes.
 _DTYPES = {
-    **{
-        "float": "float32",
-        "double": "float64",
-        "c10::Half": "float16",
-        "c10::BFloat16": "bfloat16",
-    },
-    **{"long int": "int64", "int": "int32", "signed char": "int8", "unsigned char": "uint8"},
-    **{"c10::complex<float>": "complex64", "c10::complex<double>": "complex128", "bool": "bool"},
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "c10::BFloat16": "bfloat16",
+    "long int": "int64",
+    "int": "int32",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+    "bool": "bool",
 }
 
 
@@ -75,15 +79,16 @@ class ProfileRecorder:
         self._turns: list[list[_CallTimes]] = []
 
     def take_turn(self) -> float:
-        """Profiles a few calls, after a plain one that also warms the caches and threads.
+        """Profile a few calls, after an unprofiled call that warms up the caches and threads.
 
-        Returns the share of their time for which other work has kept them waiting.
+        Return the share of their time that the calls spent waiting for a core.
         """
         if len(self._plain_s) < _PLAIN_LONG_CALLS or min(self._plain_s) < LONG_CALL_S:
             self._plain_s.append(sum(self._watch.call()[0]))
         spread_threads()
-        count = max(1, min(_MAX_CALLS_IN_A_TURN, int(_TURN_S / max(min(self._plain_s), 1e-9))))
-        if count > 1:  # a short call takes many times as long just after waking
+        calls_that_fit = int(_TURN_S / max(min(self._plain_s), 1e-9))
+        count = max(1, min(_MAX_CALLS_IN_A_TURN, calls_that_fit))
+        if count > 1:  # a short call is much slower just after the process wakes up
             self._plain_s += [sum(self._watch.call()[0]) for _ in range(count)]
         calls = profile_calls(self._watch, count, self._on_gpu, self._watching_for_other_work())
         self._turns.append([_CallTimes.of(call) for call in calls])
@@ -97,18 +102,22 @@ class ProfileRecorder:
             self._wait_share = meter.disturbed_share(self._watch.clock() - start)
 
     def finish(self, retaken: Sequence[int]) -> CallProfile:
-        """Gives each operator the lower quartile of its own times, without the retaken turns."""
+        """Return the profile, in which each operator has the lower quartile of its self times.
+
+        The turns in `retaken` are left out.
+        """
         contexts, outside_shares = self._describe()
         seconds: dict[_Context, float] = defaultdict(float)
         counts: dict[_Context, float] = defaultdict(float)
         kept = [call for n, turn in enumerate(self._turns) if n not in retaken for call in turn]
-        calls, slot_s = len(kept), defaultdict(list)
+        calls = len(kept)
+        slot_s = defaultdict(list)
         for call in kept:
             for slot, own_s in call.slot_s.items():
                 slot_s[slot].append(own_s)
         for slot, times in slot_s.items():
             context = contexts.get(slot) or _Context(slot[0])
-            # A slot that only some calls have, as with varying inputs, counts by its share of them.
+            # With varying inputs, only some calls may have a slot. It is weighted by their share.
             seconds[context] += max(0.0, lower_quartile(times)) * len(times) / calls
             counts[context] += len(times) / calls
         outside_s = max(0.0, lower_quartile([call.outside_s for call in kept]))
@@ -122,8 +131,9 @@ class ProfileRecorder:
         )
 
     def _describe(self) -> tuple[dict[Slot, _Context], dict[Place, float]]:
-        """The context of each operator, and each place's share of the time outside operators."""
-        tracer, count = PlaceTracer(), 1 if min(self._plain_s) >= SLOW_CALL_S else 3
+        """Return each operator's context, and each place's share of the time outside operators."""
+        tracer = PlaceTracer()
+        count = 1 if min(self._plain_s) >= SLOW_CALL_S else 3
         # torch.compile would try to compile the tracer too.
         around = contextlib.nullcontext if self._is_compiled else tracer.tracing
         calls = profile_calls(self._watch, count, self._on_gpu, around_phase=around)
@@ -131,8 +141,10 @@ class ProfileRecorder:
         self._module_calls = {name: n // count for name, n in tracer.module_calls.items()}
         between = [_time_outside_operators(call) for call in calls]
         least = {places[n]: min(times.get(n, 0) for times in between) for n in between[0]}
-        if self._on_gpu or not (total := sum(least.values())):  # an idle GPU belongs to no line
-            least, total = {Place(): 1}, 1
+        total = sum(least.values())
+        if self._on_gpu or not total:  # a GPU's idle time can't be attributed to a line
+            least = {Place(): 1}
+            total = 1
         return _contexts(calls[-1], places), {place: ns / total for place, ns in least.items()}
 
 
@@ -143,7 +155,7 @@ def _contexts(call: ProfiledCall, places: list[Place]) -> dict[Slot, _Context]:
     for slot, operator in call.operators.items():
         around = list(operator.ancestors())
         if backward := next((o for o in around if o.name == BACKWARD), None):
-            # It has the sequence number of the last forward operator that had that number.
+            # A backward node shares its sequence number with the forward operator that made it.
             place = forward_places.get(backward.event.sequence_nr(), Place())
         else:
             before = bisect.bisect(times, operator.start)
@@ -157,7 +169,7 @@ def _contexts(call: ProfiledCall, places: list[Place]) -> dict[Slot, _Context]:
 
 
 def _inputs(operator: Operator) -> tuple[str, str]:
-    """The shapes of its tensors, and their dtypes."""
+    """Return the shapes and the dtypes of the operator's input tensors."""
     pairs = zip(operator.event.shapes(), operator.event.dtypes(), strict=False)
     tensors = [(shape, _DTYPES[dtype]) for shape, dtype in pairs if shape and dtype in _DTYPES]
     shapes = ", ".join("×".join(map(str, shape)) for shape, _ in tensors)
@@ -165,14 +177,15 @@ def _inputs(operator: Operator) -> tuple[str, str]:
 
 
 def _time_outside_operators(call: ProfiledCall) -> dict[int, int]:
-    """In nanoseconds, by the number of the mark that it follows."""
+    """Return the nanoseconds spent outside operators, by the number of the preceding mark."""
     outermost = [operator for operator in call.operators.values() if operator.parent is None]
     starts = [operator.start for operator in outermost]
     busy = [0, *itertools.accumulate(operator.end - operator.start for operator in outermost)]
 
     def outside_until(time: int) -> int:
         begun = bisect.bisect(starts, time)
-        return time - busy[begun] + (max(0, outermost[begun - 1].end - time) if begun else 0)
+        still_to_run = max(0, outermost[begun - 1].end - time) if begun else 0
+        return time - busy[begun] + still_to_run
 
     result: dict[int, int] = defaultdict(int)
     for (start, number), (end, _) in itertools.pairwise([*call.marks, (call.end, 0)]):
