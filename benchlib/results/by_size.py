@@ -1,4 +1,4 @@
-"""The variants' times for each size of input, when a comparison's inputs differ in size."""
+"""Computes the variants' times for each input size, when a comparison's inputs differ in size."""
 
 import math
 import re
@@ -23,7 +23,10 @@ class Size(NamedTuple):
 
 
 def times_by_size(run: RunData) -> list[Size]:
-    """Returns the sizes in ascending order. It is empty unless the run is a single comparison."""
+    """Return the times for each size, smallest first.
+
+    The list is empty unless the run is a single comparison with several input sizes.
+    """
     groups = group_variants(run.manifest["cases"], run.manifest["settings"]["compare"])
     cases = [case for case in groups[0] if run.results[case].speedup is not None]
     if len(groups) > 1 or len(cases) < 2:
@@ -40,11 +43,13 @@ def times_by_size(run: RunData) -> list[Size]:
 
 
 def _rounds_by_size(run: RunData, case: int) -> dict[str, dict[int, float]]:
-    """For each size, the mean time of a call in each round that has met it."""
+    """Return the mean time of a call by size and then by round number."""
     sizes: dict[str, dict[int, float]] = defaultdict(dict)
     for number, trial in run.history.good_trials(case).items():
+        if not trial.inputs:
+            continue
         times = defaultdict(list)
-        for name, seconds in trial.inputs.seconds.items() if trial.inputs else ():
+        for name, seconds in trial.inputs.seconds.items():
             times[_POSITION.sub("", name, count=1)].append(seconds)
         for name, values in times.items():
             if name and (mean := fmean(values)) > 0:
@@ -57,7 +62,8 @@ def _mean(rounds: dict[int, float]) -> Estimate:
 
 
 def _is_ahead(own: dict[int, float], rival: dict[int, float]) -> bool:
-    if not (pairs := [(rival[number], own[number]) for number in own.keys() & rival.keys()]):
+    pairs = [(rival[number], own[number]) for number in own.keys() & rival.keys()]
+    if not pairs:
         return False
     lead = ratio_of_totals(pairs).estimate()
     return lead.value >= _LEAST_LEAD and lead.low is not None and lead.low > 1

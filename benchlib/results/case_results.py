@@ -16,10 +16,15 @@ from benchlib.spec.cases import Case, group_variants
 
 
 def case_results(manifest: Manifest, history: History, baseline: Any = None) -> list[CaseResult]:
-    """A result for each case. `baseline` is a value of the compared axis; by default its first."""
+    """Return the result of each case.
+
+    `baseline` is the value of the compared axis that speed-ups refer to. By default, it is the
+    first.
+    """
     cases, settings = manifest["cases"], manifest["settings"]
     results = [_outcome(history, case, axes) for case, axes in enumerate(cases)]
-    ceilings, axis = roofline.best_ceilings(history.ceilings), settings["compare"]
+    ceilings = roofline.best_ceilings(history.ceilings)
+    axis = settings["compare"]
     for group in group_variants(cases, axis):
         timed = {case: history.good_trials(case) for case in group if results[case].status == "ok"}
         for case, trials in timed.items():
@@ -34,20 +39,24 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
                 rounds = [stored for stored in history.rounds(case) if stored.number in trials]
                 result.gpu = gpu.figures(pilot, trials, rounds, gpu.is_on_device(settings))
             threads: Any = result.axes.get("threads", settings["threads"])
-            if ceilings and (own := ceilings.get(int(threads))) and result.mean_s:
-                position = roofline.position(pilot, result.mean_s, own)
+            own_ceilings = ceilings.get(int(threads)) if ceilings else None
+            if own_ceilings and result.mean_s:
+                position = roofline.position(pilot, result.mean_s, own_ceilings)
                 result.limit_share, result.bound = position or (None, None)
 
-        named = [case for case in group if baseline is None or cases[case][axis or ""] == baseline]
-        if len(group) > 1 and named:
-            _compare_group(results, group, named[0], history, settings["check"])
+        baselines = [
+            case for case in group if baseline is None or cases[case][axis or ""] == baseline
+        ]
+        if len(group) > 1 and baselines:
+            _compare_group(results, group, baselines[0], history, settings["check"])
         notes.add_notes({case: results[case] for case in group}, manifest, history)
     return results
 
 
 def _outcome(history: History, case: int, axes: Case) -> CaseResult:
-    """How a case has ended, without any time."""
-    pilot, rounds = history.pilots.get(case), len(history.good_trials(case))
+    """Return a result that has the case's status, but no times yet."""
+    pilot = history.pilots.get(case)
+    rounds = len(history.good_trials(case))
     if pilot is None or history.status(case) == "pending":
         reason = "The run stopped before this case was timed."
         return CaseResult(axes=axes, status="pending", reason=reason, rounds=rounds)
@@ -112,7 +121,7 @@ def _add_pilot_figures(result: CaseResult, pilot: Pilot) -> None:
 def _compare_group(
     results: list[CaseResult], group: list[int], baseline: int, history: History, check: bool
 ) -> None:
-    """Adds the speed-up over the baseline to each other variant of a group."""
+    """Add the speed-up over the baseline to each other variant of a group."""
     old = results[baseline]
     if old.status == "ok":
         old.speedup = 1.0
@@ -127,13 +136,15 @@ def _compare_group(
             continue
         references = {history.pilots[side].check.reference for side in (baseline, case)}
         if check and (None in references or len(references) > 1):
-            continue  # their outputs were not compared with the same one
+            continue  # their outputs were not checked against the same reference
         if any(history.pilots[side].check.is_undecided for side in (baseline, case)):
-            new.verdict, new.is_undecided = "inconclusive", True
+            new.verdict = "inconclusive"
+            new.is_undecided = True
             continue
         ratio = estimate.speedup(old.costs, new.costs)
         if ratio and _may_be_won_by_a_cache(history, baseline, case, ratio.value):
-            new.verdict, new.may_be_cached = "inconclusive", True
+            new.verdict = "inconclusive"
+            new.may_be_cached = True
             continue
         _set_speedup(new, ratio)
         new.has_fixed_luck = estimate.differ_in_fixed_memory(old.costs, new.costs)
@@ -154,12 +165,13 @@ def _may_be_won_by_a_cache(history: History, baseline: int, case: int, speedup: 
 def _set_speedup(figures: CaseResult | PhaseResult, ratio: estimate.Ratio | None) -> None:
     if ratio is not None:
         speedup = ratio.estimate()
-        figures.speedup, figures.verdict = speedup.value, verdict(speedup)
+        figures.speedup = speedup.value
+        figures.verdict = verdict(speedup)
         figures.speedup_low, figures.speedup_high = speedup.low, speedup.high
 
 
 def _break_even_calls(result: CaseResult, baseline: CaseResult) -> int | None:
-    """After how many calls a faster variant and its compiling have cost less than the baseline."""
+    """Return the number of calls after which a faster variant has repaid its compile time."""
     if result.verdict != "faster" or result.compile_s is None:
         return None
     assert baseline.mean_s is not None and result.speedup is not None

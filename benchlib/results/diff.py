@@ -38,7 +38,7 @@ CaseKey = tuple[tuple[str, str], ...]
 Sweep = dict[str, RunData]  # by folder, such as "lstm/quick"; a single run is under ""
 
 DEFAULT_PERCENT = 5.0
-# These settings decide how precisely a time is known, and not what is timed.
+# These settings affect how precisely a time is measured, but not what is timed.
 _HARMLESS_SETTINGS = (
     *("rounds", "seconds", "precision", "timeout", "memory", "ceilings", "check"),
     *("fresh_processes", "explain", "margin", "margin_timeout"),
@@ -64,16 +64,15 @@ class StoredCase(NamedTuple):
         return Timing(self.result.costs, paces)
 
 
-_Pair = tuple[StoredCase, StoredCase]  # the old and the new
+_Pair = tuple[StoredCase, StoredCase]  # the case in the old run and in the new run
 
 
 @dataclass
 class CaseDiff:
     """How one case differs between two runs.
 
-    `change` is new time / old time − 1, at an equal speed of the machine.
-
-    `old_s` and `new_s` are the runs' own `mean_s`, at whatever speed the machine had.
+    `change` is new time / old time − 1, corrected for any change in the machine's speed. `old_s`
+    and `new_s` are the runs' own `mean_s`, without that correction.
     """
 
     axes: Case  # in a sweep, the first axis is "report"
@@ -85,7 +84,7 @@ class CaseDiff:
     change_low: float | None = None
     change_high: float | None = None
     unjudged: bool = False  # whether it could hide a slowdown beyond the threshold
-    rounds_needed: int | None = None  # in each run, to judge it
+    rounds_needed: int | None = None  # the rounds that each run would need for a verdict
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class Diff:
     same_machine: bool
     on_gpu: bool = False
     gpu_mhz: tuple[float, float] | None = None  # the typical clock in the old and the new runs
-    partial: tuple[str, ...] = ()  # "old" and "new", where a run was stopped before its end
+    partial: tuple[str, ...] = ()  # contains "old" or "new" if that run was stopped early
 
     @property
     def failed(self) -> bool:
@@ -106,7 +105,7 @@ class Diff:
 
     @property
     def is_fully_judged(self) -> bool:
-        """Whether some times were compared, and none of the cases could hide a slowdown."""
+        """Return whether some times were compared, and no case could hide a slowdown."""
         return not self.unjudged and any(case.change is not None for case in self.cases)
 
     @property
@@ -115,17 +114,22 @@ class Diff:
 
 
 def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
-    """Opens one run, or all the runs in a folder that `benchlib run` wrote."""
+    """Load one run, or all the runs in a folder that `benchlib run` wrote."""
     path = expand_user(folder)
     if path.is_file() and path.name in (store.MANIFEST, store.TRIALS, "report.html", "index.html"):
         path = path.parent
     below = [] if (path / store.MANIFEST).exists() else sorted(path.glob(f"*/*/{store.MANIFEST}"))
     folders = {file.parent.relative_to(path).as_posix(): file.parent for file in below}
-    return {name: RunData(*store.read_run(f), f) for name, f in (folders or {"": path}).items()}
+    if not folders:
+        folders = {"": path}
+    return {name: RunData(*store.read_run(found), found) for name, found in folders.items()}
 
 
 def case_key(axes: Case) -> CaseKey:
-    """Identifies a case across runs: the order of axes does not count, and 32.0 equals 32."""
+    """Return a key that identifies a case across runs.
+
+    The order of the axes is ignored, and 32.0 equals 32.
+    """
     whole = {k: int(v) for k, v in axes.items() if isinstance(v, float) and v.is_integer()}
     return tuple(sorted((name, repr(value)) for name, value in (axes | whole).items()))
 
@@ -138,9 +142,9 @@ def stored_cases(run: RunData) -> dict[CaseKey, StoredCase]:
 
 
 def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
-    """Matches the cases of two sweeps, and judges each one's change.
+    """Match the cases of two sweeps, and judge each one's change.
 
-    A case is `slower` or `faster` if it surely changed by more than `percent`.
+    A case is `slower` or `faster` if its whole confidence interval lies beyond `percent`.
     """
     if not 0 <= percent < math.inf:
         raise InputError(f"The threshold must be a percentage from 0 up, not {percent}.")
@@ -151,9 +155,10 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
     if not any(_share_a_case(old[name], new[name]) for name in old.keys() & new.keys()):
         raise InputError("The two runs have no measured case in common: names or axes differ.")
 
-    total_timed = sum(trials is not None for pairs in matched.values() for _, trials in pairs)
+    total_timed = sum(pair is not None for pairs in matched.values() for _, pair in pairs)
     differences: list[str] = []
-    drifts, all_on_same_machine = [], True
+    drifts = []
+    all_on_same_machine = True
     for name in (name for name in old if name in new):
         before, after = conditions(old[name].manifest), conditions(new[name].manifest)
         if before["clock"] != after["clock"]:
@@ -164,14 +169,16 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
         differences += describe_changes(before, after, _HARMLESS_SETTINGS)
         same_machine = all(before.get(fact) == after.get(fact) for fact in _MACHINE_FACTS)
         all_on_same_machine &= same_machine
-        # The pace says nothing of a GPU, and another Python or format has another loop for it.
+        # The pace is the time of a fixed Python loop. It says nothing about a GPU, and the loop
+        # differs between versions of Python and of the stored format.
         same_loop = before.get("python") == after.get("python") and (
             old[name].manifest["format"] == new[name].manifest["format"]
         )
         timed = [(case, pair) for case, pair in matched[name] if pair]
         timings = [(pair[0].timing, pair[1].timing) for _, pair in timed]
         has_pace = same_machine and same_loop and after.get("device") == "cpu"
-        drifts.append(drift := measure_drift(timings) if has_pace else None)
+        drift = measure_drift(timings) if has_pace else None
+        drifts.append(drift)
         changes = estimate_changes(timings, drift, same_machine) if timed else []
         for (case, pair), change in zip(timed, changes, strict=True):
             widened = _allow_for_gpu_clock(change, pair) if same_machine else change
@@ -182,33 +189,43 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
     mhz = _gpu_mhz([pair for pairs in matched.values() for _, pair in pairs if pair])
     sweeps = {"old": old, "new": new}
     partial = tuple(side for side in sweeps if any(r.unfinished for r in sweeps[side].values()))
-    facts = differences, drifts, all_on_same_machine, on_gpu, mhz, partial
-    return Diff(cases, _axes(old, new), percent, *facts)
+    return Diff(
+        cases=cases,
+        axes=_axes(old, new),
+        percent=percent,
+        differences=differences,
+        drifts=drifts,
+        same_machine=all_on_same_machine,
+        on_gpu=on_gpu,
+        gpu_mhz=mhz,
+        partial=partial,
+    )
 
 
 def _gpu_mhz(pairs: list[_Pair]) -> tuple[float, float] | None:
-    old, new = (
-        typical_sm_mhz([t for p in pairs for t in p[side].trials.values()]) for side in (0, 1)
-    )
+    old = typical_sm_mhz([trial for case, _ in pairs for trial in case.trials.values()])
+    new = typical_sm_mhz([trial for _, case in pairs for trial in case.trials.values()])
     return (old, new) if old and new else None
 
 
 def _allow_for_gpu_clock(change: Change, pair: _Pair) -> Change:
-    """Widens the bounds by all that a change of the GPU's clock could explain."""
+    """Widen the bounds by as much as a change of the GPU's clock frequency could explain."""
     if (mhz := _gpu_mhz([pair])) is None:
         return change
-    slowdown, (below, above) = math.log(mhz[0] / mhz[1]), change.allowance
+    slowdown = math.log(mhz[0] / mhz[1])
+    below, above = change.allowance
     return replace(change, allowance=(below + max(0.0, slowdown), above + max(0.0, -slowdown)))
 
 
 def _allow_for_waiting(change: Change, pair: _Pair) -> Change:
-    """Widens the bounds by the waiting in those disturbed turns that were not taken again."""
+    """Widen the bounds by the waiting time in disturbed turns that were not repeated."""
 
     def waiting(side: StoredCase) -> float:
         trials = side.trials.values()
         return fmean(t.disturbed.get(turn, 0) for t in trials for turn in t.counted(t.turns))
 
-    (below, above), (in_old, in_new) = change.allowance, map(waiting, pair)
+    below, above = change.allowance
+    in_old, in_new = map(waiting, pair)
     return replace(change, allowance=(below + in_new, above + in_old))
 
 
@@ -220,13 +237,12 @@ def _share_a_case(old: RunData, new: RunData) -> bool:
 def _match(
     report: str, old: RunData | None, new: RunData | None
 ) -> list[tuple[CaseDiff, _Pair | None]]:
-    """Every case of either run. One with a time in both comes with both, to be judged."""
+    """Return every case of either run, with its pair of results if both runs have timed it."""
     old_cases, new_cases = (stored_cases(run) if run else {} for run in (old, new))
     pairs: list[tuple[CaseDiff, _Pair | None]] = []
     for key, either in (old_cases | new_cases).items():
-        before, after = (
-            side[key].result if key in side else None for side in (old_cases, new_cases)
-        )
+        before = old_cases[key].result if key in old_cases else None
+        after = new_cases[key].result if key in new_cases else None
         case = CaseDiff(
             axes=({"report": report} if report else {}) | either.result.axes,
             old_s=before.mean_s if before else None,
@@ -247,7 +263,7 @@ def _match(
 def _verdict_without_times(
     old: CaseResult | None, new: CaseResult | None
 ) -> tuple[DiffVerdict, str]:
-    """The verdict and the reason for a case that lacks a time in at least one run."""
+    """Return the verdict and the reason for a case that lacks a time in at least one run."""
     if new is None:
         return "missing", ""
     if new.status == "pending":
@@ -263,24 +279,27 @@ def _verdict_without_times(
 
 
 def _judge(case: CaseDiff, change: Change, pair: _Pair, margin: float, cases: int) -> None:
-    """Fills in the change and the verdict, whose bounds hold for that many cases at once."""
+    """Fill in the case's change and verdict. The bounds hold for `cases` cases at once."""
     speedup = change.speedup(cases)
     case.change = 1 / speedup.value - 1
     if speedup.low is None or speedup.high is None:
-        case.reason, case.unjudged = "One round gives no interval.", True
+        case.reason = "One round gives no interval."
+        case.unjudged = True
         return
     case.change_low, case.change_high = 1 / speedup.high - 1, 1 / speedup.low - 1
     if any(note.kind == BUSY_MACHINE for side in pair for note in side.result.notes):
-        case.reason, case.unjudged = "Its threads waited for cores.", True
+        case.reason = "Its threads waited for cores."
+        case.unjudged = True
         return
 
     def is_decided(change: Change) -> bool:
-        # One slow case slips through no more often among many than alone, so a pass needs no
-        # correction for their number.
+        # A slow case is no more likely to pass among many cases than alone, so passing needs no
+        # correction for multiple comparisons.
         is_slower = verdict(change.speedup(cases), margin) == "slower"
         return is_slower or is_no_slower(change.speedup(1), margin)
 
-    case.verdict, case.unjudged = verdict(speedup, margin), not is_decided(change)
+    case.verdict = verdict(speedup, margin)
+    case.unjudged = not is_decided(change)
     if case.unjudged:
         case.rounds_needed = next(
             (c.rounds for c in change.with_more_rounds() if is_decided(c)), None

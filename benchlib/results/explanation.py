@@ -1,4 +1,4 @@
-"""Why one variant is slower: the difference between two profiles, operator by operator."""
+"""Explains why one variant is slower, by comparing two profiles operator by operator."""
 
 import math
 from collections import defaultdict
@@ -15,10 +15,10 @@ from benchlib.results.row import CaseResult
 
 # An operator is blamed only for at least this share of the whole difference.
 _SMALLEST_BLAMED_SHARE = 0.1
-# If the timed rounds are inconclusive, the largest change must be this share of a call, and chance
-# must give one so clear only this often.
+# If the timed rounds are inconclusive, the largest change of an operator still counts if it is at
+# least this share of a call, and is significant at this level.
 _SMALLEST_CHANGE = 0.02
-_DOUBT = 0.002
+_SIGNIFICANCE_LEVEL = 0.002
 # A module or an input is named if it has at least this share of an operator's change.
 _DOMINANT_SHARE = 0.5
 
@@ -46,17 +46,18 @@ class OperatorChange:
 class Explanation:
     case: int
     baseline: int
-    changes: list[OperatorChange]  # the biggest clear one first; empty if there is a `failure`
-    # Both are shares of the baseline's time, because the machine's speed may have moved in between.
+    changes: list[OperatorChange]  # the biggest clear change first; empty if there is a `failure`
+    # Both are shares of the baseline's time, because the machine's speed may change between timing
+    # and profiling.
     profiled_change: float = 0.0
     measured_change: float = 0.0
-    measured_interval: tuple[float, ...] = ()  # one round gives none
-    has_difference: bool = False  # whether the rounds found one, or the profiles leave no doubt
+    measured_interval: tuple[float, ...] = ()  # empty if there is only one round
+    has_difference: bool = False  # whether the timed rounds or the profiles show a clear difference
     failure: str = ""
 
 
 def mean_parts(profiles: Sequence[CallProfile]) -> list[ProfilePart]:
-    """The parts of all rounds, scaled so that their sums are means over the rounds."""
+    """Return the parts of all rounds, scaled so that their sums are means over the rounds."""
     count = len(profiles)
     return [
         replace(part, own_s=part.own_s / count, calls=part.calls / count)
@@ -71,23 +72,31 @@ def explain(
     pairs: Sequence[tuple[CallProfile, CallProfile]],
     results: Sequence[CaseResult],
 ) -> Explanation:
-    """Finds the operators that make the difference between a variant and its baseline.
+    """Find the operators that cause the difference between a variant and its baseline.
 
-    `pairs` has the baseline's and the candidate's profile of each round.
+    `pairs` holds the baseline's and the candidate's profile for each round.
     """
     failures = [profile.failure for pair in pairs for profile in pair if profile.failure]
-    if not (pairs := [pair for pair in pairs if not (pair[0].failure or pair[1].failure)]):
+    pairs = [pair for pair in pairs if not (pair[0].failure or pair[1].failure)]
+    if not pairs:
         failure = failures[0] if failures else "The run stopped before the profiling."
         return Explanation(case, baseline, [], failure=failure)
-    old, new = ([pair[side] for pair in pairs] for side in (0, 1))
-    by_round = [[_totals(p.parts, lambda part: part.operator) for p in side] for side in (old, new)]
+    old = [profile for profile, _ in pairs]
+    new = [profile for _, profile in pairs]
+    old_rounds = [_totals(profile.parts, lambda part: part.operator) for profile in old]
+    new_rounds = [_totals(profile.parts, lambda part: part.operator) for profile in new]
     old_parts, new_parts = mean_parts(old), mean_parts(new)
-    old_dtypes, new_dtypes = ({p.dtypes for p in parts} for parts in (old_parts, new_parts))
+    old_dtypes = {part.dtypes for part in old_parts}
+    new_dtypes = {part.dtypes for part in new_parts}
 
     changes = []
     for operator in dict.fromkeys(part.operator for part in (*old_parts, *new_parts)):
-        before, after = ([p for p in ps if p.operator == operator] for ps in (old_parts, new_parts))
-        differences = [b[operator] - a[operator] for a, b in zip(*by_round, strict=True)]
+        before = [part for part in old_parts if part.operator == operator]
+        after = [part for part in new_parts if part.operator == operator]
+        differences = [
+            new_s[operator] - old_s[operator]
+            for old_s, new_s in zip(old_rounds, new_rounds, strict=True)
+        ]
         change = _operator_change(operator, before, after, differences)
         more, less = (after, before) if change.difference_s > 0 else (before, after)
         change.where = _where(more, less, abs(change.difference_s))
@@ -97,9 +106,11 @@ def explain(
     least_s = _SMALLEST_BLAMED_SHARE * max(abs(change.difference_s) for change in changes)
     changes.sort(key=lambda change: (not _is_clear(change, least_s), -abs(change.difference_s)))
 
-    result, total_s = results[case], sum(change.difference_s for change in changes)
+    result = results[case]
+    total_s = sum(change.difference_s for change in changes)
     call_s = fmean(profile.unprofiled_s for profile in old)
-    if has_difference := result.verdict in ("faster", "slower"):
+    has_difference = result.verdict in ("faster", "slower")
+    if has_difference:
         _note_page_faults(changes, result, results[baseline])
     elif result.verdict == "inconclusive":
         has_difference = _is_beyond_doubt(changes[0], len(pairs), call_s)
@@ -123,8 +134,10 @@ def _totals(parts: Sequence[ProfilePart], key: Callable[[ProfilePart], Key]) -> 
 def _operator_change(
     operator: str, before: list[ProfilePart], after: list[ProfilePart], differences: list[float]
 ) -> OperatorChange:
-    """The interval is Student's, over the rounds' differences."""
-    mean, count, margin = fmean(differences), len(differences), None
+    """Return an operator's change, with Student's t interval over the rounds' differences."""
+    mean = fmean(differences)
+    count = len(differences)
+    margin = None
     if count > 1:
         margin = float(stdtrit(count - 1, 0.975)) * stdev(differences) / math.sqrt(count)
     return OperatorChange(
@@ -145,18 +158,19 @@ def _is_clear(change: OperatorChange, least_s: float = 0.0) -> bool:
 
 
 def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool:
-    """Whether an operator's change is too clear to be chance.
+    """Return whether an operator's change is too clear to be chance.
 
-    One operator can show a clear change though the noise of all the others hides it.
+    One operator can show a clear change even if the noise of all the others hides it in the total.
     """
     if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
         return False
     error_s = (change.difference_high_s - change.difference_s) / stdtrit(rounds - 1, 0.975)
-    return bool(abs(change.difference_s) > stdtrit(rounds - 1, 1 - _DOUBT / 2) * error_s)
+    critical_t = stdtrit(rounds - 1, 1 - _SIGNIFICANCE_LEVEL / 2)
+    return bool(abs(change.difference_s) > critical_t * error_s)
 
 
 def _blame(changes: list[OperatorChange], total_s: float) -> None:
-    """An operator's change must be clear, and large both beside the sum and beside the largest."""
+    """Mark the changes that are clear, and large relative to the total and the largest change."""
     clear = list(filter(_is_clear, changes))
     scale_s = max([abs(total_s), *(abs(change.difference_s) for change in clear)])
     for change in clear:
@@ -166,15 +180,16 @@ def _blame(changes: list[OperatorChange], total_s: float) -> None:
 def _largest_gain(
     more: list[ProfilePart], less: list[ProfilePart], key: Callable[[ProfilePart], Key]
 ) -> tuple[ProfilePart, float]:
-    """A part with the key whose time has grown most, and by how much."""
+    """Return a part whose key has gained the most time, and the seconds that it has gained."""
     gains, others = _totals(more, key), _totals(less, key)
     best = max(more, key=lambda part: (gains[key(part)] - others[key(part)], part.own_s))
     return best, gains[key(best)] - others[key(best)]
 
 
 def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) -> str:
-    """The module and the line that have most of the change. Lines are matched by their text."""
-    if not (more := [part for part in more if part.module or part.line or part.called_by]):
+    """Describe the line and the module with most of the change. Lines are matched by text."""
+    more = [part for part in more if part.module or part.line or part.called_by]
+    if not more:
         return ""
     part, _ = _largest_gain(more, less, lambda part: (part.code, part.called_by))
     on_line = [
@@ -193,7 +208,7 @@ def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) ->
 def _changed_inputs(
     before: list[ProfilePart], after: list[ProfilePart], old_dtypes: set[str], new_dtypes: set[str]
 ) -> str:
-    """Names the most expensive inputs that only one side has."""
+    """Return a sentence on the most expensive inputs that only one variant has."""
 
     def heaviest_own(parts: list[ProfilePart], others: list[ProfilePart]) -> tuple[str, str] | None:
         known = {(part.dtypes, part.shapes) for part in others}
@@ -206,16 +221,19 @@ def _changed_inputs(
     if old and new:
         return f"Its shapes change from {old[1]} to {new[1]}."
     if new and new[0] not in old_dtypes:
-        return f"It works on {new[0]}, which is new."
+        return f"It works on {new[0]}, which the baseline does not use."
     if old and old[0] not in new_dtypes:
-        return f"It worked on {old[0]}, which is gone."
+        return f"The baseline runs it on {old[0]}, which the candidate does not use."
     return ""
 
 
 def _note_page_faults(
     changes: list[OperatorChange], result: CaseResult, baseline: CaseResult
 ) -> None:
-    """Notes page faults at the operator that has changed most. They are counted for whole calls."""
+    """Mention page faults in the note of the operator that has changed most.
+
+    Page faults are counted for whole calls, and not for single operators.
+    """
     assert result.speedup is not None
     slower, faster = (result, baseline) if result.speedup < 1 else (baseline, result)
     if page_faults_explain(slower, faster):

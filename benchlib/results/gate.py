@@ -1,7 +1,8 @@
-"""The gate within one run: is each variant shown to be at most a margin slower than its baseline?
+"""Judges whether each variant in a run is shown to be at most a margin slower than its baseline.
 
-It reads the table's own speed-ups and intervals. A run passes only if every case does, so the
-number of cases needs no correction: one slow case slips through no more often than it would alone.
+The gate uses the same speed-ups and intervals as the table. It needs no correction for multiple
+comparisons: a run passes only if every case passes, so a slow case is no more likely to pass among
+many cases than alone.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from benchlib.results.stats.estimate import Estimate
 from benchlib.results.stats.verdicts import is_no_slower, verdict
 from benchlib.spec.cases import group_variants
 
-# These are in the order of their urgency.
+# From the most urgent to the least.
 Outcome = Literal["slower", "mismatch", "newly failing", "unjudged", "new", "removed", "within"]
 PASSING: tuple[Outcome, ...] = ("new", "removed", "within")
 
@@ -25,11 +26,11 @@ class Judgement:
     case: int
     outcome: Outcome
     speedup: Estimate | None = None
-    reason: str = ""  # if there is no speed-up to go by
+    reason: str = ""  # given only if there is no speed-up
 
 
 def judge_run(manifest: Manifest, results: Sequence[CaseResult], margin: float) -> list[Judgement]:
-    """One for each variant that is no baseline. A case that no side supports is left out."""
+    """Judge each variant against its baseline. Cases that neither side supports are left out."""
     judgements = []
     for baseline, *others in group_variants(manifest["cases"], manifest["settings"]["compare"]):
         if not others:

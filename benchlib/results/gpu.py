@@ -1,4 +1,4 @@
-"""What a row says of a GPU: both clocks, which of them bounds the call, and its frequency."""
+"""Computes a row's GPU columns: device and host time, the bottleneck, and the clock frequency."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +13,10 @@ from benchlib.results.stats.costs import Costs, Trials, costs
 
 @dataclass(kw_only=True)
 class GpuFigures:
-    """The further columns of a run on CUDA. A user's own column of the same name wins."""
+    """The extra columns of a run on CUDA. A user's column of the same name takes precedence."""
 
     device: Literal["cuda", "cpu"]  # "cpu" if the call launches nothing on the GPU
-    wall_s: float | None = None  # only if it is not `mean_s`
+    wall_s: float | None = None  # set only if `mean_s` is the device time
     device_s: float | None = None
     host_s: float | None = None
     bound_by: Literal["device", "host"] | None = None
@@ -26,7 +26,7 @@ class GpuFigures:
 
 
 def is_on_device(settings: StoredSettings) -> bool:
-    """Whether the GPU's own clock is the one that is compared."""
+    """Return whether the run compares device time instead of wall time."""
     return settings.get("clock") == "device"
 
 
@@ -47,12 +47,15 @@ def figures(pilot: Pilot, trials: Trials, rounds: Sequence[Round], on_device: bo
 
 
 def clock_costs(trials: Trials, clock: str) -> Costs:
-    """The costs on the "wall", "device" or "host" clock, in the few turns that read them all."""
-    on_clock = {
-        number: replace(trial, turns=both.turns, seconds=getattr(both, f"{clock}_s"), retaken=[])
-        for number, trial in trials.items()
-        if (both := trial.both_clocks)
-    }
+    """Return the costs on the "wall", "device" or "host" clock.
+
+    Only the few turns that have read all three clocks are used.
+    """
+    on_clock = {}
+    for number, trial in trials.items():
+        if both := trial.both_clocks:
+            seconds = getattr(both, f"{clock}_s")
+            on_clock[number] = replace(trial, turns=both.turns, seconds=seconds, retaken=[])
     return costs(on_clock)
 
 

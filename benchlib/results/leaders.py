@@ -1,4 +1,4 @@
-"""Finds the fastest variant of each group, and those that can't be told from it."""
+"""Finds the fastest variant of each group, and the variants that are tied with it."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from benchlib.spec.cases import group_variants
 @dataclass(frozen=True)
 class Lead:
     best: int  # the case with the highest speed-up
-    tied: list[int]  # those that it is not clearly faster than
+    tied: list[int]  # the cases that are not clearly slower than the best
     beaten: list[int]
 
     @property
@@ -21,8 +21,9 @@ class Lead:
 
 
 def find_leads(run: RunData) -> list[Lead]:
-    """One for each group in which two or more variants have a time and agree in their output."""
-    axis, results = run.manifest["settings"]["compare"], run.results
+    """Return a Lead for each group in which at least two variants have a speed-up."""
+    axis = run.manifest["settings"]["compare"]
+    results = run.results
     groups = group_variants(run.manifest["cases"], axis) if axis else []
     leads = []
     for group in groups:
@@ -36,13 +37,13 @@ def find_leads(run: RunData) -> list[Lead]:
 
 
 def beats(run: RunData, case: int, other: int) -> bool:
-    """Whether one variant of a group is clearly faster than another."""
+    """Return whether one variant of a group is clearly faster than another."""
     one, rival = run.results[case], run.results[other]
     if one.baseline == other:
         return one.verdict == "faster"
     if rival.baseline == case:
         return rival.verdict == "slower"
-    # Two intervals against the baseline may overlap though the pair's own turns are clear.
+    # The two intervals against the baseline may overlap even if a direct comparison is clear.
     if ratio := estimate.speedup(rival.costs, one.costs):
         return verdict(ratio.estimate()) == "faster"
     return (one.speedup_low or 0) > (rival.speedup_high or math.inf)

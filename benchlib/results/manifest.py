@@ -1,4 +1,4 @@
-"""What a run says about itself: its settings, its machine and its cases."""
+"""The manifest, which describes a run's settings, machine and cases."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ class SystemInfo(TypedDict):
 
 
 class StoredSettings(TypedDict):
-    """The settings that readers rely on. A manifest holds all the others too."""
+    """The settings that code reads from a stored run. A manifest holds all the others too."""
 
     compare: str | None
     threads: int | None  # None in an imported run
@@ -45,17 +45,18 @@ class Manifest(TypedDict):
     settings: StoredSettings
     environment: SystemInfo
     environments: NotRequired[dict[str, SystemInfo]]  # only if environments were compared
-    own_code: NotRequired[list[str]]  # the environments that should run other code than the rest
-    command: NotRequired[str]  # the one that repeats the run, if a notebook has measured it
-    edited_modules: NotRequired[list[str]]  # whose files were newer than the code that was timed
-    finished_rounds: NotRequired[int | None]  # how many it had at its end; None until then
+    own_code: NotRequired[list[str]]  # the environments that are expected to run different code
+    command: NotRequired[str]  # the command that repeats the run, if a notebook measured it
+    edited_modules: NotRequired[list[str]]  # modules whose files changed after they were imported
+    # The total number of rounds; None until the run has finished.
+    finished_rounds: NotRequired[int | None]
     warnings: NotRequired[list[str]]  # only in format 1
     fingerprints: dict[str, str]  # digests of the code and data, which a resumed run must match
     cases: list[Case]
 
 
 class NotebookFolder(str):
-    """`out` as a notebook passes it to `measure`, which stores the command that repeats the run."""
+    """An `out` path from a notebook. It also supplies the command that repeats the run."""
 
     command_for: Callable[[Sequence[Mapping[str, Any]]], str]  # takes the measured cases
 
@@ -65,10 +66,10 @@ def flatten(system: SystemInfo) -> dict[str, Any]:
 
 
 def conditions(manifest: Manifest) -> dict[str, Any]:
-    """All the settings and surroundings that can change a time, as one flat dict."""
+    """Return all the settings and system properties that can affect a time, as one flat dict."""
     flat = {**manifest["settings"], **flatten(manifest["environment"])}
     flat = {"clock": "wall", "cold_allocator": False, "backward": False} | flat  # for older runs
-    # The first of the compared environments is the one above.
+    # The first compared environment is `manifest["environment"]`, which is already included.
     for name, system in list(manifest.get("environments", {}).items())[1:]:
         flat |= {f"{key} in {name}": value for key, value in flatten(system).items()}
     return flat
@@ -77,7 +78,7 @@ def conditions(manifest: Manifest) -> dict[str, Any]:
 def describe_changes(
     old: dict[str, Any], new: dict[str, Any], ignored: tuple[str, ...] = ()
 ) -> list[str]:
-    """A phrase such as "torch (2.13 → 2.14)" for each value that differs."""
+    """Return a phrase such as "torch (2.13 → 2.14)" for each value that differs."""
     return [
         f"{name} ({old.get(name)} → {new.get(name)})"
         for name in old | new

@@ -1,4 +1,8 @@
-"""What measuring produces. Records are stored field by field, so this file defines the format."""
+"""The records that a measurement produces. Their fields define the format of stored runs.
+
+docs/glossary.md and docs/architecture.md explain the terms, such as pilot, side and trial. A side's
+*luck* is the chance effect of its process and its memory addresses on its speed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,28 +18,28 @@ FINAL_STATUSES: tuple[Status, ...] = ("unsupported", "mismatch")  # trying again
 # Where a round runs: in a fork of the caller, in the caller, or in a new Python.
 PlaceName = Literal["fork", "caller", "new"]
 
-# How a call uses the GPU. Only "timed" has a time on the GPU's own clock.
+# How a call uses the GPU. Only a "timed" call has a device time.
 GpuUse = Literal["timed", "none", "waits", "other stream"]
 WHY_NO_DEVICE_TIME: dict[GpuUse, str] = {
     "none": "The call launches nothing on the GPU.",
     "waits": (
         "The call waits for the GPU, as .item() and .cpu() do, or launches over 1,000 kernels, "
-        "and then its launching can't be hidden."
+        "so its GPU time can't be separated from the time to launch them."
     ),
     "other stream": "The call has work on another stream or GPU, which the GPU's clock would miss.",
 }
 
-# A call that is this much quicker on values that it has seen must not get them twice.
+# If a call is this many times faster on repeated values, no input may be repeated for it.
 CACHE_FACTOR = 1.5
 # A smaller gain counts too if the workload changes its objects, as it would by filling a cache.
 PARTIAL_CACHE_FACTOR = 1.1
 # The times of single calls that differ by less than this are mostly noise.
 _SMALLEST_SAVING_S = 1e-5
 
-# Rounding errors grow as state moves, so such a workload is checked on only this many items.
+# Rounding errors accumulate in a workload that has state, so it is checked on only this many items.
 REPLAYED_ITEMS = 4
 
-# About what a page fault costs, with the clearing of its page.
+# The approximate cost of a page fault, including the time to clear the page.
 PAGE_FAULT_S = 1e-6
 
 # A trial is "crowded" if other work has kept it waiting for this share of the time that counts.
@@ -54,7 +58,8 @@ class Outcome:
     status: Status = "ok"
     reason: str = ""
     traceback: str = ""
-    stored_warnings: list[str] = field(default_factory=list)  # format 1 has sentences, not facts
+    # Only format 1 stores warnings as text.
+    stored_warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -67,7 +72,7 @@ class HeldSampling:
 
 @dataclass(kw_only=True)
 class GpuState:
-    """The GPU during one trial. What NVML does not tell is None."""
+    """The state of the GPU during one trial. A value that NVML does not report is None."""
 
     sm_mhz: float | None = None  # the median of the readings between samples
     max_sm_mhz: float | None = None
@@ -75,9 +80,10 @@ class GpuState:
     throttle_reasons: list[str] = field(default_factory=list)
     temperature_c: float | None = None
     power_limit_w: float | None = None
-    other_processes: int | None = None  # with a context on it, apart from benchlib and its caller
-    delayed_share: float = 0.0  # of the empty kernels between samples: those that had to wait
-    is_exclusive: bool = False  # whether only one process at a time may use it
+    # Processes that have a context on the GPU, other than benchlib and its caller.
+    other_processes: int | None = None
+    delayed_share: float = 0.0  # the share of the empty test kernels that had to wait
+    is_exclusive: bool = False  # whether only one process at a time may use the GPU
 
 
 @dataclass(kw_only=True)
@@ -86,8 +92,8 @@ class BothClocks:
 
     turns: list[int] = field(default_factory=list)
     wall_s: list[float] = field(default_factory=list)
-    device_s: list[float] = field(default_factory=list)  # the GPU's work, with launching hidden
-    host_s: list[float] = field(default_factory=list)  # the launching
+    device_s: list[float] = field(default_factory=list)  # the GPU's time, without launching
+    host_s: list[float] = field(default_factory=list)  # the CPU's time to launch the kernels
 
 
 @dataclass(kw_only=True)
@@ -95,22 +101,22 @@ class Warmup:
     """How the time of a call develops after a set-up."""
 
     call_s: float = 0.0  # the typical time of one call after the warm-up
-    mean_s: float = 0.0  # like `call_s`, with the slow calls
+    mean_s: float = 0.0  # like `call_s`, but including slow calls
     untimed_s: float = 0.0  # what a reset adds to each call
     calls: int = 0  # how many calls pass before the time is steady
     trend: int = 0  # +1 or -1 if the time kept rising or falling
     cycle_calls: int = 0  # if a slow call recurs: the number of calls from one to the next
-    spinning_s: float = 0.0  # in a shared process: how long its threads spin after the last call
+    spinning_s: float = 0.0  # in a shared process: how long threads spin after the last call
     runs_ahead: bool = False  # whether its threads or child processes work between its calls
 
 
 @dataclass(kw_only=True)
 class Writes:
-    """What a case changes of the objects that it is given."""
+    """Which changes a case makes to the objects that it is given."""
 
-    objects: bool = False  # anything at all
+    objects: bool = False  # whether it changes anything at all
     large_arrays: bool = False
-    past_torch: bool = False  # a large array, in a way that torch has not counted
+    past_torch: bool = False  # whether it writes to a large array without torch recording the write
 
 
 @dataclass(kw_only=True)
@@ -118,15 +124,15 @@ class ProcessUse:
     """What a case needs of its process, and what it does to the objects that it holds."""
 
     active_threads: int | None = None
-    has_own_luck: bool = True  # False if a new side would have the same process and objects
+    has_own_luck: bool = True  # False if a new side would get the same process and the same objects
     wears_out: bool = False  # whether it reads an iterator, which many rounds could use up
     holds_fixed_memory: bool = False  # whether only a new set-up can give it new buffers
     can_wait: bool = True  # whether it may stay set up while other groups take their rounds
     changes_given: bool = False  # in a shared process: whether it changes the caller's objects
     leaves_changes: bool = False  # whether some of those changes can't be undone
     writes: Writes = field(default_factory=Writes)
-    array_bytes: int = 0  # of the large arrays that it holds
-    given_bytes: int = 0  # of the large arrays that it uses and has not made itself
+    array_bytes: int = 0  # the size of the large arrays that it holds
+    given_bytes: int = 0  # the size of the large arrays that it uses but did not create
     given_memory: int | None = None  # a digest of their addresses
 
 
@@ -141,8 +147,8 @@ class Work:
     traffic: float | None = None
     operators: float | None = None
     dtype: str = "float32"
-    uncountable: dict[str, str] = field(default_factory=dict)  # by amount: why it has no count
-    count_errors: dict[str, str] = field(default_factory=dict)  # by amount: what counting raised
+    uncountable: dict[str, str] = field(default_factory=dict)  # why an amount can't be counted
+    count_errors: dict[str, str] = field(default_factory=dict)  # the error from counting an amount
 
 
 @dataclass(kw_only=True)
@@ -152,7 +158,7 @@ class Compilation:
     seconds: float | None = None
     graphs: int | None = None
     graph_breaks: int | None = None
-    reached_limit: bool = False  # on recompiling
+    reached_limit: bool = False  # whether it reached the recompile limit
     recompilations: int = 0  # graphs that were compiled after the first call
 
 
@@ -180,7 +186,7 @@ class Arithmetic:
     """The least precise floats that a call's operators have computed."""
 
     dtype: str = ""
-    operators: int = 0  # that have rounded to 16 bits
+    operators: int = 0  # the number of operators that rounded to 16 bits
     tf32: bool = False  # whether a GPU has rounded products to TF32
     has_kinks: bool = False  # whether the derivative of an operator jumps, as ReLU's does
 
@@ -188,15 +194,16 @@ class Arithmetic:
 @dataclass(kw_only=True)
 class OutputCheck:
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
-    loosened_for: str = ""  # the arithmetic that has set the tolerance, if the outputs' has not
+    # The lower precision that set the tolerance, if the outputs' dtype did not.
+    loosened_for: str = ""
     tells_apart: bool = True  # False if a wrong answer would have passed too
     reference: int | None = None  # the case whose output this one's was compared with
     max_error: float | None = None
     relative_error: float | None = None
-    gradients: int = 0  # how many agree with the reference's; for that one, how many it has
+    gradients: int = 0  # the number that agree with the reference; for the reference, its total
     unchecked: list[str] = field(default_factory=list)  # parts that can't be compared
     is_informative: bool = True  # False if the outputs hold only None, zeros, inf or NaN
-    is_undecided: bool = False  # the outputs differ, but the variants had other states at the start
+    is_undecided: bool = False  # the outputs differ, but the variants started from different states
     # Why the outputs of a test's two revisions were not compared.
     obstacle: Literal["not repeatable", "not comparable", "changed test"] | None = None
     repeats: bool = False  # for the reference: whether each call gives the same output
@@ -204,31 +211,34 @@ class OutputCheck:
 
 @dataclass(kw_only=True)
 class Signs:
-    """Signs that the timed calls may do other work than the user means."""
+    """Signs that the timed calls may do different work than the user intends."""
 
     changed_inputs: list[int] = field(default_factory=list)  # positions among `compare`'s arguments
     changed_variables: list[str] = field(default_factory=list)  # of a statement in `%%compare`
     returns_old_result: bool = False
     records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen
-    repeated_values_s: float | None = None  # and of the next call on the same values
-    layer_in_train_mode: str = ""  # its kind, if no gradient is computed
+    repeated_values_s: float | None = None  # the time of the next call on the same values
+    # The kind of a layer that is in train mode, if no gradient is computed.
+    layer_in_train_mode: str = ""
 
     @property
     def gain_from_repeats(self) -> float:
-        """How many times quicker a call is on values that it has seen."""
+        """The factor by which a call is faster on values that it has already seen."""
         new_s, repeated_s = self.new_values_s or 0, self.repeated_values_s or 0
-        return new_s / repeated_s if repeated_s and new_s - repeated_s > _SMALLEST_SAVING_S else 1.0
+        if repeated_s and new_s - repeated_s > _SMALLEST_SAVING_S:
+            return new_s / repeated_s
+        return 1.0
 
 
 @dataclass(kw_only=True)
 class DataUse:
     """Which part of the user's data a case may be timed on."""
 
-    checked: int  # the items that the pilot has called it on: the first ones of the sample
-    read: int  # the items from which the sample was drawn
+    checked: int  # the number of items that the pilot used, from the start of the sample
+    read: int  # the number of items from which the sample was drawn
     total: int | None  # None if the data has no length, and was not read to its end
-    seconds: dict[str, float] = field(default_factory=dict)  # of those calls, by the input's name
+    seconds: dict[str, float] = field(default_factory=dict)  # the pilot's times, by input name
 
 
 @dataclass(kw_only=True)
@@ -237,27 +247,27 @@ class InputUse:
 
     vary: bool = True
     sizes_vary: bool = False
-    size_bytes: int = 0  # of the largest
-    draw_s: float = 0.0  # to make one
-    prepare_s: float = 0.0  # to get one ready that has been made
-    call_s: float = 0.0  # the mean time of a call on a new one
+    size_bytes: int = 0  # the size of the largest input
+    draw_s: float = 0.0  # the time to create an input
+    prepare_s: float = 0.0  # the time to prepare an existing input for a call
+    call_s: float = 0.0  # the mean time of a call on a new input
     data: DataUse | None = None
 
 
 @dataclass(kw_only=True)
 class Sources:
-    """What a case has imported, opened and read. It is recorded for environments and for resume."""
+    """The modules, files and variables that a case has read, for environments and for resuming."""
 
     digest: str | None = None  # of the user's modules and files, in a compared environment
-    has_changed_test: bool = False  # whether the baseline has another form of its pytest test
-    # Digests by path, from the working folder. A folder's is of the names in it.
+    has_changed_test: bool = False  # whether the pytest test differs from the baseline's
+    # Digests by path, relative to the working folder. A folder's digest covers the names in it.
     files: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # digests of environment variables
 
 
 @dataclass(kw_only=True)
 class Pilot(Outcome):
-    """A case's first run, on a side of its own. Its times plan the rounds and enter no estimate."""
+    """A case's first run, on its own side. Its times are used only to plan the rounds."""
 
     is_absent: bool = False  # whether it is "unsupported" because its revision lacks the benchmark
     setup_s: float = 0.0
@@ -287,10 +297,10 @@ class Decay:
 class TimedInputs:
     """The inputs of one trial."""
 
-    count: int  # of different ones
+    count: int  # the number of different inputs
     are_new: bool  # whether no call could gain from having seen its input before
-    is_pooled: bool = False  # whether its calls have met them more than once
-    recompilations: int = 0  # turns that compiled, and so were taken again
+    is_pooled: bool = False  # whether inputs were used more than once
+    recompilations: int = 0  # the number of turns that compiled, and so were repeated
     # The mean time of a call by the input's name, if they have different names.
     seconds: dict[str, float] = field(default_factory=dict)
 
@@ -302,17 +312,18 @@ class Trial(Outcome):
     loops: int = 0  # the number of calls in each sample
     seconds: list[float] = field(default_factory=list)  # each sample's mean time per call
     turns: list[int] = field(default_factory=list)  # the turn in which each sample was taken
-    # By turn, if other work has disturbed its samples: the share of their time that they waited.
+    # For each turn that other work has disturbed: the share of its time spent waiting for a core.
     disturbed: dict[int, float] = field(default_factory=dict)
-    retaken: list[int] = field(default_factory=list)  # turns that another one replaces
+    retaken: list[int] = field(default_factory=list)  # turns that were repeated and do not count
     phases: dict[str, list[float]] = field(default_factory=dict)  # like `seconds`, for each phase
-    keeps_luck: bool = False  # whether it has the side, and so the luck, of an earlier round
-    first_call_s: float | None = None  # only on a new side
+    keeps_luck: bool = False  # whether it reuses the side of an earlier round
+    first_call_s: float | None = None  # set only for a new side
     page_faults: float | None = None  # per call
     pace_s: float | None = None  # the CPU's speed: the time of a fixed loop between the samples
     active_threads: int | None = None  # in the whole process, during the turns
     clock_s: float | None = None  # what reading the clock adds, if it is read around every call
-    # A digest of the addresses of the caller's memory that it used, if any could not be moved.
+    # A digest of the addresses of any memory from the caller that it used and that could not be
+    # moved.
     fixed_memory: int | None = None
     decay: Decay | None = None
     inputs: TimedInputs | None = None
@@ -320,7 +331,7 @@ class Trial(Outcome):
     both_clocks: BothClocks | None = None
 
     def counted(self, values: Sequence[T]) -> Sequence[T]:
-        """Of `values`, which has one item for each sample, those that enter the estimates."""
+        """Return the items of `values`, one for each sample, that enter the estimates."""
         if not self.retaken:
             return values
         retaken = set(self.retaken)
@@ -328,12 +339,14 @@ class Trial(Outcome):
 
     @property
     def waiting_share(self) -> float:
-        """The share of the counted time for which other work has kept it waiting."""
+        """The share of the counted time that the trial spent waiting for a core."""
         if not self.disturbed:
             return 0.0
         samples = self.counted(list(zip(self.seconds, self.turns, strict=True)))
         waited_s = sum(seconds * self.disturbed.get(turn, 0) for seconds, turn in samples)
-        return waited_s and waited_s / sum(seconds for seconds, _ in samples)
+        if not waited_s:
+            return 0.0
+        return waited_s / sum(seconds for seconds, _ in samples)
 
     @property
     def is_crowded(self) -> bool:
@@ -361,10 +374,13 @@ class Ceilings:
     flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
     kernels: dict[str, str] = field(default_factory=dict)  # the kernel that reached each of those
     bytes_per_s: list[tuple[int, float]] = field(default_factory=list)  # by working-set size
-    gpu_cache_bytes: int | None = None  # a GPU has no limit for data that may lie in this cache
+    gpu_cache_bytes: int | None = None  # no bandwidth limit applies to data that fits in this cache
 
     def bandwidth(self, working_set: float) -> float:
-        """The best rate at this size or above. Small sizes measure low because of call overhead."""
+        """Return the best rate, in bytes per second, at this working-set size or above.
+
+        Small sizes measure too low because of call overhead.
+        """
         sizes = [size for size, _ in self.bytes_per_s]
         start = max((size for size in sizes if size <= working_set), default=sizes[0])
         return max(rate for size, rate in self.bytes_per_s if size >= start)
@@ -372,16 +388,16 @@ class Ceilings:
 
 @dataclass(kw_only=True)
 class ProfilePart:
-    """The calls of one operator from one place, on one kind of input. Unknown texts are empty."""
+    """The calls of one operator from one place, on one kind of input. Unknown strings are empty."""
 
     operator: str
-    own_s: float = 0.0  # in one call of the workload, without the operators that it calls
+    own_s: float = 0.0  # the self time in one call of the workload, without nested operators
     calls: float = 0.0
     module: str = ""
     module_type: str = ""
     line: str = ""
     code: str = ""
-    called_by: str = ""  # the outermost operator around it
+    called_by: str = ""  # the outermost operator that encloses it
     shapes: str = ""
     dtypes: str = ""
 

@@ -1,4 +1,4 @@
-"""What is known of one case: a row of the table."""
+"""The result of one case, which is a row of the table."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -11,17 +11,17 @@ from benchlib.results.stats.verdicts import Verdict
 from benchlib.results.store.history import CaseStatus
 from benchlib.spec.cases import Case
 
-# The kinds of note that other code goes by.
+# The kinds of note that other code looks for.
 BUSY_MACHINE = "busy machine"
 NOT_TOLD_APART = "not told apart"
 FIXED_MEMORY_REMEDY = (
-    "It allows for the luck of memory that no round can move. "
-    "Make that data in `inputs`, or in a set-up."
+    "The interval includes an allowance for the memory placement of data that benchlib can't "
+    "move between rounds. Make that data in `inputs` or in a set-up."
 )
 
 
 class Note(NamedTuple):
-    """A warning. Code goes by its kind, and only readers by its text."""
+    """A warning. Code should test `kind`, because `text` is only for display."""
 
     kind: str
     text: str
@@ -29,7 +29,7 @@ class Note(NamedTuple):
 
 @dataclass
 class PhaseResult:
-    """A field's column is the phase's name and the field's, as in `forward_low_s`."""
+    """The result of one phase. Its columns start with the phase's name, as in `forward_low_s`."""
 
     s: float
     low_s: float | None
@@ -63,12 +63,12 @@ _NO_COLUMNS = (
 
 @dataclass(kw_only=True)
 class CaseResult:
-    """None means unknown. docs/runs.md explains each column."""
+    """The result of one case. None means unknown. docs/runs.md explains each column."""
 
     # These two become one column for each of their keys.
     axes: Case
     details: dict[str, Any] = field(default_factory=dict)
-    # The table adds the columns of these, unless the user has such names.
+    # The table has columns for these, unless the user has columns with the same names.
     phases: dict[str, PhaseResult] = field(default_factory=dict)
     gpu: GpuFigures | None = None
     item_name: str | None = None
@@ -78,9 +78,9 @@ class CaseResult:
     gradients: int | None = None
     saved_bytes: int | None = None
     # These have no columns of their own.
-    has_fixed_luck: bool = False  # whether its speed-up allows for memory that can't be moved
-    may_be_cached: bool = False  # then it has no speed-up
-    is_undecided: bool = False  # whether the check could not judge its outputs; likewise
+    has_fixed_luck: bool = False  # whether the interval allows for memory that can't be moved
+    may_be_cached: bool = False  # if so, there is no speed-up
+    is_undecided: bool = False  # if the check could not judge the outputs, there is no speed-up
     is_absent: bool = False  # whether its revision does not have the benchmark
     notes: list[Note] = field(default_factory=list)
     baseline: int | None = None  # the case that this one is compared with, if it is a candidate
@@ -141,7 +141,7 @@ class CaseResult:
         return [note.text for note in self.notes]
 
     def as_row(self) -> dict[str, Any]:
-        """The known values by column name, for pandas."""
+        """Return the known values by column name."""
         known = {k: v for k, v in vars(self).items() if v is not None and k not in _NO_COLUMNS}
         times = {f"{name}_s": phase.s for name, phase in self.phases.items()}
         return self.details | self.axes | known | times | {"warnings": " ".join(self.warnings)}

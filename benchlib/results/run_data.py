@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 _STATUS_COLUMNS = ("status", "reason", "warnings")
 _TIME_COLUMNS = ("mean_s", "low_s", "high_s", "median_s", "std_s")
 _COMPARISON_COLUMNS = (
-    *("speedup", "speedup_low", "speedup_high", "verdict", "max_error", "relative_error"),
+    "speedup",
+    "speedup_low",
+    "speedup_high",
+    "verdict",
+    "max_error",
+    "relative_error",
 )
 _PHASE_INTERVAL = ("low_s", "high_s")
 _PHASE_COMPARISON = ("speedup", "speedup_low", "speedup_high", "verdict")
@@ -35,13 +40,13 @@ _OPTIONAL_COLUMNS = (  # left out if no case fills them
     *("items_per_s", "held_bytes", "compile_s", "graphs", "graph_breaks", "break_even_calls"),
 )
 _LAST_COLUMNS = ("rounds", "first_call_s", "page_faults")
-# These give way to the user's own columns of the same name.
+# A user's column of the same name replaces any of these.
 _YIELDING_COLUMNS = ("calls", "inputs", "recompilations", "item_name", "gradients", "saved_bytes")
 _NOT_FLOATS = ("verdict", "bound", "rounds", "device", "bound_by", "fresh_rounds", "item_name")
 
 
 class RunData:
-    """A `benchlib.Run` without its display in notebooks. Reading it never measures."""
+    """The data and tables of a `benchlib.Run`, without its display. No method measures anything."""
 
     def __init__(self, manifest: Manifest, history: History, folder: Path | None) -> None:
         self.folder = folder
@@ -57,7 +62,7 @@ class RunData:
 
     @cached_property
     def ceilings(self) -> dict[int, Ceilings]:
-        """The machine's limits by thread count. It is empty unless they were measured."""
+        """The machine's limits by thread count. It is empty unless the run has `ceilings=True`."""
         return best_ceilings(self.history.ceilings)
 
     @cached_property
@@ -66,10 +71,12 @@ class RunData:
 
     @cached_property
     def explanations(self) -> list[Explanation]:
-        """With `explain=True`, one for each variant that has a speed-up."""
-        settings, found = self.manifest["settings"], []
-        groups = group_variants(self.manifest["cases"], settings["compare"])
-        for baseline, *others in groups if settings.get("explain") else ():
+        """An explanation for each variant that has a speed-up, if the run has `explain=True`."""
+        settings = self.manifest["settings"]
+        if not settings.get("explain"):
+            return []
+        found = []
+        for baseline, *others in group_variants(self.manifest["cases"], settings["compare"]):
             for case in others:
                 is_left_out = not (self.history.profiles(case) or self._is_cut_short)
                 if self.results[case].speedup is not None and not is_left_out:
@@ -99,28 +106,30 @@ class RunData:
 
     @cached_property
     def unfinished(self) -> str:
-        """A sentence, if the run was stopped before its end."""
-        settings, history, count = self.manifest["settings"], self.history, len(self.results)
+        """A sentence that says that the run was stopped early, or else an empty string."""
+        settings = self.manifest["settings"]
+        count = len(self.results)
         if pending := sum(result.status == "pending" for result in self.results):
             return (
                 f"This run is partial: it stopped with {count - pending:,} of {count:,} cases done."
             )
         if "finished_rounds" in self.manifest:
             planned = self.manifest["finished_rounds"]
-            is_partial = planned is None or len(history.all_rounds) < planned
-        else:  # an older run only tells if its number of rounds was fixed
-            fixed = 0 if settings.get("precision") else settings.get("rounds") or 0
+            is_partial = planned is None or len(self.history.all_rounds) < planned
+        else:  # an older run can be recognised as partial only if its number of rounds was fixed
+            fixed = 0 if settings.get("precision") else (settings.get("rounds") or 0)
             is_partial = any(r.status == "ok" and r.rounds < fixed for r in self.results)
-        return "This run is partial: it stopped before its last round." * is_partial
+        return "This run is partial: it stopped before its last round." if is_partial else ""
 
     @property
     def is_on_gpu(self) -> bool:
         return self.manifest["settings"].get("device", "cpu") != "cpu"
 
     def table(self, baseline: Any = None) -> "pd.DataFrame":
-        """One row for each case. Times are seconds per call. What is unknown is missing, never 0.
+        """Return a DataFrame with one row for each case.
 
-        `baseline` gives the speed-ups over another value of the compared axis than its first.
+        Times are in seconds per call. An unknown value is missing, and never 0. Speed-ups are
+        relative to the first value of the compared axis, unless `baseline` names another value.
         """
         if baseline is None:
             return self._table.copy()
@@ -128,7 +137,7 @@ class RunData:
         if axis is None or not any(case[axis] == baseline for case in self.manifest["cases"]):
             values = [str(case[axis]) for case in self.manifest["cases"]] if axis else []
             hint = suggestion(str(baseline), values) if values else ""
-            raise InputError(f"{baseline!r} is no value of a compared axis. {hint}".strip())
+            raise InputError(f"{baseline!r} is not a value of the compared axis. {hint}".strip())
         return self._table_of(case_results(self.manifest, self.history, baseline))
 
     @cached_property
@@ -139,7 +148,7 @@ class RunData:
         axis = self.manifest["settings"]["compare"]
         rows = [result.as_row() | self._further_columns(result) for result in results]
         filled = {name for row in rows for name in row}
-        if self.manifest["settings"].get("memory"):  # code that has asked for it must find it
+        if self.manifest["settings"].get("memory"):  # this column must exist if it was requested
             filled.add("held_bytes")
         on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
         fields = (*_PHASE_INTERVAL, *(() if axis is None else _PHASE_COMPARISON))
@@ -163,11 +172,12 @@ class RunData:
         return table.astype({name: float for name in figures if name not in words})
 
     def samples(self) -> "pd.DataFrame":
-        """Every raw sample: `time_s` is the mean of `loops` calls, in one turn of one round.
+        """Return a DataFrame with one row for each raw sample.
 
-        `disturbed` tells whether other work kept it waiting, and `counted` is false if its turn was
-        taken again. On CUDA, further columns give the GPU's state in that trial, and in a few
-        turns both clocks.
+        `time_s` is the mean time of `loops` calls, in one turn of one round. `disturbed` is true if
+        other work kept the turn waiting for a core, and `counted` is false if the turn was
+        repeated. On CUDA, further columns give the GPU's state and, for a few turns, the wall,
+        device and host times.
         """
         rows: list[dict[str, Any]] = []
         for case, axes in enumerate(self.manifest["cases"]):
@@ -175,38 +185,39 @@ class RunData:
                 common = {**axes, "round": number, "loops": trial.loops}
                 common |= self._unclaimed(trial.gpu)
                 clocks = self._clocks_by_turn(trial)
-                rows += (
-                    {
-                        "disturbed": trial.turns[i] in trial.disturbed,
-                        "counted": trial.turns[i] not in trial.retaken,
+                for i, seconds in enumerate(trial.seconds):
+                    turn = trial.turns[i]
+                    row: dict[str, Any] = {
+                        "disturbed": turn in trial.disturbed,
+                        "counted": turn not in trial.retaken,
+                        **common,
+                        "turn": turn,
+                        "time_s": seconds,
                     }
-                    | common
-                    | {"turn": trial.turns[i], "time_s": seconds}
-                    | {f"{name}_s": times[i] for name, times in trial.phases.items()}
-                    | clocks.get(trial.turns[i], {})
-                    for i, seconds in enumerate(trial.seconds)
-                )
+                    row |= {f"{name}_s": times[i] for name, times in trial.phases.items()}
+                    row |= clocks.get(turn, {})
+                    rows.append(row)
         columns = ["round", "turn", "loops", "time_s", *self.phase_columns, "disturbed", "counted"]
         return self._frame(rows, [*columns, *dict.fromkeys(name for row in rows for name in row)])
 
     def by_input(self) -> "pd.DataFrame":
-        """Each candidate against its baseline on each input, with its worst loss first.
+        """Return a DataFrame that compares each candidate with its baseline on each input.
 
-        An item of your data is named by its position and sizes. Drawn inputs are grouped by their
-        sizes. A row has no interval, and `loses` is true only if all its timings agree clearly.
+        The input on which a candidate does worst comes first. An item of your data is named by its
+        position and sizes, and drawn inputs are grouped by their sizes. The rows have no confidence
+        intervals. `loses` is true only if the candidate was clearly slower in every timing.
         """
-        rows = [
-            {**result.axes, "input": found.name, **found._asdict()}
-            | {"speedup": found.baseline_s / found.candidate_s}
-            for case, result in enumerate(self.results)
-            if result.gain and result.baseline is not None
-            for found in by_input(
-                *(
-                    (self.history.pilots[side], self.history.good_trials(side))
-                    for side in (result.baseline, case)
+        rows: list[dict[str, Any]] = []
+        for case, result in enumerate(self.results):
+            if not result.gain or result.baseline is None:
+                continue
+            old = self.history.pilots[result.baseline], self.history.good_trials(result.baseline)
+            new = self.history.pilots[case], self.history.good_trials(case)
+            for found in by_input(old, new):
+                speedup = found.baseline_s / found.candidate_s
+                rows.append(
+                    {**result.axes, "input": found.name, **found._asdict(), "speedup": speedup}
                 )
-            )
-        ]
         return self._frame(
             rows, ["input", "baseline_s", "candidate_s", "speedup", "timings", "loses"]
         )
@@ -230,12 +241,12 @@ class RunData:
         }
 
     def _unclaimed(self, record: object | None) -> dict[str, Any]:
-        """A record's known fields, without those whose names the user has taken."""
+        """Return a record's known fields, except those that share a name with a user's column."""
         fields = vars(record).items() if record else ()
         return {k: v for k, v in fields if v is not None and k not in self.users_columns}
 
     def _frame(self, rows: list[dict[str, Any]], columns: list[str]) -> "pd.DataFrame":
-        """A table of the axes and then those columns."""
+        """Return a DataFrame that has the axes first, followed by `columns`."""
         import pandas as pd  # measuring must work without it
 
         table = pd.DataFrame(rows, columns=list(dict.fromkeys(["benchmark", *self.axes, *columns])))
@@ -249,4 +260,5 @@ class RunData:
     def __repr__(self) -> str:
         counts = Counter(result.status for result in self.results)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return f"<Run: {tally}{f', in {self.folder}' if self.folder else ''}>"
+        where = f", in {self.folder}" if self.folder else ""
+        return f"<Run: {tally}{where}>"

@@ -1,6 +1,6 @@
-"""Derives every warning from the records and the rows' figures. No other code writes one.
+"""Derives all of a run's warnings from its records and results. No other code creates them.
 
-A rule is a generator of notes. To add one, write it and list it in its module.
+A rule is a generator function that yields notes. To add one, list it in its module's `RULES`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _RULES = (*of_case.RULES, *of_gpu.RULES, *of_comparison.RULES)
 
 
 def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: History) -> None:
-    """Fills in the notes of a group of variants, or of a single case."""
+    """Fill in the notes of a group of variants, or of a single case."""
     for case, result in group.items():
         subject = Subject(case, group, manifest, history)
         if result.status == "ok":
@@ -32,7 +32,7 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
 
 
 def of_run(manifest: Manifest) -> list[Note]:
-    """The notes that are known before any case has run."""
+    """Return the notes that are known before any case has run."""
     threads = max((case.get("threads") for case in manifest["cases"]), key=_count)
     return list({note.text: note for note in _of_settings(manifest, threads)}.values())
 
@@ -42,7 +42,7 @@ def _count(threads: object) -> int:
 
 
 def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
-    # Format 1 has sentences on the caller's process.
+    # Format 1 stores warnings about the calling process as text.
     yield from (Note(text, text) for text in manifest.get("warnings", ()))
     for name in manifest.get("edited_modules", ()):
         yield Note(
@@ -55,6 +55,6 @@ def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
     if cores and threads > max(1, cores):
         yield Note(
             "too many threads",
-            f"{threads} threads share the {cores:g} cores that this process may use, so "
-            "they will wait for each other. Lower threads.",
+            f"{threads} threads share the {cores:g} cores that this process may use, so they will "
+            "wait for each other. Lower `threads`.",
         )

@@ -13,19 +13,20 @@ from benchlib.results.row import (
 from benchlib.results.stats import trends
 from benchlib.results.stats.stopping import PRECISION_TIMEOUT_S
 
-# An interval that reaches further than this to either side says little.
+# An interval that extends further than this share to either side gets a warning.
 _WIDE_INTERVAL = 0.22
 # If reading the clock takes a larger share of a call, the user should know.
 _MAX_CLOCK_SHARE = 0.05
 _MAX_NAMED_PARTS = 3
 _NO_MEMORY_FIGURE = {
     "no meter": (
-        "There is no memory figure. It can be measured only on CUDA, and on a Linux that tells a "
-        "process's peak, with an allocator that returns freed memory."
+        "There is no memory figure. Peak memory can be measured only on CUDA, or on a Linux "
+        "system that reports a process's peak and whose allocator returns freed memory."
     ),
     "no process": (
-        "There is no memory figure, because that needs another process. Either BENCHLIB_FORK is 0, "
-        "or the benchmark's objects can't be sent to one: make those in a set-up function."
+        "There is no memory figure, because measuring it needs another process. Either "
+        "BENCHLIB_FORK is 0, or the benchmark's objects can't be sent to that process. If so, "
+        "create them in a set-up function."
     ),
     "child processes": "There is no memory figure, since child processes do some work.",
     "own arena": "There is no memory figure, since another library may hold GPU memory itself.",
@@ -33,10 +34,7 @@ _NO_MEMORY_FIGURE = {
 
 
 def stored(subject: Subject) -> Iterator[Note]:
-    """Passes on the warnings that a run has stored.
-
-    An older format has sentences, and each is a kind of its own.
-    """
+    """Yield the warnings that a run in format 1 has stored as text. Each is its own kind."""
     for record in (subject.pilot, *subject.trials.values()):
         yield from (Note(text, text) for text in record.stored_warnings)
 
@@ -59,10 +57,11 @@ def other_work_than_meant(subject: Subject) -> Iterator[Note]:
             "Give each shape a case of its own.",
         )
     elif count := subject.result.recompilations:
+        graphs = "graph" if count == 1 else "graphs"
         yield Note(
             "recompilations",
-            f"New inputs made torch.compile compile {count:,} more graph{'s' * (count > 1)}. "
-            "That is done once, and is not in the time.",
+            f"New inputs made torch.compile compile {count:,} more {graphs}. "
+            "The reported time does not include this compilation.",
         )
     if decay := next((trial.decay for trial in subject.trials.values() if trial.decay), None):
         yield Note(
@@ -76,21 +75,19 @@ def weak_check(subject: Subject) -> Iterator[Note]:
     check = subject.pilot.check
     if check.unchecked:
         shown = ", ".join(check.unchecked[:_MAX_NAMED_PARTS])
-        more = " and more" * (len(check.unchecked) > _MAX_NAMED_PARTS)
-        yield Note(
-            "unchecked parts", f"The check passes over {shown}{more}, which it can't compare."
-        )
+        more = " and more" if len(check.unchecked) > _MAX_NAMED_PARTS else ""
+        yield Note("unchecked parts", f"The check skips {shown}{more}, which it can't compare.")
     if not check.tells_apart:
         yield Note(
             NOT_TOLD_APART,
-            "The outputs were not told apart from a wrong answer: they vary too little for the "
-            "tolerance. Use inputs that change them more, or a lower rtol.",
+            "The outputs vary so little that a wrong answer would also pass the check. Use "
+            "inputs that change the outputs more, or a lower rtol.",
         )
     if check.loosened_for:
         yield Note(
             f"tolerance of {check.loosened_for}",
-            f"The outputs were checked at the tolerance of {check.loosened_for}, in which one side "
-            "computes.",
+            f"The outputs were checked at the tolerance of {check.loosened_for}, because one side "
+            "computes in that precision.",
         )
     if not check.is_informative:
         yield Note(
@@ -115,8 +112,8 @@ def unsettled(subject: Subject) -> Iterator[Note]:
         direction = "rising" if trend > 0 else "falling"
         yield Note(
             direction,
-            f"The time never settled: it kept {direction}. "
-            "Reset what calls change, or raise seconds.",
+            f"The time never settled: it kept {direction}. Reset any state that the calls change, "
+            "or raise `seconds`.",
         )
 
 
@@ -124,15 +121,15 @@ def busy_machine(subject: Subject) -> Iterator[Note]:
     if any(trial.is_crowded for trial in subject.trials.values()):
         yield Note(
             BUSY_MACHINE,
-            "Other work left too few turns undisturbed, so this time includes waiting for a core. "
-            "Lower threads, or quieten the machine.",
+            "Other work disturbed too many turns, so this time includes waiting for a core. "
+            "Lower `threads`, or stop other programs.",
         )
 
 
 def wide_interval(subject: Subject) -> Iterator[Note]:
-    """Notes an interval that is missing, or too wide to say much.
+    """Warn about an interval that is missing or very wide.
 
-    Two times can vary together while their ratio, which is what is read, stays sharp.
+    Two noisy times can vary together and still give a precise speed-up. That gets no warning.
     """
     result = subject.result
     if result.time is None or result.low_s is None:
@@ -145,7 +142,7 @@ def wide_interval(subject: Subject) -> Iterator[Note]:
     if is_unclear and result.time.half_width > _WIDE_INTERVAL:
         yield Note(
             "wide interval",
-            "The rounds disagree widely on this time. Raise rounds, or quieten the machine.",
+            "The time varies widely between rounds. Raise `rounds`, or stop other programs.",
         )
 
 
@@ -153,16 +150,19 @@ def imprecise(subject: Subject) -> Iterator[Note]:
     result, precision = subject.result, subject.settings.get("precision")
     is_baseline = result.speedup is not None and result.baseline is None
     found = result.gain or result.time
-    if not precision or is_baseline or not (found and found.low) or found.half_width <= precision:
+    if not precision or is_baseline:
+        return
+    if not (found and found.low) or found.half_width <= precision:
         return
     remedy = "Raise rounds."
     if result.has_fixed_luck:
         remedy = FIXED_MEMORY_REMEDY
     elif subject.settings.get("margin") is not None:
-        remedy = "Raise margin_timeout, or rounds if you have set that."
+        remedy = "Raise margin_timeout, or raise `rounds` if you have set it."
     elif not subject.settings.get("rounds"):
         remedy = (
-            f"Without rounds, it gives up after {PRECISION_TIMEOUT_S:g} s. Pass rounds for more."
+            f"Adding rounds stops after {PRECISION_TIMEOUT_S:g} s. Set `rounds` to measure for "
+            "longer."
         )
     yield Note(
         "imprecise",
@@ -175,17 +175,26 @@ def beyond_limit(subject: Subject) -> Iterator[Note]:
     result = subject.result
     if (result.limit_share or 0) > SUSPICIOUS_SHARE:
         cause = (
-            "a kernel can move less than is declared, or keep part of it in cache"
+            "The kernel may move less data than is declared, or keep part of it in cache"
             if result.bound == "memory"
-            else "a Winograd or FFT convolution does fewer operations than are counted"
+            else "A Winograd or FFT convolution does fewer operations than are counted"
         )
         yield Note(
             f"beyond the limit of {result.bound}",
-            f"This is over 10% above the measured limit: {cause}; or the limit met a busy machine.",
+            f"This rate is over 10% above the measured limit. {cause}. It is also possible that "
+            "the machine was busy when the limit was measured.",
         )
 
 
 RULES = (
-    *(stored, missing_figures, other_work_than_meant, weak_check, clock_cost),
-    *(unsettled, busy_machine, wide_interval, imprecise, beyond_limit),
+    stored,
+    missing_figures,
+    other_work_than_meant,
+    weak_check,
+    clock_cost,
+    unsettled,
+    busy_machine,
+    wide_interval,
+    imprecise,
+    beyond_limit,
 )

@@ -1,4 +1,4 @@
-"""Notes that a speed-up may have another cause than the user thinks."""
+"""Notes on comparisons whose speed-up may have a different cause than the user expects."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,13 +20,15 @@ _WHY_UNCHECKED = {
 
 
 def restored_inputs(subject: Subject) -> Iterator[Note]:
-    variants = subject.variants
-    by_all = {i for variant in variants for i in variant.pilot.signs.changed_inputs}
-    by_candidates = {
-        i for v in variants if v.result.baseline is not None for i in v.pilot.signs.changed_inputs
-    }
+    by_all: set[int] = set()
+    by_candidates: set[int] = set()
+    for variant in subject.variants:
+        by_all.update(variant.pilot.signs.changed_inputs)
+        if variant.result.baseline is not None:
+            by_candidates.update(variant.pilot.signs.changed_inputs)
     restored = "so both sides get their inputs restored, untimed."
-    if len(subject.group) > 1 and (skipped := by_all - by_candidates):
+    skipped = by_all - by_candidates
+    if len(subject.group) > 1 and skipped:
         yield Note(
             "only the baseline changes inputs",
             f"Only the baseline changes {_arguments(skipped)}, {restored} "
@@ -38,32 +40,34 @@ def restored_inputs(subject: Subject) -> Iterator[Note]:
 
 def _arguments(positions: set[int]) -> str:
     numbers = ", ".join(str(position + 1) for position in sorted(positions))
-    return f"argument{'s' * (len(positions) > 1)} {numbers}"
+    noun = "arguments" if len(positions) > 1 else "argument"
+    return f"{noun} {numbers}"
 
 
 def caches(subject: Subject) -> Iterator[Note]:
     if subject.result.may_be_cached:
         yield Note(
             "may be cached",
-            "There is no verdict, because one side may be cached: it hands back an old result for "
-            "an input that repeats. Pass a function that draws new inputs to `compare`.",
+            "There is no verdict, because one side may be cached: it returns an old result when "
+            "an input repeats. Pass `compare` a function that draws new inputs.",
         )
     elif subject.result.gain and inputs.has_cache(subject.pilot.signs) and subject.result.inputs:
         baseline = subject.baseline
         if subject.result.inputs > 1 and baseline and not inputs.has_cache(baseline.pilot.signs):
             yield Note(
                 "has a cache",
-                "It keeps its results, and no round has repeated an input for it. A long run "
-                "whose inputs recur can gain more.",
+                "The candidate caches its results, and it was timed only on inputs that were new "
+                "to it. It may be faster in a program whose inputs repeat.",
             )
 
 
 def losing_inputs(subject: Subject) -> Iterator[Note]:
-    if not (subject.result.gain and (baseline := subject.baseline)):
+    baseline = subject.baseline
+    if not (subject.result.gain and baseline):
         return
     found = inputs.by_input((baseline.pilot, baseline.trials), (subject.pilot, subject.trials))
     losses = [each for each in found if each.loses]
-    # If it is slower everywhere, the verdict has said so.
+    # If the candidate is slower on every input, the verdict already says so.
     if losses and any(each.candidate_s <= each.baseline_s for each in found):
         worst = "; ".join(
             f"{each.name} ({each.candidate_s / each.baseline_s:.2f}x)"
@@ -78,7 +82,7 @@ def losing_inputs(subject: Subject) -> Iterator[Note]:
 
 
 def unequal_work(subject: Subject) -> Iterator[Note]:
-    """Notes both sides' times for a mismatch. They come from the pilots."""
+    """Report both sides' times for a mismatch. The times come from the pilots."""
     if (baseline := subject.baseline) is not None:
         own_s, old_s = (
             side.pilot.warmup.mean_s or side.pilot.warmup.call_s for side in (subject, baseline)
@@ -92,12 +96,22 @@ def unequal_work(subject: Subject) -> Iterator[Note]:
 
 
 def _duration(seconds: float) -> str:
-    factor, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{float(f'{seconds * factor:.2g}'):g} {unit}"
+    if seconds >= 1:
+        value, unit = seconds, "s"
+    elif seconds >= 1e-3:
+        value, unit = seconds * 1e3, "ms"
+    else:
+        value, unit = seconds * 1e6, "µs"
+    two_digits = float(f"{value:.2g}")
+    return f"{two_digits:g} {unit}"
 
 
 def train_mode(subject: Subject) -> Iterator[Note]:
-    """For a forward pass that records gradients, train mode may be meant if both sides have it."""
+    """Warn about a model in train mode.
+
+    If both sides are in train mode and gradients are recorded, that is probably intended. It then
+    gets a warning only if the outputs differ.
+    """
     if (baseline := subject.baseline) is None:
         return
     sides = {"baseline": baseline.pilot.signs, "candidate": subject.pilot.signs}
@@ -121,10 +135,11 @@ def one_sided_change(subject: Subject) -> Iterator[Note]:
         return
     by_baseline = set(baseline.pilot.signs.changed_variables)
     for name in sorted(by_baseline ^ set(subject.pilot.signs.changed_variables)):
+        who = "the baseline" if name in by_baseline else "the candidate"
         yield Note(
             f"one side changes {name}",
-            f"Only {'the baseline' if name in by_baseline else 'the candidate'} changes {name}, so "
-            "its later calls get other data. Work on a copy, or use compare with inputs.",
+            f"Only {who} changes {name}, so its later calls get different data. "
+            "Work on a copy, or use compare with inputs.",
         )
 
 
@@ -137,13 +152,15 @@ def no_comparison(subject: Subject) -> Iterator[Note]:
     if result.is_undecided:
         yield Note(
             "undecided",
-            "There is no verdict. The outputs differ, but the variants did not start from the same "
-            "state: the calls change an object that benchlib can't put back, such as a list, an "
-            "iterator or a cache. Make it in `inputs` or in a set-up, or pass check=False.",
+            "There is no verdict. The outputs differ, but the variants did not start from the "
+            "same state: the calls change an object that benchlib can't restore, such as a list, "
+            "an iterator or a cache. Create that object in `inputs` or in a set-up, or pass "
+            "check=False.",
         )
     elif result.baseline is not None and not (result.gain or result.may_be_cached or is_new):
         yield Note(
-            "no baseline", "There is no speed-up: the baseline has no result to set it against."
+            "no baseline",
+            "There is no speed-up, because the baseline has no result to compare with.",
         )
     if result.gain and not subject.settings["check"]:
         yield Note("unchecked", "The outputs were not checked.")
@@ -153,14 +170,14 @@ def two_revisions_of_a_test(subject: Subject) -> Iterator[Note]:
     if subject.pilot.sources.has_changed_test:
         yield Note(
             "other test",
-            "The benchmark's own test has changed, so the two sides may do other work.",
+            "The benchmark's own test has changed, so the two sides may do different work.",
         )
     if obstacle := subject.pilot.check.obstacle:
         yield Note(obstacle, f"The outputs are unchecked, because {_WHY_UNCHECKED[obstacle]}.")
 
 
 def same_code(subject: Subject) -> Iterator[Note]:
-    """For environments that are meant to run other code than the rest."""
+    """Warn if two environments that should run different code ran the same files."""
     if (baseline := subject.baseline) is None:
         return
     sides = {side.result.axes.get(ENVIRONMENT_AXIS) for side in (subject, baseline)}
@@ -169,17 +186,18 @@ def same_code(subject: Subject) -> Iterator[Note]:
     software = [systems[side]["software"] | {"commit": ""} for side in sides if side in systems]
     is_same = digest == baseline.pilot.sources.digest and software[:1] == software[-1:]
     if is_same and sides & set(subject.manifest.get("own_code", ())):
-        cause = (
-            "no module of yours that they imported differs"
-            if digest
-            else "they imported no module of yours. "
-            "A script, a notebook or an installed copy is shared"
-        )
+        if digest:
+            cause = "no module of yours that they imported differs"
+        else:
+            cause = (
+                "they imported no module of yours. Code in a script, a notebook or an installed "
+                "package is the same for both"
+            )
         yield Note("same files", f"Both sides ran the same files: {cause}.")
 
 
 def unequal_terms(subject: Subject) -> Iterator[Note]:
-    """What the faster side of a clear difference takes or leaves out, unseen in the outputs."""
+    """Warn about advantages of the faster side that do not show in the outputs."""
     baseline, speedup = subject.baseline, subject.result.speedup
     if not (baseline and speedup) or subject.result.verdict not in ("faster", "slower"):
         return

@@ -9,13 +9,15 @@ from benchlib.results.records import WHY_NO_DEVICE_TIME, GpuState
 from benchlib.results.row import Note
 from benchlib.results.stats import estimate
 
-# A clock that is this far below its best, or that moves this much, changes a time noticeably.
+# A clock frequency that falls below this share of its highest reading changes a time noticeably.
 _CLOCK_SHARE = 0.95
-# NVML's maximum is a clock that some cards never hold, even when they are cool.
+# The limit for throttling is lower, because some cards never hold NVML's maximum frequency, even
+# when they are cool.
 _THROTTLED_SHARE = 0.8
-# If this share of the test kernels had to wait, others had the GPU. The host stalls less often.
+# If this share of the test kernels had to wait, other work was using the GPU. Stalls on the host
+# cause fewer delays than that.
 _DELAYED_SHARE = 0.1
-# Less is enough if the driver also lists other processes.
+# A smaller share is enough evidence if the driver also lists other processes.
 _DELAYED_SHARE_WITH_OTHERS = 0.02
 
 
@@ -27,7 +29,7 @@ def no_device_time(subject: Subject) -> Iterator[Note]:
         )
     elif figures and figures.device_s is None:
         why = WHY_NO_DEVICE_TIME[use if use == "other stream" else "waits"]
-        yield Note(f"no device time: {use}", f"{why} So it has only a wall time.")
+        yield Note(f"no device time: {use}", f"{why} Only a wall time is reported.")
 
 
 def _states(subject: Subject) -> list[GpuState]:
@@ -37,16 +39,19 @@ def _states(subject: Subject) -> list[GpuState]:
 
 
 def shared_gpu(subject: Subject) -> Iterator[Note]:
-    """Notes that other work had the GPU.
+    """Warn if other work was using the GPU.
 
-    A process that only holds a context, such as an idle notebook, changes no time.
+    A process that only holds a context, such as an idle notebook, does not affect the times.
     """
     if not (states := _states(subject)):
         return
     others = max(state.other_processes or 0 for state in states)
     delayed = fmean(state.delayed_share for state in states)
     if delayed >= (_DELAYED_SHARE_WITH_OTHERS if others else _DELAYED_SHARE):
-        who = f"{others:,} other process{'es' * (others > 1)}" if others else "other work"
+        if others:
+            who = "1 other process" if others == 1 else f"{others:,} other processes"
+        else:
+            who = "other work"
         yield Note(
             "shared GPU",
             f"The GPU is shared with {who}, and {delayed:.0%} of the test kernels had to wait for "
@@ -60,7 +65,7 @@ def slow_clock(subject: Subject) -> Iterator[Note]:
     if not (figures and readings):
         return
     if figures.bound_by == "host" and not gpu.is_on_device(subject.settings):
-        return  # the GPU's speed is not what is read
+        return  # the measured time does not depend on the GPU's speed
     best = max(state.max_sm_mhz or max(readings) for state in states)
     throttled = [
         s for s in states if s.throttle_reasons and (s.sm_mhz or best) < _THROTTLED_SHARE * best
@@ -70,22 +75,24 @@ def slow_clock(subject: Subject) -> Iterator[Note]:
         yield Note(
             "throttled",
             f"The GPU was throttled ({', '.join(reasons)}) in {len(throttled)} of {len(states)} "
-            f"rounds, to as little as {min(readings):,.0f} of {best:,.0f} MHz. For times that "
-            "repeat, lock it to a clock that it can hold.",
+            f"rounds, to as little as {min(readings):,.0f} of {best:,.0f} MHz. For repeatable "
+            "times, lock its clock to a frequency that it can hold.",
         )
     elif min(readings) < _CLOCK_SHARE * max(readings):
         yield Note(
             "moving clock",
             f"The GPU's clock moved from {min(readings):,.0f} to {max(readings):,.0f} MHz between "
-            "rounds. For times that repeat, lock it.",
+            "rounds. For repeatable times, lock its clock.",
         )
 
 
 def other_clock(subject: Subject) -> Iterator[Note]:
-    """For a comparison in which launching bounds a side: what the other clock shows."""
-    if not (subject.result.gain and (baseline := subject.baseline)):
+    """Report the speed-up on the other clock, if a side is limited by launching kernels."""
+    baseline = subject.baseline
+    if not (subject.result.gain and baseline):
         return
-    sides, on_device = (baseline, subject), gpu.is_on_device(subject.settings)
+    sides = (baseline, subject)
+    on_device = gpu.is_on_device(subject.settings)
     if not any(side.result.gpu and side.result.gpu.bound_by == "host" for side in sides):
         return
     other = "wall" if on_device else "device"

@@ -1,4 +1,4 @@
-"""What a rule for notes may look at."""
+"""The input to the rules that create notes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ class Subject:
 
     @property
     def variants(self) -> list["Subject"]:
-        """All of the group that have had a pilot, this one too."""
+        """All variants of the group that have a pilot, including this one."""
         return [self._other(case) for case in self.group if case in self.history.pilots]
 
     @property
     def baseline(self) -> "Subject | None":
-        """None for a baseline, for a case alone, and if the baseline has no time."""
+        """This case's baseline, or None if it has no baseline or the baseline has no time."""
         case = self.result.baseline
         return None if case is None or self.group[case].status != "ok" else self._other(case)
 

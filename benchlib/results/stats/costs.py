@@ -1,4 +1,4 @@
-"""Adds up the samples that count to a cost for each case and round."""
+"""Reduces a case's samples to one cost for each round."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchlib.results.records import Trial
 
-Trials = Mapping[int, Trial]  # one case's, by the number of their round
+Trials = Mapping[int, Trial]  # the trials of one case, by round number
 
 
 class Cost(NamedTuple):
@@ -19,18 +19,21 @@ class Cost(NamedTuple):
     waiting_share: float = 0.0  # as in its Trial
 
 
-Costs = Mapping[int, Cost]  # one case's, by the number of their round
+Costs = Mapping[int, Cost]  # the costs of one case, by round number
 
 
 def costs(trials: Trials, phases: Sequence[str] = ()) -> Costs:
-    """The cost of the whole call, or of those phases, in each round that has a turn that counts."""
+    """Return each round's cost of the whole call, or of the given phases.
+
+    A round in which no turn counts is left out.
+    """
     found = {}
     for number, trial in trials.items():
         turns = len(set(trial.counted(trial.turns)))
         if turns and all(name in trial.phases for name in phases):
             parts = [trial.phases[name] for name in phases] or [trial.seconds]
             call_s = sum(fmean(trial.counted(part)) for part in parts)
-            # A round of cheap inputs fits more passes into its time, and must not weigh more.
+            # A round with cheap inputs makes more passes over them, but must not get more weight.
             weight = trial.inputs.count if trial.inputs else turns
             found[number] = Cost(
                 call_s, weight, trial.fixed_memory, trial.keeps_luck, trial.waiting_share

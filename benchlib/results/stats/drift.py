@@ -1,7 +1,8 @@
-"""Bounds each case's change between two runs, allowing for drift: the machine's own change.
+"""Estimates each case's change between two runs, allowing for drift in the machine's speed.
 
-Two runs can't take turns, so their rounds are first scaled to an equal pace of the CPU. The change
-is then the ratio of the two times, each estimated as in the table. In logarithms:
+Two runs can't take turns, so their rounds are first scaled to an equal pace. The pace is the time
+of a fixed loop on the CPU. The change is then the ratio of the two times, each estimated as in the
+table. In logarithms:
 
     low  = change − t · √variance − (the slowdown that drift may still explain)
     high = change + t · √variance + (the speed-up that drift may still explain)
@@ -21,12 +22,13 @@ from benchlib.results.stats.estimate import Estimate, t_quantile
 _ERROR_RATE = 0.05
 # A case differs between whole runs by about this much, which no number of rounds averages out.
 _SD_BETWEEN_RUNS = 0.015
-# A shared machine's speed moves by up to a factor of 2. A larger change is the code's.
+# A shared machine's speed varies by up to a factor of 2. A larger change is attributed to the code.
 _MAX_DRIFT = math.log(2)
-# Before its rounds are seen, a case's slope is anything from 0 (it ignores the pace) to 1.
+# The prior for a case's slope, which lies between 0 (its time ignores the pace) and 1 (its time is
+# proportional to the pace).
 _PRIOR_SLOPE = 0.6
 _PRIOR_SLOPE_SD = 0.4
-# More rounds than this are no advice that anyone would take.
+# Suggesting more rounds than this would not be practical.
 _MAX_SUGGESTED_ROUNDS = 1000
 
 
@@ -39,7 +41,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """The logarithm of a case's new time over its old one, at an equal pace."""
+    """The logarithm of a case's new time divided by its old time, at an equal pace."""
 
     value: float
     variance: float  # the part that more rounds would shrink; infinite if a run has one round
@@ -49,24 +51,29 @@ class Change:
     allowance: tuple[float, float] = (0.0, 0.0)  # how far drift widens the low and the high bound
 
     def speedup(self, cases: int) -> Estimate:
-        """The old time over the new, with bounds that hold for that many cases at once."""
+        """Return the old time divided by the new, with bounds that hold for `cases` at once."""
         if math.isinf(self.variance):
             return Estimate(math.exp(-self.value))
         t = t_quantile(self.degrees_of_freedom, _ERROR_RATE / cases)  # Bonferroni's correction
         margin = min(t * math.sqrt(self.variance + _SD_BETWEEN_RUNS**2), estimate.MAX_LOG_MARGIN)
-        low, high = self.value - margin - self.allowance[0], self.value + margin + self.allowance[1]
+        low = self.value - margin - self.allowance[0]
+        high = self.value + margin + self.allowance[1]
         return Estimate(math.exp(-self.value), math.exp(-high), math.exp(-low))
 
     def with_more_rounds(self) -> Iterator["Change"]:
-        """The same change from ever more rounds in each run."""
+        """Yield this change as it would be estimated from more and more rounds in each run."""
         rounds = self.rounds
         while (rounds := math.ceil(rounds * 1.25)) <= _MAX_SUGGESTED_ROUNDS:
-            variance, freedom = self.variance * self.rounds / rounds, 2 * rounds - 2
+            variance = self.variance * self.rounds / rounds
+            freedom = 2 * rounds - 2
             yield replace(self, variance=variance, rounds=rounds, degrees_of_freedom=freedom)
 
 
 def measure_drift(cases: Sequence[tuple[Timing, Timing]]) -> float | None:
-    """The logarithm of the new run's pace over the old one's, or None if that is not to be had."""
+    """Return the logarithm of the new run's pace divided by the old run's.
+
+    The result is None if a round has no pace, or if the ratio is too large to be drift.
+    """
     if not cases or any(side.costs.keys() - side.paces.keys() for case in cases for side in case):
         return None
     drift = fmean(_mean_log_pace(new) - _mean_log_pace(old) for old, new in cases)
@@ -76,19 +83,20 @@ def measure_drift(cases: Sequence[tuple[Timing, Timing]]) -> float | None:
 def estimate_changes(
     cases: Sequence[tuple[Timing, Timing]], drift: float | None, same_machine: bool
 ) -> list[Change]:
-    """Each case's change from its old timing to its new one."""
+    """Return each case's change from its old timing to its new one."""
     changes = [_change(old, new, use_pace=drift is not None) for old, new in cases]
     shared = median(change.value for change in changes)
 
     def unexplained(change: Change, direction: int) -> float:
-        """How much of the change that the cases share may be drift, up (+1) or down (−1).
+        """Return how much of the cases' common change may be drift, up (+1) or down (−1).
 
-        A round has few readings of the pace, so its slope comes out too low, and the scaling leaves
-        some of the drift in.
+        A round has only a few readings of the pace. Their noise makes the estimated slope too low,
+        so the scaling removes only a part of the drift.
         """
-        most = (
-            _MAX_DRIFT * same_machine if drift is None else direction * drift * (1 - change.slope)
-        )
+        if drift is None:
+            most = _MAX_DRIFT if same_machine else 0.0
+        else:
+            most = direction * drift * (1 - change.slope)
         return max(0.0, min(direction * shared, most))
 
     return [replace(c, allowance=(unexplained(c, 1), unexplained(c, -1))) for c in changes]
@@ -100,11 +108,14 @@ def _change(old: Timing, new: Timing, use_pace: bool) -> Change:
         slope, slope_variance = _slope(old, new)
         slope_term = slope_variance * (_mean_log_pace(new) - _mean_log_pace(old)) ** 2
     before, after = (estimate.time(_at_equal_pace(side, slope)) for side in (old, new))
+    freedom = before.degrees_of_freedom + after.degrees_of_freedom
+    if use_pace:
+        freedom -= 1  # for the fitted slope
     return Change(
         value=math.log(after.value / before.value),
         variance=before.variance + after.variance + slope_term,
         rounds=min(len(old.costs), len(new.costs)),
-        degrees_of_freedom=max(1, before.degrees_of_freedom + after.degrees_of_freedom - use_pace),
+        degrees_of_freedom=max(1, freedom),
         slope=slope,
     )
 
@@ -117,10 +128,10 @@ def _at_equal_pace(side: Timing, slope: float) -> Costs:
 
 
 def _slope(old: Timing, new: Timing) -> tuple[float, float]:
-    """How closely a case's time follows the pace, with the variance of that estimate.
+    """Return how closely a case's time follows the pace, and the variance of that estimate.
 
-    It regresses the logarithm of each round's time on that of its pace, with a normal prior. Only
-    the variation within each run counts, so a real change can't be mistaken for the machine's.
+    This regresses the logarithm of each round's time on that of its pace, with a normal prior. Only
+    the variation within each run counts, so a real change can't be mistaken for drift.
     """
     points: list[tuple[float, float]] = []
     for side in (old, new):

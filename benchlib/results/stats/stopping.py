@@ -1,7 +1,7 @@
 """Decides when a measurement with `precision` or `margin` has enough rounds.
 
-Each look at the results is another chance of being wrong, so both rules are stricter than the
-interval that is reported. `tests/results/stats/test_stopping.py` simulates their error rates.
+Each interim look at the results is another chance to stop wrongly, so both rules are stricter than
+the reported interval. `tests/results/stats/test_stopping.py` simulates their error rates.
 """
 
 import itertools
@@ -15,12 +15,12 @@ from benchlib.results.stats.verdicts import is_no_slower, verdict
 PRECISION_TIMEOUT_S = 60.0
 # The variance of fewer rounds than this is too often far below the true one.
 MIN_PRECISION_ROUNDS = 12
-# The first narrow interval is often narrow by luck, so this many in a row must be.
+# The first narrow interval is often narrow by chance, so this many in a row must be narrow.
 _CONFIRMING_ROUNDS = 5
 # A margin is judged after these numbers of rounds.
 MARGIN_LOOKS = (8, 12, 18, 26, 38, 56, 84, 126, 190, 284, 426, 640)
-# Only a far wider interval ends the rounds early, as in the Haybittle–Peto rule. The gate can then
-# keep the table's interval, and a change right at the margin passes in under 5% of runs.
+# Stopping early requires a much higher confidence level, as in the Haybittle–Peto rule. The gate
+# can then use the table's interval, and a change exactly at the margin passes in under 5% of runs.
 _LOOK_MISS_RATE = 0.003
 
 
@@ -30,36 +30,47 @@ def cases_with_enough(
     precision: float | None,
     margin: float | None,
 ) -> set[int]:
-    """Those of a group's cases that meet the targets. Without a baseline, their times must."""
+    """Return the cases of a group that meet the targets for precision and margin.
+
+    The targets apply to the speed-ups, or to the times if there is no baseline.
+    """
 
     def is_due(case: int) -> bool:
         rounds = len(trials[case])
         if margin is not None:
             return rounds in MARGIN_LOOKS or (baseline is None and rounds > MARGIN_LOOKS[0])
-        return rounds % (1 + rounds // 50) == 0  # a look at many rounds takes time
+        # Look less often as the rounds add up, since each look takes longer.
+        return rounds % (1 + rounds // 50) == 0
 
-    if not (due := [case for case in trials if case != baseline and is_due(case)]):
+    due = [case for case in trials if case != baseline and is_due(case)]
+    if not due:
         return set()
     old = None if baseline is None else costs(trials[baseline])
-    return {
-        case
-        for case, new in ((case, costs(trials[case])) for case in due)
-        if precision is None or is_precise(old, new, precision)
-        if margin is None or old is None or is_decided(old, new, margin)
-    }
+    enough = set()
+    for case in due:
+        new = costs(trials[case])
+        if precision is not None and not is_precise(old, new, precision):
+            continue
+        if margin is None or old is None or is_decided(old, new, margin):
+            enough.add(case)
+    return enough
 
 
 def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bool:
-    """Looks only at the interval's width, and never at where the interval lies."""
+    """Return whether the interval has been narrow enough for the last few rounds.
+
+    Only the interval's width is used, and never its position.
+    """
 
     def half_width(rounds: int) -> float:
         first = dict(itertools.islice(candidate.items(), rounds))
         ratio = estimate.time(first) if baseline is None else estimate.speedup(baseline, first)
         if ratio is None:
             return float("inf")
-        # No number of rounds would narrow the allowance for luck.
-        is_out_of_reach = ratio._replace(variance=0).estimate().half_width > precision
-        return (ratio._replace(fixed_luck=0) if is_out_of_reach else ratio).estimate().half_width
+        # More rounds can't narrow the allowance for luck. Ignore it if it alone exceeds the target.
+        if ratio._replace(variance=0).estimate().half_width > precision:
+            ratio = ratio._replace(fixed_luck=0)
+        return ratio.estimate().half_width
 
     rounds = len(candidate)
     last_few = range(rounds, rounds - _CONFIRMING_ROUNDS, -1)

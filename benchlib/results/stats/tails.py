@@ -14,16 +14,16 @@ _MISS_RATE = 0.05
 
 
 def calls_needed(quantile: float) -> int:
-    """With fewer calls, even the slowest lies below the quantile too often to bound it."""
+    """Return the fewest calls whose slowest is an upper 95% bound for the quantile."""
     return math.floor(math.log(_MISS_RATE) / math.log(quantile)) + 1
 
 
 def order_interval(calls: Sequence[float], quantile: float) -> Estimate | None:
-    """A 95% interval between two of the calls, or None if there are too few calls for one.
+    """Return the quantile with a 95% interval from order statistics, or None for too few calls.
 
     Of n independent calls, the number below the true quantile is binomial whatever their
-    distribution (Hahn and Meeker, "Statistical Intervals", chapter 5). The upper end takes half of
-    the 5% of misses, or as much more as it needs, and the lower end takes the rest.
+    distribution (Hahn and Meeker, "Statistical Intervals", chapter 5). The upper end uses half of
+    the 5% error rate, or more if it has to, and the lower end uses the rest.
     """
     count, ordered = len(calls), sorted(calls)
     if count < calls_needed(quantile):
@@ -36,10 +36,10 @@ def order_interval(calls: Sequence[float], quantile: float) -> Estimate | None:
 
 
 def tail(trials: Sequence[Trial], quantile: float) -> Estimate | None:
-    """A quantile of the calls that were timed singly, or None if there are too few of them.
+    """Return a quantile of the calls that were timed singly, or None if there are too few.
 
-    Calls in one round are not independent, so the uncertainty of the median across rounds is
-    added to each end, in quadrature.
+    Calls in one round are not independent, so the uncertainty of the median across rounds is added
+    to each end, in quadrature.
     """
     single = [trial.counted(trial.seconds) for trial in trials if trial.loops == 1]
     single = [calls for calls in single if calls]

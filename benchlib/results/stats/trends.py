@@ -6,13 +6,14 @@ from statistics import median
 
 from benchlib.results.stats.costs import Trials
 
-# Each quarter of a side's samples must differ from the last by this share, which the machine's own
-# drift seldom does three times in a row. If several sides agree, they divide it between them.
+# Each quarter of a side's samples must differ from the previous quarter by this share. The
+# machine's own drift seldom does that three times in a row. With several sides, all must agree, so
+# the share is divided by their number.
 _STEP = 0.1
 
 
 def time_trend(trials: Trials) -> int:
-    """+1 if the time has kept rising on every side, −1 if it has kept falling, and otherwise 0."""
+    """Return +1 if the time kept rising on every side, −1 if it kept falling, or else 0."""
     by_side: list[list[float]] = []
     for trial in trials.values():
         if trial.first_call_s is not None or not by_side:
@@ -23,7 +24,7 @@ def time_trend(trials: Trials) -> int:
 
 
 def trend_of(times: Sequence[float], step: float = _STEP) -> int:
-    """The same for one series of times."""
+    """Return +1 if the times keep rising, −1 if they keep falling, or else 0."""
     if not (size := len(times) // 4):
         return 0
     levels = [median(times[quarter * size : (quarter + 1) * size]) for quarter in range(4)]

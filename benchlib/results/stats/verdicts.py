@@ -1,4 +1,4 @@
-"""The one rule that turns a speed-up's interval into a verdict."""
+"""Turns a speed-up's confidence interval into a verdict."""
 
 from typing import Literal
 
@@ -6,16 +6,17 @@ from benchlib.results.stats.estimate import Estimate
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
-# Without a margin, a change below 1% is not called one, because memory layout can cause that much.
+# Without a margin, a change below 1% does not count, because memory layout can cause that much.
 _SMALLEST_CHANGE = 0.01
 # Without a margin, an interval within 2% of 1 rules out any change that matters.
 _SAME_WITHIN = 0.02
 
 
 def verdict(speedup: Estimate, margin: float | None = None) -> Verdict:
-    """`faster` or `slower` if the whole interval lies beyond the margin, `same` if within it.
+    """Return `faster` or `slower` if the interval lies beyond the margin, or `same` if within.
 
-    The table has no margin. The gate and `diff` have the user's, such as 0.03.
+    Any other interval is `inconclusive`. The table uses no margin. The gate and `diff` pass the
+    user's margin, such as 0.03.
     """
     if speedup.low is None or speedup.high is None:
         return "inconclusive"
@@ -32,5 +33,5 @@ def verdict(speedup: Estimate, margin: float | None = None) -> Verdict:
 
 
 def is_no_slower(speedup: Estimate, margin: float) -> bool:
-    """Whether the interval rules out a slowdown beyond the margin. Only then may a gate pass."""
+    """Return whether the interval rules out a slowdown beyond the margin, as a gate requires."""
     return speedup.low is not None and speedup.low >= 1 / (1 + margin)

@@ -26,7 +26,7 @@ TRIALS = "trials.jsonl"
 
 
 class Journal:
-    """Adds records to a history. Given a file, it first appends each record to that."""
+    """Adds records to a history. If it has a file, it first appends each record to the file."""
 
     def __init__(self, history: History, path: Path | None = None) -> None:
         self.history = history
@@ -41,12 +41,12 @@ class Journal:
             except OSError as error:
                 raise InputError(
                     f"Can't write to {self._path}: {error.strerror}. "
-                    "The finished trials are kept; resume the run once that is mended."
+                    "The finished trials are kept. Fix the problem, and then resume the run."
                 ) from None
         self.history.add(record)
 
     def discard(self) -> None:
-        """Removes a run that has no round yet, so that it can begin again with other settings."""
+        """Remove a run that has no round yet, so that it can begin again with other settings."""
         assert not self.history.all_rounds
         if self._path is not None:
             self._path.unlink(missing_ok=True)
@@ -54,7 +54,7 @@ class Journal:
 
 
 def _shorten_paths(record: Record) -> None:
-    """Keeps the user's home folder out of the texts of failures."""
+    """Replace the user's home folder with `~` in the record's error messages."""
     for part in (record, *getattr(record, "trials", ()), *getattr(record, "profiles", ())):
         for name in ("reason", "traceback", "failure"):
             if text := getattr(part, name, ""):
@@ -62,7 +62,7 @@ def _shorten_paths(record: Record) -> None:
 
 
 def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]) -> Manifest:
-    """The manifest of a run that starts now."""
+    """Return the manifest for a new run."""
     return Manifest(
         format=FORMAT,
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -76,7 +76,8 @@ def new_manifest(settings: StoredSettings, system: SystemInfo, cases: list[Case]
 
 def read_run(folder: Path) -> tuple[Manifest, History]:
     manifest = read_manifest(folder)
-    history, path = History(), folder / TRIALS
+    history = History()
+    path = folder / TRIALS
     if not path.exists():
         return manifest, history
     with path.open("rb") as file, paused_gc():
@@ -88,7 +89,7 @@ def read_run(folder: Path) -> tuple[Manifest, History]:
             try:
                 history.add(record_from_json(line, len(manifest["cases"]), manifest["format"]))
             except (ValueError, TypeError, KeyError, RecursionError) as error:
-                # A kill can leave a last line with no end. Any other bad line is damage.
+                # A killed process can leave an unfinished last line. Any other bad line is damage.
                 if line.endswith((b"\n", b"\r")):
                     raise InputError(f"{path}, line {number}, is damaged: {error}") from None
     if manifest["format"] < 3:
@@ -116,7 +117,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 @contextlib.contextmanager
 def paused_gc() -> Iterator[None]:
-    """Speeds up building many objects with no cycles, which the collector would keep walking."""
+    """Pause the garbage collector, which slows down building many objects without cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -133,7 +134,7 @@ def check_vacant(folder: Path) -> None:
 
 @contextlib.contextmanager
 def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[Manifest, Journal]]:
-    """Starts a run in the folder, or with `resume` continues the one that is there."""
+    """Start a run in the folder, or with `resume` continues the one that is there."""
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -145,7 +146,8 @@ def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[M
     try:
         if resume and (folder / MANIFEST).exists():
             stored, history = read_run(folder)
-            if changes := obstacles_to_resuming(stored, manifest) or changed_sources(history):
+            changes = obstacles_to_resuming(stored, manifest) or changed_sources(history)
+            if changes:
                 raise InputError(f"Can't resume {folder}. What changed: {'; '.join(changes)}.")
             _repair_last_line(folder / TRIALS)
             manifest = stored
@@ -169,9 +171,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def _repair_last_line(path: Path) -> None:
-    """Ends a last line that is complete, and removes one that a kill cut short."""
+    """Add the missing newline to a complete last line, or remove a truncated last line."""
     data = path.read_bytes() if path.exists() else b""
-    if tail := data[max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 :]:
+    last_line_end = max(data.rfind(b"\n"), data.rfind(b"\r"))
+    if tail := data[last_line_end + 1 :]:
         try:
             json.loads(tail)
         except ValueError:

@@ -48,20 +48,20 @@ class History:
                     self._good_trials[trial.case][record.number] = trial
 
     def rounds(self, case: int) -> list[Round]:
-        """The rounds in which the case took part."""
+        """Return the rounds in which the case took part."""
         return self._rounds.get(case, [])
 
     def profiles(self, case: int) -> list[dict[int, CallProfile]]:
-        """The rounds of profiling in which the case took part, each by case."""
+        """Return the rounds of profiling in which the case took part, each as a dict by case."""
         rounds = self._profiles.get(case, [])
         return [{profile.case: profile for profile in stored.profiles} for stored in rounds]
 
     def good_trials(self, case: int) -> dict[int, Trial]:
-        """The case's successful trials, by the number of their round."""
+        """Return the case's successful trials, by round number."""
         return self._good_trials.get(case, {})
 
     def status(self, case: int) -> CaseStatus:
-        """The status of the case's last record, or "pending" if it has no result yet."""
+        """Return the status of the case's last record, or "pending" if it has no result yet."""
         latest = self.latest.get(case)
         if latest is None or (latest.status == "ok" and not self.good_trials(case)):
             return "pending"

@@ -1,4 +1,4 @@
-"""Turns the records of older formats into those of the present one, as they are read."""
+"""Converts records from older formats to the current format as they are read."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from benchlib.results.records import Round
 
 Fields = dict[str, Any]
 
-# Format 1 has all of a pilot's fields side by side. These are their places now.
+# In format 1, a pilot's fields are not nested. For each nested part, this lists its fields, or maps
+# their current names to their names in format 1.
 _PILOT_PARTS = {
     "warmup": {"call_s": "call_s", "calls": "warmup_calls", "trend": "drift"},
     "process": ("active_threads",),
@@ -23,7 +24,8 @@ _PILOT_PARTS = {
     ),
     "sources": {"digest": "source_digest"},
 }
-# Format 1 records the wait of a whole trial. From this share on, its samples count as disturbed.
+# Format 1 records the waiting of a whole trial. At this share or above, its samples count as
+# disturbed.
 _DISTURBING_WAIT = 0.1
 # If a case has fewer rounds with an undisturbed turn than this, all its turns count.
 _MIN_ROUNDS = 3
@@ -38,7 +40,10 @@ def from_format_1(record: Fields) -> Fields:
 
 
 def leave_out_disturbed_turns(rounds: Sequence[Round]) -> None:
-    """Formats 1 and 2 took no turn again. A turn that was disturbed for any variant is left out."""
+    """Mark each turn that was disturbed for any variant as not counted.
+
+    This is for formats 1 and 2, which did not repeat disturbed turns.
+    """
     rounds_of_case: dict[int, list[bool]] = defaultdict(list)  # whether each has a turn left
     disturbed = [{turn for trial in stored.trials for turn in trial.disturbed} for stored in rounds]
     for stored, turns in zip(rounds, disturbed, strict=True):
@@ -67,9 +72,9 @@ def _pilot_parts(pilot: Fields) -> Fields:
 
 
 def _disturbed(trial: Fields) -> Fields:
-    """A trial's disturbed turns, from its share of waiting.
+    """Return a trial's `disturbed` field, estimated from its total share of waiting.
 
-    Some trials also list their calm turns.
+    Some trials in format 1 also list their undisturbed turns, as `calm_turns`.
     """
     waiting, calm = trial.get("waiting") or 0, trial.get("calm_turns")
     if calm is None and waiting < _DISTURBING_WAIT:

@@ -12,10 +12,11 @@ from benchlib.spec.cases import Case
 
 
 def obstacles_to_resuming(old: Manifest, new: Manifest) -> list[str]:
-    """A phrase for each difference that forbids resuming."""
+    """Return a phrase for each difference that prevents resuming."""
     if old["format"] != new["format"]:
         return [f"the format of stored runs ({old['format']} → {new['format']})"]
-    # Raising a timeout is the usual cure for a case that hung, or that was left unjudged.
+    # Timeouts may change, because raising one is the usual fix for a case that hung or was
+    # unjudged.
     ignored = ("timeout", "margin_timeout")
     changes = describe_changes(conditions(old), conditions(new), ignored)
     if old["cases"] != new["cases"]:
@@ -33,13 +34,16 @@ def _describe_case_change(old: list[Case], new: list[Case]) -> str:
 
 
 def add_digests(sources: Sources) -> None:
-    """Fills in what a pilot has only named. A run may move, so its paths become relative."""
+    """Add the digests of the files and variables that a pilot has named.
+
+    The paths are made relative, so that the project can be moved.
+    """
     sources.files = {_from_here(path): content_digest(Path(path)) for path in sources.files}
     sources.variables = {name: _variable_digest(name) for name in sources.variables}
 
 
 def changed_sources(history: History) -> list[str]:
-    """A phrase for each file, folder or variable that a stored case has read in another form."""
+    """Return a phrase for each file, folder or variable that has changed since a case read it."""
     changes = set()
     for sources in (pilot.sources for pilot in history.pilots.values() if pilot.status == "ok"):
         for path, digest in sources.files.items():
@@ -58,11 +62,11 @@ def _describe(path: Path) -> str:
 
 
 def _from_here(path: str) -> str:
-    """Relative to the working folder, if it lies in that or beside it."""
+    """Return the path relative to the working folder, if it is near that folder."""
     is_near = Path(path).is_relative_to(Path.cwd().resolve().parent.parent)
     return os.path.relpath(path, Path.cwd().resolve()) if is_near else path
 
 
 def _variable_digest(name: str) -> str:
-    """Sixteen bits tell two values apart, and are too few to reveal a secret."""
+    """Return a 16-bit digest, which detects a change but is too short to reveal a secret."""
     return f"{zlib.crc32(ascii(os.environ.get(name)).encode()) & 0xFFFF:04x}"

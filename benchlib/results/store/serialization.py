@@ -1,6 +1,6 @@
-"""Converts records to and from JSON, and checks that what is read is what benchlib writes.
+"""Converts records to and from JSON, and validates what is read.
 
-The readers raise ValueError, TypeError or KeyError, to which the caller adds the file's name.
+The readers raise ValueError, TypeError or KeyError, and the caller adds the file's name.
 """
 
 import json
@@ -53,7 +53,7 @@ def record_from_json(line: bytes, case_count: int, file_format: int) -> Record:
 
 
 def check_manifest(content: Any) -> Manifest:
-    """Returns the content itself, with any keys that this version does not know."""
+    """Validate a manifest and return it unchanged, including any unknown keys."""
     try:
         _MANIFEST.validate_python(content, strict=True)
     except ValidationError as error:
@@ -66,7 +66,7 @@ def check_manifest(content: Any) -> Manifest:
         if not ("imported_from" in manifest or 1 <= float(threads) <= MAX_THREADS):
             raise ValueError(f"{case} has no thread count")
         if "benchmark" not in case or any(isinstance(v, list | dict) for v in case.values()):
-            raise ValueError(f"{case} is no case")
+            raise ValueError(f"{case} is not a valid case")
     return manifest
 
 
