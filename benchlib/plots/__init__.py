@@ -1,4 +1,8 @@
-"""Plots of a run. Each returns a matplotlib Figure, or None if the run has nothing to show."""
+"""Plots of a run. Each function returns a `Plot`, or None if the run has nothing to show.
+
+The arguments `by`, `colour`, `marker`, `rows` and `columns` take the name of an axis or a list of
+names. `where` selects cases by their values, as in `where={"batch": [1, 32]}`.
+"""
 
 from benchlib.plots.bars import memory, phases
 from benchlib.plots.ceilings import bandwidth, roofline

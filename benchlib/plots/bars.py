@@ -1,4 +1,4 @@
-"""One bar a case: where its time goes, and how much memory it needs."""
+"""Bar charts of each case's time by phase, and of its peak memory."""
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -10,7 +10,7 @@ from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData
 
 _MAX_BARS = 48  # more would not fit on a screen
-_MAX_WHISKER = 1.6  # times the longest bar
+_MAX_WHISKER = 1.6  # as a multiple of the longest bar
 
 
 def _bar_panels(
@@ -34,7 +34,8 @@ def _stack(panel: Axes, parts: pd.DataFrame) -> None:
     left = pd.Series(0.0, parts.index)
     for number, name in enumerate(parts):
         if parts[name].notna().any():
-            widths, colour = parts[name].fillna(0), COLOURS[number % len(COLOURS)]
+            widths = parts[name].fillna(0)
+            colour = COLOURS[number % len(COLOURS)]
             panel.barh(
                 range(len(parts)), widths, 0.7, left, color=colour, label=canvas.escape(name)
             )
@@ -58,23 +59,23 @@ def _annotate(panel: Axes, ends: pd.Series, texts: list[str]) -> None:
 
 @canvas.redrawable
 def phases(run: RunData, by: Names = None) -> Plot | None:
-    """Time per call, split by phase, in a panel for each value of the `by` axes."""
+    """Plot each case's time per call as a bar, split by phase.
+
+    There is a panel for each value of the `by` axes.
+    """
     if (table := canvas.timed_rows(run)).empty:
         return None
-    title = (
-        f"Time per call{' by phase' * bool(run.phases)}, with 95% intervals{canvas.missing(run)}"
-    )
+    subject = "Time per call by phase" if run.phases else "Time per call"
+    title = f"{subject}, with 95% intervals{canvas.missing(run)}"
     figure, panels = _bar_panels(run, table, by, title, "mean_s")
     for panel, rows in panels:
-        time, parts = (
-            rows["mean_s"],
-            rows[run.phase_columns].rename(columns=lambda name: name.removesuffix("_s")),
-        )
+        time = rows["mean_s"]
+        parts = rows[run.phase_columns].rename(columns=lambda name: name.removesuffix("_s"))
         parts["whole call"] = time.where(parts.isna().all(axis=1))
         _stack(panel, parts)
         errors = canvas.whiskers(time, rows["low_s"], rows["high_s"])
         panel.errorbar(time, range(len(rows)), xerr=errors, fmt="none", color="black", capsize=2)
-        # A far wider interval runs off the plot, since it would flatten the bars.
+        # A very wide interval runs off the plot, because showing all of it would shrink the bars.
         is_in_view = rows["high_s"] <= _MAX_WHISKER * time.max()
         _annotate(
             panel, rows["high_s"].where(is_in_view, time), [units.duration(value) for value in time]
@@ -86,9 +87,13 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
 
 @canvas.redrawable
 def memory(run: RunData, by: Names = None) -> Plot | None:
-    """What the set-up holds, and what one call adds at its peak."""
+    """Plot the memory that each case holds between calls, and what a call adds at its peak.
+
+    The run must have `memory=True`. There is a panel for each value of the `by` axes.
+    """
     table = canvas.timed_rows(run)
-    if (table := table[table["peak_bytes"].notna()]).empty:
+    table = table[table["peak_bytes"].notna()]
+    if table.empty:
         return None
     figure, panels = _bar_panels(run, table, by, "Peak memory", "peak_bytes")
     names = {"held_bytes": "held between calls", "peak_bytes": "added by a call, at its peak"}

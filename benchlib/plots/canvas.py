@@ -1,4 +1,4 @@
-"""The look that all plots share: panels, palette and axes with units."""
+"""What all plots share: panels, palette, legends and axes with units."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +30,8 @@ _MIN_PANEL_INCHES = 3
 # More panels would take too long to draw, and to read.
 MAX_PANELS = 12
 _MAX_LEGEND_ENTRIES = 40
-# An interval may stretch an axis by this factor beyond the estimates, or it would flatten them.
+# An interval may extend an axis by at most this factor beyond the estimates, so that they stay
+# readable.
 _MAX_STRETCH = 1.6
 # A title and tick labels take about this much of a panel's height.
 _MARGIN_INCHES = 0.7
@@ -42,8 +43,11 @@ def style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
 
 
-def places(run: RunData, axes: Sequence[str]) -> Callable[[pd.DataFrame], int]:
-    """Numbers the values of those axes as the whole run has them, so that each keeps its colour."""
+def style_numbers(run: RunData, axes: Sequence[str]) -> Callable[[pd.DataFrame], int]:
+    """Return a function that numbers a group of rows by its values on the given axes.
+
+    The numbers follow the order of the whole run, so a value has the same colour in every plot.
+    """
     cases = run.manifest["cases"]
     numbers: dict[tuple[Any, ...], int] = {}
     for case in cases:
@@ -62,9 +66,10 @@ def first_panels(parts: list[Any], title: str) -> tuple[list[Any], str]:
 
 
 def keep_in_view(axis: Axis, estimates: pd.Series) -> None:
-    """Lets very wide intervals run off the axis."""
+    """Limit an axis to the range around the estimates, and let very wide intervals run off it."""
     low, high = axis.get_view_interval()
-    least, most, stretch = estimates.min(), estimates.max(), _MAX_STRETCH
+    least, most = estimates.min(), estimates.max()
+    stretch = _MAX_STRETCH
     if axis.get_scale() == "log":
         stretch = max(stretch, (most / least) ** 0.25)
         low = max(low, least / stretch)
@@ -73,13 +78,13 @@ def keep_in_view(axis: Axis, estimates: pd.Series) -> None:
 
 
 def escape(text: object) -> str:
-    """matplotlib would read dollar signs as mathematics, and hide a label that starts with `_`."""
+    """Escape a label, since matplotlib reads `$` as mathematics and hides a leading `_` label."""
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
 def check_columns(names: Names, table: pd.DataFrame) -> list[str]:
-    """One name or several as a list. A name that is no column of the table is refused."""
+    """Return one name or several as a list. Raise InputError if the table lacks one of them."""
     result = [names] if isinstance(names, str) else list(names or ())
     for name in result:
         if name not in table:
@@ -88,7 +93,7 @@ def check_columns(names: Names, table: pd.DataFrame) -> list[str]:
 
 
 def filter_rows(table: pd.DataFrame, where: dict[str, Any] | None) -> pd.DataFrame:
-    """The rows that have, on each axis named, that value or one of those values."""
+    """Return the rows that match `where`, which maps a column to a value or a list of values."""
     for name, wanted in (where or {}).items():
         check_columns(name, table)
         table = table[table[name].isin(wanted if isinstance(wanted, list) else [wanted])]
@@ -96,29 +101,31 @@ def filter_rows(table: pd.DataFrame, where: dict[str, Any] | None) -> pd.DataFra
 
 
 def timed_rows(run: RunData, where: dict[str, Any] | None = None) -> pd.DataFrame:
-    """The rows of the run's table that have a time."""
+    """Return the rows of the run's table that have a time."""
     return filter_rows(run.table(), {"status": "ok"} | (where or {}))
 
 
 def missing(run: RunData, where: dict[str, Any] | None = None) -> str:
-    """For a title: the variants that have failed somewhere, and so have no mark there."""
-    table, axis = filter_rows(run.table(), where), run.manifest["settings"]["compare"]
+    """Return a suffix for a title that names the variants that failed and so are not drawn."""
+    table = filter_rows(run.table(), where)
+    axis = run.manifest["settings"]["compare"]
     failed = table[~table["status"].isin(["ok", "unsupported", "pending"])]
     if axis is None or failed.empty:
         return ""
-    names = dict.fromkeys(f"{a} ({b})" for a, b in zip(failed[axis], failed["status"], strict=True))
+    pairs = zip(failed[axis], failed["status"], strict=True)
+    names = dict.fromkeys(f"{variant} ({status})" for variant, status in pairs)
     return f". Not drawn: {units.listed(names, 3)}"
 
 
 def short_label(value: Any) -> str:
-    """An axis value for a tick: 1000000 gives "1 M"."""
-    return (
-        units.rate(value, trim=True) if isinstance(value, int) and value >= 10_000 else str(value)
-    )
+    """Format an axis value for a tick. For example, 1000000 becomes "1 M"."""
+    if isinstance(value, int) and value >= 10_000:
+        return units.rate(value, trim=True)
+    return str(value)
 
 
 def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
-    """The rows for each value of those axes, in the grid's order, with a title."""
+    """Return a title and the rows for each value of the `by` axes, in the grid's order."""
     if not by:
         return [("", table)]
     groups = table.groupby(by, sort=False, dropna=False)
@@ -127,11 +134,15 @@ def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
 
 
 def distinguishing_axes(run: RunData, table: pd.DataFrame, used: Iterable[str] = ()) -> list[str]:
-    """The further axes that are needed, beside those already used, to tell these rows apart."""
-    axes, result = list(used), []
+    """Return the axes that are needed, in addition to `used`, to distinguish the rows."""
+    axes = list(used)
+    result = []
     distinct = len(table[axes].drop_duplicates()) if axes else 1
     for axis in ["benchmark", *run.axes]:
-        if axis not in axes and (count := len(table[[*axes, axis]].drop_duplicates())) > distinct:
+        if axis in axes:
+            continue
+        count = len(table[[*axes, axis]].drop_duplicates())
+        if count > distinct:
             axes.append(axis)
             result.append(axis)
             distinct = count
@@ -141,7 +152,7 @@ def distinguishing_axes(run: RunData, table: pd.DataFrame, used: Iterable[str] =
 def new_figure(
     title: str, count: int, height: float | list[float], columns: int = 2, **sharing: Any
 ) -> tuple[Plot, list[Axes]]:
-    """A figure with `count` panels. `height` is in inches, for all panels or for each."""
+    """Create a figure with `count` panels. `height` is in inches, for all panels or for each."""
     width = width_inches.get()
     columns = max(1, min(columns, count, int(width / _MIN_PANEL_INCHES)))
     rows = math.ceil(count / columns)
@@ -150,7 +161,7 @@ def new_figure(
     figure = Plot(figsize=(width, sum(heights) + _MARGIN_INCHES), layout="constrained")
     size = 10 if is_narrow() else 12
     figure.suptitle(escape(title), x=0.01, ha="left", fontweight="bold", fontsize=size)
-    # Ratios size the drawing area, which is what remains beside a title and ticks.
+    # The ratios apply to the drawing area, which excludes the title and the tick labels.
     ratios = [max(0.2, inches - _MARGIN_INCHES) for inches in heights]
     axes = list(figure.subplots(rows, columns, squeeze=False, height_ratios=ratios, **sharing).flat)
     for unused in axes[count:]:
@@ -175,8 +186,9 @@ def _legend_entries(figure: Plot, keys: Sequence[Any] = ()) -> dict[str, Any]:
 
 
 def _legend_above(figure: Plot, entries: dict[str, Any]) -> None:
-    """One legend for all panels, in two columns between the title and the first panel."""
-    first, labels = figure.axes[0], list(entries)
+    """Add one legend for all panels, in two columns between the title and the first panel."""
+    first = figure.axes[0]
+    labels = list(entries)
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / 2))
     top = blended_transform_factory(figure.transFigure, first.transAxes)
     over_its_title = top + ScaledTranslation(0, 0.2, figure.dpi_scale_trans)
@@ -189,11 +201,13 @@ def _legend_above(figure: Plot, entries: dict[str, Any]) -> None:
 def legend(
     figure: Plot, columns: int = 6, keys: Sequence[Any] = (), may_go_above: bool = False
 ) -> None:
-    """One legend under the figure, for all its panels and any further keys.
+    """Add one legend below the figure, for all its panels and any extra `keys`.
 
-    With `may_go_above`, it stands above several narrow panels, where a phone shows it at once.
+    With `may_go_above`, a narrow figure with several panels gets it at the top, where it is visible
+    on a phone without scrolling.
     """
-    entries, half_inches = _legend_entries(figure, keys), figure.get_figwidth() / 2 - 0.5
+    entries = _legend_entries(figure, keys)
+    half_inches = figure.get_figwidth() / 2 - 0.5
     fits_above = all(text_inches(label) <= half_inches for label in entries)
     if entries and may_go_above and fits_above and is_narrow() and len(figure.axes) > 1:
         _legend_above(figure, entries)
@@ -221,9 +235,11 @@ def tick_text(column: str) -> Callable[[float], str]:
 
 
 def label_with_units(axis: Axis, column: str, decades: float | None = None) -> None:
-    """Labels the ticks with the column's unit. For a log axis, give the `decades` that it spans."""
-    text, is_across = tick_text(column), axis is axis.axes.xaxis
-    most_decades = 4 if is_across else 2  # for ticks at 2 and 5. Those across are thinned out
+    """Label the ticks with the column's unit. For a log axis, give the `decades` that it spans."""
+    text = tick_text(column)
+    is_horizontal = axis is axis.axes.xaxis
+    # Below this span, there are also ticks at 2 and 5. Horizontal ticks are thinned out afterwards.
+    most_decades = 4 if is_horizontal else 2
     if decades is None:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
@@ -236,7 +252,7 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
         axis.set_major_locator(
             ticker.LogLocator(subs=(1, 2, 5) if decades < most_decades else (1,))
         )
-    if is_across:
+    if is_horizontal:
         axis.set_major_locator(Thinned(axis.get_major_locator(), text))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: text(value)))
@@ -244,18 +260,18 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
 
 
 def decades_spanned(values: pd.Series) -> float:
-    """How many decades the positive values span."""
+    """Return how many powers of ten the positive values span."""
     positive = values[values > 0]
     return math.log10(positive.max() / positive.min()) if len(positive) else 0.0
 
 
 def whiskers(values: pd.Series, low: pd.Series, high: pd.Series) -> list[pd.Series]:
-    """Intervals as the distances that `errorbar` takes. A missing interval draws nothing."""
+    """Convert intervals to the distances that `errorbar` takes. A missing one draws nothing."""
     return [(values - low).clip(lower=0), (high - values).clip(lower=0)]
 
 
 def name_rows(panel: Axes, names: list[str]) -> None:
-    """One row for each name, from the top down, with faint lines between."""
+    """Label the rows from the top down, and draw faint lines between them."""
     panel.set_yticks(range(len(names)), map(escape, names))
     panel.set_ylim(len(names) - 0.45, -0.55)
     panel.tick_params(axis="y", which="both", length=0)
@@ -266,6 +282,6 @@ def name_rows(panel: Axes, names: list[str]) -> None:
 
 
 def label_as_ratio(panel: Axes) -> None:
-    """Labels a logarithmic x axis as factors."""
+    """Label a logarithmic x axis as factors."""
     low, high = panel.get_xlim()
     label_with_units(panel.xaxis, "ratio", math.log10(high / low))

@@ -1,4 +1,4 @@
-"""The cases against the machine's ceilings."""
+"""Plots of the cases against the machine's peak FLOP rate and bandwidth."""
 
 import numpy as np
 import pandas as pd
@@ -18,14 +18,15 @@ _MAX_VECTOR_POINTS = 1000  # more would make an SVG file large
 def _scatter(
     run: RunData, panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str
 ) -> None:
-    """Plots the rate `y` against the column `x`, with a colour and a marker for those axes."""
+    """Plot the rate `y` against the column "x", with colours and markers for the given axes."""
     shapes = canvas.split(table, canvas.check_columns(marker, table))
     has_room = len(table) < _MANY_POINTS
     size = 6 if has_room else 4
     coloured = canvas.check_columns(colour, table)
-    place = canvas.places(run, coloured) if set(coloured) <= {"benchmark", *run.axes} else None
+    are_axes = set(coloured) <= {"benchmark", *run.axes}
+    number_of = canvas.style_numbers(run, coloured) if are_axes else None
     for number, (name, rows) in enumerate(canvas.split(table, coloured)):
-        rgb = COLOURS[(place(rows) if place else number) % len(COLOURS)]
+        rgb = COLOURS[(number_of(rows) if number_of else number) % len(COLOURS)]
         panel.plot([], [], color=rgb, linewidth=7, label=name)
         for index, (_, shaped) in enumerate(shapes):
             points = rows.loc[rows.index.intersection(shaped.index)]
@@ -53,7 +54,7 @@ def _label_axes(panel: Axes, x: str, y: str) -> None:
 
 
 def _rows_with(run: RunData, *columns: str) -> pd.DataFrame:
-    """The timed rows that have those columns. There are none if the run has no ceilings."""
+    """Return the timed rows that have those columns, or no rows if the run has no ceilings."""
     table = canvas.timed_rows(run)
     if not (run.ceilings and set(columns) <= set(table)):
         return table[:0]
@@ -62,7 +63,11 @@ def _rows_with(run: RunData, *columns: str) -> pd.DataFrame:
 
 @canvas.redrawable
 def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
-    """FLOP rate against FLOPs per byte, under the limits of arithmetic and memory."""
+    """Plot each case's FLOP rate against its FLOPs per byte, below the machine's limits.
+
+    The run must have `ceilings=True`, and its workloads must declare `flops` and `bytes`. `colour`
+    and `marker` name the axes that set the style of each point.
+    """
     if (table := _rows_with(run, "flops_per_s", "bytes")).empty:
         return None
     table = table.assign(x=table["flops"] / table["bytes"])
@@ -85,15 +90,20 @@ def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot |
 
 @canvas.redrawable
 def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot | None:
-    """The rate at which each case moves cache lines, under the limit for that much data."""
+    """Plot each case's memory bandwidth against its data size, below the machine's limit.
+
+    The run must have `ceilings=True`, and its workloads must declare `bytes`. `colour` and `marker`
+    name the axes that set the style of each point.
+    """
     if (table := _rows_with(run, "bytes")).empty:
         return None
     moved = table["traffic"].fillna(table["bytes"]) if "traffic" in table else table["bytes"]
     ceilings = run.ceilings[max(run.ceilings)]
-    if ceilings.gpu_cache_bytes:  # it moves smaller pieces than the cache lines of a CPU
+    if ceilings.gpu_cache_bytes:  # a GPU transfers smaller pieces than a CPU's cache lines
         moved = moved.clip(upper=table["bytes"])
     table = table.assign(x=moved, moved_per_s=moved / table["mean_s"])[moved > 0]
-    if (moved := table["x"]).empty:
+    moved = table["x"]
+    if moved.empty:
         return None
     figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
     _scatter(run, panel, table, colour, marker, "moved_per_s")

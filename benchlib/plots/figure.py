@@ -1,4 +1,4 @@
-"""A figure that shows itself in a notebook, and can be drawn again at a column's width."""
+"""A figure that displays itself in a notebook, and can be redrawn at another width."""
 
 import base64
 import contextlib
@@ -20,7 +20,7 @@ from benchlib.files import expand_user
 from benchlib.plots.fitting import fit_text
 from benchlib.report.sections import NARROW_IMAGE
 
-# At 100 pixels an inch, the first fills the report's page, and the second a phone.
+# At 100 pixels per inch, the first width fills a report's page, and the second a phone's screen.
 PAGE_INCHES = 10.5
 COLUMN_INCHES = 3.4
 # Images have more pixels than are shown, so that they stay sharp on dense screens.
@@ -49,9 +49,9 @@ def _fonts() -> list[str]:
 
 @contextlib.contextmanager
 def _own_look() -> Iterator[None]:
-    """Text stays text in SVG and PDF, as publishers ask."""
+    """Apply benchlib's fonts, and keep text as text in SVG and PDF, as publishers require."""
     look: Any = {"font.family": _fonts(), "svg.fonttype": "none", "pdf.fonttype": 42}
-    log = logging.getLogger(font_manager.__name__)  # it tells of each fallback that has no bold
+    log = logging.getLogger(font_manager.__name__)  # it warns of each fallback font without bold
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -62,21 +62,27 @@ def _own_look() -> Iterator[None]:
 
 
 class Plot(Figure):
-    """A matplotlib figure, without pyplot's global state."""
+    """A matplotlib figure that displays itself in a notebook, and does not use pyplot's state."""
 
     _redraw: Callable[[], "Plot | None"] | None = None
 
     def save(self, path: str | os.PathLike[str], width: float = COLUMN_INCHES) -> None:
-        """Writes a PDF, SVG or PNG file, laid out anew for a width in inches.
+        """Save the plot as a PDF, SVG or PNG file, redrawn for a `width` in inches.
 
-        The default fits one column of a two-column paper. The layout starts from the run again, so
-        to keep changes that you have made to this figure, use matplotlib's `savefig`.
+        The default width fits one column of a two-column paper. Redrawing discards any changes that
+        you have made to this figure. To keep them, use matplotlib's `savefig`.
         """
-        path, formats = expand_user(path), ("pdf", "svg", "png")
-        if (suffix := path.suffix[1:].lower()) not in formats:
-            raise InputError(f"{path.name} needs another ending. {suggestion(suffix, formats)}")
-        if not (isinstance(width, int | float) and _WIDTH_LIMITS[0] <= width <= _WIDTH_LIMITS[1]):
-            raise InputError("width is in inches, from {} to {}.".format(*_WIDTH_LIMITS))
+        path = expand_user(path)
+        formats = ("pdf", "svg", "png")
+        suffix = path.suffix[1:].lower()
+        if suffix not in formats:
+            raise InputError(
+                f"{path.name} must end in .pdf, .svg or .png. "
+                f"{suggestion(suffix, formats, or_list=False)}".strip()
+            )
+        narrowest, widest = _WIDTH_LIMITS
+        if not (isinstance(width, int | float) and narrowest <= width <= widest):
+            raise InputError(f"width is in inches, from {narrowest} to {widest}.")
         try:
             self._at_width(width).savefig(path, format=suffix, dpi=300)
         except OSError as error:
@@ -89,13 +95,16 @@ class Plot(Figure):
     def _at_width(self, inches: float) -> "Plot":
         token = width_inches.set(inches)
         try:
-            return (self._redraw and self._redraw()) or self
+            redrawn = self._redraw() if self._redraw else None
+            return redrawn or self
         finally:
             width_inches.reset(token)
 
     def _encoded(self, kind: str) -> str:
-        """savefig would draw everything twice, the first time only to lay it out."""
-        file, engine = io.BytesIO(), self.get_layout_engine()
+        """Return the figure as a base64-encoded image of the given format."""
+        file = io.BytesIO()
+        # The layout is run separately, because savefig would draw everything twice to get it.
+        engine = self.get_layout_engine()
         with _own_look():
             if engine:
                 engine.execute(self)
@@ -107,7 +116,10 @@ class Plot(Figure):
         return base64.b64encode(file.getvalue()).decode()
 
     def wide_image(self) -> tuple[str, str]:
-        """Its type and its data. If a glyph is missing here, the reader's browser may have it."""
+        """Return the MIME type and the base64 data of the full-width image.
+
+        It is a PNG, or an SVG if a glyph is missing here, because the reader's browser may have it.
+        """
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             png = self._encoded("png")
@@ -121,17 +133,18 @@ class Plot(Figure):
             return self._at_width(COLUMN_INCHES)._encoded("svg")
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        is_as_made, (kind, image) = not self.stale, self.wide_image()
+        is_unchanged = not self.stale
+        kind, image = self.wide_image()
         data = {"text/plain": self.get_suptitle().replace("\n", " ")}
         data[kind] = image if kind == "image/png" else base64.b64decode(image).decode()
-        if is_as_made and self._redraw:  # the user's own changes would be missing in it
+        if is_unchanged and self._redraw:  # a redrawn image would lack the user's changes
             data[NARROW_IMAGE] = self.narrow_image()
-        self.stale = not is_as_made
+        self.stale = not is_unchanged
         return data, {kind: {"width": round(self.get_figwidth() * 100)}}
 
 
 def redrawable(draw: Callable[Arguments, Plot | None]) -> Callable[Arguments, Plot | None]:
-    """Every function that makes a Plot has this, so that it can be laid out for another width."""
+    """Decorate a function that makes a Plot, so that the plot can be redrawn at another width."""
 
     @functools.wraps(draw)
     def drawn(*arguments: Arguments.args, **options: Arguments.kwargs) -> Plot | None:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 _INCHES_PER_POINT = 0.6 / 72
 _LINE_INCHES = 0.16
 _MAX_LABEL_LINES = 3
-_OVERHANG = 2  # a word is not broken for this many characters too many
+_OVERHANG = 2  # a word may exceed the line by this many characters without being broken
 
 
 def text_inches(text: str, points: float = 9) -> float:
@@ -25,11 +25,14 @@ def text_inches(text: str, points: float = 9) -> float:
 
 
 def wrapped(text: str, inches: float, points: float = 9, max_lines: int = 6) -> str:
-    """What is too long loses its middle, since names often differ only at their end."""
+    """Wrap a text to a width in inches.
+
+    A text with too many lines is cut in the middle, because names often differ only at their end.
+    """
     if text_inches(text, points) <= inches:
         return text
     width = max(4, int(len(text) * inches / text_inches(text.replace("\n", " "), points)))
-    plain = text.replace(r"\$", "$")  # a line must not end between these two
+    plain = text.replace(r"\$", "$")  # a line break must not split an escaped dollar sign
     parts = plain.split("\n")
     loose = (line for part in parts for line in textwrap.wrap(part, width, break_long_words=False))
     lines = [piece for line in loose for piece in textwrap.wrap(line, width + _OVERHANG)]
@@ -39,12 +42,13 @@ def wrapped(text: str, inches: float, points: float = 9, max_lines: int = 6) -> 
 
 
 def _rank(tick: float) -> tuple[bool, bool]:
-    """1 is kept first, and then 0 and the powers of ten."""
-    return tick != 1, tick != 0 and f"{abs(tick):e}"[:4] != "1.00"
+    """Return a sort key for the ticks to keep: 1 first, and then 0 and the powers of ten."""
+    is_round = tick == 0 or f"{abs(tick):e}".startswith("1.00")
+    return tick != 1, not is_round
 
 
 class Thinned(ticker.Locator):
-    """Those ticks of another locator whose labels don't run into each other."""
+    """A locator that keeps only those ticks of another locator whose labels do not overlap."""
 
     def __init__(self, base: ticker.Locator, text: Callable[[float], str]) -> None:
         self._base, self._text = base, text
@@ -69,11 +73,14 @@ class Thinned(ticker.Locator):
 
 
 def fit_text(figure: Figure) -> None:
-    """Makes the figure taller by the lines that it adds."""
-    width, panels = figure.get_figwidth(), [p for p in figure.axes if p.get_subplotspec()]
+    """Wrap the figure's titles and labels, and make it taller to hold the added lines."""
+    width = figure.get_figwidth()
+    panels = [panel for panel in figure.axes if panel.get_subplotspec()]
     grid = panels[0].get_gridspec()
     assert grid is not None
-    panel_inches, row_scale, added_lines = width / grid.ncols, 1.0, 0
+    panel_inches = width / grid.ncols
+    row_scale = 1.0
+    added_lines = 0
     for panel in panels:
         room = panel_inches - 0.7
         if isinstance(panel.yaxis.get_major_locator(), ticker.FixedLocator):  # named rows
@@ -85,7 +92,8 @@ def fit_text(figure: Figure) -> None:
             row_scale = max(row_scale, needed / _height_inches(panel))
         for label in (panel.title, panel._left_title, panel.xaxis.label):  # type: ignore[attr-defined]
             label.set_text(wrapped(label.get_text(), room, float(label.get_fontsize())))
-            added_lines += label.get_text().count("\n") * (panel.get_subplotspec().is_first_col())  # type: ignore[union-attr]
+            if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+                added_lines += label.get_text().count("\n")
     if title := figure._suptitle:  # type: ignore[attr-defined]
         title.set_text(wrapped(title.get_text(), width - 0.1, 1.12 * title.get_fontsize()))
         added_lines += title.get_text().count("\n")
@@ -94,7 +102,7 @@ def fit_text(figure: Figure) -> None:
 
 
 def _height_inches(panel: Axes) -> float:
-    """`canvas.new_figure` gives the rows' ratios in inches."""
+    """Return a panel's height. `canvas.new_figure` sets the rows' height ratios in inches."""
     spec = panel.get_subplotspec()
     assert spec is not None
     return float(np.ravel(spec.get_gridspec().get_height_ratios())[spec.rowspan.start])

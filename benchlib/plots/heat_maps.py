@@ -30,10 +30,10 @@ _FAILED_STYLE: dict[str, Any] = {"facecolor": "#ffd9d0"}
 _DARK_DOUBLINGS = 2.3
 # Drawing more cells takes too long, and nobody would read them.
 _MAX_CELLS = 750
-_EXCERPT_CELLS = 400  # of a grid that can't be shown whole anyway
+_EXCERPT_CELLS = 400  # the number of cells shown of a grid that is too large
 _MAX_ROWS, _MAX_COLUMNS = 60, 24
 _MAX_NARROW_COLUMNS = 5  # a narrow figure continues in further panels
-_X, _Y = " column", " row"  # no axis of the user's has these names
+_X, _Y = " column", " row"  # the leading space avoids a clash with the user's axes
 
 
 def _cell_text(value: float) -> str:
@@ -43,23 +43,27 @@ def _cell_text(value: float) -> str:
 
 
 def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
-    value, text_colour = row["speedup"], "black"
+    value = row["speedup"]
+    text_colour = "black"
     if pd.isna(value):
-        style, text = _FAILED_STYLE, "×"
+        style = _FAILED_STYLE
+        text = "×"
     elif row["verdict"] in _UNDECIDED_STYLES:
-        style, text_colour = _UNDECIDED_STYLES[row["verdict"]], "#47525f"
+        style = _UNDECIDED_STYLES[row["verdict"]]
+        text_colour = "#47525f"
         text = "=" if row["verdict"] == "same" else f"{_cell_text(value)}?"
     else:
         shade = value * _LEAST_SHADE if value > 1 else value / _LEAST_SHADE
-        style, text = {"facecolor": _COLOUR_SCALE.to_rgba(shade)}, _cell_text(value)
+        style = {"facecolor": _COLOUR_SCALE.to_rgba(shade)}
+        text = _cell_text(value)
         text_colour = "white" if abs(math.log2(shade)) > _DARK_DOUBLINGS else "black"
     cell = Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, in_layout=False, **style)
-    panel.add_artist(cell)  # add_patch would take far longer, to update the limits
+    panel.add_artist(cell)  # add_patch is much slower, because it updates the axis limits
     panel.text(x, y, text, ha="center", va="center", size=8, color=text_colour, in_layout=False)
 
 
 def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) -> None:
-    """The last axis under each column, and the others once above each block of columns."""
+    """Label each column with its last axis below, and each block with the other axes above."""
     labels = [canvas.escape(column[-1].replace("_", "\n")) for column in columns]
     fit = max(text_inches(label, 8) for label in labels) < inches / len(columns)
     slant: Any = {} if fit else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
@@ -76,7 +80,7 @@ def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) ->
 
 
 def _within_limits(table: pd.DataFrame, rest: list[str]) -> pd.DataFrame:
-    """The first rows, columns and panels."""
+    """Return the first rows, columns and panels of the table, as many as can be drawn."""
     limit = _MAX_CELLS if len(table) <= _MAX_CELLS else _EXCERPT_CELLS
     xs, ys = (pd.factorize(table[name])[0] for name in (_X, _Y))
     table = table[(xs < _MAX_COLUMNS) & (ys < _MAX_ROWS)]
@@ -91,7 +95,10 @@ def _within_limits(table: pd.DataFrame, rest: list[str]) -> pd.DataFrame:
 
 
 def _blocks(columns: list[tuple[str, ...]]) -> list[list[tuple[str, ...]]]:
-    """The columns of each panel. A narrow figure breaks them, where it can between two blocks."""
+    """Return the columns of each panel.
+
+    A narrow figure spreads the columns over several panels, and keeps blocks together where it can.
+    """
     if not canvas.is_narrow():
         return [columns]
     blocks: list[list[tuple[str, ...]]] = [[]]
@@ -110,7 +117,10 @@ def _blocks(columns: list[tuple[str, ...]]) -> list[list[tuple[str, ...]]]:
 def heat_map(
     run: RunData, rows: Names, columns: Names, where: dict[str, Any] | None = None
 ) -> Plot | None:
-    """Speed-ups on a grid of those axes, with a panel for each value of the other axes."""
+    """Plot speed-ups as a coloured grid, with the axes `rows` down and `columns` across.
+
+    There is a panel for each value of the other axes. Use this for runs with many cases.
+    """
     table, axis, baseline = compared_rows(run, where)
     if table.empty:
         return None
@@ -119,8 +129,10 @@ def heat_map(
     labels = [table[name].astype(object).map(canvas.short_label) for name in across]
     table = table.assign(**{_Y: case_names(table, down), _X: list(zip(*labels, strict=True))})
     variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
-    title, total = f"Speed-up of {variants} over {baseline}", len(table)
-    if len(table := _within_limits(table, rest)) < total:
+    title = f"Speed-up of {variants} over {baseline}"
+    total = len(table)
+    table = _within_limits(table, rest)
+    if len(table) < total:
         title += f" (the first {len(table):,} of {total:,} cases; choose others with where)"
     ys, xs = list(table[_Y].unique()), list(dict.fromkeys(table[_X]))
     parts = [(*part, block) for part in canvas.split(table, rest) for block in _blocks(xs)]

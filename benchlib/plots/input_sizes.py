@@ -12,12 +12,13 @@ _MAX_LABELS = 8
 
 @canvas.redrawable
 def by_input_size(run: RunData) -> Plot | None:
-    """Draws a line for each variant. Returns None unless the inputs differ in size."""
+    """Draw a line for each variant. Returns None unless the inputs differ in size."""
     if not (sizes := times_by_size(run)):
         return None
     title = f"Time against the size of the input, with 95% intervals{canvas.missing(run)}"
     figure, (panel,) = canvas.new_figure(title, 1, 3.2)
-    axis, all_times = run.manifest["settings"]["compare"] or "", []
+    axis = run.manifest["settings"]["compare"] or ""
+    all_times = []
     for case in sizes[0].times:
         rows = [(t.value, t.low, t.high) for t in (size.times[case] for size in sizes)]
         times = pd.DataFrame(rows, columns=["time", "low", "high"], dtype=float)

@@ -50,29 +50,35 @@ def scaling(
     where: dict[str, Any] | None = None,
     lone_points: bool = True,
 ) -> Plot | None:
-    """Column `y` against axis `x`: a panel for each value of `by`, a line for the other axes.
+    """Plot the table's column `y` against the axis `x`.
 
-    `lone_points=False` leaves out each line that has only one value of `x`.
+    There is a panel for each value of the `by` axes, and a line for each value of the other axes.
+    `title` replaces the name of `y` in the labels. `lone_points=False` leaves out lines that have
+    only one point.
     """
     table = with_derived_figures(canvas.timed_rows(run, where))
-    if y not in table or (table := table[table[y].notna()]).empty:
+    if y not in table:
+        return None
+    table = table[table[y].notna()]
+    if table.empty:
         return None
     axes = canvas.check_columns(by, table)
     series = canvas.distinguishing_axes(run, table, [*axes, *canvas.check_columns(x, table)])
     if not lone_points:
-        points = (
-            table.groupby(series, dropna=False)[x].transform("nunique")
-            if series
-            else table[x].nunique()
-        )
-        if (table := table[pd.Series(points, table.index) > 1]).empty:
+        if series:
+            points = table.groupby(series, dropna=False)[x].transform("nunique")
+        else:
+            points = table[x].nunique()
+        table = table[pd.Series(points, table.index) > 1]
+        if table.empty:
             return None
         series = canvas.distinguishing_axes(run, table, [*axes, x])
     # A variant keeps its colour, and other axes then differ by their marker.
-    compared = [axis for axis in [run.manifest["settings"]["compare"]] if axis]
-    coloured = compared if set(compared) & {*series, *axes} else series
-    colour = canvas.places(run, coloured)
-    marker = canvas.places(run, [axis for axis in series if axis not in coloured] or coloured)
+    compared = run.manifest["settings"]["compare"]
+    coloured = [compared] if compared and compared in (*series, *axes) else series
+    marked = [axis for axis in series if axis not in coloured] or coloured
+    colour = canvas.style_numbers(run, coloured)
+    marker = canvas.style_numbers(run, marked)
     title = title or title_of(y, run)
     intervals = "" if y.endswith("_bytes") else ", with 95% intervals"
     heading = f"{title[0].upper()}{title[1:]} against {x}{intervals}{canvas.missing(run, where)}"

@@ -1,4 +1,4 @@
-"""How a run or a comparison shows itself in a notebook: a heading, a table and plots."""
+"""The notebook display of a run or a comparison: a heading, a table and plots."""
 
 from html import escape
 
@@ -17,12 +17,12 @@ from benchlib.results.run_data import RunData
 
 # A longer table would make the notebook slow to open.
 _MAX_ROWS = 200
-# A plot with a row for each of more cases would not fit on a screen.
+# A plot with one row for each case fits on a screen up to this many cases.
 _MAX_PLOTTED_CASES = 40
 
 
 def overview(run: RunData, heading: str = "") -> str:
-    """HTML. The heading is shown in bold, and by default names the fastest variant."""
+    """Return the run as HTML. The bold heading names the fastest variant, unless one is given."""
     rows = run.table()
     lines = [heading] if heading else [*fastest(run), *summary.failing_variants(run)]
     lines = lines or [summary.tally(rows)]
@@ -32,16 +32,17 @@ def overview(run: RunData, heading: str = "") -> str:
         lines.append(passes.checked_gradients(run))
     lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
-        lines.append(f"The first {_MAX_ROWS} cases follow; .table() has all.")
+        lines.append(f"The first {_MAX_ROWS} cases follow. Call .table() to get all of them.")
     first, *notes = map(escape, filter(None, lines))
-    markup = f"{'<br>'.join([f'<p><b>{first}</b>', *notes])}</p>"
+    markup = "<p>" + "<br>".join([f"<b>{first}</b>", *notes]) + "</p>"
     if heading and rows["speedup"].isna().any():  # the heading holds the candidate's reason
         rows.loc[1, ["reason", "warnings"]] = ""
     table = html_table(run, rows.head(_MAX_ROWS))
     if by_size := _against_size(run) or by_input_size(run):
         markup += _image(by_size) + table
     else:
-        times = samples(run) if len(rows) > _MAX_PLOTTED_CASES else speedups(run) or phases(run)
+        has_many_cases = len(rows) > _MAX_PLOTTED_CASES
+        times = samples(run) if has_many_cases else (speedups(run) or phases(run))
         markup += table + _image(times)
     return Section(markup + _image(waterfall(run)), "").html()
 
@@ -58,8 +59,9 @@ def _image(plot: Plot | None) -> str:
 
 
 def _against_size(run: RunData) -> Plot | None:
-    """A line for each variant, along the numeric axis that has the most values."""
-    table, compared = run.table(), run.manifest["settings"]["compare"]
+    """Plot a line for each variant, against the numeric axis that has the most values."""
+    table = run.table()
+    compared = run.manifest["settings"]["compare"]
     varying = [axis for axis in run.axes if axis != compared and table[axis].nunique() > 1]
     numeric = [axis for axis in varying if table[axis].dtype.kind in "iuf"]
     if not (compared and numeric):

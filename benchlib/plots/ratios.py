@@ -15,8 +15,9 @@ _MAX_POINTS = 48  # more would not fit on a screen. The heat map is for many
 
 
 def compared_rows(run: RunData, where: dict[str, Any] | None) -> tuple[pd.DataFrame, str, str]:
-    """The rows that have a baseline, the compared axis, and the baseline's name."""
-    table, axis = canvas.filter_rows(run.table(), where), run.manifest["settings"]["compare"]
+    """Return the rows that have a baseline, the compared axis, and the baseline's name."""
+    table = canvas.filter_rows(run.table(), where)
+    axis = run.manifest["settings"]["compare"]
     if axis is None or "verdict" not in table or table["verdict"].isna().all():
         return table[:0], "", ""
     baselines = table[table["verdict"].isna() & (table["speedup"] == 1)][axis].unique()
@@ -26,9 +27,15 @@ def compared_rows(run: RunData, where: dict[str, Any] | None) -> tuple[pd.DataFr
 
 @canvas.redrawable
 def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None) -> Plot | None:
-    """Each variant's speed-up with its interval, in a panel for each value of the `by` axes."""
+    """Plot each variant's speed-up over the baseline, with its 95% confidence interval.
+
+    There is a panel for each value of the `by` axes.
+    """
     table, axis, baseline = compared_rows(run, where)
-    if table.empty or (table := table[table["speedup"].notna()]).empty:
+    if table.empty:
+        return None
+    table = table[table["speedup"].notna()]
+    if table.empty:
         return None
     axes = canvas.check_columns(by, table)
     naming = canvas.distinguishing_axes(run, table, [*axes, axis]) or [axis]
@@ -42,7 +49,8 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     table = table.assign(name=case_names(table, naming))
     parts, title = canvas.first_panels(canvas.split(table, axes), title)
     rows_are_variants = naming == [axis]  # they then need no legend
-    variants, place = list(table[axis].unique()), canvas.places(run, [axis])
+    variants = list(table[axis].unique())
+    number_of = canvas.style_numbers(run, [axis])
     slots = 1 if rows_are_variants else len(variants)
     heights = [0.9 + rows["name"].nunique() * (0.16 + 0.11 * slots) for _, rows in parts]
     figure, panels = canvas.new_figure(title, len(parts), heights, sharex=True)
@@ -51,7 +59,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
         for index, row in zip(rows.index, rows.to_dict("records"), strict=True):
             slot = 0 if rows_are_variants else variants.index(row[axis])
             y = names.index(row["name"]) + 0.7 * ((slot + 0.5) / slots - 0.5)
-            style = canvas.style(place(rows.loc[[index]]))
+            style = canvas.style(number_of(rows.loc[[index]]))
             face = style["color"] if row["verdict"] in ("faster", "slower") else "white"
             panel.plot([row["speedup_low"], row["speedup_high"]], [y, y], color=style["color"])
             panel.plot(row["speedup"], y, markerfacecolor=face, **style)
@@ -71,7 +79,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
 
 
 def _mark_cut_intervals(panel: Axes) -> None:
-    """An arrow's head, where an interval runs off the axis."""
+    """Draw an arrowhead where an interval runs off the axis."""
     left, right = panel.get_xlim()
     for line in [line for line in panel.lines if np.size(line.get_xdata()) == 2]:
         (low, y), (high, other_y) = np.asarray(line.get_xydata())

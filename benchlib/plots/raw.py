@@ -1,4 +1,4 @@
-"""The raw samples, for judging whether the estimates can be believed."""
+"""A plot of the raw samples, for judging whether the estimates are reliable."""
 
 import numpy as np
 
@@ -12,11 +12,14 @@ _MAX_CASES = 40  # more rows would not fit on a screen
 
 @canvas.redrawable
 def samples(run: RunData) -> Plot | None:
-    """Every sample over its case's estimate. Of a large grid, the least certain cases."""
+    """Plot every raw sample relative to its case's mean time, with a colour for each round.
+
+    For a large run, only the cases with the widest intervals are shown.
+    """
     if (table := canvas.timed_rows(run)).empty:
         return None
     naming = canvas.distinguishing_axes(run, table) or ["benchmark"]
-    title = "Raw samples, one colour a round"
+    title = "Raw samples, with one colour for each round"
     if len(table) > _MAX_CASES:
         title += f": the {_MAX_CASES} cases of {len(table):,} with the widest intervals"
         width = (table["high_s"] / table["low_s"]).fillna(0)
@@ -36,5 +39,5 @@ def samples(run: RunData) -> Plot | None:
     panel.axvline(1, color="black", linewidth=0.8)
     panel.set_xscale("log")
     canvas.label_as_ratio(panel)
-    panel.set_xlabel("a sample's time over the case's estimate", size=9)
+    panel.set_xlabel("sample time divided by the case's mean time", size=9)
     return figure

@@ -17,9 +17,13 @@ _SLOWER, _FASTER, _UNCLEAR = COLOURS[1], COLOURS[4], "#b8bfc7"
 
 @canvas.redrawable
 def waterfall(run: RunData) -> Plot | None:
-    """For a run with `explain=True`: a panel for each of the variants that differ most."""
+    """Plot how each operator contributes to the difference between a variant and its baseline.
+
+    The run must have `explain=True`. There is a panel for each of the variants that differ most.
+    """
     found = [each for each in run.explanations if each.has_difference and each.changes]
-    if not (found := sorted(found, key=lambda each: -abs(each.measured_change))[:_MAX_PANELS]):
+    found = sorted(found, key=lambda each: -abs(each.measured_change))[:_MAX_PANELS]
+    if not found:
         return None
     heights = [1 + 0.27 * min(_MAX_BARS + 2, len(each.changes) + 1) for each in found]
     figure, panels = canvas.new_figure("Where the difference comes from", len(found), heights, 1)
@@ -61,4 +65,4 @@ def _draw(panel: Axes, explanation: Explanation) -> None:
     panel.use_sticky_edges = False
     canvas.name_rows(panel, names)
     canvas.label_with_units(panel.xaxis, "difference_s")
-    panel.set_xlabel("change of one call's time, from the baseline", size=9)
+    panel.set_xlabel("change in time per call, relative to the baseline", size=9)
