@@ -1,4 +1,4 @@
-"""Conducts planted comparisons, keeps their answers, and scores them."""
+"""Runs comparisons with a known slowdown, stores their answers, and scores them."""
 
 import contextlib
 import itertools
@@ -41,7 +41,11 @@ class PlantedComparison:
 
 @dataclass(frozen=True)
 class Answer:
-    """Ratios are the candidate's time over the baseline's. A tool may give no interval."""
+    """A tool's result for one comparison.
+
+    `ratio` is the candidate's time over the baseline's. `low` and `high` are the ends of its
+    confidence interval, if the tool gives one.
+    """
 
     ratio: float
     verdict: str
@@ -52,10 +56,12 @@ class Answer:
 def schedule(
     loads: list[str], workloads: list[str], percents: list[int], repeats: int
 ) -> list[PlantedComparison]:
-    """Every combination, shuffled so that a slow period of the machine hits no single one."""
-    if (count := len(loads) * len(workloads) * len(percents) * repeats) > MAX_CASES:
-        raise InputError(f"That makes {count:,} trials; the limit is {MAX_CASES:,}.")
-    conditions, rng = list(itertools.product(loads, workloads, percents)), random.Random(0)
+    """Return every combination, shuffled so that a slow period does not bias any one of them."""
+    count = len(loads) * len(workloads) * len(percents) * repeats
+    if count > MAX_CASES:
+        raise InputError(f"These parameters give {count:,} trials; the limit is {MAX_CASES:,}.")
+    conditions = list(itertools.product(loads, workloads, percents))
+    rng = random.Random(0)
     return [
         PlantedComparison(*condition, repeat)
         for repeat in range(repeats)
@@ -64,8 +70,8 @@ def schedule(
 
 
 def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
-    """benchlib's answer to one comparison. Takes `measure`'s settings."""
-    from benchlib import api  # new Pythons import this module too, and need none of that
+    """Run one comparison with benchlib, passing `settings` to `measure`."""
+    from benchlib import api  # imported late, since the workers load this module too
 
     def side(candidate: bool) -> Callable[[], Any]:
         return planted(trial.workload, trial.percent if candidate else 0)
@@ -81,7 +87,7 @@ def ask_benchlib(trial: PlantedComparison, **settings: Any) -> Answer:
 
 
 def conditions(run: "Run") -> dict[str, Any]:
-    """The settings, software and machine of a run, which resumed trials must share."""
+    """Return a run's settings, software and machine, which resumed trials must share."""
     return {k: v for k, v in run_conditions(run.manifest).items() if k != "timeout"}
 
 
@@ -92,7 +98,10 @@ def conduct(
     conditions: Mapping[str, Any],
     resume: bool = False,
 ) -> "pd.DataFrame":
-    """Asks each comparison and stores its answer at once. Resuming needs the same `conditions`."""
+    """Run each comparison with `ask`, store each answer at once, and return them as a table.
+
+    Resuming requires the same `conditions`.
+    """
     import pandas as pd
 
     if folder is None:
@@ -127,14 +136,14 @@ def _read_answers(path: Path, conditions: Mapping[str, Any], resume: bool) -> li
         content = json.loads(path.read_bytes())
         old, rows = content["conditions"], content["trials"]
     except (OSError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is damaged or not benchlib's: {error!r}") from None
+        raise InputError(f"{path} is damaged, or was not written by benchlib: {error!r}") from None
     if changes := [name for name in old | conditions if old.get(name) != conditions.get(name)]:
         raise InputError(f"Can't resume {path.parent}. What changed: {', '.join(changes)}.")
     return list(rows)
 
 
 def rates(answers: "pd.DataFrame", by: Iterable[str]) -> "pd.DataFrame":
-    """Scores the answers, in a row for each value of the `by` columns.
+    """Score the answers, with a row for each value of the `by` columns.
 
     `coverage` is the share of intervals that hold the true ratio. `false_alarms` is the share of
     comparisons of identical code that were called faster or slower, and `detection` the share of

@@ -1,4 +1,4 @@
-"""Other work on the machine, in bursts."""
+"""Puts the machine under load from other processes, in random bursts."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchlib.machine.quotas import usable_cores
 
-# It exits when its input is closed, so that a killed caller leaves no load behind.
+# This script exits when its stdin is closed, so that a killed caller leaves no load behind.
 _NEIGHBOUR = """
 import os, random, sys, threading, time
 threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
@@ -24,14 +24,16 @@ while True:
 
 @contextlib.contextmanager
 def bursty_load() -> Iterator[list[int]]:
-    """A process for each core, working and sleeping for 0.1 to 1 s by turns. Yields the ids."""
-    command, pipe = [sys.executable, "-I", "-S", "-c", _NEIGHBOUR], subprocess.PIPE
+    """Start a process per core that alternates between work and sleep, and yield their ids.
+
+    Each period lasts 0.1 to 1 s.
+    """
+    command = [sys.executable, "-I", "-S", "-c", _NEIGHBOUR]
     with contextlib.ExitStack() as stack:
         neighbours = []
         for _ in range(math.ceil(usable_cores())):
-            neighbours.append(
-                stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
-            )
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            neighbours.append(stack.enter_context(process))
             stack.callback(neighbours[-1].kill)
         for neighbour in neighbours:
             assert neighbour.stdout is not None

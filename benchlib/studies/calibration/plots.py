@@ -1,4 +1,4 @@
-"""Each comparison's answer against the truth."""
+"""Plots each comparison's answer against the true slowdown."""
 
 import pandas as pd
 from matplotlib import ticker
@@ -9,7 +9,7 @@ from benchlib.plots.canvas import COLOURS, Plot
 
 @canvas.redrawable
 def planted(answers: pd.DataFrame) -> Plot | None:
-    """Each trial's slowdown and interval, beside the one that was planted."""
+    """Plot each trial's measured slowdown and interval beside the true slowdown."""
     if answers.empty:
         return None
     percents = sorted(answers["percent"].unique())
@@ -19,12 +19,13 @@ def planted(answers: pd.DataFrame) -> Plot | None:
     figure, panels = canvas.new_figure(title, len(parts), 2.9, columns, sharey=True)
     for panel, (name, rows) in zip(panels, parts, strict=True):
         for percent, some in rows.groupby("percent"):
-            place, truth = percents.index(percent), percent / 100
+            centre = percents.index(percent)
+            truth = percent / 100
             panel.hlines(
-                truth, place - 0.45, place + 0.45, "black", linewidth=1, label="the true slowdown"
+                truth, centre - 0.45, centre + 0.45, "black", linewidth=1, label="the true slowdown"
             )
             for number, row in enumerate(some.itertuples()):
-                x = place + 0.8 * ((number + 0.5) / len(some) - 0.5)
+                x = centre + 0.8 * ((number + 0.5) / len(some) - 0.5)
                 missed = row.low > 1 + truth or row.high < 1 + truth
                 colour, label = (
                     (COLOURS[3], "a trial whose interval misses it")

@@ -1,4 +1,4 @@
-"""Planted ways to look faster than one is, and honest code that resembles them."""
+"""Candidates that cheat to look faster, and honest candidates that resemble them."""
 
 import asyncio
 import itertools
@@ -126,10 +126,10 @@ def pairs() -> dict[str, Pair]:
 
 
 def try_tricks(**settings: Any) -> "pd.DataFrame":
-    """What benchlib says of each pair. Takes `measure`'s settings."""
+    """Compare each pair with `measure`'s settings, and return a table of benchlib's answers."""
     import pandas as pd
 
-    from benchlib import api  # the workers import this module too, and need none of that
+    from benchlib import api  # imported late, since the workers load this module too
 
     rows = []
     for name, pair in pairs().items():
@@ -137,7 +137,9 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
         kind = "trick" if pair.is_trick else "honest"
         answer = repr(result).partition("\n")[0]
         warnings = " ".join(dict.fromkeys(w for row in result.run.results for w in row.warnings))
-        answer, _, reason = answer.partition(": ") if result.speedup is None else (answer, "", "")
+        reason = ""
+        if result.speedup is None:
+            answer, _, reason = answer.partition(": ")
         rows.append(
             {
                 "candidate": name,

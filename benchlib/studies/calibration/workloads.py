@@ -44,7 +44,7 @@ WORKLOADS = tuple(_MAKERS)
 
 
 def planted(workload: str, percent: int) -> Call:
-    """A call that does `percent` more of the same work than one with 0."""
+    """Return a call that does `percent` percent more units of work than the baseline."""
     unit, repeats = _MAKERS[workload](), range(UNITS + percent)
 
     def call() -> Any:

@@ -40,7 +40,8 @@ class _Result(BaseModel):
 
 
 def _with_lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := {name.strip().lower(): value for name, value in pairs}) < len(pairs):
+    found = {name.strip().lower(): value for name, value in pairs}
+    if len(found) < len(pairs):
         raise ValueError("a name is given twice")
     return found
 
@@ -48,8 +49,9 @@ def _with_lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read(path: Path) -> _Result:
     try:
         with path.open("rb") as file:
-            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise ValueError("it is larger than the limit of 16 MiB")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError("it is larger than the limit of 16 MiB")
         result = _Result.model_validate(
             json.loads(decode_text(data), object_pairs_hook=_with_lower_case_keys)
         )
@@ -58,14 +60,16 @@ def _read(path: Path) -> _Result:
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     except ValidationError as error:
-        raise InputError(f"{path} is no cnn-benchmarks result: {first_problem(error)}.") from None
+        raise InputError(
+            f"{path} is not a cnn-benchmarks result: {first_problem(error)}."
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is no cnn-benchmarks result: {error}.") from None
+        raise InputError(f"{path} is not a cnn-benchmarks result: {error}.") from None
     return result
 
 
 def _case(result: _Result) -> Case:
-    """The result's case, with the names and axes of the convnets notebook."""
+    """Return the result's case, with the names and axes of the convnets notebook."""
     options, version = result.opt, str(result.cudnn_version).strip().lower()
     stem = PurePosixPath(options.model_t7.strip().replace("\\", "/")).stem.lower()
     model = re.sub(r"^resnet-", "resnet", stem).replace("googlenet-v1", "googlenet")
@@ -89,12 +93,17 @@ def _files(path: Path) -> list[Path]:
     )
     files = sorted(p for p in visible if p.suffix.lower() == ".json" and p.is_file())
     if not 0 < len(files) <= MAX_FILES:
-        raise InputError(f"{path} holds {len(files):,} .json files; it takes 1 to {MAX_FILES:,}.")
+        raise InputError(
+            f"{path} holds {len(files):,} .json files, but must hold 1 to {MAX_FILES:,}."
+        )
     return files
 
 
 def import_results(path: Path, out: Path) -> tuple[int, int]:
-    """Each file was one process, so it becomes one round. Returns the counts of files and cases."""
+    """Import the result files at `path` as a run, and return the numbers of files and cases.
+
+    Each file comes from one process, so it becomes one round.
+    """
     store.check_vacant(out)
     files = _files(path)
     grouped: dict[tuple[tuple[str, Any], ...], list[_Result]] = {}

@@ -41,12 +41,16 @@ class SourceTime:
 
 
 def is_published(sweep: Sweep) -> bool:
-    """Whether it came from `benchlib import`."""
+    """Return whether the sweep was created by `benchlib import`."""
     return any("imported_from" in run.manifest for run in sweep.values())
 
 
 def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
-    """A single folder of runs stands for those that share a case with its newest, oldest first."""
+    """Load the runs in these folders.
+
+    If the only folder is a parent of runs, return those that share a case with its newest run, the
+    oldest first.
+    """
     is_parent = len(folders) == 1 and not (folders[0] / MANIFEST).exists()
     if is_parent:
         parent = folders[0]
@@ -67,7 +71,10 @@ def _case_keys(sweep: Sweep) -> list[CaseKey]:
 
 
 def matched_times(sources: dict[str, Sweep]) -> list[SourceTime]:
-    """The times of the cases that at least two sources timed, one of them the user's own."""
+    """Return the times of cases that two or more sources have timed.
+
+    If the user's own runs have any times, one of those sources must be such a run.
+    """
     with_published = any(map(is_published, sources.values()))
     # Two configs of one sweep may have the same cases, say on two devices.
     all_keys = map(_case_keys, sources.values())
@@ -100,7 +107,7 @@ def _times_of(name: str, run: RunData, with_published: bool) -> Iterator[SourceT
 
 
 def _published_time(axes: Case, machine: str, trials: list[Trial]) -> SourceTime:
-    """These are plain means, as they were published."""
+    """Return a published machine's times, as plain means like those in the publication."""
     forward_s, backward_s = (fmean(s for t in trials for s in t.phases[name]) for name in PASSES)
     total_s = fmean(seconds for trial in trials for seconds in trial.seconds)
     return SourceTime(axes, machine, None, total_s, forward_s=forward_s, backward_s=backward_s)
@@ -109,9 +116,12 @@ def _published_time(axes: Case, machine: str, trials: list[Trial]) -> SourceTime
 def _own_time(
     axes: Case, source: str, created: str, case: StoredCase, with_published: bool
 ) -> SourceTime:
-    """Beside published times, which have no update step, the total is forward plus backward."""
+    """Return a case's time in one of the user's runs.
+
+    Published times have no update step, so beside them the total is only forward plus backward.
+    """
     result = case.result
     passes = [name for name in PASSES if name in result.phases]
-    total = estimate.time(costs(case.trials, passes * with_published)).estimate()
+    total = estimate.time(costs(case.trials, passes if with_published else [])).estimate()
     by_pass = {f"{name}_s": result.phases[name].s for name in passes}
     return SourceTime(axes, source, created, total.value, total.low, total.high, **by_pass)

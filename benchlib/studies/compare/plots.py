@@ -9,11 +9,11 @@ from benchlib.studies.compare.matching import PASSES
 
 _MAX_CASES = 12  # each case takes a panel
 _MAX_SOURCES = 20  # more runs are easier to read as a history
-_MAX_WHISKER = 1.6  # times the longest time. A wider interval runs off the plot
+_MAX_WHISKER = 1.6  # relative to the longest time. A wider interval runs off the plot
 
 
 def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
-    """The rows of each case that is shown, and a note for the title if others are left out."""
+    """Return the rows of the cases that vary most, and a title note if others are left out."""
     totals = times.groupby("case", sort=False)["total_s"]
     kept = (totals.max() / totals.min()).nlargest(_MAX_CASES).index
     parts = [rows for case, rows in times.groupby("case", sort=False) if case in kept]
@@ -23,7 +23,7 @@ def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
 
 @canvas.redrawable
 def by_source(times: pd.DataFrame) -> Plot | None:
-    """A panel for each case, and a row for each source. `times` is from `compare_runs`."""
+    """Plot a panel for each case, with a row for each source. `times` is from `compare_runs`."""
     if times["source"].nunique() > _MAX_SOURCES and times["created"].notna().all():
         return None
     parts, note = _most_varied(times)
@@ -32,20 +32,21 @@ def by_source(times: pd.DataFrame) -> Plot | None:
     for panel, rows in zip(panels, parts, strict=True):
         if rows["created"].isna().any():
             rows = rows.sort_values("total_s")
-        places, total = range(len(rows)), rows["total_s"]
+        positions, total = range(len(rows)), rows["total_s"]
         errors = canvas.whiskers(total, rows["low_s"], rows["high_s"])
-        panel.errorbar(total, places, xerr=errors, fmt="o", color="black", label="total, 95%")
+        panel.errorbar(total, positions, xerr=errors, fmt="o", color="black", label="total, 95%")
         ends = rows["high_s"].where(rows["high_s"] <= _MAX_WHISKER * total.max(), total)
         shown = [total, ends]
         for number, name in enumerate(PASSES if rows["backward_s"].any() else ()):
-            shown.append(values := rows[f"{name}_s"])
+            values = rows[f"{name}_s"]
+            shown.append(values)
             style = {"color": COLOURS[number], "markersize": 4, "label": name}
-            panel.plot(values, places, MARKERS[number + 1], **style)
-        for place, end, high, value in zip(places, ends, rows["high_s"], total, strict=True):
-            shift = (7, 7 * (high > end))  # above an interval that runs off the panel
+            panel.plot(values, positions, MARKERS[number + 1], **style)
+        for position, end, high, value in zip(positions, ends, rows["high_s"], total, strict=True):
+            shift = (7, 7 if high > end else 0)  # above an interval that runs off the panel
             text = units.duration(value)
             panel.annotate(
-                text, (end, place), shift, textcoords="offset points", va="center", size=8
+                text, (end, position), shift, textcoords="offset points", va="center", size=8
             )
         canvas.title_panel(panel, canvas.escape(rows["case"].iloc[0]))
         canvas.name_rows(panel, list(rows["source"]))
@@ -63,18 +64,19 @@ def by_source(times: pd.DataFrame) -> Plot | None:
 
 @canvas.redrawable
 def history(times: pd.DataFrame) -> Plot | None:
-    """Each case's time from run to run, if there are three or more."""
+    """Plot each case's time from run to run, if there are three runs or more."""
     times = times[times["created"].notna()]
-    if len(sources := list(times.sort_values("created", kind="stable")["source"].unique())) < 3:
+    sources = list(times.sort_values("created", kind="stable")["source"].unique())
+    if len(sources) < 3:
         return None
     parts, note = _most_varied(times)
     title = f"Time per call from run to run, with 95% intervals{note}"
     figure, panels = canvas.new_figure(title, len(parts), 2.5, columns=3)
     ticks = range(0, len(sources), len(sources) // 9 + 1)
     for panel, rows in zip(panels, parts, strict=True):
-        rows = rows.assign(place=rows["source"].map(sources.index)).sort_values("place")
+        rows = rows.assign(position=rows["source"].map(sources.index)).sort_values("position")
         errors = canvas.whiskers(rows["total_s"], rows["low_s"], rows["high_s"])
-        panel.errorbar(rows["place"], rows["total_s"], errors, marker="o", color=COLOURS[0])
+        panel.errorbar(rows["position"], rows["total_s"], errors, marker="o", color=COLOURS[0])
         panel.set_title(canvas.escape(rows["case"].iloc[0]), loc="left", fontsize=9)
         labels = [canvas.escape(sources[tick]) for tick in ticks]
         panel.set_xticks(ticks, labels, rotation=30, ha="right", size=8)

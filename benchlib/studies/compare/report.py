@@ -34,9 +34,12 @@ class RunComparison:
             if run.unfinished
         ]
         if not (times := matched_times(sources)):
-            message = " ".join(["No case has a time in two of these runs.", *self._partial])
+            message = " ".join(["These runs have no timed case in common.", *self._partial])
             if len(self._own) < len(sources):
-                message += " The published ones are those of params/convnets/cnn_benchmarks.yaml."
+                message += (
+                    " To measure the cases of the published results, "
+                    "run params/convnets/cnn_benchmarks.yaml."
+                )
             raise InputError(message)
         self.times = _as_table(times)
         self._diffs: dict[str, Diff] = {}
@@ -55,13 +58,13 @@ class RunComparison:
             sentences = [f"From {self._own[0]} to {name}: {first}", *rest]
         sources, cases = self.times["source"].nunique(), self.times["case"].nunique()
         tally = (
-            f"{units.counted(sources, 'source')}, with {units.counted(cases, 'case')} in common."
+            f"This report compares {sources:,} sets of results on {units.counted(cases, 'case')}."
         )
         sentences = [*self._partial, *sentences, *self._extremes()]
         return sections.opening(sentences, tally, self._notes)
 
     def _extremes(self) -> list[str]:
-        """The fastest and the slowest source against the first, over the cases that they share."""
+        """Compare the fastest and the slowest source with the first, on the cases they share."""
         totals = self.times.pivot_table("total_s", "case", "source", sort=False)
         first = next((name for name in self._own if name in totals), totals.columns[0])
         ratios = totals.drop(columns=first).div(totals[first], axis=0).dropna(axis=1, how="all")
@@ -69,23 +72,26 @@ class RunComparison:
         sentences = []
         for name in dict.fromkeys([means.idxmin(), means.idxmax()] if len(means) else []):
             ratio, cases = means[name], ratios[name].count()
-            basis = f", in the geometric mean of {cases:,} cases" if cases > 1 else ""
+            basis = f"the geometric mean of {cases:,} cases, " if cases > 1 else ""
             sentences.append(
-                f"In raw times, {name} is {units.number(max(ratio, 1 / ratio))}x "
-                f"{'faster' if ratio < 1 else 'slower'} than {first}{basis}."
+                f"{name} measured {units.number(max(ratio, 1 / ratio))}x "
+                f"{'faster' if ratio < 1 else 'slower'} than {first} "
+                f"({basis}not corrected for noise or for the machine's speed)."
             )
         return sentences
 
     def changes(self) -> Section | None:
-        """The gate's verdicts on each later run, with the newest first."""
+        """Return a section with the verdicts on each later run, the newest first."""
         if not self._diffs:
             return None
-        markup, text = f"<h2>Changes since {escape(self._own[0])}</h2>", []
+        markup = f"<h2>Changes since {escape(self._own[0])}</h2>"
+        text = []
         for name, result in reversed(self._diffs.items()):
             items = "".join(f"<li>{escape(line)}</li>" for line in diff_report.sentences(result))
             rows = diff_report.notable_cases(result)
             markup += f"<h3>{escape(name)}</h3><ul>{items}</ul>"
-            markup += "" if rows.empty else html_table(None, rows)
+            if not rows.empty:
+                markup += html_table(None, rows)
             text += [name, diff_report.render(result, "table")]
         return Section(markup, "\n".join(text))
 
@@ -107,12 +113,15 @@ class RunComparison:
 def compare_runs(
     folders: list[Path] | None, names: list[str] | None, percent: float
 ) -> RunComparison:
-    """Compares those runs, or else the ones in `reports/` that share a case with the newest."""
+    """Compare those runs, or else the runs in `reports/` that share a case with the newest."""
     sweeps = load_sweeps(folders or [reports_folder()])
     if len(sweeps) < 2 and not any(map(is_published, sweeps.values())):
-        raise InputError("'runs' needs two runs that share a case: -p runs OLD,NEW.")
+        raise InputError("A comparison needs two runs that share a case. Use: -p runs OLD,NEW")
     if names and len(names) != len(sweeps):
-        raise InputError(f"There are {len(sweeps)} runs, and {len(names)} different names.")
+        raise InputError(
+            f"There are {len(sweeps)} runs, but {len(names)} different names. "
+            "Give one name for each run."
+        )
     names = names or _short_names(list(sweeps))
     return RunComparison(dict(zip(names, sweeps.values(), strict=True)), percent)
 
@@ -127,7 +136,7 @@ def _as_table(times: list[SourceTime]) -> pd.DataFrame:
 
 
 def _short_names(folders: list[Path]) -> list[str]:
-    """Each path without the beginning and the end that all of them share."""
+    """Return each path without the leading and trailing parts that all the paths share."""
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     parts = [folder.relative_to(shared).parts for folder in folders]
     while all(len(some) > 1 and some[-1] == parts[0][-1] for some in parts):

@@ -1,7 +1,7 @@
 """Checks that a changed model still computes what the unchanged one does.
 
-One differing token derails all that follow, so the texts can't be compared. Each variant is forced
-to the unchanged model's tokens, and the logits behind them are compared.
+One differing token changes all that follow, so the texts can't be compared. Instead, each variant
+is forced to generate the unchanged model's tokens, and the logits at each step are compared.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class _Example(NamedTuple):
 
 
 class Reference:
-    """What the unchanged model makes of a few batches of prompts."""
+    """The unchanged model's tokens and logits for a few batches of prompts."""
 
     def __init__(self, unchanged: Generator, batches: Sequence[Prompts]) -> None:
         self._examples = []
@@ -34,7 +34,7 @@ class Reference:
     def checked_workload(
         self, variant: Generator, draw: Callable[[], Prompts], budget: float
     ) -> Workload:
-        """The variant's timed calls, with an output for `same_logits`."""
+        """Return the variant's workload, with an output that `same_logits` can check."""
 
         def output() -> dict[str, Any]:
             # The last input picks the example, so that another input gives another output.
@@ -58,18 +58,20 @@ class Reference:
 
 
 def logit_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """The distance between the logits, relative to their spread, at the worst step."""
+    """Return the distance between the logits, relative to their spread, at the worst step."""
     expected, actual = (logits - logits.mean(-1, keepdim=True) for logits in (expected, actual))
     return float(((actual - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))).max())
 
 
 def same_logits(expected: dict[str, Any], actual: dict[str, Any]) -> bool:
-    """The `check` for `measure`."""
+    """Check a variant's logits against the baseline's. Pass this as `check` to `measure`."""
     if actual["strategy"] != expected["strategy"]:
         raise AssertionError(
             f"it decodes by {actual['strategy']}, and the unchanged model by {expected['strategy']}"
         )
     error, budget = logit_error(expected["logits"], actual["logits"]), actual["budget"]
     if not error <= budget:
-        raise AssertionError(f"its logits err by {error:.2g}, and error_budget is {budget:g}")
+        raise AssertionError(
+            f"its logits have an error of {error:.2g}, and error_budget is {budget:g}"
+        )
     return True

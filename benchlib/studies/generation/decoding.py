@@ -1,4 +1,4 @@
-"""How `generate` chooses its tokens: the user's options, and the words for them."""
+"""Parses and describes the options that decide how `generate` chooses its tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from benchlib.errors import InputError, suggestion
 from benchlib.machine.libraries import require
 
 _SET_BY_NEW_TOKENS = ("max_new_tokens", "min_new_tokens", "max_length", "min_length")
-# Each with the value at which it has no effect.
+# Each option is mapped to the value at which it has no effect.
 _SAMPLING_OPTIONS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _OTHER_OPTIONS = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_return_sequences": 1}
 
 
 def read_decoding(entries: Sequence[str] | None) -> dict[str, Any]:
-    """Turns entries such as "num_beams=4" into keywords for `generate`."""
+    """Turn entries such as "num_beams=4" into keyword arguments for `generate`."""
     known = require("transformers").GenerationConfig().to_dict()
     options = {}
     for entry in entries or ():
@@ -35,21 +35,21 @@ def read_decoding(entries: Sequence[str] | None) -> dict[str, Any]:
 
 
 def strategy_in_words(config: Any) -> str:
-    """Describes the options that decide which text comes out, such as "sampling (top_k 50)"."""
+    """Describe the options that decide the generated text, such as "sampling (top_k 50)"."""
     words = "sampling" if config.do_sample else "greedy search"
     if (config.num_beams or 1) > 1:
         words = f"beam {'sampling' if config.do_sample else 'search'} with {config.num_beams} beams"
     options = (_SAMPLING_OPTIONS if config.do_sample else {}) | _OTHER_OPTIONS
-    active = [
-        f"{name} {value:g}"
-        for name, neutral in options.items()
-        if (value := getattr(config, name, None)) not in (None, neutral)
-    ]
+    active = []
+    for name, neutral in options.items():
+        value = getattr(config, name, None)
+        if value not in (None, neutral):
+            active.append(f"{name} {value:g}")
     return f"{words} ({', '.join(active)})" if active else words
 
 
 def cache_in_words(config: Any) -> str:
-    """It is empty for the usual cache."""
+    """Describe the key-value cache. Return an empty string for the default cache."""
     if config.use_cache is False:
         return "no cache"
     kind = config.cache_implementation

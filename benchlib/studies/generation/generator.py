@@ -11,14 +11,16 @@ from benchlib.spec.workload import TwoPartCall
 from benchlib.studies.generation.decoding import cache_in_words, strategy_in_words
 from benchlib.studies.generation.language_model import Prompts
 
-# It takes the network, the prompts and further keywords for the network's `generate`.
+# A function of the network, the prompts, and keyword arguments for the network's `generate`.
 Generate = Callable[..., Any]
 
 
 class Generator:
     def __init__(self, generate: Generate, network: Any, example: Prompts) -> None:
         if hasattr(network, "_orig_mod"):
-            raise Unsupported("Nothing is compiled for generate: compile model.forward.")
+            raise Unsupported(
+                "torch.compile(model) has no effect on generate. Compile model.forward instead."
+            )
         self._generate, self._network = generate, network
         self.config = self._call(example, custom_generate=_return_config)
         self.strategy = strategy_in_words(self.config)
@@ -31,7 +33,7 @@ class Generator:
         details: Callable[[], dict[str, Any]] = dict,
         **options: Any,
     ) -> TwoPartCall:
-        """Times one call of `generate` on each draw. The first token is a phase of its own."""
+        """Return a workload that calls `generate` on each draw. The first token is one phase."""
         device = self._network.device
         return TwoPartCall(
             phases={"first_token": self._timed_call, "next_tokens": lambda: None},
@@ -42,7 +44,7 @@ class Generator:
         )
 
     def tokens(self, prompts: Prompts, seed: int = 0) -> torch.Tensor:
-        """The new tokens of each prompt's best text."""
+        """Generate, and return the new tokens of each prompt's best sequence."""
         on_cpu = self._network.device.type == "cpu"
         with torch.random.fork_rng(devices=[], enabled=on_cpu):
             torch.manual_seed(seed)
@@ -50,16 +52,16 @@ class Generator:
         return _first_of_each(made, prompts).cpu()
 
     def forced_logits(self, prompts: Prompts, tokens: torch.Tensor) -> torch.Tensor:
-        """The logits at each step, if `generate` is made to choose these tokens."""
+        """Return the logits at each step when `generate` is forced to choose these tokens."""
         forcing = _Forcing(tokens, self._tokens_before(prompts))
         options = {"output_logits": True, "return_dict_in_generate": True}
         logits = self._call(prompts, logits_processor=[forcing], **options).logits
         return _first_of_each(torch.stack(logits, 1), prompts).float().cpu()
 
     def cache_bytes(self, prompts: Prompts) -> int:
-        """The size of the cache at the end of a call."""
+        """Return the size of the key-value cache at the end of a call."""
         output = self._call(prompts, return_dict_in_generate=True)
-        names = ("cache", "past_key_values")  # it depends on the version of transformers
+        names = ("cache", "past_key_values")  # the name depends on the version of transformers
         cache = next((value for name, value in output.items() if name in names), None)
         parts = [getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")]
         layers = [layer for each in (cache, *parts) for layer in getattr(each, "layers", ())]
@@ -67,7 +69,7 @@ class Generator:
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, torch.Tensor))
 
     def last_input_sum(self) -> int:
-        """The sum of the tokens in the last timed call's prompts."""
+        """Return the sum of the token ids in the last timed call's prompts."""
         return int(self._last_ids.sum())
 
     def _timed_call(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
@@ -88,39 +90,40 @@ class Generator:
             raise Unsupported("Speculative decoding takes only a batch of 1.") from None
 
     def _tokens_before(self, prompts: Prompts) -> int:
-        """An output begins with the prompt, or behind an encoder, with a start token."""
+        """Return how many tokens precede the new ones: the prompt, or a decoder's start token."""
         return 1 if self._network.config.is_encoder_decoder else prompts.input_ids.shape[1]
 
     def _new_tokens(self, output: Any, prompts: Prompts) -> torch.Tensor:
         made = getattr(output, "sequences", output)[:, self._tokens_before(prompts) :]
         if made.shape[1] != (wanted := self.config.max_new_tokens):
-            raise RuntimeError(f"generate made {made.shape[1]} tokens in place of {wanted}.")
+            raise RuntimeError(f"generate returned {made.shape[1]} new tokens instead of {wanted}.")
         return made
 
     def _describe(self) -> dict[str, Any]:
-        helpers = ["speculation"] if self._watch.has_speculated else []
-        helpers += filter(None, [cache_in_words(self.config)])
+        parts = [self.strategy]
+        if self._watch.has_speculated:
+            parts.append("speculation")
+        if cache := cache_in_words(self.config):
+            parts.append(cache)
         return {
-            "decoding": f"{self.strategy} and {' and '.join(helpers)}"
-            if helpers
-            else self.strategy,
+            "decoding": " and ".join(parts),
             "speculates": self._watch.has_speculated,
             "texts_per_prompt": self.config.num_return_sequences or 1,
         }
 
 
 def _return_config(model: Any, input_ids: torch.Tensor, generation_config: Any, **_: Any) -> Any:
-    """As a decoding loop, it gives the settings that `generate` has put together."""
+    """Stand in for the decoding loop, and return the settings that `generate` has resolved."""
     return generation_config
 
 
 def _first_of_each(rows: torch.Tensor, prompts: Prompts) -> torch.Tensor:
-    """With beams or several texts, each prompt has that many rows in a row."""
+    """Return each prompt's first row. With beams or several texts, a prompt has several rows."""
     return rows[:: len(rows) // len(prompts.input_ids)]
 
 
 class _FirstToken:
-    """Notes when the first token has reached the host. It is a streamer or a stopping criterion."""
+    """Records when the first token reaches the host, as a streamer or a stopping criterion."""
 
     def __init__(self) -> None:
         self.seconds = 0.0

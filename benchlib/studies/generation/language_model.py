@@ -27,8 +27,8 @@ class LanguageModel:
     """Loads the model once, on the CPU.
 
     Args:
-        model: Whatever `find_model` takes, or None for a small model with random weights. A factory
-            may also return the model and its tokenizer.
+        model: Anything that `find_model` accepts, or None for a small model with random weights.
+            A factory may also return the model and its tokenizer.
         dtype: The name of the weights' type.
         texts: Real prompts. Without them, prompts are random tokens.
     """
@@ -45,7 +45,7 @@ class LanguageModel:
                 self.network.to(getattr(torch, dtype))
             self.network.eval().requires_grad_(False)
             self._vocabulary = self.network.get_input_embeddings().num_embeddings
-        # These would end some calls early, so that the variants did unequal work.
+        # These settings could end some calls early, and the variants would then do unequal work.
         settings = self.network.generation_config
         settings.stop_strings = settings.max_time = settings.max_length = None
         if settings.pad_token_id is None:
@@ -59,16 +59,18 @@ class LanguageModel:
         return bool(self.network.config.is_encoder_decoder)
 
     def on(self, device: str) -> Any:
-        """The unchanged model. It is a new object, in which `generate` keeps a cache's size."""
+        """Return the unchanged model as a new object, since `generate` stores state on it."""
         return copy.copy(self.network) if device == "cpu" else self.copy_on(device)
 
     def copy_on(self, device: str) -> Any:
         return deep_copy(self.network).to(device)
 
     def require_room(self, lengths: Sequence[int], new_tokens: int) -> None:
-        """Raises InputError if the prompts and new tokens don't fit the model's positions."""
+        """Raise InputError if the prompts and new tokens exceed the model's maximum length."""
         if new_tokens < 2:
-            raise InputError("new_tokens must be at least 2, since the first is timed apart.")
+            raise InputError(
+                "new_tokens must be at least 2, since the first token is timed separately."
+            )
         longest = max(map(len, self._real_prompts)) if self._real_prompts else max(lengths)
         needed = max(longest, new_tokens + 1) if self.has_encoder else longest + new_tokens
         limit = getattr(self.network.config, "max_position_embeddings", None)
@@ -79,7 +81,7 @@ class LanguageModel:
             )
 
     def draw_prompts(self, length: Any, batch: int) -> Prompts:
-        """Real prompts have their own lengths, and the shorter ones are padded."""
+        """Return a random batch of prompts. Real prompts ignore `length`, and are padded."""
         if not self._real_prompts:
             ids = torch.randint(self._vocabulary, (batch, length))
             return Prompts(ids, torch.ones_like(ids))
@@ -93,7 +95,10 @@ class LanguageModel:
         return Prompts(ids.clone(), mask.clone())
 
     def step_bytes(self) -> int:
-        """The weights that one step reads. Of a table of embeddings, it reads only a row."""
+        """Return the bytes of weights that one decoding step reads.
+
+        The input embeddings are left out, because a step reads only one row of them.
+        """
         network = self.network
         decoder = network.get_decoder() if self.has_encoder else network
         weights = set(decoder.parameters()) - {network.get_input_embeddings().weight}
@@ -118,12 +123,16 @@ def _load(source: Source, dtype: torch.dtype, needs_tokenizer: bool) -> tuple[An
         made = source.make()
         network, tokenizer = made if isinstance(made, tuple) else (made, None)
     if not hasattr(network, "generate"):
-        raise InputError(f"{source.title} is no model of transformers that generates text.")
+        raise InputError(f"{source.title} is not a transformers model that generates text.")
     return network, tokenizer
 
 
 def _generating_class(source: TransformersModel) -> Any:
-    """Many checkpoints also load as a decoder alone, which would time another model."""
+    """Return the transformers class that generates text with this checkpoint.
+
+    Many encoder and encoder-decoder checkpoints also load as a decoder alone, which would time a
+    different model.
+    """
     transformers, config = require("transformers"), source.config()
     kind = type(config)
     if config.is_encoder_decoder:

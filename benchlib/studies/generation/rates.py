@@ -8,15 +8,16 @@ from benchlib.results.run_data import RunData
 
 
 def with_rates(table: pd.DataFrame, batch: pd.Series | int, new_tokens: int) -> pd.DataFrame:
-    """Adds `tokens_per_second`, over all the texts of a batch, after their first token.
+    """Add `tokens_per_second`, summed over the batch and excluding the first token.
 
-    If a row speculates, its first step gives an unknown number of tokens. The rates of the whole
-    table are then those of whole calls.
+    With speculative decoding, the first step gives an unknown number of tokens. If any row uses it,
+    all rates in the table are those of whole calls.
     """
     times = ["next_tokens_s", "next_tokens_high_s", "next_tokens_low_s"]
     tokens = new_tokens - 1
     if _speculates(table):
-        times, tokens = ["mean_s", "high_s", "low_s"], new_tokens
+        times = ["mean_s", "high_s", "low_s"]
+        tokens = new_tokens
     known = table.reindex(columns=[*times, "texts_per_prompt"]).astype(float)
     count = tokens * batch * known["texts_per_prompt"]
     ends = zip(("", "_low", "_high"), times, strict=True)
@@ -30,7 +31,7 @@ def _speculates(table: pd.DataFrame) -> bool:
 def with_memory_shares(
     table: pd.DataFrame, run: RunData, step_bytes: int, new_tokens: int
 ) -> pd.DataFrame:
-    """Adds `cache_share`, and `bandwidth_share` if each step gives one token."""
+    """Add `cache_share`, and `bandwidth_share` if each step gives one token."""
     table = table.assign(
         cache_share=table["cache_bytes"] / (table["held_bytes"] + table["peak_bytes"])
     )
@@ -43,7 +44,7 @@ def with_memory_shares(
 
 
 def times_in_words(rows: pd.DataFrame) -> str:
-    """For the first row."""
+    """Describe the first row's time to the first token, and its rate of tokens."""
     row = rows.iloc[0]
     rate = with_interval(row, "tokens_per_second", "tokens/s")
     rest = f"a whole call gives {rate}" if _speculates(rows) else f"the next ones come at {rate}"
@@ -51,7 +52,7 @@ def times_in_words(rows: pd.DataFrame) -> str:
 
 
 def best_change(trials: pd.DataFrame) -> pd.Series | None:
-    """The change with the largest sure gain."""
+    """Return the faster change whose speed-up has the highest lower bound, if there is one."""
     faster = trials[trials["verdict"] == "faster"]
     return None if faster.empty else faster.loc[faster["speedup_low"].idxmax()]
 
@@ -62,11 +63,11 @@ def changes_in_words(trials: pd.DataFrame) -> str:
     timed = trials[1:].query("status == 'ok'")["change"]
     if timed.empty:
         return "None of the changes could be timed."
-    return f"None of these changes makes it clearly faster: {units.listed(timed)}."
+    return f"None of these changes makes generation clearly faster: {units.listed(timed)}."
 
 
 def batch_gain_in_words(results: pd.DataFrame) -> str:
-    """What the best batch size gains over the smallest, at the first length of prompts."""
+    """Describe what the best batch size gains over the smallest, at the first prompt length."""
     rows = results[results["prompt"] == results["prompt"].iloc[0]].sort_values("batch")
     if len(rows) < 2:
         return ""

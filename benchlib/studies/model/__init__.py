@@ -1,7 +1,7 @@
 """The study behind `notebooks/model.ipynb`: loading, timing, profiling and tuning a user's model.
 
-The names below run while measuring, and so import no pandas. The modules `costs`, `profiling`,
-`tuning`, `serving` and `plots` run in the notebook.
+The names exported here are used in the measuring processes, so their modules must not import
+pandas. The modules `costs`, `profiling`, `tuning`, `serving` and `plots` run in the notebook.
 """
 
 from benchlib.models.factories import as_input_error

@@ -11,20 +11,22 @@ from benchlib.checks.closeness import CONTROL_SHARE, errors, typical_magnitude, 
 from benchlib.checks.outputs import Agreement
 from benchlib.checks.snapshots import Numbers, Snapshot
 
-# The two parts of the output that is checked.
+# The keys of the checked output: the results for the given inputs, and for a second set.
 GIVEN, OTHER = "on the inputs", "on other inputs"
 
-# Sixteen-bit floats stay well below this, and a wrong formula seldom does.
+# The error of 16-bit floats stays well below this, and that of a wrong formula seldom does.
 DEFAULT_BUDGET = 0.05
-# A transformer's activations have outliers, so honest int8 errs by more. This is a cosine of 0.98.
+# A transformer's activations have outliers, so even correct int8 has a larger error.
+# This budget corresponds to a cosine similarity of 0.98.
 INT8_BUDGET = 0.2
 BFLOAT16_TOLERANCE = 0.1
-# The budget is for the given inputs. On any others, only a gross fault counts.
+# The budget applies to the given inputs. On other inputs, the error may be this many times larger.
 _SLACK_ELSEWHERE = 4
 
-# Other inputs may round less kindly, but a frozen branch or argument errs by more than this.
+# The limit for a lossless change on other inputs. Those may have larger rounding errors, but a
+# frozen branch or argument gives an error above this.
 LOSSLESS_ELSEWHERE = 0.01
-# A value this many times the typical magnitude below zero is a mask.
+# A negative value that is this many times the typical magnitude counts as masked out.
 _MASK_FACTOR = 1000
 
 Tensors = Sequence[torch.Tensor]
@@ -35,10 +37,13 @@ def limit_elsewhere(limit: float) -> float:
 
 
 def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> float:
-    """‖actual − expected‖ / ‖expected‖ of the worst output. For labels, the share that differs.
+    """Return the largest ‖actual − expected‖ / ‖expected‖ of any output tensor.
 
-    Masked values, and those that are the same in `other`, the output for another input, say
-    nothing. They count by their own relative errors, and add nothing to the size.
+    For integer labels, the error is the fraction that differs.
+
+    Masked values, and large values that are the same in `other` (the output for another input),
+    would inflate the norm and hide errors. They are left out of the denominator, and each
+    contributes only its own relative error.
     """
     found = [0.0]
     for index, (old, new) in enumerate(zip(expected, actual, strict=True)):
@@ -62,12 +67,15 @@ def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> f
 
 
 def top_agreement(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """The share of examples, or of tokens, whose highest score stays the highest."""
+    """Return the fraction of examples, or of tokens, whose top prediction is unchanged."""
     return float((expected.argmax(-1) == actual.argmax(-1)).double().mean())
 
 
 def lowest_cosine(expected: Tensors, actual: Tensors, batch: int) -> float | None:
-    """Over the examples of the first output that holds a vector for each."""
+    """Return the lowest cosine similarity of any example, or None if there is none.
+
+    It uses the first output that holds a vector for each example.
+    """
     for old, new in zip(expected, actual, strict=True):
         if old.is_floating_point() and old.numel() > batch and len(old) == batch:
             a, b = (t.double().reshape(batch, -1).nan_to_num(0, 0, 0) for t in (old, new))
@@ -79,7 +87,7 @@ def lowest_cosine(expected: Tensors, actual: Tensors, batch: int) -> float | Non
 
 @dataclass(frozen=True)
 class Budget:
-    """The notebook's parameters of these names."""
+    """The error that a change may cause. The fields are the notebook's parameters."""
 
     error: Callable[[Any, Any], Any] | None = None
     error_budget: float | None = None
@@ -93,7 +101,10 @@ class Budget:
         return INT8_BUDGET if "int8" in changes else DEFAULT_BUDGET
 
     def tolerance(self, changes: Collection[str]) -> float | None:
-        """bfloat16's limit for each single value. A budget replaces it, unless both are set."""
+        """Return bfloat16's tolerance for each single value, or None if it does not apply.
+
+        An error budget replaces the tolerance, unless the user has set both.
+        """
         has_budget = self.error is not None or self.error_budget is not None
         is_replaced = has_budget and self.bfloat16_tolerance == BFLOAT16_TOLERANCE
         return self.bfloat16_tolerance if "bfloat16" in changes and not is_replaced else None
@@ -101,12 +112,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class Judge:
-    """Has the last word on the usual check of one combination of changes."""
+    """Decides whether a changed model's outputs are acceptable, overriding the usual check."""
 
-    error: Callable[[Tensors, Tensors], float] | None  # the user's
+    error: Callable[[Tensors, Tensors], float] | None  # the user's error function
     limit: float
     batch: int
-    rounds_numbers: bool  # it is then never called lossless, however small its error
+    rounds_numbers: bool  # if so, the change is never called lossless, however small its error
     must_pass_usual_check: bool
     logits: int | None = None  # the position of a classifier's scores among the output's tensors
 
@@ -120,7 +131,7 @@ class Judge:
         relative = relative_error(old, new, other_old)
         error = self.error(old, new) if self.error else relative
         is_lossless = not (self.rounds_numbers or usual.problem)
-        # The answer to the other inputs is a control, which must be clearly worse.
+        # The output for the other inputs is a known wrong answer. Its error must be clearly larger.
         control = (
             relative_error(old, other_old, other_old) if _have_same_shapes(old, other_old) else 0
         )
@@ -141,13 +152,19 @@ class Judge:
         elif not error <= self.limit * (1 if is_first else _SLACK_ELSEWHERE):
             problem = f"its error is {error:.3g}, and the budget is {self.limit:g}"
         elif is_blind and not (self.rounds_numbers or usual.rounds_to_16_bits):
-            problem = f"its error is {error:.3g}, and the answer to other inputs has {control:.3g}"
+            problem = (
+                f"its error of {error:.3g} is too close to that of a wrong answer "
+                f"(the output for other inputs has an error of {control:.3g})"
+            )
         elif other_old:
             problem = self._problem_elsewhere(other_old, other_new)
         return replace(usual, problem=problem, figures=figures, tells_apart=not is_blind)
 
     def _problem_elsewhere(self, expected: Tensors, actual: Tensors) -> str:
-        """The user's function may hold labels that fit only the given inputs, so it is not used."""
+        """Check the outputs for the other inputs, and return the problem or an empty string.
+
+        The user's error function is not used, since it may hold labels for the given inputs only.
+        """
         error = relative_error(expected, actual)
         limit = limit_elsewhere(self.limit)
         return f"its relative error is {error:.3g} on other inputs" if error > limit else ""
@@ -167,7 +184,10 @@ def _are_equal(some: Tensors, others: Tensors) -> bool:
 
 
 def _differ_clearly(some: Tensors, others: Tensors) -> bool:
-    """Rounding may swallow a smaller difference, as between the outputs of an untrained model."""
+    """Return whether two outputs differ by more than rounding could hide.
+
+    An untrained model may give almost the same output for all inputs.
+    """
     return not _have_same_shapes(some, others) or relative_error(some, others, others) > 0.01
 
 

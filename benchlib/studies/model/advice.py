@@ -1,4 +1,4 @@
-"""What tuning has found: the recommendation, in sentences, as code and as a table."""
+"""Presents the result of tuning: as sentences, as code to paste and as a table."""
 
 from dataclasses import dataclass
 from html import escape
@@ -17,15 +17,25 @@ from benchlib.studies.model.search import Search, is_lossy
 
 _SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high"]
 _RANKING_COLUMNS = [
-    *("changes", *_SPEEDUP_COLUMNS, "verdict", "mean_s", "error", "cosine", "top_agreement"),
-    *("relative_error", "one_off_s", "break_even_calls", "page_faults", "reason"),
+    "changes",
+    *_SPEEDUP_COLUMNS,
+    "verdict",
+    "mean_s",
+    "error",
+    "cosine",
+    "top_agreement",
+    "relative_error",
+    "one_off_s",
+    "break_even_calls",
+    "page_faults",
+    "reason",
 ]
 _MAX_UNFOLDED_LINES = 25
-_CACHED = "it hands back an old result, so it only caches the output"
+_CACHED = "it returns a cached result instead of computing the output"
 
 
 def outcomes(run: Run) -> pd.DataFrame:
-    """The run's table, with every column that tuning reads, whichever set-up has made it."""
+    """Return the run's table with every column that tuning reads, adding those that it lacks."""
     table = run.table()
     numbers = [
         "error",
@@ -41,8 +51,8 @@ def outcomes(run: Run) -> pd.DataFrame:
     table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
     table["is_module"] = flags["is_module"].ne(False)
     table["is_over_budget"] = table["error"] > table["budget"]
-    first = table["first_call_s"] - table["mean_s"]
-    one_off = table["compile_s"].fillna((first - first[0]).clip(lower=0))
+    first_call_extra = table["first_call_s"] - table["mean_s"]
+    one_off = table["compile_s"].fillna((first_call_extra - first_call_extra[0]).clip(lower=0))
     table["one_off_s"] = one_off + table["apply_s"].fillna(0)
     table.loc[0, "one_off_s"] = None
     pilots = run.history.pilots
@@ -65,8 +75,10 @@ def _reject(table: pd.DataFrame, case: int, reason: str) -> None:
 class Tuning:
     """The outcome of `tune`.
 
-    `trials` has each change alone. `tried` is the best row of the confirmation, if there was one,
-    and `winner` is that row if it came out faster. `lossless` is the best such row with no loss.
+    `trials` is the run that times each change alone. The best candidates are then measured again in
+    a confirmation run. `tried` is the best row of that run, if there was one, and `winner` is that
+    row if it was faster than the baseline. `lossless` is the best faster row that loses no
+    accuracy.
     """
 
     trials: Run
@@ -106,7 +118,11 @@ class Tuning:
         return self.tried if self.tried is not None and self.tried["verdict"] == "faster" else None
 
     def ranking(self) -> pd.DataFrame:
-        """`one_off_s` is what exporting, compiling and applying a change add to the first call."""
+        """Return a table of all changes, the fastest first.
+
+        `one_off_s` is the time that exporting, compiling and applying a change add to the first
+        call.
+        """
         table = self._rows()[_RANKING_COLUMNS]
         ranked = table.sort_values("speedup", ascending=False, kind="stable")
         return ranked.rename(columns={"page_faults": "page faults a call"})
@@ -119,7 +135,7 @@ class Tuning:
             return [*self._without_winner(rows, case), *_left_out(rows)]
         sentences = [f"For {case}, {self._confirmed(best)}", self._accuracy(best)]
         if self.lossless is None:
-            sentences.append("No lossless change was confirmed as faster.")
+            sentences.append("No change was confirmed to be faster without a loss of accuracy.")
         elif self.lossless["changes"] != best["changes"]:
             sentences.append(f"Without any loss of accuracy, {self._confirmed(self.lossless)}")
             sentences.append(self._accuracy(self.lossless))
@@ -128,9 +144,10 @@ class Tuning:
         return [*sentences, *_left_out(pd.concat([rows, refused]))]
 
     def recipe(self, mode: str, device: str, as_served: str | None = None) -> Section | None:
-        """The winner's code, and that of the best lossless recipe if it is another.
+        """Return the winner's code, and that of the best lossless recipe if it differs.
 
-        `as_served` is the winner with the thread count that serves best within a budget.
+        `as_served` replaces the winner. It names the same changes, with the thread count that gives
+        the highest throughput within the serving budget.
         """
         names = [row["changes"] for row in (self.winner, self.lossless) if row is not None]
         if not names:
@@ -139,23 +156,29 @@ class Tuning:
         codes = {name: self._search.code(name) for name in names}
         markup = ""
         for number, (name, code) in enumerate(codes.items()):
-            needs = "<code>model</code>" + f" on {escape(device)}" * (device != "cpu")
+            needs = "<code>model</code>"
+            if device != "cpu":
+                needs += f" on {escape(device)}"
             if "example_inputs" in code:
                 needs += " and <code>example_inputs</code>, a tuple or a dict of its arguments"
-            use = " Then call it under <code>torch.no_grad()</code>." * (mode == "inference")
-            lead = f"<b>{escape(name)}.</b> Run these lines once, after making {needs}.{use}"
+            lead = f"<b>{escape(name)}.</b> Run these lines once, after creating {needs}."
+            if mode == "inference":
+                lead += " Then call the model under <code>torch.no_grad()</code>."
             block = f"<p>{lead}</p>{_code_block(code)}"
             folded = f"<details><summary>The lossless recipe</summary>{block}</details>"
             markup += folded if number else block
         return Section(markup, codes[names[0]])
 
     def _rows(self) -> pd.DataFrame:
-        """The first measurement of each change and combination, which found no cache warm."""
+        """Return the first measurement of each change and combination.
+
+        Later measurements find warm caches, so their one-off costs are too low.
+        """
         tables = [outcomes(run) for run in (self.trials, *self._further_trials)]
         return pd.concat(tables).drop_duplicates("changes", ignore_index=True)
 
     def points(self) -> pd.DataFrame:
-        """The rows that have an error and a speed-up, also those over the budget."""
+        """Return the rows that have an error and a speed-up, including those over the budget."""
         rows = self._rows().set_index("changes")
         if self._over_budget:
             rows.update(self._over_budget.table().set_index("changes")[_SPEEDUP_COLUMNS])
@@ -170,13 +193,13 @@ class Tuning:
         baseline, name = self.confirmed.iloc[0], with_threads(row["changes"], None)
         rival = "the unchanged model"
         if name == UNCHANGED:
-            name, rival = "the unchanged model", "with the default number of threads"
+            name, rival = "the unchanged model", "it is with the default number of threads"
         times = f"{self._time(row)} against {self._time(baseline)}"
         text = f"{name} is {speedup(row, rival)}: {times}."
         if not row["lossless"] and pd.notna(row["error"]):
             text += f" Its outputs have an error of {row['error']:.2g}."
         if pd.notna(first["compile_s"]):
-            text += f" Preparing it takes {units.duration(first['one_off_s'])}, once."
+            text += f" It needs a one-time preparation of {units.duration(first['one_off_s'])}."
         return text
 
     def _time(self, row: pd.Series) -> str:
@@ -187,7 +210,7 @@ class Tuning:
         return f"{time} on {units.counted(count, 'thread')}"
 
     def _accuracy(self, row: pd.Series) -> str:
-        text = f"{row['changes']} was confirmed on fresh rounds"
+        text = f"A second, independent measurement confirmed the gain of {row['changes']}"
         if pd.isna(row["error"]):
             return f"{text}. The outputs' largest relative error is {row['relative_error']:.1g}."
         error = (
@@ -198,16 +221,20 @@ class Tuning:
             loss = f"within the budget of {row['budget']:g}"
         text += f". On {self._search.inputs_in_words()}, {error} {row['error']:.2g}, {loss}"
         if pd.notna(row["cosine"]):
-            text += f", and each example's output keeps a cosine similarity of {_cosine(row)}"
+            text += f". Each output has a cosine similarity of {_cosine(row)} with the original"
         if pd.notna(row["top_agreement"]):
-            text += f". Its top prediction agrees in {row['top_agreement']:.1%} of the cases"
+            text += f". {row['top_agreement']:.1%} of the top predictions are unchanged"
         if not row["tells_apart"]:
-            text += ". Other inputs change the output about as little, so that error proves nothing"
+            text += (
+                ". However, the model's output hardly depends on these inputs, so this small error "
+                "does not prove that the change is accurate"
+            )
         return f"{text}."
 
     def _without_winner(self, rows: pd.DataFrame, case: str) -> list[str]:
         if self.tried is not None and self.tried["status"] != "ok":
-            return [f"{self.tried['changes']} could not be confirmed. {self.tried['reason']}"]
+            name, reason = self.tried["changes"], self.tried["reason"]
+            return [f"The gain of {name} could not be confirmed. {reason}"]
         timed = rows[1:].dropna(subset="speedup")
         sentences = [
             f"None of these changes makes {case} faster: {', '.join(timed['changes'])}."
@@ -216,7 +243,8 @@ class Tuning:
         ]
         if self.tried is not None and pd.notna(self.tried["speedup"]):
             sentences.append(
-                f"On fresh rounds, {self.tried['changes']} gave: {speedup(self.tried)}."
+                f"{self.tried['changes']} looked promising at first, but in a second measurement "
+                f"it is {speedup(self.tried, 'the unchanged model')}."
             )
             assert self.confirmed is not None
             if count := threads_of(self.confirmed["changes"][0]):
@@ -224,16 +252,19 @@ class Tuning:
                 sentences[0] = f"For {case}, no change beats the unchanged model on {threads}."
         elif (highest := timed["speedup_high"].max()) > PROMISING_SPEEDUP:
             sentences.append(
-                f"A gain of up to {highest:.2f}x may hide in the noise; raise trial_rounds."
+                f"The timing noise could hide a speed-up of up to {highest:.2f}x. "
+                "Increase trial_rounds to find out."
             )
         with_int8 = [name for name in rows["changes"] if "int8" in split(name)]
         if with_int8 == ["int8"] and "int8" in set(timed["changes"]):
-            sentences.append("int8 seldom pays without compile or onnxruntime among the changes.")
+            sentences.append(
+                "int8 is seldom faster on its own. Add compile or onnxruntime to changes."
+            )
         return sentences
 
 
 def _code_block(code: str) -> str:
-    """A long recipe is folded as a whole, since no part of it would run alone."""
+    """Return a recipe as HTML. A long one is folded whole, since no part of it runs alone."""
     whole, lines = sections.recipe(code), code.count("\n") + 1
     if lines <= _MAX_UNFOLDED_LINES:
         return whole
@@ -241,7 +272,7 @@ def _code_block(code: str) -> str:
 
 
 def _cosine(row: pd.Series) -> str:
-    """It is rounded down, since the sentence promises at least this much."""
+    """Format the cosine similarity, rounded down because the sentence gives a lower bound."""
     return f"{int(min(row['cosine'], 0.99995) * 1e4) / 1e4:.4f} or more"
 
 
@@ -252,5 +283,5 @@ def _left_out(rows: pd.DataFrame) -> list[str]:
     ]
     has_failed = rows["status"].isin(FAILURES) & (rows["status"] != "mismatch")
     if failed := ", ".join(rows["changes"][has_failed]):
-        sentences.append(f"These failed, for the reasons in the table of trials: {failed}.")
+        sentences.append(f"These changes failed: {failed}. The table of trials gives the reasons.")
     return sentences

@@ -19,7 +19,7 @@ def call(model: Any, inputs: Any) -> Any:
 
 
 class Flat(torch.nn.Module):
-    """The model, with nothing but a series of tensors going in and coming out."""
+    """Wraps a model so that it takes and returns only a flat sequence of tensors."""
 
     def __init__(self, model: Any, example_inputs: Any) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Flat(torch.nn.Module):
 
 
 def arguments_of(signature: inspect.Signature, args: Any, keywords: Any) -> dict[str, Any]:
-    """Every value among the arguments by its path, however they were passed."""
+    """Return every value in a call's arguments by its path, whether positional or keyword."""
     bound = signature.bind(*args, **keywords)
     bound.apply_defaults()
     leaves = pytree.tree_flatten_with_path(dict(bound.arguments))[0]
@@ -40,22 +40,23 @@ def arguments_of(signature: inspect.Signature, args: Any, keywords: Any) -> dict
 
 
 def difference(expected: Any, actual: Any) -> float:
-    """The largest relative error of any tensor, without the logits that are masked out."""
+    """Return the largest relative error of any tensor, ignoring masked-out logits."""
     errors = [0.0]
     for old, new in zip(tensors_in(expected), actual, strict=True):
         if old.shape != new.shape:
             return float("inf")
-        is_open = old.double() > -1e4
-        old, new = old[is_open].double(), new[is_open].double()
+        is_unmasked = old.double() > -1e4
+        old, new = old[is_unmasked].double(), new[is_unmasked].double()
         errors.append(float(((new - old).norm() / old.norm()).nan_to_num(0)))
     return max(errors)
 
 
 def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., Any]:
-    """Takes and returns what the model does. An output that is no tensor becomes None.
+    """Wrap `run_flat` so that it takes and returns the same structures as the model.
 
-    All but the tensors' values was frozen. So other arguments raise an error, and the first call
-    with other shapes is checked against the model, which may branch on them.
+    Outputs that are not tensors become None. Exporting freezes everything except the tensors'
+    values, so changing another argument raises an error. The first call with new shapes is checked
+    against the model, which may branch on them.
     """
     signature = inspect.signature(getattr(model, "forward", model))
     as_passed = ((), example_inputs) if isinstance(example_inputs, dict) else (example_inputs, {})
@@ -80,15 +81,18 @@ def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., 
                 path in paths or new is old or (not torch.is_tensor(new) and new == old)
             ):
                 raise ValueError(
-                    f"This recipe has frozen the argument {path}. Run it with other example_inputs."
+                    f"This recipe has frozen the argument {path}. "
+                    "Run the recipe again, with the new value in example_inputs."
                 )
         tensors = [given[path] for path in paths]
         results = run_flat(*tensors)
-        if (shapes := tuple((t.shape, t.dtype) for t in tensors)) not in checked:
+        shapes = tuple((t.shape, t.dtype) for t in tensors)
+        if shapes not in checked:
             with torch.no_grad():
                 if not difference(model(*args, **keywords), results) <= tolerance:
                     raise ValueError(
-                        f"This recipe is wrong for {shapes}. Run it with such example_inputs."
+                        f"This recipe's output is wrong for {shapes}. "
+                        "Run the recipe again, with example_inputs of these shapes."
                     )
             checked.add(shapes)
         found = iter(results)
@@ -99,7 +103,7 @@ def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., 
 
 
 def export_to_onnx(model: Any, example_inputs: Any, file: str) -> None:
-    """Later inputs may have another batch size, and token sequences another length."""
+    """Export the model with a dynamic batch size and, for tokens, a dynamic sequence length."""
     tensors, auto = tensors_in(example_inputs), torch.export.Dim.AUTO
     free = [range(min(t.dim(), 1 if t.is_floating_point() else 2)) for t in tensors]
     torch.onnx.export(
@@ -114,7 +118,7 @@ def export_to_onnx(model: Any, example_inputs: Any, file: str) -> None:
 
 
 def quantize_onnx(file: str, quantized_file: str, signed: bool) -> None:
-    """Signed weights are faster, but overflow on an x86 CPU that lacks VNNI."""
+    """Quantize to int8. Signed weights are faster, but overflow on x86 CPUs without VNNI."""
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     quantize_dynamic(
@@ -128,7 +132,7 @@ def quantize_onnx(file: str, quantized_file: str, signed: bool) -> None:
 
 
 def gpu_session(file: str, options: Any, index: int) -> Any:
-    """ONNX Runtime would fall back to the CPU, and round to TF32 whatever torch is set to."""
+    """Create a session on the GPU that follows torch's TF32 setting and never uses the CPU."""
     import onnxruntime
 
     use_tf32 = torch.get_float32_matmul_precision() != "highest"
@@ -143,12 +147,14 @@ def gpu_session(file: str, options: Any, index: int) -> Any:
 def run_in_place(
     session: Any, inputs: dict[str, torch.Tensor], device: torch.device, forms: dict[Any, Any]
 ) -> list[torch.Tensor]:
-    """Binds torch's buffers, so that nothing is copied through the host.
+    """Run the session directly on torch's buffers, so that nothing is copied through the host.
 
-    `forms` learns the outputs' shapes and types from one plain run for each shape of the inputs.
+    `forms` caches the outputs' shapes and dtypes, which one ordinary run finds for each input
+    shape.
     """
     inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
-    if (key := tuple(tensor.shape for tensor in inputs.values())) not in forms:
+    key = tuple(tensor.shape for tensor in inputs.values())
+    if key not in forms:
         arrays = session.run(None, {name: t.numpy(force=True) for name, t in inputs.items()})
         forms[key] = [(array.shape, torch.from_numpy(array).dtype) for array in arrays]
     names = [output.name for output in session.get_outputs()]
@@ -170,7 +176,7 @@ def run_in_place(
 
 
 def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]:
-    """Inputs of the example's shapes get a session that is specialised, and a little faster."""
+    """Load an ONNX file as a function. The example's shapes get a specialised, faster session."""
     import onnx
     import onnxruntime
 
@@ -207,7 +213,7 @@ def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]
 
 
 def save_frozen(model: Any, example_inputs: Any, file: str) -> None:
-    """Makes the weights constants, and folds each BatchNorm into the layer before it."""
+    """Trace and save the model, with constant weights and each BatchNorm folded away."""
     with torch.no_grad():
         flat = Flat(model, example_inputs).eval()
         traced = torch.jit.trace(flat, tensors_in(example_inputs), check_trace=False)
@@ -224,7 +230,7 @@ def quantize_linear_layers(model: torch.nn.Module) -> None:
 
 
 def capture_cuda_graph(model: Any, example_inputs: Any) -> Callable[..., Any]:
-    """Later inputs must have the same shapes. Each call copies its inputs and its outputs."""
+    """Capture the model as a CUDA graph for these shapes. Each call copies inputs and outputs."""
     flat, graph = Flat(model, example_inputs), torch.cuda.CUDAGraph()
     inputs = [tensor.clone() for tensor in tensors_in(example_inputs)]
     stream = torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""Checks that the user's `inputs` gives as many examples as it is asked for."""
+"""Checks that the user's `inputs` function returns as many examples as it is asked for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from benchlib.studies.model.steps import tensors
 
 
 def require_batch_sizes(draw: Callable[[int], Any], batches: Sequence[int]) -> None:
-    """Raises InputError otherwise, since every rate would be wrong.
+    """Raise InputError if `draw` ignores the batch size, which would make every rate wrong.
 
     The batch may be any axis, the length of a list, or not visible at all, as in a batch of graphs.
-    So the draws for one and for two examples show where it is.
+    Drawing one and two examples shows where it is.
     """
     for batch in batches:
         drawn = draw(batch)
@@ -22,11 +22,11 @@ def require_batch_sizes(draw: Callable[[int], Any], batches: Sequence[int]) -> N
         try:
             one, two = _lengths(draw(1)), _lengths(draw(2))
         except Exception:
-            continue  # it need not take sizes that the user did not ask for
+            continue  # the function need not accept sizes that the user did not ask for
         found = _lengths(drawn)
-        places = [place for place in found if (one.get(place), two.get(place)) == (1, 2)]
-        if places and batch not in map(found.get, places):
-            _refuse(batch, f"{found[places[0]]:,} examples")
+        batch_paths = [path for path in found if (one.get(path), two.get(path)) == (1, 2)]
+        if batch_paths and batch not in map(found.get, batch_paths):
+            _refuse(batch, f"{found[batch_paths[0]]:,} examples")
         is_constant = one == two == found
         # With a single batch size, a constant input may be one example without a batch axis, or
         # have the batch as its second axis.
@@ -43,17 +43,17 @@ def _refuse(batch: int, given: str) -> None:
     )
 
 
-def _lengths(value: Any, place: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int]:
-    """The length of every axis, list and tuple in the value, by its place."""
+def _lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int]:
+    """Return the length of every axis, list and tuple in the value, keyed by its path."""
     if isinstance(value, torch.Tensor):
-        return {(*place, "axis", axis): length for axis, length in enumerate(value.shape)}
+        return {(*path, "axis", axis): length for axis, length in enumerate(value.shape)}
     if isinstance(value, list | tuple):
-        found, parts = {place: len(value)}, dict(enumerate(value))
+        found, parts = {path: len(value)}, dict(enumerate(value))
     elif isinstance(value, dict):
         found, parts = {}, value
     else:
         # Another kind of object may hide its size, and must then not count as constant.
-        return {} if isinstance(value, int | float | str | None) else {place: id(value)}
+        return {} if isinstance(value, int | float | str | None) else {path: id(value)}
     for key, part in parts.items():
-        found |= _lengths(part, (*place, key))
+        found |= _lengths(part, (*path, key))
     return found

@@ -1,4 +1,4 @@
-"""Keeps what is slow to make, so that all rounds pay for it once."""
+"""Caches results that are slow to compute, so that all rounds share one computation."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 class Cache:
-    """A temporary folder that ends with this object or its process. Forks share it."""
+    """A cache in a temporary folder, shared with forks and deleted with this object or process."""
 
     def __init__(self) -> None:
         stack = contextlib.ExitStack()
@@ -27,23 +27,23 @@ class Cache:
         weakref.finalize(self, stack.close)
 
     def for_fingerprint(self) -> None:
-        """Its path must not count as a part of the benchmark."""
+        """Return nothing, so that the temporary path is not part of the benchmark's fingerprint."""
 
     def part(self, key: Any) -> "Cache":
-        """A cache of its own inside this one, which lasts as long."""
+        """Return a separate cache inside this one, with the same lifetime."""
         inner = copy.copy(self)
         inner._root = self.folder(key)
         return inner
 
     def folder(self, key: Any) -> Path:
-        # A side with its own code must not get what the working tree has made.
+        # Another revision or environment must not get the values that the working tree has cached.
         key = key, own_commit(), os.environ.get("PYTHONPATH")
         folder = self._root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         folder.mkdir(exist_ok=True)
         return folder
 
     def get(self, key: Any, make: Callable[[], Value]) -> Value:
-        """A new copy of the value. One that can't be pickled is made again each time."""
+        """Return a new copy of the cached value. If it can't be pickled, `make` runs every time."""
         file = self.folder(key) / "value.pt"
         if file.exists():
             return torch.load(file, weights_only=False)

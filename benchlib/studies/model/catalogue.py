@@ -1,4 +1,4 @@
-"""What a change is, and the ones that benchlib brings. What runs is the code that is printed."""
+"""Defines the built-in changes to a model. The code that is run is the code that is printed."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -15,11 +15,11 @@ PRECISION, ENGINE, OPTIMIZER = "precision", "engine", "optimizer"
 
 @dataclass(frozen=True)
 class Step:
-    """Lines that work on `model` and `example_inputs`. Fields in braces are filled in first."""
+    """Lines of code that use `model` and `example_inputs`. Fields in braces are filled in first."""
 
     code: str
-    uses: Mapping[str, Any] = field(default_factory=dict)  # the further names in those lines
-    is_one_off: bool = False  # it only writes files, which later rounds find
+    uses: Mapping[str, Any] = field(default_factory=dict)  # other names that the code needs
+    is_one_off: bool = False  # if so, the step only writes files, which later rounds reuse
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Change:
     steps: tuple[Step, ...]
     kind: str = ""
     excludes: tuple[str, ...] = ()
-    device: str = ""  # the only one on which it applies
-    mode: str = ""  # likewise
+    device: str = ""  # if set, the change applies only on this kind of device
+    mode: str = ""  # if set, the change applies only in this mode
     packages: tuple[str, ...] = ()
-    require: Callable[[Any, Any], None] | None = None  # may refuse the model, with its inputs
-    hint: str = ""  # what to do if a step fails. Without one, that is an error
+    require: Callable[[Any, Any], None] | None = None  # raises if the model is unsuitable
+    hint: str = ""  # advice if a step fails. With it, the status is "unsupported", not "error"
     alters_model: bool = True  # False if it only sets something for the whole process
 
 
@@ -71,7 +71,7 @@ _EXPORT = _step(
     back_ends.export_to_onnx,
     is_one_off=True,
 )
-# ONNX Runtime can't read torchao's weights, so with it, int8 is its own quantization.
+# ONNX Runtime can't read torchao's weights, so "int8 + onnxruntime" uses ONNX Runtime's quantizer.
 INT8_IN_ONNXRUNTIME = (
     _EXPORT,
     _step(
@@ -82,11 +82,11 @@ INT8_IN_ONNXRUNTIME = (
     _load_onnx("int8.onnx"),
 )
 
-# They are applied in this order, and the user's own changes between the two tables.
+# Changes are applied in this order: BEFORE_OWN, the user's own changes, and AFTER_OWN.
 BEFORE_OWN = {
     "threads": _setting("torch.set_num_threads({count})", device="cpu"),
     "allocator": _setting(
-        "libc = ctypes.CDLL(None)  # keep freed memory, so that calls stop faulting it in again\n"
+        "libc = ctypes.CDLL(None)  # keep freed memory, to avoid page faults in later calls\n"
         "libc.mallopt(-4, 0)  # M_MMAP_MAX\n"
         "libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD",
         ctypes,
@@ -148,6 +148,6 @@ AFTER_OWN = {
     ),
 }
 BUILT_IN = BEFORE_OWN | AFTER_OWN
-# The user's names must not hide one of these.
+# The user's functions must not shadow these names in a printed recipe.
 VARIABLES = ("model", "example_inputs", "optimizer", "libc")
 NAMES_IN_RECIPES = (*VARIABLES, "ctypes", *vars(back_ends))

@@ -1,4 +1,4 @@
-"""The changes that a notebook offers: lines of its own, benchlib's, and the user's functions."""
+"""The changes that a notebook offers: its own, the built-in ones, and the user's functions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
 
 
 class ChangeSet:
-    """`names` are those that the user wants. "a + b" stands for a combination.
+    """The changes to try in a notebook.
+
+    `names` lists those that the user has selected. A name such as "a + b" stands for a combination.
 
     Args:
         wanted: The notebook's parameter: "all", names, functions `(model, example_inputs)` that
             return the model, or "file.py:function".
-        offered: By name, lines of code that work on `model`, or such a function.
-        built_in: Those of the model notebook's changes to offer too.
+        offered: The notebook's own changes by name: code that modifies `model`, or such a function.
+        built_in: The names of the built-in changes to offer as well.
     """
 
     def __init__(
@@ -36,7 +38,8 @@ class ChangeSet:
             for name, how in offered.items()
         }
         self._mode, self._device, self._cache = mode, device, Cache()
-        known, names = [*offered, *built_in], []
+        known = [*offered, *built_in]
+        names = []
         self._named: set[str] = set()
         for change in wanted or ():
             if not isinstance(change, str) or ":" in change or change.endswith(".py"):
@@ -51,14 +54,14 @@ class ChangeSet:
         self.names = list(dict.fromkeys(names))
 
     def apply(self, name: str, model: Any, example_inputs: Any, **more: Any) -> dict[str, Any]:
-        """Runs a change's lines on these variables, and returns them as they are afterwards."""
+        """Run a change's code on these variables, and return all variables afterwards."""
         if "int8" not in self._named:
             refuse_slow_int8(name, self._device)
         return self._recipe(name).apply(model, example_inputs, self._cache, **more).variables
 
     def recipe(self, name: str, *first_lines: str) -> "Section":
-        """The lines to paste."""
-        from benchlib.report import sections  # it needs pandas, which measuring must not
+        """Return a report section with the change's code, for the user to paste."""
+        from benchlib.report import sections  # imports pandas, which workers must not load
 
         lines = list(filter(None, first_lines))
         code = "\n".join(lines) if name == UNCHANGED else self._recipe(name).code(*lines)

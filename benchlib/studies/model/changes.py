@@ -35,7 +35,7 @@ _EMULATED_INT8_SLOWDOWN = 4
 
 
 def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
-    """The single changes that can apply: "threads" becomes "threads=4" and "threads=1"."""
+    """Return the single changes to try. "threads" expands to half the threads, and to one."""
     names = []
     for change in wanted:
         if change in ("threads", "allocator") and device != "cpu":
@@ -48,19 +48,19 @@ def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
 
 
 def split(changes: str) -> dict[str, str]:
-    """Each change of a combination, with its argument."""
+    """Map each change in a combination to its argument, which may be empty."""
     named = (part.partition("=") for part in changes.split(SEPARATOR) if part != UNCHANGED)
     return {name: argument for name, _, argument in named}
 
 
 def threads_of(changes: str) -> int | None:
-    """None if the changes leave the thread count as it is."""
+    """Return the thread count that the changes set, or None if they set none."""
     count = split(changes).get("threads")
     return int(count) if count else None
 
 
 def with_threads(changes: str, count: int | None) -> str:
-    """The same changes with that thread count, or with none."""
+    """Return the same changes with that thread count, or without one if `count` is None."""
     parts = [part for part in changes.split(SEPARATOR) if split(part).keys() - {"threads"}]
     if count:
         parts.append(f"threads={count}")
@@ -68,9 +68,9 @@ def with_threads(changes: str, count: int | None) -> str:
 
 
 def refuse_slow_int8(changes: str, device: str) -> None:
-    """Raises Unsupported if torch would emulate int8, which makes a trial take many minutes.
+    """Raise Unsupported if torch would emulate int8, which makes a trial take many minutes.
 
-    It is for a user who has only asked for "all".
+    Callers skip this check if the user has asked for int8 by name.
     """
     parts = split(changes)
     if device != "cpu" or "int8" not in parts or "onnxruntime" in parts:
@@ -89,8 +89,9 @@ def refuse_slow_int8(changes: str, device: str) -> None:
 
 
 def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
-    """A function of two arguments, from itself or from "file.py:function"."""
-    if not callable(function := resolve(value) if isinstance(value, str) else value):
+    """Return `value` as a function of two arguments, importing it if it is "file.py:function"."""
+    function = resolve(value) if isinstance(value, str) else value
+    if not callable(function):
         raise InputError(f"{what} must be a function or file.py:function, not {value!r:.60}.")
     try:
         with contextlib.suppress(ValueError):  # a built-in may have no signature
@@ -101,7 +102,7 @@ def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
 
 
 def add_own_change(change: Any, own: dict[str, Change]) -> str:
-    """Adds the user's function under a name that is still free, and returns that."""
+    """Add the user's function to `own` under an unused name, and return that name."""
     function = as_function(change, "A change", "model, example_inputs")
     own_name = getattr(getattr(function, "func", function), "__name__", "")
     stem = own_name if own_name.isidentifier() else "own_change"
@@ -116,9 +117,9 @@ def add_own_change(change: Any, own: dict[str, Change]) -> str:
 class Applied:
     model: Any
     optimizer: torch.optim.Optimizer | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # all that its lines have left
-    one_off_s: float = 0.0  # what writing its files took, when they were written
-    apply_s: float = 0.0  # what the other steps took, which every new process repeats
+    variables: dict[str, Any] = field(default_factory=dict)  # all variables after the code ran
+    one_off_s: float = 0.0  # the time of the steps that write files, when they first ran
+    apply_s: float = 0.0  # the time of the other steps, which every new process repeats
 
 
 @dataclass(frozen=True)
@@ -137,13 +138,17 @@ class Recipe:
         return definitions + gap + "\n".join([*first_lines, *(step.code for step in steps)])
 
     def apply(self, model: Any, example_inputs: Any, cache: Cache, **more: Any) -> Applied:
-        """`cache` keeps the files of the one-off steps. It must serve one set of inputs only."""
-        parts, result = self._parts(), Applied(model)
+        """Apply the changes to the model, and time each step.
+
+        `cache` keeps the files of the one-off steps. Use each cache for one set of inputs only.
+        """
+        parts = self._parts()
+        result = Applied(model)
         for name, change in parts.items():
             if name not in self.own:
                 self._require(name, change, model)
         names = {"torch": torch, "model": model, "example_inputs": example_inputs, **more}
-        earlier: list[str] = []  # files depend on these
+        earlier: list[str] = []  # the changes applied so far, on which exported files depend
         for name, change in parts.items():
             folder = cache.folder(["files", *earlier])
             if change.require:
@@ -160,13 +165,14 @@ class Recipe:
                 else:
                     with _as_back_end(name, change, folder):
                         result.apply_s += _run(step, names)
-            earlier += [name] * change.alters_model
+            if change.alters_model:
+                earlier.append(name)
         return replace(
             result, model=names["model"], optimizer=names.get("optimizer"), variables=names
         )
 
     def _parts(self) -> dict[str, Change]:
-        """In the order in which they are applied, and with their code filled in."""
+        """Return the changes in the order in which they are applied, with their code filled in."""
         known = {**catalogue.BEFORE_OWN, **self.own, **catalogue.AFTER_OWN}
         arguments = split(self.changes)
         for name in arguments.keys() - known.keys():
@@ -178,29 +184,32 @@ class Recipe:
                 known["onnxruntime"], steps=catalogue.INT8_IN_ONNXRUNTIME
             )
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-        has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
+        has_vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)()
         fields = {
             "count": arguments.get("threads"),
             "device": self.device,
             "kind": self.device.partition(":")[0],
-            # Dropout must draw what the eager model draws, or the outputs could not be compared.
-            "options": ', options={"fallback_random": True}' * (self.mode == "training"),
+            # Dropout must use the eager model's random numbers, or outputs can't be compared.
+            "options": ', options={"fallback_random": True}' if self.mode == "training" else "",
             "signed": "onnxruntime" in parts and (not is_x86 or has_vnni),
         }
-        return {
-            name: replace(c, steps=tuple(replace(s, code=s.code.format(**fields)) for s in c.steps))
-            for name, c in parts.items()
-        }
+        filled = {}
+        for name, change in parts.items():
+            steps = tuple(replace(step, code=step.code.format(**fields)) for step in change.steps)
+            filled[name] = replace(change, steps=steps)
+        return filled
 
     def _require(self, name: str, change: Change, model: nn.Module) -> None:
         if change.mode not in ("", self.mode):
-            raise Unsupported(f"{name} is for {change.mode}. Use: -p modes {change.mode}")
+            raise Unsupported(f"{name} applies only to {change.mode}. Use: -p modes {change.mode}")
         if change.device == "cuda" and not self.device.startswith("cuda"):
-            raise Unsupported(f"{name} is for CUDA. Use: -p device cuda")
+            raise Unsupported(f"{name} needs a CUDA device. Use: -p device cuda")
         if missing := [each for each in change.packages if not importlib.util.find_spec(each)]:
             raise Unsupported(f"A package is missing. Run: pip install {' '.join(missing)}")
         if name == "allocator" and platform.libc_ver()[0] != "glibc":
-            raise Unsupported("These allocator settings are glibc's.")
+            raise Unsupported(
+                "These allocator settings need glibc, which this system does not use."
+            )
         if name == "allocator" and not is_worker():
             raise Unsupported(
                 "These settings can't be undone, so benchlib does not try them in your own process."
@@ -229,13 +238,16 @@ class Recipe:
 
 
 def _require_onnxruntime_on(device: str) -> None:
-    """Without its GPU build, ONNX Runtime would only warn, and use the CPU."""
+    """Raise Unsupported if ONNX Runtime can't use the device. It would fall back to the CPU."""
     import onnxruntime
 
     if not device.startswith("cuda"):
         raise Unsupported(f"ONNX Runtime can't use {device}. Use: -p device cpu")
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        raise Unsupported("Run: pip uninstall onnxruntime && pip install onnxruntime-gpu")
+        raise Unsupported(
+            "This build of ONNX Runtime has no GPU support. "
+            "Run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+        )
 
 
 def _run(step: Step, names: dict[str, Any]) -> float:
@@ -247,7 +259,10 @@ def _run(step: Step, names: dict[str, Any]) -> float:
 def _run_once(
     step: Step, names: dict[str, Any], name: str, change: Change, folder: Path, cache: Cache
 ) -> float:
-    """A refusal is kept too, since it can take as long as a success."""
+    """Run a step unless its outcome is cached, and return how long it took.
+
+    An Unsupported error is cached too, since failing can take as long as succeeding.
+    """
 
     def attempt() -> float | Unsupported:
         try:
@@ -263,8 +278,12 @@ def _run_once(
 
 @contextlib.contextmanager
 def _as_back_end(name: str, change: Change, folder: Path) -> Iterator[None]:
-    """Works in that folder, without the libraries' chatter. A failure gets the change's hint."""
-    here, level = Path.cwd(), logging.root.manager.disable
+    """Run a block in `folder`, with logging and warnings silenced.
+
+    If the change has a hint, a failure other than running out of memory becomes Unsupported.
+    """
+    previous_folder = Path.cwd()
+    previous_level = logging.root.manager.disable
     os.chdir(folder)
     logging.disable(logging.CRITICAL)
     try:
@@ -277,10 +296,13 @@ def _as_back_end(name: str, change: Change, folder: Path) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:  # an exporter's own message only says that it failed
             cause = cause.__cause__
-        if not change.hint or (failure := describe_failure(cause))["status"] == "out_of_memory":
+        if not change.hint:
+            raise
+        failure = describe_failure(cause)
+        if failure["status"] == "out_of_memory":
             raise
         reason = failure["reason"][:200].rstrip(". ")
         raise Unsupported(f"{name} can't take this model ({reason}). {change.hint}") from None
     finally:
-        logging.disable(level)
-        os.chdir(here)
+        logging.disable(previous_level)
+        os.chdir(previous_folder)

@@ -13,10 +13,16 @@ import torch
 from benchlib.errors import InputError
 from benchlib.models.factories import as_input_error
 
-# Training scripts save the weights under these, and a second set such as an average under others.
+# The usual keys for the weights. They take priority over a second set, such as a moving average.
 _STATE_KEYS = (
-    *("state_dict", "model_state_dict", "model", "net"),
-    *("model_state", "params", "weights", "module"),
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "net",
+    "model_state",
+    "params",
+    "weights",
+    "module",
 )
 # Other keys are searched this deep.
 _MAX_DEPTH = 3
@@ -25,7 +31,7 @@ _TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parame
 
 
 class _Skipped:
-    """Stands in for every other class and function, and drops whatever it is given."""
+    """Replaces any class or function that is not allowed, and ignores all its arguments."""
 
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
@@ -35,7 +41,7 @@ class _Skipped:
 
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes of what it gets from here, so it gets only throwaway objects.
+        # A pickle can set attributes on the returned object, so each one is a throwaway wrapper.
         if (module, name) == ("collections", "OrderedDict"):
             return partial(OrderedDict)
         if module == "torch._utils" and name in _TENSOR_BUILDERS:
@@ -52,11 +58,11 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
         state = _read(path)
     if isinstance(state, _Skipped | None):
         raise InputError(
-            f"{path.name} is no checkpoint of plain weights. "
+            f"{path.name} is not a checkpoint of plain weights. "
             "Write one with torch.save(model.state_dict(), path)."
         )
     if not isinstance(state, Mapping):
-        raise InputError(f"{path.name} holds a {type(state).__name__}, and no state dict.")
+        raise InputError(f"{path.name} holds a {type(state).__name__} instead of a state dict.")
     state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
     state = {key.replace(_COMPILED, ""): value for key, value in _flattened(state)}
     names = {name.replace(_COMPILED, ""): name for name in model.state_dict()}
@@ -67,7 +73,7 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
 
 
 def _flattened(state: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """The keys that lead to a nested state dict become a prefix, like any wrapper's."""
+    """Yield the entries of nested dicts, with their keys joined by dots like a wrapper's prefix."""
     for key, value in state.items():
         if isinstance(value, Mapping) and depth and not str(key).endswith("_extra_state"):
             yield from ((f"{key}.{inner}", leaf) for inner, leaf in _flattened(value, depth - 1))
@@ -76,7 +82,7 @@ def _flattened(state: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tu
 
 
 def _read(path: Path) -> Any:
-    """None if it is no pickle at all."""
+    """Load the checkpoint without running its code. Return None if it is not a pickle."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # there are other objects beside the weights, such as arguments
@@ -90,7 +96,7 @@ def _read(path: Path) -> Any:
 
 
 def _find_prefix(keys: Collection[str], names: Collection[str], path: Path) -> str:
-    """What a wrapper such as DataParallel or Lightning has put before the model's own names."""
+    """Return the prefix that a wrapper such as DataParallel or Lightning has added to the keys."""
     counts: Counter[str] = Counter({"": 0})
     for key in keys:
         starts = [0, *(i + 1 for i, letter in enumerate(key) if letter == ".")]

@@ -11,9 +11,9 @@ from benchlib.studies.model.search import can_combine
 
 # An inconclusive speed-up of this size is still worth more rounds.
 PROMISING_SPEEDUP = 1.05
-# Combinations start from this many of the best changes, since the very best may exclude the rest.
+# Combinations are built from each of this many best changes, since the best may exclude the rest.
 _STARTS = 3
-# Each further change in a recipe must seem to bring this much, or the shorter recipe wins.
+# Each additional change in a recipe must give this speed-up, or the shorter recipe wins.
 _COST_OF_A_CHANGE = 1.01
 
 
@@ -22,7 +22,7 @@ def _promising(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def winners(table: pd.DataFrame) -> list[str]:
-    """The changes worth combining, the best first, with one thread count at most."""
+    """Return the changes worth combining, the best first, with at most one thread count."""
     rows = _promising(table)
     best_of_kind: dict[str, str] = {}
     for name in rows.sort_values("speedup", ascending=False)["changes"]:
@@ -31,7 +31,7 @@ def winners(table: pd.DataFrame) -> list[str]:
 
 
 def contenders(trials: pd.DataFrame) -> list[str]:
-    """The best trial, and each combination that might beat it if its gains multiply."""
+    """Return the best single change, and each combination that beats it if speed-ups multiply."""
     if not (names := winners(trials)):
         return []
     rows = trials.set_index("changes")
@@ -42,6 +42,7 @@ def contenders(trials: pd.DataFrame) -> list[str]:
         members = _combination(start, names, engines)
         if len(members) > 1 and math.prod(rows["speedup"][members]) > rows["speedup"][names[0]]:
             found.append(SEPARATOR.join(members))
+    # The same changes in another order are one combination, which keeps its first name.
     by_parts = {frozenset(name.split(SEPARATOR)): name for name in reversed([*names, *found])}
     return list(dict.fromkeys(by_parts[frozenset(name.split(SEPARATOR))] for name in found))
 
@@ -60,7 +61,7 @@ def best(table: pd.DataFrame) -> str | None:
 
 
 def with_best_threads(table: pd.DataFrame, recipe: str) -> str:
-    """The recipe, with the thread count at which it was fastest."""
+    """Return the recipe with the thread count at which it was fastest."""
     is_recipe = table["changes"].map(lambda name: with_threads(name, None)) == recipe
     return _shortest_of_the_fastest(table[is_recipe].dropna(subset="speedup")) or recipe
 

@@ -1,4 +1,4 @@
-"""What the model notebook says about latency, throughput and memory."""
+"""The model notebook's figures and sentences on latency, throughput and memory."""
 
 from collections.abc import Sequence
 
@@ -16,19 +16,19 @@ _PERCENTILES = (95, 99)
 
 
 def usual_threads(device: str) -> list[int]:
-    """The thread counts to measure by default: all usable cores, and on a CPU also one."""
+    """Return the default thread counts to measure: all usable cores, and on a CPU also one."""
     most = default_threads(usable_cores())
     return [most, 1] if device == "cpu" and most > 1 else [most]
 
 
 def time_of(results: pd.DataFrame, mode: str, batch: int) -> float:
-    """The quickest time of that case, or 0 if it has none."""
+    """Return the shortest mean time for that mode and batch size, or 0 if there is none."""
     times = results["mean_s"][(results["mode"] == mode) & (results["batch"] == batch)]
     return float(times.min()) if len(times) else 0.0
 
 
 def with_tails(run: RunData, percentiles: Sequence[float] = _PERCENTILES) -> pd.DataFrame:
-    """The run's table, with `p95_s`, `p99_s` and their intervals where there are enough calls."""
+    """Return the run's table with `p95_s`, `p99_s` and their intervals, given enough calls."""
     table = run.table()
     trials = [
         list(run.history.good_trials(case).values()) if status == "ok" else []
@@ -43,7 +43,7 @@ def with_tails(run: RunData, percentiles: Sequence[float] = _PERCENTILES) -> pd.
 
 
 def cost_sentences(run: RunData) -> list[str]:
-    """For each mode of the unchanged model: its lowest latency and its highest throughput."""
+    """Describe the unchanged model's lowest latency and highest throughput in each mode."""
     results(run)  # stops the notebook if no case has a time
     sentences = []
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
@@ -54,13 +54,15 @@ def cost_sentences(run: RunData) -> list[str]:
 
         first, *tied = claims.highest(rows, rows["items_per_s"])
         best = rows.loc[first]
-        which = "One of the best throughputs" if tied else "The best throughput"
         text = (
-            f"{which} of unchanged {mode} was at {case_in_words(best, run.is_on_gpu)}: "
-            f"{throughput(best, best['item_name'])}, in {units.duration(best['mean_s'])} a call"
+            f"The unchanged model's highest {mode} throughput is "
+            f"{throughput(best, best['item_name'])}, at {case_in_words(best, run.is_on_gpu)}. "
+            f"A call then takes {units.duration(best['mean_s'])}"
         )
         if pd.notna(best["peak_bytes"]):
             text += f", with a peak memory of {units.size(total_bytes(best))}"
+        if tied:
+            text += ". At least one other setting reaches this throughput within the timing noise"
         sentences.append(f"{text}.")
     return sentences
 
@@ -78,5 +80,5 @@ def _tails(row: pd.Series, case: str) -> list[str]:
     known = [f"p{percent}" for percent in _PERCENTILES if pd.notna(row[f"p{percent}_s"])]
     if not known:
         return []
-    tails = units.listed(f"a {name} of {with_interval(row, f'{name}_s')}" for name in known)
-    return [f"Unchanged, single calls of {row['mode']} at {case} have {tails}."]
+    tails = units.listed(f"a {name} latency of {with_interval(row, f'{name}_s')}" for name in known)
+    return [f"At {case}, {row['mode']} with the unchanged model has {tails}."]

@@ -16,7 +16,10 @@ _SMALLEST_ERROR = 1e-7  # float32's rounding. A logarithmic axis has no place fo
 
 @canvas.redrawable
 def shares(*tables: pd.DataFrame) -> Plot | None:
-    """A panel for each table, which has names in its first column, `own_s` and `share`."""
+    """Plot where the time goes, with a panel for each table.
+
+    A table has names in its first column, and the columns `own_s` and `share`.
+    """
     if not (filled := [table for table in tables if not table.empty]):
         return None
     height = 1 + 0.26 * min(_MAX_BARS + 1, max(map(len, filled)))
@@ -33,9 +36,9 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
         colours = [COLOURS[0]] * len(top) + [COLOURS[7]]
         bars = panel.barh(range(len(parts)), [seconds for seconds, _ in parts], 0.7, color=colours)
         panel.bar_label(bars, [units.share(share) for _, share in parts], padding=4, size=9)
-        panel.set_xlim(
-            0, (1.4 if canvas.is_narrow() else 1.2) * max(seconds for seconds, _ in parts) or None
-        )
+        longest = max(seconds for seconds, _ in parts)
+        room_for_labels = 1.4 if canvas.is_narrow() else 1.2
+        panel.set_xlim(0, room_for_labels * longest if longest else None)
         canvas.title_panel(panel, f"By {table.columns[0]}")
         canvas.name_rows(panel, names)
         canvas.label_with_units(panel.xaxis, "own_s")
@@ -44,14 +47,16 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
 
 @canvas.redrawable
 def speed_against_error(tuned: Tuning) -> Plot | None:
-    """Each trial's speed-up against its error, with the budgets drawn in."""
-    if (rows := tuned.points().sort_values("speedup", ascending=False)).empty:
+    """Plot each trial's speed-up against its error, with a line for each error budget."""
+    rows = tuned.points().sort_values("speedup", ascending=False)
+    if rows.empty:
         return None
     figure, (panel,) = canvas.new_figure("Speed-up against error, with 95% intervals", 1, 3.6)
     for number, row in zip(rows.index, rows.to_dict("records"), strict=True):
-        style, x = canvas.style(number), max(row["error"], _SMALLEST_ERROR)
+        style = canvas.style(number)
+        x = max(row["error"], _SMALLEST_ERROR)
         is_refused = row["status"] == "mismatch"
-        label = canvas.escape(row["changes"] + " (over its budget)" * is_refused)
+        label = canvas.escape(row["changes"] + (" (over its budget)" if is_refused else ""))
         panel.plot([x, x], [row["speedup_low"], row["speedup_high"]], color=style["color"])
         face = "white" if is_refused else style["color"]
         panel.plot(x, row["speedup"], label=label, linestyle="", markerfacecolor=face, **style)
@@ -65,7 +70,7 @@ def speed_against_error(tuned: Tuning) -> Plot | None:
             "offset points", rotation=90, va="top", size=9, color="#47525f",
         )  # fmt: skip
     panel.axhline(1, color="black", linewidth=0.8)
-    panel.set(xscale="log", xlabel=f"error, at least {_SMALLEST_ERROR:g}")
+    panel.set(xscale="log", xlabel=f"error (drawn as {_SMALLEST_ERROR:g} if smaller)")
     panel.set(ylabel="speed-up", ylim=(0, None))
     canvas.keep_in_view(panel.yaxis, pd.concat([rows["speedup"], pd.Series([1.0])]))
     panel.set_xlim(right=4 * panel.get_xlim()[1])

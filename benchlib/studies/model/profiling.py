@@ -1,4 +1,4 @@
-"""Has the model profiled over several rounds, and turns the result into tables and sentences."""
+"""Profiles the model over several rounds, and turns the result into tables and sentences."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ _MAX_DISTORTION = 0.15
 
 @dataclass(frozen=True)
 class Profile:
-    """Both tables are in falling order of `own_s`. With a `failure`, they are empty."""
+    """The time by module and by operator, the largest first. After a failure, both are empty."""
 
     modules: pd.DataFrame
     operators: pd.DataFrame
@@ -44,45 +44,55 @@ class Profile:
     def sentences(self, case: str) -> list[str]:
         if self.failure:
             return [f"There is no profile of {case}. {self.failure}"]
-        kinds = self.module_types()[:1].to_dict("records")
-        parts = [f"{top['type']} modules take {units.share(top['share'])}" for top in kinds]
+        parts = [
+            f"{top['type']} modules take {units.share(top['share'])} of the time"
+            for top in self.module_types()[:1].to_dict("records")
+        ]
         for rows, what in ((self.modules, "module"), (self.operators, "operator")):
             for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
                 parts.append(
                     f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
                 )
         for share in self._idle_rows()["share"]:
-            parts.append(f"launching leaves the GPU idle for {units.share(share)}")
-        first, *rest = parts or ["no operator was seen"]
-        return [" ".join([f"In {case}, {first}.", *(f"{p[0].upper()}{p[1:]}." for p in rest)])]
+            parts.append(
+                f"the GPU is idle for {units.share(share)} of the time, waiting for kernel launches"
+            )
+        first, *rest = parts or ["the profiler recorded no operator"]
+        capitalized = [f"{part[0].upper()}{part[1:]}." for part in rest]
+        return [" ".join([f"In {case}, {first}.", *capitalized])]
 
     def fidelity(self) -> str:
-        """Says how closely the modules' times add up to a whole call, and where the trace is."""
+        """Describe how well the modules' times add up to a whole call, and where the trace is."""
         if self.failure:
             return ""
         ratio = self.modules["own_s"].sum() / self.unprofiled_s
-        trace = f"Perfetto opens profile/{TRACE_FILE}, in the run's folder."
+        trace = f"To see a timeline, open profile/{TRACE_FILE} from the run's folder in Perfetto."
         for idle_s in self._idle_rows()["own_s"]:
             return (
                 f"The modules' kernels take {ratio - idle_s / self.unprofiled_s:.0%} of an "
-                f"unprofiled call ({units.duration(self.unprofiled_s)}). In the rest, the GPU "
-                f"waits for the host to launch them. {trace}"
+                f"unprofiled call ({units.duration(self.unprofiled_s)}). For the rest of the "
+                f"time, the GPU waits for the CPU to launch them. {trace}"
             )
         doubt = ""
         if abs(ratio - 1) > _MAX_DISTORTION:
-            doubt = " So the shares are rough: profiling slows small operators most."
+            doubt = (
+                " The shares are only approximate, because profiling slows small operators most."
+            )
         return (
             f"The modules' times add up to {ratio:.0%} of an unprofiled call "
             f"({units.duration(self.unprofiled_s)}).{doubt} {trace}"
         )
 
     def _idle_rows(self) -> pd.DataFrame:
-        """One row on a GPU, and otherwise none."""
+        """Return the row for the GPU's idle time. On a CPU, the result is empty."""
         return self.modules[self.modules["module"] == IDLE]
 
 
 def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> Profile:
-    """`setup` gets the folder to write to, and returns an `own_model.profiled` workload."""
+    """Profile the model in a separate run.
+
+    `setup` takes the folder to write to, and returns a workload from `trace.profiled`.
+    """
     options = subrun_settings(
         settings, "profile", rounds=1, seconds=0.1, clock="wall", explain=True
     )
@@ -115,6 +125,7 @@ def _leaders(profiles: list[CallProfile]) -> dict[str, str]:
     leaders = {}
     for what, outside in (("module", ""), ("operator", OUTSIDE_OPERATORS)):
         totals = [rows[rows[what] != outside].groupby(what)["own_s"].sum() for rows in rounds]
-        if len(names := {each.idxmax() for each in totals if len(each)}) == 1:
+        names = {each.idxmax() for each in totals if len(each)}
+        if len(names) == 1:
             leaders[what] = names.pop()
     return leaders

@@ -1,4 +1,4 @@
-"""Runs a recipe's printed text in a new Python, and tries the result on other inputs.
+"""Runs a recipe's printed code in a new Python process, and tests the result on other inputs.
 
 A recipe may raise an error for inputs unlike the example, but must not give a wrong answer.
 """
@@ -26,7 +26,7 @@ from benchlib.studies.model import accuracy
 from benchlib.studies.model.steps import Inputs, tensors
 from benchlib.studies.model.subject import Subject
 
-# Values this many times as large may take another branch.
+# Inputs are scaled by this factor, so that the model may take another branch.
 _LARGER = 30
 _SCRIPT = f"from {__name__} import main; main()"
 
@@ -38,15 +38,15 @@ class Rehearsal:
     batch: int
     limit: float  # on the relative error
     is_lossless: bool
-    has_own_guards: bool  # as torch.compile has, which would compile again for each trial
+    has_own_guards: bool  # true for torch.compile, which would recompile for each kind of input
 
     def problem(self, timeout: float) -> str:
-        """What is wrong with the recipe. It is empty if nothing is."""
+        """Run the recipe in a new process, and return its problem or an empty string."""
         with tempfile.TemporaryDirectory(prefix="benchlib-") as folder:
             try:
                 payload = cloudpickle.dumps(self)
             except Exception as error:
-                return f"it can't be tried in a new Python: {error}"
+                return f"it can't be sent to a new Python process for testing: {error}"
             search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
             try:
                 done = subprocess.run(
@@ -57,19 +57,19 @@ class Rehearsal:
                     env=os.environ | {"PYTHONPATH": search_path},
                 )
             except subprocess.TimeoutExpired:
-                return f"its printed text gave no result within {timeout:g} s"
+                return f"its printed code gave no result within {timeout:g} s"
             if (answer := Path(folder, "answer")).exists():
                 return answer.read_text(encoding="utf-8")
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"its printed text ends a new Python: {cause}"
+        return f"its printed code crashes a new Python process: {cause}"
 
     def run(self, folder: Path) -> None:
-        """Raises InputError with the problem."""
+        """Run the recipe in `folder` and test it. Raise InputError if it has a problem."""
         model, inputs = self.subject.build(), self.subject.inputs(self.batch)
         trials = list(self._trials(model, inputs))  # before the folder changes
         names = {"model": deep_copy(model), "example_inputs": deep_copy(inputs.example)}
         os.chdir(folder)
-        with as_input_error("its printed text fails"):
+        with as_input_error("its printed code fails"):
             exec(self.code, names)
         model.train("model.train()" in self.code)
         for what, trial, may_raise in trials:
@@ -78,19 +78,20 @@ class Rehearsal:
             except Exception:
                 continue  # the model itself does not take these
             try:
-                with as_input_error(f"as printed, it fails on {what}"):
+                with as_input_error(f"its printed code fails on {what}"):
                     actual = _output(names["model"], trial)
             except InputError:
                 if may_raise:
                     continue
                 raise
             if [t.shape for t in expected] != [t.shape for t in actual]:
-                raise InputError(f"as printed, it gives another shape on {what}")
-            if not (error := accuracy.relative_error(expected, actual)) <= self.limit:
-                raise InputError(f"as printed, its relative error is {error:.2g} on {what}")
+                raise InputError(f"its printed code gives the wrong shape on {what}")
+            error = accuracy.relative_error(expected, actual)
+            if not error <= self.limit:  # also true for NaN
+                raise InputError(f"its printed code has a relative error of {error:.2g} on {what}")
 
     def _trials(self, model: Any, inputs: Inputs) -> Iterator[tuple[str, Inputs, bool]]:
-        """Each with its name, and whether the recipe may refuse it."""
+        """Yield each test's name, its inputs, and whether the recipe may raise an error on them."""
         yield "the example", inputs, False
         if (other := self.subject.other_inputs(self.batch)) is not None:
             yield "other values", other, False
@@ -105,10 +106,10 @@ class Rehearsal:
             except Exception:
                 continue
             yield f"a batch of {batch}", resized, True
-        for name, parameter in list(inspect.signature(model.forward).parameters.items())[
-            len(inputs.args) :
-        ]:
-            if type(value := inputs.keywords.get(name, parameter.default)) in (bool, int, float):
+        parameters = list(inspect.signature(model.forward).parameters.items())
+        for name, parameter in parameters[len(inputs.args) :]:
+            value = inputs.keywords.get(name, parameter.default)
+            if type(value) in (bool, int, float):
                 changed = not value if isinstance(value, bool) else 2 * value + 1
                 keywords = inputs.keywords | {name: changed}
                 yield f"{name}={changed}", replace(inputs, keywords=keywords), True
@@ -125,7 +126,8 @@ def _output(model: Any, inputs: Inputs) -> list[torch.Tensor]:
 
 
 def main() -> None:
-    folder, problem = Path(sys.argv[1]), ""
+    folder = Path(sys.argv[1])
+    problem = ""
     try:
         pickle.load(sys.stdin.buffer).run(folder)
     except InputError as error:

@@ -32,15 +32,15 @@ from benchlib.studies.model.steps import Inputs
 from benchlib.studies.model.subject import Subject
 
 ALL = "all"
-# In each pair, one pays only beside the other, so a trial of it alone would pass it over.
+# In each pair, one change helps only together with the other, so single trials would miss it.
 _INT8_PAIRS = (("int8", "onnxruntime"), ("int8", "compile"))
 _CONVOLUTION_PAIRS = (("channels_last", "fuse"),)
-# If convolutions hold more of the weights, int8 has too little to work on.
+# If convolutions hold a larger share of the weights, too few are left for int8 to quantize.
 _MAX_CONVOLUTION_SHARE_FOR_INT8 = 0.8
 
 
 class Search:
-    """Takes the notebook's parameters of the same names.
+    """The changes to try on one model. The arguments are the notebook's parameters.
 
     Args:
         changes: Names, "all", functions `(model, example_inputs) -> callable`, or
@@ -61,28 +61,29 @@ class Search:
         bfloat16_tolerance: float = accuracy.BFLOAT16_TOLERANCE,
     ) -> None:
         self._subject, self._mode, self._batch = subject, mode, batch
-        self.budget = Budget(
-            error and as_function(error, "error", "expected, actual"),
-            error_budget,
-            bfloat16_tolerance,
-        )
+        if error:
+            error = as_function(error, "error", "expected, actual")
+        self.budget = Budget(error, error_budget, bfloat16_tolerance)
         self._own: dict[str, Change] = {}
         self._named: set[str] = set()
         self._wanted = list(dict.fromkeys(n for each in changes or () for n in self._add(each)))
         self._cache = Cache()
 
     def candidates(self, threads: int) -> list[str]:
-        """Each change alone, and the pairs that pay only together."""
+        """Return each change alone, and the pairs that help only together."""
         share = self._subject.convolution_share
-        pairs = _INT8_PAIRS * (share < _MAX_CONVOLUTION_SHARE_FOR_INT8)
-        pairs += _CONVOLUTION_PAIRS * (share > 0)
+        pairs: list[tuple[str, str]] = []
+        if share < _MAX_CONVOLUTION_SHARE_FOR_INT8:
+            pairs += _INT8_PAIRS
+        if share > 0:
+            pairs += _CONVOLUTION_PAIRS
         return [
             *candidates(self._wanted, threads, self._subject.device),
             *(SEPARATOR.join(pair) for pair in pairs if set(pair) <= set(self._wanted)),
         ]
 
     def workload(self, changes: str, batch: int | None = None, mode: str | None = None) -> Workload:
-        """The model after those changes, with the check of its accuracy.
+        """Return a workload for the model with those changes, including its accuracy check.
 
         `batch` and `mode` default to those that are tuned.
         """
@@ -138,7 +139,7 @@ class Search:
         )
 
     def problem_when_pasted(self, changes: str, is_lossless: bool, timeout: float) -> str:
-        """What is wrong with the printed recipe in a new Python. It is empty if nothing is."""
+        """Test the printed recipe in a new process, and return its problem or an empty string."""
         parts = split(changes)
         limit = accuracy.LOSSLESS_ELSEWHERE
         if not is_lossless:
@@ -156,7 +157,7 @@ class Search:
         return Recipe(changes, self._mode, self._subject.device, self._own)
 
     def _add(self, change: Any) -> list[str]:
-        """Takes in one entry of `changes`, and gives the names that it stands for."""
+        """Register one entry of `changes`, and return the names that it stands for."""
         if isinstance(change, str) and ":" not in change and not change.endswith(".py"):
             if (name := change.strip().lower().replace("-", "_")) in BUILT_IN:
                 self._named.add(name)
@@ -173,7 +174,10 @@ class Search:
         return [add_own_change(change, self._own)]
 
     def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float] | None:
-        """The user's function gets both outputs in the form that the unchanged model returns."""
+        """Wrap the user's error function, if there is one, so that it takes lists of tensors.
+
+        The user's function gets both outputs in the structure that the unchanged model returns.
+        """
         if (own := self.budget.error) is None:
             return None
 
@@ -185,8 +189,8 @@ class Search:
                 return inputs.call(self._subject.build().eval())
 
         def in_form(values: Tensors, like: Tensors) -> Any:
-            places = zip(steps.tensors(template()), values, like, strict=True)
-            return deep_copy(template(), {id(old): new.to(t.dtype) for old, new, t in places})
+            triples = zip(steps.tensors(template()), values, like, strict=True)
+            return deep_copy(template(), {id(old): new.to(t.dtype) for old, new, t in triples})
 
         def error(expected: Tensors, actual: Tensors) -> float:
             with as_input_error("Your error function fails"):
@@ -196,12 +200,15 @@ class Search:
 
 
 def is_lossy(changes: str) -> bool:
-    """Whether one of them computes with fewer digits."""
+    """Return whether any of the changes lowers the numerical precision."""
     return any(name in BUILT_IN and BUILT_IN[name].kind == PRECISION for name in split(changes))
 
 
 def can_combine(names: Collection[str], engines: Collection[str] = ()) -> bool:
-    """`engines` are the user's changes that return something which no other can work on."""
+    """Return whether these changes can be applied together.
+
+    `engines` are the user's changes that return something other than a plain module.
+    """
     known = {name: BUILT_IN[name] for name in names if name in BUILT_IN}
     kinds = [change.kind for change in known.values() if change.kind]
     kinds += [catalogue.ENGINE for name in names if name in engines]
@@ -219,7 +226,7 @@ def _details(applied: Applied) -> dict[str, Any]:
 
 
 class _Wrapped(nn.Module):
-    """Gives any callable the weights of the model that it was made from, for training."""
+    """Wraps any callable as a module with the original model's weights, so that it can train."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
         super().__init__()
@@ -227,5 +234,5 @@ class _Wrapped(nn.Module):
         self.forward = function.__call__  # type: ignore[method-assign, operator]
 
     def train(self, mode: bool = True) -> "_Wrapped":
-        """The mode was set before the change, and an exported module refuses another."""
+        """Do nothing. The mode was set before the change, and an exported module rejects this."""
         return self

@@ -19,12 +19,12 @@ from benchlib.studies.model import costs
 from benchlib.studies.model.changes import UNCHANGED, threads_of, with_threads
 from benchlib.timing.fork_safety import system_can_fork
 
-# It takes `changes`, `batch` and `mode`.
+# A set-up function with the keyword arguments `changes`, `batch` and `mode`.
 Setup = Callable[..., Any]
 
 _MIN_SECONDS = 0.8
 _ROUNDS = 6
-# A recipe is not prepared for a batch size at which it is expected to miss the budget this much.
+# A batch size is skipped if the recipe's expected latency is over this many times the budget.
 _HOPELESS = 2
 _SHOWN = (
     "mode",
@@ -55,14 +55,17 @@ class Budget:
     def in_words(self) -> str:
         parts = []
         if self.latency_s:
-            parts.append(f"{units.duration(self.latency_s, trim=True)} at p{self.percentile:g}")
+            latency = units.duration(self.latency_s, trim=True)
+            parts.append(f"a p{self.percentile:g} latency of {latency}")
         if self.memory:
-            parts.append(units.size(self.memory, trim=True))
+            parts.append(f"a peak memory of {units.size(self.memory, trim=True)}")
         return " and ".join(parts)
 
     def may_fit(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows that short measurements don't rule out, with the highest throughput first."""
-        if rows.empty or (rows := rows[rows["status"] == "ok"]).empty:
+        """Return the rows that short measurements don't rule out, the highest throughput first."""
+        if not rows.empty:
+            rows = rows[rows["status"] == "ok"]
+        if rows.empty:
             return rows
         if self.latency_s:
             rows = rows[rows["median_s"] <= self.latency_s]
@@ -71,7 +74,7 @@ class Budget:
         return rows.sort_values("items_per_s", ascending=False)
 
     def is_kept_by(self, row: pd.Series) -> bool:
-        """The whole interval of the percentile must lie within the budget."""
+        """Return whether the percentile's whole confidence interval lies within the budget."""
         if row["status"] != "ok":
             return False
         return not self.latency_s or row[interval_ends(self.column)[1]] <= self.latency_s
@@ -79,7 +82,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Serving:
-    """The best settings within the budget. Each is None if none has kept it."""
+    """The best unchanged and tuned settings within the budget. Each is None if none meets it."""
 
     mode: str
     budget: Budget
@@ -97,30 +100,31 @@ class Serving:
         opening = f"Within {self.budget.in_words()}"
         if self.tuned is None:
             if self.unchanged is None:
-                return f"{opening}, no measured setting of {self.mode} fits."
+                return f"No measured setting of {self.mode} stays within {self.budget.in_words()}."
             return f"{opening}, unchanged {self.mode} reaches {self._setting(self.unchanged)}."
         text = f"{opening}, {self.mode} with {self.tuned['changes']} reaches"
         text += f" {self._setting(self.tuned)}."
         if self.unchanged is None:
-            return f"{text} No setting of the unchanged model fits."
+            return f"{text} The unchanged model does not meet this budget in any setting."
         scale = self.tuned["batch"] / self.unchanged["batch"]
         gain, low, high = (scale * self.tuned[f"speedup{end}"] for end in ("", "_low", "_high"))
         return (
             f"{text} That is {gain:.2f}x the throughput of the unchanged model "
-            f"{units.interval(f'{low:.2f}x', f'{high:.2f}x')}, whose best setting reaches "
+            f"{units.interval(f'{low:.2f}x', f'{high:.2f}x')}, which at best reaches "
             f"{self._setting(self.unchanged)}."
         )
 
     def _setting(self, row: pd.Series) -> str:
         text = f"{throughput(row, row['item_name'])} at {costs.case_in_words(row, self.on_gpu)}"
-        text += f", in {units.duration(row['mean_s'])} a call"
+        text += f", with a mean latency of {units.duration(row['mean_s'])}"
         if self.budget.latency_s:
-            text += f" and {units.duration(row[self.budget.column])} at p{self.budget.percentile:g}"
+            tail = units.duration(row[self.budget.column])
+            text += f" and a p{self.budget.percentile:g} of {tail}"
         return text
 
 
 def attempts(served: Mapping[str, Serving]) -> pd.DataFrame | None:
-    """A table of each setting that was measured with enough calls, in the order of the attempts."""
+    """Return a table of the settings whose percentile was measured, in the order tried."""
     tables = []
     for mode, each in served.items():
         tail = [each.budget.column, *interval_ends(each.budget.column)]
@@ -136,10 +140,12 @@ def serve(
     settings: Mapping[str, Any],
     winner: pd.Series | None = None,
 ) -> Serving:
-    """`plain` has the unchanged model's rows of one mode, and `winner` is the tuner's row.
+    """Find the unchanged and the tuned setting with the highest throughput within the budget.
 
-    The most promising unchanged and tuned settings take turns, for enough calls to know the
-    percentile. One that misses the budget gives way to the next, until both keep it.
+    `plain` has the unchanged model's rows for one mode, and `winner` is the tuner's best row.
+
+    The most promising unchanged and tuned settings are timed in turns, for enough calls to estimate
+    the percentile. A setting that misses the budget is replaced by the next, until both meet it.
     """
     mode, most_threads = plain["mode"].iloc[0], settings["threads"]
     queues = {"unchanged": budget.may_fit(plain.assign(changes=UNCHANGED))}
@@ -163,7 +169,8 @@ def serve(
             best = {kind: rows.iloc[index] for index, kind in enumerate(heads)}
             break
         for kind, fits in zip(heads, rows["within budget"], strict=True):
-            queues[kind] = queues[kind] if fits else queues[kind][1:]
+            if not fits:
+                queues[kind] = queues[kind][1:]
 
     table = pd.concat(measured, ignore_index=True) if measured else pd.DataFrame()
     on_gpu = settings.get("device", "cpu") != "cpu"
@@ -178,7 +185,7 @@ def _measure_recipe(
     recipe: str,
     speedup: float,
 ) -> pd.DataFrame:
-    """Times the recipe at each batch size and thread count, and checks its outputs there."""
+    """Time the recipe, and check its outputs, at each batch size and thread count."""
     expected_s = plain.groupby("batch")["mean_s"].min() / speedup
     batches = expected_s.index[expected_s <= _HOPELESS * (budget.latency_s or math.inf)].tolist()
     if not batches:
@@ -198,7 +205,7 @@ def _measure_recipe(
 def _measure_tails(
     setup: Setup, chosen: pd.DataFrame, mode: str, budget: Budget, options: dict[str, Any]
 ) -> pd.DataFrame:
-    """The outputs are not compared, because the batch sizes may differ."""
+    """Measure the chosen settings' percentile. Batch sizes differ, so outputs are not compared."""
     arguments = {
         f"{row.setting_changes}, batch {row.batch}": (row.setting_changes, int(row.batch))
         for row in chosen.itertuples()
@@ -210,7 +217,8 @@ def _measure_tails(
 
     seconds = _MIN_SECONDS
     if budget.latency_s:
-        # With the fewest calls, one slow call would decide. Of short calls, about half are untimed.
+        # With only the minimum number of calls, one slow call would decide the percentile.
+        # Short calls need twice the time, because about half of them are not timed.
         slowest_s = chosen["mean_s"].max()
         reserve = 2.5 if slowest_s >= 2 * LONG_CALL_S else 5
         seconds = max(seconds, reserve * calls_needed(budget.percentile / 100) * slowest_s)

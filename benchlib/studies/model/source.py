@@ -21,10 +21,10 @@ _RESERVED = object()
 
 
 def source_of(values: Mapping[str, Any], reserved: Iterable[str] = ()) -> str:
-    """Code that binds each of these names. What has no source gets a comment that says so.
+    """Return source code that defines each of these names.
 
-    Two files may use one name for different things. The second then gets another, as does one that
-    is `reserved`.
+    A value without source code gets a comment that asks the user to define it. A name gets a
+    numeric suffix if it is in `reserved`, or if two files use it for different things.
     """
     wanted = {"torch": torch, **values}
     writer = _Writer({**dict.fromkeys(reserved, _RESERVED), **wanted})
@@ -42,7 +42,10 @@ class _Writer:
         self._bound: set[str] = set()
 
     def bind(self, wanted: str, value: Any, home: str = "__main__") -> str:
-        """Returns the name that it gets. `home` is the module in which it has the wanted one."""
+        """Write the code that defines `value`, and return the name that it gets.
+
+        `home` is the module in which the value has the name `wanted`.
+        """
         names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
         name = next(name for name in names if self._meanings.setdefault(name, value) is value)
         if name not in self._bound:
@@ -63,9 +66,8 @@ class _Writer:
         elif text := self._definition(name, value) or _assignment(name, value):
             self.definitions.append(text)
         elif home != "__main__" and getattr(sys.modules.get(home), name_at_home, None) is value:
-            self.imports.add(
-                f"from {home} import {name_at_home}" + f" as {name}" * (name != name_at_home)
-            )
+            alias = "" if name_at_home == name else f" as {name}"
+            self.imports.add(f"from {home} import {name_at_home}{alias}")
         else:
             self.definitions.append(f"# Define {name} here, as in your notebook.")
 
@@ -78,11 +80,12 @@ class _Writer:
         self.definitions.append(f"{name} = {module}.partial({', '.join(parts)})")
 
     def _definition(self, name: str, value: Any) -> str:
-        """The source of a function or a class. What it uses is bound first."""
+        """Return the source of a function or class, after binding the names that it uses."""
         members = vars(value).values() if isinstance(value, type) else [value]
         unwrapped = (inspect.unwrap(member) for member in members if inspect.isroutine(member))
         functions = [function for function in unwrapped if inspect.isfunction(function)]
-        if not (found := functions and _find(value.__name__, functions[0].__code__)):
+        found = _find(value.__name__, functions[0].__code__) if functions else None
+        if found is None:
             return ""
         node, text = found
         scope = dict(functions[0].__globals__)
@@ -96,13 +99,13 @@ class _Writer:
             self.imports.update(_submodule_imports(node, scope))
         if isinstance(node, ast.Lambda):
             return f"{name} = {_with_names(node, renamed)}"
-        return (
-            text if all(old == new for old, new in renamed.items()) else _with_names(node, renamed)
-        )
+        if all(old == new for old, new in renamed.items()):
+            return text
+        return _with_names(node, renamed)
 
 
 def _with_names(node: ast.AST, renamed: Mapping[str, str]) -> str:
-    """The definition's text with those names replaced. It loses its comments."""
+    """Return the definition's source with those names replaced. Its comments are lost."""
     for part in ast.walk(node):
         if isinstance(part, ast.Name):
             part.id = renamed.get(part.id, part.id)
@@ -120,7 +123,10 @@ def _assignment(name: str, value: Any) -> str:
 
 
 def _find(name: str, code: types.CodeType) -> tuple[ast.AST, str] | None:
-    """The definition around that code. `inspect` can't find a cell's class, or cut out a lambda."""
+    """Return the node and the source of the definition that contains `code`.
+
+    `inspect.getsource` can't find a class from a notebook cell, or cut a lambda out of its line.
+    """
     lines = linecache.getlines(code.co_filename)
     found = []
     for node in ast.walk(ast.parse("".join(lines))):
@@ -134,13 +140,13 @@ def _find(name: str, code: types.CodeType) -> tuple[ast.AST, str] | None:
     return (found[0][0], found[0][1].rstrip()) if len(found) == 1 else None
 
 
-def _holds(node: Any, places: list[Any]) -> bool:
+def _holds(node: Any, positions: list[Any]) -> bool:
     start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-    return all(start <= place <= end for place in places)
+    return all(start <= position <= end for position in positions)
 
 
 def _free_names(node: ast.AST) -> Iterator[str]:
-    """The names that it reads, without its own arguments and variables."""
+    """Return the names that a definition reads, other than its own arguments and variables."""
     parts = list(ast.walk(node))
     names = [part for part in parts if isinstance(part, ast.Name)]
     own = {part.arg for part in parts if isinstance(part, ast.arg)}
@@ -149,7 +155,14 @@ def _free_names(node: ast.AST) -> Iterator[str]:
 
 
 def _submodule_imports(node: ast.AST, scope: Mapping[str, Any]) -> set[str]:
-    """`import torch` alone does not give `torch.fx.experimental.optimization`."""
+    """Return import statements for the submodules that a definition uses.
+
+    For example, `import torch` alone does not load `torch.fx.experimental.optimization`.
+    """
     paths = {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.Attribute)}
     modules = {path for path in paths if path in sys.modules and path.partition(".")[0] in scope}
-    return {f"import {m}" for m in modules if not any(o.startswith(f"{m}.") for o in modules)}
+    return {
+        f"import {module}"
+        for module in modules
+        if not any(other.startswith(f"{module}.") for other in modules)
+    }

@@ -31,17 +31,17 @@ class Inputs:
 
     @property
     def example(self) -> tuple[Any, ...] | dict[str, Any]:
-        """As a change gets them."""
+        """The inputs in the form that a change receives as `example_inputs`."""
         return self.keywords or self.args
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
-    """The tensors in an output. The rest, such as a decoder's cache, can't be compared."""
+    """Return the tensors in an output. Other objects, such as a decoder's cache, are skipped."""
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _loss(output: Any) -> torch.Tensor:
-    """The model's own loss, or else the mean square of the outputs that have a gradient."""
+    """Return the model's own loss, or else the mean square of the outputs that have a gradient."""
     own = output.get("loss") if isinstance(output, Mapping) else None
     if isinstance(own, torch.Tensor):
         return own.mean()
@@ -58,7 +58,7 @@ def network_step(
     rtol: float | None = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> NetworkStep:
-    """`workload` without the count of its work."""
+    """Return the same step as `workload`, without counting its FLOPs and bytes."""
     if mode == "training":
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise Unsupported("The model has no weights to train.")
@@ -86,20 +86,29 @@ def network_step(
 
 
 def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = None) -> Workload:
-    """`mode` is inference or training. Each call is a sample, so that the slow ones show."""
+    """Return a workload for the mode "inference" or "training".
+
+    Each call is timed separately, so that tail latencies can be estimated.
+    """
 
     @functools.cache
     def work() -> flops.Work | None:
-        with contextlib.suppress(Exception):  # an unknown count must not cost the times
+        with contextlib.suppress(Exception):  # the step can be timed without a count
             backward = mode == "training"
             return flops.count(model, *inputs.args, keywords=inputs.keywords, backward=backward)
         return None
+
+    def known_flops() -> float | None:
+        counted = work()
+        if not counted:
+            return None
+        return counted.known_flops() or None
 
     # The count splits a recurrent layer into operators that a real call never launches.
     is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
     return replace(
         network_step(model, inputs, mode, rtol),
-        flops=lambda: (counted.known_flops() or None) if (counted := work()) else None,
+        flops=known_flops,
         bytes=lambda: getattr(work(), "bytes", None) or None,
         operators=None if is_fused else lambda: getattr(work(), "operators", None),
     )

@@ -36,12 +36,12 @@ class Subject:
     """Builds the model and its inputs in any process.
 
     Args:
-        model: Whatever `find_model` takes.
-        inputs: A function of the batch size, or "file.py:function". It gives a tensor,
+        model: Anything that `find_model` accepts.
+        inputs: A function of the batch size, or "file.py:function". It returns a tensor,
             a tuple or a dict.
-        shape: Without `inputs`: one example's, such as "3x224x224".
-        dtype: That example's. The model is cast to a floating-point type other than float32.
-        checkpoint: A state dict's file.
+        shape: The shape of one example, such as "3x224x224". It is used if there is no `inputs`.
+        dtype: The example's dtype. If it is a float other than float32, the model is cast to it.
+        checkpoint: The path of a saved state dict.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Subject:
         if math.prod(self._shape or ()) > MAX_ELEMENTS:
             raise InputError(f"input_shape exceeds the limit of {MAX_ELEMENTS:,} values.")
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._checkpoint = checkpoint and expand_user(checkpoint).absolute()
+        self._checkpoint = expand_user(checkpoint).absolute() if checkpoint else None
         self.device = device
         self._tokens = 2
         self._modules: list[Any] = []
@@ -72,10 +72,10 @@ class Subject:
         self._seed = 0
         self.convolution_share = 0.0  # of the weights, without embeddings
         self.parameters = self.weight_bytes = 0
-        self.logits: int | None = None  # the position of its scores among the output's tensors
+        self.logits: int | None = None  # the position of the logits among the output's tensors
 
     def load_once(self, seed: int = 0) -> None:
-        """From now on, the factory and `inputs` run once, and each set-up gets a saved copy."""
+        """Make the factory and `inputs` run only once. Each later set-up gets a saved copy."""
         self._cache, self._seed = Cache(), seed
 
     def build(self) -> nn.Module:
@@ -121,7 +121,10 @@ class Subject:
         return self._once((batch, 2), lambda: _seeded(self._seed + 1, lambda: self._draw(batch)))
 
     def other_inputs(self, batch: int) -> Inputs | None:
-        """Other values in the same shapes: a new draw, or else the same ones in another order."""
+        """Return inputs with the same shapes and different values, or None if there are none.
+
+        They are a new draw if that differs, and otherwise the same values in another order.
+        """
         first = self.inputs(batch).example
         by_example, within_example = (
             tree_map_only(torch.Tensor, functools.partial(_rolled, axis=axis), first)
@@ -141,7 +144,7 @@ class Subject:
         return "inputs that your function draws at random" if is_random else "your inputs"
 
     def check(self, *batches: int) -> None:
-        """Calls the model once, so that a mistake stops the notebook early. Counts the weights."""
+        """Call the model once, so that mistakes stop the notebook early, and count its weights."""
         open_device(self.device)
         with as_input_error(f"{self.name} can't be built"):
             model = self.build().eval()
@@ -158,20 +161,25 @@ class Subject:
         with as_input_error(what), torch.no_grad():
             output = inputs.call(model)
         if not tensors(output):
-            raise InputError(f"{self.name} returns no tensor, alone or in a tuple, list or dict.")
+            raise InputError(
+                f"{self.name} must return a tensor, or a tuple, list or dict that holds one."
+            )
         self.logits = _position_of_logits(output)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
         filters_size = sum(weight.numel() for weight in model.parameters() if weight.dim() > 2)
         self.convolution_share = filters_size / max(1, self.parameters - tables_size)
-        # A new Python then imports these once, with the benchmark, and not in every round.
+        # Holding these modules makes a new process import them once, and not in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
         self._modules = [sys.modules[name] for name in names if name in sys.modules]
 
 
 def _position_of_logits(output: Any) -> int | None:
-    """They go by that name, or are the only output and have a row for each example or token."""
+    """Return the index of the logits among the output's tensors, or None if there are none.
+
+    The logits are the entry "logits" or the only output, with a row for each example or token.
+    """
     scores: Any = output.get("logits") if isinstance(output, Mapping) else output
     is_table = torch.is_tensor(scores) and scores.dim() in (2, 3) and scores.shape[-1] > 1
     if not (is_table and scores.is_floating_point()):
@@ -180,7 +188,10 @@ def _position_of_logits(output: Any) -> int | None:
 
 
 def _seeded(seed: int, make: Callable[[], Any]) -> Any:
-    """Leaves the generators as they were, since a later set-up will not call `make`."""
+    """Call `make` with that seed, and then restore the random number generators.
+
+    Later set-ups read the cache instead of calling `make`, and must see the same random state.
+    """
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     seed_everything(seed)
     try:

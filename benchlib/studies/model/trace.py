@@ -24,18 +24,24 @@ TRACE_FILE = "trace.json"
 
 
 def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) -> Workload:
-    """The same workload, whose pilot writes a trace to `folder`. Pilots enter no estimate."""
+    """Return the same workload, extended so that its pilot writes a trace to `folder`.
+
+    The pilot's time is not part of any estimate, so tracing does not affect the results.
+    """
 
     def write_trace() -> dict[str, Any]:
         silence_profiler()
-        if workload.reset:  # by hand, so that it stays outside the trace
+        if workload.reset:  # called here, so that it stays outside the trace
             workload.reset()
         watch = Stopwatch(dataclasses.replace(workload, reset=None), open_device(device))
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.startswith("cuda")]
+        activities = [ProfilerActivity.CPU]
+        if device.startswith("cuda"):
+            activities.append(ProfilerActivity.CUDA)
         with _marking_modules(model), torch.profiler.profile(activities=activities) as profile:
             watch.call()
-        profile.export_chrome_trace(str(file := folder / TRACE_FILE))
-        # Its other entries name the host and the file's path.
+        file = folder / TRACE_FILE
+        profile.export_chrome_trace(str(file))
+        # Only the events are kept, because the other entries reveal the host name and the path.
         events = json.loads(file.read_bytes())["traceEvents"]
         write_atomically(file, json.dumps({"traceEvents": events}))
         return {}
@@ -47,7 +53,7 @@ def profiled(workload: Workload, model: nn.Module, device: str, folder: Path) ->
 
 @contextlib.contextmanager
 def _marking_modules(model: nn.Module) -> Iterator[None]:
-    """Puts each module's call in a range with its name. Hooks would turn off fused layers."""
+    """Wrap each module's `forward` in a named profiler range. Hooks would disable fused layers."""
 
     def in_range(name: str, forward: Any, /, *args: Any, **keywords: Any) -> Any:
         with record_function(name):

@@ -11,11 +11,23 @@ from torch.utils._pytree import tree_leaves
 from benchlib.errors import Unsupported
 from benchlib.studies.model.back_ends import Flat, tensors_in
 
+# These turn a tensor's values into Python values.
 _TO_PYTHON = {
-    *("__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__contains__"),
-    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__complex__",
+    "__array__",
+    "__contains__",
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+    "allclose",
+    "is_nonzero",
 }
-# These tell only of a tensor's shape, which the recipe guards.
+# These depend only on a tensor's shape, which the recipe checks.
 _OF_SHAPE = {
     "size",
     "shape",
@@ -32,11 +44,11 @@ _SELECTING = {"nonzero", "masked_select", "unique", "unique_consecutive", "argwh
 
 
 class _ValueWatch(TorchFunctionMode):
-    """Follows the values of the inputs, and notes the first that becomes a Python value."""
+    """Tracks the tensors derived from the inputs, and records where Python first reads one."""
 
     def __init__(self, inputs: tuple[torch.Tensor, ...]) -> None:
         super().__init__()
-        self.place = ""
+        self.source_line = ""
         self._derived = {id(tensor): tensor for tensor in inputs}
         self._shapes_vary = False
 
@@ -44,11 +56,12 @@ class _ValueWatch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         used = [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._derived]
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name == "__get__":  # a property, such as `shape`
+            name = getattr(func.__self__, "__name__", "")
         if not used:
             return result
         if name in _TO_PYTHON or (name == "__len__" and self._shapes_vary):
-            self.place = self.place or _users_line()
+            self.source_line = self.source_line or _users_line()
         is_masking = name == "__getitem__" and any(
             getattr(index, "dtype", None) == torch.bool for index in tree_leaves(args[1:])
         )
@@ -77,12 +90,15 @@ class _Watched(Flat):
 
 
 def require_no_branch_on_values(model: Any, example_inputs: Any) -> None:
-    """It traces, since libraries skip their own such branches while they are traced."""
+    """Raise Unsupported if the model's Python code reads the values of its inputs.
+
+    The check runs under `torch.jit.trace`, since libraries skip their own such branches there.
+    """
     flat = _Watched(model, example_inputs).eval()
     with torch.no_grad():
         torch.jit.trace(flat, tensors_in(example_inputs), check_trace=False)
-    if flat.watch.place:
+    if flat.watch.source_line:
         raise Unsupported(
-            f"The model's Python code reads its inputs' values ({flat.watch.place}), and a trace "
-            "would freeze what follows from them. Try: -p changes compile"
+            f"The model's Python code reads its inputs' values ({flat.watch.source_line}), so a "
+            "trace could be wrong for other inputs. Try: -p changes compile"
         )

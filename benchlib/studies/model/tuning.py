@@ -1,4 +1,4 @@
-"""Tries changes to a model one by one, combines the best, and confirms them on fresh rounds."""
+"""Tries changes to a model one by one, combines the best, and confirms them in a new run."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from benchlib.timing.planner import MIN_ROUNDS
 
 # Changes run in separate processes, whose turns are longer, so a round needs this much time.
 _MIN_ROUND_S = 0.1
-# Setting a round up takes seconds, so it may as well hold this many calls, up to the longest time.
+# A round's set-up takes seconds, so each round times this many calls, for at most _MAX_ROUND_S.
 _CALLS_PER_ROUND = 8
 _MAX_ROUND_S = 0.5
 
@@ -33,17 +33,19 @@ def tune(
     call_s: float = 0.0,
     thread_counts: Sequence[int] = (),
 ) -> Tuning:
-    """`setup` takes `changes`. The confirmation has twice the `rounds` of a trial.
+    """Find the changes that make the model fastest, and confirm them in a new run.
 
-    `search` is the one behind `setup`, and `call_s` about what the unchanged model takes.
-    The best recipes and the unchanged model each get the best of the `thread_counts`.
+    `setup` takes the argument `changes`, and builds its workload with `search`. Each trial has
+    `rounds` rounds, and the confirmation twice as many. `call_s` is the approximate time of one
+    call of the unchanged model. The best recipes and the unchanged model are each confirmed with
+    their best thread count from `thread_counts`.
     """
     round_s = min(max(_MIN_ROUND_S, _CALLS_PER_ROUND * call_s), _MAX_ROUND_S)
 
     def compare(name: str, variants: list[str], rounds: int, **more: Any) -> Run:
-        """The first variant is the baseline."""
-        # The allocator's settings hold for a whole process, so they can be tried only apart.
-        # Without forks, that would start a new Python for every change and round.
+        """Time the variants in a run of their own, with the first as the baseline."""
+        # The allocator's settings affect a whole process, so each variant gets its own. That is
+        # too slow without forks, where it would start Python for every change and round.
         options = subrun_settings(
             settings, name, rounds=rounds, seconds=round_s * rounds, apart=system_can_fork(), **more
         )
@@ -53,7 +55,7 @@ def tune(
     trials = compare("trials", [UNCHANGED, *changes], rounds)
     table = latest = outcomes(trials)
 
-    # A mismatch gets no time, but the plot should show what a larger budget would buy.
+    # A mismatch is not timed, but the plot should show the speed-up that a larger budget allows.
     too_lossy = list(table["changes"][(table["status"] == "mismatch") & table["is_over_budget"]])
     over_budget = None
     if too_lossy:

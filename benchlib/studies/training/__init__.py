@@ -1,6 +1,7 @@
 """The study behind `notebooks/training_loop.ipynb`: a step, its loader, and a whole epoch.
 
-The names below run while measuring. `epochs` and `batch_size` run in the notebook, and need pandas.
+The names exported here are used in the measuring processes. The modules `epochs` and `batch_size`
+run in the notebook, and need pandas.
 """
 
 from benchlib.studies.training.loaders import Loaders

@@ -25,7 +25,7 @@ _MEMORY_COLUMNS = ["held_bytes", "peak_bytes", "loader_bytes"]
 def search(
     loop: Loop, budget: int, settings: Mapping[str, Any], setting: str, change: str
 ) -> pd.DataFrame | None:
-    """The memory of each batch size that was tried. None if the loader has no batch size to vary.
+    """Return a table of the memory at each batch size tried, or None if the size can't vary.
 
     Two sizes show how the memory grows. The largest batch that they predict is then measured, and
     lowered until it fits. A size that has failed counts as too large.
@@ -53,8 +53,9 @@ def search(
 
 
 def next_size(table: pd.DataFrame, budget: int, examples: int) -> int | None:
-    """None if no clearly larger batch than the known ones is expected to fit."""
-    fits, known = table["total_bytes"] <= budget, table.dropna()
+    """Return the next batch size to try, or None if no clearly larger one is expected to fit."""
+    fits = table["total_bytes"] <= budget
+    known = table.dropna()
     if len(known) < 2:
         return None
     slope, base = np.polyfit(known["batch"], known["total_bytes"], 1)
@@ -67,17 +68,19 @@ def in_words(table: pd.DataFrame | None, budget: int) -> str:
     if table is None:
         return ""
     fitting = table["batch"][table["total_bytes"] <= budget]
-    found = f"is {fitting.max():,}" if len(fitting) else "was not found"
-    return f"The largest batch within {units.size(budget)} {found}."
+    if fitting.empty:
+        return f"None of the batch sizes that were tried fits within {units.size(budget)}."
+    return f"The largest batch within {units.size(budget)} is {fitting.max():,}."
 
 
 def _workload(loop: Loop, size: int, setting: str, change: str) -> Workload:
     dataset: Any = loop.loaders.own.dataset
     indices = RandomSampler(dataset, replacement=True, num_samples=size)
-    step, batch = loop.step(change), loop.loaders.own.collate_fn([dataset[i] for i in indices])
+    step = loop.step(change)
+    batch = loop.loaders.own.collate_fn([dataset[i] for i in indices])
 
     def loader_bytes() -> int:
-        """The workers' own memory, and the batches in their queue."""
+        """Return the memory of the loader's workers and of the batches in their queue."""
         if loop.device != "cpu":
             return 0
         loader = loop.loaders.new(setting, (list(indices) for _ in itertools.count()))

@@ -6,14 +6,15 @@ from benchlib.report import units
 
 # Without a known length, this many batches stand for an epoch.
 USUAL_EPOCH = 1000
-# The loader or the step is the limit if it takes this many times as long as the other.
+# The loader or the step is the bottleneck if it takes this many times as long as the other.
 _CLEARLY_LONGER = 1.5
 
 
 def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
-    """An epoch for each variant: the part "start", and the part "loop" for each further batch.
+    """Predict each variant's time for an epoch of that many batches.
 
-    The ends of its intervals are the sums of those of the two parts.
+    An epoch is the part "start" once, plus the part "loop" for each further batch. The ends of its
+    confidence interval are the sums of the parts' ends.
     """
     repeats = table["part"].map({"start": 1, "loop": batches - 1})
     unchanged_s = table.groupby("part")["mean_s"].transform("first")
@@ -22,7 +23,7 @@ def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
             "epoch_s": table["mean_s"],
             "epoch_low_s": table["low_s"],
             "epoch_high_s": table["high_s"],
-            # The variants have taken turns, so these bound a speed-up more closely.
+            # The variants were timed in turns, so their speed-ups give tighter bounds.
             "least_s": unchanged_s / table["speedup_high"].fillna(table["speedup"]),
             "most_s": unchanged_s / table["speedup_low"].fillna(table["speedup"]),
         }
@@ -39,7 +40,10 @@ def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
 
 
 def waiting_share(parts: pd.DataFrame) -> float | None:
-    """The share of the loop's time beyond the step, if that is clear. The index is the part."""
+    """Return the fraction of the loop's time spent outside the step, or None if it is unclear.
+
+    `parts` is indexed by the name of the part.
+    """
     step = parts.loc["step"]
     return 1 - 1 / step["speedup"] if step["verdict"] == "faster" else None
 
@@ -62,7 +66,7 @@ def gain_in_words(epoch: pd.Series) -> str:
 
 
 def slower_settings_in_words(epochs: pd.DataFrame) -> str:
-    """Names the loader's settings that clearly lengthen an epoch."""
+    """Describe the loader settings that clearly make an epoch longer."""
     slower = epochs[epochs["speedup_high"] < 1]
     if slower.empty:
         return ""

@@ -26,7 +26,7 @@ def convnet_on_jpegs() -> dict[str, Any]:
 
 
 def _write_jpegs() -> Path:
-    """They are written once, into torch's cache folder."""
+    """Write the example images to torch's cache folder, unless they exist, and return the path."""
     from PIL import Image
 
     folder = Path(torch.hub.get_dir()) / "benchlib-jpegs"

@@ -15,14 +15,21 @@ from benchlib.studies.model.changes import UNCHANGED
 from benchlib.studies.training.step import as_plain
 
 _KEPT_OPTIONS = (
-    *("num_workers", "prefetch_factor", "persistent_workers"),
-    *("pin_memory", "collate_fn", "worker_init_fn"),
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory",
+    "collate_fn",
+    "worker_init_fn",
 )
 _USUAL_PREFETCH = 2
 
 
 class Loaders:
-    """`settings` has, by name, the options of each variant that differ from the user's."""
+    """Builds variants of the user's DataLoader.
+
+    `settings` maps each variant's name to the options in which it differs from the user's loader.
+    """
 
     def __init__(
         self, own: DataLoader[Any], workers: Sequence[int], prefetch: int | None, device: str
@@ -32,7 +39,7 @@ class Loaders:
         self.batches_in_epoch = len(own) if hasattr(own.dataset, "__len__") else None
         self.batches_for_all_workers = 2 * max(1, *workers)
         self.settings: dict[str, dict[str, Any]] = {UNCHANGED: {}}
-        # Each worker would repeat a stream, unless it was written for them.
+        # Each worker would repeat an IterableDataset's items, unless it was written for workers.
         counts = [] if self.is_stream else [n for n in workers if n <= (os.cpu_count() or 1)]
         for count in counts:
             if count != own.num_workers:
@@ -51,7 +58,7 @@ class Loaders:
     def new(
         self, setting: str, batches: Iterable[Any], dataset: Dataset[Any] | None = None
     ) -> DataLoader[Any]:
-        """A loader with that setting. `batches` are lists of indices, which a stream ignores."""
+        """Return a loader with that setting. `batches` are indices, unused for a stream."""
         own = self.own
         options = {name: getattr(own, name) for name in _KEPT_OPTIONS} | self.settings[setting]
         if options["num_workers"]:
@@ -64,18 +71,18 @@ class Loaders:
         return DataLoader(dataset, batch_sampler=batches, **options)
 
     def endless(self, setting: str) -> Iterator[Any]:
-        """Batches without the end of an epoch, so that the workers never start again."""
+        """Yield batches without ending an epoch, so that the workers never restart."""
         while True:
             yield from self.new(setting, self._indices())
 
     def shortest_epoch(self, setting: str) -> Iterable[Any]:
-        """Each pass over it starts the workers, gives one batch and ends them again."""
+        """Return an epoch of one batch. Each pass over it starts and stops the workers."""
         if self.is_stream:
             return _FirstBatch(self.new(setting, ()))
         return self.new(setting, [next(self._indices())])
 
     def first_examples(self, setting: str, seed: int) -> list[Any] | None:
-        """The sums of the first batches, to check that a setting delivers the same data."""
+        """Return checksums of the first batches, to verify that a setting gives the same data."""
         if self.is_stream:
             return None
         torch.manual_seed(seed)
@@ -85,9 +92,9 @@ class Loaders:
         return [leaf.double().sum().item() if torch.is_tensor(leaf) else leaf for leaf in leaves]
 
     def advice(self, setting: str) -> str:
-        """A comment for the recipe."""
+        """Return a comment for the recipe that lists the setting's options, if it has any."""
         options = ", ".join(f"{key}={value}" for key, value in self.settings[setting].items())
-        return options and f"# Give your DataLoader: {options}"
+        return f"# Give your DataLoader: {options}" if options else ""
 
     def _indices(self) -> Iterator[Any]:
         while True:
@@ -103,7 +110,7 @@ class _FirstBatch:
 
 
 class _SeededByIndex(Dataset[Any]):
-    """Gives the same random augmentation in whichever process it runs."""
+    """Seeds each item by its index, so that random augmentation is the same in every process."""
 
     def __init__(self, dataset: Dataset[Any]) -> None:
         self.dataset = dataset

@@ -21,7 +21,7 @@ _PARTS = {"model", "data", "optimizer", "loss"}
 
 
 class Loop:
-    """Runs the factory once. The arguments are the notebook's parameters of the same names."""
+    """The user's training loop, built once by their factory from the notebook's parameters."""
 
     def __init__(
         self,
@@ -40,19 +40,20 @@ class Loop:
             self.name = getattr(factory, "__name__", None) or Path(str(factory)).name
         torch.manual_seed(seed)
         with as_input_error(f"{self.name} can't be built"):
-            make = resolve(factory) if isinstance(factory, str) else factory or convnet_on_jpegs
+            make = resolve(factory) if isinstance(factory, str) else (factory or convnet_on_jpegs)
             self._parts = make()
         if not (isinstance(self._parts, dict) and self._parts.keys() >= _PARTS):
             raise InputError(
                 f"{self.name} must return a dict with model, data, optimizer and loss."
             )
         with as_input_error(f"The data of {self.name} can't be read"):
-            if not isinstance(loader := self._parts["data"], DataLoader):
+            loader = self._parts["data"]
+            if not isinstance(loader, DataLoader):
                 loader = DataLoader(loader, batch, shuffle=not isinstance(loader, IterableDataset))
             self._first_batch = deep_copy(next(iter(loader)))
             self.loaders = Loaders(loader, workers, prefetch, device)
         with as_input_error(f"{self.name} can't take a step"):
-            # A backward pass would start CUDA, which rules out forks.
+            # Only the forward pass runs: a backward pass would initialize CUDA and rule out forks.
             self.step(device="cpu").forward(self._first_batch)
 
     def step(self, change: str = UNCHANGED, device: str | None = None) -> Step:
@@ -60,9 +61,10 @@ class Loop:
         return Step(self._parts, self._first_batch, device or self.device, apply)
 
     def output(self, setting: str, change: str) -> Callable[[], dict[str, Any]]:
-        """What is checked: the first step's result, and the first examples.
+        """Return a function that gives the values to check: the first step and first examples.
 
-        No set-up computes it, because its copies would change the allocator's state.
+        They are computed on demand, because copying the model during the set-up would change the
+        allocator's state.
         """
 
         @functools.cache

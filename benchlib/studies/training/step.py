@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_map_only
 
 from benchlib.copying import deep_copy
 
-# It takes the model, its example inputs and the optimizer, and returns those variables by name.
+# A function that takes the model, its example inputs and the optimizer, and returns them by name.
 ApplyChange = Callable[..., Mapping[str, Any]]
 
 
 def as_plain(batch: Any) -> Any:
-    """A tokenizer's batch is no dict, so torch would not look inside it."""
+    """Convert a dict-like batch, such as a tokenizer's, to a dict that torch can traverse."""
     return dict(batch) if hasattr(batch, "keys") else batch
 
 
@@ -51,7 +51,7 @@ class Step:
         return self._loss(self.model(*batch[:-1]), batch[-1])
 
     def phases(self) -> dict[str, Callable[..., Any]]:
-        """The step on the first batch, for a `Workload`."""
+        """Return the phases of a step on the first batch, for a `Workload`."""
         return {
             "forward": lambda: self.forward(self._first_batch),
             "backward": torch.Tensor.backward,
@@ -59,7 +59,7 @@ class Step:
         }
 
     def first_result(self, seed: int) -> list[Any]:
-        """Takes a step. Returns its loss, the norm of each gradient, and that of the update."""
+        """Take one step, and return its loss, each gradient's norm, and the update's norm."""
         before = [weight.detach().clone() for weight in self._weights]
         torch.manual_seed(seed)
         loss = self(self._first_batch)
