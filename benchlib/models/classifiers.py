@@ -22,14 +22,14 @@ Size = int | str
 
 
 def build(name: str, device: str = "cpu") -> nn.Module:
-    """Builds a model by any name that `known_name` takes. It downloads no weights."""
+    """Build a model from any name that `known_name` accepts, without downloading weights."""
     return find_model(name).untrained().to(device)
 
 
 def images(
     batch: int, size: Size = 224, device: str = "cpu", channels: int = 3, classes: int = CLASSES
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Random images of a size such as 224 or "240x320" (height first), and their labels."""
+    """Return random images and labels. `size` is a number, or "240x320" with the height first."""
     sides = [int(side) for side in str(size).lower().split("x")]
     pixels = torch.randn(batch, channels, sides[0], sides[-1])
     return pixels.to(device), torch.randint(classes, (batch,)).to(device)
@@ -38,7 +38,7 @@ def images(
 @dataclass(frozen=True)
 class Classifier:
     source: Source
-    size: Size  # of the images that it is made for
+    size: Size  # the image size that the model was designed for
     channels: int = 3
     classes: int = CLASSES
 
@@ -52,10 +52,10 @@ class Classifier:
 def find_classifiers(
     names: Sequence[str], sizes: Sequence[Size] | None = None
 ) -> dict[str, Classifier]:
-    """Finds the models, and returns each under a short name.
+    """Find the models, and return a dict of them by short name.
 
-    Each has `build(device)`, `images(batch, size, device)` and its own `size`.
-    A model that takes images of none of the `sizes` is an error. By default, its own size is tried.
+    Each has `build(device)`, `images(batch, size, device)` and its own image `size`. A model that
+    accepts none of the `sizes` raises InputError. By default, the model's own size is tried.
     """
     sources = [find_model(name) for name in names]
     titles = [source.title for source in sources]
@@ -66,7 +66,7 @@ def find_classifiers(
 
 
 def _examine(source: Source, sizes: Sequence[Size] | None) -> Classifier:
-    """Calls the model once, to learn its number of classes."""
+    """Call the model once, to check the image size and to find its number of classes."""
     channels, height, width = source.image_shape() or (None, _USUAL_SIZE, _USUAL_SIZE)
     own_size = height if height == width else f"{height}x{width}"
     if isinstance(source, TorchvisionModel):
@@ -79,7 +79,7 @@ def _examine(source: Source, sizes: Sequence[Size] | None) -> Classifier:
     channels = channels or next((layer.in_channels for layer in convolutions), 0) or 3
     problems = []
     for size in sizes or [own_size]:
-        what = f"{source.title} does not take images of size {size}. Give its own as size"
+        what = f"{source.title} does not take images of size {size}. Set size to one that it takes"
         try:
             with as_input_error(what), torch.no_grad():
                 output = model(images(1, size, channels=channels)[0])

@@ -34,7 +34,7 @@ Keywords = dict[str, Any]
 
 
 def example_inputs(source: TransformersModel, batch: int, shape: Sequence[int] | None) -> Keywords:
-    """Draws the keywords for one call of the model.
+    """Return random keyword arguments for one call of the model.
 
     `shape` is that of one example: a number of tokens or of audio samples, or an image's shape.
     """
@@ -46,7 +46,7 @@ def example_inputs(source: TransformersModel, batch: int, shape: Sequence[int] |
         "input_values": _sounds,
         "input_features": _sounds,
     }
-    # A model that generates takes further kinds of input only if its prompt has places for them.
+    # A generative model takes other kinds of input only if its prompt has placeholders for them.
     wanted = [model_class.main_input_name] if model_class.can_generate() else list(drawers)
     made: Keywords = {}
     for name in wanted:
@@ -56,17 +56,16 @@ def example_inputs(source: TransformersModel, batch: int, shape: Sequence[int] |
         raise InputError(
             f"{source.title} takes no text, image or audio. Give a function as inputs."
         )
-    if (
-        config.is_encoder_decoder
-        and "decoder_input_ids" in taken
-        and "vocab_size" in (decoder := config.get_text_config(decoder=True).to_dict())
-    ):
-        made["decoder_input_ids"] = torch.randint(decoder["vocab_size"], (batch, _DECODER_TOKENS))
+    if config.is_encoder_decoder and "decoder_input_ids" in taken:
+        decoder = config.get_text_config(decoder=True).to_dict()
+        if "vocab_size" in decoder:
+            ids = torch.randint(decoder["vocab_size"], (batch, _DECODER_TOKENS))
+            made["decoder_input_ids"] = ids
     return {name: value for name, value in made.items() if name in taken}
 
 
 def _texts(source: TransformersModel, batch: int, shape: Sequence[int] | None) -> Keywords:
-    """The first text fills the length. The others are shorter and padded, as in a real batch."""
+    """Return tokenized texts. The first has the full length, and the others may be padded."""
     config = source.config().get_text_config()
     if shape and len(shape) > 1:
         raise InputError(f"For {source.title}, input_shape is a number of tokens, such as 128.")

@@ -21,7 +21,7 @@ _imported_sources: dict[Path, bytes] = {}
 
 @contextlib.contextmanager
 def as_input_error(what: str) -> Iterator[None]:
-    """Turns a failure of the user's code into one line, with its place in that code."""
+    """Turn an exception from the user's code into a one-line InputError with the file and line."""
     try:
         yield
     except InputError:
@@ -29,13 +29,13 @@ def as_input_error(what: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if is_users_file(f.filename)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        location = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
-        raise InputError(f"{what}: {type(error).__name__}: {cause}{place}") from None
+        raise InputError(f"{what}: {type(error).__name__}: {cause}{location}") from None
 
 
 def resolve(text: str) -> Any:
-    """The object that `file.py:name` or `package.module:name` stands for."""
+    """Import and return the object that `file.py:name` or `package.module:name` refers to."""
     source, _, name = (part.strip() for part in text.rpartition(":"))
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"Write {text!r} as file.py:function or package.module:function.")
@@ -53,24 +53,27 @@ def resolve(text: str) -> Any:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Imports a file by a name under which new Pythons can import it and its neighbours too."""
+    """Import a file, under a name by which new processes can import it and its neighbours."""
     if not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]
         hint = suggestion(path.name, others) if others else ""
         raise InputError(f"There is no file {path}. {hint}")
     if "." in path.stem or path.suffix != ".py":
         raise InputError(f"Python can't import {path.name}. Name it NAME.py, with one dot.")
-    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    root = path.parent
+    names = [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").exists():
-        root, names = root.parent, [root.name, *names]
+        names.insert(0, root.name)
+        root = root.parent
     sys.path[:0] = [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
     importlib.invalidate_caches()
-    known = sys.modules.get(name := ".".join(names))
+    name = ".".join(names)
+    known = sys.modules.get(name)
     with as_input_error(f"Can't import {path.name}"):
         module = known or importlib.import_module(name)
         if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
             raise InputError(f"Another module is already called {name!r}. Rename {path.name}.")
-        # The file may have been edited since. A needless reload would duplicate its classes.
+        # Reload only if the file was edited, because a reload duplicates its classes.
         source = path.read_bytes()
         if known and _imported_sources.get(path, source) != source:
             module = importlib.reload(module)

@@ -32,14 +32,17 @@ class TimmModel(Source):
 
     def image_shape(self) -> tuple[int, int, int] | None:
         config = require("timm").get_pretrained_cfg(self._name_in_timm)
-        return config and tuple(config.input_size)
+        return tuple(config.input_size) if config else None
 
     def _load(self) -> nn.Module:
         timm = require("timm")
         has_weights = timm.is_model_pretrained(self._name_in_timm)
         with _from_the_hub(self.title):
-            repository = has_weights and timm.get_pretrained_cfg(self._name_in_timm).hf_hub_id
+            repository = None
+            if has_weights:
+                repository = timm.get_pretrained_cfg(self._name_in_timm).hf_hub_id
             if repository and _is_out_of_reach(repository):
+                # This fails at once if the weights have not been downloaded before.
                 hub = require("huggingface_hub")
                 hub.hf_hub_download(repository, "model.safetensors", local_files_only=True)
             return timm.create_model(self._name_in_timm, pretrained=has_weights)
@@ -50,17 +53,17 @@ class TimmModel(Source):
 
 
 class TransformersModel(Source):
-    """Code that comes with the model is never run."""
+    """A transformers model. Custom code that comes with the model is never run."""
 
     def config(self) -> Any:
         require("transformers", self.title)
-        # A folder's file may have been edited since, and reading it again costs no download.
+        # A local config is not cached: it may have been edited, and needs no download.
         read = _config.__wrapped__ if Path(self.name).is_dir() else _config
         with _from_the_hub(self.title):
             return copy.deepcopy(read(self.name))
 
     def model_class(self) -> Any:
-        """The class that the model was saved from, or else the base model of its kind."""
+        """Return the class that the model was saved from, or else its architecture's base model."""
         transformers, config = require("transformers"), self.config()
         if config.model_type == "timm_wrapper":
             return transformers.TimmWrapperForImageClassification
@@ -84,16 +87,16 @@ class TransformersModel(Source):
         return getattr(config, "num_channels", 3), height, width
 
     def tokenizer(self) -> Any:
-        """None if the model comes without one."""
+        """Return the model's tokenizer, or None if it comes without one."""
         try:
             tokenizer = self.part(require("transformers").AutoTokenizer)
         except InputError:
             return None
-        # Without its files, a tokenizer may be made that knows little more than special tokens.
+        # If the files are missing, transformers may build a tokenizer with only special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
     def part(self, kind: Any, **options: Any) -> Any:
-        """Loads the model, or one of its processors, with that class of transformers."""
+        """Load the model, or one of its processors, with the transformers class `kind`."""
         logging = require("transformers").logging
         had_progress_bar = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
@@ -116,7 +119,10 @@ def _loading_options(name: str) -> dict[str, bool]:
 
 
 def _is_out_of_reach(repository: str) -> bool:
-    """Asks the hub once. A download would go on trying for half a minute, for each file."""
+    """Return whether the hub is unreachable, using a single request.
+
+    A download would keep retrying for half a minute for each file.
+    """
     hub = require("huggingface_hub")
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
@@ -129,7 +135,7 @@ def _is_out_of_reach(repository: str) -> bool:
 
 @contextlib.contextmanager
 def _from_the_hub(title: str) -> Iterator[None]:
-    """Turns the libraries' long errors into one line."""
+    """Turn the libraries' long loading errors into a one-line InputError."""
     with as_input_error(f"{title} can't be loaded"):
         try:
             yield

@@ -1,4 +1,4 @@
-"""The one way to name a model, which all notebooks use."""
+"""Finds a model by its name, in the same way for all notebooks."""
 
 import difflib
 import importlib.util
@@ -20,16 +20,16 @@ _SIMILARITY_OF_A_TYPO = 0.8
 
 
 def known_name(name: str) -> str:
-    """Checks a model's name, and returns its usual spelling: "ResNet-50" gives "resnet50".
+    """Check a model's name, and return its usual spelling: "ResNet-50" gives "resnet50".
 
-    It is a torchvision classifier, a name on the Hugging Face hub such as "timm/resnet18.a1_in1k",
-    a folder, "file.py:factory" or "package.module:factory".
+    The name may be a torchvision classifier, a model on the Hugging Face hub such as
+    "timm/resnet18.a1_in1k", a folder, "file.py:factory" or "package.module:factory".
     """
     return find_model(name).name
 
 
 def find_model(model: Any) -> Source:
-    """Takes a name as `known_name` does, or a function, class or module."""
+    """Return the source for a name that `known_name` accepts, or a function, class or module."""
     if not isinstance(model, str | os.PathLike):
         name = getattr(model, "__name__", type(model).__name__)
         return _factory(name, name, model)
@@ -41,7 +41,7 @@ def find_model(model: Any) -> Source:
     if text.lower().endswith(".py") or re.search(r":[^/\\]*$", text):
         return _factory(text, Path(text).name, resolve(text))
     if not _HUB_NAME.fullmatch(text):
-        raise InputError(f"There is no folder {text!r}, and that is no name of a model.")
+        raise InputError(f"There is no folder {text!r}, and it is not a valid model name.")
     return _on_the_hub(text if "/" in text else _full_name(text))
 
 
@@ -67,7 +67,7 @@ def _folder(folder: Path) -> Source:
 
 
 def _full_name(text: str) -> str:
-    """A name without an owner may be one of timm's, or an old one on the hub, such as gpt2."""
+    """Complete a name that has no owner. It may be timm's, or an old hub name such as gpt2."""
     if importlib.util.find_spec("timm") and require("timm").is_model(text):
         return TIMM + text
     close = difflib.get_close_matches(text.lower(), torchvision_names(), 1, _SIMILARITY_OF_A_TYPO)

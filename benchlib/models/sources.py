@@ -16,20 +16,20 @@ from benchlib.errors import InputError
 class Source:
     """A model that has been found, but not yet built."""
 
-    name: str  # `find_model` finds it again by this
-    title: str  # for reports. It names no parent folders
+    name: str  # the name by which `find_model` finds the model again
+    title: str  # the name for reports, without parent folders
 
     def load(self, dtype: torch.dtype = torch.float32) -> nn.Module:
-        """Builds the model, with trained weights if it has some. float32 leaves it as it is."""
+        """Build the model, with trained weights if it has any. float32 leaves its dtypes alone."""
         model = self._load()
         return model if dtype == torch.float32 else model.to(dtype)
 
     def untrained(self) -> nn.Module:
-        """Builds the model without downloading weights."""
+        """Build the model without downloading weights."""
         return self._load()
 
     def image_shape(self) -> tuple[int, int, int] | None:
-        """The channels, height and width of the images that it is made for, if that is known."""
+        """Return the channels, height and width of the model's input images, if they are known."""
         return None
 
     def _load(self) -> nn.Module:
@@ -65,5 +65,7 @@ class Factory(Source):
 
     def _load(self) -> nn.Module:
         if not isinstance(model := self.make(), nn.Module):
-            raise InputError(f"{self.title} gave a {type(model).__name__}, and no torch.nn.Module.")
+            raise InputError(
+                f"{self.title} gave a {type(model).__name__} instead of a torch.nn.Module."
+            )
         return model

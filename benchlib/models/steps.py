@@ -15,16 +15,18 @@ from benchlib.spec.workload import Workload
 
 
 def classification_loss(output: Any, labels: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy, summed over the auxiliary heads that Inception and GoogLeNet also train."""
-    if isinstance(output, Mapping) and (output := output.get("logits")) is None:
-        raise Unsupported("The model gives no logits, so it can't be trained as a classifier.")
+    """Return the cross-entropy, summed over any auxiliary heads (Inception, GoogLeNet)."""
+    if isinstance(output, Mapping):
+        output = output.get("logits")
+        if output is None:
+            raise Unsupported("The model gives no logits, so it can't be trained as a classifier.")
     heads = output if isinstance(output, tuple) else (output,)
     losses = [nn.functional.cross_entropy(head, labels) for head in heads if head is not None]
     return sum(losses[1:], losses[0])
 
 
 def inference(model: nn.Module, batch: torch.Tensor) -> Workload:
-    """The forward pass, in eval mode and without autograd."""
+    """Return a workload for the forward pass, in eval mode and without autograd."""
     model.eval()
 
     def forward() -> Any:
@@ -53,10 +55,11 @@ def training(
     loss: Callable[[Any, torch.Tensor], torch.Tensor] = classification_loss,
     lr: float = 0.01,
 ) -> Workload:
-    """One SGD step in train mode: forward (with the loss), backward and update.
+    """Return a workload for one SGD step: forward (with the loss), backward and update.
 
-    Every step starts from the same weights, so that none decays to inf or denormals. The output
-    to check is the loss and the norm of each gradient.
+    The model is put in train mode. Every step starts from the same weights, so that they never
+    drift to infinity or to denormal numbers. The checked output is the loss and the norm of each
+    gradient.
     """
     step = sgd_step(model, lambda: loss(model(batch), target), lr, [batch])
     return dataclasses.replace(step, **_work(model, batch, backward=True))
@@ -69,9 +72,10 @@ def sgd_step(
     inputs: Sequence[torch.Tensor] = (),
     optimizer: torch.optim.Optimizer | None = None,
 ) -> Workload:
-    """`training`, for any way to reach a loss. `inputs` are those that may get a gradient.
+    """Return a workload like that of `training`, for any function that computes a loss.
 
-    An `optimizer` must be plain SGD at that rate, or its steps could not be undone.
+    `inputs` are the input tensors that may get a gradient. An `optimizer` must be plain SGD with
+    the learning rate `lr`, or its steps can't be undone.
     """
     model.train()
     parameters = list(model.parameters())
@@ -108,10 +112,12 @@ def sgd_step(
 
 @contextlib.contextmanager
 def _batch_norm_limit() -> Iterator[None]:
-    """Turns batch norm's refusal of a single value into an `unsupported` case."""
+    """Turn batch norm's error about a single value per channel into Unsupported."""
     try:
         yield
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise
-        raise Unsupported("Batch norm can't train on one value a channel. Raise batch.") from None
+        raise Unsupported(
+            "Batch norm can't train on one value per channel. Use a larger batch."
+        ) from None
