@@ -13,7 +13,10 @@ _MAX_DESCRIBED_CASES = 8
 
 
 def table(run: RunData) -> pd.DataFrame:
-    """Returns a row for each case, operator and line. An axis named like a column gets `axis_`."""
+    """Return a row for each case, operator and source line.
+
+    An axis that has the name of one of the columns gets the prefix `axis_`.
+    """
     names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
     rows = [
         {names[axis]: value for axis, value in axes.items()} | row
@@ -26,8 +29,9 @@ def table(run: RunData) -> pd.DataFrame:
 
 
 def sentences(run: RunData) -> list[str]:
-    """Names the most expensive operators of the first few cases."""
-    rows, lines = run.table(), []
+    """Describe the most expensive operators of the first few cases."""
+    rows = run.table()
+    lines = []
     names = summary.case_names(rows, summary.varying_axes(run, rows))
     for case, name in enumerate(names[:_MAX_DESCRIBED_CASES]):
         parts = []

@@ -20,7 +20,7 @@ INTERVAL_COLUMNS = {
 }
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 TOTAL_MEMORY = "peak memory"  # what is held between calls, plus what a call adds
-# Further from a limit than this, a case is held back by something else.
+# A case that reaches less than this share of a hardware limit has some other bottleneck.
 NEAR_SHARE = 0.5
 _TITLES = {
     "mean_s": "time",
@@ -49,14 +49,25 @@ _TITLES = {
 # These are only in the CSV, or are shown within another column.
 _LEFT_OUT = (
     *(end for ends in INTERVAL_COLUMNS.values() for end in ends),
-    *("median_s", "std_s", "max_error", "flops", "bytes", "traffic", "items", "item_name"),
-    *("first_call_s", "page_faults", "apart", "traceback", "peak_memory_bytes"),
+    "median_s",
+    "std_s",
+    "max_error",
+    "flops",
+    "bytes",
+    "traffic",
+    "items",
+    "item_name",
+    "first_call_s",
+    "page_faults",
+    "apart",
+    "traceback",
+    "peak_memory_bytes",
 )
 
 
 @dataclass
 class Column:
-    """What is unknown is an empty text."""
+    """A table column, formatted for display. An unknown value is an empty string."""
 
     name: str
     title: str
@@ -74,12 +85,12 @@ def title_of(name: str, run: RunData | None = None) -> str:
     if run and name == "items_per_s" and len(known := _declared_item_names(run)) == 1:
         title = f"{known[0]}/s"
     if run and name == "break_even_calls" and (axis := run.manifest["settings"]["compare"]):
-        return f"{title} with {run.manifest['cases'][0][axis]}"  # the whole gain repays compiling
+        return f"{title} with {run.manifest['cases'][0][axis]}"  # the baseline variant
     return title.replace("_", " ")
 
 
 def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
-    """The columns that hold the ends of each figure's interval."""
+    """Map each figure's column to the two columns that hold its confidence interval."""
     found = dict(INTERVAL_COLUMNS)
     for phase in run.phases if run else ():
         found[f"{phase}_s"] = f"{phase}_low_s", f"{phase}_high_s"
@@ -89,20 +100,21 @@ def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
 
 
 def interval_ends(name: str) -> tuple[str, str]:
-    """The columns for the interval of a figure, such as `epoch_low_s` for `epoch_s`."""
+    """Return the names of a figure's interval columns, such as `epoch_low_s` for `epoch_s`."""
     stem, unit = (name[:-2], "_s") if name.endswith("_s") else (name, "")
     return INTERVAL_COLUMNS.get(name, (f"{stem}_low{unit}", f"{stem}_high{unit}"))
 
 
 def with_companions(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Those columns as far as the table has them, with their intervals, status and warnings."""
+    """Select those of the columns that exist, with their intervals, status and warnings."""
     wanted = [each for name in names for each in (name, *interval_ends(name))]
     return table[[name for name in (*wanted, "status", "reason", "warnings") if name in table]]
 
 
 def with_derived_figures(table: pd.DataFrame) -> pd.DataFrame:
-    """Adds the figures that findings quote, and that follow from a row's other columns."""
-    derived, known = {}, set(table)
+    """Add the figures that findings quote and that are computed from a row's other columns."""
+    derived = {}
+    known = set(table)
     if {"peak_bytes", "held_bytes"} <= known:
         derived["peak_memory_bytes"] = table["peak_bytes"] + table["held_bytes"]
     if {"items", "items_per_s", "low_s", "high_s"} <= known:
@@ -116,8 +128,9 @@ def with_derived_figures(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
-    """The columns that a reader wants. Empty ones are dropped."""
-    axes, intervals = ["benchmark", *run.axes] if run else [], intervals_of(run)
+    """Return the columns to show to a reader, formatted, and without the empty ones."""
+    axes = ["benchmark", *run.axes] if run else []
+    intervals = intervals_of(run)
     users = run.users_columns if run else set()
     for name in table:
         if set(interval_ends(name)) <= set(table) - users:
@@ -160,11 +173,16 @@ def _declared_item_names(run: RunData) -> list[str]:
 def _name_each_rate(column: Column, table: pd.DataFrame) -> None:
     names = table.reindex(columns=["item_name"])["item_name"].astype(object).fillna("items")
     column.title = "throughput"
-    column.texts = [t and f"{t} {name}/s" for t, name in zip(column.texts, names, strict=True)]
+    column.texts = [
+        f"{text} {name}/s" if text else "" for text, name in zip(column.texts, names, strict=True)
+    ]
 
 
 def _formatter(column: str, is_users: bool) -> Callable[[Any], str]:
-    """A user's column gets a unit from the end of its name, but is never taken for a share."""
+    """Return the function that formats a column's values, chosen by the column's name.
+
+    A user's column gets a unit from the end of its name, but is never shown as a percentage.
+    """
     if column.endswith("_flops"):
         return lambda value: units.rate(value, "FLOP")
     if column in RATE_UNITS:

@@ -18,10 +18,11 @@ _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
 _MAX_LISTED = 30
 # A large run has many inconclusive cases, and only those that moved most are worth a look.
 _MAX_LISTED_INCONCLUSIVE = 5
+_SHARED_SLOWDOWN = "a slowdown of up to 2x that the cases share is not reported as a regression"
 
 
 def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
-    """Of the inconclusive cases, those that come nearest to being slower are first."""
+    """Return a case's sort key. Among inconclusive cases, likely regressions come first."""
     size = abs(case.change or 0)
     if case.verdict == "inconclusive":
         size = fmean(value for value in (case.change, case.change_low) if value is not None)
@@ -29,7 +30,7 @@ def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
 
 
 def table(diff: Diff) -> pd.DataFrame:
-    """Every case, with the most urgent first."""
+    """Return a table of all cases, the most urgent first."""
     cases = sorted(diff.cases, key=_urgency)
     last = ["reason", "unjudged", "rounds_needed"]
     columns = list(dict.fromkeys([*diff.axes, "verdict", *_NUMBER_COLUMNS, *last]))
@@ -43,24 +44,34 @@ def table(diff: Diff) -> pd.DataFrame:
 
 def sentences(diff: Diff) -> list[str]:
     counts = Counter(case.verdict for case in diff.cases)
-    slower, failing = counts["slower"], [v for v in FAILING_VERDICTS if v != "slower"]
-    others = "".join(
-        f", and {counts[verdict]:,} {verdict}" for verdict in failing if counts[verdict]
-    )
-    if diff.unjudged:
-        others += f"; {len(diff.unjudged):,} could not be judged"
     differences = "; ".join(diff.differences)
     return [
-        f"{slower:,} of {len(diff.cases):,} cases {'is' if slower == 1 else 'are'} surely more "
-        f"than {diff.percent:g}% slower{others}.",
+        _headline(diff, counts),
         f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
         *(f"The {side} run is partial: it was stopped before its end." for side in diff.partial),
         _drift_sentence(diff),
-        f"What differs: {differences}."
+        f"The runs differ in: {differences}."
         if differences
-        else "Hardware, software and the settings that decide what is timed are the same.",
+        else "Both runs used the same hardware, software and benchmark settings.",
         *_what_could_hide([c for c in diff.unjudged if c.verdict == "inconclusive"], diff.percent),
     ]
+
+
+def _headline(diff: Diff, counts: Counter[DiffVerdict]) -> str:
+    def are(count: int) -> str:
+        return "is" if count == 1 else "are"
+
+    slower = counts["slower"]
+    text = (
+        f"{slower:,} of {units.counted(len(diff.cases), 'case')} {are(slower)} "
+        f"clearly more than {diff.percent:g}% slower."
+    )
+    for verdict in FAILING_VERDICTS:
+        if verdict != "slower" and counts[verdict]:
+            text += f" {units.counted(counts[verdict], 'case')} {are(counts[verdict])} {verdict}."
+    if diff.unjudged:
+        text += f" {units.counted(len(diff.unjudged), 'case')} could not be judged."
+    return text
 
 
 def _percent(change: float) -> str:
@@ -71,32 +82,31 @@ def _percent(change: float) -> str:
 
 def _drift_sentence(diff: Diff) -> str:
     if not diff.same_machine:
-        return "The machines differ, so the changes are theirs as much as the code's."
+        return "The runs used different machines, so a change may come from the hardware."
     if diff.on_gpu:
-        clocks = "The GPU's clock is not on record in both runs."
+        clocks = "At least one run did not record the GPU's clock rate."
         if diff.gpu_mhz:
             old, new = diff.gpu_mhz
             clocks = (
-                f"The GPU ran at {old:,.0f} and then {new:,.0f} MHz; the bounds allow for that."
+                f"The GPU ran at {old:,.0f} and then {new:,.0f} MHz, and the bounds allow for that."
             )
-        return (
-            f"{clocks} Its speed is not gauged otherwise, so a change that the cases share, up to "
-            "a factor of 2, is not held against them."
-        )
+        return f"{clocks} Other changes in the GPU's speed are not measured, so {_SHARED_SLOWDOWN}."
     if not diff.drifts or None in diff.drifts:
         return (
-            "The machine's drift was not gauged alike in both runs, so a change that the cases "
-            "share, up to a factor of 2, is not held against them."
+            f"The machine's own speed can't be compared between these runs, so {_SHARED_SLOWDOWN}."
         )
     pace = max((drift or 0.0 for drift in diff.drifts), key=abs)
     return (
-        f"The machine's own time for fixed arithmetic changed by {_percent(math.expm1(pace))}. "
-        "The verdicts allow for that."
+        "The time of a fixed reference loop, which tracks the machine's own speed, changed by "
+        f"{_percent(math.expm1(pace))} between the runs. The verdicts allow for that."
     )
 
 
 def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
-    """A case is called slower only when its change exceeds the threshold by its own margin."""
+    """Describe how large a slowdown the inconclusive cases could hide.
+
+    A case is called slower only if its change exceeds the threshold plus its own uncertainty.
+    """
     result = []
     margins = [
         (1 + case.change) / (1 + case.change_low)
@@ -106,13 +116,13 @@ def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
     ]
     if margins:
         result.append(
-            "In a typical inconclusive case, noise and drift would hide a slowdown of up to "
-            f"{median(margins) * (1 + percent / 100) - 1:.0%}. More rounds narrow that."
+            "In a typical inconclusive case, timing noise could hide a slowdown of up to "
+            f"{median(margins) * (1 + percent / 100) - 1:.0%}. More rounds would reduce that."
         )
     if unjudged := sum(bool(case.reason) for case in inconclusive):
         result.append(
-            f"{units.counted(unjudged, 'case')} had only one round or a crowded machine, "
-            "which could hide any change."
+            f"{units.counted(unjudged, 'case')} had only one round or ran on a busy machine, "
+            "which could hide a slowdown of any size."
         )
     return result
 
@@ -121,10 +131,10 @@ def _advice(row: dict[Any, Any]) -> str:
     if row["verdict"] != "inconclusive":
         return ""
     if not row["unjudged"]:
-        return "Judged alone, it is no slower than the threshold allows."
+        return "Considered on its own, this case is not slower by more than the threshold."
     if row["rounds_needed"]:
-        return f"Unjudged: about {row['rounds_needed']:,} rounds in each run would decide it."
-    return "Unjudged, and more rounds would not decide it. Compare both sides in one run."
+        return f"Too noisy to judge. Each run would need about {row['rounds_needed']:,} rounds."
+    return "More rounds would not decide this case. Compare both versions in one run."
 
 
 def unjudged_sentence(diff: Diff) -> str:
@@ -134,7 +144,7 @@ def unjudged_sentence(diff: Diff) -> str:
 
 
 def notable_cases(diff: Diff) -> pd.DataFrame:
-    """The cases that need a look, formatted as text."""
+    """Return a table of the cases that need attention, formatted as text."""
     rows = table(diff)
     axes = [axis for axis in diff.axes if rows[axis].nunique(dropna=False) > 1] or diff.axes
     is_large = len(rows) > _MAX_LISTED
@@ -164,7 +174,7 @@ def notable_cases(diff: Diff) -> pd.DataFrame:
 
 
 def render(diff: Diff, style: str) -> str:
-    """The output of `benchlib diff`, in the style "table", "markdown", "csv" or "json"."""
+    """Return the output of `benchlib diff`, in the style "table", "markdown", "csv" or "json"."""
     if style == "csv":
         return tables.as_csv(table(diff))
     if style == "json":

@@ -10,14 +10,14 @@ from benchlib.results.records import OUTSIDE_OPERATORS
 from benchlib.results.run_data import RunData
 
 _MAX_NAMED_OPERATORS = 3
-# If the rows' sum and the measured difference are further apart than this, and than the timing's
-# noise explains, the rows are rough.
+# The profile is called rough if its total change lies outside the measured change's interval, and
+# differs from the measured change by more than this fraction.
 _MAX_DISTORTION = 0.3
 _COLUMNS = [field.name for field in dataclasses.fields(OperatorChange)]
 
 
 def comparison_name(run: RunData, case: int) -> str:
-    """The variant, and after it what tells its comparison from the others."""
+    """Return the variant's name, followed by the axes that identify its comparison."""
     cases, axis = run.manifest["cases"], run.manifest["settings"]["compare"] or ""
     others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
     variant, comparison = (summary.case_name(cases[case], axes) for axes in ([axis], others))
@@ -25,10 +25,13 @@ def comparison_name(run: RunData, case: int) -> str:
 
 
 def signed(seconds: float) -> str:
-    return f"{'+' if seconds > 0 else '−' if seconds else ''}{units.duration(abs(seconds))}"
+    duration = units.duration(abs(seconds))
+    if not seconds:
+        return duration
+    return f"+{duration}" if seconds > 0 else f"−{duration}"
 
 
-def _phrase(change: OperatorChange, named_place: str) -> str:
+def _phrase(change: OperatorChange, previous_location: str) -> str:
     is_outside = change.operator == OUTSIDE_OPERATORS
     name = "Time outside operators" if is_outside else change.operator
     text = f"{name} changes by {signed(change.difference_s)}"
@@ -37,14 +40,16 @@ def _phrase(change: OperatorChange, named_place: str) -> str:
         text += f" {units.interval(*ends)}"
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
-    if named_place and _place(change) == named_place:
-        text += f", in the same place{change.where.removeprefix(named_place)}"
+    if previous_location and _location(change) == previous_location:
+        text += f", in the same place{change.where.removeprefix(previous_location)}"
+    elif change.where.startswith(("in ", "through ")):
+        text += f", {change.where}"
     elif change.where:
-        text += f", {'' if change.where.startswith(('in ', 'through ')) else 'at '}{change.where}"
+        text += f", at {change.where}"
     return f"{text}. {change.note}".strip()
 
 
-def _place(change: OperatorChange) -> str:
+def _location(change: OperatorChange) -> str:
     return change.where.partition(", through ")[0]
 
 
@@ -54,7 +59,7 @@ def sentence(explanation: Explanation) -> str:
     if not explanation.has_difference:
         return "The times do not clearly differ, so no operator is blamed."
     blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
-    phrases = map(_phrase, blamed, ["", *map(_place, blamed)])
+    phrases = map(_phrase, blamed, ["", *map(_location, blamed)])
     cause = " ".join(phrases) or "No single operator has clearly changed."
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
@@ -68,7 +73,7 @@ def sentence(explanation: Explanation) -> str:
 
 
 def sentences(run: RunData) -> list[str]:
-    """One for each variant that clearly differs, or that could not be profiled."""
+    """Return a sentence for each variant that clearly differs or could not be profiled."""
     settings = run.manifest["settings"]
     if settings.get("explain") and not settings["compare"]:
         return breakdown.sentences(run)
@@ -83,7 +88,10 @@ def sentences(run: RunData) -> list[str]:
 
 
 def table(run: RunData) -> pd.DataFrame:
-    """An axis that has the name of one of these columns gets the prefix `axis_`."""
+    """Return a row for each operator change of each explained case.
+
+    An axis that has the name of one of the columns gets the prefix `axis_`.
+    """
     names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
     rows = [
         {names[axis]: value for axis, value in run.manifest["cases"][found.case].items()}

@@ -1,4 +1,4 @@
-"""Which variant is the fastest, which can't be told from it, and where the winner changes."""
+"""Says which variant is the fastest, which ones tie with it, and where the winner changes."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ _MAX_NAMED = 4  # variants in a list, and sentences on a change of the winner
 
 
 def fastest(run: RunData) -> list[str]:
-    """Sentences on the fastest variant, and on where along an axis another one takes over."""
+    """Describe the fastest variant, and where along an axis another one takes over."""
     if not (leads := find_leads(run)):
         return []
     if all(result.speedup_low is None for result in run.results):
@@ -28,7 +28,7 @@ def fastest(run: RunData) -> list[str]:
 
 
 def fastest_in_each(run: RunData) -> list[str]:
-    """A sentence for each comparison: its fastest variant, with its time and its speed-up."""
+    """Return a sentence for each comparison, with its fastest variant, time and speed-up."""
     leads = find_leads(run)
     axes, cases = _varying_axes(run, leads), run.manifest["cases"]
     if not axes:
@@ -56,7 +56,9 @@ def _gain(run: RunData, win: claims.Win) -> str:
 
 
 def _one_group(run: RunData, lead: Lead) -> str:
-    best, time, win = _variant(run, lead.best), _time(run, lead.best), claims.win_of(run, lead)
+    best = _variant(run, lead.best)
+    time = _time(run, lead.best)
+    win = claims.win_of(run, lead)
     if win and not lead.tied and len(lead.beaten) == 1:
         rivals_time = _time(run, win.loser)
         return f"{best} is {_gain(run, win)}. It takes {time} a call, against {rivals_time}."
@@ -70,7 +72,7 @@ def _one_group(run: RunData, lead: Lead) -> str:
 
 
 def _phases(run: RunData, lead: Lead) -> list[str]:
-    """For two variants with several phases: how each phase has changed."""
+    """Describe how each phase has changed, if there are two variants and several phases."""
     compared = [case for case in (*lead.leaders, *lead.beaten) if run.results[case].verdict]
     if len(compared) != 1 or not (changes := phase_changes(run.results[compared[0]])):
         return []
@@ -78,7 +80,7 @@ def _phases(run: RunData, lead: Lead) -> list[str]:
 
 
 def _winners_by_size(run: RunData) -> list[str]:
-    """For inputs of several sizes: which variant is the fastest at which, if that changes."""
+    """Describe which variant is the fastest at each input size, if the winner changes."""
     sizes = times_by_size(run)
     if len({size.winner for size in sizes} - {None}) < 2:
         return []
@@ -115,7 +117,7 @@ def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
 
 
 def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
-    """For each winner, the comparison whose interval lies furthest from 1."""
+    """Describe each winner's clearest win, the one whose interval lies furthest from 1."""
 
     def least_gain(win: claims.Win) -> float:
         row = run.results[win.row]
@@ -125,7 +127,8 @@ def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
     for lead in leads:
         if not lead.tied and (win := claims.win_of(run, lead)):
             wins[_variant(run, lead.best)].append(win)
-    sentences, axes = [], _varying_axes(run, leads)
+    sentences = []
+    axes = _varying_axes(run, leads)
     for name, own in sorted(wins.items(), key=lambda item: -len(item[1]))[:_MAX_NAMED]:
         win = max(own, key=least_gain)
         sentences.append(
@@ -136,7 +139,10 @@ def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
 
 
 def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
-    """Follows each numeric axis while the others stay fixed. Equal courses share a sentence."""
+    """Describe how the winner changes along each numeric axis, with the other axes fixed.
+
+    Settings of the other axes that show the same pattern share a sentence.
+    """
     cases, varying = run.manifest["cases"], _varying_axes(run, leads)
     sentences = []
     for axis in varying:

@@ -1,4 +1,4 @@
-"""A table for a page: the result first, constants in the caption, and the rest folded away."""
+"""Renders a table as HTML: the result first, constants in the caption, and the rest folded."""
 
 from collections.abc import Sequence
 from html import escape
@@ -13,7 +13,7 @@ from benchlib.results.run_data import RunData
 
 # These follow the case's name, in this order, and never move into the caption.
 _RESULTS = ("speedup", "difference_s", "mean_s", "own_s")
-# A run's whole table also shows these unfolded, and the rate that most rows have.
+# A run's full table also shows these columns unfolded, along with the rate that most rows have.
 _MAIN = ("verdict", "p95_s", "device_s", "relative_error", TOTAL_MEMORY, "peak_bytes")
 _OF_BACKWARD = ("forward_speedup", "backward_speedup", "saved_bytes")
 _RATES = ("items_per_s", "flops_per_s", "bytes_per_s")
@@ -39,7 +39,7 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
     if not axes and set(_RESULTS) & {column.name for column in names}:
         names = []
     others = [column for column in columns if all(column is not name for name in names)]
-    # A notebook has chosen the columns of any other table than the run's own, so those all stay.
+    # Only the run's full table is trimmed. A notebook has chosen the columns of any other table.
     is_whole_run = run is not None and "rounds" in rows
     constant = [c for c in others if _is_constant(c) and (is_whole_run or c.is_axis)]
     others = [column for column in others if all(column is not each for each in constant)]
@@ -68,9 +68,9 @@ def html_table(run: RunData | None, table: pd.DataFrame, title: str = "") -> str
 
 
 def _labels(columns: list[Column]) -> list[str]:
-    """The columns that stand before the first result. They help to name a row."""
+    """Return the names of the columns before the first result, which help to identify a row."""
     names = [column.name for column in columns]
-    results = [place for place, name in enumerate(names) if name in _RESULTS]
+    results = [index for index, name in enumerate(names) if name in _RESULTS]
     return names[: results[0]] if results else []
 
 
@@ -80,7 +80,7 @@ def _is_constant(column: Column) -> bool:
 
 
 def _with_status_as_result(columns: list[Column], rows: pd.DataFrame) -> list[Column]:
-    """A case without a result shows its status in the result's place."""
+    """Drop the status column, and show a failed case's status in place of its result."""
     lead = next((c for name in _RESULTS for c in columns if c.name == name), None)
     if lead is None or "status" not in rows:
         return columns
@@ -96,23 +96,26 @@ def _case_column(names: list[Column], rows: pd.DataFrame) -> Column:
 
 
 def _footnotes(run: RunData | None, rows: pd.DataFrame) -> tuple[list[str], list[str]]:
-    """For each row the numbers of its notes, and each note once."""
+    """Return each row's footnote numbers, and the text of each footnote."""
     parts = {" ".join(result.warnings): result.notes for result in (run.results if run else ())}
     texts = rows.reindex(columns=list(_NOTES)).astype(object).fillna("").map(str)
-    by_row = [
-        [Note(summary.without_numbers(reason), reason)] * bool(reason)
-        + parts.get(warnings, [Note(warnings, warnings)] * bool(warnings))
-        for reason, warnings in texts.itertuples(index=False)
-    ]
+    by_row = []
+    for reason, warnings in texts.itertuples(index=False):
+        row_notes = [Note(summary.without_numbers(reason), reason)] if reason else []
+        if warnings in parts:
+            row_notes += parts[warnings]
+        elif warnings:
+            row_notes.append(Note(warnings, warnings))
+        by_row.append(row_notes)
     distinct = dict.fromkeys(note for notes in by_row for note in notes)
     kinds: dict[str, list[Note]] = {}
     for note in distinct:
         kinds.setdefault(note.kind if len(distinct) > _MAX_NOTES else note.text, []).append(note)
     numbers = {note: str(n) for n, alike in enumerate(kinds.values(), 1) for note in alike}
-    remark = " (These figures are the first case's. The CSV file has those of each.)"
+    remark = " (These figures are for the first case. The CSV file has them for every case.)"
     return (
         [",".join(dict.fromkeys(numbers[note] for note in notes)) for notes in by_row],
-        [alike[0].text + remark * (len(alike) > 1) for alike in kinds.values()],
+        [alike[0].text + (remark if len(alike) > 1 else "") for alike in kinds.values()],
     )
 
 
@@ -145,13 +148,13 @@ def _cell(column: Column, row: int, is_name: bool, mark: str) -> str:
         )
     if len(text) > _MAX_UNWRAPPED_LENGTH:
         return f'<td style="{_LEFT};overflow-wrap:anywhere;min-width:14rem">{escape(text)}</td>'
-    interval = column.intervals and column.intervals[row]
+    interval = column.intervals[row] if column.intervals else ""
     small = f" <small>{_unbroken(interval)}</small>" if interval else ""
     return f'<td style="{_LEFT}">{_unbroken(text)}{small}</td>'
 
 
 def _folded_table(columns: Sequence[Column], marks: list[str]) -> str:
-    """A long table shows its top rows, and the others when the reader unfolds them."""
+    """Render a table. A long one shows its top rows, and folds the others away."""
     count = len(marks)
     if count <= _MAX_UNFOLDED_ROWS:
         return _table(columns, marks, range(count))
@@ -161,10 +164,10 @@ def _folded_table(columns: Sequence[Column], marks: list[str]) -> str:
 
 def _table(columns: Sequence[Column], marks: list[str], rows: range) -> str:
     header = "".join(f'<th style="{_LEFT}">{escape(one_line(c.title))}</th>' for c in columns)
-    body = "".join(
-        f"<tr>{''.join(_cell(c, row, i == 0, marks[row]) for i, c in enumerate(columns))}</tr>"
-        for row in rows
-    )
+    body = ""
+    for row in rows:
+        cells = [_cell(column, row, i == 0, marks[row]) for i, column in enumerate(columns)]
+        body += f"<tr>{''.join(cells)}</tr>"
     height = "max-height:34rem;" if len(rows) > _MAX_UNSCROLLED_ROWS else ""
     return (
         f'<div class="benchlib-table" style="{height}overflow:auto">'

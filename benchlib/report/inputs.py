@@ -5,17 +5,19 @@ from benchlib.results.run_data import RunData
 
 
 def sentence(run: RunData) -> str:
-    """It is empty if the run has no `inputs`."""
+    """Describe the inputs that were timed. Return an empty string if the run has no `inputs`."""
     timed = {case: result.inputs for case, result in enumerate(run.results) if result.inputs}
     if not timed:
         return ""
     low, high = min(timed.values()), max(timed.values())
-    count = f"{low:,} to " * (low < high) + f"{high:,}"
+    count = f"{low:,} to {high:,}" if low < high else f"{high:,}"
     pilot = run.history.pilots[min(timed)]
     if pilot.inputs and (data := pilot.inputs.data):
         has_state = pilot.check.reference == pilot.case and not pilot.check.repeats
-        unchecked = f" Since the calls have state, only {REPLAYED_ITEMS} of them were checked."
-        return _of_data(data, low, count) + unchecked * (has_state and high > REPLAYED_ITEMS)
+        text = _of_data(data, low, count)
+        if has_state and high > REPLAYED_ITEMS:
+            text += f" Since the calls have state, only {REPLAYED_ITEMS} of them were checked."
+        return text
     if high == 1:
         return "Timed on one input, since `inputs` gives the same values each time."
     trials = (trial for case in timed for trial in run.history.good_trials(case).values())

@@ -14,7 +14,7 @@ from benchlib.results.run_data import RunData
 
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    # After the end of a row, LaTeX would read these as an option of that.
+    # At the start of a row, LaTeX would read these as an option of the preceding \\.
     **{character: f"{{{character}}}" for character in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -34,9 +34,10 @@ def escape(text: object) -> str:
 
 
 def rounded(value: float, low: float, high: float, is_ratio: bool = False) -> tuple[str, str]:
-    """The value and its interval, which is rounded outwards. At least two digits remain.
+    """Format a value and its interval, which is rounded outwards. At least two digits remain.
 
-    The last place is that of the half-width's first digit, or of its second if the first is 1 or 2.
+    The last digit shown is at the position of the half-width's first digit, or of its second digit
+    if the first is 1 or 2.
     """
     magnitude = math.floor(math.log10(value))
     place = magnitude - 1
@@ -85,15 +86,19 @@ def _memory(row: pd.Series) -> str:
 
 
 def as_latex(run: RunData) -> str:
-    """A `tabular`, which needs the package booktabs."""
+    """Return the run as a LaTeX `tabular`, which needs the package booktabs."""
     table = with_derived_figures(run.table())
-    axes, is_compared = varying_axes(run, table), "speedup" in table
+    axes = varying_axes(run, table)
+    is_compared = "speedup" in table
     has_memory = "peak_memory_bytes" in table and table["peak_memory_bytes"].notna().any()
-    header, layout = [*map(escape, axes), "Time", r"95\% interval"], "l" * len(axes) + "rl"
+    header = [*map(escape, axes), "Time", r"95\% interval"]
+    layout = "l" * len(axes) + "rl"
     if is_compared:
-        header, layout = [*header, "Speed-up", r"95\% interval", "Verdict"], f"{layout}rll"
+        header += ["Speed-up", r"95\% interval", "Verdict"]
+        layout += "rll"
     if has_memory:
-        header, layout = [*header, "Peak memory"], f"{layout}r"
+        header.append("Peak memory")
+        layout += "r"
     rows = [
         [
             *("" if pd.isna(case.get(axis)) else escape(case[axis]) for axis in axes),

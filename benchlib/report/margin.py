@@ -1,4 +1,4 @@
-"""What the gate within one run has found, in words."""
+"""Describes the result of the regression gate that compares the variants within one run."""
 
 import math
 import typing
@@ -40,15 +40,15 @@ class Gate:
 
     def headline(self) -> str:
         counts = Counter(found.outcome for found in self.judgements)
-        one_sided = [
-            f"{units.counted(count, 'benchmark')} {'is' if count == 1 else 'are'} {outcome}."
-            for outcome in ("new", "removed")
-            if (count := counts.pop(outcome, 0))
-        ]
+        one_sided = []
+        for outcome in ("new", "removed"):
+            if count := counts.pop(outcome, 0):
+                verb = "is" if count == 1 else "are"
+                one_sided.append(f"{units.counted(count, 'benchmark')} {verb} {outcome}.")
         return " ".join(filter(None, [self.run.unfinished, self._verdict(counts), *one_sided]))
 
     def _verdict(self, counts: Counter[Outcome]) -> str:
-        """`counts` are the outcomes of the cases that both sides have."""
+        """Say whether the gate passed. `counts` has the outcomes of the cases on both sides."""
         limit, total = f"{100 * self.margin:g}%", counts.total()
         if not self.judgements:
             return "Failed: no case is supported, so nothing was judged."
@@ -63,18 +63,21 @@ class Gate:
         return f"Failed at a margin of {limit}: {tally}."
 
     def objections(self, with_causes: bool = True) -> list[str]:
-        """A line for each case that does not pass, with its explanation if there is one."""
+        """Return a line for each case that does not pass, with its explanation if it has one."""
         failed = [found for found in self.judgements if found.outcome not in PASSING]
         why = self._causes() if with_causes else {}
         lines = [
             f"{self._name(found)} {self._words(found)} {why.get(found.case, '')}".strip()
             for found in failed[:_MAX_LISTED]
         ]
-        return lines + [f"And {len(failed) - _MAX_LISTED:,} more."] * (len(failed) > _MAX_LISTED)
+        if len(failed) > _MAX_LISTED:
+            lines.append(f"And {len(failed) - _MAX_LISTED:,} more.")
+        return lines
 
     def table(self, limit: int | None = _MAX_LISTED) -> pd.DataFrame:
-        """Returns a row of text for each case, the most urgent first."""
-        rows, results = [], self.run.results
+        """Return a row of text for each case, the most urgent first."""
+        rows = []
+        results = self.run.results
         for found in self.judgements[:limit]:
             result = results[found.case]
             before = None if result.baseline is None else results[result.baseline].mean_s
@@ -91,8 +94,9 @@ class Gate:
         return pd.DataFrame(rows)
 
     def notes(self) -> list[str]:
-        """Returns what the table lacks: the causes and the remedies."""
-        why, notes = self._causes(), []
+        """Return the causes and remedies that the table does not show."""
+        why = self._causes()
+        notes = []
         for found in self.judgements[:_MAX_LISTED]:
             if found.outcome not in (*PASSING, "slower"):
                 notes.append(f"{self._name(found)} {self._words(found)}")
@@ -146,7 +150,10 @@ class Gate:
         return "Raise margin_timeout for more rounds."
 
     def _crowding(self, case: int) -> str:
-        """A turn needs a free core for every thread, so fewer threads help more than more time."""
+        """Return advice to use fewer threads, if they had to wait for cores in most rounds.
+
+        A turn needs a free core for every thread, so fewer threads help more than a longer run.
+        """
         trials = self.run.history.good_trials(case).values()
         crowded = [t for t in trials if t.is_crowded and (t.active_threads or 1) > 1]
         if len(crowded) <= len(trials) / 2:
@@ -155,7 +162,7 @@ class Gate:
 
 
 def _change(found: Judgement) -> str:
-    """The change of the time, which is the inverse of the speed-up."""
+    """Format the relative change of the time, which is the inverse of the speed-up."""
     assert found.speedup is not None
     ratio, low, high = 1 / found.speedup.value, found.speedup.low, found.speedup.high
     text = f"{ratio - 1:+.1%} in one round"

@@ -9,13 +9,13 @@ from benchlib.results.run_data import RunData
 from benchlib.results.stats.estimate import FIXED_LUCK, SIDE_LUCK, keeps_luck
 
 _FIXED_MEMORY = (
-    " Where they worked on different memory that no round could move, the interval allows for "
-    f"luck with a standard deviation of {FIXED_LUCK:.0%}."
+    " Where their data stayed at different, fixed addresses in all rounds, the interval allows for "
+    f"the effect of memory placement (a standard deviation of {FIXED_LUCK:.0%})."
 )
 
 
 def method(run: RunData, *further: RunData) -> str:
-    """`further` are runs on the same machine, whose figures stand in the same report."""
+    """Describe how the run was measured. `further` are the report's other runs on this machine."""
     if "imported_from" in run.manifest:
         return f"These times were imported from {run.manifest['imported_from']}."
     runs = [run, *further]
@@ -33,7 +33,8 @@ def method(run: RunData, *further: RunData) -> str:
 
 def _range(values: list[int], noun: str) -> str:
     low, high = min(values), max(values)
-    return f"{low:,} to " * (low < high) + units.counted(high, noun)
+    most = units.counted(high, noun)
+    return f"{low:,} to {most}" if low < high else most
 
 
 def _machine(run: RunData) -> str:
@@ -63,11 +64,11 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
     if not (timed := [result for result in results if result.status == "ok"]):
         return "No case gave a time."
     facts, counts = conditions(run.manifest), [result.rounds for result in timed]
-    text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_place(run)}"
+    text = f"After a warm-up, each case was timed in {_range(counts, 'round')}, {_processes(run)}"
     if any(keeps_luck(result.costs) for result in timed):
         text += (
-            " Where one set-up served all the rounds, the intervals allow for its luck with memory "
-            f"(a standard deviation of {SIDE_LUCK:.0%} in a speed-up)."
+            " Where one set-up served all the rounds, the intervals allow for the effect of memory "
+            f"placement (a standard deviation of {SIDE_LUCK:.0%} in a speed-up)."
         )
     if facts.get("precision") or facts.get("margin") is not None:
         text += " Rounds were added until the results met a target, or a limit was reached."
@@ -86,7 +87,7 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
     )
 
 
-def _place(run: RunData) -> str:
+def _processes(run: RunData) -> str:
     rounds = run.history.all_rounds
     last = rounds[-1]
     if last.place == "caller" or run.manifest["settings"].get("in_process"):
@@ -100,7 +101,7 @@ def _place(run: RunData) -> str:
     if run.manifest["settings"].get("cold_allocator") and last.place != "caller":
         text += " The allocator was left as in a script that has just started."
     if last.why_no_fork:
-        text += f" No fork could serve, because {last.why_no_fork}."
+        text += f" Forking was not possible, because {last.why_no_fork}."
     if last.why_no_fork and last.place == "new":
         text += " The new processes imported all modules from their files."
     return text
@@ -109,10 +110,13 @@ def _place(run: RunData) -> str:
 def _comparison(run: RunData) -> str:
     if not any(result.verdict and result.speedup for result in run.results):
         return ""
-    return (
+    text = (
         "The variants took turns within each round. A speed-up is the ratio of their total times "
         "in the same turns."
-    ) + _FIXED_MEMORY * any(result.has_fixed_luck for result in run.results)
+    )
+    if any(result.has_fixed_luck for result in run.results):
+        text += _FIXED_MEMORY
+    return text
 
 
 def _other_work(runs: Sequence[RunData]) -> str:
@@ -123,7 +127,7 @@ def _other_work(runs: Sequence[RunData]) -> str:
         fate = "taken again" if runs[0].manifest["format"] >= 3 else "left out"
         text = f"Turns in which other work kept a thread waiting for a core were {fate}."
     if any(trial.disturbed.keys() - set(trial.retaken) for trial in trials):
-        text += " Where other work went on for too long, disturbed turns count."
+        text += " Where other work went on for too long, the disturbed turns were kept."
     if lacking := runs[0].manifest["environment"]["software"].get("lacks"):
         text += f" On this system, benchlib lacks these defences against other work: {lacking}."
     return text.strip()

@@ -46,7 +46,7 @@ class _Layout:
     """Sorts a notebook's cells into the opening and the rest."""
 
     def __init__(self) -> None:
-        self.lead: list[str] = []  # what moves up to just below the title
+        self.lead: list[str] = []  # the blocks that move up to just below the title
         self.blocks: list[str] = []
         self._folded: list[NotebookNode] = []  # neighbouring code cells share one fold
         # Prose with the tag `about-output` waits here until an output follows.
@@ -77,7 +77,7 @@ class _Layout:
                 self._prose = ""
             elif markup:
                 shown.append(markup)
-            if 'class="benchlib-footer"' in markup:  # no waiting text is about this
+            if 'class="benchlib-footer"' in markup:  # drop the prose that awaits an output
                 self._heading = self._prose = ""
         if shown and (self._heading or self._prose):
             self._add("")
@@ -96,9 +96,9 @@ class _Layout:
 
 
 def render(notebook: NotebookNode, folder: Path) -> str:
-    """The title, then any failure, the first findings and the main plot, then the rest.
+    """Render the notebook: its title, any failure, the first findings, the main plot, the rest.
 
-    The main plot is that of the cell with the tag `main-plot`. Images come from `folder`.
+    The main plot is the output of the cell tagged `main-plot`. Images are read from `folder`.
     """
     # The failure itself is shown instead of papermill's pointers to it.
     cells = [c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.tags]
@@ -130,7 +130,7 @@ def render(notebook: NotebookNode, folder: Path) -> str:
 
 
 def title_and_headline(page: str) -> tuple[str, str]:
-    """A rendered page's title, and its failure or else its first finding."""
+    """Return a rendered page's title, and its failure or else its first finding."""
     soup = BeautifulSoup(page, "html.parser")
     title, first = soup.h1, soup.select_one(".failure b, .benchlib-findings li")
     return title.get_text() if title else "", first.get_text() if first else ""
@@ -149,7 +149,7 @@ def _fold(cells: list[NotebookNode]) -> str:
 
 
 def _add_contents(body: BeautifulSoup) -> None:
-    """Gives a long report a list of its sections, after the findings and the main plot."""
+    """Add a table of contents to a long report, after the findings and the main plot."""
     headings = [each for each in body.find_all("h2") if not each.find_parent("details")]
     if len(headings) < _MIN_SECTIONS_FOR_CONTENTS:
         return
@@ -171,7 +171,7 @@ def _markdown(cell: NotebookNode) -> str:
 
 
 def _merged(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    """Joins the pieces in which one stream arrived."""
+    """Join consecutive outputs of the same stream."""
     merged: list[NotebookNode] = []
     for output in outputs:
         if merged and output.output_type == "stream" and merged[-1].get("name") == output.name:
@@ -225,7 +225,7 @@ def _rich(data: Any, metadata: Any) -> str:
 
 
 def _offline(markup: str, folder: Path) -> BeautifulSoup:
-    """Embeds local images, turns remote ones into links, and drops all else that loads or runs."""
+    """Embed local images, turn remote ones into links, and drop all else that loads or runs."""
     soup = BeautifulSoup(markup, "html.parser")
     for tag in [*soup.find_all(_ACTIVE_TAGS), *soup.select("a.anchor-link")]:
         tag.decompose()

@@ -1,4 +1,4 @@
-"""A notebook's parameters as a report shows them: the values in effect, and no folder."""
+"""Prepares a notebook's parameters for a report: the values in effect, without local paths."""
 
 import ast
 
@@ -21,8 +21,9 @@ def _assignments(source: str) -> dict[str, ast.Assign | ast.AnnAssign]:
 
 
 def _with_values(source: str, values: dict[str, str]) -> str:
-    """Comments stay. A name that the cell lacks is added at its end."""
-    lines, own = source.encode().split(b"\n"), _assignments(source)
+    """Return the cell's source with these values assigned, keeping its comments."""
+    lines = source.encode().split(b"\n")  # ast gives column offsets in bytes
+    own = _assignments(source)
     for name, statement in sorted(own.items(), key=lambda item: -item[1].lineno):
         if name in values and (old := statement.value) and old.end_lineno:
             before = lines[old.lineno - 1][: old.col_offset]
@@ -33,7 +34,7 @@ def _with_values(source: str, values: dict[str, str]) -> str:
 
 
 def with_values_in_effect(cells: list[NotebookNode]) -> list[NotebookNode]:
-    """Merges papermill's cell into the parameters cell."""
+    """Merge the cell that papermill injects into the parameters cell."""
     injected = [cell for cell in cells if _INJECTED in cell.metadata.tags]
     values = {
         name: ast.get_source_segment(cell.source, statement.value) or ""
@@ -53,7 +54,7 @@ def with_values_in_effect(cells: list[NotebookNode]) -> list[NotebookNode]:
 
 
 def forget_folders(notebook: NotebookNode) -> None:
-    """Removes what papermill notes of where the notebook was run."""
+    """Remove the local paths that papermill records in the notebook."""
     notes = notebook.metadata.get("papermill", {})
     for name in ("input_path", "output_path"):
         notes.pop(name, None)

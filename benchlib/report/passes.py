@@ -6,7 +6,7 @@ from benchlib.results.run_data import RunData
 
 
 def phase_changes(result: CaseResult) -> str:
-    """Such as "forward is 1.20x faster (...) and backward is not clearly different"."""
+    """Describe how each phase has changed. Return an empty string for fewer than two phases."""
     parts = [
         f"{name} is {units.speedup(p.speedup, p.speedup_low, p.speedup_high, p.verdict)}"
         if p.verdict in ("faster", "slower")
@@ -18,7 +18,7 @@ def phase_changes(result: CaseResult) -> str:
 
 
 def what_agrees(counts: list[int]) -> str:
-    """Such as "outputs and 3 gradients agree". It takes each variant's number of gradients."""
+    """Return a phrase like "outputs and 3 gradients agree", from each variant's gradient count."""
     if not any(counts):
         return "outputs agree"
     fewest = f"{min(counts):,} to " if min(counts) < max(counts) else ""
@@ -26,7 +26,7 @@ def what_agrees(counts: list[int]) -> str:
 
 
 def checked_gradients(run: RunData) -> str:
-    """A sentence, if any variant's gradients were checked and agree."""
+    """Return a sentence on the gradients that agree, or an empty string if none were checked."""
     counts = [result.gradients for result in run.results if result.gradients]
     if not counts:
         return ""

@@ -22,7 +22,7 @@ _LATER_WORDS = {"same": "equally fast", "inconclusive": "not clearly different"}
 
 
 def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = None) -> list[str]:
-    """A short name for each row, from the axes that vary."""
+    """Return a short name for each row, from the axes that vary."""
     left_out = [without] if isinstance(without, str) else without or []
     axes = [axis for axis in varying_axes(run, rows) if axis not in left_out]
     if not axes or run.axes[0] not in [*axes, *left_out]:
@@ -31,7 +31,7 @@ def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = No
 
 
 def throughput(row: pd.Series, things: str) -> str:
-    """Such as "312 images/s", followed by its interval."""
+    """Return a phrase such as "312 images/s", followed by its interval."""
     text = f"{units.number(row['items_per_s'])} {things}/s"
     if pd.isna(row["low_s"]):
         return text
@@ -40,7 +40,7 @@ def throughput(row: pd.Series, things: str) -> str:
 
 
 def with_interval(row: pd.Series, column: str, unit: str = "") -> str:
-    """Such as "31 ms", or with a unit, "312 tokens/s", followed by its interval."""
+    """Format a column's value and its interval, as a duration ("31 ms") or in `unit`."""
     show = units.number if unit else units.duration
     text = f"{show(row[column])} {unit}".strip()
     low, high = (row.get(end) for end in interval_ends(column))
@@ -48,27 +48,29 @@ def with_interval(row: pd.Series, column: str, unit: str = "") -> str:
 
 
 def spread(values: pd.Series, style: str) -> str:
-    """Such as "55% to 64%", or "55%" when the ends read the same."""
+    """Return a range such as "55% to 64%", or "55%" when both ends read the same."""
     return " to ".join(dict.fromkeys(format(end, style) for end in (values.min(), values.max())))
 
 
 def speedup(row: pd.Series, baseline: str = "") -> str:
-    """Such as "1.31x faster than NumPy (95% interval: 1.27x to 1.35x)"."""
+    """Return a phrase such as "1.31x faster than NumPy (95% interval: 1.27x to 1.35x)"."""
     ends = row["speedup_low"], row["speedup_high"]
     return units.speedup(row["speedup"], *ends, row["verdict"], baseline)
 
 
 def against(row: pd.Series, baseline: str) -> str:
-    """The same as `speedup`, after the word "is"."""
+    """Return the phrase of `speedup`, preceded by "is"."""
     return f"is {speedup(row, baseline)}"
 
 
 def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[str]:
-    """Sentences on where a variant wins and loses, and on its largest gain and loss.
+    """Describe where a variant wins and loses, and its largest gain and loss.
 
     `baseline` and `name` are what the sentences call the baseline and the variant.
     """
-    table, axis, name = run.table(), run.manifest["settings"]["compare"], name or variant
+    table = run.table()
+    axis = run.manifest["settings"]["compare"]
+    name = name or variant
     rows = table[(table[axis] == variant) & table["speedup"].notna() & table["verdict"].notna()]
     if rows.empty:
         return []
@@ -93,7 +95,7 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
 
 
 def _wins_and_losses(rows: pd.DataFrame, axes: list[str], baseline: str) -> str:
-    """Counts the verdicts, at both ends of the axis that decides them if there is one."""
+    """Count the verdicts in words. If one axis decides them, count at its best and worst value."""
     parts: list[str] = []
 
     def add(verdict: str, among: pd.DataFrame, where: str = "") -> None:
@@ -120,13 +122,13 @@ def _wins_and_losses(rows: pd.DataFrame, axes: list[str], baseline: str) -> str:
 
 
 def highest(rows: pd.DataFrame, column: str) -> tuple[pd.Series, str]:
-    """Returns the row with the highest rate, and its `name`."""
+    """Return the row with the highest value in `column`, and its `name`."""
     first = rows[column].idxmax()
     return rows.loc[first], rows["name"][first]
 
 
 def limits(run: RunData) -> str:
-    """Says how close the best cases come to the machine's limits. A busy run has no such claim."""
+    """Describe how close the best cases come to the hardware's limits, unless it was too busy."""
     table = run.table()
     if "limit_share" not in table:
         if any(ceilings.gpu_cache_bytes for ceilings in run.ceilings.values()):
@@ -153,7 +155,7 @@ def limits(run: RunData) -> str:
 
 
 def environment_differences(run: RunData) -> list[str]:
-    """The versions and switches in which each compared environment differs from the first."""
+    """Describe the versions and switches in which each environment differs from the first."""
     (baseline, first), *others = run.manifest["environments"].items()
     return [
         f"From {baseline} to {name}, this differs: {'; '.join(changes)}."

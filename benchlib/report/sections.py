@@ -17,7 +17,7 @@ from benchlib.report.html_table import html_table
 from benchlib.report.method import method
 from benchlib.results.run_data import RunData
 
-# Beside its usual image, a plot's output holds one for a phone under this type: SVG, in base64.
+# The MIME type of a plot's second image, a narrow SVG for phones that is encoded in base64.
 NARROW_IMAGE = "application/vnd.benchlib.narrow-svg"
 # The findings list this many kinds of problem, so that they stay readable. The table has them all.
 _MAX_NOTES = 8
@@ -55,7 +55,7 @@ class NothingMeasured(NoTime):
 
 
 def results(run: RunData) -> pd.DataFrame:
-    """The rows that have a time. If there is none, the notebook fails here."""
+    """Return the rows that have a time. Raise NothingMeasured if there are none."""
     rows = run.table()
     if not (rows["status"] == "ok").any():
         causes = [f"{text}\n{trace}".strip() for text, trace in summary.problems(run)[:_MAX_NOTES]]
@@ -70,17 +70,17 @@ def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
 
     items = [item(*entry) for entry in entries[:limit]]
     if len(entries) > limit:
-        items.append(item(f"The table has {len(entries) - limit} more kinds.", ""))
+        items.append(item(f"The table has more notes ({len(entries) - limit} not shown here).", ""))
     return f"<ul>{''.join(items)}</ul>"
 
 
 def findings(
     run: RunData, sentences: list[str], subject: str = "", others: Sequence[Any] = ()
 ) -> Section:
-    """Those sentences, any explanations, and how the cases ended. The report opens with this.
+    """Return the report's opening: the sentences, any explanations, and how the cases ended.
 
     Without sentences, it says which variant is the fastest. `subject` names what was measured, and
-    goes into the report's title. The cases of `others`, which are further runs, are counted too.
+    goes into the report's title. `others` are further runs, whose cases are counted too.
     """
     results(run)  # stops the notebook if no case has a time
     runs = [run, *filter(None, others)]
@@ -97,7 +97,7 @@ def findings(
 def opening(
     sentences: list[str], tally: str, notes: Sequence[tuple[str, str]] = (), subject: str = ""
 ) -> Section:
-    """Like `findings`, for a report that has no single run. A note is a text and its traceback."""
+    """Return an opening like `findings`, without a run. Each note is a text and its traceback."""
     entries = [(sentence, "") for sentence in sentences if sentence]
     first, further = entries[:_FIRST_FINDINGS], entries[_FIRST_FINDINGS:]
     markup = (
@@ -119,7 +119,7 @@ def opening(
 def table(
     run: RunData | None, rows: pd.DataFrame | None = None, name: str = "results", caption: str = ""
 ) -> Section | None:
-    """The run's table, or other rows about it, with units and a link to the same as CSV."""
+    """Return the run's table, or the given rows, with units and a link to save them as CSV."""
     rows = run.table() if run and rows is None else rows
     if rows is None or rows.empty:
         return None
@@ -138,7 +138,7 @@ def save_link(name: str, kind: str, data: bytes, label: str) -> str:
 
 
 def recipe(code: str) -> str:
-    """Lines to paste, as HTML, with a link that saves them."""
+    """Return code to paste as HTML, with a link that saves it."""
     link = save_link("recipe.py", "plain", code.encode(), "Save the recipe")
     return f'<pre class="benchlib-recipe">{escape(code)}</pre>{link}'
 
@@ -148,9 +148,9 @@ def file_stem(title: str) -> str:
 
 
 def footer(run: RunData, parameters: Repeatable, others: Sequence[Any] = ()) -> Section:
-    """The method, the machine, and the command that repeats the measurement.
+    """Return the report's footer: the method, the machine, and the command that repeats the run.
 
-    The method covers `others` too, which are further runs.
+    `others` are further runs, which the method also covers.
     """
     command = run.manifest.get("command") or parameters.command()
     paragraph = method(run, *filter(None, others))
@@ -162,24 +162,24 @@ def footer(run: RunData, parameters: Repeatable, others: Sequence[Any] = ()) -> 
 
 
 def machine_and_command(run: RunData, parameters: Repeatable) -> Section:
-    """A footer without a method, for a notebook whose run only describes the machine."""
+    """Return a footer without a method, for a notebook whose run only describes the machine."""
     return closing(summary.machine(run), parameters.command())
 
 
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:
-    """Like `footer`, for a report that has no single run."""
+    """Return a footer like `footer`, for a report that has no single run."""
     rows = "".join(f"<p><b>{escape(k)}:</b> {escape(v)}</p>" for k, v in facts.items())
+    method_html = f"<h2>Method</h2><p>{escape(paragraph)}</p>" if paragraph else ""
     markup = (
-        '<footer class="benchlib-footer">'
-        + f"<h2>Method</h2><p>{escape(paragraph)}</p>" * bool(paragraph)
-        + f'<p>To repeat it:</p><pre style="white-space:pre-wrap">{escape(command)}</pre>'
+        f'<footer class="benchlib-footer">{method_html}'
+        f'<p>To repeat it:</p><pre style="white-space:pre-wrap">{escape(command)}</pre>'
         f"<details><summary>Machine and settings</summary>{rows}</details></footer>"
     )
     return Section(markup, "\n".join([paragraph, *map(": ".join, facts.items()), command]).strip())
 
 
 def with_narrow_form(image: str, narrow_svg: str, title: str) -> str:
-    """Wraps an `<img>`, so that a phone gets the narrow layout. That is in base 64."""
+    """Wrap an `<img>` so that a phone shows `narrow_svg`, which is encoded in base64."""
     source = f"data:image/svg+xml;base64,{escape(narrow_svg.strip())}"
     name = file_stem(title) or "figure"
     return (

@@ -95,7 +95,7 @@ def failing_variants(run: RunData) -> list[str]:
     sentences = []
     for name, rows in run.table().groupby(axis, sort=False):
         if len(bad := rows["status"][rows["status"] != "ok"]):
-            where = f" in {units.part(len(bad), len(rows), 'case')}" * (len(rows) > 1)
+            where = f" in {units.part(len(bad), len(rows), 'case')}" if len(rows) > 1 else ""
             sentences.append(f"{name} has no time{where}: {units.listed(bad.unique())}.")
     return sentences
 
@@ -121,7 +121,8 @@ def problems(run: RunData) -> list[tuple[str, str]]:
         groups = [rows for _, rows in alike.groupby("reason", sort=False)]
         if len(groups) > _MAX_SIMILAR_REASONS:  # the table has the figures of each
             further = pd.concat(groups[1:])["name"]
-            groups, likewise = groups[:1], f"; with other figures also {_first_few(list(further))}"
+            groups = groups[:1]
+            likewise = f"; with other figures also {_first_few(list(further))}"
         else:
             likewise = ""
         for rows in groups:
@@ -172,7 +173,9 @@ def machine(run: RunData) -> dict[str, str]:
         f"{facts['memory_gib']} GiB",
         facts.get("gpu"),
     ]
-    when = [manifest["created"], manifest["git_commit"] and f"commit {manifest['git_commit']}"]
+    when = [manifest["created"]]
+    if manifest["git_commit"]:
+        when.append(f"commit {manifest['git_commit']}")
 
     settings = dict(manifest["settings"])
     if settings.get("margin") is None:

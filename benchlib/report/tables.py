@@ -1,4 +1,4 @@
-"""A run's table as text. In every format, the user's text stays text."""
+"""Formats a table as text, Markdown, CSV or JSON, escaping the user's text in each format."""
 
 import html
 import json
@@ -13,7 +13,7 @@ from benchlib.results.run_data import RunData
 
 
 def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
-    """The columns that a reader wants, as strings with units."""
+    """Return the columns to show to a reader, as strings with units."""
     if table is None:
         table = run.table() if run else pd.DataFrame()
     shown: dict[str, list[str]] = {}
@@ -25,7 +25,7 @@ def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataF
 
 
 def one_line(text: str) -> str:
-    """Removes control characters, which could move a terminal's cursor or end a table's row."""
+    """Replace control characters, which could move a terminal's cursor or end a table's row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
@@ -51,7 +51,7 @@ def as_markdown(frame: pd.DataFrame) -> str:
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    """A spreadsheet would run text that starts like a formula, so such text gets an apostrophe."""
+    """Return the table as CSV. An apostrophe keeps spreadsheets from running text as formulas."""
 
     def inert(value: Any) -> Any:
         risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
