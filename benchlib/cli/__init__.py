@@ -1,4 +1,4 @@
-"""The `benchlib` command, with its sweeps of configs and its comparison of files."""
+"""The `benchlib` command-line tool."""
 
 from benchlib.cli.commands import main
 

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 PATH = click.Path(path_type=Path)
 
 
-def _format_option(*further: str) -> Callable[..., Any]:
-    styles = click.Choice(["table", "csv", "json", "markdown", *further], case_sensitive=False)
+def _format_option(*extra_formats: str) -> Callable[..., Any]:
+    formats = ["table", "csv", "json", "markdown", *extra_formats]
+    styles = click.Choice(formats, case_sensitive=False)
     return click.option("--format", "style", type=styles, default="table", show_default=True)
 
 
@@ -30,7 +31,7 @@ def _percentage(text: str) -> float:
 
 
 def _as_percent(text: str) -> str:
-    """For a setting, which would read a bare 0.5 as 50%."""
+    """Return the number with a percent sign. Without one, a setting would read 0.5 as 50%."""
     return f"{_percentage(text)}%"
 
 
@@ -39,7 +40,8 @@ def _as_percent(text: str) -> str:
 def commands() -> None:
     """PyTorch benchmarks that can be trusted.
 
-    Exit status: 0 done, 1 a case or the gate (--fail-over) failed, 2 bad input.
+    The exit status is 0 on success, 1 if a case or the --fail-over check failed, and 2 for bad
+    input.
     """
 
 
@@ -49,11 +51,18 @@ def commands() -> None:
 @click.option(
     "-p", "overrides", nargs=2, multiple=True, metavar="NAME VALUE", help="Override a parameter."
 )
-@click.option("--notebook", type=PATH, help="[default: notebooks/NAME.ipynb for params/NAME/]")
+@click.option(
+    "--notebook",
+    type=PATH,
+    help="The notebook to run. [default: notebooks/NAME.ipynb for configs in params/NAME/]",
+)
 @click.option("--resume", is_flag=True, help="Continue the runs in --out.")
 @click.option("--dry-run", is_flag=True, help="Check the configs and list their cases.")
 @click.option(
-    "--only", multiple=True, metavar="PATTERN", help="Only cases like 'model=resnet*,batch=32'."
+    "--only",
+    multiple=True,
+    metavar="PATTERN",
+    help="Measure only the cases that match a pattern such as 'model=resnet*,batch=32'.",
 )
 @click.option("--against", metavar="REV", help="Compare the working tree with this git revision.")
 @click.option(
@@ -66,12 +75,15 @@ def commands() -> None:
     "--margin-timeout",
     type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
-    help="With --fail-over: the most time for each case's rounds. [default: 45]",
+    help="With --fail-over: the time limit for deciding each case. [default: 45]",
 )
 @click.option("--slurm", is_flag=True, help="Send each config to an exclusive Slurm node.")
-@click.option("--partition", help="With --slurm. [default: the cluster's]")
-@click.option("--gpus", type=click.IntRange(0), help="With --slurm: GPUs for each job.")
-@click.option("--time-limit", help="With --slurm: such as 90m or 8h. [default: the partition's]")
+@click.option("--partition", help="With --slurm: the partition. [default: the cluster's default]")
+@click.option("--gpus", type=click.IntRange(0), help="With --slurm: the number of GPUs per job.")
+@click.option(
+    "--time-limit",
+    help="With --slurm: each job's time limit, such as 90m or 8h. [default: the partition's limit]",
+)
 def run(
     configs: tuple[Path, ...],
     out: Path | None,
@@ -108,6 +120,7 @@ def run(
     if resume and out is None and not all(config.parameters.get("out") for config in loaded):
         raise InputError("--resume needs --out, the folder of the runs to continue.")
     if only:
+        # An empty pattern becomes a space, so that it is still a line of the variable.
         os.environ[ONLY_VARIABLE] = "\n".join(pattern or " " for pattern in only)
     listed = orchestration.list_cases(loaded, bool(only)) if only or dry_run else None
     selected = loaded if listed is None else [config for config, _ in listed]
@@ -117,7 +130,7 @@ def run(
             as_comparison(config, against, fail_over, margin_timeout) for config in selected
         ]
     root = (out or new_report_folder()).absolute()
-    runs = orchestration.plan(selected, root, out is None, resume)
+    runs = orchestration.plan(selected, root, use_own_out=out is None, resume=resume)
     if dry_run:
         for config, cases in listed or ():
             click.echo(f"{config.name}: {counted(len(cases), 'case')}")
@@ -134,13 +147,16 @@ def run(
     if against is not None:
         has_passed = summarise(runs, root, against, fail_over)
         click.echo(root / SUMMARY)
-        status = status or int(fail_over is not None and not has_passed)
+        if status == 0 and fail_over is not None and not has_passed:
+            status = 1
     sys.exit(status)
 
 
 @commands.command()
 @click.argument("notebook", type=PATH)
-@click.option("-o", "--output", type=PATH, help="[default: the notebook's name, with .html]")
+@click.option(
+    "-o", "--output", type=PATH, help="The HTML file. [default: the notebook's name, with .html]"
+)
 def export(notebook: Path, output: Path | None) -> None:
     """Write an executed notebook as one HTML file that needs no network."""
     from benchlib.files import write_atomically
@@ -151,7 +167,10 @@ def export(notebook: Path, output: Path | None) -> None:
         raise InputError(f"{notebook} has no outputs. Run it first, with papermill or JupyterLab.")
     output = output or notebook.with_suffix(".html")
     if output.suffix.lower() == ".ipynb" or output.resolve() == notebook.resolve():
-        raise InputError(f"The page would replace the notebook {output}. Give -o an .html name.")
+        raise InputError(
+            f"The HTML page would overwrite the notebook {output}. "
+            "Give -o a name that ends in .html."
+        )
     write_atomically(output, page.render(executed, notebook.parent))
     click.echo(output.absolute())
 
@@ -159,7 +178,7 @@ def export(notebook: Path, output: Path | None) -> None:
 @commands.command()
 @click.argument("folder", metavar="RUN", type=PATH)
 @_format_option("latex")
-@click.option("--method", is_flag=True, help="Print a paragraph on how it was measured instead.")
+@click.option("--method", is_flag=True, help="Describe how the run was measured instead.")
 def show(folder: Path, style: str, method: bool) -> None:
     """Print a stored run's table, without measuring."""
     from benchlib.report import latex
@@ -192,39 +211,55 @@ def _print_table(run: "Run", style: str) -> None:
 @click.argument("reference")
 @click.argument("candidates", metavar="CANDIDATE...", nargs=-1, required=True)
 @click.option(
-    "--inputs", metavar="FILE.py:NAME", help="A function that draws arguments, or a list."
+    "--inputs",
+    metavar="FILE.py:NAME",
+    help="A function that generates the arguments, or a list of inputs.",
 )
 @_format_option("latex")
-@click.option("--seconds", type=float, help="Timed work for each file.")
-@click.option("--rounds", type=int)
+@click.option("--seconds", type=float, help="How long to time each file, in total.")
+@click.option("--rounds", type=int, help="The number of rounds for each file.")
 @click.option(
     "--precision",
     type=_as_percent,
     metavar="PERCENT",
-    help="Such as 1%: add rounds until it is reached.",
+    help="Add rounds until each speed-up is known to within this, such as 1%.",
 )
 @click.option(
     "--margin",
     type=_as_percent,
     metavar="PERCENT",
-    help="Such as 3%: fail if one may be that much slower.",
+    help="Fail unless each candidate is shown to be at most this much slower, such as 3%.",
 )
-@click.option("--margin-timeout", type=float, metavar="SECONDS")
-@click.option("--threads", type=int)
+@click.option(
+    "--margin-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="With --margin: the time limit for deciding the comparison. [default: 45]",
+)
+@click.option("--threads", type=int, help="The number of threads for torch, BLAS and numba.")
 @click.option("--device", help="cpu, cuda, cuda:N or mps. Models and inputs are moved there.")
-@click.option("--clock", help="wall, or on CUDA device.")
-@click.option("--timeout", type=float, metavar="SECONDS", help="For one round. [default: 600]")
-@click.option("--seed", type=int)
-@click.option("--rtol", type=float)
-@click.option("--atol", type=float)
+@click.option("--clock", help="'wall' for elapsed time, or on CUDA 'device' for the GPU's time.")
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="The time limit for one step of a case, such as its set-up. [default: 600]",
+)
+@click.option("--seed", type=int, help="The random seed. [default: 0]")
+@click.option("--rtol", type=float, help="The relative tolerance for comparing outputs.")
+@click.option("--atol", type=float, help="The absolute tolerance for comparing outputs.")
 @click.option("--check/--no-check", default=None, help="Whether to compare the outputs.")
 @click.option("--backward", is_flag=True, help="Also time and check the backward pass.")
 @click.option("--memory", is_flag=True, help="Also measure peak memory.")
-@click.option("--explain", is_flag=True, help="Also name the operators, on standard error.")
+@click.option(
+    "--explain",
+    is_flag=True,
+    help="Also print the operators that explain a difference, on standard error.",
+)
 @click.option("--apart", is_flag=True, help="Give each file its own process.")
-@click.option("--fresh-processes", is_flag=True)
-@click.option("--cold-cache", is_flag=True)
-@click.option("--cold-compile", is_flag=True)
+@click.option("--fresh-processes", is_flag=True, help="Start a new process for every round.")
+@click.option("--cold-cache", is_flag=True, help="Empty the GPU's L2 cache before each call.")
+@click.option("--cold-compile", is_flag=True, help="Give each file an empty torch.compile cache.")
 @click.option("--out", type=PATH, help="Folder to store the run in.")
 def compare(
     reference: str,
@@ -237,8 +272,8 @@ def compare(
 ) -> None:
     """Time files against a reference, and check their outputs.
 
-    Each is FILE.py:FUNCTION, or a file in KernelBench's convention: the reference has Model,
-    get_inputs and get_init_inputs, and a candidate has ModelNew.
+    Each argument is FILE.py:FUNCTION, or a file in KernelBench's convention: the reference defines
+    Model, get_inputs and get_init_inputs, and a candidate defines ModelNew.
     """
     with _output_to_standard_error():
         from benchlib.cli.file_comparison import compare_files
@@ -250,15 +285,18 @@ def compare(
     _print_table(run, style)
     margin = run.manifest["settings"].get("margin")
     gate = None if margin is None else Gate.of(run, margin)
-    for line in [*explanation.sentences(run), *([gate.headline()] if gate else [])]:
+    for line in explanation.sentences(run):
         click.echo(line, err=True)
     has_failed = any(result.status != "ok" for result in run.results)
-    sys.exit(int(has_failed or (gate is not None and not gate.has_passed)))
+    if gate is not None:
+        click.echo(gate.headline(), err=True)
+        has_failed = has_failed or not gate.has_passed
+    sys.exit(1 if has_failed else 0)
 
 
 @contextlib.contextmanager
 def _output_to_standard_error() -> Iterator[None]:
-    """Also that of native code."""
+    """Redirect standard output to standard error, including the output of native code."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -276,7 +314,7 @@ def _output_to_standard_error() -> Iterator[None]:
     "--fail-over",
     type=_percentage,
     metavar="PERCENT",
-    help="Exit with 1 if a case may be this much slower, newly fails, or is unfinished.",
+    help="Exit with 1 if a case may be this much slower, fails only in NEW, or is unfinished.",
 )
 @click.option(
     "--strict/--no-strict",
@@ -316,13 +354,13 @@ def import_(path: Path, out: Path) -> None:
 @commands.command()
 @click.argument("folder", metavar="DIR", type=PATH)
 def init(folder: Path) -> None:
-    """Copy the notebooks and configs into a folder. Overwrites nothing."""
+    """Copy the notebooks and configs into a folder. Existing files are kept."""
     from benchlib.shipped import copy_starter
 
     written, kept = copy_starter(folder)
     for path in kept:
         click.echo(f"Kept {path}")
-    click.echo(f"Wrote {len(written)} files to {folder}. There, try:")
+    click.echo(f"Wrote {len(written)} files to {folder}. In that folder, try:")
     click.echo("  benchlib run params/template/quick.yaml")
 
 

@@ -1,6 +1,7 @@
-"""`benchlib compare`: the variants are files, which only their set-ups import.
+"""`benchlib compare`: times variants that are defined in files.
 
-A file follows KernelBench's convention, or is named as `file.py:function`.
+A file follows KernelBench's convention, or is named as `file.py:function`. Only the set-up imports
+it, so the import happens in the process that measures it.
 """
 
 import importlib.machinery
@@ -42,14 +43,16 @@ class Source(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Source":
         file, _, name = text.rpartition(":")
-        file, name = (file, name) if file and name.isidentifier() else (text, "")
+        if not (file and name.isidentifier()):
+            file, name = text, ""
         if not (path := expand_user(file).absolute()).is_file():
             hint = suggestion(path.name, (p.name for p in path.parent.glob("*.py")), or_list=False)
             raise InputError(f"There is no file {file}. {hint}".strip())
         return cls(path, name)
 
     def load(self, name: str = "") -> Any:
-        module, name = _import(self.path), name or self.name
+        module = _import(self.path)
+        name = name or self.name
         if not hasattr(module, name):
             hint = suggestion(name, (n for n in vars(module) if n[0] != "_"), or_list=False)
             raise InputError(f"{self.path.name} defines no {name}. {hint}".strip())
@@ -57,22 +60,26 @@ class Source(NamedTuple):
 
 
 def _import(path: Path) -> ModuleType:
-    """Imports a file once, under a name from its whole path, since files may share theirs."""
+    """Import a file once.
+
+    The module is named after the whole path, because two files may have the same name.
+    """
     name = f"compared_{zlib.crc32(bytes(path)):x}"
     if name not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec is not None
-        sys.path.insert(0, str(path.parent))  # as for a script
+        sys.path.insert(0, str(path.parent))  # as Python does for a script
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        # A cached compilation goes by the second of the last change, and a search writes faster.
+        # Bypass the bytecode cache. It records the file's modification time in whole seconds, and
+        # an automated kernel search can rewrite the file more often than that.
         exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     return sys.modules[name]
 
 
 @dataclass(frozen=True)
 class _Files:
-    """The set-up. The first of the sources is the reference."""
+    """The set-up function for the compared files. The first source is the reference."""
 
     sources: dict[str, Source]
     inputs: Source | None
@@ -99,14 +106,15 @@ class _Files:
         return model if self.backward else torch.no_grad()(model.__call__)
 
     def _build(self, source: Source, class_name: str) -> Any:
-        kind, get_init_inputs = source.load(class_name), self._reference.load("get_init_inputs")
-        seed_everything(self.seed)  # after the imports, which may draw
+        model_class = source.load(class_name)
+        get_init_inputs = self._reference.load("get_init_inputs")
+        seed_everything(self.seed)  # after the imports, which may draw random numbers
         arguments = self._on_device(get_init_inputs())
         seed_everything(self.seed)
-        return kind(*arguments).to(self.device)
+        return model_class(*arguments).to(self.device)
 
     def _candidate(self, source: Source) -> Any:
-        """If it has drawn other weights than the reference, it gets that one's."""
+        """Build the candidate, with the reference's weights if they bring its output closer."""
         model = self._build(source, "ModelNew")
         if self._reference.name or not model.state_dict():
             return model
@@ -115,15 +123,16 @@ class _Files:
             return model
 
         def build(loaded: dict[str, torch.Tensor]) -> Any:
-            """Each call gives a new model, since a model may keep what it derives from weights."""
+            """Build a new model, because a model may cache values derived from its weights."""
             model = self._build(source, "ModelNew")
             model.load_state_dict(loaded, strict=False)
             return model
 
-        # It may hold the right weights in another form, such as with a scale folded in.
+        # The candidate may already hold the right weights in another form, such as with a scale
+        # folded in.
         expected = self._output(reference)
         own_error, loaded_error = (
-            _error(expected, self._output(m)) for m in (model, build(weights))
+            _error(expected, self._output(candidate)) for candidate in (model, build(weights))
         )
         return build(weights if loaded_error < own_error else {})
 
@@ -154,9 +163,9 @@ def _error(expected: Snapshot, actual: Snapshot) -> float:
 
 
 def _differing_weights(reference: Any, model: Any) -> dict[str, torch.Tensor]:
-    """Copies of the reference's weights by the model's names, where the model has other values.
+    """Return copies of the reference's weights that differ from the model's, by the model's names.
 
-    Weights correspond by name and shape. The rest do by their order, if all their shapes fit.
+    Weights are paired by name and shape. The rest are paired in order, if all their shapes match.
     """
     theirs, own = (
         {name: value for name, value in each.state_dict().items() if is_array(value)}
@@ -181,9 +190,11 @@ def compare_files(
         **{name: settings[name] for name in settings.keys() & {"device", "seed", "backward"}}
     )
     sources = dict(zip(unique_names(files), map(Source.parse, files), strict=True))
-    if (given := None if inputs is None else Source.parse(inputs)) and not given.name:
+    given = None if inputs is None else Source.parse(inputs)
+    if given and not given.name:
         raise InputError(f"Write --inputs as {inputs}:function.")
-    # Each folder may have its own module of some name, and a crash must cost only its own row.
+    # Files in different folders may import different modules of the same name. And without forks,
+    # only a separate process keeps one file's crash from ending the whole run.
     if len({source.path.parent for source in sources.values()}) > 1 or not system_can_fork():
         settings["apart"] = True
     setup = _Files(sources, given, known.device, known.seed, known.backward, rtol, atol)

@@ -18,23 +18,24 @@ from benchlib.shipped import starter_folder
 from benchlib.spec.settings import read_margin
 
 SUMMARY = "summary.md"
-DEFAULT_MARGIN = 0.03  # for the words of a report that is no gate
-# The revisions become the variants, and the rest would only add processes that judge nothing.
+DEFAULT_MARGIN = 0.03  # used only to word the verdicts, when --fail-over is not given
+# The revisions replace the notebook's own comparison and output folder. The memory and ceiling
+# measurements would start extra processes without affecting the verdict.
 _DROPPED_SETTINGS = ("compare", "environments", "memory", "ceilings", "out", "resume")
 
 
 def as_comparison(
     config: Config, revision: str, percent: float | None, timeout: float | None = None
 ) -> Config:
-    """A config for notebooks/revisions.ipynb, under the given one's name."""
+    """Return a config for notebooks/revisions.ipynb that compares `config` with the revision."""
     git.resolve(git.find_repository(config.path.parent), revision)
-    own = {k: v for k, v in config.parameters.items() if k in ("out", "resume")}
-    parameters = own | {
+    run_options = {k: v for k, v in config.parameters.items() if k in ("out", "resume")}
+    parameters = run_options | {
         "config": str(config.path),
         "against": revision,
         "margin": None if percent is None else read_margin(f"{percent}%"),
         "config_notebook": str(config.notebook),
-        "config_values": {k: v for k, v in config.parameters.items() if k not in own},
+        "config_values": {k: v for k, v in config.parameters.items() if k not in run_options},
     }
     if timeout is not None:
         parameters["margin_timeout"] = timeout
@@ -43,23 +44,26 @@ def as_comparison(
 
 
 def benchmark_for(config: Config) -> Benchmark:
-    """What a config's notebook would measure, with its variants as plain cases."""
+    """Return what a config's notebook would measure, with its variants as ordinary cases."""
     from benchlib.cli.sweep.each_side import on_each_side  # it loads torch
 
     if (benchmark := dry_run(config, only_listing=False)) is None:
         raise InputError(f"{config.notebook} never calls benchlib.measure.")
     if benchmark.settings.get("environments"):
-        raise InputError(f"{config.notebook} compares environments already. Add git:REV to those.")
+        raise InputError(
+            f"{config.notebook} already compares environments. "
+            "Add git:REV to its environments instead of using --against."
+        )
     settings = {k: v for k, v in benchmark.settings.items() if k not in _DROPPED_SETTINGS}
     return on_each_side(config, Benchmark(benchmark.setup, benchmark.cases, settings))
 
 
 @dataclass(frozen=True)
 class Command:
-    """For a report's footer."""
+    """The `benchlib run --against` command that a report's footer shows."""
 
     config: Config
-    own_values: dict[str, Any]  # those that the config's file has
+    own_values: dict[str, Any]  # the values in the config's file, which need no -p
     revision: str
     margin: float | None
 
@@ -75,9 +79,10 @@ class Command:
 
 
 def summarise(runs: list[ConfigRun], root: Path, revision: str, percent: float | None) -> bool:
-    """Writes the Markdown for a pull request, and returns whether every config has passed."""
+    """Write the Markdown summary for a pull request, and return whether every config passed."""
     margin = DEFAULT_MARGIN if percent is None else percent / 100
-    blocks, has_passed = [], True
+    blocks = []
+    has_passed = True
     for run in runs:
         title = f"{run.config.name} against {revision}"
         try:

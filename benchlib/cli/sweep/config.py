@@ -1,4 +1,4 @@
-"""Config files: flat YAML of parameters, each belonging to one notebook."""
+"""Reads config files. A config is a flat YAML file of parameters for one notebook."""
 
 import datetime
 import re
@@ -30,7 +30,7 @@ class Config:
 
 
 def find_configs(paths: list[Path]) -> list[Path]:
-    """A folder stands for the configs in it."""
+    """Return the absolute paths of the configs, replacing each folder by the configs in it."""
     files = []
     for path in paths:
         inside = sorted(p for p in path.rglob("*") if p.suffix.lower() in _SUFFIXES)
@@ -41,7 +41,11 @@ def find_configs(paths: list[Path]) -> list[Path]:
 
 
 def load_config(path: Path, notebook: Path | None, overrides: list[tuple[str, str]]) -> Config:
-    """Without `notebook`, the config's folder names it. `overrides` are the `-p` arguments."""
+    """Load a config, and match its names to the notebook's parameters.
+
+    If `notebook` is None, the name of the config's folder selects it. `overrides` are the `-p`
+    arguments.
+    """
     values = read_values(path)
     notebook = (notebook or _notebook_of(path)).absolute()
     cells = [c for c in read_notebook(notebook).cells if "parameters" in c.metadata.tags]
@@ -70,7 +74,7 @@ def _notebook_of(config: Path) -> Path:
 
 
 def _argument(name: str, text: str) -> Any:
-    """Converts a `-p` value as papermill would."""
+    """Convert a `-p` value as papermill would."""
     if text in ("True", "False", "None"):
         return {"True": True, "False": False, "None": None}[text]
     if name == "out":
@@ -80,12 +84,12 @@ def _argument(name: str, text: str) -> Any:
             return kind(text)
         except ValueError:
             continue
-    # The notebook runs in its config's folder, but a typed path starts from here.
+    # The notebook runs in its config's folder, but the user typed paths relative to this one.
     return re.sub(r"[^,]+", lambda part: _absolute(part[0]), text)
 
 
 def _absolute(text: str) -> str:
-    """Makes the text absolute if it names a file, and otherwise leaves it as it is."""
+    """Return the text as an absolute path if it names a file, and otherwise unchanged."""
     if named := re.fullmatch(r"(.+\.py)(:[\w.]+)", text.strip()):
         return f"{expand_user(named[1]).absolute()}{named[2]}"
     try:
@@ -121,9 +125,14 @@ def read_values(path: Path) -> dict[str, Any]:
 
 
 def _check_flat(text: str) -> None:
-    """Reads YAML's event stream, so that deep nesting is refused before anything is built."""
+    """Raise an error if the config is nested, repeats a key, or has a number that YAML misreads.
+
+    This reads YAML's event stream, so that deep nesting is refused before anything is built.
+    """
     depth = 0  # 1 inside the top mapping, and 2 inside a list
-    top_level_nodes, keys, key = 0, set(), ""
+    top_level_nodes = 0
+    keys: set[str] = set()
+    key = ""
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
@@ -133,21 +142,18 @@ def _check_flat(text: str) -> None:
         if depth == 1:
             top_level_nodes += 1
         if isinstance(event, yaml.ScalarEvent):
-            if event.style is None and re.fullmatch(r"0\d+", event.value):
+            is_unquoted = event.style is None
+            if is_unquoted and re.fullmatch(r"0\d+", event.value):
                 _refuse(event, f"YAML would read {event.value} as octal; drop the leading zeros")
-            if event.style is None and re.fullmatch(
-                r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?", event.value
-            ):
-                _refuse(
-                    event,
-                    f"YAML would read {event.value} for {key!r} in base 60; use a list",
-                )
-            if is_key and event.value in keys:
-                _refuse(event, f"{event.value!r} is given twice")
+            if is_unquoted and re.fullmatch(r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?", event.value):
+                _refuse(event, f"YAML would read {event.value} for {key!r} in base 60; use a list")
             if is_key:
-                keys.add(key := event.value)
+                key = event.value
+                if key in keys:
+                    _refuse(event, f"{key!r} is given twice")
+                keys.add(key)
         elif depth > 1 or (depth == 1 and isinstance(event, yaml.MappingStartEvent)):
-            _refuse(event, "a config is flat: each value is a scalar or a list of scalars")
+            _refuse(event, "a config must be flat, so each value is a scalar or a list of scalars")
         if isinstance(event, yaml.CollectionStartEvent):
             depth += 1
 

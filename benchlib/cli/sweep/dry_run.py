@@ -34,14 +34,14 @@ class Benchmark:
 
 
 class _MeasureReached(BaseException):
-    """Stops the notebook. It is no `Exception`, because the notebook might catch those."""
+    """Stops the notebook at `measure`. It is not an `Exception`, which the notebook might catch."""
 
     def __init__(self, benchmark: Benchmark) -> None:
         self.benchmark = benchmark
 
 
 class _Nothing:
-    """Has every attribute and accepts every call, without any effect."""
+    """A stand-in that has every attribute and ignores every call."""
 
     def __getattr__(self, name: str) -> "_Nothing":
         return self
@@ -51,7 +51,7 @@ class _Nothing:
 
 
 def check_values(config: Config) -> None:
-    """Runs the notebook up to the last cell that checks its parameters or is tagged `check`."""
+    """Run the notebook up to the last cell that reads its parameters or is tagged `check`."""
     cells = _code_cells(config)
     checking = [
         index
@@ -68,7 +68,10 @@ def check_values(config: Config) -> None:
 
 
 def dry_run(config: Config, only_listing: bool) -> Benchmark | None:
-    """What the notebook would measure, or None. With `only_listing`, it may skip preparations."""
+    """Return what the notebook would measure, or None if it never calls `measure`.
+
+    With `only_listing`, the notebook may skip slow preparations.
+    """
     cells = _code_cells(config)
     try:
         if any("measure" in cell.source for cell in cells):
@@ -86,7 +89,10 @@ def dry_run(config: Config, only_listing: bool) -> Benchmark | None:
 def benchmark_of(
     config: str | os.PathLike[str], only: str | None = None, **overrides: Any
 ) -> Benchmark:
-    """What a config's notebook would measure with those parameters, as far as it fits `only`."""
+    """Return what a config's notebook would measure with these parameters.
+
+    If `only` is given, just the cases that match this pattern are kept.
+    """
     loaded = load_config(expand_user(config).absolute(), None, [])
     loaded.parameters.update(overrides)
     if (benchmark := dry_run(loaded, only_listing=False)) is None:
@@ -99,8 +105,9 @@ def benchmark_of(
 
 @contextlib.contextmanager
 def forgetting_imports() -> Iterator[None]:
-    """Afterwards, drops the user's modules. Two configs may each have their own `model.py`."""
-    path, known = list(sys.path), set(sys.modules)
+    """Unload the user's modules on exit, because two configs may each have their own `model.py`."""
+    path = list(sys.path)
+    known = set(sys.modules)
     try:
         yield
     finally:
@@ -134,8 +141,8 @@ def _run_cells(config: Config, cells: list[NotebookNode], only_listing: bool) ->
 
 @contextlib.contextmanager
 def _like_a_kernel(config: Config) -> Iterator[None]:
-    """Gives the folder and search path of `benchlib run`, with a `measure` that only stops."""
-    from benchlib import api  # it loads torch, which a sweep of one config never needs here
+    """Use the folder and search path of a real kernel, and make `measure` stop the notebook."""
+    from benchlib import api  # it loads torch, which is not needed for a sweep of one config
 
     def stop(setup: Any, cases: Any = ({},), **settings: Any) -> None:
         raise _MeasureReached(Benchmark(setup, cases, settings))

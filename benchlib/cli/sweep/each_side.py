@@ -1,6 +1,6 @@
 """Lets each compared revision run a config's notebook for itself, up to its call of `measure`.
 
-No model, value or function that the working tree has made then reaches another side.
+This keeps the models, values and functions of the working tree from reaching another revision.
 """
 
 import dataclasses
@@ -17,13 +17,15 @@ from benchlib.timing.request import Request, check_request
 
 
 def on_each_side(config: Config, benchmark: Benchmark) -> Benchmark:
-    """The same cases by their labels, with set-ups that only name the config."""
+    """Return the same benchmark with set-ups that run the config's notebook in each revision."""
     request = check_request(benchmark.setup, benchmark.cases)
     setups = {name: _OwnSetup(pickle.dumps(config), name, request) for name in request.setups}
     return Benchmark(setups, request.labels, benchmark.settings)
 
 
 class _OwnSetup:
+    """A set-up that, when it is unpickled, runs the notebook again to get the real set-up."""
+
     def __init__(self, config: bytes, name: str, request: Request | None = None) -> None:
         self._pickled_config, self._name = config, name
         self._request = request or _own_request(config)
@@ -35,9 +37,9 @@ class _OwnSetup:
         return self._request.setups[self._name], self._request.arguments
 
     def __call__(self, threads: Any = None, **labels: Any) -> Any:
-        case = {"benchmark": self._name, **labels} | (
-            {} if threads is None else {"threads": threads}
-        )
+        case: dict[str, Any] = {"benchmark": self._name, **labels}
+        if threads is not None:
+            case["threads"] = threads
         if case not in self._request.labels:
             raise NotInRevision(f"This side's notebook has no case ({describe(case)}).")
         arguments = self._request.arguments[self._request.labels.index(case)]
@@ -46,7 +48,11 @@ class _OwnSetup:
 
 @functools.cache
 def _own_request(pickled_config: bytes) -> Request:
-    """A template runs this once for all its workers. A notebook that is new is the same for all."""
+    """Run this revision's copy of the notebook, and return what it asks to measure.
+
+    The result is cached, so a template process does this once for all its workers. If the revision
+    does not have the notebook, the working tree's is used.
+    """
     config: Config = pickle.loads(pickled_config)
     if (notebook := own_path(config.notebook)).is_file():
         config = dataclasses.replace(config, notebook=notebook)

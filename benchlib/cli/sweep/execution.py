@@ -36,7 +36,7 @@ _SETS_VARIABLES = re.compile(r"\benviron\b|putenv|dotenv|%(set_)?env\b")
 
 @dataclass(frozen=True)
 class ConfigRun:
-    """A config, and where its run goes."""
+    """A config, and the folder for its run."""
 
     config: Config
     folder: Path
@@ -44,7 +44,7 @@ class ConfigRun:
 
 
 class _OwnInterpreter(KernelSpecManager):
-    """Always uses this Python, because an installed `python3` kernelspec may point to any other."""
+    """Starts kernels with this Python. An installed `python3` kernelspec may point to another."""
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -58,8 +58,8 @@ class _OwnInterpreter(KernelSpecManager):
 class _OwnKernel(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
         if sys.platform == "linux":
-            # A TCP port is chosen before the kernel binds it, and another program may take it
-            # meanwhile. A socket with a name of its own, which needs no file, has no such race.
+            # A TCP port is chosen before the kernel binds it, and another program may take it in
+            # between. An abstract Unix socket with a unique name avoids that race.
             options |= {"transport": "ipc", "ip": f"@benchlib-{uuid.uuid4().hex}"}
         super().__init__(**options)
 
@@ -77,8 +77,13 @@ class _ForkedKernel(_OwnKernel):
 
 
 def execute(run: ConfigRun, is_one_of_several: bool = False) -> None:
-    """A failing cell ends up in the report. Bad input raises, and leaves an old report as it is."""
-    folder, draft = run.folder, run.folder / ".running.ipynb"
+    """Run the config's notebook, and write its report.
+
+    The error of a failing cell is shown in the report. Bad input raises `InputError`, and leaves an
+    existing report unchanged.
+    """
+    folder = run.folder
+    draft = folder / ".running.ipynb"
     with lock.holding(lock.MACHINE):
         new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
         _copy_notebook(run, draft)
@@ -97,7 +102,7 @@ def execute(run: ConfigRun, is_one_of_several: bool = False) -> None:
         except OSError as error:
             raise InputError(
                 f"Can't write to {folder}: {error.strerror or error}. "
-                "The finished trials are kept; resume the run once that is mended."
+                "The finished trials are kept. Fix the problem, and continue with --resume."
             ) from None
         notebook = _without_paths(page.read_notebook(draft), run)
         write_atomically(folder / NOTEBOOK, nbformat.writes(notebook))
@@ -110,7 +115,7 @@ def _copy_notebook(run: ConfigRun, draft: Path) -> None:
 
 
 def _supervise(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
-    """If a case kills the kernel, it has failed, and the notebook is resumed in a new kernel."""
+    """Run the notebook. If a case kills the kernel, record the failure and resume in a new one."""
     with tempfile.TemporaryDirectory(prefix="benchlib-") as folder:
         os.environ[supervision.FOLDER_VARIABLE] = folder
         try:
@@ -127,13 +132,16 @@ def _supervise(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
 
 
 def _may_set_variables(notebook: Path) -> bool:
-    """A forked kernel has imported torch already, which would then not see them."""
+    """Return whether the notebook's code may set environment variables.
+
+    A forked kernel has already imported torch, which would then not see them.
+    """
     code = [cell.source for cell in page.read_notebook(notebook).cells if cell.cell_type == "code"]
     return any(map(_SETS_VARIABLES.search, code))
 
 
 def _without_paths(notebook: nbformat.NotebookNode, run: ConfigRun) -> nbformat.NotebookNode:
-    """A report gets sent on, and should not show where its author keeps things."""
+    """Return the notebook without its author's local paths, because reports are shared."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):
@@ -161,10 +169,10 @@ def _papermill(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
     papermill.execute_notebook(
         path, path, parameters, kernel_name="python3", language="python", cwd=config.path.parent,
         progress_bar=False, stderr_file=sys.stderr, kernel_manager_class=kernel,
-        autosave_cell_every=0,  # it saves between cells only, when nothing is being timed
+        autosave_cell_every=0,  # save only between cells, when nothing is being timed
         extra_arguments=[
             "--log-level=CRITICAL",
-            # As in JupyterLab, a notebook can import its neighbours.
+            # As in JupyterLab, a notebook can import the modules in its own folder.
             f"--InteractiveShellApp.exec_lines=__import__('sys').path.append("
             f"{str(config.notebook.parent)!r})",
         ],
@@ -172,7 +180,7 @@ def _papermill(run: ConfigRun, draft: Path, kernel: type[_OwnKernel]) -> None:
 
 
 def _record_dead_kernel(path: Path) -> None:
-    """Adds an error, because papermill leaves a notebook that looks as if it had ended well."""
+    """Add an error output to the running cell. papermill leaves no sign that the kernel died."""
     notebook = page.read_notebook(path)
     cause = "The kernel died. Finished trials are kept; continue with --resume."
     error = nbformat.v4.new_output("error", ename="DeadKernelError", evalue=cause, traceback=[])

@@ -1,4 +1,4 @@
-"""Forks a sweep's Jupyter kernels from a template, which spares each one seconds of imports."""
+"""Forks a sweep's Jupyter kernels from a template process, to save seconds of imports each."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ _INLINE_PLOTS = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 
 
 class ForkingProvisioner(LocalProvisioner):
-    """Starts an ordinary kernel instead if the template can't serve."""
+    """Forks a kernel from the template process, or starts an ordinary one if that fails."""
 
     _kernel: TemplateProcess | None = None
 
@@ -43,8 +43,8 @@ class ForkingProvisioner(LocalProvisioner):
         with contextlib.suppress(CaseFailed, CannotFork):
             if template := _kernel_template():
                 self._kernel = template.fork_template()
-                start = (cmd[cmd.index("-f") :], kwargs["env"], os.getcwd())  # noqa: PTH109
-                self._kernel.send(_become_kernel, *start)
+                arguments = cmd[cmd.index("-f") :]
+                self._kernel.send(_become_kernel, arguments, kwargs["env"], os.getcwd())  # noqa: PTH109
                 self.process = _AsPopen(self._kernel)  # type: ignore[assignment]
                 self.pid = self.pgid = self._kernel.pid  # type: ignore[assignment]
                 return self.connection_info
@@ -58,23 +58,32 @@ class ForkingProvisioner(LocalProvisioner):
 
 @functools.cache
 def _kernel_template() -> TemplateProcess | None:
-    """It ends with the base template."""
+    """Start the process that kernels are forked from, or return None if its imports fail.
+
+    The process ends when the base template does.
+    """
     callers = callers_surroundings(default_threads(usable_cores()))
-    has_own_folder = not getattr(sys.flags, "safe_path", False)  # which a kernel must not search
+    # Python puts the command's own folder first on the path, and a kernel must not search there.
+    has_own_folder = not getattr(sys.flags, "safe_path", False)
     surroundings = callers._replace(
-        sys_path=callers.sys_path[has_own_folder:],
+        sys_path=callers.sys_path[1:] if has_own_folder else callers.sys_path,
         cwd=tempfile.gettempdir(),
         environ=_INLINE_PLOTS | callers.environ,
     )
-    # Checking the configs has shown whether any of them needs torchvision.
-    modules = [*_PRELOADED, *{"torchvision"} & sys.modules.keys()]
+    modules = list(_PRELOADED)
+    # Checking the configs has already imported torchvision, if any of them needs it.
+    if "torchvision" in sys.modules:
+        modules.append("torchvision")
     template = shared_base_template().fork_template()
     template.call(Template.enter, surroundings)
     return template if template.call(Template.preload, modules) else None
 
 
 class _AsPopen(psutil.Process):
-    """What the provisioner asks of its process. The template reaps it, and nobody reads a code."""
+    """Gives a forked kernel the part of `Popen`'s interface that the provisioner uses.
+
+    The template process reaps the kernel. Nothing reads the exit code, so it is always 0.
+    """
 
     stdin = stdout = stderr = None
 
@@ -91,7 +100,7 @@ class _AsPopen(psutil.Process):
 
 
 def _become_kernel(_: Template, arguments: list[str], environ: dict[str, str], cwd: str) -> None:
-    """Runs in the fork, and never returns."""
+    """Turn the forked process into a Jupyter kernel. This function never returns."""
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environ)
@@ -99,5 +108,5 @@ def _become_kernel(_: Template, arguments: list[str], environ: dict[str, str], c
     try:
         launch_new_instance()
     finally:
-        atexit._run_exitfuncs()  # IPython's closes what the notebook has left open
+        atexit._run_exitfuncs()  # IPython's exit handler closes files that the notebook left open
         os._exit(0)

@@ -1,4 +1,4 @@
-"""`index.html`: each report's status and headline."""
+"""Writes `index.html`, which lists each report's status and headline."""
 
 import os
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ class Entry:
 
 
 class Index:
-    """Lists a sweep's folders, and the reports of other commands under the same root."""
+    """The index of a sweep's reports, and of other commands' reports under the same root."""
 
     def __init__(self, root: Path, folders: list[Path]) -> None:
         self.path = root / "index.html"
         self._root = root
         self._entries: dict[Path, Entry] = {}
-        self._written_at: dict[Path, int] = {}  # of each report, when it was read
+        self._written_at: dict[Path, int] = {}  # each report's modification time when last read
         self._look_for_reports()
         for folder in folders:
             self._entries.setdefault(folder, Entry(self._name(folder), "", WAITING))
@@ -44,12 +44,15 @@ class Index:
         return self._set(folder, self._read(folder))
 
     def mark_stopped(self, folder: Path, status: str, reason: str) -> Entry:
-        """For a config that wrote no report this time."""
+        """Record that a config stopped without writing a new report."""
         old = self._entries[folder]
         return self._set(folder, Entry(old.name, old.link, status, _tally(folder)[0], reason))
 
     def _set(self, folder: Path, entry: Entry) -> Entry:
-        """Another command may write under the same root, so this looks again, under a lock."""
+        """Set a folder's entry, and write the index.
+
+        Another command may write under the same root, so this looks for reports again under a lock.
+        """
         template = page.TEMPLATES.get_template("index.html")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
@@ -64,7 +67,8 @@ class Index:
 
     def _look_for_reports(self) -> None:
         for report in sorted(self._root.glob(f"*/*/{REPORT}")):
-            if self._written_at.get(report) != (written := report.stat().st_mtime_ns):
+            written = report.stat().st_mtime_ns
+            if self._written_at.get(report) != written:
                 self._written_at[report] = written
                 self._entries[report.parent] = self._read(report.parent)
 
@@ -86,7 +90,7 @@ class Index:
 
 
 def _tally(folder: Path) -> tuple[str, bool]:
-    """How the cases ended, and whether any failed."""
+    """Return a summary of the cases' statuses, and whether any case failed."""
     if not (folder / store.MANIFEST).exists():
         return "", False
     try:

@@ -1,4 +1,4 @@
-"""Checks a sweep's configs, has each one run, and gathers the reports under one index."""
+"""Checks a sweep's configs, runs each one, and lists the reports in one index."""
 
 import sys
 from collections import Counter
@@ -21,7 +21,7 @@ REFUSED = "refused"
 
 @dataclass(frozen=True)
 class ConfigResult:
-    """How a config's run ended. Without a `status`, it wrote its report."""
+    """How a config's run ended. An empty `status` means that it wrote its report."""
 
     run: ConfigRun
     status: str = ""
@@ -32,7 +32,10 @@ Executor = Callable[[list[ConfigRun]], Iterator[ConfigResult]]
 
 
 def plan(configs: list[Config], root: Path, use_own_out: bool, resume: bool) -> list[ConfigRun]:
-    """Gives each config a folder under `root`, or with `use_own_out`, the one that it names."""
+    """Give each config a folder under `root`.
+
+    With `use_own_out`, a config's own `out` is used instead, if it has one.
+    """
     runs = [ConfigRun(config, _folder(config, root, use_own_out), resume) for config in configs]
     for folder, count in Counter(run.folder for run in runs).items():
         if count > 1:
@@ -50,7 +53,7 @@ def _folder(config: Config, root: Path, use_own_out: bool) -> Path:
 
 
 def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list[Case]]]:
-    """Each config with its cases. A config is left out if the filter leaves it no case."""
+    """Return each config with its cases, except configs in which no case matches the filter."""
     listed: list[tuple[Config, list[Case]]] = []
     misses = []
     for config in configs:
@@ -62,7 +65,9 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
                 if not filtered:
                     listed.append((config, []))
             elif filtered and "only" not in benchmark.settings:
-                raise InputError("--only needs measure(..., **parameters.settings()).")
+                raise InputError(
+                    "--only needs the notebook to call measure(..., **parameters.settings())."
+                )
             else:
                 listed.append((config, _checked_cases(benchmark)))
         except NoMatch as miss:
@@ -76,7 +81,7 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
 
 
 def _checked_cases(benchmark: Benchmark) -> list[Case]:
-    """What `measure` would time, after all the checks that need no worker."""
+    """Return the cases that `measure` would time, after all the checks that need no worker."""
     from benchlib.timing.request import check_request  # it loads torch, which is slow
 
     options = {
@@ -86,12 +91,12 @@ def _checked_cases(benchmark: Benchmark) -> list[Case]:
 
 
 def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
-    """The executor for this machine."""
+    """Run the configs one after another on this machine, and yield each result."""
     if len(runs) > 1 and sys.platform == "linux":
         from benchlib.timing.processes.base_template import shared_base_template  # it loads torch
 
-        shared_base_template()  # the kernels are forked from it, and it starts during the checks
-    # The first config checks its values as it starts. A later one's mistake should not wait.
+        shared_base_template()  # kernels are forked from it, so let it start during the checks
+    # The first config checks its values as it starts. Check the others before any long run.
     for run in runs[1:]:
         check_values(run.config)
     for number, run in enumerate(runs, 1):
@@ -107,8 +112,9 @@ def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
 
 
 def run_sweep(runs: list[ConfigRun], root: Path, executor: Executor) -> int:
-    """Updates the index as each config ends, and returns the command's exit status."""
-    index, statuses = Index(root, [run.folder for run in runs]), set()
+    """Run the configs, update the index as each one ends, and return the exit status."""
+    index = Index(root, [run.folder for run in runs])
+    statuses: set[str] = set()
     for result in executor(runs):
         folder = result.run.folder
         if result.status:

@@ -27,31 +27,33 @@ _ENDED_STATES = {
     "TIMEOUT": "timed out",
     "DEADLINE": "timed out",
     **dict.fromkeys(("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED"), "killed"),
-    **dict.fromkeys(("COMPLETED", _FORGOTTEN), "killed"),  # unless it left its result
+    **dict.fromkeys(("COMPLETED", _FORGOTTEN), "killed"),  # unless the job wrote its result
 }
 _RESULT_WAIT_S = 30  # a network file system may show a finished job's files late
-# Polling starts this often, so that short jobs are seen to end at once,
+# Polling is frequent at first, so that the end of a short job is seen at once. It then slows
+# down, so that a long sweep does not burden Slurm's controller.
 _MIN_POLL_S = 0.5
-# and slows down to this, so that a long night of it does not burden the controller.
 _MAX_POLL_S = 30
 
 
 def parse_minutes(text: str) -> int:
-    """A time limit such as 90, 90m, 8h, 2d or 8:00:00."""
+    """Return the minutes in a time limit such as 90, 90m, 8h, 2d or 8:00:00."""
     text = text.strip().lower()
     total = 0
     if match := re.fullmatch(r"(\d{1,6})\s*([mhd]?)", text):
         total = int(match[1]) * {"": 1, "m": 1, "h": 60, "d": 1440}[match[2]]
     elif match := re.fullmatch(r"(?:(\d{1,3})-)?(\d{1,4}):(\d\d):(\d\d)", text):
-        days, hours, rest, seconds = (int(part or 0) for part in match.groups())
-        total = 1440 * days + 60 * hours + rest + (seconds > 0)
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        total = 1440 * days + 60 * hours + minutes
+        if seconds > 0:
+            total += 1
     if not total:
         raise InputError(f"Bad time limit {text!r}. Write minutes, or 8h, 2d or 8:00:00.")
     return total
 
 
 def _run_on_node(run: ConfigRun) -> str:
-    """What the job runs. Returns the reason if the config was refused, and otherwise nothing."""
+    """Run a config inside a Slurm job. Return the reason if it was refused, or an empty string."""
     # submitit would ignore a cancellation, and give up 90 s before the time limit.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
@@ -63,18 +65,21 @@ def _run_on_node(run: ConfigRun) -> str:
 
 
 def _state(job_id: str) -> tuple[str, str]:
-    """A job's state and its reason. submitit asks the accounting, which many clusters lack."""
+    """Return a job's state and the reason for it.
+
+    This asks `scontrol`. submitit asks Slurm's accounting, which many clusters don't have.
+    """
     done = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True)
     if match := re.search(r"JobState=(\w+) Reason=(\S+)", done.stdout):
         return match[1], match[2]
     if "Invalid job id" in done.stderr + done.stdout:
         return _FORGOTTEN, "None"
-    return "UNKNOWN", done.stderr.strip()  # the controller is away, and jobs go on without it
+    return "UNKNOWN", done.stderr.strip()  # the controller is unreachable, but jobs keep running
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Its `run` is the executor for Slurm."""
+    """The Slurm options of a sweep. Its `run` method executes the configs as jobs."""
 
     logs: Path
     partition: str | None
@@ -96,12 +101,15 @@ class Cluster:
             raise
 
     def _job(self, submitit: Any, run: ConfigRun) -> Any:
-        """The job that a killed command left running, or else a new one."""
+        """Return the job that an earlier command left running, or else submit a new one."""
         with contextlib.suppress(OSError):
             job_id, _, logs = (run.folder / _JOB_FILE).read_text().partition("\n")
             if job_id.isdigit() and _state(job_id)[0] not in _ENDED_STATES:
                 if not run.resume:
-                    raise InputError(f"Job {job_id} is to write {run.folder}. Add --resume.")
+                    raise InputError(
+                        f"Job {job_id} is already queued or running for {run.folder}. "
+                        "Add --resume to wait for it."
+                    )
                 return submitit.SlurmJob(run.folder / logs, job_id)
         executor = submitit.SlurmExecutor(self.logs)
         executor.update_parameters(
@@ -110,7 +118,7 @@ class Cluster:
             gpus_per_node=self.gpus or None,
             time=self.minutes,
             exclusive=True,
-            mem="0",  # all of the node's
+            mem="0",  # all of the node's memory
             stderr_to_stdout=True,
             srun_args=["--cpu-bind=none"],
             additional_parameters={"no-requeue": True},
