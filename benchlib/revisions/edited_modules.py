@@ -14,13 +14,14 @@ import psutil
 from benchlib.machine.libraries import is_users_file
 
 _BYTECODE_HEADER = 16  # bytes, as in PEP 552
-# By module name: the spec of its import, which a reload replaces, and the source that it then had.
+# For each module name: its import spec, which a reload replaces, and its source at that time.
 _imported: dict[str, tuple[Any, bytes]] = {}
 
 
 def edited_modules() -> list[str]:
-    """Returns their names."""
-    started, edited = psutil.Process().create_time(), []
+    """Return the names of the user's modules whose files changed after they were imported."""
+    started = psutil.Process().create_time()
+    edited = []
     for name, module in sys.modules.copy().items():
         members = getattr(module, "__dict__", {})
         file = str(members.get("__file__"))
@@ -37,12 +38,12 @@ def _is_edited(name: str, module: ModuleType, path: Path) -> bool:
     spec, known_source = _imported.get(name, (None, b""))
     if spec is module.__spec__:
         return source != known_source
-    if type(module.__loader__) is SourceFileLoader:  # another, such as pytest's, rewrites the code
+    if type(module.__loader__) is SourceFileLoader:  # other loaders, like pytest's, rewrite code
         try:
             present = compile(source, str(module.__file__), "exec", dont_inherit=True)
         except (SyntaxError, ValueError):
             return True
-        # The live functions count too, since another process may have renewed the bytecode.
+        # Also check the loaded functions, because another process may have rewritten the bytecode.
         if _cached_code(module, path) not in (None, present) or _lacks_live_code(present, module):
             return True
     _imported[name] = module.__spec__, source
@@ -50,7 +51,7 @@ def _is_edited(name: str, module: ModuleType, path: Path) -> bool:
 
 
 def _cached_code(module: ModuleType, path: Path) -> CodeType | None:
-    """Returns the bytecode that the module's import has read or written, if there is any."""
+    """Return the cached bytecode that the module's import read or wrote, if there is any."""
     is_usual_import = module.__name__.rpartition(".")[2] in (path.stem, path.parent.name)
     if sys.dont_write_bytecode or not is_usual_import:
         return None
@@ -62,6 +63,7 @@ def _cached_code(module: ModuleType, path: Path) -> CodeType | None:
 
 
 def _lacks_live_code(present: CodeType, module: ModuleType) -> bool:
+    """Return whether a loaded function of the module is missing from the file's present code."""
     known = [present]
     for code in known:
         known += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -10,30 +10,39 @@ from benchlib.revisions import git
 
 _SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
-# These would write beside the real index, or leave files out.
+# These git features would write files beside the real index, or leave files out of the copy.
 _PLAIN_INDEX = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
 _WITHOUT_LFS = ("filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false")
 
-Missing = dict[str, str]  # by path: why it is not in the copy
+Missing = dict[str, str]  # the reason for each path that is not in the copy
 
 
 def export(repository: Path, commit: str, folder: Path) -> Missing:
+    """Write the commit's files into `folder`, and return the paths that could not be written."""
     try:
         store = repository / git.run(repository, "rev-parse", "--git-common-dir")
         return _Export(store, repository, commit, folder).write()
     except subprocess.CalledProcessError as error:
         raise InputError(f"Can't copy {commit[:12]} of {repository}: {git.cause(error)}") from None
     except OSError as error:
-        raise InputError(f"Can't write to {folder}: {error.strerror}. Set TMPDIR.") from None
+        raise InputError(
+            f"Can't write to {folder}: {error.strerror}. Set TMPDIR to another folder."
+        ) from None
 
 
 class _Export:
-    """It goes through an index of its own. `git archive` would leave out what is export-ignore."""
+    """Checks out a commit through a temporary git index.
+
+    `git archive` is not used, because it leaves out the files that are marked export-ignore.
+    """
 
     def __init__(self, store: Path, working_tree: Path, commit: str, folder: Path) -> None:
-        """`store` is the folder that has the commit, such as `.git`."""
-        self._store, self._working_tree, self._commit = store, working_tree, commit
-        self._folder, self._index = folder, folder.with_name(f"{folder.name}.index")
+        """`store` is the git directory that holds the commit, such as `.git`."""
+        self._store = store
+        self._working_tree = working_tree
+        self._commit = commit
+        self._folder = folder
+        self._index = folder.with_name(f"{folder.name}.index")
 
     def write(self) -> Missing:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -51,13 +60,17 @@ class _Export:
 
     def _git(self, *arguments: str, settings: tuple[str, ...] = ()) -> str:
         options = [word for setting in (*_PLAIN_INDEX, *settings) for word in ("-c", setting)]
-        places = [f"--git-dir={self._store}", f"--work-tree={self._folder}"]
-        return git.run(self._folder, *places, *options, *arguments, index=self._index)
+        folders = [f"--git-dir={self._store}", f"--work-tree={self._folder}"]
+        return git.run(self._folder, *folders, *options, *arguments, index=self._index)
 
     def _write_large_files(self) -> Missing:
-        """Of Git LFS's files, only those are fetched that the working tree has in another form."""
+        """Write the Git LFS files.
+
+        Link those that the working tree has unchanged, and fetch the rest.
+        """
         paths = set(self._git("ls-files", "-z", ":(attr:filter=lfs)").split("\0")) - {""}
-        changed, missing = paths, {}
+        changed = paths
+        missing: Missing = {}
         if paths and (self._working_tree / ".git").exists():
             with contextlib.suppress(subprocess.CalledProcessError):
                 listed = git.run(
@@ -77,13 +90,20 @@ class _Export:
         return missing
 
     def _write_submodule(self, path: str, commit: str) -> Missing:
-        """One that has moved, or that only the main worktree has cloned, is still in the store."""
-        working_tree, stores = self._working_tree / path, []
+        """Write a submodule's files.
+
+        A submodule that has moved, or that only the main worktree has cloned, is still found in the
+        git directory.
+        """
+        working_tree = self._working_tree / path
+        stores: list[Path] = []
         with contextlib.suppress(subprocess.CalledProcessError):
             listed = self._git("config", "-z", "--file=.gitmodules", "--get-regexp", r"\.path$")
-            keys = (entry.partition("\n") for entry in listed.split("\0"))
-            names = [key[len("submodule.") : -len(".path")] for key, _, at in keys if at == path]
-            stores += [self._store / "modules" / name for name in names]
+            for entry in listed.split("\0"):
+                key, _, submodule_path = entry.partition("\n")
+                if submodule_path == path:
+                    name = key[len("submodule.") : -len(".path")]
+                    stores.append(self._store / "modules" / name)
         if (working_tree / ".git").exists():
             stores.append(Path(git.run(working_tree, "rev-parse", "--absolute-git-dir")))
         for store in stores:
@@ -91,12 +111,12 @@ class _Export:
                 inner = _Export(store, working_tree, commit, self._folder / path).write()
                 return {f"{path}/{name}": why for name, why in inner.items()}
         return {
-            path: f"this submodule's commit {commit[:12]} is not here. "
+            path: f"this submodule's commit {commit[:12]} is not available locally. "
             "Run `git submodule update --init` in that revision, or fetch it."
         }
 
     def _mend_link(self, path: str) -> None:
-        """A link to something outside the commit leads where it would from the working tree."""
+        """Point a link that leads outside the commit to the target it has in the working tree."""
         if (link := self._folder / path).is_symlink():
             target = link.readlink()
             is_inside = Path(os.path.normpath(link.parent / target)).is_relative_to(self._folder)

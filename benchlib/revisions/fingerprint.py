@@ -1,7 +1,7 @@
 """Digests of the code and data that a run measures, which tell whether it may be resumed.
 
-A digest must stay the same from one interpreter to the next. Pickled bytes would not, because they
-hold cell numbers, line numbers and object ids.
+They must stay the same from one interpreter to the next. Pickled bytes would not, because they
+contain cell numbers, line numbers and object ids.
 """
 
 import contextlib
@@ -29,14 +29,14 @@ _BOOKKEEPING = (
     *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__"),
     *("__slotnames__", "__annotations__", "_abc_impl"),
 )
-# A package of more files counts by their text alone. Following its objects would take minutes.
+# A package with more files is hashed only as text. Following its objects would take minutes.
 _MAX_WALKED_FILES = 200
-# Compiling a large package to find its imports would take as long.
+# Imports are found by a pattern, because compiling a large package would take minutes too.
 _IMPORT = re.compile(rb"\b(?:from[ \t]+([\w.]+)[ \t]+import\b|import[ \t]+([\w., \t]+))")
 
 
 def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
-    """A digest for each value, and for each helper, global and input file that it uses."""
+    """Return a digest for each value, and for each helper, global and input file that it uses."""
     walker = _Walker({getattr(value, "__module__", None) for value in values.values()})
     for name, value in values.items():
         walker.add(name, value)
@@ -48,7 +48,7 @@ def _hash(data: Any) -> str:
 
 
 def _names_used_by(code: types.CodeType, *operations: str) -> Iterator[str]:
-    """The names that those instructions use; `co_names` would also give every attribute."""
+    """Yield the names that these instructions use. `co_names` would also include attributes."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in operations:
             yield instruction.argval
@@ -62,7 +62,10 @@ def _python_files(folders: Iterable[str]) -> list[Path]:
 
 
 def _imported_by(source: bytes) -> Iterator[str]:
-    """It also finds a few words of comments, which name no module and so do no harm."""
+    """Yield the names of the modules that the source imports.
+
+    The pattern also matches a few words in comments. They name no module, so they do no harm.
+    """
     for module, listed in _IMPORT.findall(source):
         for name in (module or listed).decode().split(","):
             yield name.strip().partition(" ")[0]
@@ -78,13 +81,15 @@ class _Walker:
         self._seen_packages: set[str] = set()
         self._file_counts: dict[str, int] = {}  # by package
         self._seen_files: set[str] = set()
-        self._texts: dict[int, tuple[Any, str]] = {}  # by id; holding the value keeps that unique
+        # Keyed by id. The value is kept alive, so that its id can't be reused.
+        self._texts: dict[int, tuple[Any, str]] = {}
         self._enclosing: list[int] = []  # the ids of the values that enclose the current one
 
     def add(self, name: str, value: Any) -> None:
         if (name, id(value)) not in self._seen_values:
             self._seen_values.add((name, id(value)))
-            outer, self._enclosing = self._enclosing, []
+            outer = self._enclosing
+            self._enclosing = []
             text = self._text(value)
             self._enclosing = outer
             self.digests[name] = _hash((self.digests.get(name, "") + text).encode())
@@ -120,9 +125,8 @@ class _Walker:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return f"{value.dtype}{value.shape}{value.strides}{_hash(value.tobytes())}"
         if isinstance(value, types.ModuleType):
-            if isinstance(vars(value).get("__loader__"), ExtensionFileLoader) and not is_library(
-                value.__name__
-            ):
+            is_compiled = isinstance(vars(value).get("__loader__"), ExtensionFileLoader)
+            if is_compiled and not is_library(value.__name__):
                 self._add_file(f"the module {value.__name__}", value.__file__)
             return self._module(value.__name__)
         if isinstance(value, types.CodeType):
@@ -151,6 +155,7 @@ class _Walker:
         return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
 
     def _counts_by_name(self, value: Any) -> bool:
+        """Return whether a function or class is identified by its name instead of its code."""
         is_named = "<" not in value.__qualname__
         return is_library(value.__module__) or (is_named and self._is_large(value.__module__))
 
@@ -186,7 +191,7 @@ class _Walker:
         return f"{name} {getattr(package, '__version__', '')}"
 
     def _add_source(self, name: str) -> None:
-        """Adds a module of the user's and the modules that it imports, without importing any."""
+        """Add one of the user's modules and the modules that it imports, without importing any."""
         top = name.partition(".")[0]
         if top in self._seen_packages or not top or (top in sys.modules and is_library(top)):
             return
@@ -202,7 +207,7 @@ class _Walker:
                     self._add_source(imported)
 
     def _tensor_kind(self, tensor: torch.Tensor) -> str:
-        """What decides the speed of work on it, apart from its shape and values."""
+        """Describe what affects the speed of work on a tensor, other than its shape and values."""
         has_strides = tensor.layout == torch.strided and not tensor.is_nested
         strides = tensor.stride() if has_strides and not torch.nn.parameter.is_lazy(tensor) else ()
         return f"{tensor.layout} {tensor.device} {tensor.requires_grad} {strides}"
@@ -227,7 +232,10 @@ class _Walker:
         return f"{tensor.dtype}{tuple(tensor.shape)}{_hash(data)}"
 
     def _add_file(self, name: str, text: Any) -> None:
-        """Any string may name an input file, whose content then counts too."""
+        """Add a file's content to the digest, if `text` is the path of a file.
+
+        Any string may be.
+        """
         if os.fspath(text) in self._seen_files:
             return
         self._seen_files.add(os.fspath(text))

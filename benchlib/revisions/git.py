@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchlib.errors import InputError
 
-# A run's commit is only a note, and must not hold up the run in a huge repository.
+# A run's commit is recorded only for information, so a huge repository must not delay the run.
 _NOTE_TIMEOUT_S = 5
 
 
@@ -29,19 +29,25 @@ def run(
 
 
 def cause(error: subprocess.CalledProcessError) -> str:
-    """All that git has said, since its advice comes after the first line."""
+    """Return git's whole error message as one line. Its advice comes after the first line."""
     return " ".join(os.fsdecode(error.stderr).split()).removeprefix("fatal: ")
 
 
 def is_ignored(file: Path) -> bool:
-    """It asks in the file's own folder, which may lie in a submodule."""
+    """Return whether git ignores the file.
+
+    git runs in the file's folder, which may be in a submodule.
+    """
     with contextlib.suppress(subprocess.CalledProcessError):
         return bool(run(file.parent, "check-ignore", "--", file.name))
     return False
 
 
 def working_commit() -> str | None:
-    """Such as "1a2b3c4d5e6f-dirty". `git describe --dirty` would rewrite the index."""
+    """Return the working tree's commit, such as "1a2b3c4d5e6f-dirty", or None if it is unknown.
+
+    `git describe --dirty` is not used, because it rewrites the index.
+    """
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         commit = run(Path.cwd(), "rev-parse", "--short=12", "HEAD", timeout=_NOTE_TIMEOUT_S)
         changes = run(Path.cwd(), "status", "--porcelain", "-uno", timeout=_NOTE_TIMEOUT_S)
@@ -61,7 +67,7 @@ def find_repository(folder: Path) -> Path:
 
 
 def resolve(repository: Path, revision: str) -> str:
-    """The full hash of the commit that a revision names."""
+    """Return the full hash of the commit that a revision names."""
     if commit := _find_commit(repository, revision):
         return commit
     problem = f"The repository has no revision {revision!r}."

@@ -1,4 +1,4 @@
-"""Makes a new Python import the user's modules from a git revision."""
+"""Makes a new Python process import the user's modules from a git revision."""
 
 import importlib.util
 import inspect
@@ -14,7 +14,7 @@ from benchlib.machine.libraries import is_users_file
 from benchlib.revisions import git
 from benchlib.spec.job import Checkout
 
-# Build tools write these modules, which git ignores and which change no speed.
+# Build tools generate these modules. git ignores them, and they don't affect speed.
 VERSION_MODULES = ("_version", "version", "__version__")
 
 
@@ -23,20 +23,21 @@ class NotInRevision(ModuleNotFoundError):
 
 
 def shows_new_benchmark(error: BaseException, checkout: Checkout) -> bool:
-    """Whether the working tree's set-up has asked for something that the revision does not have.
+    """Return whether the error means that the benchmark is newer than the revision.
 
-    If the revision's own code has asked for it, the revision is broken.
+    That is so if the working tree's set-up asked for something that the revision does not have. If
+    the revision's own code asked for it, the revision is broken.
     """
     files = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__))
     if any(_is_inside(file, checkout.folder) for file in files):
         return False
     if error.__cause__ and shows_new_benchmark(error.__cause__, checkout):
         return True
-    lacking = error.path if isinstance(error, ImportError) else None
+    module_file = error.path if isinstance(error, ImportError) else None
     if isinstance(error, AttributeError):
-        lacking = getattr(inspect.getmodule(error.obj), "__file__", None)
-    is_revisions = lacking is not None and _is_inside(Path(lacking), checkout.folder)
-    return is_revisions or isinstance(error, NotInRevision)
+        module_file = getattr(inspect.getmodule(error.obj), "__file__", None)
+    is_in_revision = module_file is not None and _is_inside(Path(module_file), checkout.folder)
+    return is_in_revision or isinstance(error, NotInRevision)
 
 
 def redirect(checkout: Checkout) -> None:
@@ -44,20 +45,21 @@ def redirect(checkout: Checkout) -> None:
 
 
 def own_commit() -> str:
-    """In a revision's process, its commit. Otherwise it is empty."""
+    """Return the commit that this process imports from, or an empty string if there is none."""
     return next((f.commit for f in sys.meta_path if isinstance(f, RevisionFinder)), "")
 
 
 def own_path(path: Path) -> Path:
-    """In a revision's process, its own copy of a path in the working tree. Otherwise that path."""
+    """Return the revision's copy of a working-tree path, or the same path outside a revision."""
     finders = (finder for finder in sys.meta_path if isinstance(finder, RevisionFinder))
     return next((finder.redirected(path) for finder in finders), None) or path
 
 
 class RevisionFinder:
-    """Stands first in `sys.meta_path`. Whatever would come from the working tree is redirected.
+    """An import finder that redirects imports from the working tree to a revision's copy.
 
-    That covers the search path, editable installs, and folders that the user's code adds later.
+    It comes first in `sys.meta_path`, so it covers the search path, editable installs, and folders
+    that the user's code adds later.
     """
 
     def __init__(self, checkout: Checkout) -> None:
@@ -67,10 +69,10 @@ class RevisionFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self)
-        usual = next(
-            filter(None, (finder.find_spec(name, path, target) for finder in others)), None
-        )
+        # `usual` is what Python would import, `own` is the revision's module, and `twin` is the
+        # working tree's.
+        specs = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
+        usual = next(filter(None, specs), None)
         if usual and not self.redirected(_location(usual)):
             if not _is_inside(_location(usual), self._checkout.folder):
                 self._refuse_installed_copy(name, usual)
@@ -81,7 +83,8 @@ class RevisionFinder:
             own = self._find_in_revision(name, path, usual)
             twin = usual or PathFinder.find_spec(name, self._in_working_tree(path))
         if _is_compiled(twin) and not _is_compiled(own):
-            # This is no ImportError, which the user's code might answer with a slower fallback.
+            # Don't raise ImportError, because the user's code might catch it and use a slower
+            # fallback.
             raise InputError(
                 f"{name} is a compiled module, so {self._checkout.name} needs a build step. Build "
                 "each revision in an environment of its own, and compare those."
@@ -96,13 +99,16 @@ class RevisionFinder:
             if file.stem in VERSION_MODULES:
                 return twin
             raise InputError(
-                f"git ignores {name}, so {self._checkout.name} has no form of its own. Commit it, "
+                f"git ignores {name}, so {self._checkout.name} has no version of it. Commit it, "
                 "or build each revision in an environment of its own."
             )
         raise NotInRevision(f"{self._checkout.name} has no module {name!r}", name=name)
 
     def _refuse_installed_copy(self, name: str, spec: ModuleSpec) -> None:
-        """After `pip install .`, every side would run the same copy of the repository's package."""
+        """Raise an error if one of the repository's packages is imported from an installed copy.
+
+        After `pip install .`, every revision would run that same copy.
+        """
         if "." in name or name in sys.stdlib_module_names or not spec.has_location:
             return
         folders = [str(self._checkout.folder), str(self._checkout.folder / "src")]
@@ -116,10 +122,10 @@ class RevisionFinder:
         self, name: str, path: Sequence[str] | None, usual: ModuleSpec | None
     ) -> ModuleSpec | None:
         folders = [self.redirected(Path(folder)) for folder in path or sys.path]
-        if usual and (same_place := self.redirected(_location(usual))):
-            if same_place.is_file():
-                return importlib.util.spec_from_file_location(name, same_place)
-            folders.insert(0, same_place.parent)
+        if usual and (counterpart := self.redirected(_location(usual))):
+            if counterpart.is_file():
+                return importlib.util.spec_from_file_location(name, counterpart)
+            folders.insert(0, counterpart.parent)
             if path is None:  # the package may have moved into src/ since, or out of it
                 folders += [self._checkout.folder, self._checkout.folder / "src"]
         spec = PathFinder.find_spec(name, [str(folder) for folder in folders if folder])
@@ -129,7 +135,7 @@ class RevisionFinder:
         return spec
 
     def redirected(self, path: Path | None) -> Path | None:
-        """The same place in the revision, or None unless this is the user's working tree."""
+        """Return the revision's copy of a path, or None if the path is not in the working tree."""
         checkout = self._checkout
         if path is None or not is_users_file(str(path)) or _is_inside(path, checkout.folder):
             return None
@@ -144,7 +150,7 @@ class RevisionFinder:
 
 
 def _location(spec: ModuleSpec) -> Path | None:
-    """A module's file, or a namespace package's first folder."""
+    """Return a module's file, or a namespace package's first folder."""
     if spec.has_location and spec.origin:
         return Path(spec.origin)
     return next(map(Path, spec.submodule_search_locations or ()), None)

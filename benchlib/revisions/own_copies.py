@@ -13,7 +13,10 @@ from benchlib.spec.job import Checkout
 
 
 def check_out(environments: Mapping[str, Environment], scratch: Path) -> dict[str, Checkout]:
-    """A copy of each revision, by its text. They end with the scratch folder, also after a kill."""
+    """Copy each revision into the scratch folder, and return the copies by revision name.
+
+    The copies are removed with that folder, even if the process is killed.
+    """
     revisions = dict.fromkeys(e.revision for e in environments.values() if e.revision)
     if not revisions:
         return {}
@@ -34,13 +37,14 @@ def copy_revision(repository: Path, revision: str, commit: str, folder: Path) ->
 def can_travel_by_name(
     function: Any, environments: Iterable[Environment], checkouts: Iterable[Checkout]
 ) -> bool:
-    """Whether every side can import the function's module, and so take its own version of it."""
+    """Return whether every side can import the function's module, and so use its own version."""
     if not is_importable(module := sys.modules[function.__module__]):
         return False
     spec: Any = module.__spec__
     name = getattr(function, "__qualname__", type(function).__qualname__).partition(".")[0]
     is_named = "<" not in getattr(function, "__qualname__", "")
-    # Another Python may lack what a mere script imports, but may have its own copy of a package.
+    # Another interpreter may have its own copy of a package. It should not import a plain script,
+    # whose own imports it may lack.
     is_in_package = bool(spec.parent) and is_named
     if not any(e.has_own_code or (e.python and is_in_package) for e in environments):
         return False
@@ -53,9 +57,9 @@ def can_travel_by_name(
 
 
 def is_importable(module: Any) -> bool:
-    """Whether a new Python would find the module by its name, and could import it."""
+    """Return whether a new process would find the module by its name, and could import it."""
     spec = getattr(module, "__dict__", {}).get("__spec__")
-    # A module that is measuring as it is imported would do so again in each new Python.
+    # A module that measures while it is being imported would measure again in each new process.
     if spec is None or not spec.has_location or getattr(spec, "_initializing", False):
         return False
     top = spec.name.partition(".")[0]
@@ -63,7 +67,8 @@ def is_importable(module: Any) -> bool:
 
 
 def copy_of(file: Path, checkout: Checkout) -> Path | None:
-    """Where the revision would have that file. None if it lies outside the repository."""
-    if not (file := file.resolve()).is_relative_to(checkout.repository):
+    """Return where the revision would have this file, or None if it is outside the repository."""
+    file = file.resolve()
+    if not file.is_relative_to(checkout.repository):
         return None
     return checkout.folder / file.relative_to(checkout.repository)

@@ -1,4 +1,4 @@
-"""Pickles functions from a notebook cell, a script or a test, so that a new Python can run them."""
+"""Pickles functions from a notebook cell, a script or a test, for another process to run."""
 
 import contextlib
 import functools
@@ -24,11 +24,11 @@ from benchlib.spec.failures import ScratchFull
 from benchlib.spec.workload import Functions
 from benchlib.values.reach import ATOMS, globals_of, reach
 
-Sources = dict[str, list[str]]  # the lines of the code that travels, by file
+Sources = dict[str, list[str]]  # the source lines of the pickled code, by file name
 
 
 class Pickler(cloudpickle.Pickler):
-    """cloudpickle, with the source lines that a traceback needs."""
+    """A cloudpickle pickler that also collects the source lines that tracebacks need."""
 
     def __init__(self, file: io.BytesIO, sources: Sources) -> None:
         super().__init__(file)
@@ -44,22 +44,21 @@ class Pickler(cloudpickle.Pickler):
 
 
 def entry_points(setups: Iterable[Any], others: Iterable[Any]) -> list[Any]:
-    """The user's functions among the set-ups and the other values, without benchlib's wrapping."""
+    """Return the user's functions among the set-ups and other values, without their wrappers."""
     found = [value for value in others if callable(value)]
     for setup in setups:
-        is_compare = isinstance(setup, Functions)
-        found += filter(
-            callable, [*setup.functions.values(), setup.inputs] if is_compare else [setup]
-        )
-    for index in range(len(found)):
-        while isinstance(found[index], functools.partial):
-            found[index] = found[index].func
-    modules = (getattr(function, "__module__", None) for function in found)
-    return [
-        f
-        for f, name in zip(found, modules, strict=True)
-        if name in sys.modules and not is_library(name)
-    ]
+        if isinstance(setup, Functions):
+            found += filter(callable, [*setup.functions.values(), setup.inputs])
+        elif callable(setup):
+            found.append(setup)
+    functions: list[Any] = []
+    for function in found:
+        while isinstance(function, functools.partial):
+            function = function.func
+        module = getattr(function, "__module__", None)
+        if module in sys.modules and not is_library(module):
+            functions.append(function)
+    return functions
 
 
 def write_code(
@@ -70,14 +69,16 @@ def write_code(
     by_value: Collection[str],
     new_pickler: Callable[[io.BytesIO, Sources], Pickler] = Pickler,
 ) -> None:
-    """Writes the file that `PickledCode` reads. A case is the name of a set-up, and its arguments.
+    """Write the file that `PickledCode` reads.
 
-    The code of the modules in `by_value` travels as it is, since importing a script would run it.
+    Each case is the name of a set-up and its arguments. The modules in `by_value` are pickled with
+    their code, because importing a script would run it.
     """
     sources: Sources = {}
 
     def dumps(value: Any) -> bytes:
-        new_pickler(file := io.BytesIO(), sources).dump(value)
+        file = io.BytesIO()
+        new_pickler(file, sources).dump(value)
         return file.getvalue()
 
     def dumps_or_explain(value: Any) -> bytes:
@@ -87,9 +88,10 @@ def write_code(
             raise
         except Exception as error:
             name = _unpicklable_variable(value, dumps)
+            what = f"`{name}`" if name else "the benchmark"
             raise InputError(
-                f"Can't send {f'`{name}`' if name else 'the benchmark'} to another Python: "
-                f"{str(error).rstrip('.')}. Make it in a set-up function of `measure`."
+                f"Can't send {what} to another Python process: {str(error).rstrip('.')}. "
+                "Create it inside a set-up function of `measure`."
             ) from None
 
     with _modules_by_value(by_value), warnings.catch_warnings():
@@ -104,22 +106,28 @@ def write_code(
 
 
 def module_variables(root: Any) -> dict[tuple[str, str], Any]:
-    """The numbers and texts that the code reads from the user's modules, by module and name.
+    """Return the numbers and strings that the code reads from the user's modules.
 
-    A new Python imports those modules from their files, and the caller may have set other values.
+    The keys are (module, name). A new process imports those modules from their files, so it would
+    not see values that the caller has changed since.
     """
+    variables: dict[tuple[str, str], Any] = {}
     functions = (found.value for found in reach(root) if type(found.value) is types.FunctionType)
-    return {
-        (module, name): names[name]
-        for function in functions
-        for names, name in globals_of(function)
-        if name in names and type(names[name]) in ATOMS and not name.startswith("__")
-        if getattr(sys.modules.get(module := names.get("__name__", "")), "__dict__", None) is names
-    }
+    for function in functions:
+        for names, name in globals_of(function):
+            if name not in names or type(names[name]) not in ATOMS or name.startswith("__"):
+                continue
+            module = names.get("__name__", "")
+            if getattr(sys.modules.get(module), "__dict__", None) is names:
+                variables[module, name] = names[name]
+    return variables
 
 
 def lost_in_pickling(value: Any) -> str:
-    """What pickle would silently leave out of this object, although it changes the work."""
+    """Describe what pickling would silently drop from this object that affects the timed work.
+
+    The result is empty if nothing would be lost.
+    """
     if isinstance(value, torch.Tensor):
         has_state = not value.is_leaf or value.grad is not None or value._backward_hooks
         return "a tensor's gradient, graph or hooks" if has_state else ""
@@ -131,7 +139,7 @@ def lost_in_pickling(value: Any) -> str:
 
 
 def _unpicklable_variable(root: Any, dumps: Callable[[Any], bytes]) -> str:
-    """The name of a variable whose value can't be pickled, in the innermost function with one."""
+    """Return the name of an unpicklable variable, from the innermost function that has one."""
     name = ""
     for function in (found.value for found in reach(root)):
         if type(function) is types.FunctionType and not is_library(function.__module__):

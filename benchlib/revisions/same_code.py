@@ -1,4 +1,4 @@
-"""Code that is sent to a side is the working tree's, so no revision may have another form of it."""
+"""Checks that code which is pickled from the working tree is the same in every revision."""
 
 import ast
 import types
@@ -24,18 +24,26 @@ def require_same_code(
     function: types.FunctionType | None = None,
     variables: Iterable[str] = (),
 ) -> None:
-    """Compares a function and these global variables of its file, or else the whole file."""
+    """Raise an error if a revision has another version of the code.
+
+    This compares `function` and these global variables of its file. Without a function, it compares
+    the whole file.
+    """
     path = Path(file)
-    for checkout in checkouts if path.is_file() else ():
-        if not ((copy := copy_of(path, checkout)) and copy.is_file()):
-            continue  # it is new, and the only form that there is
-        if (old := copy.read_bytes()) == (new := path.read_bytes()):
+    if not path.is_file():
+        return
+    for checkout in checkouts:
+        copy = copy_of(path, checkout)
+        if not (copy and copy.is_file()):
+            continue  # the file is new, so there is only one version
+        old, new = copy.read_bytes(), path.read_bytes()
+        if old == new:
             continue
         if function is None or _differs(parse(old), parse(new), function, variables):
             raise InputError(
                 f"The benchmark's code in {path.name} differs in {checkout.name}, but only the "
-                "working tree's can be sent there. Keep it in a module and import it by name, or "
-                "use the pytest plug-in."
+                "working tree's version can be sent there. Keep it in a module and import it by "
+                "name, or use the pytest plug-in."
             )
 
 
@@ -48,13 +56,17 @@ def _differs(
             return True
     if not (around := definitions_around(function.__code__)):
         return False
-    # A factory has also made the variables of its closure. A running function is the benchmark's.
+    # Compare the outermost definition, because a factory also computes the closure's variables. In
+    # a running module, the enclosing function is the benchmark script itself, so compare only the
+    # innermost one.
     running = {"__main__", *(frame.f_globals.get("__name__") for frame in running_frames())}
     node = around[-1] if function.__globals__.get("__name__") in running else around[0]
-    kin = [part for part in walk(old) if _label(part) == _label(node)]
+    namesakes = [part for part in walk(old) if _label(part) == _label(node)]
     outermost = [line for line in old if _label(line) == _label(around[0])]
-    is_new = not kin or (isinstance(around[0], ast.FunctionDef | ast.ClassDef) and not outermost)
-    return not is_new and ast.dump(node) not in map(ast.dump, kin)
+    is_in_new_definition = isinstance(around[0], ast.FunctionDef | ast.ClassDef) and not outermost
+    if not namesakes or is_in_new_definition:
+        return False
+    return ast.dump(node) not in map(ast.dump, namesakes)
 
 
 def _label(node: ast.AST) -> tuple[type, str]:

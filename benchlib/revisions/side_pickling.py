@@ -46,20 +46,20 @@ _ABSENT = object()
 
 
 class ComparedModules:
-    """The caller's modules of which another side has its own form."""
+    """The caller's modules of which another side has its own version."""
 
     def __init__(
         self, checkouts: Collection[Checkout], folders: Sequence[str], by_value: Collection[str]
     ) -> None:
-        """`folders` are those that the sides have in PYTHONPATH."""
+        """`folders` are the folders in the sides' PYTHONPATH."""
         self.checkouts = checkouts
-        self.modules = {
-            name: module
-            for name, module in sys.modules.copy().items()
-            if not is_library(name) and name not in by_value and is_importable(module)
-            if PathFinder.find_spec(name.partition(".")[0], list(folders))
-            or any(copy_of(Path(module.__file__ or ""), each) for each in checkouts)
-        }
+        self.modules: dict[str, types.ModuleType] = {}
+        for name, module in sys.modules.copy().items():
+            if is_library(name) or name in by_value or not is_importable(module):
+                continue
+            is_on_path = PathFinder.find_spec(name.partition(".")[0], list(folders)) is not None
+            if is_on_path or any(copy_of(Path(module.__file__ or ""), each) for each in checkouts):
+                self.modules[name] = module
         self.names: dict[int, list[Name]] = defaultdict(list)  # by an object's id
         for name, module in self.modules.items():
             for member, value in vars(module).items():
@@ -67,13 +67,16 @@ class ComparedModules:
                     self.names[id(value)].append((name, member))
 
     def is_code(self, value: Any) -> bool:
-        """Whether it is a function or a class. A method is not, since it holds its object."""
+        """Return whether the value is a function or a class.
+
+        A bound method is not, because it holds its object.
+        """
         is_function = inspect.isroutine(value) or isinstance(value, type)
         is_unbound = isinstance(getattr(value, "__self__", None), types.ModuleType | type | None)
         return (is_function and is_unbound) or (callable(value) and id(value) in self.names)
 
     def check_set_up(self, setup: Any) -> None:
-        """Refuses a partial function, a method or a callable object that carries values."""
+        """Refuse a partial function, a method or a callable object that carries values."""
         while isinstance(setup, functools.partial) and not self.is_code(setup):
             arguments: dict[Any, Any] = dict(enumerate(setup.args)) | setup.keywords
             for position, value in arguments.items():
@@ -100,7 +103,10 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _has_an_owner(value: Any) -> bool:
-    """Whether a module that holds this very object must be where the caller has got it."""
+    """Return whether the caller must have got this object from a module that holds it.
+
+    That is not so for values such as small integers, which unrelated modules share.
+    """
     if isinstance(value, types.FunctionType | type):
         return not is_library(value.__module__)
     kinds = (dict, list, set, functools.partial, torch.nn.Module, torch.jit.ScriptFunction)
@@ -114,7 +120,7 @@ def _has_an_owner(value: Any) -> bool:
 
 
 class _Imported:
-    """It unpickles as each side's own object of these names."""
+    """A stand-in that unpickles as each side's own object of these names."""
 
     def __init__(self, *names: Name) -> None:
         self._names = names
@@ -124,15 +130,19 @@ class _Imported:
 
 
 def _own_object(*names: Name) -> Any:
-    """The caller's object has all these names, and there is no telling which one it meant."""
-    found, absence = [], None
+    """Import this side's object of these names, which all refer to one object in the caller.
+
+    They must be one object here too, because it is unknown which name the set-up meant.
+    """
+    found = []
+    last_error = None
     for module, name in names:
         try:
             found.append(getattr(importlib.import_module(module), name))
         except (ImportError, AttributeError) as error:
-            absence = error
+            last_error = error
     if not found:
-        raise absence or AssertionError
+        raise last_error or AssertionError
     if any(value is not found[0] for value in found):
         listed = " and ".join(sorted({".".join(name) for name in names}))
         raise InputError(
@@ -148,7 +158,10 @@ class _SidePickler(Pickler):
         self._compared = compared
 
     def persistent_id(self, value: Any) -> Any:
-        """Unlike `reducer_override`, this also sees plain dicts and lists."""
+        """Replace an object of a compared module by a stand-in for each side's own.
+
+        Unlike `reducer_override`, this hook also sees plain dicts and lists.
+        """
         names = self._compared.names.get(id(value))
         return _Imported(*names) if names else None
 
@@ -159,7 +172,7 @@ class _SidePickler(Pickler):
         if kind is types.ModuleType and value.__name__ not in sys.modules:
             require_same_code(self._compared.checkouts, vars(value).get("__file__") or "")
         reduced = super().reducer_override(value)
-        if reduced is NotImplemented:  # it travels by name
+        if reduced is NotImplemented:  # the value is pickled by name
             return reduced
         if kind is types.FunctionType and not is_library(value.__globals__.get("__name__")):
             self._send_own_variables(value, reduced[2][1])
@@ -168,7 +181,10 @@ class _SidePickler(Pickler):
         return reduced
 
     def _send_own_variables(self, function: types.FunctionType, state: dict[str, Any]) -> None:
-        """Edits the state in which cloudpickle has put the variables of a travelling function."""
+        """Check a pickled function's variables, and replace imported ones by stand-ins.
+
+        `state` is cloudpickle's state for the function. It is changed in place.
+        """
         code, names = function.__code__, function.__globals__
         around = definitions_around(code)
         if not around and function.__name__.startswith("__"):  # as generated for a dataclass
@@ -190,6 +206,7 @@ class _SidePickler(Pickler):
                 cells[index] = types.CellType(imported)
         state["__closure__"] = tuple(cells) or None
 
+        # Default values are pickled too, so they must be constants or code.
         arguments: Any = getattr(around[-1], "args", None) if around else None
         written = [*arguments.defaults, *filter(None, arguments.kw_defaults)] if arguments else []
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -202,7 +219,7 @@ class _SidePickler(Pickler):
         require_same_code(self._compared.checkouts, code.co_filename, function, sent)
 
     def _check_class(self, kind: type) -> None:
-        """The class's own variables travel with it."""
+        """Check the class's attributes, which are pickled with it."""
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         files = [names.get("__file__") or "", *self._sources]
         lines = (line for file in files for program in _programs(names, file) for line in program)
@@ -211,13 +228,15 @@ class _SidePickler(Pickler):
         for name, value in vars(kind).items():
             found = bindings(body, name)
             is_generated = name.startswith("_") and not found
-            if not (
-                is_generated or hasattr(type(value), "__get__") or isinstance(value, enum.Enum)
-            ):
+            is_descriptor = hasattr(type(value), "__get__")
+            if not (is_generated or is_descriptor or isinstance(value, enum.Enum)):
                 self._own(name, value, found, names)
 
     def _own(self, name: str, value: Any, found: list[Binding], names: dict[str, Any]) -> Any:
-        """Returns the variable's value or a stand-in for each side's own, or else refuses it."""
+        """Return the variable's value, or a stand-in for each side's own.
+
+        Raise an error if the value can't be shared.
+        """
         statements = [binding.statement for binding in found]
         is_assigned = any(map(targets_of, statements))
         is_changed = any(
@@ -241,7 +260,7 @@ class _SidePickler(Pickler):
 
 
 def _programs(names: dict[str, Any], file: str) -> list[list[ast.stmt]]:
-    """Returns the statements of a module, or those of each cell of a notebook, the latest first."""
+    """Return the statements of a module, or those of each cell of a notebook, the latest first."""
     cells = names.get("In")
     return list(map(parse, reversed(cells))) if isinstance(cells, list) else [parse_file(file)]
 
@@ -249,7 +268,10 @@ def _programs(names: dict[str, Any], file: str) -> list[list[ast.stmt]]:
 def _find_bindings(
     name: str, around: list[ast.AST], programs: list[list[ast.stmt]]
 ) -> list[Binding]:
-    """Looks in the enclosing functions from the innermost one, and then in the module."""
+    """Return the statements that bind a name.
+
+    The enclosing functions are searched from the innermost one, and then the module.
+    """
     for function in reversed(around):
         if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             if name in (getattr(node, "arg", "") for node in ast.walk(function.args)):
@@ -264,7 +286,7 @@ def _find_bindings(
 
 
 def _imports(name: str, statements: list[ast.AST], package: str | None) -> Iterator[Name]:
-    """Yields what the statements import under this name, the latest first."""
+    """Yield what the statements import under this name, the latest first."""
     for statement in (each for each in reversed(statements) if isinstance(each, ast.ImportFrom)):
         for alias in statement.names:
             if (alias.asname or alias.name) in (name, "*"):

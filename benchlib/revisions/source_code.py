@@ -29,7 +29,7 @@ def parse(source: str | bytes) -> list[ast.stmt]:
 
 
 def parse_file(name: str) -> list[ast.stmt]:
-    """The name may also be that of a notebook's cell."""
+    """Return the statements of a file or a notebook cell."""
     return parse("".join(linecache.getlines(name)))
 
 
@@ -38,7 +38,7 @@ def walk(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def running_frames() -> Iterator[types.FrameType]:
-    """Yields the frames of the call stack, from the innermost one outwards."""
+    """Yield the frames of the call stack, from the innermost one outwards."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         yield frame
@@ -46,13 +46,13 @@ def running_frames() -> Iterator[types.FrameType]:
 
 
 def running_files() -> list[str]:
-    """Returns the user's files and cells that are on the call stack."""
+    """Return the user's files and cells that are on the call stack."""
     files = (frame.f_code.co_filename for frame in running_frames())
     return list(dict.fromkeys(filter(is_users_file, files)))
 
 
 def definitions_around(code: types.CodeType) -> list[ast.AST]:
-    """Returns the functions and classes that enclose the code, from the outermost to its own."""
+    """Return the functions and classes that enclose the code, from the outermost to its own."""
     found: list[ast.AST] = []
     for node in walk(parse_file(code.co_filename)):
         if isinstance(node, (*DEFINITIONS, ast.Lambda)):
@@ -66,7 +66,7 @@ def definitions_around(code: types.CodeType) -> list[ast.AST]:
 
 
 def bindings(scope: Iterable[ast.AST], name: str, is_conditional: bool = False) -> list[Binding]:
-    """Returns the statements of one scope that bind the variable."""
+    """Return the statements of one scope that bind the variable."""
     found = []
     for statement in scope:
         if name in _bound_names(statement):
@@ -88,9 +88,9 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
 
 
 def written_form(code: types.CodeType) -> set[str]:
-    """Returns a function's syntax, with that of the helpers and constants that its file gives it.
+    """Return the syntax of a function, and of the helpers and constants it uses from its file.
 
-    Comments, layout, imports and the rest of the file don't count.
+    Comments, layout, imports and the rest of the file are ignored.
     """
     if not (around := definitions_around(code)):
         return set()
@@ -100,7 +100,8 @@ def written_form(code: types.CodeType) -> set[str]:
     seen_names: set[str] = set()
     waiting = [around[-1]]
     while waiting:
-        form.add(ast.dump(node := waiting.pop()))
+        node = waiting.pop()
+        form.add(ast.dump(node))
         names = {getattr(part, "id", None) or getattr(part, "attr", "") for part in ast.walk(node)}
         for name in names - seen_names:
             found = (binding.statement for scope in scopes for binding in bindings(scope, name))
@@ -123,7 +124,7 @@ def _bound_names(statement: ast.AST) -> set[str]:
 
 
 def _variables_in(target: ast.expr) -> Iterator[str]:
-    """For `a, b.c[i] = ...`, it yields a and b."""
+    """Yield the variables in an assignment's target. For `a, b.c[i] = ...`, they are a and b."""
     if isinstance(target, ast.Name):
         yield target.id
     elif isinstance(target, ast.Tuple | ast.List):

@@ -1,7 +1,7 @@
-"""Records what a process imports, opens and reads of the user's.
+"""Records which of the user's files and environment variables a process reads.
 
-That tells whether a revision has used the working tree's files, and whether a run may be resumed.
-Python's audit hooks see all but the files that compiled code opens for itself.
+The record shows whether a revision has used the working tree's files, and whether a run may be
+resumed. It comes from Python's audit hooks, which don't see files that compiled code opens.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from benchlib.revisions.source_code import running_frames
 from benchlib.spec.job import Checkout, Job
 
 _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
-# These read for a traceback, or look for modules.
+# Reads by these modules don't count. They only build tracebacks or search folders.
 _SOURCE_READERS = ("linecache",)
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
@@ -60,7 +60,10 @@ def stop_recording() -> Record:
 
 @functools.cache
 def _add_hook() -> None:
-    """A hook can't be removed. It adds about 0.1 µs to each audited function, such as `id`."""
+    """Install the audit hook once, because it can't be removed.
+
+    The hook adds about 0.1 µs to each audited function, such as `id`.
+    """
     sys.addaudithook(_note_event)
 
 
@@ -83,7 +86,7 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _comes_through(modules: tuple[str, ...]) -> bool:
-    """Whether one of these lies between the user's code and the event."""
+    """Return whether one of these modules is on the stack between the user's code and the event."""
     for frame in running_frames():
         if is_users_file(frame.f_code.co_filename):
             return False
@@ -93,7 +96,10 @@ def _comes_through(modules: tuple[str, ...]) -> bool:
 
 
 def _note_variable(environ: Any, name: str) -> Any:
-    """Libraries read hundreds of variables, so only those count that the user's own code reads."""
+    """Read an environment variable, and record its name if the user's code reads it.
+
+    Libraries read hundreds of variables, so theirs are not recorded.
+    """
     wrappers = (__name__, running_frames.__module__, "os", "collections.abc")
     reader = next(
         (f for f in running_frames() if f.f_globals.get("__name__") not in wrappers), None
@@ -104,7 +110,7 @@ def _note_variable(environ: Any, name: str) -> Any:
 
 
 def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
-    """Fills in what a pilot has read. That of a revision fails if it has used the working tree."""
+    """Store what the pilot has read. Fail a revision's pilot if it used the working tree."""
     code = _users_paths(record.run, job)
     data = _users_paths(record.read - record.written, job)
     data = {path for path in data if path.parent != job.scratch.resolve()}
@@ -128,12 +134,15 @@ def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
         pilot.status = "error"
         pilot.reason = (
             f"{checkout.name} has read the working tree's {borrowed}, which differs from its own. "
-            "Import it by name, or open it from the `__file__` of a module that is imported."
+            "Import it by name, or build its path from the `__file__` of an imported module."
         )
 
 
 def _users_paths(names: set[str], job: Job) -> set[Path]:
-    """Leaves out libraries, caches and the system's files, but no project for its place."""
+    """Return the existing paths that are not libraries, caches or system files.
+
+    A project's files are kept even if the project is inside a system or cache folder.
+    """
     projects = [Path(job.surroundings.cwd).resolve()]
     for checkout in job.checkouts.values():
         projects = [checkout.folder, checkout.repository, *projects]
@@ -142,27 +151,32 @@ def _users_paths(names: set[str], job: Job) -> set[Path]:
         with contextlib.suppress(OSError, ValueError):
             path = Path(name).resolve()
             project = next((p for p in projects if p.name and path.is_relative_to(p)), None)
-            is_systems = not project and f"{name}/".startswith(_SYSTEM_FOLDERS)
+            is_system_file = not project and f"{name}/".startswith(_SYSTEM_FOLDERS)
             parts = path.relative_to(project).parts if project else path.parts
             is_cached = any(map(_CACHE_FOLDER.fullmatch, parts))
-            if path.exists() and is_users_file(str(path)) and not (is_systems or is_cached):
+            if path.exists() and is_users_file(str(path)) and not (is_system_file or is_cached):
                 paths.add(path)
     return paths
 
 
 def _with_patterns(paths: Iterable[Path], read: set[Path]) -> Iterator[str]:
-    """A folder counts only by the kinds of file that were read there, if any were."""
+    """Yield the paths, replacing a folder by patterns for the file types that were read in it."""
     for path in paths:
-        kinds = {file.suffix for file in read if file.parent == path} if path.is_dir() else set()
-        yield from (str(path / f"*{kind}") for kind in kinds) if kinds else [str(path)]
+        suffixes = {file.suffix for file in read if file.parent == path} if path.is_dir() else set()
+        if suffixes:
+            yield from (str(path / f"*{suffix}") for suffix in suffixes)
+        else:
+            yield str(path)
 
 
 def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:
-    """A file of the working tree that the revision has in another form. New data may be shared."""
+    """Return a working-tree file that was used although the revision's differs, or "" if none was.
+
+    A data file that the revision does not have may be shared.
+    """
     for path in sorted(code | data):
-        is_in_tree = path.is_relative_to(checkout.repository) and not path.is_relative_to(
-            checkout.folder
-        )
+        is_in_copy = path.is_relative_to(checkout.folder)
+        is_in_tree = path.is_relative_to(checkout.repository) and not is_in_copy
         if is_in_tree and path.is_file() and path.stem not in VERSION_MODULES:
             name = path.relative_to(checkout.repository)
             if (own := checkout.folder / name).is_file():
@@ -174,35 +188,38 @@ def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:
 
 
 def _note_own_files(pilot: Pilot, job: Job, data: set[Path]) -> None:
-    """Records where each of the user's packages came from. Reports get shared, so no full path."""
+    """Record where each of the user's packages came from, and a digest of their files.
+
+    Full paths are left out, because reports are shared.
+    """
     checkout = job.checkout
     repository = next((each.repository for each in job.checkouts.values()), None)
-    places: dict[str, str] = {}
+    origins: dict[str, str] = {}
     files: set[Path] = set()
     for name, module in sorted(sys.modules.copy().items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         is_own = isinstance(file, str) and name not in ("__main__", "__mp_main__", "sitecustomize")
-        # These two count as libraries anywhere, but may be what PYTHONPATH is meant to compare.
+        # numpy and torch always count as libraries, but a user may compare two builds of them
+        # through PYTHONPATH.
         is_compared = name in ("numpy", "torch") and is_users_file(str(file))
-        if (
-            not is_own
-            or (is_library(name) and not is_compared)
-            or not (path := Path(str(file)).resolve()).is_file()
-        ):
+        if not is_own or (is_library(name) and not is_compared):
+            continue
+        path = Path(str(file)).resolve()
+        if not path.is_file():
             continue
         files.add(path)
         path = path.parent if path.stem == "__init__" else path
         if checkout and path.is_relative_to(checkout.folder):
-            place = f"{path.relative_to(checkout.folder).as_posix()} at {checkout.commit[:12]}"
+            origin = f"{path.relative_to(checkout.folder).as_posix()} at {checkout.commit[:12]}"
         elif repository and path.is_relative_to(repository):
-            place = f"{path.relative_to(repository).as_posix()} in the working tree"
+            origin = f"{path.relative_to(repository).as_posix()} in the working tree"
         else:
-            place = f"…/{path.parent.name}/{path.name}"
-        places.setdefault(name.partition(".")[0], place)
-    if places:
-        pilot.details.setdefault("imported", ", ".join(places.values()))
+            origin = f"…/{path.parent.name}/{path.name}"
+        origins.setdefault(name.partition(".")[0], origin)
+    if origins:
+        pilot.details.setdefault("imported", ", ".join(origins.values()))
     digests = sorted(path.name + content_digest(path) for path in files | data if path.is_file())
-    digests += [str(sys.modules[name].__file__) for name in ("numpy", "torch") if name in places]
+    digests += [str(sys.modules[name].__file__) for name in ("numpy", "torch") if name in origins]
     pilot.sources.digest = (
         hashlib.sha256("".join(digests).encode()).hexdigest()[:16] if digests else ""
     )
