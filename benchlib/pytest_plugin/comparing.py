@@ -1,4 +1,4 @@
-"""Measures a benchmark against its form in a revision."""
+"""Measures a benchmark in the working tree against the same benchmark in a revision."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -20,9 +20,9 @@ from benchlib.spec.workload import Given, Workload
 from benchlib.timing.meeting import Guest, Party, meet
 from benchlib.timing.request import Request, check_request
 
-_ROUNDS_OF_A_MEETING = 12
-# The luck of two processes does not reach this share of a time.
-_BEYOND_LUCK = 0.05
+_FIRST_MEETING_ROUNDS = 12
+# Two processes that run the same code differ in speed by less than this fraction.
+_MAX_PROCESS_NOISE = 0.05
 
 
 class GateSettings(NamedTuple):
@@ -37,14 +37,15 @@ def meet_once(
     has_changed_test: bool,
     is_repeatable: Callable[[], bool],
 ) -> Measured:
-    """Measures a benchmark at whose fixture both pytest processes are waiting.
+    """Measure a benchmark while both pytest processes wait in its fixture.
 
-    Other outputs are a mismatch only if nothing but the compared code can be the cause.
+    Different outputs count as a mismatch only if nothing but the compared code can be the cause.
+    Otherwise the benchmark is measured again without checking its outputs.
     """
 
     def take_turns(check: bool) -> tuple[Manifest, History]:
-        request = _request(1, gate, check=check, rounds=_ROUNDS_OF_A_MEETING)
-        request = replace(request, explains_over=gate.margin + _BEYOND_LUCK)
+        request = _request(1, gate, check=check, rounds=_FIRST_MEETING_ROUNDS)
+        request = replace(request, explains_over=gate.margin + _MAX_PROCESS_NOISE)
         with contextlib.closing(Party(workload)) as own:
             return run(request, lambda request, scratch, _: meet([revision, own], request, scratch))
 
@@ -57,7 +58,7 @@ def meet_once(
         obstacle = "not repeatable"
     elif "mismatch" in statuses:
         obstacle = None if is_repeatable() else "not repeatable"
-    elif "error" in statuses:  # if the work itself raises, it will do so again
+    elif "error" in statuses:  # an error in the benchmark itself will recur without the check
         obstacle = "not comparable"
     if obstacle:
         manifest, history = take_turns(check=False)
@@ -69,20 +70,23 @@ def meet_once(
 
 
 def is_close_call(measured: Measured, margin: float) -> bool:
-    """Whether the processes' luck, or the machine's noise, could have changed the verdict."""
+    """Return whether noise between processes, or on the machine, could have changed the verdict."""
     history = measured.history()
     if {history.status(case) for case in (BASELINE, CANDIDATE)} != {"ok"}:
         return False
     ratio = estimate.speedup(*(costs(history.good_trials(case)) for case in (BASELINE, CANDIDATE)))
     assert ratio is not None
-    is_slower = verdict(ratio.estimate(), margin + _BEYOND_LUCK) == "slower"
+    is_slower = verdict(ratio.estimate(), margin + _MAX_PROCESS_NOISE) == "slower"
     return not (is_slower or is_no_slower(ratio.estimate(), margin))
 
 
 def in_new_processes(
     first: Mapping[str, Measured], gate: GateSettings, start: PairStarter
 ) -> list[Measured]:
-    """Measures these benchmarks again. Each keeps the pilots and the check of its first meeting."""
+    """Measure these benchmarks again, with new processes for every round.
+
+    Each benchmark keeps the pilots and the output check of its first measurement.
+    """
     names = list(first)
     pilots = [list(measured.history().pilots.values()) for measured in first.values()]
     unchecked = [
@@ -102,6 +106,7 @@ def in_new_processes(
         if {history.status(case) for case in cases} != {"ok"}:
             results.append(measured)  # it stays a close call
             continue
+        # Both cases share their rounds, so drop the duplicates.
         records: list[Record] = list({id(each): each for each in later}.values())
         records += [Profiles(profiles=list(each.values())) for each in history.profiles(cases[0])]
         own = [shifted(record, -cases[0]) for record in records]
@@ -122,7 +127,7 @@ def _request(benchmarks: int, gate: GateSettings | None, **settings: Any) -> Req
             "margin_timeout": gate.timeout_s,
             "explain": True,
         }
-    placeholder = {"test": Given(Workload(int))}  # each party puts in its own workload
+    placeholder = {"test": Given(Workload(int))}  # each process substitutes its own workload
     cases = grid(number=range(benchmarks), side=[BASELINE, CANDIDATE])
     return check_request(
         placeholder, cases, compare="side", threads=torch.get_num_threads(), **settings

@@ -1,4 +1,4 @@
-"""A pytest that another one has started. It runs a test only when it is told to."""
+"""A pytest process that the main one has started, and that runs a test only when told to."""
 
 import contextlib
 import gc
@@ -33,10 +33,12 @@ class Invocation(NamedTuple):
 
 
 class Orders(NamedTuple):
+    """Everything that a directed pytest process needs in order to start."""
+
     invocation: Invocation
     repository: Path
     checkout: Checkout | None  # None for the working tree
-    scratch: Path  # an unused name for its own files
+    scratch: Path  # an unused path for the process's temporary files
 
     @property
     def name(self) -> str:
@@ -52,18 +54,19 @@ class Orders(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """How far a test has come."""
+    """Whether a test has reached its call of `benchmark`, and if not, why."""
 
     outcome: Literal["arrived", "failed", "no benchmark"]
     reason: str = ""
-    form: frozenset[str] = frozenset()  # of the test's code
+    form: frozenset[str] = frozenset()  # the syntax of the test, from `form_of_test`
 
 
 def run_pytest(connection: Connection, inherited_end: Connection | None, orders: Orders) -> None:
     if inherited_end is not None:
         inherited_end.close()
     elif hasattr(os, "setpgid"):
-        # If the other pytest dies while this one is suspended, the kernel then sends it SIGHUP.
+        # If the main pytest dies while this one is suspended, a process group of its own makes the
+        # operating system send it SIGHUP.
         os.setpgid(0, 0)
     with orders.log.open("ab") as file:
         os.dup2(file.fileno(), 1)
@@ -104,16 +107,20 @@ def _move_into_copy(checkout: Checkout, invocation: Invocation) -> None:
 
 
 def _own_argument(argument: str, folder: Path) -> str:
-    """A relative path leads into the copy by itself, and any other path must be made to."""
+    """Return a command-line argument with its path redirected into the revision's copy.
+
+    A path below the working directory needs no change, because that directory is in the copy.
+    """
     text, separator, selector = argument.partition("::")
     path = Path(text)
-    if not ((path.is_absolute() or ".." in path.parts) and (folder / path).exists()):
+    may_leave_folder = path.is_absolute() or ".." in path.parts
+    if not (may_leave_folder and (folder / path).exists()):
         return argument
     return f"{imports.own_path((folder / path).resolve())}{separator}{selector}"
 
 
 class _Leave(Exception):
-    """Ends the waiting in the fixture. The answer follows when the test has finished."""
+    """Ends the wait in the fixture. The reply is sent when the test has finished."""
 
 
 class DirectedSession(LockstepSession):
@@ -121,20 +128,26 @@ class DirectedSession(LockstepSession):
         super().__init__(orders.root)
         self._connection, self._scratch = connection, orders.scratch
         self._items: dict[str, pytest.Item] = {}
-        self._narrowed_files: set[Path] = set()  # of which the command line selects only a part
-        self._failure = ""  # the first one, in the collection or in the present test
+        self._narrowed_files: set[Path] = set()  # the command line selects only some of their tests
+        self._failure = ""  # the first failure of the collection or of the current test
         self._party: Any = None
 
     # The commands of the working tree's pytest.
 
     def list_benchmarks(self) -> dict[str, bool] | str:
-        """Returns the error if there was one."""
-        items = self._items.items()
-        return self._failure or {n: item.path not in self._narrowed_files for n, item in items}
+        """Return each benchmark's name and whether its whole file is selected, or the error."""
+        if self._failure:
+            return self._failure
+        return {name: item.path not in self._narrowed_files for name, item in self._items.items()}
 
     def begin_test(self, name: str) -> Arrival:
-        """If the test reaches the fixture, that answers, and the result is `leave`'s answer."""
-        item, self._failure = self._items[name], ""
+        """Run a test, and return how it ended.
+
+        If the test reaches the fixture, `time` replies to this command. The value that is returned
+        here is then the reply to `leave`.
+        """
+        item = self._items[name]
+        self._failure = ""
         # The next test is not known yet, so wider fixtures are torn down only when it begins.
         item.session._setupstate.teardown_exact(item)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
@@ -175,7 +188,7 @@ class DirectedSession(LockstepSession):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        """The command line may name files and tests that this revision does not have."""
+        """Drop the files and test selectors of the command line that this revision may not have."""
         config = session.config
         parts = [argument.partition("::") for argument in config.args]
         self._narrowed_files = {Path(path).resolve() for path, _, selector in parts if selector}
@@ -197,4 +210,5 @@ class DirectedSession(LockstepSession):
         if report.failed and not self._failure:
             lines = report.longreprtext.splitlines()
             errors = [line[1:].strip() for line in lines if line.startswith("E ")]
-            self._failure = f"{report.nodeid}: {(errors or lines)[0 if errors else -1]}"
+            cause = errors[0] if errors else lines[-1]
+            self._failure = f"{report.nodeid}: {cause}"

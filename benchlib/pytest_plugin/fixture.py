@@ -10,17 +10,26 @@ import pytest
 
 from benchlib.spec.workload import WithTeardown, Workload
 
-# It gets the workload, and if that must not be called again, the time of its only call.
+# The last argument is the time of the only call, if the workload must not be called again.
 Timer = Callable[["Benchmark", Workload, float | None], None]
 
 
 class Stats:
-    """The times of a benchmark in seconds. `stats.mean`, `stats["mean"]` and `stats.stats.mean`."""
+    """The times of a benchmark, in seconds.
+
+    As in pytest-benchmark, `stats.mean`, `stats["mean"]` and `stats.stats.mean` all work.
+    """
 
     def __init__(self, mean: float, samples: Sequence[float]) -> None:
-        self.stats, self.data, self.rounds = self, list(samples), len(samples)
-        self.mean, self.ops, self.total = mean, 1 / mean, sum(samples)
-        self.min, self.median, self.max = min(samples), statistics.median(samples), max(samples)
+        self.stats = self
+        self.data = list(samples)
+        self.rounds = len(samples)
+        self.mean = mean
+        self.ops = 1 / mean
+        self.total = sum(samples)
+        self.min = min(samples)
+        self.median = statistics.median(samples)
+        self.max = max(samples)
         self.stddev = statistics.stdev(samples) if len(samples) > 1 else 0.0
 
     def __getitem__(self, name: str) -> Any:
@@ -31,24 +40,32 @@ class Stats:
 
 
 class Benchmark:
-    """It calls the function once for the test, and then has it timed."""
+    """The value of the `benchmark` fixture.
+
+    It calls a function once for the test, and then times it.
+    """
 
     def __init__(self, node: pytest.Item, timer: Timer | None) -> None:
-        """Without a timer, it is disabled."""
-        marker, callspec = node.get_closest_marker("benchmark"), getattr(node, "callspec", None)
+        """If `timer` is None, the fixture is disabled and only calls the function."""
+        marker = node.get_closest_marker("benchmark")
+        callspec = getattr(node, "callspec", None)
         if marker and marker.args:
             raise ValueError("The benchmark marker takes keywords only, such as group='sorting'.")
-        self.node, self.name, self.fullname = node, node.name, node.nodeid
+        self.node = node
+        self.name = node.name
+        self.fullname = node.nodeid
         self.group = marker.kwargs.get("group") if marker else None
         self.param: str | None = getattr(callspec, "id", None)
         self.params: dict[str, Any] | None = getattr(callspec, "params", None)
         self.extra_info: dict[str, Any] = {}
         self.stats: Stats | None = None
-        self.enabled, self.disabled = timer is not None, timer is None
-        self._timer, self._is_used = timer, False
+        self.enabled = timer is not None
+        self.disabled = timer is None
+        self._timer = timer
+        self._is_used = False
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Times `function(*args, **kwargs)`, and returns its result."""
+        """Time `function(*args, **kwargs)`, and return its result."""
         __tracebackhide__ = True
         self._use()
         call = functools.partial(function, *args, **kwargs) if args or kwargs else function
@@ -68,9 +85,10 @@ class Benchmark:
         warmup_rounds: int = 0,
         iterations: int = 1,
     ) -> Any:
-        """Runs `setup` before each call and `teardown` after it, both untimed.
+        """Time `target`, with an untimed `setup` before each call and `teardown` after it.
 
-        benchlib chooses the number of calls, unless a single call without `setup` is asked for.
+        benchlib chooses the number of calls, unless the test asks for a single call without
+        `setup`.
         """
         __tracebackhide__ = True
         self._use()
@@ -80,7 +98,7 @@ class Benchmark:
             ("warmup_rounds", warmup_rounds, 0),
         ]:
             if not isinstance(count, int) or count < least:
-                raise ValueError(f"`{name}` must be an integer from {least} up, not {count!r}.")
+                raise ValueError(f"`{name}` must be an integer of at least {least}, not {count!r}.")
         if setup and iterations > 1:
             raise ValueError("`setup` runs before each call, so `iterations` must be 1.")
 
@@ -113,7 +131,8 @@ class _Steps:
         teardown: Callable[..., Any] | None,
     ) -> None:
         self._target, self._setup, self._teardown = target, setup, teardown
-        self._args, self._kwargs, self._has_own_arguments = args, kwargs, bool(args or kwargs)
+        self._args, self._kwargs = args, kwargs
+        self._has_own_arguments = bool(args or kwargs)
 
     def set_up(self) -> None:
         if self._setup and (arguments := self._setup()):

@@ -27,14 +27,15 @@ from benchlib.timing.processes.scratch import scratch_folder
 if TYPE_CHECKING:
     from benchlib.pytest_plugin.recording import Recording
 
-DEFAULT_MARGIN = 0.03  # for the words of a summary that is no gate
+DEFAULT_MARGIN = 0.03  # used only to word the verdicts, when --benchmark-fail-over is not given
 _DEFAULT_FOLDER = ".benchmarks"
 
 
 class GateSession(LockstepSession):
     def __init__(self, config: pytest.Config) -> None:
-        """Starts the revision's pytest, before this one imports anything of the working tree."""
-        option, started = config.known_args_namespace, config.invocation_params
+        """Start the revision's pytest, before this one imports anything from the working tree."""
+        option = config.known_args_namespace
+        started = config.invocation_params
         self._against: str = option.benchmark_against
         self._may_fail = option.benchmark_fail_over is not None
         self._margin: float = option.benchmark_fail_over if self._may_fail else DEFAULT_MARGIN
@@ -52,8 +53,8 @@ class GateSession(LockstepSession):
         self._problem = ""
         self._lines: list[str] = []
         with self._as_usage_error():
-            if not (folder / "manifest.json").exists():  # an earlier verdict must not stay
-                self._write_failure("pytest has stopped before it could judge the benchmarks.")
+            if not (folder / "manifest.json").exists():  # don't leave an earlier run's verdict
+                self._write_failure("pytest stopped before it could judge the benchmarks.")
             super().__init__(git.find_repository(started.dir))
             self._commit = git.resolve(self.root, self._against)
             self._scratch = self._cleanup.enter_context(scratch_folder())
@@ -71,9 +72,11 @@ class GateSession(LockstepSession):
     def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
         from benchlib.pytest_plugin import comparing, measuring, recording
 
-        name, revision = self.name_of(benchmark.node), self._revision
+        name = self.name_of(benchmark.node)
+        revision = self._revision
         try:
-            if (arrival := revision.run_until_fixture(name)).outcome == "arrived":
+            arrival = revision.run_until_fixture(name)
+            if arrival.outcome == "arrived":
                 gate = comparing.GateSettings(self._margin, self._timeout)
                 has_changed = arrival.form != form_of_test(benchmark.node)
                 is_repeatable = functools.partial(self._is_repeatable, name)
@@ -94,7 +97,7 @@ class GateSession(LockstepSession):
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
-        """After the last test, new processes decide the close calls."""
+        """After the last test, measure the undecided benchmarks again in new processes."""
         outcome: Any = yield
         if outcome.excinfo is None and self.measured:
             try:
@@ -119,12 +122,12 @@ class GateSession(LockstepSession):
         self.measured.update(zip(by_name.values(), results, strict=True))
 
     def _is_repeatable(self, name: str) -> bool:
-        """Whether a second run of the revision's test gives the outputs of the first."""
+        """Return whether a second run of the revision's test gives the same outputs."""
         from benchlib.pytest_plugin import comparing
 
         again = self._second_revision
         try:
-            # If the test does not get there, nothing speaks against the mismatch.
+            # If the second run does not reach the fixture, the mismatch stands.
             has_arrived = again.run_until_fixture(name).outcome == "arrived"
             return not has_arrived or comparing.outputs_agree(self._revision, again)
         finally:
@@ -132,7 +135,10 @@ class GateSession(LockstepSession):
 
     @functools.cached_property
     def _second_revision(self) -> OtherPytest:
-        """It has its own folder and hash seed, on which an output may depend."""
+        """A second pytest for the revision.
+
+        It has its own folder and hash seed, because an output may depend on them.
+        """
         return self._start(self._copy_revision())
 
     def _copy_revision(self) -> Checkout:
@@ -149,12 +155,16 @@ class GateSession(LockstepSession):
         self._deselected += items
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """The shared benchmarks run first, so that both sides have the same past at each one."""
+        """Order the tests, and find the benchmarks that the working tree has removed.
+
+        Benchmarks that both sides have run first, so that the same tests precede each one on both
+        sides.
+        """
         with self._as_usage_error():
             theirs = self._revision.benchmarks
         session.items.sort(key=lambda item: self.name_of(item) not in theirs)
         ours = {self.name_of(i) for i in (*session.items, *self._deselected) if is_benchmark(i)}
-        self._removed = [name for name in theirs if theirs[name] and name not in ours]
+        self._removed = [name for name, selected in theirs.items() if selected and name not in ours]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -165,8 +175,9 @@ class GateSession(LockstepSession):
         is_complete = session.exitstatus != pytest.ExitCode.INTERRUPTED
         for benchmark, measured in self.measured.items():
             self.recording.store(benchmark, measured)
-        for name in self._removed if is_complete else ():
-            self.recording.store_removed(name)
+        if is_complete:
+            for name in self._removed:
+                self.recording.store_removed(name)
         self.recording.finish(is_complete)
         problem = "" if is_complete else "pytest was interrupted."
         if session.testsfailed:
@@ -189,7 +200,7 @@ class GateSession(LockstepSession):
 
     @contextlib.contextmanager
     def _as_usage_error(self) -> Iterator[None]:
-        """pytest shows such an error in one line, and exits with a failing status."""
+        """Turn an `InputError` into a usage error, which pytest shows in one line."""
         try:
             yield
         except InputError as error:

@@ -20,21 +20,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> None:
-    """All installed plug-ins have been loaded by now, and no conftest.py has been."""
-    plugins, option = early_config.pluginmanager, early_config.known_args_namespace
+    """Register benchlib's session and fixture, unless another plug-in provides the fixture.
+
+    pytest calls this hook after it has loaded all installed plug-ins, and before any conftest.py.
+    """
+    plugins = early_config.pluginmanager
+    option = early_config.known_args_namespace
     modules = (each for each in plugins.get_plugins() if isinstance(each, types.ModuleType))
     has_other_fixture = any("benchmark" in vars(module) for module in modules)
     if has_other_fixture and not options.asks_for_benchlib(option):
         return
     if plugins.has_plugin(_PYTEST_BENCHMARK):
-        plugins.set_blocked(_PYTEST_BENCHMARK)  # its options stay
+        plugins.set_blocked(_PYTEST_BENCHMARK)  # its options are still accepted
     else:
         options.add_shared_options(parser, plugins)
-        # Until now, the values of those options were taken for paths.
+        # pytest's first parse took the values of those options for paths, so parse again.
         parsed = parser.parse_known_args(args, copy.copy(early_config.option))
         option.file_or_dir = parsed.file_or_dir
 
-    # In a revision's own pytest, the session is there already.
+    # A pytest that benchlib has started is given its session as a plug-in.
     given = early_config.invocation_params.plugins or ()
     session = next((each for each in given if isinstance(each, Session)), None)
     if session is None and option.benchmark_against and not (option.help or option.version):
@@ -49,7 +53,7 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Iterator[None]:
-    """Parallel tests would disturb each other, so a run that is meant to time turns xdist off."""
+    """Turn xdist off in a run that asks for timings, because parallel tests disturb each other."""
     option = config.option
     is_ours = any(isinstance(each, Session) for each in config.pluginmanager.get_plugins())
     if is_ours and (option.benchmark_only or options.asks_for_benchlib(option)):

@@ -1,4 +1,4 @@
-"""What the two pytest processes of a comparison must do alike."""
+"""The behaviour that both pytest processes of a comparison share."""
 
 import inspect
 from pathlib import Path
@@ -12,7 +12,7 @@ from benchlib.revisions.source_code import written_form
 
 
 class LockstepSession(Session):
-    """It seeds before each test file is imported, and before each test."""
+    """A session that seeds the random generators before each test file's import and each test."""
 
     def __init__(self, root: Path) -> None:
         """`root` is the top folder of this side's files."""
@@ -20,7 +20,10 @@ class LockstepSession(Session):
         self.root = root
 
     def name_of(self, item: pytest.Item) -> str:
-        """Unlike pytest's own id, this does not depend on which folder has the configuration."""
+        """Return a test's name relative to `root`.
+
+        Unlike pytest's own id, the name does not depend on which folder has the configuration.
+        """
         name = f"{item.path.resolve().as_posix()}::{item.nodeid.partition('::')[2]}"
         return name.replace(f"{self.root.as_posix()}/", "")
 
@@ -34,7 +37,7 @@ class LockstepSession(Session):
 
 
 def form_of_test(item: Any) -> set[str]:
-    """Returns the syntax of a test, of its fixtures, and of the helpers in their files."""
+    """Return the syntax of a test, of its fixtures, and of the helpers in their files."""
     definitions = item._fixtureinfo.name2fixturedefs.values()
     functions = [item.function, *(each.func for overrides in definitions for each in overrides)]
     codes = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)

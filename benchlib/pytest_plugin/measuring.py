@@ -1,4 +1,4 @@
-"""Measures one benchmark alone. Each gives a small run of its own, whose cases count from 0."""
+"""Measures a single benchmark. Each one gives a small run, whose cases are numbered from 0."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ BASELINE, CANDIDATE = 0, 1  # the cases of a pair
 
 class Measured(NamedTuple):
     records: list[Record]
-    manifest: Manifest | None = None  # None if nothing has gone through the instrument
+    manifest: Manifest | None = None  # None if only the test's own call was timed
 
     def history(self) -> History:
         history = History()
@@ -29,6 +29,7 @@ class Measured(NamedTuple):
 
 
 def alone(workload: Workload, only_call_s: float | None) -> Measured:
+    """Measure a workload by itself, or record `only_call_s` if it must not be called again."""
     if only_call_s is not None:
         trial = Trial(case=0, loops=1, seconds=[only_call_s], turns=[0])
         return Measured([Pilot(case=0), Round(number=0, trials=[trial], place="caller")])
@@ -43,14 +44,14 @@ def absent(case: int) -> Pilot:
 
 
 def without_baseline(workload: Workload, failure: str, only_call_s: float | None) -> Measured:
-    """For a benchmark that is new, or whose test has that failure in the revision."""
+    """Measure a benchmark that is new, or whose test fails in the revision with `failure`."""
     own = alone(workload, only_call_s)
     baseline = Pilot(case=BASELINE, status="error", reason=failure) if failure else absent(BASELINE)
     return own._replace(records=[baseline, *(shifted(each, CANDIDATE) for each in own.records)])
 
 
 def shifted(record: Any, offset: int) -> Any:
-    """Returns the record with its cases' numbers raised by `offset`."""
+    """Return the record with `offset` added to its case numbers."""
     if isinstance(record, Pilot) and record.check.reference is not None:
         check = replace(record.check, reference=record.check.reference + offset)
         record = replace(record, check=check)

@@ -1,7 +1,8 @@
-"""A place that starts two new pytest processes for every round.
+"""Starts two new pytest processes for every round of a comparison.
 
-A process is lucky or unlucky with its memory for as long as it lives, by up to a few percent for
-work that is bound by Python. Only new processes can average that out, which decides a close call.
+A process keeps its memory layout for as long as it lives, and the layout changes the speed of
+Python-bound work by up to a few percent. Only new processes can average that out, so they decide
+the comparisons that are close to the margin.
 """
 
 import contextlib
@@ -16,13 +17,16 @@ from benchlib.timing.placement import job_for
 from benchlib.timing.places import Place, SideHandle
 from benchlib.timing.request import Request
 
-PairStarter = Callable[[], Sequence[OtherPytest]]  # it starts the baseline's and the candidate's
+PairStarter = Callable[[], Sequence[OtherPytest]]  # starts the baseline, then the candidate
 
 _WHY_NO_FORK = "each round has new processes already"
 
 
 class NewPairs(Place):
-    """Each benchmark has two cases in a row. One pair serves a round of all the benchmarks."""
+    """Runs each round in a new pair of pytest processes, which all the benchmarks share.
+
+    Each benchmark has two consecutive cases: the baseline and the candidate.
+    """
 
     keeps_sides = False
     separates_sides = True
@@ -46,8 +50,10 @@ class NewPairs(Place):
             self._close_pair()
             self._pair = self._start()
         self._served.add(case)
-        name, process = self._names[case // 2], self._pair[case % 2]
-        if (arrival := process.run_until_fixture(name)).outcome != "arrived":
+        name = self._names[case // 2]
+        process = self._pair[case % 2]
+        arrival = process.run_until_fixture(name)
+        if arrival.outcome != "arrived":
             reason = f"Its test could not be run again. {arrival.reason}".strip()
             raise CaseFailed(Failure(status="error", reason=reason, traceback=""))
         process.is_suspended_when_idle = True
@@ -66,4 +72,5 @@ class NewPairs(Place):
             for process in self._pair:
                 stack.callback(process.close)
                 process.dismiss()
-            self._pair, self._served = (), set()
+            self._pair = ()
+            self._served = set()

@@ -1,4 +1,4 @@
-"""The plug-in's command line, and what it accepts for the sake of pytest-benchmark's suites."""
+"""The plug-in's options, including those that it accepts for pytest-benchmark's test suites."""
 
 import argparse
 import types
@@ -14,7 +14,7 @@ _IGNORED_WITH_VALUE = (
     *("save", "sort", "storage", "time-unit", "timer", "warmup-iterations"),
 )
 _IGNORED_WITH_OPTIONAL_VALUE = ("compare", "cprofile-dump", "histogram", "warmup")
-# A CI job depends on these, so ignoring them would be a silent failure.
+# CI jobs rely on these options, so they raise an error instead of being silently ignored.
 _REPLACED = {"compare-fail": "--benchmark-against", "json": "--benchmark-out"}
 _IGNORED_HOOKS = (
     *("scale_unit", "group_stats", "generate_json", "update_json", "compare_machine_info"),
@@ -40,7 +40,7 @@ def add_own_options(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         type=_seconds,
         default=45.0,
-        help="The longest time for deciding one benchmark against REV. Default: 45.",
+        help="The time limit for deciding one benchmark against REV. Default: 45.",
     )
     add(
         "--benchmark-out",
@@ -50,9 +50,9 @@ def add_own_options(parser: pytest.Parser) -> None:
 
 
 def add_shared_options(parser: pytest.Parser, plugins: pytest.PytestPluginManager) -> None:
-    """Adds the options and hooks that pytest-benchmark would add."""
+    """Add the options and hooks that pytest-benchmark would add."""
     add = parser.getgroup("benchlib").addoption
-    add("--benchmark-only", action="store_true", help="Skip the tests that are no benchmarks.")
+    add("--benchmark-only", action="store_true", help="Skip the tests that are not benchmarks.")
     add("--benchmark-skip", action="store_true", help="Skip the benchmarks.")
     add("--benchmark-disable", action="store_true", help="Call each function once, untimed.")
     add("--benchmark-enable", action="store_true", help="Override --benchmark-disable.")
@@ -87,7 +87,11 @@ def check_options(option: argparse.Namespace) -> None:
 
 
 def is_disabled(option: argparse.Namespace) -> bool:
-    """Many projects disable benchmarks in their configuration. Asking for a result overrides it."""
+    """Return whether timing is disabled.
+
+    Many projects disable benchmarks in their configuration, so an option that asks for a result
+    overrides --benchmark-disable.
+    """
     return option.benchmark_disable and not (option.benchmark_enable or asks_for_benchlib(option))
 
 
@@ -106,19 +110,23 @@ def _ignored_hook(
     worst: Any,
     sort: Any,
 ) -> None:
-    """pytest refuses a conftest.py whose hooks, or their parameters, no plug-in has declared."""
+    """Declare the parameters of pytest-benchmark's hooks.
+
+    pytest refuses a conftest.py with hooks or hook parameters that no plug-in has declared.
+    """
 
 
 def _margin(text: str) -> float:
     percent = _number(text.strip().removesuffix("%"))
     if not 0 <= percent <= 10_000:
-        raise argparse.ArgumentTypeError(f"{text!r} is no percentage, such as 3")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 3")
     return percent / 100
 
 
 def _seconds(text: str) -> float:
-    if not 0 < (seconds := _number(text)) <= 1e6:
-        raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds, such as 45")
+    seconds = _number(text)
+    if not 0 < seconds <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 45")
     return seconds
 
 

@@ -26,23 +26,27 @@ R = TypeVar("R")
 
 
 class OtherPytest:
-    """It starts in the background."""
+    """A handle to another pytest process, which starts in the background."""
 
     def __init__(self, orders: Orders, is_first: bool = False) -> None:
-        """The first one is started before this process has imported any test."""
+        """`is_first` means that this process has not imported any test yet."""
         self._orders = orders
         context: Any = multiprocessing.get_context(_start_method(orders.checkout, is_first))
         self._connection, theirs = context.Pipe()
         inherited_end = self._connection if context.get_start_method() == "fork" else None
         self._child = context.Process(target=run_pytest, args=(theirs, inherited_end, orders))
         self._child.start()
-        self.is_suspended_when_idle = False  # or its threads may spin during another side's turn
+        # Suspending it keeps its threads from spinning while the other side is being timed.
+        self.is_suspended_when_idle = False
         theirs.close()
         self._is_in_test = False
 
     @functools.cached_property
     def benchmarks(self) -> dict[str, bool]:
-        """Waits for its collection. For each name: whether the command line selects it."""
+        """Each benchmark's name, and whether the command line selects it.
+
+        This waits until the process has collected its tests.
+        """
         try:
             collected = self._send(DirectedSession.list_benchmarks)
         except CaseFailed as failed:
@@ -53,7 +57,7 @@ class OtherPytest:
         return collected
 
     def run_until_fixture(self, name: str) -> Arrival:
-        """Runs the test up to its call of `benchmark`, where it then waits for commands."""
+        """Run the test up to its call of `benchmark`, where it then waits for commands."""
         if name not in self.benchmarks:
             return Arrival("no benchmark")
         try:
@@ -64,8 +68,8 @@ class OtherPytest:
         return arrival._replace(reason=self._in_users_terms(arrival.reason))
 
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        """Calls a method of the `Party` that waits in the fixture."""
-        if not self._process.is_idle:  # after an interrupt, its last answer may yet come
+        """Call a method of the `Party` that waits in the fixture."""
+        if not self._process.is_idle:  # after an interrupt, an old reply may still arrive
             self._process.close(descendants=True)
         return self._send(DirectedSession.tell_party, method, arguments)
 
@@ -76,7 +80,7 @@ class OtherPytest:
         self._is_in_test = False
 
     def dismiss(self) -> None:
-        """Without its connection, the other pytest tears its fixtures down and ends."""
+        """Close the connection, which makes the other pytest tear down its fixtures and exit."""
         if self.is_suspended_when_idle:
             self._process.resume()
             self.is_suspended_when_idle = False
@@ -117,7 +121,11 @@ class OtherPytest:
 
 
 def _start_method(checkout: Checkout | None, is_first: bool) -> str:
-    """Processes from one parent share its hash seed and its libraries' places, and so some luck."""
+    """Return the `multiprocessing` start method for another pytest.
+
+    Processes that are forked from one parent share its hash seed and its libraries' addresses, so
+    their speeds are not fully independent.
+    """
     if sys.platform != "linux" or os.environ.get("BENCHLIB_FORK") == "0":
         return "spawn"
     if is_first:
@@ -129,7 +137,10 @@ def _start_method(checkout: Checkout | None, is_first: bool) -> str:
 
 
 def _is_fit_to_fork(checkout: Checkout) -> bool:
-    """A plug-in may have started threads, or imported torch or the working tree's modules."""
+    """Return whether this process can be forked to run the revision.
+
+    It can't if a plug-in has started threads, or imported torch or the working tree's modules.
+    """
     finder = RevisionFinder(checkout)
     modules = (module for name, module in sys.modules.copy().items() if not name.endswith("main__"))
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)

@@ -77,14 +77,19 @@ class Recording:
         return RunData(self._manifest, self._journal.history, self._out)
 
     def _add(self, axes: dict[str, Any], records: list[Record]) -> None:
-        manifest, offset = self._manifest, len(self._manifest["cases"])
-        # A plug-in may run a test again, and two cases must not look alike.
-        name, earlier = axes["benchmark"], {case["benchmark"] for case in manifest["cases"]}
+        manifest = self._manifest
+        offset = len(manifest["cases"])
+        # A plug-in may run a test again, and each case needs a distinct name.
+        name = axes["benchmark"]
+        earlier = {case["benchmark"] for case in manifest["cases"]}
         repeats = 1
         while axes["benchmark"] in earlier:
             repeats += 1
             axes["benchmark"] = f"{name} #{repeats}"
-        manifest["cases"] += [axes | {ENVIRONMENT_AXIS: side} for side in self._commits] or [axes]
+        if self._commits:
+            manifest["cases"] += [axes | {ENVIRONMENT_AXIS: side} for side in self._commits]
+        else:
+            manifest["cases"].append(axes)
         for side, commit in self._commits.items():
             system = copy.deepcopy(manifest["environment"])
             system["software"]["commit"] = commit
@@ -106,6 +111,6 @@ def stats_of(measured: Measured, case: int) -> Stats | None:
 
 
 def _details(extra_info: Mapping[Any, Any]) -> dict[str, Any]:
-    """A key that is the name of one of benchlib's columns gets a prefix."""
+    """Return `extra_info` as columns. A key that names one of benchlib's columns gets a prefix."""
     taken = {*RESERVED_COLUMNS, *_AXES}
     return storable({f"extra_{k}" if k in taken else k: v for k, v in extra_info.items()})

@@ -30,7 +30,7 @@ def is_benchmark(item: pytest.Item) -> bool:
 class Session:
     def __init__(self) -> None:
         self.fixtures = _Fixtures(self)
-        self.measured: dict[Benchmark, Measured] = {}  # and not yet stored
+        self.measured: dict[Benchmark, Measured] = {}  # results that are not stored yet
         self._was_left_untimed = False
 
     @functools.cached_property
@@ -46,7 +46,10 @@ class Session:
         benchmark.stats = recording.stats_of(measured, case=0)
 
     def end_benchmark(self, benchmark: Benchmark) -> None:
-        """A test may set `group` and `extra_info` after its call, so it is stored only now."""
+        """Store a benchmark when its test ends.
+
+        The test may set `group` and `extra_info` after its call.
+        """
         if benchmark in self.measured:
             self.recording.store(benchmark, self.measured.pop(benchmark))
 
@@ -58,7 +61,10 @@ class Session:
         if out := config.option.benchmark_out:
             self.out = expand_user(out).absolute()
             if self.out.is_file() or (self.out / "manifest.json").exists():
-                raise pytest.UsageError(f"--benchmark-out: {out} is taken. Choose another folder.")
+                raise pytest.UsageError(
+                    f"--benchmark-out: {out} is taken by a file or an earlier run. "
+                    "Choose another folder."
+                )
 
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
@@ -103,7 +109,10 @@ class Session:
 
 
 class _Fixtures:
-    """It is registered after any other plug-in that has a fixture of this name, and so wins."""
+    """Provides the `benchmark` fixture.
+
+    It is registered after any other plug-in with a fixture of that name, and so takes precedence.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -127,7 +136,7 @@ def _is_xdist_worker(config: pytest.Config) -> bool:
 
 @contextlib.contextmanager
 def _without_tracing() -> Iterator[None]:
-    """A coverage tool would be timed too."""
+    """Turn off tracing, so that a coverage tool is not included in the times."""
     tracer = sys.gettrace()
     sys.settrace(None)
     try:

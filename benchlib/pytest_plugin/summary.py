@@ -13,8 +13,9 @@ _MAX_NAMED_BENCHMARKS = 5  # under one warning
 
 
 def times_as_text(run: RunData) -> list[str]:
-    """A table for each group, with the fastest benchmark first."""
-    names, lines = short_names(run), []
+    """Return the lines of a table for each group. A named group lists the fastest one first."""
+    names = short_names(run)
+    lines: list[str] = []
     groups: dict[str, list[int]] = defaultdict(list)
     for case, result in enumerate(run.results):
         groups[str(result.axes.get("group", ""))].append(case)
@@ -25,12 +26,12 @@ def times_as_text(run: RunData) -> list[str]:
         lines += [*tables.as_text(pd.DataFrame(rows).fillna("")).splitlines(), ""]
     for name, result in zip(names, run.results, strict=True):
         if result.status != "ok":
-            lines.append(f"{name} has no time: {result.reason}")
+            lines.append(f"{name} could not be timed: {result.reason}")
     return [*lines, *map(tables.one_line, _warnings(run, names))]
 
 
 def short_names(run: RunData) -> list[str]:
-    """The tests' ids, each without its file unless another file has a test of that name."""
+    """Return the tests' ids, each without its file unless another file has a test of that name."""
     ids = [str(case["benchmark"]) for case in run.manifest["cases"]]
     files: dict[str, set[str]] = defaultdict(set)
     for file, _, name in (each.partition("::") for each in ids):
@@ -61,10 +62,10 @@ def _warnings(run: RunData, names: list[str]) -> list[str]:
     ]
 
 
-# The usual texts of these notes give advice on the settings of `measure`.
+# These notes are reworded, because their usual texts give advice on the settings of `measure`.
 _IN_PYTESTS_TERMS = {
-    "one round": "`pedantic` asks for a single call, which gives no interval.",
-    "wide interval": "The rounds disagree widely on this time. The machine may be busy.",
+    "one round": "`pedantic` asks for a single call, so there is no confidence interval.",
+    "wide interval": "The time varies widely between rounds. The machine may be busy.",
     "rising": "The time kept rising from call to call. Does the call change its own input?",
     "falling": "The time kept falling from call to call. Does the call change its own input?",
     "clock cost": "With a `setup`, each call is timed alone, which adds over 5% to this time.",
@@ -76,7 +77,7 @@ class Verdict:
     """The gate's judgement of a pytest run."""
 
     def __init__(self, run: RunData, margin: float, problem: str) -> None:
-        """`problem` is a sentence, if the run fails whatever the benchmarks show."""
+        """`problem` explains why the run fails whatever the benchmarks show, or is empty."""
         self._names = short_names(run)
         self._gate = Gate.of(run, margin, self._names)
         self._problem = problem or ("" if run.results else "No benchmark was run.")
@@ -93,8 +94,9 @@ class Verdict:
     def _headline(self) -> str:
         if not self._problem:
             return self._gate.headline()
-        also = self._gate.judgements and not self._gate.has_passed
-        return f"Failed: {self._problem} {self._gate.headline() if also else ''}".strip()
+        if self._gate.judgements and not self._gate.has_passed:
+            return f"Failed: {self._problem} {self._gate.headline()}".strip()
+        return f"Failed: {self._problem}".strip()
 
     def _notes(self) -> list[str]:
         notes = [*self._gate.notes(), *_warnings(self._gate.run, self._names)]
