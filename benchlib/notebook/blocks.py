@@ -1,4 +1,4 @@
-"""Turns a block of a cell into a function, whose line numbers stay those of the cell."""
+"""Compiles a block of a cell into a function that keeps the cell's line numbers."""
 
 import ast
 import copy
@@ -16,7 +16,7 @@ _FUNCTION_ONLY = (ast.Return, ast.Yield, ast.YieldFrom)
 
 
 class Variables(NamedTuple):
-    read: set[str]  # before the block itself assigns them
+    read: set[str]  # the names that are read before the block assigns them
     written: set[str]
 
 
@@ -32,7 +32,7 @@ def variables_of(block: list[ast.stmt]) -> Variables:
                 read.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             visit(ast.Name(node.target.id, ast.Load()))
-        # These fields are evaluated before the targets that stand ahead of them in the source.
+        # Python evaluates these fields before the targets, although they come later in the source.
         first = ("value", "iter", "generators")
         for _, field in sorted(ast.iter_fields(node), key=lambda item: item[0] not in first):
             for child in field if isinstance(field, list) else [field]:
@@ -51,17 +51,23 @@ def as_function(
     takes_item: bool,
     own: dict[str, Any],
 ) -> Callable[..., Any]:
-    """The block, which was parsed from `source`, as a function that returns its last value.
+    """Compile a block of `source` into a function that returns the block's last value.
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
-    `own` has values that the block gets in place of the notebook's.
+    `own` has values that the block gets instead of the notebook's.
     """
     assigned = sorted({*_reassigned(block, namespace), *(own.keys() & variables_of(block).read)})
-    parameters = [ITEM] * takes_item + [f"{name}={name}" for name in assigned]
-    module = ast.parse(f"{'async ' * _awaits(block)}def statement({', '.join(parameters)}): pass")
-    (definition,), body = module.body, copy.deepcopy(block)
+    parameters = [f"{name}={name}" for name in assigned]
+    if takes_item:
+        parameters.insert(0, ITEM)
+    keyword = "async def" if _awaits(block) else "def"
+    module = ast.parse(f"{keyword} statement({', '.join(parameters)}): pass")
+    (definition,) = module.body
     assert isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef)
-    if (value := _value_of(last := body[-1])) is None:
+    body = copy.deepcopy(block)
+    last = body[-1]
+    value = _value_of(last)
+    if value is None:
         _keep_last_value(body)
         body.insert(0, _store(ast.Constant(None), last))
         value = ast.Name(_LAST_VALUE, ast.Load())
@@ -74,9 +80,10 @@ def as_function(
 def as_loop(
     block: list[ast.stmt], source: str, namespace: dict[str, Any]
 ) -> Callable[[Iterable[None]], None] | None:
-    """The block inside a loop, as `%timeit` runs it. A call would add tens of nanoseconds.
+    """Compile a block into a function that repeats it in a loop, as `%timeit` does.
 
-    It is None for a block that works only as a function.
+    A call for each repetition would add tens of nanoseconds. The result is None if the block works
+    only as a function.
     """
     nodes = (node for line in block for node in ast.walk(line))
     if _awaits(block) or any(isinstance(node, _FUNCTION_ONLY) for node in nodes):
@@ -92,7 +99,7 @@ def as_loop(
 
 
 def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
-    """The notebook's variables that the block both reads and assigns."""
+    """Return the notebook's variables that the block both reads and assigns."""
     read, written = variables_of(block)
     return sorted(read & written & namespace.keys())
 
@@ -112,7 +119,7 @@ def _compile(
 
 
 def _value_of(statement: ast.stmt) -> ast.expr | None:
-    """Its expression, or what it has assigned to. A compound statement has none."""
+    """Return a statement's expression or assignment target, or None for any other statement."""
     if isinstance(statement, ast.Expr):
         return statement.value
     if not isinstance(statement, _ASSIGNMENTS):
@@ -122,13 +129,15 @@ def _value_of(statement: ast.stmt) -> ast.expr | None:
     return ast.increment_lineno(read_back, statement.lineno - 1)
 
 
-def _store(value: ast.expr, place: ast.stmt) -> ast.stmt:
-    return ast.copy_location(ast.Assign([ast.Name(_LAST_VALUE, ast.Store())], value), place)
+def _store(value: ast.expr, location: ast.stmt) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(_LAST_VALUE, ast.Store())], value), location)
 
 
 def _keep_last_value(block: list[ast.stmt]) -> None:
-    """Makes each branch of a closing `with`, `if`, `try`, `match` or loop store its last value."""
-    if (value := _value_of(last := block[-1])) is not None:
+    """Make each branch of a final `with`, `if`, `try`, `match` or loop store its last value."""
+    last = block[-1]
+    value = _value_of(last)
+    if value is not None:
         if isinstance(last, ast.Expr):
             block.pop()
         block.append(_store(value, last))
@@ -140,7 +149,7 @@ def _keep_last_value(block: list[ast.stmt]) -> None:
 
 
 def _awaits(nodes: Iterable[ast.AST]) -> bool:
-    """A function that the block defines has its own awaits."""
+    """Return whether the code awaits anything, outside the async functions that it defines."""
     return any(
         isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
         or bool(getattr(node, "is_async", False))

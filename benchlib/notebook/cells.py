@@ -12,7 +12,7 @@ Declarations = dict[str, str | None]  # each variable's name, and the source of 
 
 
 def declarations(source: str) -> Declarations:
-    """The variables that a cell assigns at its top level."""
+    """Return the variables that a cell assigns at its top level."""
     try:
         statements = ast.parse(source).body
     except SyntaxError:
@@ -27,10 +27,10 @@ def declarations(source: str) -> Declarations:
 
 
 def find_parameters_cell(history: Sequence[str], settings: Collection[str]) -> Declarations | None:
-    """Returns what the latest parameters cell declares, or None if no cell looks like one.
+    """Return what the latest parameters cell declares, or None if no cell looks like one.
 
-    A kernel can't see cell tags. So that cell is known by an annotated variable, beside `out` or
-    beside several other settings.
+    A kernel can't see cell tags. So the cell is recognised by having an annotated variable,
+    together with `out` or several other settings.
     """
     for source in reversed(history):
         declared = declarations(source)
@@ -41,7 +41,10 @@ def find_parameters_cell(history: Sequence[str], settings: Collection[str]) -> D
 
 
 def refuse_unknown_names(declared: Declarations, settings: Collection[str]) -> None:
-    """A variable without a type must be a setting. Any other would be ignored without a word."""
+    """Raise an error for a variable that has no type and is not a setting.
+
+    Otherwise it would be silently ignored.
+    """
     known = [*settings, *(name for name, annotation in declared.items() if annotation)]
     for name in declared:
         if name not in known and not name.startswith("_"):
@@ -54,7 +57,7 @@ def refuse_unknown_names(declared: Declarations, settings: Collection[str]) -> N
 
 
 def uses_latest_value(history: Sequence[str], name: str) -> bool:
-    """Whether a function reads the variable, or a cell has read it since its last change."""
+    """Return whether a function reads the variable, or a cell has read it since its last change."""
     is_used = False
     for source in history:
         try:
@@ -73,7 +76,7 @@ def uses_latest_value(history: Sequence[str], name: str) -> bool:
 
 
 def match_name(given: str, known: Collection[str]) -> str:
-    """The parameter that a name means, whatever its letter case and hyphens."""
+    """Return the parameter that a name means, ignoring letter case and hyphens."""
     if given in known:
         return given
     for name in known:
@@ -83,16 +86,18 @@ def match_name(given: str, known: Collection[str]) -> str:
 
 
 def respelled_names(history: Sequence[str], parameters: Collection[str]) -> dict[str, str]:
-    """Maps injected names such as `Batch` to the parameters that they mean. Refuses unknown ones.
+    """Map injected names such as `Batch` to the parameters they mean, and refuse unknown ones.
 
-    papermill only warns about an unknown name, but its cell is in IPython's history.
+    papermill only warns about an unknown name, but the cell that it injects is in IPython's
+    history.
     """
     headed = [i for i, source in enumerate(history) if source.startswith(_INJECTED_HEADING)]
     if not headed:
         return {}
     earlier = [name for source in history[: headed[-1]] for name in declarations(source)]
     injected = declarations(history[headed[-1]])
-    # The notebook's own cell may have that heading too. It is the one that sets every default.
+    # The notebook's own parameters cell may have the same heading. Unlike papermill's cell, it sets
+    # every parameter.
     if set(earlier) & set(parameters) <= injected.keys():
         return {}
     known = [*parameters, *earlier]

@@ -31,14 +31,14 @@ _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a t
 
 def register(shell: Any) -> None:
     def compare(line: str, cell: str) -> Comparison | Run:
-        """Is the second statement faster than the first? Both see the notebook's variables.
+        """Compare the speed of statements, which can use the notebook's variables.
 
             %%compare precision=1% threads=1
             x.pow(2).sum().sqrt()
             torch.linalg.vector_norm(x)
 
-        A line of --- separates blocks of several statements, whose last values are checked. The
-        first line takes `for batch in batches`, and then `benchlib.compare`'s settings.
+        A line of --- separates blocks of several statements, whose last values are compared. The
+        first line takes a loop such as `for batch in batches`, and `benchlib.compare`'s settings.
         """
         return compare_cell(line, cell, shell.user_ns)
 
@@ -51,9 +51,10 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
     texts = _split_at_rules(cell)
-    blocks, source = _parse_blocks(texts), "".join(["\n", *texts])
+    blocks = _parse_blocks(texts)
+    source = "".join(["\n", *texts])  # the first line of the cell is `%%compare`
     functions: dict[str, Callable[..., Any]] = {}
-    named: dict[str, set[str]] = {}
+    reads: dict[str, set[str]] = {}
     loops = {}
     names = unique_names(map(_name, blocks))
     blocks = [[*_unpacking(loop), *block] for block in blocks]
@@ -61,14 +62,14 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     for name, block in zip(names, blocks, strict=True):
         functions[name] = as_function(block, source, namespace, loop is not None, inputs)
         loops[name] = None if loop else as_loop(block, source, namespace)
-        named[name] = variables_of(block).read
+        reads[name] = variables_of(block).read
 
     cases = grid(variant=list(functions))
     compared = "variant" if len(functions) > 1 else None
     settings = {"threads": _chosen_threads(), **settings, "compare": compared}
     data = _read_data(loop, namespace, settings) if loop else None
     differentiated = [leaf for _, leaf in leaves(inputs) if is_float_tensor(leaf) and leaf.is_leaf]
-    setups = {"compare": Statements(functions, loops, named, data, tolerances, differentiated)}
+    setups = {"compare": Statements(functions, loops, reads, data, tolerances, differentiated)}
     run = api.measure(setups, cases, **settings)
     for result in run.results:
         if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
@@ -83,7 +84,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
 def _differentiable_variables(
     blocks: list[list[ast.stmt]], namespace: dict[str, Any]
 ) -> dict[str, Any]:
-    """The variables that hold the tensors to differentiate by."""
+    """Return the variables that may hold tensors whose gradients `backward` should compute."""
     found = {}
     for name in sorted({name for block in blocks for name in variables_of(block).read}):
         value: Any = namespace.get(name)
@@ -100,8 +101,8 @@ def _not_defined(name: str, namespace: dict[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(text: str, namespace: dict[str, Any]) -> Iterator[None]:
-    """Turns any error from this part of the first line into a message of one line."""
+def _short_errors(text: str, namespace: dict[str, Any]) -> Iterator[None]:
+    """Turn any error in `text`, a part of the first line, into a one-line `InputError`."""
     try:
         yield
     except InputError:
@@ -115,12 +116,15 @@ def _blaming(text: str, namespace: dict[str, Any]) -> Iterator[None]:
 
 def _read_data(loop: ast.For, namespace: dict[str, Any], settings: dict[str, Any]) -> Data:
     text = ast.unparse(loop.iter)
-    with _blaming(text, namespace):
+    with _short_errors(text, namespace):
         return data_of(eval(text, namespace), settings, as_one_argument)
 
 
 def _setting_value(name: str, text: str, namespace: dict[str, Any]) -> Any:
-    """A value is a literal, a word such as cuda or 1%, or an expression of the notebook's."""
+    """Return a setting's value.
+
+    The text is a literal, a word such as cuda or 1%, or an expression of the notebook's variables.
+    """
     if name in ("setup", "cases", "inputs"):
         raise InputError(f"%%compare has no setting {name!r}. For inputs, write `for x in data`.")
     with contextlib.suppress(ValueError, SyntaxError):
@@ -132,7 +136,7 @@ def _setting_value(name: str, text: str, namespace: dict[str, Any]) -> Any:
     is_path = name == "out" and not isinstance(namespace.get(text), str | os.PathLike)
     if is_path or not is_expression:
         return text
-    with _blaming(f"{name}={text}", namespace):
+    with _short_errors(f"{name}={text}", namespace):
         value = eval(text, namespace)
     if name == "device" and not isinstance(value, str):  # `cuda` may also be an imported module
         return str(value) if isinstance(value, torch.device) else text
@@ -149,11 +153,16 @@ def _unpacking(loop: ast.For | None) -> list[ast.stmt]:
 
 
 def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, str]]:
-    """Settings may stand on either side of the loop, which ends where Python can't read on."""
+    """Return the first line's loop, if it has one, and the text of each setting.
+
+    Settings may come before or after the loop. The loop ends at the first setting or comment before
+    which it is valid Python.
+    """
     if not (start := re.search(r"(?:^|\s)for\s", line)):
         return None, _parse_settings(line)
     before, rest = line[: start.start()], line[start.start() :].strip()
-    for end in [*(space.start() for space in re.finditer(r"\s+\w+\s*=|\s*#", rest)), len(rest)]:
+    possible_ends = [match.start() for match in re.finditer(r"\s+\w+\s*=|\s*#", rest)]
+    for end in [*possible_ends, len(rest)]:
         with contextlib.suppress(SyntaxError):
             (loop,) = ast.parse(f"{rest[:end].rstrip(':, ')}: pass").body
             assert isinstance(loop, ast.For)
@@ -162,16 +171,20 @@ def _parse_first_line(line: str) -> tuple[ast.For | None, dict[str, str]]:
 
 
 def _chosen_threads() -> int | None:
-    """What the kernel has set. torch's own default ignores a CPU quota, so it does not count."""
+    """Return the kernel's thread count, or None if it is a default that exceeds the usable cores.
+
+    torch's own default ignores a CPU quota.
+    """
     count = torch.get_num_threads()
     defaults = (psutil.cpu_count(logical=False), psutil.cpu_count())
     return None if count in defaults and count > usable_cores() else count
 
 
 def _parse_settings(line: str) -> dict[str, str]:
-    """Returns the text of each value. It ends at the next `name=` outside brackets and quotes."""
+    """Return the text of each value, which ends at the next `name=` outside brackets and quotes."""
     settings: dict[str, str] = {}
-    name, depth = "", 0
+    name = ""
+    depth = 0
     for token in re.findall(_TOKEN, line):
         if token.startswith("#"):
             break
@@ -180,7 +193,10 @@ def _parse_settings(line: str) -> dict[str, str]:
             settings[name] = ""
         elif name:
             settings[name] += token
-            depth += (token in "([{") - (token in ")]}")
+            if token in "([{":
+                depth += 1
+            elif token in ")]}":
+                depth -= 1
         elif token.strip():
             raise InputError(
                 f"The first line takes settings such as threads=1, not {line.strip()!r}."
@@ -193,9 +209,10 @@ def _split_at_rules(cell: str) -> list[str]:
 
 
 def _parse_blocks(texts: list[str]) -> list[list[ast.stmt]]:
-    """The variants: the texts between lines of ---, or of only one, its single statements.
+    """Parse the variants, which are the texts between lines of ---.
 
-    Their lines are numbered as in the cell, whose first line is `%%compare`.
+    If there is only one text, each of its statements is a variant. Lines are numbered as in the
+    cell, whose first line is `%%compare`.
     """
     starts = itertools.accumulate((text.count("\n") for text in texts[:-1]), initial=1)
     try:
@@ -206,15 +223,17 @@ def _parse_blocks(texts: list[str]) -> list[list[ast.stmt]]:
         blocks = [[line] for line in blocks[0]]
         if _looks_like_one_program(blocks):
             raise InputError(
-                "Put a line of --- between the blocks to compare, and set-up in a cell above."
+                "These statements look like steps of one program. Put a line of --- between the "
+                "blocks to compare, and put any set-up in a cell above."
             )
-    if not (blocks := [block for block in blocks if block]):
+    blocks = [block for block in blocks if block]
+    if not blocks:
         raise InputError(_USAGE)
     return blocks
 
 
 def _looks_like_one_program(statements: list[list[ast.stmt]]) -> bool:
-    """Whether some statements only prepare others, so that comparing them would make no sense."""
+    """Return whether some statements only prepare others, so that comparing them makes no sense."""
     if len(statements) == 2:
         first, second = map(variables_of, statements)
         return bool(second.read & (first.written - first.read))

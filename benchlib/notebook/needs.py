@@ -1,4 +1,4 @@
-"""Reads a text file that a notebook needs, with an error of one line if it is not there."""
+"""Reads a text file that a notebook needs, with a one-line error if that fails."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ MAX_TEXT_BYTES = 64 << 20  # a million prompts fit into this
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines of a text file that are not empty."""
+    """Return the non-empty lines of a text file, without surrounding whitespace."""
     try:
         with expand_user(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -17,8 +17,10 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} exceeds the limit of {MAX_TEXT_BYTES >> 20} MiB.")
-    if "\0" in (text := decode_text(data)):
-        raise InputError(f"{path} is no text file.")
-    if not (lines := [line.strip() for line in text.split("\n") if line.strip()]):
+    text = decode_text(data)
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file.")
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if not lines:
         raise InputError(f"{path} is empty.")
     return lines

@@ -37,7 +37,7 @@ Cases = Sequence[Mapping[str, Any]]
 
 
 def read_parameters(name: str, namespace: Namespace) -> "NotebookParameters":
-    """Converts each variable of the parameters cell, in place, to the type in its annotation.
+    """Convert each variable of the parameters cell, in place, to the type in its annotation.
 
     A line such as `batch: list[Count] = [1, 8]` declares a parameter. A line without a type must be
     one of the settings of `measure`. papermill only understands annotations made of names and
@@ -75,7 +75,10 @@ class NotebookParameters:
         return bool(self._namespace.get(ONLY_LISTING))
 
     def settings(self) -> dict[str, Any]:
-        """Keywords for `measure`. Unless `out` is set, every call names a new folder."""
+        """Return the keyword arguments for `measure`.
+
+        Unless `out` is set, each call names a new folder.
+        """
         self._read_declarations()  # the cell may have been edited since
         settings = self._checked_settings()
         resume = convert("resume", self._namespace.get("resume", False), bool)
@@ -93,13 +96,13 @@ class NotebookParameters:
         return {**settings, "resume": resume, "out": folder}
 
     def command(self, cases: Cases = ()) -> str:
-        """Returns the shell command that measures these cases again."""
+        """Return the shell command that measures these cases again."""
         words = ["papermill", f"notebooks/{self._name}.ipynb", "out.ipynb"]
         values = {name: self._measured_value(name, cases) for name in self._kinds}
         for name in self._setting_names:
             value = self._namespace.get(name)
             if name == "threads" and name in self._namespace and means_none(value):
-                value = default_threads(usable_cores())  # which another machine would not know
+                value = default_threads(usable_cores())  # another machine has another default
             if value is not None and not isinstance(value, list):
                 values[name] = value
         for name, value in values.items():
@@ -130,7 +133,10 @@ class NotebookParameters:
         ]
 
     def _forget_removed_parameters(self, declared: cells.Declarations) -> None:
-        """Otherwise the kernel would keep a removed parameter, whose old value is then measured."""
+        """Delete the variables of parameters that were removed from the cell, and raise an error.
+
+        Otherwise the kernel would keep them, and their old values would be measured.
+        """
         earlier = self._readings[-1] if self._readings else {}
         removed = [name for name in earlier if name not in declared and name in self._namespace]
         for name in removed:
@@ -150,16 +156,17 @@ class NotebookParameters:
         return convert(name, self._namespace[name], self._kinds[name])
 
     def _measured_value(self, name: str, cases: Cases) -> Any:
-        """Returns the value that has reached `measure`.
+        """Return the value of a parameter that `measure` has used.
 
-        In a live notebook, a variable may have been changed after the cases were made from it. So
-        a list that spells out one of their axes counts first, even if it is an older one.
+        In a live notebook, a variable may have changed after the cases were made from it. So a list
+        that matches one of the cases' axes takes precedence, even if it is an older value.
         """
         if name not in self._values or cells.uses_latest_value(self._history, name):
             value = self._present_value(name)
         else:
             value = self._values[name]
-        axes = [{str(case[axis]) for case in cases if axis in case} for axis in set().union(*cases)]
+        axis_names = {axis for case in cases for axis in case}
+        axes = [{str(case[axis]) for case in cases if axis in case} for axis in axis_names]
         older = [reading.get(name) for reading in reversed(self._readings)]
         for version in (value, self._namespace.get(name), *older):
             if isinstance(version, list) and {str(label(item)) for item in version} in axes:
@@ -179,19 +186,24 @@ def _copied(value: Any) -> Any:
 
 
 def _has_imported_a_neighbour() -> bool:
-    """JupyterLab finds a module beside the notebook, and papermill does not."""
+    """Return whether a module from the notebooks' folder has been imported.
+
+    JupyterLab finds such modules by itself, but papermill needs PYTHONPATH.
+    """
     modules = (module for name, module in sys.modules.copy().items() if "." not in name)
     files = (getattr(module, "__dict__", {}).get("__file__") or "" for module in modules)
     return any("notebooks" in Path(file).parts[-3:-1] for file in files)
 
 
 def _absolute(value: Any) -> Any:
-    """The command starts from the project's folder, and this notebook may run in another."""
+    """Make the paths in a value absolute.
+
+    The printed command starts from the project's folder, and this notebook may run in another.
+    """
     if isinstance(value, list):
         return list(map(_absolute, value))
-    if isinstance(value, Path) or (
-        isinstance(value, str) and re.fullmatch(r".+\.py:[\w.]+", value)
-    ):
+    names_function = isinstance(value, str) and re.fullmatch(r".+\.py:[\w.]+", value)
+    if isinstance(value, Path) or names_function:
         return os.path.abspath(expand_user(value))  # noqa: PTH100  (it must not follow links)
     return value
 

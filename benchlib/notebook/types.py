@@ -15,7 +15,7 @@ MAX_SIDE = 16_384  # one image of this size already takes 3 GiB
 
 
 def _read_count(value: Any) -> Any:
-    """Reads "1e6" as a count."""
+    """Read "1e6" as a count."""
     if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?[eE]\+?\d{1,2}\s*", value):
         return float(value)
     return no_bool(value)
@@ -29,26 +29,28 @@ def _read_model_name(name: str) -> str:
 
 def _read_image_size(value: Any) -> int | str:
     match = re.fullmatch(r"(\d{1,9})(?:\s*[x×*]\s*(\d{1,9}))?", str(value).strip().lower())
-    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups(match[1])):
+    sides = [int(side) for side in match.groups(default=match[1])] if match else []
+    if not sides or not all(0 < side <= MAX_SIDE for side in sides):
         raise ValueError(f"Input should be a size such as 224 or 240x320, up to {MAX_SIDE}")
-    height, width = map(int, match.groups(match[1]))
+    height, width = sides
     return height if height == width else f"{height}x{width}"
 
 
 def choice(*names: str) -> Any:
-    """The type of one of these words, in any letter case."""
+    """Return a parameter type that accepts one of these words, in any letter case."""
     by_lower = {name.lower().replace("-", "_"): name for name in names}
 
     def pick(value: Any) -> str:
-        if (word := str(value).strip().lower().replace("-", "_")) not in by_lower:
-            raise ValueError(f"It is no known choice. {suggestion(word, names)}")
+        word = str(value).strip().lower().replace("-", "_")
+        if word not in by_lower:
+            raise ValueError(f"It is not one of the choices. {suggestion(word, names)}")
         return by_lower[word]
 
     return Annotated[str, BeforeValidator(pick)]
 
 
 def shape_of(axes: int, or_more: bool = False) -> Any:
-    """The type of a shape with that many axes, written as 8x3x32x32 or 8,3,32,32."""
+    """Return a parameter type for a shape with that many axes, such as 8x3x32x32 or 8,3,32,32."""
 
     def read(value: Any) -> str:
         sides = re.split(r"\s*[x×,;]\s*|\s+", str(value).strip("[](), ").lower())
@@ -61,7 +63,7 @@ def shape_of(axes: int, or_more: bool = False) -> Any:
 
 
 def _read_share(value: Any) -> Any:
-    """Reads "99%" as 0.99."""
+    """Read "99%" as 0.99."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
         return float(f"{value[:-1]}e-2")
     return no_bool(value)
@@ -72,7 +74,7 @@ def _read_percentile(value: Any) -> Any:
 
 
 Percentile = Annotated[float, BeforeValidator(_read_percentile), Field(ge=50, le=99.9)]
-"""Such as 99 or "p99"."""
+"""A percentile from 50 to 99.9, such as 99 or "p99"."""
 Share = Annotated[float, BeforeValidator(_read_share), Field(ge=0, le=1)]
 """A number from 0 to 1, which may be written as "5%"."""
 Amount = Annotated[float, BeforeValidator(_read_share), Field(ge=0, allow_inf_nan=False)]
@@ -82,7 +84,7 @@ Count = Annotated[int, BeforeValidator(_read_count), Field(ge=1)]
 ModelName = Annotated[str, AfterValidator(_read_model_name)]
 """A model's name, as `models.known_name` takes it."""
 ImageSize = Annotated[int | str, BeforeValidator(_read_image_size)]
-"""Such as 224 or "240x320", with the height first."""
+"""An image size, such as 224 or "240x320", with the height first."""
 
 
 def _read_percent(value: Any) -> Any:
@@ -90,10 +92,13 @@ def _read_percent(value: Any) -> Any:
 
 
 def _split_environments(value: Any) -> Any:
-    """Only commas outside quotes separate environments, because one may hold blanks."""
+    """Split a string into environments at the commas outside quotes.
+
+    An environment may contain spaces.
+    """
     if not isinstance(value, str):
         return value
-    if value[:1] + value[-1:] == "[]":
+    if value.startswith("[") and value.endswith("]"):
         with contextlib.suppress(yaml.YAMLError):
             return yaml.safe_load(value)
     parts = re.findall(r"""(?:'[^']*'|"[^"]*"|[^,])+""", value)
@@ -106,14 +111,14 @@ def _check_environments(entries: list[str]) -> list[str]:
 
 
 class _Seconds(float):
-    """Prints with its unit, so that the command that repeats a run passes the same check."""
+    """Seconds that print with their unit, so that the command that repeats a run is valid input."""
 
     def __str__(self) -> str:
         return f"{float(self):g}s"
 
 
 class _Bytes(int):
-    """Prints with its unit, for the same reason."""
+    """Bytes that print with their unit, so that the command that repeats a run is valid input."""
 
     def __str__(self) -> str:
         return f"{int(self)}B"

@@ -20,7 +20,7 @@ def means_none(value: Any) -> bool:
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
-    """The value as that type. `list[T]` takes one value or several, and drops repeats."""
+    """Convert a value to that type. `list[T]` takes one value or several, and drops repeats."""
     is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     options = typing.get_args(kind) if is_union else [kind]
     if type(None) in options and means_none(value):
@@ -28,8 +28,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     is_list = any(typing.get_origin(option) is list for option in options)
     if list[Path] in options:
         value = _split_paths(value)
-    if is_list and not (value := _split_values(name, value)):
-        raise InputError(f"{name!r} needs at least one value.")
+    if is_list:
+        value = _split_values(name, value)
+        if not value:
+            raise InputError(f"{name!r} needs at least one value.")
     try:
         converted = TypeAdapter(kind).validate_python(
             value.strip() if isinstance(value, str) else value
@@ -40,7 +42,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
 
 
 def _split_values(name: str, value: Any) -> list[Any]:
-    """32, "1,32", "1; 32", "1 32" and "[1, 32]" all work. Quotes keep a value whole."""
+    """Return the values in 32, "1,32", "1; 32", "1 32" or "[1, 32]". Quotes keep a value whole."""
     if not isinstance(value, str):
         return list(value) if isinstance(value, list | tuple | range) else [value]
     text = value.strip()
@@ -53,15 +55,14 @@ def _split_values(name: str, value: Any) -> list[Any]:
         text = text[1:-1]
     text = re.sub(r"(?<=\d)\s+([x×])\s+(?=\d)", r"\1", text)  # 240 x 320 is one value
     values: list[str] = []
-    for single, double, unquoted in re.findall(
-        r"""'([^']*)'|"([^"]*)"|([^\s,;][^,;]*?(?=\s+['"]|[,;]|$))""", text
-    ):
+    pattern = r"""'([^']*)'|"([^"]*)"|([^\s,;][^,;]*?(?=\s+['"]|[,;]|$))"""
+    for single, double, unquoted in re.findall(pattern, text):
         values += _split_at_blanks(unquoted.strip()) if unquoted else [single or double]
     return values
 
 
 def _split_at_blanks(text: str) -> list[str]:
-    """The blanks in a path separate nothing, as in "my models/net.py:build"."""
+    """Split the text at spaces, unless it is one path such as "my models/net.py:build"."""
     words = text.split()
     if len(words) > 1 and text.count(".py:") == 1 and ".py:" in words[-1]:
         is_one_path = _exists(text.rpartition(":")[0]) or not _exists(words[-1].rpartition(":")[0])
@@ -75,13 +76,16 @@ def _exists(path: str) -> bool:
 
 
 def _split_paths(value: Any) -> list[Any]:
-    """Blanks don't separate paths, and nothing does if the whole text is the name of a file."""
+    """Return the absolute paths in a value.
+
+    Commas and semicolons separate paths, unless the whole text is the name of a file.
+    """
     if isinstance(value, str):
         text = value.strip()
         if _exists(text):
             parts = [text]
         else:
-            listed = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+            listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
             matches = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,;]+))""", listed)
             parts = ["".join(groups).strip() for groups in matches]
         value = [part for part in parts if part]
@@ -90,7 +94,7 @@ def _split_paths(value: Any) -> list[Any]:
 
 
 def as_argument(value: Any) -> str:
-    """Text that `convert` reads back as the same value."""
+    """Return text that `convert` reads back as the same value."""
     if not isinstance(value, list):
         return getattr(value, "__name__", None) or str(value).partition("\n")[0]
     items = [as_argument(item) if callable(item) else str(item) for item in value]
@@ -99,6 +103,6 @@ def as_argument(value: Any) -> str:
 
 
 def by_name(paths: list[Path] | None) -> dict[str, Path]:
-    """Each file under its name, or under its whole path if two files have the same name."""
+    """Return the paths keyed by file name, or by the whole path where two files share a name."""
     names = [path.name for path in paths or ()]
     return {path.name if names.count(path.name) == 1 else str(path): path for path in paths or ()}
