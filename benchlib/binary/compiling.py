@@ -13,7 +13,7 @@ import numba
 
 from benchlib.binary import tiles
 
-# numba notices a change only in a function's own file, and the loops also hold the tiles' code.
+# numba notices a change only in a function's own file, but the loops include code from tiles.py.
 _TILES_VERSION = f"{zlib.crc32(Path(tiles.__file__).read_bytes()):08x}"
 
 
@@ -22,7 +22,7 @@ def cached_jit(**options: Any) -> Callable[[Any], Any]:
         function.__qualname__ += f"_{_TILES_VERSION}"  # this names its file in the cache
         try:
             return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # neither the package's folder nor the home can be written
+        except RuntimeError:  # neither the package's folder nor the home folder is writable
             _use_temporary_cache()
             return numba.njit(cache=True, **options)(function)
 
@@ -30,7 +30,7 @@ def cached_jit(**options: Any) -> Callable[[Any], Any]:
 
 
 def _use_temporary_cache() -> None:
-    """New processes inherit the variable."""
+    """Cache in a temporary folder, which child processes inherit through NUMBA_CACHE_DIR."""
     os.environ["NUMBA_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="benchlib-numba-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     numba.config.reload_config()

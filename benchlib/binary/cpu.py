@@ -30,11 +30,12 @@ define <16 x i32> @probe(<16 x i32> %x) {
 
 
 def _table_entry(row: int, column: int) -> int:
-    """g, from 0 to 2, for two nibbles. See `tiles.lookup_tile`."""
+    """Return the count g, from 0 to 2, for two nibbles. See `tiles.lookup_tile`."""
     return ((row ^ column).bit_count() + row.bit_count() % 2 - column.bit_count() % 2) // 2
 
 
-# A table for each two rows' nibbles (16 · second + first), with an entry for each column's nibble.
+# Each pair of nibbles from two rows has a table, at index 16 × second + first. A table has an entry
+# for each value of a column's nibble.
 _TABLES = np.array(
     [
         [_table_entry(first, column) + 16 * _table_entry(second, column) for column in range(16)]
@@ -46,12 +47,16 @@ _TABLES = np.array(
 # One of numba's thread pools aborts the process if it is entered twice at once.
 _one_at_a_time = threading.Lock()
 
-# This takes most of a second, which every fork would pay at its first call.
+# Initialising numba takes most of a second, which every fork would otherwise spend on its first
+# call.
 cpu_target.target_context.refresh()
 
 
 def kernel_for(triple: str, cpu: str, features: str) -> str:
-    """The kernel for that target. LLVM is asked, because a CPU's name implies unlisted features."""
+    """Return the name of the best kernel for that target.
+
+    LLVM compiles a probe to decide, because a CPU's name implies features that are not listed.
+    """
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
     code = machine.emit_assembly(binding.parse_assembly(_PROBE))
     if "vpopcntd" in code and "zmm" in code:
@@ -63,12 +68,13 @@ def kernel_for(triple: str, cpu: str, features: str) -> str:
 
 @functools.cache
 def kernel() -> str:
-    """The kernel in use: avx512, avx2, neon or portable."""
+    """Return the name of the CPU kernel in use: avx512, avx2, neon or portable."""
     return kernel_for(*cpu_target.target_context.codegen().magic_tuple())
 
 
 @functools.cache
 def _pool_owner() -> int:
+    """Start numba's thread pool, and return the id of the process that started it."""
     # Starting numba's pool resets the OpenMP thread count, which is torch's too.
     threads = torch.get_num_threads()
     numba.get_num_threads()
@@ -77,7 +83,7 @@ def _pool_owner() -> int:
 
 
 def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
-    """Runs a loop on one thread, or its threaded twin on up to `shares` threads."""
+    """Run the serial loop, or its threaded version on up to `shares` threads."""
     threads = min(shares, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     # The pool does not survive an ordinary fork.
     if threads < 2 or not (_pool_owner() == os.getpid() or is_worker()):
@@ -98,21 +104,23 @@ def _unsigned(words: torch.Tensor) -> Any:
 
 
 def pack(x: torch.Tensor, words: torch.Tensor) -> None:
-    """Fills `words` from the rows of `x`."""
+    """Pack the signs of the rows of `x` into `words`."""
     if x.dtype != torch.float32:
         x = x.sign().float()  # a plain cast would round tiny negative doubles to zero
     if 1 not in x.stride():
         x = x.contiguous()
-    (lines, depth), strides = x.shape, x.stride()
-    flat = x.as_strided([(lines - 1) * strides[0] + (depth - 1) * strides[1] + 1], [1]).numpy()
-    along = strides[1] == 1 or (strides[0] != 1 and depth == 1)
-    pair = (
-        (loops.pack_along, loops.pack_along_threaded)
-        if along
-        else (loops.pack_across, loops.pack_across_threaded)
-    )
+    lines, depth = x.shape
+    strides = x.stride()
+    span = (lines - 1) * strides[0] + (depth - 1) * strides[1] + 1
+    flat = x.as_strided([span], [1]).numpy()
+    if strides[1] == 1 or (strides[0] != 1 and depth == 1):
+        serial, threaded = loops.pack_along, loops.pack_along_threaded
+        stride = strides[0]
+    else:
+        serial, threaded = loops.pack_across, loops.pack_across_threaded
+        stride = strides[1]
     shares = x.numel() // _MIN_FLOATS_PER_THREAD
-    _run(*pair, shares, flat, strides[0 if along else 1], (lines, depth), _unsigned(words))
+    _run(serial, threaded, shares, flat, stride, (lines, depth), _unsigned(words))
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) -> None:

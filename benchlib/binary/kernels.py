@@ -1,4 +1,4 @@
-"""What every kernel of the XNOR product offers."""
+"""The interface that every kernel of the XNOR product implements."""
 
 from types import ModuleType
 from typing import Protocol
@@ -14,10 +14,10 @@ Bits = tuple[torch.Tensor, ...]  # a packed matrix, in the layout of the kernel 
 
 class Kernel(Protocol):
     name: str
-    parts: int  # the tensors in its `Bits`, by which the two layouts can be told apart
+    parts: int  # the number of tensors in its `Bits`, which tells the two layouts apart
 
     def pack(self, x: torch.Tensor) -> Bits:
-        """The signs of each row."""
+        """Return the packed signs of each row."""
 
     def multiply(
         self,
@@ -28,11 +28,14 @@ class Kernel(Protocol):
         bias: torch.Tensor | None,
         scale: float,
     ) -> None:
-        """Writes (a @ b.T + sign(bias)) × scale. Nothing is empty; `bias` is plain float32."""
+        """Write (a @ b.T + sign(bias)) × scale into `out`.
+
+        No operand may be empty, and `bias` must be contiguous float32.
+        """
 
 
 class PanelKernel:
-    """For a module whose `pack` and `multiply` work on [panel][word][line] of 32 bits."""
+    """A kernel whose module packs and multiplies 32-bit words in the layout [panel][word][line]."""
 
     parts = 1
 
@@ -62,6 +65,7 @@ class PanelKernel:
 
 
 def finish(sums: torch.Tensor, bias: torch.Tensor | None, scale: float) -> torch.Tensor:
+    """Add the sign of the bias to the sums and scale them, in place."""
     if bias is not None:
         sums += torch.where(bias < 0, -1.0, 1.0)
     return sums if scale == 1 else sums.mul_(scale)

@@ -23,12 +23,15 @@ class _Sign(torch.autograd.Function):
 
 
 def sign(x: torch.Tensor) -> torch.Tensor:
-    """−1 below zero and +1 elsewhere. The gradient passes straight through where |x| ≤ 1."""
+    """Return −1 where `x` is below zero, and +1 elsewhere.
+
+    The gradient passes straight through where |x| ≤ 1.
+    """
     return _Sign.apply(x)
 
 
 def _can_be_fused(bias: torch.Tensor | None, device: torch.device, length: int) -> bool:
-    """A kernel reads the bias through a bare pointer."""
+    """Return whether a kernel can add this bias, which it reads through a raw pointer."""
     if bias is None:
         return True
     is_plain = bias.dtype == torch.float32 and bias.is_contiguous()
@@ -36,10 +39,10 @@ def _can_be_fused(bias: torch.Tensor | None, device: torch.device, length: int) 
 
 
 class Linear(nn.Linear):
-    """(sign(x) @ sign(weight).T + sign(bias)) / √in_features.
+    """A binary linear layer: (sign(x) @ sign(weight).T + sign(bias)) / √in_features.
 
-    The scale keeps sums in the range where the next sign passes a gradient. Where no gradient is
-    needed, the weights' signs are kept between calls: as bits, or with `xnor=False` as floats.
+    The scale keeps the sums in the range where the next sign passes a gradient. If no gradient is
+    needed, the weights' signs are cached between calls: as bits, or with `xnor=False` as floats.
     """
 
     def __init__(
@@ -54,10 +57,11 @@ class Linear(nn.Linear):
             raise InputError(f"The layer takes {self.in_features} features, not {tuple(x.shape)}.")
         bias, scale = self.bias, self.in_features**-0.5
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
-            self._kept = None  # a fused optimiser's step leaves no trace on the weight
+            self._kept = None  # a fused optimiser changes the weight without raising its version
             sums = sign(x) @ sign(self.weight).T
         elif isinstance(signs := self.signs(), Packed):
-            rows, shape = x.reshape(-1, self.in_features), (*x.shape[:-1], self.out_features)
+            rows = x.reshape(-1, self.in_features)
+            shape = (*x.shape[:-1], self.out_features)
             if x.dtype == torch.float32 and _can_be_fused(bias, x.device, self.out_features):
                 return scaled_matmul(rows, signs.T, bias, scale).view(shape)
             sums = matmul(rows, signs.T).to(x.dtype).view(shape)
@@ -68,7 +72,7 @@ class Linear(nn.Linear):
         return sums.mul_(scale)
 
     def signs(self) -> Packed | torch.Tensor:
-        """The weights as inference reads them. After a write through `.data`, call `eval()`."""
+        """Return the cached signs of the weights. After writing through `.data`, call `eval()`."""
         weight = self.weight
         version = None if weight.is_inference() else weight._version
         state = (id(weight), weight.data_ptr(), version, weight.dtype, self.xnor)
@@ -89,21 +93,25 @@ class Linear(nn.Linear):
 
 
 class MLP(nn.Module):
-    """A float layer, a binary one between each two hidden sizes, and a float one, with hardtanh."""
+    """A multilayer perceptron with binary hidden layers and hardtanh activations.
+
+    The first and last layers use floats. A binary layer joins each two consecutive hidden sizes.
+    """
 
     def __init__(
         self, hidden: Sequence[int] = (4096, 4096, 4096), inputs: int = 784, classes: int = 10
     ) -> None:
         super().__init__()
         if len(hidden) < 2:
-            raise InputError("hidden needs two sizes or more: a binary layer joins each two.")
+            raise InputError("hidden needs at least two sizes, because a binary layer joins two.")
         inner = itertools.starmap(Linear, itertools.pairwise(hidden))
         self.layers = nn.ModuleList(
             [nn.Linear(inputs, hidden[0]), *inner, nn.Linear(hidden[-1], classes)]
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x, has_gradient = x.flatten(1), torch.is_grad_enabled()
+        x = x.flatten(1)
+        has_gradient = torch.is_grad_enabled()
         for layer, following in itertools.pairwise(self.layers):
             x = layer(x)
             if has_gradient or not isinstance(following, Linear):  # hardtanh changes no sign
@@ -111,14 +119,14 @@ class MLP(nn.Module):
         return following(x)
 
     def use_xnor(self, on: bool) -> "MLP":
-        """Switches between the XNOR form and the dense one, which share their weights."""
+        """Switch between the XNOR form and the dense one, which share their weights."""
         for layer in self.layers:
             if isinstance(layer, Linear):
                 layer.xnor = on
         return self
 
     def weight_bytes(self) -> int:
-        """What inference reads, in the present form."""
+        """Return the bytes of weights that inference reads, in the current form."""
         total = sum(parameter.nbytes for parameter in self.parameters())
         binary = [layer for layer in self.layers if isinstance(layer, Linear)]
         return total + sum(layer.signs().nbytes - layer.weight.nbytes for layer in binary)

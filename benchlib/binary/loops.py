@@ -1,7 +1,7 @@
 """The compiled loops around the tiles: packing, cache blocking and threads.
 
-Packed words have the shape (panels, words, 64). Every loop does the tasks from `first` in steps of
-`step`, and has a twin that runs one such share on each thread.
+Packed words have the shape (panels, words, 64). Each loop does share number `first` out of `step`
+shares of the work. Its threaded version runs one share on each thread.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _threaded = cached_jit(nogil=True, parallel=True)
 
 
 def _callable(emit: Callable[..., None]) -> Any:
-    """An emitter as a function of a tuple of integers, for compiled code."""
+    """Wrap an LLVM emitter as a function that compiled code calls with a tuple of integers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         count = len(signature.args[0])
@@ -56,7 +56,7 @@ def _address(array: Array) -> Any:
 
 @_serial
 def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
-    """For floats whose packed axis is contiguous. `shape` is (lines, depth)."""
+    """Pack floats whose packed axis is contiguous. `shape` is (lines, depth)."""
     lines, depth = shape
     source, target, width = _address(x), _address(words), words.shape[1]
     for start in range(first * 16, len(words) * PANEL, step * 16):  # a cache line of words each
@@ -65,7 +65,7 @@ def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: 
         words[panel, :, place + count : place + 16] = 0
         into = target + 4 * (panel * width * PANEL + place)
         for word in range(depth // 32):
-            for i in range(count):  # memory is read quickest at several places by turns
+            for i in range(count):  # reading several streams in turn is faster than reading one
                 floats = source + 4 * ((start + i) * stride + 32 * word)
                 _sign_word((floats, into + 4 * (PANEL * word + i)))
         for i in range(count if depth % 32 else 0):
@@ -77,7 +77,7 @@ def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: 
 
 @_serial
 def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
-    """For floats whose other axis is contiguous."""
+    """Pack floats whose packed axis is strided, and whose other axis is contiguous."""
     lines, depth = shape
     width, bits = words.shape[1], np.empty(_PACKED_COLUMNS, np.uint32)
     target = _address(bits)
@@ -103,7 +103,10 @@ def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words:
 
 @njit(inline="always")
 def _write(into: Array, counts: Array, terms: Array, base: int, is_first: bool) -> None:
-    """Like `tiles.write_row`, for 16-bit counts and with no masked stores, which AMD finds slow."""
+    """Write one row of results from 16-bit counts.
+
+    Unlike `tiles.write_row`, this uses no masked stores, which are slow on AMD CPUs.
+    """
     if is_first:
         for i in range(len(into)):
             into[i] = np.float32(np.int32(base - 2 * terms[i] - 4 * np.int32(counts[i])))
@@ -150,7 +153,8 @@ def multiply_by_popcount(
                     else:
                         _narrow_tiles(own, theirs, into, pairs)
                     for i in range(min(TILE_ROWS, len(out) - row)):
-                        # The columns' terms count ~r, so r is what they leave of all the bits.
+                        # The columns' terms count the bits of ~r, so the count of r is the number
+                        # of all bits minus those terms.
                         base = 2 * (row_terms[tile * TILE_ROWS + i] - 32 * pairs)
                         base += depth if start == 0 else 0
                         target = _address(out) + (row + i) * out.strides[0] + 4 * column
@@ -162,7 +166,10 @@ def multiply_by_popcount(
 
 @_serial
 def _pair_words(words: Array, pairs: int, are_columns: bool, into: Array, terms: Array) -> None:
-    """A panel's words as `tiles.wide_tile` takes them, and the set bits of each line's p or ~r."""
+    """Rearrange a panel's words into the pairs that `tiles.wide_tile` takes.
+
+    `terms` receives the number of set bits in each line's p (for rows) or ~r (for columns).
+    """
     terms[:PANEL] = 0
     flip = np.uint32(0xFFFFFFFF * are_columns)
     for pair in range(pairs):
@@ -203,7 +210,8 @@ def multiply_by_lookup(
             for panel in range(left, right, 2):
                 counts[:height] = 0
                 column_terms = _count_odd_nibbles(b[panel : panel + 2], outer, end)
-                # A full piece goes last, and hides the wait for the result's memory.
+                # Go backwards, so that the last piece is a full one. Its work hides the wait for
+                # the result's memory.
                 last = outer + (end - 1 - outer) // _LOOKUP_WORDS * _LOOKUP_WORDS
                 for start in range(last, outer - 1, -_LOOKUP_WORDS):
                     words = min(_LOOKUP_WORDS, end - start)
@@ -227,7 +235,10 @@ def multiply_by_lookup(
 
 @_serial
 def _table_offsets(a: Array, start: int, end: int) -> Array:
-    """For each nibble, where the table of each two rows begins. Zeros fill the last step."""
+    """Return the lookup table's offset for each nibble of each pair of rows.
+
+    Zeros pad the last step.
+    """
     pairs = np.empty((len(a), 8 * (end - start) + LOOKUPS, PANEL // 2), np.uint16)
     pairs[:, -LOOKUPS:] = 0
     for panel in range(len(a)):
@@ -244,7 +255,7 @@ def _table_offsets(a: Array, start: int, end: int) -> Array:
 
 @_serial
 def _count_odd_nibbles(panels: Array, start: int, end: int) -> Array:
-    """For each line, how many of its nibbles hold an odd number of set bits."""
+    """Return, for each line, how many of its nibbles hold an odd number of set bits."""
     totals, some = np.zeros(len(panels) * PANEL, np.int32), np.empty(PANEL, np.uint32)
     for panel in range(len(panels)):
         into = totals[panel * PANEL :]
@@ -274,7 +285,10 @@ def _spread(b: Array, panel: int, start: int, words: int, nibbles: Array) -> Non
 
 @_serial
 def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
-    """This thread's rectangle of panels. The longer side is split; columns in `unit`s."""
+    """Return this thread's rectangle of panels as (top, bottom, left, right).
+
+    The longer side is split between the threads. Columns are split in multiples of `unit`.
+    """
     top, bottom, left, right = 0, rows, 0, columns
     units = (columns + unit - 1) // unit
     if columns > rows:
@@ -293,7 +307,7 @@ def _aligned(size: int) -> Array:
 
 @_serial
 def _keep_alive(first: Array, second: Array) -> None:
-    """Keeps two arrays alive. numba would free them while only their addresses are in use."""
+    """Keep two arrays alive. numba would free them while only their addresses are in use."""
 
 
 @_threaded

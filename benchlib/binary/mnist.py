@@ -1,4 +1,4 @@
-"""MNIST from a folder or torchvision's download, and training on it."""
+"""Loads MNIST from a folder or through torchvision, and trains a model on it."""
 
 import contextlib
 import gzip
@@ -30,7 +30,10 @@ Labelled = tuple[torch.Tensor, torch.Tensor]
 
 @dataclass(frozen=True)
 class Digits:
-    """`images` are timed. Those from `unseen` on are scored; without labels, none is."""
+    """The images that are timed, with their labels and the training set if there are any.
+
+    Accuracy is computed on the images from index `unseen` on, which training has not used.
+    """
 
     source: str
     images: torch.Tensor
@@ -39,7 +42,7 @@ class Digits:
     unseen: int = 0
 
     def for_scoring(self) -> "Digits":
-        """Without the training set, which a new Python would be sent for nothing."""
+        """Return a copy without the training set, which worker processes don't need."""
         return replace(self, training=None)
 
     def accuracy(self, logits: torch.Tensor) -> float | None:
@@ -50,13 +53,16 @@ class Digits:
 
 
 def load(folder: str | os.PathLike[str] | None = None, download: bool = True) -> Digits:
-    """From that folder; else torchvision's copy, downloaded if need be; else random images."""
+    """Load MNIST from `folder`, or else from torchvision's copy, which is downloaded if needed.
+
+    If neither is available, the result has random images and no labels.
+    """
     if folder is not None:
         return _from_folder(expand_user(folder))
     if cached := _torchvision_folder(download):
         return _from_folder(cached)
     noise = torch.randn(10_000, 28, 28, generator=torch.Generator().manual_seed(0))
-    return Digits("10,000 synthetic images, since MNIST is not at hand", noise)
+    return Digits("10,000 synthetic images, since MNIST is not available", noise)
 
 
 def _torchvision_folder(download: bool) -> Path | None:
@@ -75,7 +81,7 @@ def _torchvision_folder(download: bool) -> Path | None:
 
 def _from_folder(folder: Path) -> Digits:
     if not folder.is_dir():
-        raise InputError(f"mnist must name the folder of MNIST's files, and {folder} is no folder.")
+        raise InputError(f"mnist must name the folder of MNIST's files, but {folder} is not one.")
     files = {}
     for pattern in ("*/*/*", "*/*", "*"):  # as deep as torchvision's MNIST/raw; the nearest wins
         for path in sorted(folder.glob(pattern)):
@@ -85,11 +91,12 @@ def _from_folder(folder: Path) -> Digits:
     if any(part == "train" for part, _ in files):
         source = f"the {len(images):,} MNIST test images"
         return Digits(source, images, labels, _pair(folder, files, "train"))
-    if (split := len(images) - math.ceil(len(images) * _HELD_OUT)) < 1:
+    split = len(images) - math.ceil(len(images) * _HELD_OUT)
+    if split < 1:
         raise InputError(f"{folder} holds one image, which can't be both trained on and scored.")
     source = (
-        f"the {len(images):,} MNIST test images; with no training files at hand, it trained on the "
-        f"first {split:,} and is scored on the other {len(images) - split:,}"
+        f"the {len(images):,} MNIST test images; with no training files available, it trained on "
+        f"the first {split:,} and is scored on the other {len(images) - split:,}"
     )
     return Digits(source, images, labels, (images[:split], labels[:split]), split)
 
@@ -107,7 +114,10 @@ def _pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Labell
 
 
 def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
-    """An IDX file of bytes. A browser may unpack it and keep the name, so the content decides."""
+    """Read an IDX file of bytes, which may be gzipped.
+
+    The content decides that, because a browser may unpack a file and keep its name.
+    """
     try:
         with path.open("rb") as file:
             is_gzip = file.read(2) == b"\x1f\x8b"
@@ -116,11 +126,12 @@ def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
                 f">{len(item) + 2}I", stream.read(8 + 4 * len(item))
             )
             if (magic, tuple(sides)) != (0x801 + len(item), item):
-                raise ValueError(f"it is no IDX file of {'28×28 images' if item else 'labels'}")
+                raise ValueError(f"it is not an IDX file of {'28×28 images' if item else 'labels'}")
             if not 0 < count <= MAX_IMAGES:
                 raise ValueError(f"it declares {count:,} items; the limit is 1 to {MAX_IMAGES:,}")
             size = count * math.prod(item)
-            if len(data := stream.read(size + 1)) != size:
+            data = stream.read(size + 1)
+            if len(data) != size:
                 raise ValueError(f"its length does not fit the {count:,} items that it declares")
     except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
         cause = "it is cut short" if isinstance(error, struct.error | EOFError) else error
@@ -129,7 +140,10 @@ def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
 
 
 def train(model: nn.Module, digits: Digits, steps: int, batch: int = 100, lr: float = 1e-4) -> None:
-    """Adam on cross-entropy, in an order from torch's generator. It skips synthetic images."""
+    """Train the model with Adam on cross-entropy, and leave it in evaluation mode.
+
+    torch's generator decides the order of the batches. Synthetic images are not trained on.
+    """
     if digits.training is not None:
         device = next(model.parameters()).device
         images, labels = (tensor.to(device) for tensor in digits.training)

@@ -16,7 +16,7 @@ _CPU_KERNEL = PanelKernel("cpu", cpu)
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """What `pack` returns: a matrix's signs, one bit each, packed along `dim`."""
+    """The signs of a matrix, one bit each, packed along `dim`. `pack` creates it."""
 
     shape: tuple[int, int]
     dim: int
@@ -46,15 +46,18 @@ def _check(name: str, x: Any) -> None:
     if x.layout != torch.strided or x.is_nested:
         raise InputError(f"{name} must be a plain dense tensor, not a sparse or nested one.")
     if x.ndim != 2:
-        raise InputError(f"{name} must be a matrix, and its shape is {tuple(x.shape)}.")
+        raise InputError(f"{name} must be a matrix, but its shape is {tuple(x.shape)}.")
     if x.dtype not in FLOATS:
         raise InputError(f"{name} must hold floats of 16 to 64 bits, not {x.dtype}. Use .float().")
     if x.device.type not in ("cpu", "cuda"):
-        raise InputError(f"{name} is on {x.device}, and the XNOR product runs on cpu and cuda.")
+        raise InputError(f"{name} is on {x.device}, but the XNOR product needs cpu or cuda.")
 
 
 def pack(x: torch.Tensor, dim: int) -> Packed:
-    """The signs of `x`, along the axis that a product sums over: 1 on the left, 0 on the right."""
+    """Pack the signs of `x` along the axis that a product sums over.
+
+    `dim` is 1 for a left operand, and 0 for a right one.
+    """
     _check("x", x)
     if dim not in (0, 1, -1, -2):
         raise InputError(f"dim must be 1 for a left operand or 0 for a right one, not {dim!r}.")
@@ -67,9 +70,9 @@ def pack(x: torch.Tensor, dim: int) -> Packed:
 def matmul(
     a: torch.Tensor | Packed, b: torch.Tensor | Packed, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Exactly sign(a) @ sign(b) in float32, where all that is not below zero counts as +1.
+    """Return exactly sign(a) @ sign(b) in float32. Any value that is not below zero counts as +1.
 
-    Either operand may be packed already. No gradient flows through it.
+    Either operand may be packed already. No gradient flows through the product.
     """
     return scaled_matmul(a, b, out=out)
 
@@ -81,13 +84,14 @@ def scaled_matmul(
     scale: float = 1.0,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """(matmul(a, b) + sign(bias)) × scale, in one kernel where that can be."""
+    """Return (matmul(a, b) + sign(bias)) × scale, in a single kernel where possible."""
     for name, operand, dim in (("a", a, 1), ("b", b, 0)):
         if not isinstance(operand, Packed):
             _check(name, operand)
         elif operand.dim != dim:
             raise InputError(f"{name} is packed along the wrong axis. Use pack({name}, dim={dim}).")
-    (rows, depth), columns = a.shape, b.shape[1]
+    rows, depth = a.shape
+    columns = b.shape[1]
     if depth != b.shape[0]:
         raise InputError(f"The shapes {tuple(a.shape)} and {tuple(b.shape)} can't be multiplied.")
     if a.device != b.device:

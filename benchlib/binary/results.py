@@ -1,4 +1,4 @@
-"""Memory for the CPU product's results, whose page faults could cost a sixth of a call."""
+"""Reuses the memory of the CPU product's results. Page faults could cost a sixth of a call."""
 
 import weakref
 from collections import deque
@@ -27,7 +27,10 @@ def empty(rows: int, columns: int) -> torch.Tensor:
 
 
 def _block(size: int) -> Any:
-    """A new one comes from NumPy, whose huge pages cause fewer page faults."""
+    """Return the spare block if it has this size, or else a new one.
+
+    A new block comes from NumPy, whose huge pages cause fewer page faults.
+    """
     try:
         block = _spare.pop()
     except IndexError:

@@ -13,7 +13,7 @@ from numba.core import cgutils
 PANEL = 64  # rows or columns whose words lie side by side
 TILE_ROWS = 4  # with 4 vectors of columns, a tile's counts fill 16 of the 32 vector registers
 BYTE_STEPS = 31  # a byte can hold the sum of this many counts of up to 8
-STREAMS = 8  # memory is read quickest at about this many places by turns
+STREAMS = 8  # memory is read fastest from about this many streams in turn
 LOOKUPS = 7  # half a byte can hold the sum of this many entries of up to 2
 
 Value = Any
@@ -46,14 +46,14 @@ def _pick(builder: Any, vector: Value, places: list[int]) -> Value:
 
 
 def _repeated(builder: Any, value: Value) -> Value:
-    """An integer, as 64 words."""
+    """Broadcast an integer to a vector of 64 words."""
     one = ir.VectorType(I32, 1)(None)
     one = builder.insert_element(one, builder.trunc(value, I32), I32(0))
     return _pick(builder, one, [0] * PANEL)
 
 
 def _in_this_order(builder: Any, value: Value) -> Value:
-    """Hides a sum from LLVM, which would regroup the additions and run out of x86 registers."""
+    """Hide a sum from LLVM, which would regroup the additions and run out of x86 registers."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], False)
 
 
@@ -67,14 +67,17 @@ def _add_into(builder: Any, total: Value, value: Value) -> None:
 
 
 def sign_word(builder: Any, source: Value, target: Value) -> None:
-    """One bit for each of 32 floats, set where it is negative."""
+    """Pack 32 floats into one word, with a set bit for each negative one."""
     values = _load(builder, source, 0, ir.VectorType(ir.FloatType(), 32))
     negative = builder.fcmp_ordered("<", values, values.type(None))
     _store(builder, builder.bitcast(negative, I32), target, 0)
 
 
 def sign_rows(builder: Any, source: Value, stride: Value, target: Value, first_bit: Value) -> None:
-    """Adds the signs of 8 rows of 64 floats to 64 words, from that bit on. `stride` is in bytes."""
+    """Add the signs of 8 rows of 64 floats to 64 words, from `first_bit` on.
+
+    `stride` is in bytes.
+    """
     floats, words = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
     bits = words(None)
     for row in range(STREAMS):
@@ -86,14 +89,14 @@ def sign_rows(builder: Any, source: Value, stride: Value, target: Value, first_b
 
 
 def count_bits(builder: Any, source: Value, total: Value) -> None:
-    """Adds the set bits of each of 64 words to 64 totals."""
+    """Add the number of set bits in each of 64 words to 64 totals."""
     vector = ir.VectorType(I32, PANEL)
     counted = _call(builder, f"llvm.ctpop.v{PANEL}i32", _load(builder, source, 0, vector))
     _store(builder, builder.add(counted, _load(builder, total, 0, vector)), total, 0)
 
 
 def prefetch(builder: Any, address: Value) -> None:
-    """A panel's width of results, which will soon be written."""
+    """Prefetch one panel's width of results, which will soon be written."""
     kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     for offset in range(0, 4 * PANEL, 64):
@@ -103,7 +106,7 @@ def prefetch(builder: Any, address: Value) -> None:
 def _popcount_tile(
     lanes: int, bytewise: bool, builder: Any, a: Value, b: Value, counts: Value, pairs: Value
 ) -> None:
-    """4 rows against 4 vectors of columns, in 16 registers, with one count for two words.
+    """Multiply 4 rows by 4 vectors of columns in 16 registers, with one popcount for two words.
 
     With p = a1 ^ a2 and r = b1 ^ b2, the differing bits (a1 ^ b1) + (a2 ^ b2) are 2g - p + r, where
     g is ~r if a2 ^ b1, and else p. This adds the count of g to `counts`, from (a2, p) and (b1, ~r).
@@ -147,7 +150,10 @@ narrow_tile: Callable[..., None] = partial(_popcount_tile, 4, True)
 def write_row(
     builder: Any, counts: Value, terms: Value, target: Value, base: Value, count: Value, adds: Value
 ) -> None:
-    """Writes `count` floats of base + 2 × terms − 4 × counts, or `adds` them to what is there."""
+    """Write `count` floats of base + 2 × terms − 4 × counts.
+
+    If `adds` is set, add them to the target instead.
+    """
     whole, floats = ir.VectorType(I32, PANEL), ir.VectorType(ir.FloatType(), PANEL)
     repeated = partial(_repeated, builder)
     g, not_r = (_load(builder, source, 0, whole) for source in (counts, terms))
@@ -169,9 +175,9 @@ def write_row(
 
 
 def spread_nibbles(builder: Any, source: Value, target: Value) -> None:
-    """A panel's 64 words as 8 rows of one nibble a byte, 128 bytes apart.
+    """Spread a panel's 64 words into 8 rows, 128 bytes apart, with one nibble in each byte.
 
-    Even bytes take the first 16 of each 32 columns, as `lookup_tile` separates them again.
+    Even bytes take the first 16 of each 32 columns, because `lookup_tile` separates them again.
     """
     for half in range(2):
         words = _load(builder, source, 128 * half, ir.VectorType(I8, 128))
@@ -185,7 +191,7 @@ def spread_nibbles(builder: Any, source: Value, target: Value) -> None:
 def lookup_tile(
     builder: Any, pairs: Value, nibbles: Value, tables: Value, counts: Value, steps: Value
 ) -> None:
-    """Two rows against 128 columns on AVX2, which has no vector popcount.
+    """Multiply two rows by 128 columns on AVX2, which has no vector popcount.
 
     A nibble of each row picks a table, and one byte shuffle looks 32 columns' nibbles up in it.
     That does the XOR and the count for both rows, one in each half of a byte. As in the other tile,
@@ -222,7 +228,10 @@ def lookup_tile(
 
 
 def _separated(builder: Any, plain: Value, shifted: Value) -> dict[tuple[int, int], Value]:
-    """Nothing was masked, so each byte holds its own count plus 16 times its upper neighbour's."""
+    """Return the counts by (row, column parity).
+
+    Nothing was masked, so each byte holds its own count plus 16 times its upper neighbour's.
+    """
 
     def less(byte: Value, neighbour: Value) -> Value:
         own = builder.sub(byte, builder.shl(neighbour, _filled(byte, 4)))

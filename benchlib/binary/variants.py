@@ -1,4 +1,4 @@
-"""The ways to multiply two matrices of ±1, each on the best kernel that torch has for it here."""
+"""Ways to multiply two matrices of ±1, each with the best kernel available on this machine."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,20 +15,25 @@ VARIANTS = ("float32", "bfloat16", "float16", "int8", "xnor", "xnor_packed", "fl
 
 
 def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = False) -> Workload:
-    """Only `xnor` converts its operands inside the timed call.
+    """Return the workload that multiplies `a` by `b` as that variant.
 
-    `emulate` allows a 16-bit type on a CPU that has no kernels for it.
+    Only `xnor` converts its operands inside the timed call. `emulate` allows a 16-bit type on a CPU
+    that has no kernels for it.
     """
-    rtol, name = 0.0, "torch.mm"
+    rtol = 0.0
+    name = "torch.mm"
     if variant == "int8":
         call, name = _int8(a, b)
     elif variant in ("xnor", "xnor_packed"):
         if a.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"The XNOR product does not exist on {a.device.type}.")
         operands = (a, b) if variant == "xnor" else (pack(a, 1), pack(b, 0))
-        call, name = partial(_xnor, *operands), kernel() if a.is_cpu else kernel_for(a.device).name
+        call = partial(_xnor, *operands)
+        name = kernel() if a.is_cpu else kernel_for(a.device).name
     elif variant == "float8":
-        call, name, rtol = _float8(a, b), "torch._scaled_mm", torch.finfo(torch.bfloat16).eps
+        call = _float8(a, b)
+        name = "torch._scaled_mm"
+        rtol = torch.finfo(torch.bfloat16).eps
     elif variant in VARIANTS:
         dtype = getattr(torch, variant)
         if a.is_cpu and not (emulate or _has_kernels(dtype)):
@@ -43,7 +48,10 @@ def workload(variant: str, a: torch.Tensor, b: torch.Tensor, emulate: bool = Fal
 
 
 def _xnor(a: torch.Tensor | Packed, b: torch.Tensor | Packed) -> torch.Tensor:
-    """By itself, `matmul` would reuse a freed result's memory, which its rivals can't."""
+    """Multiply into a new tensor, as the other variants do.
+
+    `matmul` alone would reuse a freed result's memory, which would be an unfair advantage.
+    """
     out = torch.empty(a.shape[0], b.shape[1], dtype=torch.float32, device=a.device)
     return matmul(a, b, out=out)
 
@@ -55,7 +63,7 @@ def _has_kernels(dtype: torch.dtype) -> bool:
 
 
 def _float8(a: torch.Tensor, b: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Its result is bfloat16, as is usual for float8."""
+    """Return a call that multiplies in float8. Its result is bfloat16, as is usual for float8."""
     if not a.is_cuda or torch.cuda.get_device_capability(a.device) < (8, 9):
         raise Unsupported("A float8 product needs a GPU of compute capability 8.9 or more.")
     if b.shape[0] % 16 or b.shape[1] % 16:
@@ -65,7 +73,9 @@ def _float8(a: torch.Tensor, b: torch.Tensor) -> Callable[[], torch.Tensor]:
     call = partial(
         torch._scaled_mm, rows, columns.T, scale_a=one, scale_b=one, out_dtype=torch.bfloat16
     )
-    return (lambda: call()[0]) if isinstance(call(), tuple) else call  # torch 2.4 adds a maximum
+    if isinstance(call(), tuple):  # torch 2.4 also returns the maximum
+        return lambda: call()[0]
+    return call
 
 
 def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor], str]:
@@ -73,17 +83,20 @@ def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor],
     has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
     try:
         if not a.is_cpu or has_vnni:
-            call, name = partial(torch._int_mm, a.to(torch.int8), columns.T), "torch._int_mm"
+            call = partial(torch._int_mm, a.to(torch.int8), columns.T)
+            name = "torch._int_mm"
         else:
             # Without VNNI, torch._int_mm is a scalar loop that anything would beat.
             weights = torch.ops.onednn.qlinear_prepack(columns, None)
             unit = (torch.ones(1), torch.zeros(1, dtype=torch.long))
             output: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
-            linear, shifted = torch.ops.onednn.qlinear_pointwise, (a + 1).to(torch.uint8)
-            call, name = partial(linear, shifted, 1.0, 1, weights, *unit, *output), "oneDNN qlinear"
+            shifted = (a + 1).to(torch.uint8)
+            linear = torch.ops.onednn.qlinear_pointwise
+            call = partial(linear, shifted, 1.0, 1, weights, *unit, *output)
+            name = "oneDNN qlinear"
         call()
     except (AttributeError, RuntimeError) as error:
         if "memory" in str(error):
             raise
-        raise Unsupported(f"torch has no int8 product for this: {error}") from None
+        raise Unsupported(f"torch has no int8 product for these operands: {error}") from None
     return call, name

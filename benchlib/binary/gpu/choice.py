@@ -19,9 +19,10 @@ KERNELS = ("wgmma", "mma", "triton")
 # Rows, depth and columns of the check: two panels each way, an odd edge, and enough steps to use
 # each stage of shared memory twice.
 _CHECK_SHAPE = (130, 7000, 131)
-# The other dtypes share the product's kernel, so they need to show only that they pack right.
+# The other dtypes use the same product kernel, so a small shape is enough to check their packing.
 _PACKING_CHECK_SHAPE = (3, 200, 2)
-# A product of this side fills a GPU, and takes less than a millisecond.
+# The size of the product that finds the fastest kernel. It fills a GPU, and takes less than a
+# millisecond.
 _RACE_SIDE = 4096
 _RACE_CALLS = 3
 
@@ -47,7 +48,9 @@ def _candidates(device: torch.device) -> list[str]:
             )
         return [wanted]
     major = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
-    return [*["wgmma"] * (major == 9), *["mma"] * (major >= 8), "triton"]
+    if major == 9:
+        return ["wgmma", "mma", "triton"]
+    return ["mma", "triton"] if major >= 8 else ["triton"]
 
 
 def _working_kernels(device: torch.device, failures: list[str]) -> Iterator[Kernel]:
@@ -55,7 +58,7 @@ def _working_kernels(device: torch.device, failures: list[str]) -> Iterator[Kern
         try:
             kernel = _load(name, device)
             problem = "" if _is_exact(kernel, device) else "its product is wrong"
-        except ImportError as error:  # an install that lacks a kernel is no fault
+        except ImportError as error:  # kernels are optional, so this gives no warning
             failures.append(f"The {name} kernel is not installed: {error}.")
             continue
         except torch.cuda.OutOfMemoryError:
@@ -80,7 +83,7 @@ def _load(name: str, device: torch.device) -> Kernel:
 
 
 def _is_exact(kernel: Kernel, device: torch.device) -> bool:
-    generator = torch.Generator().manual_seed(0)  # the user's random numbers must not move
+    generator = torch.Generator().manual_seed(0)  # leave the user's random state unchanged
 
     def draw(*shape: int) -> torch.Tensor:
         return torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64, device="cpu")
@@ -104,5 +107,5 @@ def _race_time(kernel: Kernel, device: torch.device) -> float:
     out = torch.ones(_RACE_SIDE, _RACE_SIDE, dtype=torch.float32, device=device)
     bits = kernel.pack(out)
     product = Workload(lambda: kernel.multiply(bits, bits, _RACE_SIDE, out, None, 1.0))
-    watch = Stopwatch(product, Cpu())  # which waits for every GPU, and makes none the current one
+    watch = Stopwatch(product, Cpu())  # this waits for every GPU without changing the current one
     return min(watch.sample(1)[0] for _ in range(_RACE_CALLS))

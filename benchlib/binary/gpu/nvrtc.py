@@ -20,7 +20,7 @@ Argument = torch.Tensor | int | float | None
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """The bindings return a status, and then the value if there is one."""
+    """Return the value of a CUDA binding's (status, value) result, or raise if the call failed."""
     if int(result[0]):
         raise RuntimeError(result[0].name)
     return result[-1]
@@ -31,7 +31,7 @@ def _source() -> bytes:
 
 
 def compile_for(architecture: str) -> bytes:
-    """The machine code for an architecture such as "sm_80"."""
+    """Return the machine code for an architecture such as "sm_80"."""
     program = _checked(nvrtc.nvrtcCreateProgram(_source(), b"xnor.cu", 0, [], []))
     try:
         options = [option.encode() for option in (f"-arch={architecture}", *_OPTIONS)]
@@ -47,7 +47,7 @@ def compile_for(architecture: str) -> bytes:
 
 
 def machine_code(architecture: str) -> bytes:
-    """Compiling takes seconds, so its result is kept in torch's cache folder if that can be."""
+    """Return the machine code, from torch's cache folder if possible. Compiling takes seconds."""
     key = hashlib.sha256(_source() + repr((_OPTIONS, nvrtc.nvrtcVersion()[1:])).encode())
     file = Path(torch.hub.get_dir()) / "benchlib" / f"xnor-{architecture}-{key.hexdigest()[:16]}"
     with contextlib.suppress(OSError):
@@ -74,7 +74,7 @@ class Module:
         self._function = functools.cache(self._load_function)
 
     def launch(self, name: str, blocks: int, shared_bytes: int, *arguments: Argument) -> None:
-        """Queues a kernel on torch's current stream."""
+        """Queue a kernel on torch's current stream."""
         values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in arguments)
         types = tuple(ctypes.c_double if type(a) is float else ctypes.c_longlong for a in arguments)
         stream = torch.cuda.current_stream(self._device).cuda_stream
@@ -92,7 +92,10 @@ class Module:
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:
-        """The current context may be another GPU's, and a new thread has none."""
+        """Make this GPU's context current.
+
+        The current one may be another GPU's, and a new thread has none.
+        """
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             yield

@@ -7,12 +7,13 @@ import torch
 from benchlib.binary.gpu import nvrtc
 from benchlib.binary.kernels import Bits
 
-# These follow xnor.cu.
+# These constants must match those in xnor.cu.
 _PANEL = 128  # lines
 _STEP_CHUNKS = 8
 _STEP_SIGNS = 128 * _STEP_CHUNKS
 _SHARED_BYTES = 3 * (2 * _PANEL * _STEP_SIGNS // 8 + 8)  # three stages, each with a barrier
-# For one step of one panel, these take a warp for each line, or a thread for each of its chunks.
+# The blocks that pack one step of one panel. `pack_rows` uses a warp for each line, and
+# `pack_columns` a thread for each chunk of a line.
 _PACK_BLOCKS = {
     "pack_rows": _PANEL * 32 // nvrtc.THREADS,
     "pack_columns": _PANEL * _STEP_CHUNKS // nvrtc.THREADS,
@@ -34,16 +35,16 @@ class TensorCoreKernel:
         self._launch = _module(device).launch
 
     def pack(self, x: torch.Tensor) -> Bits:
-        """The words, and the number of set bits in each line."""
+        """Return the packed words, and the number of set bits in each line."""
         lines, depth = x.shape
         panels, steps = -(-lines // _PANEL), -(-depth // _STEP_SIGNS)
         shape = (panels, steps * _STEP_CHUNKS, _PANEL, 4)
         words = torch.empty(shape, dtype=torch.int32, device=x.device)
         ones = torch.zeros(panels * _PANEL, dtype=torch.int32, device=x.device)
         if x.numel():
-            way = "pack_rows" if x.stride(1) <= x.stride(0) else "pack_columns"
-            name = f"{way}_{str(x.dtype).removeprefix('torch.')}"
-            blocks = panels * steps * _PACK_BLOCKS[way]
+            method = "pack_rows" if x.stride(1) <= x.stride(0) else "pack_columns"
+            name = f"{method}_{str(x.dtype).removeprefix('torch.')}"
+            blocks = panels * steps * _PACK_BLOCKS[method]
             self._launch(name, blocks, 0, x, words, ones, lines, depth, *x.stride(), shape[1])
         return words, ones
 

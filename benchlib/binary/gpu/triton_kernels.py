@@ -21,7 +21,7 @@ def _popcount(x):
 
 @triton.jit
 def _pack(x, words, lines, depth, width, line_stride, depth_stride):
-    """A program for each word of each panel."""
+    """Pack signs into words. Each program writes one word of each line of one panel."""
     task = tl.program_id(0).to(tl.int64)
     line = task // width * 64 + tl.arange(0, 64)
     bit = tl.arange(0, 32)
@@ -34,7 +34,10 @@ def _pack(x, words, lines, depth, width, line_stride, depth_stride):
 
 @triton.jit
 def _multiply(a, b, out, rows, columns, depth, width, panels):
-    """A program for each two panels: 64 × 64 counts stay in registers."""
+    """Multiply packed matrices.
+
+    Each program keeps the 64 × 64 counts of two panels in registers.
+    """
     task = tl.program_id(0).to(tl.int64)
     top, left, place = task // panels, task % panels, tl.arange(0, 64)
     a += top * width * 64 + place
