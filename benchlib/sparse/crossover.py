@@ -14,7 +14,7 @@ _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the
 
 
 class _Crossover(NamedTuple):
-    """A variant begins to stay faster between these two sparsities. None is an open end."""
+    """The two sparsities between which a variant starts to stay faster. None is an open end."""
 
     low: float | None
     high: float | None
@@ -30,15 +30,17 @@ def _find_crossover(verdicts: dict[float, str]) -> _Crossover:
 
 
 def crossover(verdicts: dict[float, str]) -> str:
-    """The range of sparsities in which a variant starts to be faster and then stays so."""
+    """Describe the range of sparsities in which a variant becomes faster and then stays faster."""
     low, high = _find_crossover(verdicts)
     if high is None:
-        return f"{'none' if low == max(verdicts) else 'not clear'} up to {max(verdicts):g}"
+        highest = max(verdicts)
+        answer = "none" if low == highest else "not clear"
+        return f"{answer} up to {highest:g}"
     return f"at or below {high:g}" if low is None else f"{low:g} to {high:g}"
 
 
 def _against_dense(run: RunData) -> pd.DataFrame:
-    """The sparse variants that have a speed-up over dense torch."""
+    """Return the rows of the sparse variants that were compared with dense torch."""
     rows = run.table()
     if "reference" in rows:
         rows = rows[rows["reference"].isna()]
@@ -50,11 +52,13 @@ def _verdicts(rows: pd.DataFrame) -> dict[float, str]:
 
 
 def table(run: RunData, by: str, of: str) -> pd.DataFrame:
-    """Crossovers: a row for each value of `by` and variant, a column for each value of `of`."""
+    """Return a table of the crossovers.
+
+    It has a row for each variant and each value of `by`, and a column for each value of `of`.
+    """
     lines: dict[tuple[str, str], dict[str, str]] = {}
-    for (name, variant, subject), rows in _against_dense(run).groupby(
-        [by, "variant", of], sort=False
-    ):
+    groups = _against_dense(run).groupby([by, "variant", of], sort=False)
+    for (name, variant, subject), rows in groups:
         if len(rows) > 1:
             line = lines.setdefault((name, variant), {by: name, "variant": variant})
             line[subject] = crossover(_verdicts(rows))
@@ -62,7 +66,10 @@ def table(run: RunData, by: str, of: str) -> pd.DataFrame:
 
 
 def costs(run: RunData) -> pd.DataFrame:
-    """Storage and one-off costs, with the calls after which converting from dense is repaid."""
+    """Return a table of storage and one-off costs.
+
+    It includes the number of calls after which converting from the dense form has paid off.
+    """
     rows = run.table()
     rows = rows[rows["status"] == "ok"].copy()
     saved_s = (rows["mean_s"] * (rows["speedup"] - 1)).where(rows["verdict"] == "faster")
@@ -73,7 +80,7 @@ def costs(run: RunData) -> pd.DataFrame:
 
 
 def support(run: RunData, by: str) -> pd.DataFrame:
-    """For each variant and each value of `by`: whether it ran."""
+    """Return a table that says whether each variant ran, for each value of `by`."""
 
     def summary(statuses: pd.Series) -> str:
         words = {"ok": "yes", "unsupported": "no"}
@@ -84,14 +91,18 @@ def support(run: RunData, by: str) -> pd.DataFrame:
 
 
 def findings(run: RunData, by: str, of: str) -> list[str]:
-    """The best sparse variant for each value of `by`, on the last few inputs in the axis `of`."""
+    """Return sentences on the best sparse variant for each value of `by`.
+
+    They cover the last few inputs on the axis `of`.
+    """
     rows = run.table()
     rows = rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
     sentences = []
     for name, group in rows[rows[by] != "nop"].groupby(by, sort=False):
-        # Of generated inputs, which have several sparsities, the largest stands for all.
+        # Generated inputs have several sparsities each, and only the largest input is described.
         are_generated = group.groupby(of)["sparsity"].nunique().max() > 1
-        for subject in group[of].unique()[-1 if are_generated else -_MAX_FILES :]:
+        count = 1 if are_generated else _MAX_FILES
+        for subject in group[of].unique()[-count:]:
             answer = _best(run, group[group[of] == subject])
             sentences.append(f"For {name} ({subject}), {answer}")
     if sentences:
@@ -101,7 +112,7 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
 
 
 def _best(run: RunData, rows: pd.DataFrame) -> str:
-    """Says from which sparsity the best variant wins, and how it does at the highest one."""
+    """Say from which sparsity the best variant wins, and how fast it is at the highest one."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
     name, zeros = best["variant"], _zeros(best["sparsity"])
@@ -111,7 +122,8 @@ def _best(run: RunData, rows: pd.DataFrame) -> str:
     if best["verdict"] != "faster":
         return f"sparse does not win, even with {zeros}: {name} {against(best, 'dense torch')}."
     start = "sparse wins."
-    if len(own := rows[rows["variant"] == name]) > 1:
+    own = rows[rows["variant"] == name]
+    if len(own) > 1:
         low, high = _find_crossover(_verdicts(own))
         assert high is not None
         start = f"sparse wins with {_zeros(high)} or more"

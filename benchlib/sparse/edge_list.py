@@ -1,4 +1,4 @@
-"""Edge lists: a source, a target and perhaps a weight on each line."""
+"""Reads edge lists, which have a source, a target and optionally a weight on each line."""
 
 import io
 import re
@@ -28,7 +28,10 @@ _ATTRIBUTES = re.compile(r"""(?m)"?\{(?:.*?['"]weight['"]+: *(?:[\w.]+\()?([^,})
 
 
 def _without_comments(text: str) -> str:
-    """Lines keep their numbers. networkx's dict of attributes becomes the weight in it."""
+    """Blank out comments, keeping the line numbers.
+
+    Replace networkx's attributes by their weight.
+    """
     if error := re.search(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", text):
         line_number = text.count("\n", 0, error.start()) + 1
         raise Malformed(f"line {line_number} holds the spreadsheet error {error[0]}")
@@ -39,7 +42,7 @@ def _without_comments(text: str) -> str:
 
 
 def _separator(text: str) -> str:
-    """It is taken from the last line, which is an edge even if the first is a header."""
+    """Return the separator of the last line, which is an edge even if the first is a header."""
     last = re.sub(r'"[^"]*"', "x", text[text.rfind("\n") + 1 :].strip())
     if re.fullmatch(r"\d+\s+\d+\s+[-+]?\d+,\S+", last):  # a decimal comma
         return " "
@@ -47,7 +50,7 @@ def _separator(text: str) -> str:
 
 
 def _table(text: str, separator: str) -> pd.DataFrame:
-    """The fields as text, indexed by their lines' numbers."""
+    """Return the fields as strings, indexed by line number."""
     first = text.lstrip()[:9999].partition("\n")[0]
     width = 2 + max(line.count(separator) for line in (first, text[text.rfind("\n") + 1 :]))
     try:
@@ -73,15 +76,18 @@ def _words(fields: list[str]) -> list[str]:
 
 
 def _has_header(table: pd.DataFrame) -> bool:
-    """Raises if the first line could be either a header or an edge."""
-    first, rest = list(filter(None, _fields(table, 0))), table[1:]
+    """Return whether the first line is a header. Raise an error if it could also be an edge."""
+    first = list(filter(None, _fields(table, 0)))
+    rest = table[1:]
     if any(map(_NUMERIC.fullmatch, first)) or rest.isin(first).any(axis=None):
         return False
     names = (_SOURCES, _TARGETS, _NUMBERED)
     if sum(any(name.fullmatch(word) for name in names) for word in _words(first)) >= 2:
         return True
-    if rest.empty or any(map(_NUMERIC.fullmatch, _fields(table, 1))):
-        return not rest.empty
+    if rest.empty:
+        return False
+    if any(map(_NUMERIC.fullmatch, _fields(table, 1))):
+        return True
     raise Malformed(
         f"line {table.index[0]} may be a header or an edge. Begin it with #, or add a header such "
         "as source,target above it"
@@ -89,13 +95,16 @@ def _has_header(table: pd.DataFrame) -> bool:
 
 
 def _header_and_edges(table: pd.DataFrame, separator: str) -> tuple[list[str] | None, pd.DataFrame]:
-    """Leaves out the columns that only number the rows, and those that are empty."""
+    """Return the header, or None if there is none, and the edges.
+
+    Columns that only number the rows, and empty columns, are left out.
+    """
     first, rest = _fields(table, 0), table[1:]
     if rest.empty:
         return None, table
-    is_running = _fields(table, 1)[0] == "1" and _fields(table, -1)[0] == str(len(rest))
-    if is_running and len(first) > 2 and not first[-1] and not any(map(_NUMERIC.fullmatch, first)):
-        first = ["", *first[:-1]]  # R's write.table gives the rows' numbers no name
+    counts_rows = _fields(table, 1)[0] == "1" and _fields(table, -1)[0] == str(len(rest))
+    if counts_rows and len(first) > 2 and not first[-1] and not any(map(_NUMERIC.fullmatch, first)):
+        first = ["", *first[:-1]]  # R's write.table has no header for the row numbers
     words = zip(table, _words(first), strict=True)
     kept = [column for column, word in words if not _ROW_NUMBERS.fullmatch(word)]
     header = [name for name, column in zip(first, table, strict=True) if column in kept]
@@ -112,18 +121,22 @@ def _header_and_edges(table: pd.DataFrame, separator: str) -> tuple[list[str] | 
         return None, table
     filled = [column for column in kept if rest[column].notna().any()]
     header = [name for name, column in zip(header, kept, strict=True) if column in filled]
-    return None if _words(header) == ["v1", "v2", "v3"] else header, rest[filled]
+    if _words(header) == ["v1", "v2", "v3"]:  # R's default names
+        return None, rest[filled]
+    return header, rest[filled]
 
 
 def _refuse_doubtful_first_line(table: pd.DataFrame, separator: str) -> None:
-    first, ends = _fields(table, 0), table.iloc[1:, :2]
+    first = _fields(table, 0)
+    ends = table.iloc[1:, :2]
     what = ""
     if first == ["0", "1", "2"][: len(first)]:
         if separator == "," or not ends.isin(["0", "1"]).any(axis=None):
             what = "the header that pandas writes"
     elif first[0].isdigit() and first[-1] in (str(len(ends)), f"{len(ends) / 2:.12g}"):
         nodes = len(set().union(*(ends[column].unique() for column in ends)))
-        what = "the numbers of nodes and edges" * (len(ends) > 1 and int(first[0][:30]) >= nodes)
+        if len(ends) > 1 and int(first[0][:30]) >= nodes:
+            what = "the numbers of nodes and edges"
     if what:
         raise Malformed(
             f"line {table.index[0]} may be an edge or {what}. Begin it with #, or add a header "
@@ -132,7 +145,7 @@ def _refuse_doubtful_first_line(table: pd.DataFrame, separator: str) -> None:
 
 
 def _columns(header: list[str] | None, edge: list[str]) -> tuple[int, int, int | None]:
-    """Where the source, the target and the weight stand."""
+    """Return the indices of the source, target and weight columns."""
     width = len(edge)
     if header is None:
         if width > 3:
@@ -147,16 +160,27 @@ def _columns(header: list[str] | None, edge: list[str]) -> tuple[int, int, int |
         numeric = [i for i in others if _NUMERIC.fullmatch(edge[i])]
         unknown = [i for i in numeric if not _IGNORED.fullmatch(_words(header)[i])]
         if weight is None and len(unknown) > 1:
-            raise Malformed(f"of its columns {', '.join(header)}, name the one to use weight")
-        return source, target, unknown[0] if weight is None and unknown else weight
+            raise Malformed(
+                f"it is unclear which of its columns {', '.join(header)} is the weight. "
+                "Name that column weight"
+            )
+        if weight is None and unknown:
+            weight = unknown[0]
+        return source, target, weight
     unnamed = [i for i in range(width) if i != weight]
     if len(unnamed) != 2:
-        raise Malformed(f"of its columns {', '.join(header)}, name one source and one target")
+        raise Malformed(
+            f"it is unclear which of its columns {', '.join(header)} hold the nodes. "
+            "Name one column source and one target"
+        )
     return unnamed[0], unnamed[1], weight
 
 
 def _integer(name: str) -> int | None:
-    """Also reads 5.0e+00, as numpy.savetxt writes it, unless digits may have been rounded away."""
+    """Return the integer that the text spells, or None.
+
+    This also reads 5.0e+00, as numpy.savetxt writes it, unless digits may have been rounded away.
+    """
     if _INTEGER.fullmatch(name):
         return int(name.partition(".")[0])
     if re.fullmatch(r"-?\d\.?\d*[eE]\+?\d\d?", name) and (value := float(name)).is_integer():
@@ -165,7 +189,7 @@ def _integer(name: str) -> int | None:
 
 
 def _distinct(column: pd.Series) -> tuple[Any, list[str], Any]:
-    """Each field's place among the distinct texts, those texts, and the first line of each."""
+    """Return each field's index among the distinct texts, those texts, and their first lines."""
     codes, names = column.factorize()
     lines = np.empty(len(names), np.int64)
     lines[codes[::-1]] = column.index[::-1]
@@ -173,22 +197,22 @@ def _distinct(column: pd.Series) -> tuple[Any, list[str], Any]:
 
 
 def _numbering(ids: dict[str, int]) -> dict[str, int]:
-    """Each id's row: in numerical order if all are integers, and else in alphabetical order.
+    """Return the matrix row of each node id.
 
-    `ids` has a line on which each occurs.
+    The ids are in numerical order if all are integers, and otherwise in alphabetical order. `ids`
+    maps each id to a line on which it occurs.
     """
     values = {name: _integer(name) for name in ids}
     non_integers = [name for name, value in values.items() if value is None]
     if not non_integers:
-        ranks = {
-            value: rank for rank, value in enumerate(sorted({v or 0 for v in values.values()}))
-        }
+        distinct = sorted({value or 0 for value in values.values()})
+        ranks = {value: rank for rank, value in enumerate(distinct)}
         return {name: ranks[value or 0] for name, value in values.items()}
     # Among numbers, a stray word or a fraction is more likely damage than a name.
     mostly_numbers = len(non_integers) < len(values) / 2
     for name in non_integers:
         if mostly_numbers or _BADLY_SPLIT.fullmatch(name):
-            raise Malformed(f"line {ids[name]}: {name[:40]!r} is no node id")
+            raise Malformed(f"line {ids[name]}: {name[:40]!r} is not a node id")
     return {name: rank for rank, name in enumerate(sorted(values))}
 
 
@@ -198,7 +222,8 @@ def _require_fields(edges: pd.DataFrame, needed: list[int]) -> None:
         raise Malformed(
             f"line {counts.idxmin()} has one field, and an edge needs two. Comments begin with #"
         )
-    if (gaps := edges.iloc[:, needed].isna().any(axis=1)).any():
+    gaps = edges.iloc[:, needed].isna().any(axis=1)
+    if gaps.any():
         short, full = gaps.idxmax(), counts.idxmax()
         raise Malformed(
             f"line {full} has {counts[full]} fields, and line {short} lacks one that is needed"
@@ -206,11 +231,17 @@ def _require_fields(edges: pd.DataFrame, needed: list[int]) -> None:
 
 
 def parse(text: str) -> Any:
-    """Entry (i, j) is the edge from the i-th smallest id to the j-th."""
+    """Return the adjacency matrix.
+
+    Entry (i, j) is the edge from the i-th smallest id to the j-th.
+    """
     # Systems differ in whether they write "é" as one character or as two.
-    if not (text := _without_comments(unicodedata.normalize("NFC", text)).rstrip()):
+    text = _without_comments(unicodedata.normalize("NFC", text)).rstrip()
+    if not text:
         raise Malformed("it holds no edge")
-    if (table := _table(text, separator := _separator(text))).empty:
+    separator = _separator(text)
+    table = _table(text, separator)
+    if table.empty:
         raise Malformed("it holds no edge")
     if len(table) == 1 and len(table.columns) > 1 and _has_header(table):
         raise Malformed("it holds a header and no edge")
@@ -219,9 +250,10 @@ def parse(text: str) -> Any:
     source, target, weight = _columns(header, _fields(edges, 0))
     _require_fields(edges, [source, target] if weight is None else [source, target, weight])
     sides = [_distinct(edges.iloc[:, column]) for column in (source, target)]
-    rows = _numbering(
-        {n: i for _, names, lines in sides for n, i in zip(names, lines, strict=True)}
-    )
+    line_of_id: dict[str, int] = {}
+    for _, names, lines in sides:
+        line_of_id.update(zip(names, lines, strict=True))
+    rows = _numbering(line_of_id)
     ends = [np.array([rows[name] for name in names])[codes] for codes, names, _ in sides]
     weights = np.ones(len(edges))
     if weight is not None:

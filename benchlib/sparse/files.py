@@ -1,4 +1,4 @@
-"""Reads a matrix from a file, whose kind it finds from the content and not from the name."""
+"""Reads a matrix from a file. The format is detected from the file's content."""
 
 import bz2
 import gzip
@@ -26,10 +26,10 @@ _TOO_LARGE = f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
 
 
 def read(path: str | os.PathLike[str]) -> torch.Tensor:
-    """A CSR tensor from Matrix Market, DLMC's `.smtx`, a SciPy `.npz` or an edge list.
+    """Read a CSR tensor from Matrix Market, DLMC's `.smtx`, a SciPy `.npz` or an edge list.
 
-    Text may be gzipped. Duplicate entries are summed, and explicit zeros are dropped.
-    If the file has no values, every entry is 1.
+    Text may be gzipped. Duplicate entries are summed, and explicit zeros are dropped. If the file
+    has no values, every entry is 1.
     """
     file = expand_user(path)
     try:
@@ -57,7 +57,7 @@ def _parse(file: Path) -> Any:
         raise Malformed("it is a tar archive. Unpack it, and give the matrix inside")
     text = decode_text(data)
     if "\0" in text:
-        raise Malformed("it is binary, and no Matrix Market file, SciPy .npz or edge list")
+        raise Malformed("it is a binary file, but not a SciPy .npz")
     if matrix_market.is_matrix_market(text):
         matrix = matrix_market.parse(text)
         if not text[-1].isspace():
@@ -65,7 +65,8 @@ def _parse(file: Path) -> Any:
             warnings.warn(message, stacklevel=3)
         return matrix
     # A Matrix Market file with a damaged first line would otherwise pass for an edge list.
-    suffixes, beginning = {suffix.lower() for suffix in file.suffixes}, text[:9999].lower()
+    suffixes = {suffix.lower() for suffix in file.suffixes}
+    beginning = text[:9999].lower()
     if suffixes & {".mtx", ".mm"} or "%%matrixm" in beginning:
         raise Malformed("its first line must begin with %%MatrixMarket")
     if len(data) > MAX_EDGE_LIST_BYTES:
@@ -105,5 +106,5 @@ def _parse_npz(data: bytes) -> Any:
     except zipfile.BadZipFile:
         raise Malformed("its archive is truncated or damaged") from None
     except (ValueError, KeyError, TypeError, NotImplementedError) as error:
-        raise Malformed(f"it is no matrix from scipy.sparse.save_npz ({error})") from None
+        raise Malformed(f"it is not a matrix from scipy.sparse.save_npz ({error})") from None
     return matrix

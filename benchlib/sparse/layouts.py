@@ -1,4 +1,4 @@
-"""Conversions between layouts. None passes through the dense form unless asked for it."""
+"""Converts between sparse layouts, without a dense copy unless the dense layout is requested."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ def without_beta_notice() -> Iterator[None]:
 
 
 def fits_dense(shape: Sequence[int], itemsize: int = 8) -> bool:
-    """Whether a dense tensor fits a sixteenth of the memory, and a quarter of what is free."""
+    """Return whether a dense tensor fits into 1/16 of all memory and 1/4 of the free memory."""
     size = math.prod(shape) * itemsize
     # The first limit is the same in every process, so it is the one that usually decides.
     return (
@@ -46,21 +46,24 @@ def require_dense_fits(shape: Sequence[int], itemsize: int) -> None:
     if not fits_dense(shape, itemsize):
         raise Unsupported(
             f"The dense form of {'×'.join(f'{side:,}' for side in shape)} would take "
-            f"{math.prod(shape) * itemsize / 2**30:,.1f} GiB, too much of the memory."
+            f"{math.prod(shape) * itemsize / 2**30:,.1f} GiB, which is too much for this machine."
         )
 
 
 def convert(
     tensor: torch.Tensor, layout: str, block: tuple[int, int] | None = None
 ) -> torch.Tensor:
-    """The same values in another layout. BSR's `block` is by default the one that fits them."""
+    """Return the tensor in another layout.
+
+    By default, BSR's `block` size is chosen to fit the non-zeros.
+    """
     if layout not in TORCH_LAYOUTS:
         raise InputError(f"There is no layout {layout!r}. {suggestion(layout, LAYOUTS)}")
     if layout == "dense":
         require_dense_fits(tensor.shape, tensor.dtype.itemsize)
         return tensor.to_dense()
     if layout != "coo" and tensor.ndim != 2:
-        raise Unsupported(f"{layout.upper()} holds matrices, and this has {tensor.ndim} axes.")
+        raise Unsupported(f"{layout.upper()} needs a matrix, but this has {tensor.ndim} axes.")
     with without_beta_notice():
         if tensor.layout == torch.sparse_bsr:
             tensor = from_scipy(to_scipy(tensor).tocsr()).to(tensor.device)
@@ -72,7 +75,7 @@ def convert(
 
 
 def _to_bsr(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
-    """Uses SciPy, because torch 2.4 visits every block of the shape, even the empty ones."""
+    """Convert to BSR through SciPy. torch 2.4 would visit every block, even the empty ones."""
     if any(size < 1 or side % size for side, size in zip(matrix.shape, block, strict=True)):
         raise InputError(f"A block of {block} does not divide the shape {tuple(matrix.shape)}.")
     if matrix.dtype in (torch.float16, torch.bfloat16):  # SciPy has neither
@@ -86,7 +89,11 @@ def _to_bsr(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
 
 
 def fitting_block(matrix: torch.Tensor) -> tuple[int, int]:
-    """The largest of 2, 4, 8 and 16 whose blocks are half full, cut down to divide the shape."""
+    """Return the largest BSR block, of side 2, 4, 8 or 16, that is at least half full on average.
+
+    Each side is reduced until it divides the shape. The smallest block is used if none is half
+    full.
+    """
     rows, columns = convert(matrix, "coo").indices().cpu().numpy()
 
     def dividing(size: int) -> tuple[int, int]:
@@ -98,14 +105,15 @@ def fitting_block(matrix: torch.Tensor) -> tuple[int, int]:
     best = dividing(2)
     for height, width in map(dividing, (4, 8, 16)):
         blocks = np.sort(rows // height * matrix.shape[1] + columns // width)
-        if (np.count_nonzero(np.diff(blocks)) + 1) * height * width > 2 * len(rows):
+        stored_blocks = np.count_nonzero(np.diff(blocks)) + 1
+        if stored_blocks * height * width > 2 * len(rows):
             break
         best = height, width
     return best
 
 
 def from_scipy(matrix: Any) -> torch.Tensor:
-    """A CSR tensor with duplicates summed and explicit zeros dropped."""
+    """Return a SciPy matrix as a CSR tensor, with duplicates summed and explicit zeros dropped."""
     csr = scipy.sparse.csr_array(matrix)
     csr.sum_duplicates()
     csr.eliminate_zeros()
@@ -117,7 +125,7 @@ def from_scipy(matrix: Any) -> torch.Tensor:
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The values, then the indices."""
+    """Return the tensor's values, followed by its index tensors."""
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.layout == torch.sparse_coo:
@@ -128,7 +136,7 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def to_scipy(tensor: torch.Tensor) -> Any:
-    """The SciPy array of the same layout; for a dense tensor, the NumPy array."""
+    """Return the SciPy array of the same layout, or the NumPy array for a dense tensor."""
     values, *indices = (part.cpu().numpy() for part in _parts(tensor))
     if tensor.layout == torch.strided:
         return values
@@ -152,18 +160,18 @@ def layout_name(value: Any) -> str:
 
 
 def nonzeros(tensor: torch.Tensor) -> int:
-    """The true count: zeros that are stored, as in BSR's blocks, are left out."""
+    """Return the number of non-zeros. Stored zeros, as in BSR's blocks, are not counted."""
     return int(_parts(tensor)[0].count_nonzero())
 
 
 def sparsity(tensor: torch.Tensor) -> float:
-    """The share of zeros, rounded so that the share of non-zeros has three digits."""
+    """Return the fraction of zeros, rounded so that the density has three significant digits."""
     density = nonzeros(tensor) / max(1, tensor.numel())
     return round(1 - float(f"{density:.3g}"), 15)
 
 
 def storage_bytes(value: Any) -> int:
-    """Bytes in the values and indices of a tensor, or of a NumPy or SciPy array."""
+    """Return the bytes in the values and indices of a tensor, or of a NumPy or SciPy array."""
     if isinstance(value, torch.Tensor):
         return sum(part.nbytes for part in _parts(value))
     if not scipy.sparse.issparse(value):

@@ -1,4 +1,4 @@
-"""Matrix Market files. SciPy's reader would take "1,5" for 1 and pass over surplus fields."""
+"""Reads Matrix Market files. SciPy's reader would read "1,5" as 1, and ignore extra fields."""
 
 import io
 import re
@@ -25,7 +25,7 @@ def is_matrix_market(text: str) -> bool:
 
 def _split(line: str, expected: int) -> list[str]:
     fields = line.partition("%")[0].replace(";", " ").replace('"', " ").split()
-    # Only where blanks don't give the right count can a comma be a separator.
+    # A comma is a separator only if splitting at spaces gives the wrong number of fields.
     if len(fields) == expected and not any(field.endswith(",") for field in fields):
         return fields
     return " ".join(fields).replace(",", " ").split()
@@ -48,23 +48,29 @@ def parse(text: str) -> Any:
     _, form, field, symmetry = words
     symmetry = symmetry.replace("_", "-")
     if field not in _FIELDS or symmetry not in _SYMMETRIES or (form, field) == ("array", "pattern"):
-        raise Malformed(f"{form} {field} {symmetry} is no kind of Matrix Market file")
+        raise Malformed(f"{form} {field} {symmetry} is not a Matrix Market format")
     index_fields = 2 if form == "coordinate" else 0  # the fields of an entry that give its position
     size_count = 3 if form == "coordinate" else 2
     lines = io.StringIO(text)
-    at, sizes = next(_content(lines, 1, size_count), (0, []))
+    size_line, sizes = next(_content(lines, 1, size_count), (0, []))
+    if not size_line:
+        raise Malformed("it ends before its sizes")
     if len(sizes) != size_count or not all(re.fullmatch(r"\d{1,18}", s) for s in sizes):
         wanted = "rows, columns and entries" if index_fields else "rows and columns"
-        raise Malformed(f"line {at} must give the {wanted}" if at else "it ends before its sizes")
+        raise Malformed(f"line {size_line} must give the {wanted}")
     rows, columns, *declared = map(int, sizes)
     check_shape(rows, columns)
     if symmetry != "general" and rows != columns:
         raise Malformed(f"it is {symmetry}, but {rows}×{columns} is not square")
 
-    table = _table(lines, at + 1, index_fields, field)
+    table = _table(lines, size_line + 1, index_fields, field)
     skew = symmetry == "skew-symmetric"
-    triangle = rows * (rows + 1) // 2 - (rows if skew else 0)
-    expected = declared[0] if declared else rows * columns if symmetry == "general" else triangle
+    if declared:
+        expected = declared[0]
+    elif symmetry == "general":
+        expected = rows * columns
+    else:  # one triangle, without the diagonal if it is skew-symmetric
+        expected = rows * (rows + 1) // 2 - (rows if skew else 0)
     if len(table) != expected:
         cut = ": it is truncated" if len(table) < expected else ""
         raise Malformed(f"it declares {expected:,} entries and holds {len(table):,}{cut}")
@@ -81,30 +87,31 @@ def parse(text: str) -> Any:
 
 
 def _table(lines: io.StringIO, first: int, index_fields: int, field: str) -> Table:
-    """The entries. NumPy reads a clean file, and only an untidy one is read line by line."""
+    """Read the entries. NumPy reads a clean file, and any other is read line by line."""
     value_kind = np.int64 if "integer" in field else np.float64
     kinds = [np.int64] * index_fields + [value_kind] * _FIELDS[field]
-    dtype, start = np.dtype([("", kind) for kind in kinds]), lines.tell()
+    dtype = np.dtype([("", kind) for kind in kinds])
+    start = lines.tell()
     try:
         with warnings.catch_warnings():
-            # No data at all is fine; an older NumPy only warns as it cuts 1.5 down to 1.
+            # A file without entries is valid. An older NumPy only warns when it truncates 1.5 to 1.
             warnings.simplefilter("ignore", UserWarning)
             warnings.simplefilter("error", DeprecationWarning)
             return np.loadtxt(lines, dtype, comments="%", ndmin=1)
     except (ValueError, OverflowError, DeprecationWarning):
         lines.seek(start)
     entries = []
-    for at, fields in _content(lines, first, len(kinds)):
+    for line, fields in _content(lines, first, len(kinds)):
         if len(fields) != len(kinds):
-            raise Malformed(f"line {at} has {len(fields)} fields where {len(kinds)} belong")
-        entries.append(tuple(_field(*pair, at) for pair in zip(fields, kinds, strict=True)))
+            raise Malformed(f"line {line} has {len(fields)} fields instead of {len(kinds)}")
+        entries.append(tuple(_field(*pair, line) for pair in zip(fields, kinds, strict=True)))
     return np.array(entries, dtype)
 
 
 def _field(text: str, kind: type, line: int) -> float:
     value = int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else number(text, line)
     if kind is np.int64 and not (abs(value) < 2**63 and value == int(value)):
-        raise Malformed(f"line {line}: {text[:40]} is no 64-bit integer")
+        raise Malformed(f"line {line}: {text[:40]} is not a 64-bit integer")
     return value
 
 

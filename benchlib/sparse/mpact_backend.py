@@ -13,7 +13,7 @@ from benchlib.errors import Unsupported
 def require(device: str) -> None:
     if importlib.util.find_spec("mpact") is None:
         raise Unsupported(
-            "MPACT is not installed. In benchlib's checkout, on Linux x86-64: "
+            "MPACT is not installed. On Linux x86-64, run this in benchlib's checkout: "
             "micromamba create -f environment-mpact.yml"
         )
     if device != "cpu":
@@ -32,7 +32,7 @@ class _AsModule(torch.nn.Module):
 def compiled(
     function: Callable[..., Any], operands: list[torch.Tensor]
 ) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
-    """The compiled function, and one that makes a tensor of its result."""
+    """Return the compiled function, and a function that converts its result to a tensor."""
     from mpact.mpactbackend import mpact_jit_compile, mpact_jit_run
 
     module = function if isinstance(function, torch.nn.Module) else _AsModule(function)
@@ -53,7 +53,7 @@ def compiled(
         *indices, values = map(torch.tensor, result)
         if layout == torch.sparse_coo:
             return torch.sparse_coo_tensor(torch.stack(indices[1:]), values, shape)
-        starts, places = indices
-        return torch.sparse_compressed_tensor(starts, places, values, shape, layout=layout)
+        starts, positions = indices
+        return torch.sparse_compressed_tensor(starts, positions, values, shape, layout=layout)
 
     return lambda *arguments: mpact_jit_run(invoker, entry, *arguments), finish

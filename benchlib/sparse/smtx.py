@@ -17,7 +17,7 @@ _HEADER = re.compile(r"\s*(\d{1,18})[,;\s]+(\d{1,18})[,;\s]+(\d{1,18})[,;\s]*")
 
 
 def looks_like_smtx(text: str) -> bool:
-    """Whether three numbers are followed by one more offset than the first of them counts."""
+    """Return whether the text starts with an `.smtx` header and the matching row offsets."""
     lines = text.lstrip().split("\n", 2)
     header = _HEADER.fullmatch(lines[0])
     if not header or len(lines) < 2:
@@ -29,7 +29,8 @@ def looks_like_smtx(text: str) -> bool:
 
 def parse(text: str) -> Any:
     lines = [line for line in text.split("\n") if line.translate(_SEPARATORS).strip()]
-    if not (header := lines and _HEADER.fullmatch(lines[0])):
+    header = _HEADER.fullmatch(lines[0]) if lines else None
+    if not header:
         raise Malformed("its first line must have three numbers: rows, columns, nonzeros")
     rows, columns, nonzeros = map(int, header.groups())
     check_shape(rows, columns)

@@ -30,11 +30,13 @@ _CONVERSION_CALLS = 5  # their median ignores an outlier or two
 def variants(
     backends: Sequence[str], layouts: Sequence[str], matrices: int = 1, operands: str = "first"
 ) -> list[str]:
-    """Names such as "torch csr·dense": a backend, and a layout for each of the leading `matrices`.
+    """Return the names of the variants, such as "torch csr·dense".
 
-    Dense eager torch comes first, then SciPy with the most sparse operands, which is the baseline
-    where nothing dense fits. `operands` says which are sparse: the "first", also "all", or "each"
-    combination.
+    A name has a backend, and a layout for each of the first `matrices` operands. `operands` says
+    which of those are sparse: only the "first", the first and also "all", or "each" combination.
+
+    Dense eager torch comes first. SciPy with the most sparse operands comes next, because it is the
+    baseline if the dense form does not fit into memory.
     """
     # A mask says for each matrix whether it is sparse.
     masks = [mask for mask in itertools.product((True, False), repeat=matrices) if any(mask)]
@@ -44,11 +46,10 @@ def variants(
     for backend in sorted(backends, key=lambda name: not name.startswith("scipy")):
         if backend in ("compile", "mpact"):
             names.append(f"{backend} dense")
-        names += (
-            f"{backend} {_JOIN.join(layout if sparse else 'dense' for sparse in mask)}"
-            for layout in layouts
-            for mask in masks
-        )
+        for layout in layouts:
+            for mask in masks:
+                operand_layouts = [layout if is_sparse else "dense" for is_sparse in mask]
+                names.append(f"{backend} {_JOIN.join(operand_layouts)}")
     return list(dict.fromkeys(names))
 
 
@@ -60,22 +61,26 @@ def workload(
     rtol: float = 1e-5,
     details: Callable[[], dict[str, Any]] = dict,
 ) -> Workload:
-    """`function(*operands)` as that variant. Operands for which it names no layout are dense.
+    """Return the workload that runs `function(*operands)` as that variant.
 
-    The table gains `storage_bytes` of the operands, `convert_s` to make the sparse ones from their
-    dense form, and the layout of the `result`.
+    Operands for which the variant names no layout are dense. The table gains three columns: the
+    operands' `storage_bytes`, the time `convert_s` to make the sparse ones from their dense form,
+    and the layout of the `result`.
     """
     backend, _, named = variant.partition(" ")
     library = backend.partition("_")[0]
-    layouts = [*named.split(_JOIN), *["dense"] * len(operands)][: len(operands)]
+    layouts = named.split(_JOIN)[: len(operands)]
+    layouts += ["dense"] * (len(operands) - len(layouts))
     if library == "mpact":
         mpact_backend.require(device)
-    place = "cpu" if library == "scipy" else device
+    if library == "scipy":
+        device = "cpu"
     tensors = [
-        sparse_layouts.convert(*pair).to(place) for pair in zip(operands, layouts, strict=True)
+        sparse_layouts.convert(*pair).to(device) for pair in zip(operands, layouts, strict=True)
     ]
     arguments = list(map(sparse_layouts.to_scipy, tensors)) if library == "scipy" else tensors
-    compile_s, finish = None, lambda result: result
+    compile_s = None
+    finish: Callable[[Any], Any] = _unchanged
     if library == "compile":
         function = compile_or_refuse(function)
     if library == "mpact":
@@ -88,7 +93,7 @@ def workload(
         sparse = [tensor for tensor in tensors if tensor.layout != torch.strided]
         return details() | {
             "storage_bytes": sum(map(sparse_layouts.storage_bytes, arguments)),
-            "convert_s": _conversion_time(sparse, library == "scipy", place),
+            "convert_s": _conversion_time(sparse, library == "scipy", device),
             "result": sparse_layouts.layout_name(finish(call())),
         }
 
@@ -96,7 +101,13 @@ def workload(
     return Workload(call, output=output, rtol=rtol, compile_s=compile_s, details=describe)
 
 
+def _unchanged(result: Any) -> Any:
+    return result
+
+
 def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -> Callable[[], Any]:
+    """Return a call that raises `Unsupported` if torch has no kernel for these layouts."""
+
     def call() -> Any:
         try:
             return function(*arguments)
@@ -110,18 +121,19 @@ def _guarded(function: Callable[..., Any], arguments: list[Any], sparse: bool) -
 
 
 def _lacks_kernel(error: RuntimeError, function: Callable[..., Any], arguments: list[Any]) -> bool:
-    """torch reports a missing pair of layouts in a dozen ways, all as a plain RuntimeError."""
+    """Return whether the error means that torch has no kernel for these layouts.
+
+    torch reports that in a dozen ways, mostly as a plain RuntimeError.
+    """
     if describe_failure(error)["status"] == "out_of_memory":
         return False
     if isinstance(error, NotImplementedError):
         return True
-    if not re.search(
-        r"(?i)layout|sparse|strid|support|implement|MKL|contiguous|storage", str(error)
-    ):
+    message = str(error)
+    if not re.search(r"(?i)layout|sparse|strid|support|implement|MKL|contiguous|storage", message):
         return False
-    if re.search(
-        r"(?i)size|shape|dim", str(error)
-    ):  # the shapes are at fault if dense ones fail too
+    # The shapes are at fault if dense operands of the same shapes fail too.
+    if re.search(r"(?i)size|shape|dim", message):
         on_meta = [
             torch.empty(a.shape, dtype=a.dtype, device="meta") if torch.is_tensor(a) else a
             for a in arguments
@@ -134,10 +146,12 @@ def _lacks_kernel(error: RuntimeError, function: Callable[..., Any], arguments: 
 
 
 def _conversion_time(tensors: list[torch.Tensor], by_scipy: bool, device: str) -> float | None:
-    """The median of a few calls, without an interval. None where there is no dense form."""
-    if not tensors or not all(
-        sparse_layouts.fits_dense(t.shape, t.dtype.itemsize) for t in tensors
-    ):
+    """Return the time to convert the tensors from dense, or None if they have no dense form.
+
+    The time is the median of a few calls, without a confidence interval.
+    """
+    all_fit = all(sparse_layouts.fits_dense(t.shape, t.dtype.itemsize) for t in tensors)
+    if not tensors or not all_fit:
         return None
     total = 0.0
     for tensor in tensors:
