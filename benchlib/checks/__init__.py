@@ -1,1 +1,1 @@
-"""Checks what is timed: outputs, changed inputs, caches and decaying data."""
+"""Checks on the timed work: its outputs, changed inputs, caches and decaying data."""

@@ -1,4 +1,4 @@
-"""Finds the precision in which a call computes, which may be less than that of its output."""
+"""Finds the precision in which a call computes, which may be lower than that of its output."""
 
 import contextlib
 import re
@@ -15,29 +15,29 @@ from benchlib.checks.operators import product_kind
 from benchlib.results.records import Arithmetic
 
 _PRECISIONS = ("bfloat16", "float16", "float32")  # the least precise first
-# The derivatives of these operators jump.
+# Operators with a kink, which is a point where the derivative jumps.
 _KINKS = re.compile(r"relu|threshold|^hard|clamp|^abs|max_pool|^a?(max|min)|topk|sort|^[gl][te]$")
 
 
 class _RoundingWatch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.operators: Counter[str] = Counter()  # by the type to which they round
+        self.operators: Counter[str] = Counter()  # counts, by the dtype that they round to
         self.has_kinks = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
+        return False  # otherwise torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        made: Any = next(iter(tree_leaves(result)), None)
+        first_output: Any = next(iter(tree_leaves(result)), None)
         name = func.overloadpacket.__name__
         self.has_kinks |= bool(_KINKS.search(name)) and any(map(_is_float, args))
-        # A view, a mask and a new buffer have rounded nothing.
+        # Creating a view, a mask or a new buffer involves no rounding.
         is_computed = not (func.is_view or name.endswith("_like") or name.startswith("new_"))
-        if is_computed and _is_float(made) and any(map(_is_float, tree_leaves(args))):
-            self.operators[_rounds_to(made, product_kind(name))] += 1
+        if is_computed and _is_float(first_output) and any(map(_is_float, tree_leaves(args))):
+            self.operators[_rounds_to(first_output, product_kind(name))] += 1
         return result
 
 
@@ -46,7 +46,11 @@ def _is_float(value: Any) -> bool:
 
 
 def _rounds_to(result: torch.Tensor, product: str | None) -> str:
-    """oneDNN may be allowed to compute a float32 product in 16 bits."""
+    """Return the name of the dtype to which an operator has rounded its result.
+
+    That is usually the result's dtype, but oneDNN may be allowed to compute a float32 product in
+    bfloat16.
+    """
     if product and result.is_cpu and result.dtype == torch.float32:
         allowed = getattr(getattr(torch.backends.mkldnn, product, None), "fp32_precision", "")
         if allowed == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -55,12 +59,16 @@ def _rounds_to(result: torch.Tensor, product: str | None) -> str:
 
 
 def watch_arithmetic(call: Callable[[], Any], is_compiled: bool, tf32: bool) -> Arithmetic:
-    """Makes one call. Compiled code runs eagerly meanwhile, which takes torch 2.6."""
+    """Make one call, and return the precision in which its operators computed.
+
+    Compiled code runs eagerly during this call. That needs torch 2.6, so on an older torch a
+    compiled workload is not called.
+    """
     watch = _RoundingWatch()
     can_run_eagerly = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     if can_run_eagerly or not is_compiled:
         stance = torch.compiler.set_stance("force_eager") if can_run_eagerly else None
-        # An operator that can't be watched must not fail an honest workload.
+        # An operator that can't be watched must not make a correct workload fail.
         with contextlib.suppress(Exception), stance or contextlib.nullcontext(), watch:
             call()
     counts = watch.operators

@@ -1,4 +1,7 @@
-"""Tells whether a workload gains from inputs that it has seen. Its rounds then repeat none."""
+"""Detects a workload that is faster on inputs it has seen before.
+
+The rounds of such a workload never repeat an input.
+"""
 
 import contextlib
 import gc
@@ -21,23 +24,28 @@ from benchlib.values.contents import HUGE_BYTES, Array, Contents, copy_of, is_ar
 from benchlib.values.leaves import leaves
 from benchlib.values.reach import parts_of, reach
 
-# The best of this many times is seldom a disturbed one.
+# The shortest of this many timings is rarely disturbed by other work.
 _MAX_PAIRS = 6
 # If nothing looks suspicious, the test stops after two pairs, or after one that took this long.
 _SLOW_PAIR_S = 2 * LONG_CALL_S
 
 
 class ValueTimes(NamedTuple):
-    new_s: float  # of a call on values that the workload has never seen
-    repeated_s: float  # of the next call on the same values
+    new_s: float  # the time of a call on values that the workload has never seen
+    repeated_s: float  # the time of the next call on the same values
 
 
 def time_new_values(
     case: PreparedCase, unseen: Iterable[int], call_s: float, has_state: bool
 ) -> ValueTimes | None:
-    """A cache that compares contents shows only as a difference between these two times."""
+    """Time calls on new values and on repeated values. Return None if no input is unseen.
+
+    A cache that compares the contents of its inputs shows only as a difference between these two
+    times.
+    """
     factor = PARTIAL_CACHE_FACTOR if has_state else CACHE_FACTOR
-    pairs, start = [], time.perf_counter()
+    pairs: list[ValueTimes] = []
+    start = time.perf_counter()
     for number in itertools.islice(unseen, _MAX_PAIRS):
         pairs.append(_time_twice(case, number, call_s))
         best = ValueTimes(*map(min, zip(*pairs, strict=True)))
@@ -48,26 +56,36 @@ def time_new_values(
 
 
 def _time_twice(case: PreparedCase, number: int, call_s: float) -> ValueTimes:
-    """Both calls get arrays that no call has touched, so only a cache can tell them apart."""
+    """Time two calls on equal values.
+
+    Each call gets its own new arrays, so only a cache can make the second call faster.
+    """
     assert case.feed is not None
     draws = [case.feed.copy_of(number)]
-    if draws[0].size_bytes <= HUGE_BYTES:  # a huge one is made only when the first has gone
+    if draws[0].size_bytes <= HUGE_BYTES:  # hold only one huge input at a time
         draws.append(case.feed.copy_of(number))
     if call_s < LONG_CALL_S:
-        case.call()  # making the inputs has left the code and the threads cold
+        case.call()  # warm up the code and the threads again after making the inputs
     new_s = case.call(draw=draws.pop(0))[0]
-    return ValueTimes(new_s, case.call(draw=draws.pop() if draws else case.feed.copy_of(number))[0])
+    second = draws.pop() if draws else case.feed.copy_of(number)
+    return ValueTimes(new_s, case.call(draw=second)[0])
 
 
 def values_at_hand(workload: Workload, arguments: Iterable[Any]) -> list[Any]:
-    """The call's arguments and own variables. To return one of them is no sign of a cache."""
+    """Return the call's arguments and its own variables.
+
+    If a call returns one of these objects, that is not a sign of a cache.
+    """
     if isinstance(workload, Statement):
         variables = list(workload.variables.values())
     else:
-        parts = parts_of(workload.call) if type(workload.call) is types.FunctionType else []
-        variables = [v for p in parts for v in (parts_of(p) if type(p) is types.CellType else [p])]
+        variables = []
+        if type(workload.call) is types.FunctionType:
+            for part in parts_of(workload.call):
+                variables += parts_of(part) if type(part) is types.CellType else [part]
     plain = [*arguments, *(value for value in variables if not callable(value))]
-    # A search returns one of the items. An array in a container may be a kept result.
+    # The items of containers are included, because a search returns one of them. Arrays in
+    # containers are not, because they may be cached results.
     return [
         *plain,
         *(part for found in reach(*plain) for part in found.parts if not is_array(part)),
@@ -75,7 +93,7 @@ def values_at_hand(workload: Workload, arguments: Iterable[Any]) -> list[Any]:
 
 
 def existing_tensors() -> set[int]:
-    """The ids of the tensors in this process, apart from those that imports have made."""
+    """Return the ids of the tensors in this process, except those created by imports."""
     return {id(value) for value in gc.get_objects() if issubclass(type(value), torch.Tensor)}
 
 
@@ -83,13 +101,13 @@ class _OperatorLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.computed: list[Array] = []
-        self.sources: dict[int, torch.Tensor] = {}  # by the id of a copy
+        self.sources: dict[int, torch.Tensor] = {}  # the original, by the id of its copy
         self._copies: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in ("clone", "detach") and args:
-            self._copies.append(result)  # this keeps its id unique
+            self._copies.append(result)  # keeping the copy alive keeps its id unique
             self.sources[id(result)] = self.sources.get(id(args[0]), args[0])
         else:
             self.computed += _arrays(args[0] if result is None and args else result)
@@ -103,17 +121,17 @@ def _arrays(output: Any) -> list[Array]:
 def returns_old_result(
     case: PreparedCase, at_hand: list[Any], tensors_from_setup: set[int]
 ) -> bool:
-    """Whether a call only returns or copies a result of an earlier one.
+    """Return whether a call only returns or copies the result of an earlier call.
 
-    Code outside torch may fill a buffer of its own and return that. So the old result is
-    overwritten, and counts only if the next call leaves it so.
+    Code outside torch may fill a buffer of its own and return it every time. To rule that out, the
+    old result is overwritten, and it counts as cached only if the next call does not fill it again.
     """
     log = _OperatorLog()
     earlier = _output_of(case)
     with log:
         later = _output_of(case)
     exempt = set(map(id, [*at_hand, *log.computed]))
-    if case.watch.workload.output is not None:  # the set-up may have computed that, for the check
+    if case.watch.workload.output is not None:  # the set-up may have computed it for the check
         exempt |= tensors_from_setup
     if not (arrays := _arrays(later)):
         return later is earlier and id(later) not in exempt and not _has_one_instance(later)
@@ -138,7 +156,7 @@ def _holds(output: Any, array: Array) -> bool:
 
 
 def _has_one_instance(value: Any) -> bool:
-    """Whether computing this value always gives the same object, as for small numbers."""
+    """Return whether computing this value always gives the same object, as for small ints."""
     try:
         return pickle.loads(pickle.dumps(value)) is value
     except Exception:
@@ -146,7 +164,10 @@ def _has_one_instance(value: Any) -> bool:
 
 
 def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
-    """A temporary tensor that was copied in one call has no effect on the next."""
+    """Return whether the next call returns the values of one of the `old` arrays.
+
+    It does not if they were temporary tensors that an earlier call has copied.
+    """
     returned = _arrays(_output_of(case))
     return any(
         Contents(a).equals(Contents(copy_of(b))) for a in map(copy_of, returned) for b in old
@@ -155,10 +176,12 @@ def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
 
 @contextlib.contextmanager
 def _overwritten(arrays: list[Array]) -> Iterator[Contents]:
+    """Fill the arrays with unlikely values within the block, and yield those contents."""
     originals = [copy_of(array) for array in arrays]
     try:
         for array in arrays:
-            # Activations and sorting would both change these. Integers, maybe indices, get 0.
+            # An activation or a sort would change these negative, descending values. Integer arrays
+            # may hold indices, so they are filled with 0.
             ramp = -0.5 - np.arange(int(np.prod(array.shape))).reshape(array.shape)
             if isinstance(array, np.ndarray):
                 overwrite(array, (ramp * (array.dtype.kind == "f")).astype(array.dtype))

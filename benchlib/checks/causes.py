@@ -1,4 +1,4 @@
-"""Says where two arrays differ most, what the difference looks like, and what would let it pass."""
+"""Explains a mismatch: where two arrays differ most, the likely cause, and a tolerance to try."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from benchlib.checks.snapshots import Numbers
 
 # A cause is named if it leaves less than this share of the error.
 _EXPLAINED_SHARE = 0.05
+# Two sorted arrays hold the same values if they differ by at most this many epsilons.
 _ORDER_EPSILONS = 2
 # Rounding in a long or ill-conditioned computation can reach this many times the default tolerance.
 _MAX_ROUNDING_FACTOR = 30
@@ -22,19 +23,23 @@ _MAX_SORTED_VALUES = 1 << 24
 
 
 def explain(old: Numbers, new: Numbers, found: Closeness, siblings: list[Numbers]) -> str:
-    """Sentences that follow the problem. `siblings` are the other outputs, which agree."""
+    """Return the sentences that follow the statement of a mismatch.
+
+    `old` is the baseline's array, and `new` is the variant's. `siblings` are the other parts of the
+    output, which agree.
+    """
     expected, actual = aligned(old.values, new.values)
     error, size = errors(expected, actual)
     worst = int((error / (size + (found.magnitude or 1.0))).argmax())
-    values = (_shown(each[worst].item()) for each in (actual, expected))
-    place = ""
+    actual_text, expected_text = _shown(actual[worst].item()), _shown(expected[worst].item())
+    values = f"{actual_text}, and the baseline's is {expected_text}"
     if old.values.dim() and not old.values.is_sparse:
-        place = (
-            f"At {[int(i) for i in torch.unravel_index(torch.tensor(worst), old.values.shape)]}, "
-        )
-    where = f"{place}it is {next(values)}, and the baseline's is {next(values)}."
+        index = [int(i) for i in torch.unravel_index(torch.tensor(worst), old.values.shape)]
+        example = f"At {index}, it is {values}."
+    else:
+        example = f"It is {values}."
     advice = _cause(old, new, error, siblings) or _rounding(old, new, found)
-    return f"{where[0].upper()}{where[1:]} {advice}".strip()
+    return f"{example} {advice}".strip()
 
 
 def _shown(value: complex) -> str:
@@ -42,6 +47,7 @@ def _shown(value: complex) -> str:
 
 
 def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbers]) -> str:
+    """Describe the pattern in the difference, or return an empty string if there is none."""
     expected, actual = (widened(each) for each in aligned(old.values, new.values))
 
     def explains(changed: torch.Tensor) -> bool:
@@ -50,12 +56,12 @@ def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbe
     if not actual.any():
         return "It holds only zeros."
     if count := int((~actual.isfinite() & expected.isfinite()).sum()):
-        return f"It has NaN or inf in {count:,} of them." if len(actual) > 1 else ""
-    is_whole = not (old.values.is_floating_point() or old.values.is_complex())
-    if is_whole and any(_are_ties(old.values, new.values, each.values) for each in siblings):
+        return f"It has NaN or inf in {count:,} of its values." if len(actual) > 1 else ""
+    is_integer = not (old.values.is_floating_point() or old.values.is_complex())
+    if is_integer and any(_are_ties(old.values, new.values, each.values) for each in siblings):
         return (
-            "The values beside these indices agree, so they are ties, taken in another order. "
-            "Pass a function as check to allow that."
+            "The values that belong to these indices agree, so they are ties, taken in another "
+            "order. To allow that, pass your own function as `check`."
         )
     if (
         1 < len(expected) <= _MAX_SORTED_VALUES
@@ -63,29 +69,37 @@ def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbe
         and not actual.is_complex()
     ):
         gaps, sizes = errors(expected.sort().values, actual.sort().values)
-        # Any two samples of one distribution are close once sorted, so only rounding may be left.
-        digits = max(
+        # Any two samples of one distribution are close once they are sorted. So the sorted values
+        # count as equal only if they differ by no more than rounding.
+        epsilon = max(
             torch.finfo(p).eps if p.is_floating_point else 0 for p in (old.precision, new.precision)
         )
-        digits = min(digits, torch.finfo(torch.float32).eps)  # 16 bits would hide too much
-        is_equal = bool((gaps <= _ORDER_EPSILONS * digits * (sizes + sizes.mean())).all())
+        epsilon = min(epsilon, torch.finfo(torch.float32).eps)  # 16 bits would hide too much
+        is_equal = bool((gaps <= _ORDER_EPSILONS * epsilon * (sizes + sizes.mean())).all())
         if is_equal and gaps.sum() < _EXPLAINED_SHARE * error.sum():
-            ties = " For indices, ties can cause that." if is_whole else ""
+            ties = " For indices, ties can cause that." if is_integer else ""
             return f"The values are the same, in another order.{ties}"
         is_finite = expected.isfinite() & actual.isfinite()
         a, b = expected[is_finite], actual[is_finite]
-        if len(a) > 2 and (factor := float(a @ b / (a @ a))) and explains(expected * factor):
-            return f"It is the baseline's times {factor:.6g}."
-        if len(a) > 2 and explains(expected + (shift := float((b - a).mean()))):
-            return f"It is the baseline's plus {shift:.4g}."
+        if len(a) > 2:
+            factor = float(a @ b / (a @ a))  # the least-squares fit
+            if factor and explains(expected * factor):
+                return f"It is the baseline's times {factor:.6g}."
+            shift = float((b - a).mean())
+            if explains(expected + shift):
+                return f"It is the baseline's plus {shift:.4g}."
     if old.precision.is_floating_point != new.precision.is_floating_point:
-        types = (str(each.precision).removeprefix("torch.") for each in (new, old))
-        return "Its dtype is {}, and the baseline's is {}.".format(*types)
+        new_dtype, old_dtype = (str(each.precision).removeprefix("torch.") for each in (new, old))
+        return f"Its dtype is {new_dtype}, and the baseline's is {old_dtype}."
     return ""
 
 
 def _are_ties(expected: torch.Tensor, actual: torch.Tensor, values: torch.Tensor) -> bool:
-    """Each index that differs must stand beside an equal value, or at the end, where others may."""
+    """Return whether two arrays of indices differ only where the sorted `values` are tied.
+
+    A value is tied if it equals its neighbour. The last value may also be tied with one that was
+    cut off, as in `topk`.
+    """
     if values.shape != expected.shape or values.is_sparse or expected.is_sparse:
         return False
     differs = torch.atleast_1d(expected != actual.to_dense())
@@ -99,7 +113,7 @@ def _are_ties(expected: torch.Tensor, actual: torch.Tensor, values: torch.Tensor
 
 
 def _rounding(old: Numbers, new: Numbers, found: Closeness) -> str:
-    """Offers a tolerance, if rounding could be the cause."""
+    """Return a sentence that suggests a tolerance, if rounding could explain the difference."""
     largest = min(_MAX_SUGGESTED_RTOL, _MAX_ROUNDING_FACTOR * found.default_rtol)
     is_small = old.values.is_floating_point() and 0 < found.relative_error < largest
     if not (is_small and found.wrong_values):
@@ -114,6 +128,7 @@ def _rounding(old: Numbers, new: Numbers, found: Closeness) -> str:
 
 
 def siblings_of(path: str, expected: Mapping[str, object], problems: set[str]) -> list[Numbers]:
+    """Return the output's other numeric parts that agree with the baseline's."""
     return [
         leaf
         for other, leaf in expected.items()

@@ -1,7 +1,8 @@
-"""Decides whether two arrays of one shape agree.
+"""Decides whether two arrays of the same shape agree.
 
-Each value must be within a tolerance. But a tolerance alone can be blind, so the error must also be
-well below that of *controls*, which are wrong answers, unless rounding explains it.
+Each value must be within a tolerance. A tolerance alone can pass a wrong answer, so there is a
+second test with *controls*, which are answers known to be wrong. The error must be well below that
+of the controls, unless rounding explains it.
 """
 
 import math
@@ -13,7 +14,8 @@ import torch
 from benchlib.checks.snapshots import Numbers
 from benchlib.results.records import Arithmetic
 
-# These allow for another order of summation, and lie far below the error of a wrong formula.
+# These tolerances allow for another order of summation, and are far below the error of a wrong
+# formula.
 DEFAULT_RTOL = {
     torch.float64: 1e-9,
     torch.complex128: 1e-9,
@@ -22,49 +24,54 @@ DEFAULT_RTOL = {
     torch.float16: 1e-2,
     torch.bfloat16: 5e-2,
 }
-# Rounding to 16 bits adds up as the root of the number of operators. Those defaults allow for this
-# many, and each adds this share of the type's epsilon to the mean error.
+# In 16 bits, rounding errors grow with the square root of the number of operators. The default
+# tolerances allow for this many operators.
 _SHALLOW_OPERATORS = 32
+# The mean error that one operator causes, and the least mean error that is allowed, in epsilons.
 _EPSILONS_PER_OPERATOR = 0.25
-_FEWEST_EPSILONS = 0.5
+_MIN_EPSILONS = 0.5
 # In wider types, the order of a long sum can explain a mean error of this share of the tolerance.
 _WIDE_ROUNDING_SHARE = 0.1
 # The mean error of many values stays below this share of the tolerance for the worst one.
 _MEAN_SHARE = 0.3
-# The best constant has 0.7 of the error of an answer to another input.
+# An error must be below this share of a control's error. For comparison, the best constant output
+# has 0.7 of the error of the answer to another input.
 CONTROL_SHARE = 0.4
 # With fewer values than this, a control may be close by chance.
 _MANY_VALUES = 32
 _MIN_SLICE_VALUES = 4
-# A row or a column may hold nothing but this share of the whole tensor's rounding errors.
+# A correct row or column may have errors of up to this share of the whole tensor's rounding error,
+# however small its own values are.
 _SLICE_ROUNDING_SHARE = 1 / 3
-# A short one is wrong only if its error is this many times that of the usual one.
+# A short row or column is wrong only if its error is this many times that of the median one.
 _FEW_VALUES_FACTOR = 4
-# More wrong values than this are no cancellations.
+# If more values than this are wrong, cancellation is not the cause.
 _MAX_CANCELLATIONS = 256
 # An activation such as GELU makes most values small, but a few of those keep the rounding error of
 # its larger input. So in 16 bits, this share of the values may be off by this many times atol.
 _OUTLIER_SHARE = 0.01
 _OUTLIER_FACTOR = 8
-# Rounding errs both ways. If this share of the values errs one way, a far smaller error counts.
+# Rounding errors have both signs. If this share of the errors has the same sign, the limit on the
+# mean error is much lower: the second share, of rtol.
 _ONE_SIDED_SHARE = 0.95
 _ONE_SIDED_RTOL_SHARE = 0.1
 # Values are compared this many at a time, so that a huge output needs no huge temporary arrays.
 _CHUNK = 1 << 18
 # Magnitudes and mean errors come from a sample of about this many values.
 _SAMPLE = 10_007
-# A value that fills over this share of an array is a mask or a padding.
-_FILLING_SHARE = 0.1
-# Rounding errors add up as state moves, so a value may also be off by this many times rtol of the
-# distance that it has moved. In float32, that is 1% of the distance.
+# A value that fills more than this share of an array is taken to be a mask or padding.
+_PADDING_SHARE = 0.1
+# Rounding errors add up while a workload's state changes. So a value may also be off by this many
+# times rtol of the distance that it has moved. In float32, that is 1% of the distance.
 _RTOLS_PER_DISTANCE = 100
 
 
 class Tolerance(NamedTuple):
-    """Each value may be off by scale × (atol + rtol × |expected|).
+    """The allowed error of each value, which is scale × (atol + rtol × |expected|).
 
-    By default, rtol follows the arithmetic, and atol is rtol × the array's typical magnitude. So
-    cancellation near zero passes, and an array of tiny values is still checked.
+    By default, rtol depends on the precision of the arithmetic, and atol is rtol × the array's
+    typical magnitude. So cancellation near zero passes, and an array of tiny values is still
+    checked.
     """
 
     rtol: float | None = None
@@ -75,21 +82,27 @@ class Tolerance(NamedTuple):
 
 @dataclass
 class Closeness:
+    """The result of comparing two arrays."""
+
     problem: str = ""  # empty if the arrays agree
     values: int = 0
     wrong_values: int = 0
     max_error: float = 0.0
-    relative_error: float = 0.0  # the least rtol that every value is within
+    relative_error: float = 0.0  # the smallest rtol with which every value would pass
     magnitude: float = 0.0
-    default_rtol: float = 0.0  # for the arithmetic of the two
-    loosened_for: str = ""  # the arithmetic that has set the tolerance, if not the arrays' own
-    tells_apart: bool = True  # False if a control is about as close, and passes too
+    default_rtol: float = 0.0  # for the less precise arithmetic of the two variants
+    loosened_for: str = ""  # the precision that set the tolerance, if it is not the arrays' dtype
+    tells_apart: bool = True  # False if a wrong answer is about as close, and would pass too
 
 
 def compare_arrays(
     old: Numbers, new: Numbers, tolerance: Tolerance, other: Numbers | None, start: Numbers | None
 ) -> Closeness:
-    """`other` is the baseline's for another input. With state, `start` is its first one."""
+    """Compare a variant's array, `new`, with the baseline's, `old`.
+
+    `other` is the baseline's array for another input, which serves as a control. For a workload
+    with state, `start` is the baseline's array from its first call.
+    """
     expected, actual = aligned(old.values, new.values)
     found = Closeness(values=len(expected), magnitude=typical_magnitude(expected))
     if expected.dtype == actual.dtype and torch.equal(expected, actual):
@@ -114,7 +127,8 @@ def compare_arrays(
         wrong = _without_cancellations(old.values, wrong, actual, rtol * tolerance.scale)
         is_deep = precision.itemsize <= 2 and tolerance.arithmetic.operators > 1
         if (is_deep or tolerance.arithmetic.tf32) and len(wrong) <= _OUTLIER_SHARE * found.values:
-            wrong = wrong[errors(expected[wrong], actual[wrong])[0] > _OUTLIER_FACTOR * atol]
+            error, _ = errors(expected[wrong], actual[wrong])
+            wrong = wrong[error > _OUTLIER_FACTOR * atol]
     found.wrong_values = len(wrong)
     if found.wrong_values:
         found.problem = "differs from the baseline's"
@@ -133,11 +147,16 @@ def _is_float(values: torch.Tensor) -> bool:
 
 
 def precision_of(old: Numbers, new: Numbers, arithmetic: Arithmetic) -> torch.dtype:
-    """The least precise of the types that the two were computed in. TF32 has float16's digits."""
+    """Return the least precise dtype in which either array was computed.
+
+    TF32 counts as float16, which has as many significant digits.
+    """
     types = [old.precision, new.precision]
     if any(map(_default_rtol, types)):
-        types += [getattr(torch, arithmetic.dtype)] if arithmetic.dtype else []
-        types += [torch.float16] * arithmetic.tf32
+        if arithmetic.dtype:
+            types.append(getattr(torch, arithmetic.dtype))
+        if arithmetic.tf32:
+            types.append(torch.float16)
     return max(types, key=_default_rtol)
 
 
@@ -146,16 +165,17 @@ def _default_rtol(dtype: torch.dtype) -> float:
 
 
 def _depth_factor(precision: torch.dtype, arithmetic: Arithmetic) -> float:
+    """Return the factor by which a long computation in 16 bits widens the default rtol."""
     is_short = precision.itemsize <= 2
     return max(1.0, math.sqrt(arithmetic.operators / _SHALLOW_OPERATORS)) if is_short else 1.0
 
 
 def _rounding(precision: torch.dtype, arithmetic: Arithmetic, values: int) -> float:
-    """The mean relative error that honest rounding may cause."""
+    """Return the mean relative error that rounding alone may cause."""
     if precision.itemsize > 2 or arithmetic.tf32:  # for TF32, the operators were not counted
         share = _WIDE_ROUNDING_SHARE if values >= _MANY_VALUES and not arithmetic.tf32 else 1
         return share * _default_rtol(precision)
-    epsilons = max(_FEWEST_EPSILONS, _EPSILONS_PER_OPERATOR * math.sqrt(arithmetic.operators))
+    epsilons = max(_MIN_EPSILONS, _EPSILONS_PER_OPERATOR * math.sqrt(arithmetic.operators))
     return epsilons * torch.finfo(precision).eps * (1 if values >= _MANY_VALUES else 3)
 
 
@@ -167,8 +187,8 @@ def _find_wrong_values(
     is_default: bool,
     into: Closeness,
 ) -> torch.Tensor:
-    """Returns their places, and notes the largest errors."""
-    places = [torch.zeros(0, dtype=torch.int64, device="cpu")]
+    """Return the indices of the wrong values, and record the largest errors in `into`."""
+    indices = [torch.zeros(0, dtype=torch.int64, device="cpu")]
     for chunk, (old, new) in enumerate(
         zip(expected.split(_CHUNK), actual.split(_CHUNK), strict=True)
     ):
@@ -180,19 +200,20 @@ def _find_wrong_values(
         into.relative_error = max(into.relative_error, relative)
         allowed = atol + rtol * size
         if is_default and _is_float(old) != _is_float(new):
-            # A float must still name the same whole number, as far as its type can hold that.
-            whole, inexact = (new, old) if _is_float(old) else (old, new)
-            allowed = allowed.clamp(max=0.49) + errors(whole, whole.to(inexact.dtype))[0]
-        places.append((error > allowed).nonzero()[:, 0] + chunk * _CHUNK)
-    return torch.cat(places)
+            # Integer outputs must be equal, even if one side returns them as floats. They may
+            # differ only as far as the float type can't represent the integer.
+            integers, floats = (new, old) if _is_float(old) else (old, new)
+            allowed = allowed.clamp(max=0.49) + errors(integers, integers.to(floats.dtype))[0]
+        indices.append((error > allowed).nonzero()[:, 0] + chunk * _CHUNK)
+    return torch.cat(indices)
 
 
 def _without_cancellations(
     expected: torch.Tensor, wrong: torch.Tensor, actual: torch.Tensor, rtol: float
 ) -> torch.Tensor:
-    """Removes from `wrong` the places whose error is rounding noise for their row or column.
+    """Return `wrong` without the indices whose error is rounding noise for their row or column.
 
-    A small value in a row or a column of large ones has their rounding error.
+    A small value in a row or a column of large values has the rounding error of the large ones.
     """
     if expected.dim() < 2 or expected.is_sparse or not 0 < len(wrong) <= _MAX_CANCELLATIONS:
         return wrong
@@ -215,36 +236,41 @@ def _judge_by_controls(
     is_default: bool,
     into: Closeness,
 ) -> None:
-    """The controls are the answer to another input, and the right values in the wrong places."""
-    places = _sample_places(len(expected))
-    old, is_many = expected[places], len(expected) >= _MANY_VALUES
-    error = mean_error(old, actual[places], into.magnitude)
+    """Record a problem in `into` if the mean error is too large for a correct answer.
+
+    The error is compared with that of two controls: the answer to another input, and the right
+    values in another order. It is then compared with what rounding can explain.
+    """
+    indices = _sample_indices(len(expected))
+    old = expected[indices]
+    is_many = len(expected) >= _MANY_VALUES
+    error = mean_error(old, actual[indices], into.magnitude)
     controls = {"the answer to another input": control} if control is not None else {}
     if is_many and is_default:
         controls["the right values in another order"] = expected
     for name, values in controls.items():
-        wrong = old[_shuffled(len(old))] if values is expected else values[places]
-        # An output that is rightly constant has no wrong control.
-        if (gap := mean_error(old, wrong, into.magnitude)) and error > CONTROL_SHARE * gap:
+        wrong = old[_shuffled(len(old))] if values is expected else values[indices]
+        control_error = mean_error(old, wrong, into.magnitude)
+        # If the correct output is constant, the control has no error and proves nothing.
+        if control_error and error > CONTROL_SHARE * control_error:
             if is_default and error > rounding:
                 into.problem = (
                     f"is hardly closer to the baseline's than a wrong answer, such as {name}"
                 )
                 return
-            into.tells_apart &= not (is_many and gap > rounding)
+            into.tells_apart &= not (is_many and control_error > rounding)
     if not (is_default and is_many) or old.is_complex() or actual.is_complex():
         return
-    signs = ((widened(actual[places]) - widened(old)) * old.sign()).sign()
+    signs = ((widened(actual[indices]) - widened(old)) * old.sign()).sign()
     is_one_sided = abs(float(signs.nansum())) > (2 * _ONE_SIDED_SHARE - 1) * len(signs)
     is_loose = rtol >= DEFAULT_RTOL[torch.float16]
-    if (is_loose or is_one_sided) and error > max(
-        rounding, rtol * (_MEAN_SHARE if is_loose else _ONE_SIDED_RTOL_SHARE)
-    ):
+    share = _MEAN_SHARE if is_loose else _ONE_SIDED_RTOL_SHARE
+    if (is_loose or is_one_sided) and error > max(rounding, rtol * share):
         into.problem = "differs from the baseline's by more, on average, than rounding explains"
 
 
 def mean_error(expected: torch.Tensor, actual: torch.Tensor, magnitude: float) -> float:
-    """The root mean square of the errors, each relative to its value and the typical magnitude."""
+    """Return the root mean square of the errors, each relative to its value plus `magnitude`."""
     error, size = errors(expected, actual)
     return float((error / (size + (magnitude or 1.0))).clamp(max=1).square().mean().sqrt())
 
@@ -252,7 +278,10 @@ def mean_error(expected: torch.Tensor, actual: torch.Tensor, magnitude: float) -
 def _wrong_slice(
     expected: torch.Tensor, actual: torch.Tensor, noise: float, found: Closeness
 ) -> str:
-    """Looks for a row, column or channel of small values that are no closer than zeros would be."""
+    """Describe a row, column or channel that is wrong, or return an empty string.
+
+    A slice of small values can pass the tolerance although it is hardly closer than zeros would be.
+    """
     noise *= _SLICE_ROUNDING_SHARE
     if found.max_error <= noise or expected.dim() < 2:
         return ""
@@ -262,17 +291,17 @@ def _wrong_slice(
             others = [each for each in range(expected.dim()) if each != axis]
             mean, content = error.mean(others), size.mean(others)
             is_filled = size.count_nonzero(others) * length > expected.numel() * 0.9
-            if expected.numel() // length < _MANY_VALUES:  # so few may all be small by chance
+            if expected.numel() // length < _MANY_VALUES:  # a few values may all be small by chance
                 is_filled &= mean > _FEW_VALUES_FACTOR * mean.median()
             is_wrong = is_filled & (mean > noise) & (mean > CONTROL_SHARE * content)
             if is_wrong.any():
-                place = ", ".join([":"] * axis + [str(int(is_wrong.nonzero()[0]))])
-                return f"is wrong in [{place}], whose values are small beside the others"
+                index = ", ".join([":"] * axis + [str(int(is_wrong.nonzero()[0]))])
+                return f"is wrong in [{index}], whose values are small compared with the others"
     return ""
 
 
-def _sample_places(count: int) -> torch.Tensor | slice:
-    """Chooses the places of a sample at random, since even steps could stay in one column."""
+def _sample_indices(count: int) -> torch.Tensor | slice:
+    """Return the indices of a random sample. Even steps could stay within one column."""
     if count <= _SAMPLE:
         return slice(None)
     return torch.randint(count, (_SAMPLE,), generator=_generator(), device="cpu")
@@ -287,11 +316,11 @@ def _generator() -> torch.Generator:
 
 
 def _distance(start: Numbers | None, now: Numbers) -> float:
-    """How far the values have typically moved."""
+    """Return the typical distance that the values have moved since `start`."""
     if start is None:
         return 0.0
     moves = torch.sub(*map(widened, aligned(start.values, now.values)))
-    return _median_size(moves[_sample_places(len(moves))]) or _median_size(moves)
+    return _median_size(moves[_sample_indices(len(moves))]) or _median_size(moves)
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:
@@ -299,7 +328,10 @@ def widened(values: torch.Tensor) -> torch.Tensor:
 
 
 def errors(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Absolute errors and expected magnitudes. NaN and infinity agree only with themselves."""
+    """Return the absolute errors, and the magnitudes of the expected values.
+
+    NaN and infinity agree only with themselves.
+    """
     both_float32 = expected.dtype == actual.dtype == torch.float32  # close values subtract exactly
     a, b = (expected, actual) if both_float32 else (widened(expected), widened(actual))
     error = (a - b).abs()
@@ -313,20 +345,23 @@ def errors(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 def typical_magnitude(values: torch.Tensor) -> float:
-    """The median size of the finite values that are not zero. A mask does not raise it."""
-    some = widened(values[_sample_places(len(values))])
-    if not len(some := some[(some != 0) & some.isfinite()]):
+    """Return the median magnitude of the finite, non-zero values, ignoring masks and padding."""
+    some = widened(values[_sample_indices(len(values))])
+    some = some[(some != 0) & some.isfinite()]
+    if not len(some):
         return _median_size(widened(values[values != 0]))
     parts = some.abs() if some.is_complex() else some
-    of_all = _median_size(parts)
+    overall_median = _median_size(parts)
     _, inverse, counts = parts.unique(return_inverse=True, return_counts=True)
-    if (is_own := counts[inverse] <= max(1, _FILLING_SHARE * len(parts))).any():
-        parts = parts[is_own]
-    # A mask that is added leaves different values, but they differ no more than the others do.
+    is_data = counts[inverse] <= max(1, _PADDING_SHARE * len(parts))
+    if is_data.any():
+        parts = parts[is_data]
+    # An additive mask leaves large values that are not all equal. But they differ from each other
+    # no more than the unmasked values do, so those differences limit the magnitude.
     spread = (parts - parts[_shuffled(len(parts))]).abs()
     spread = spread[spread > 0]
     near = float(spread.quantile(0.25)) if len(spread) >= _MANY_VALUES else math.inf
-    return min(of_all, _median_size(parts), 4 * max(near, float(parts.abs().min())))
+    return min(overall_median, _median_size(parts), 4 * max(near, float(parts.abs().min())))
 
 
 def _median_size(values: torch.Tensor) -> float:
@@ -336,16 +371,19 @@ def _median_size(values: torch.Tensor) -> float:
 
 
 def aligned(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Flat values at the same places. Two sparse tensors are never made dense."""
+    """Return both tensors' values as flat tensors whose positions correspond.
+
+    If both tensors are sparse, they are not made dense.
+    """
     if not (
         expected.is_sparse and actual.is_sparse and expected.sparse_dim() == actual.sparse_dim()
     ):
         return expected.to_dense().flatten(), actual.to_dense().flatten()
-    places = torch.cat([expected.indices(), actual.indices()], dim=1)
+    indices = torch.cat([expected.indices(), actual.indices()], dim=1)
 
     def spread(*parts: torch.Tensor) -> torch.Tensor:
         values = torch.cat([widened(part) for part in parts])
-        union = torch.sparse_coo_tensor(places, values, expected.shape, check_invariants=False)
+        union = torch.sparse_coo_tensor(indices, values, expected.shape, check_invariants=False)
         return union.coalesce().values().flatten()
 
     a, b = expected.values(), actual.values()

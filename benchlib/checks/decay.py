@@ -1,6 +1,10 @@
-"""Notices when repeated calls turn the data into special values, which compute at another speed."""
+"""Detects data that decays: repeated calls turn it into NaN, inf, denormals or zeros.
+
+Arithmetic on such special values runs at another speed.
+"""
 
 import functools
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +20,7 @@ from benchlib.values.leaves import leaves
 _SAMPLED_VALUES = 2048
 # A large model has thousands of arrays, and the check must stay cheap.
 _MAX_ARRAYS = 64
-# This reaches, say, from a function to its model and on to the model's weights.
+# This depth is enough to get from a function to its model, and then to the model's weights.
 _MAX_DEPTH = 3
 # Ordinary data may hold a few denormals, and only a larger share slows it down.
 _DENORMAL_SHARE = 0.01
@@ -25,7 +29,10 @@ SpecialValues = dict[str, set[str]]  # by an array's name: "NaN", "inf", "denorm
 
 
 def _reachable(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """The arrays that a callable refers to. An in-place workload may return none of them."""
+    """Yield the arrays that a value refers to, with their names.
+
+    The output is not enough, because an in-place workload may return none of its arrays.
+    """
     inner: list[tuple[str, Any]] = []
     if isinstance(value, torch.Tensor | np.ndarray):
         yield name, value
@@ -49,8 +56,9 @@ def _reachable(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         inner = [(f"{name}[{key!r}]", value[key]) for key in list(value)[:_MAX_ARRAYS]]
     elif not isinstance(value, types.ModuleType | type):
         inner = [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
-    for key, item in inner if depth else ():
-        yield from _reachable(item, key, depth - 1)
+    if depth:
+        for key, item in inner:
+            yield from _reachable(item, key, depth - 1)
 
 
 def _special_values(array: Any) -> set[str]:
@@ -66,11 +74,14 @@ def _special_values(array: Any) -> set[str]:
     if 0 in array.shape or getattr(array, "is_meta", False):
         return set()
     # Slicing first keeps the copy small. Freeing a large block would change the allocator's state.
-    side = max(2, int(_SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in array.shape)))))
-    some = array[tuple(slice(None, None, -(-size // side)) for size in array.shape)]
-    sizes = np.abs(
-        some.detach().to("cpu", torch.float64, copy=True).numpy() if torch.is_tensor(some) else some
-    )
+    long_axes = max(1, sum(size > 1 for size in array.shape))
+    per_axis = max(2, int(_SAMPLED_VALUES ** (1 / long_axes)))
+    sample: Any = array[
+        tuple(slice(None, None, math.ceil(size / per_axis)) for size in array.shape)
+    ]
+    if torch.is_tensor(sample):
+        sample = sample.detach().to("cpu", torch.float64, copy=True).numpy()
+    sizes = np.abs(sample)
     present_by_kind = {
         "NaN": np.isnan(sizes).any(),
         "inf": np.isinf(sizes).any(),
@@ -88,7 +99,7 @@ def find_special_values(workload: Workload, output: Any) -> SpecialValues:
 
 
 def find_decay(before: SpecialValues, after: SpecialValues) -> Decay | None:
-    """The first array that has gained special values."""
+    """Return the first array that has gained special values, or None."""
     for name in before:
         if new := after.get(name, set()) - before[name]:
             return Decay(array=name, values=sorted(new))

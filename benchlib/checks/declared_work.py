@@ -1,4 +1,4 @@
-"""Puts what a `Workload` declares into its pilot: its details and its amounts of work."""
+"""Records in a pilot what its `Workload` declares: the details and the amounts of work."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def record_declared_work(pilot: Pilot, workload: Workload) -> None:
             amount = declared() if callable(declared) else declared
         except MissingFigure as missing:
             pilot.work.uncountable[name] = str(missing)
-        except Exception as error:  # a failed count must not cost the time
+        except Exception as error:  # the case is still timed if a count fails
             pilot.work.count_errors[name] = describe_failure(error)["reason"]
         else:
             setattr(pilot.work, name, None if amount is None else float(amount))
@@ -32,8 +32,12 @@ def finite_or_none(value: float | None) -> float | None:
 
 
 def storable(details: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the details as values that can be stored. Raise ValueError for a reserved name."""
     if taken := RESERVED_COLUMNS & details.keys():
-        raise ValueError(f"Workload: a detail can't be named {min(taken)!r}.")
+        raise ValueError(
+            f"Workload: a detail can't be named {min(taken)!r}, because benchlib has a column of "
+            "that name. Choose another name."
+        )
     return {
         str(name): finite_or_none(value) if isinstance(value, float) else label(value)
         for name, value in details.items()

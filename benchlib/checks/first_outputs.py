@@ -1,6 +1,7 @@
-"""In the pilots, the reference saves its outputs, and each other variant is compared with them.
+"""Checks outputs during the pilots.
 
-A workload with state gets only its first call checked here, and the rest in a replay.
+The reference saves its outputs, and each other variant is compared with them. For a workload with
+state, only the first call is checked here. Its later calls are checked in a replay.
 """
 
 from collections.abc import Iterator
@@ -18,11 +19,11 @@ from benchlib.values.contents import Contents
 
 _RANDOM_OUTPUT = (
     "The baseline's own output changes from call to call. If it is meant to be random, return a "
-    "part that is not, or pass a function as check."
+    "part that is not random, or pass your own function as `check`."
 )
 _UNSEEDED_INPUTS = (
-    "`inputs` gives other values under the same seed, so the variants may have got different ones. "
-    "Draw them with a seeded generator, or pass the data itself as inputs."
+    "`inputs` returns different values under the same seed, so the variants may have received "
+    "different inputs. Draw them with a seeded generator, or pass the data itself as `inputs`."
 )
 
 
@@ -34,7 +35,7 @@ def save_reference(
     file: Path,
     seconds: float,
 ) -> None:
-    """Writes the first output to the file, and if that repeats, those of further calls."""
+    """Write the first output to the file. If later calls repeat it, add the probes' outputs."""
     pilot.check.repeats = checker.repeats_itself(first)
     probes = _reference_probes(pilot, prepared, checker, seconds)
     checker.save(file, first, probes if pilot.check.repeats else [])
@@ -51,7 +52,7 @@ def compare_with_reference(
     file: Path,
     reference_repeats: bool,
 ) -> None:
-    """Records how well the outputs agree, or makes the pilot a mismatch."""
+    """Record in the pilot how well the outputs agree, or mark the pilot as a mismatch."""
     agreement = checker.compare_first(file, first)
     pilot.check.max_error = finite_or_none(agreement.max_error)
     pilot.check.relative_error = finite_or_none(agreement.relative_error)
@@ -76,7 +77,7 @@ def compare_with_reference(
 
 
 def _likely_cause(checker: Checker, file: Path, reference_repeats: bool, trains: bool) -> str:
-    """Why the first outputs may differ, apart from the code."""
+    """Return a reason, other than wrong code, why the first outputs may differ."""
     if not reference_repeats:
         return "" if trains else _RANDOM_OUTPUT
     if weight := checker.missing_weight(file):

@@ -22,7 +22,10 @@ _ERRORS_IN_A_SUM = 6
 def missing_backward_pass(
     expected: list[Gradient], actual: list[Gradient], outputs: list[Numbers]
 ) -> str:
-    """What is wrong if only one variant computes gradients, which its `outputs` don't hold."""
+    """Return the problem if only one variant computes gradients, or else an empty string.
+
+    A gradient that is among the `outputs` is not a problem, because it is compared there.
+    """
     old, new = ([each for each in side if each.is_written] for side in (expected, actual))
     if old and new:
         return ""
@@ -31,7 +34,10 @@ def missing_backward_pass(
 
 
 def _is_among(gradient: Gradient, outputs: list[Numbers]) -> bool:
-    """One variant may return the gradients from `.grad`, and the other from `torch.func`."""
+    """Return whether one of the outputs has the gradient's values.
+
+    One variant may return its gradients from `.grad`, and the other from `torch.func`.
+    """
     if gradient.values is None:
         return False
     values = gradient.values.values.to_dense()
@@ -47,7 +53,7 @@ def _one_sided(gradient: Gradient, is_baselines: bool) -> str:
 
 
 def gradients_repeat(first: list[Gradient], later: list[Gradient], tolerance: Tolerance) -> bool:
-    """Takes the gradients of two calls of one variant."""
+    """Return whether two calls of one variant gave the same gradients."""
     olds, news = ([each.values for each in side if each.values] for side in (first, later))
     return len(olds) == len(news) and all(
         old.values.shape == new.values.shape
@@ -63,7 +69,7 @@ def compare_gradients(
     noise: Noise,
     into: Agreement,
 ) -> None:
-    """Adds the gradients to the agreement of the outputs."""
+    """Compare the gradients, and add the result to the agreement of the outputs, `into`."""
     if not (any(each.is_written for each in expected) and any(each.is_written for each in actual)):
         return
     pairs, unpaired = pair_gradients(expected, actual)
@@ -73,9 +79,11 @@ def compare_gradients(
     judge = _Judge(tolerance, noise, into)
     problems = [problem for old, new in pairs if (problem := judge.compare(old, new))]
     if problems:
-        others = len(problems) - 1
-        more = {0: "", 1: " One other gradient differs too."}
-        into.problem = problems[0] + more.get(others, f" {others:,} other gradients differ too.")
+        into.problem = problems[0]
+    if len(problems) == 2:
+        into.problem += " One other gradient differs too."
+    elif len(problems) > 2:
+        into.problem += f" {len(problems) - 1:,} other gradients differ too."
 
 
 class _Judge:
@@ -84,7 +92,7 @@ class _Judge:
         self._has_explained = False  # only the first problem is shown
 
     def compare(self, old: Gradient, new: Gradient) -> str:
-        """Returns the problem, if there is one."""
+        """Return the problem with this pair of gradients, or an empty string."""
         subject = f"the gradient of {old.of.label}"
         if old.is_written != new.is_written:
             values = old.values or new.values
@@ -100,15 +108,15 @@ class _Judge:
                 f"{subject} is close to the baseline's, but its errors add up along an axis, "
                 "unlike rounding errors. A term may be missing."
             )
-        excuse = None
+        noise_verdict = None
         if found.problem:
-            excuse = judge_by_noise(
+            noise_verdict = judge_by_noise(
                 key_of(old), old.values, new.values, self._tolerance, self._noise
             )
-        if not found.problem or excuse == "within noise":
+        if not found.problem or noise_verdict == "within noise":
             self._into.add(found)
             self._into.gradients += 1
-        elif excuse == "all noise":
+        elif noise_verdict == "all noise":
             self._into.unchecked.append(f"{subject} (mostly rounding error)")
         elif old.was_changed != new.was_changed:
             self._into.unchecked.append(f"{subject} (one variant changes it afterwards)")
@@ -121,10 +129,11 @@ class _Judge:
         return ""
 
     def _has_dropped_term(self, old: Numbers, new: Gradient, max_error: float) -> bool:
-        """Under a random upstream gradient, a term of a norm's gradient is as small as rounding.
+        """Return whether the gradient seems to lack a term of a normalisation's backward pass.
 
-        But that term makes sums along the normalised axis cancel: that of the gradient, and that
-        of its product with the input. Without it, those sums are wrong by their whole size.
+        Under a random upstream gradient, such a term is as small as a rounding error. But it makes
+        two sums along the normalised axis cancel: the sum of the gradient, and the sum of the
+        gradient times the input. Without the term, those sums are wrong by their whole size.
         """
         is_default = self._tolerance.rtol is None and self._tolerance.atol is None
         if new.point is None or new.values is None or not (max_error and is_default):

@@ -20,14 +20,15 @@ class GradientCopier:
     def __init__(self, case: PreparedCase) -> None:
         self._case = case
         self._has_random_upstream = isinstance(case.watch, BackwardStopwatch)
-        # With `output` or a check of their own, users have said what is to be compared.
+        # A user who gives `output` or a check function has chosen what to compare.
         is_users_choice = case.workload.output is not None or case.own_check is not None
         self.are_checked = self._has_random_upstream or not is_users_choice
 
     def copy(self, output: Any) -> list[Gradient]:
-        """Right after a call: its gradients, and an empty one for each tensor that could have one.
+        """Return copies of the gradients that the last call has written.
 
-        If the call has written none, the list is empty.
+        The list also has an empty `Gradient` for each other tensor that could have had one. If the
+        call has written no gradient, the list is empty.
         """
         case = self._case
         if not (case.written and self.are_checked):
@@ -43,12 +44,13 @@ class GradientCopier:
         upstream_values = sum(leaf.numel() for _, leaf in leaves(output) if torch.is_tensor(leaf))
         for tensor, gradient, was_changed in case.written:
             name = describe_unnamed(tensor)
-            own = found.get(id(tensor)) or Gradient(Identity.of(NamedTensor(tensor, name, name)))
-            own.is_written, own.was_changed = True, was_changed
-            own.values = None if gradient is None else copy_numbers(gradient)
+            entry = found.get(id(tensor)) or Gradient(Identity.of(NamedTensor(tensor, name, name)))
+            entry.is_written = True
+            entry.was_changed = was_changed
+            entry.values = None if gradient is None else copy_numbers(gradient)
             if self._has_random_upstream and is_dense(tensor) and tensor.numel() <= upstream_values:
-                own.point = tensor.detach()
-            found[id(tensor)] = own
+                entry.point = tensor.detach()
+            found[id(tensor)] = entry
         return list(found.values())
 
     def weights(self) -> list[Identity]:
@@ -57,13 +59,14 @@ class GradientCopier:
 
     @contextlib.contextmanager
     def slightly_moved(self, step: float) -> Iterator[None]:
-        """Within this block, the weights and the first input are off by about a rounding error."""
+        """Perturb the weights and the first input by about a rounding error, within the block."""
         case, feed = self._case, self._case.feed
         tensors = [each.tensor for each in case.held_tensors if _is_weight(each.tensor)]
         draw = feed.get(feed.first) if feed else None
         tensors += [each.tensor for each in case.argument_tensors(draw)]
         tensors += getattr(case.workload, "differentiated", ())
-        finds_changes, case.finds_changes = case.finds_changes, False
+        finds_changes = case.finds_changes
+        case.finds_changes = False
         try:
             with gradient_noise.slightly_moved(tensors, step):
                 yield

@@ -12,23 +12,24 @@ from benchlib.checks.snapshots import Numbers
 from benchlib.values.contents import is_dense
 from benchlib.values.named_tensors import NamedTensor
 
-# So many of a tensor's values tell it from the other parameters of its shape.
+# This many values are enough to tell a tensor from other parameters of the same shape.
 _SAMPLED_VALUES = 8
 # Copies of one weight in different dtypes agree within this share.
 _SAME_WEIGHT_RTOL = 0.01
 
 
 class Identity(NamedTuple):
-    """What tells which tensor of another variant is the same one."""
+    """The properties by which a tensor is matched with the same tensor of another variant."""
 
     label: str
     name: str
     shape: tuple[int, ...]
-    sample: tuple[float, ...]  # of its values, rounded to bfloat16
+    sample: tuple[float, ...]  # a few of its values, rounded to bfloat16
 
     @classmethod
     def of(cls, named: NamedTensor) -> "Identity":
-        tensor, sample = named.tensor.detach(), []
+        tensor = named.tensor.detach()
+        sample: list[float] = []
         if is_dense(tensor) and tensor.is_floating_point():
             step = max(1, tensor.numel() // _SAMPLED_VALUES)
             sample = tensor.flatten()[::step][:_SAMPLED_VALUES].cpu().bfloat16().tolist()
@@ -41,16 +42,16 @@ class Gradient:
     of: Identity
     values: Numbers | None = None  # None if the call has not written it, or has dropped it
     is_written: bool = False
-    was_changed: bool = False  # after the backward pass
-    # The tensor's own values, for the check on dropped terms. They stay in their process.
+    was_changed: bool = False  # whether the call changed it after the backward pass
+    # The values of the tensor itself, for the check on missing terms. They are not pickled.
     point: torch.Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"point": None}
 
 
-# Variants may name a parameter differently, or give its name to another one. Equal values are
-# the better sign, but many parameters start as ones or zeros. So these keys are tried in turn.
+# Variants may name a parameter differently, or give its name to another parameter. Equal values are
+# better evidence, but many parameters start as ones or zeros. So these keys are tried in turn.
 _KEYS: tuple[Callable[[Identity], Hashable], ...] = (
     lambda each: each,
     lambda each: (each.name, each.shape, each.sample),
@@ -61,7 +62,7 @@ _KEYS: tuple[Callable[[Identity], Hashable], ...] = (
 
 class Pairing(NamedTuple):
     pairs: list[tuple[Gradient, Gradient]]  # at least one of each pair is written
-    unpaired: list[Gradient]  # written, of tensors that the other variant does not have
+    unpaired: list[Gradient]  # written gradients of tensors that the other variant lacks
 
 
 def pair_gradients(expected: list[Gradient], actual: list[Gradient]) -> Pairing:
@@ -93,7 +94,10 @@ def _by_key(
 
 
 def first_missing_weight(expected: Iterable[Identity], actual: list[Identity]) -> str:
-    """The label of one of the baseline's weights whose values the other variant does not hold."""
+    """Return the label of the first baseline weight whose values the other variant lacks.
+
+    The result is empty if there is no such weight, or if the variant has no weights at all.
+    """
 
     def is_same(old: Identity, new: Identity) -> bool:
         pairs = zip(old.sample, new.sample, strict=False)

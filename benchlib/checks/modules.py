@@ -1,4 +1,4 @@
-"""Looks for two slips with modules: inference in train mode, and a method that is not compiled."""
+"""Detects two mistakes with modules: inference in train mode, and calling an uncompiled method."""
 
 import cProfile
 import inspect
@@ -16,9 +16,10 @@ _COMPILER = "torch._dynamo.eval_frame"
 
 
 def layer_in_train_mode(values: Sequence[Any]) -> str:
-    """The name of a kind of layer that `eval()` would change, if no gradient was ever computed.
+    """Return the class name of a layer that seems to run inference in train mode, or "".
 
-    It is empty if some such layer is in eval mode, since the workload may not use them all.
+    Only layers that `eval()` would change count, and only if no parameter has a gradient. If any
+    such layer is in eval mode, nothing is reported, because the workload may not use the others.
     """
     modules = [value for value in values if issubclass(type(value), nn.Module)]
     parameters = [value for value in values if issubclass(type(value), nn.Parameter)]
@@ -36,9 +37,11 @@ def _depends_on_mode(module: nn.Module) -> bool:
 
 
 def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> None:
-    """For a workload that has compiled nothing here. `values` are all that it reaches.
+    """Raise Unsupported if the call uses a compiled model only through its eager methods.
 
-    `torch.compile(model)` passes any method but `forward` on to the eager model.
+    `torch.compile(model)` passes any method but `forward` on to the eager model. This check is for
+    a workload that has compiled nothing in this process. `values` are all the objects that it
+    reaches.
     """
     if (compiler := sys.modules.get(_COMPILER)) is None:
         return
@@ -51,10 +54,12 @@ def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> N
     )
     if not any(may_compile):
         return
-    methods, pass_on = [], wrapper.__getattr__
+    methods: list[str] = []
+    original_getattr = wrapper.__getattr__
 
     def noting_methods(module: Any, name: str) -> Any:
-        if inspect.ismethod(found := pass_on(module, name)):
+        found = original_getattr(module, name)
+        if inspect.ismethod(found):
             methods.append(name)
         return found
 

@@ -26,7 +26,7 @@ def product_kind(operator: str) -> str | None:
 
 
 def allows_tf32(kind: str) -> bool:
-    """Whether torch's switches let a float32 "conv", "rnn" or "matmul" round to TF32 now."""
+    """Return whether torch's current settings let a float32 "conv", "rnn" or "matmul" use TF32."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
@@ -38,7 +38,7 @@ def allows_tf32(kind: str) -> bool:
 
 
 class OperatorWatch(TorchDispatchMode):
-    """Notes the streams and the precision of the operators that run under it.
+    """Records the streams and the precision of the operators that run under it.
 
     It can't see into a CUDA graph, or a kernel that is launched from outside torch.
     """
@@ -50,7 +50,7 @@ class OperatorWatch(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
+        return False  # otherwise torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = tree_leaves((args, kwargs))
@@ -65,11 +65,19 @@ class OperatorWatch(TorchDispatchMode):
 
 @contextlib.contextmanager
 def watching_operators(has_compiled: bool) -> Iterator[OperatorWatch]:
-    """Compiled code runs eagerly meanwhile. Before torch 2.6 it can't, and goes unwatched."""
-    watch, set_stream = OperatorWatch(), torch.cuda.set_stream
+    """Watch the operators that run within the block.
+
+    Compiled code runs eagerly within the block. Before torch 2.6 that is not possible, and a
+    compiled workload is not watched.
+    """
+    watch = OperatorWatch()
+    set_stream = torch.cuda.set_stream
 
     def note_stream(stream: torch.cuda.Stream) -> None:
-        """`torch.cuda.stream` calls this, also around a Triton kernel, which is no operator."""
+        """Record a stream that `torch.cuda.stream` selects.
+
+        This also finds the stream of a Triton kernel, which is not an operator.
+        """
         watch.streams.add(stream)
         set_stream(stream)
 

@@ -10,25 +10,27 @@ from benchlib.checks import causes
 from benchlib.checks.closeness import Closeness, Tolerance, compare_arrays
 from benchlib.checks.snapshots import Labels, Numbers, Snapshot, Unchecked
 
-# Adam turns a gradient that is pure rounding noise into a full step. So once state has moved, this
-# share of each array's values may differ by any amount.
+# Adam turns a gradient that is pure rounding noise into a full step. So once a workload's state has
+# changed, this share of each array's values may differ by any amount.
 _UNSTABLE_SHARE = 0.1
 
 
 @dataclass
 class Agreement:
+    """The result of comparing two outputs."""
+
     problem: str = ""  # empty when the outputs agree
     max_error: float | None = None
     relative_error: float | None = None
     informative: bool = False  # False when there was nothing but None, zeros and NaN to compare
     tells_apart: bool = True  # False if a wrong answer would have passed too
-    loosened_for: str = ""  # the arithmetic that has set the tolerance, if the outputs' has not
-    rounds_to_16_bits: bool = False  # whether either side does
-    unchecked: list[str] = field(default_factory=list)  # the parts that were passed over
+    loosened_for: str = ""  # the precision that set the tolerance, if not the outputs' dtype
+    rounds_to_16_bits: bool = False  # whether either variant computes in 16 bits
+    unchecked: list[str] = field(default_factory=list)  # the parts that were skipped
     wrong_parts: set[str] = field(default_factory=set)
-    figures: dict[str, Any] = field(default_factory=dict)  # a judge's, which become columns
-    gradients: int = 0  # how many of them agree
-    has_equal_outputs: bool = False  # if so, a problem lies in the gradients alone
+    figures: dict[str, Any] = field(default_factory=dict)  # from a judge; they become columns
+    gradients: int = 0  # the number of gradients that agree
+    has_equal_outputs: bool = False  # if True, any problem is in the gradients alone
 
     def add(self, found: Closeness) -> None:
         self.informative |= found.magnitude > 0
@@ -47,15 +49,18 @@ def compare_outputs(
     excused: Collection[str] = (),
     explains: bool = True,
 ) -> Agreement:
-    """`other` is the expected output for another input, which must not pass.
+    """Compare two outputs, and describe the first part that differs.
 
-    For a workload with state, `start` is the expected output of its first call, and the values of
-    the `excused` parts may differ.
+    `other` is the expected output for another input, which serves as a control. For a workload with
+    state, `start` is the expected output of its first call, and the values of the `excused` parts
+    may differ. With `explains`, the description includes a likely cause.
     """
     unchecked = _unchecked(expected, actual) | _unchecked(actual, expected)
-    old, new = (_comparable(*pair, unchecked) for pair in ((expected, actual), (actual, expected)))
+    old = _comparable(expected, actual, unchecked)
+    new = _comparable(actual, expected, unchecked)
     if unmatched := old.keys() ^ new.keys():
-        return Agreement(_other_form(expected, actual, max(unmatched), max(unmatched) in old))
+        path = max(unmatched)
+        return Agreement(_describe_unmatched(expected, actual, path, is_baselines=path in old))
 
     result = Agreement(unchecked=[f"{path} ({kind})" for path, kind in unchecked.items()])
     result.rounds_to_16_bits = bool(tolerance.arithmetic.operators)
@@ -66,12 +71,12 @@ def compare_outputs(
             if type(leaf) is not type(new[path]) or not bool(leaf == new[path]):
                 problems[path] = f"is {_shown(new[path])}, and the baseline's is {_shown(leaf)}"
         elif leaf.values.shape != new[path].values.shape:
-            shapes = tuple(new[path].values.shape), tuple(leaf.values.shape)
-            problems[path] = "has shape {}, and the baseline's has {}".format(*shapes)
+            new_shape, old_shape = tuple(new[path].values.shape), tuple(leaf.values.shape)
+            problems[path] = f"has shape {new_shape}, and the baseline's has {old_shape}"
         else:
-            found = compare_arrays(
-                leaf, new[path], tolerance, _like(leaf, other, path), _like(leaf, start, path)
-            )
+            control = _matching_part(leaf, other, path)
+            first = _matching_part(leaf, start, path)
+            found = compare_arrays(leaf, new[path], tolerance, control, first)
             result.add(found)
             is_unstable = path in excused or found.wrong_values <= _UNSTABLE_SHARE * found.values
             if found.problem and not (start and is_unstable):
@@ -88,14 +93,17 @@ def compare_outputs(
     return result
 
 
-def _like(leaf: Numbers, output: Snapshot | None, path: str) -> Numbers | None:
-    """The same part of another output, if it has that shape."""
+def _matching_part(leaf: Numbers, output: Snapshot | None, path: str) -> Numbers | None:
+    """Return the part of `output` at this path, if it has the same shape as `leaf`."""
     part = output.get(path) if output else None
     return part if isinstance(part, Numbers) and part.values.shape == leaf.values.shape else None
 
 
 def _unchecked(one: Snapshot, other: Snapshot) -> dict[str, str]:
-    """The types to pass over, by path. Such an object can't stand in for the other's numbers."""
+    """Return the type names of the parts to skip, by path.
+
+    A part that can't be compared is not skipped if the other output has a comparable value there.
+    """
     return {
         path: leaf.kind
         for path, leaf in one.items()
@@ -104,7 +112,10 @@ def _unchecked(one: Snapshot, other: Snapshot) -> dict[str, str]:
 
 
 def _comparable(one: Snapshot, other: Snapshot, unchecked: Collection[str]) -> dict[str, Any]:
-    """Without the parts that are passed over. A list of numbers may stand for an array."""
+    """Return the parts of `one` without those that are skipped.
+
+    A list of numbers is joined into an array if `other` has an array at that path.
+    """
     parts = {
         path: leaf
         for path, leaf in one.items()
@@ -121,7 +132,7 @@ def _comparable(one: Snapshot, other: Snapshot, unchecked: Collection[str]) -> d
     return parts
 
 
-def _other_form(expected: Snapshot, actual: Snapshot, path: str, is_baselines: bool) -> str:
+def _describe_unmatched(expected: Snapshot, actual: Snapshot, path: str, is_baselines: bool) -> str:
     if expected.form != actual.form:
         return f"this variant returns {actual.form}, and the baseline {expected.form}"
     return f"only {'the baseline' if is_baselines else 'this variant'} has {path}"

@@ -17,7 +17,7 @@ def ask_own_check(check: Check, expected: Any, actual: Any) -> Agreement:
         agrees = check(expected, actual)
     except AssertionError as error:
         reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH]
-        return Agreement(reason or "your check function fails", informative=True)
+        return Agreement(reason or "your check function raised an AssertionError", informative=True)
     is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
     if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
         raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")

@@ -1,4 +1,4 @@
-"""Checks that variants compute the same, on the first call and on later ones.
+"""Checks that variants compute the same result, on the first call and on later calls.
 
 The reference makes a series of *probes*, which are untimed calls, and writes their outputs to a
 file. Each other variant then makes the same probes, and compares its outputs with that file.
@@ -37,14 +37,15 @@ from benchlib.spec.workload import NetworkStep
 from benchlib.values.contents import HUGE_BYTES, Contents, overwrite, public_arrays
 from benchlib.values.reach import reach
 
-# Later probes look for gross faults. An honest error that just passed on the first call must not
-# fail on one of many other draws.
+# Later probes look only for large faults. A rounding error that barely passed on the first call
+# must not fail on one of the many other inputs.
 _LATER_TOLERANCE_SCALE = 4
-# A workload repeats itself if it stays this far within the tolerance. Slowly moving state does not.
+# A workload repeats itself if its outputs differ by at most this share of the tolerance. The share
+# is small, so that slowly changing state is detected.
 _REPEAT_TOLERANCE_SCALE = 0.01
 # This many calls in a row show whether a workload repeats itself, or cycles through a few batches.
 _MAX_REPEATS = 16
-# Slower workloads get only as many of those as fit this time, but at least one.
+# A slower workload gets only as many of those calls as fit in this time, but at least one.
 _REPEAT_BUDGET_S = 0.005
 # Workloads with state are compared after these calls. Optimizers differ from their second step on.
 _EARLY_CALLS = (2, 3)
@@ -55,9 +56,9 @@ _MAX_INEXACT_CALLS = 16
 
 
 class Output(NamedTuple):
-    """A copy of what one call has given."""
+    """A copy of the results of one call."""
 
-    returned: Any  # a Snapshot, or under the user's own check, the pickled output
+    returned: Any  # a Snapshot, or the pickled output if the user has given a check function
     gradients: list[Gradient]
 
 
@@ -70,6 +71,8 @@ class _Header(NamedTuple):
 
 
 class Exchange(NamedTuple):
+    """The file through which variants compare outputs, and one variant's part in that."""
+
     file: Path
     is_reference: bool  # the reference writes the file, and the others read it
     arithmetic: Arithmetic = Arithmetic()  # of this variant
@@ -79,7 +82,7 @@ class Exchange(NamedTuple):
 class Probe(NamedTuple):
     kind: Literal["same", "reseeded", "new in place", "new input", "call"]
     calls: int = 0  # for "call": how many calls the workload has had, this one included
-    number: int = 0  # of a new input
+    number: int = 0  # for new inputs: which input to use
 
     def describe(self) -> str:
         return {
@@ -91,7 +94,7 @@ class Probe(NamedTuple):
         }[self.kind]
 
 
-# These numbers of inputs are beyond those of any pool.
+# The numbers of these inputs are higher than any in a pool, so the inputs are new.
 _FURTHER_INPUTS = (Probe("new input", number=3 << 20), Probe("new in place", number=4 << 20))
 
 
@@ -103,29 +106,33 @@ class Checker:
         self._excused = exchange.excused if exchange else frozenset()
         self._case = case
         self._tolerance = Tolerance(case.workload.rtol, case.workload.atol)
-        self._calls = 0  # in a replay
+        self._replayed_calls = 0  # the calls made so far in a replay
         self._gradients = GradientCopier(case)
 
     def keep(self, output: Any) -> Output:
+        """Return a copy of the last call's output and gradients."""
         returned = cloudpickle.dumps(output) if self._case.own_check else snapshot(output)
         return Output(returned, self._gradients.copy(output))
 
     def repeats_itself(self, first: Output) -> bool:
-        """Whether later calls give the first output again. If not, the workload has state."""
+        """Return whether later calls repeat the first output. If not, the workload has state."""
         return all(self._is_repeat(first, later) for later in self._repeated_outputs())
 
     def save(self, file: Path, first: Output | None, probes: Iterable[Probe]) -> None:
-        """As the reference: writes the first output, if there is one, and those of the probes."""
-        # Each output is written at once, so that only one of them is in memory.
+        """Write the reference's first output, if there is one, and its probes' outputs."""
         tolerance = self._tolerance._replace(arithmetic=self.arithmetic)
-        weights = self._gradients.weights() if first and not self._calls else []
+        weights = self._gradients.weights() if first and not self._replayed_calls else []
         _write(file, "wb", _Header(tolerance, first, weights))
         _write(_noise_file(file), "wb", {})
+        # Each output is written at once, so that only one of them is in memory.
         for probe in probes:
             _write(file, "ab", (probe, self._run(probe)))
 
     def save_noise(self, file: Path, precisions: Iterable[torch.dtype], first: Any = None) -> None:
-        """As the reference: adds its gradients' noise. With state, only its first call can tell."""
+        """Measure the noise of the reference's gradients, and write it to the noise file.
+
+        For a workload with state, the noise can be measured only on its first call.
+        """
         first = first or next(_read(file)).first
         for precision in precisions:
             step = gradient_noise.step_for(precision, self.arithmetic)
@@ -141,18 +148,18 @@ class Checker:
         return self._compare(expected, first, self._looser(tolerance), file, other=other)
 
     def missing_weight(self, file: Path) -> str:
-        """One of the reference's weights whose values this variant lacks, if there is one."""
+        """Return the label of a reference weight whose values this variant lacks, or ""."""
         return first_missing_weight(next(_read(file)).weights, self._gradients.weights())
 
     def reference_follows_seed(self, file: Path) -> bool:
-        """Whether the reference gave another output under another seed."""
+        """Return whether the reference gave another output under another seed."""
         entries = _read(file)
         first = next(entries).first
         reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
         return not self._is_repeat(first, next(reseeded, first))
 
     def compare_repeats(self, file: Path) -> str:
-        """What is wrong if one of several calls does not give the reference's first output."""
+        """Make several calls, and return the problem if one differs from the first output."""
         tolerance, expected, _ = next(_read(file))
         for later in self._repeated_outputs():
             agreement = self._compare(expected, later, self._looser(tolerance, later=True), file)
@@ -161,11 +168,12 @@ class Checker:
         return ""
 
     def compare_probes(self, file: Path, deadline: float = float("inf")) -> str:
-        """Repeats the reference's probes, and says what is wrong with the first that differs."""
+        """Repeat the reference's probes, and return the problem with the first that differs."""
         entries = _read(file)
         tolerance, start, _ = next(entries)
-        is_replay = self._calls > 0
-        tolerance, was_exact = self._looser(tolerance, later=not is_replay), True
+        is_replay = self._replayed_calls > 0
+        tolerance = self._looser(tolerance, later=not is_replay)
+        was_exact = True
         other = start  # the last output for another input
         for probe, expected in entries:
             is_late = probe.calls > _EARLY_CALLS[-1] and time.perf_counter() > deadline
@@ -194,25 +202,37 @@ class Checker:
         return ""
 
     def further_inputs(self) -> tuple[Probe, ...]:
-        """New values in new arrays, and in old ones, where a cache by address misses them."""
+        """Return the probes with new values: one in new arrays, and one in the old arrays.
+
+        The second probe finds a cache that recognises its inputs by their address.
+        """
         feed = self._case.feed
         return _FURTHER_INPUTS if feed and feed.data is None else ()
 
     def save_after_timing(self, file: Path, first: Output, with_new_values: bool) -> bool:
-        """As the reference. Returns False if its output is no longer the first one."""
+        """Write the reference's outputs again after the timing.
+
+        If its output differs from the first one, write nothing and return False.
+        """
         probe = Probe("same")
-        if not self._is_repeat(first, output := self._run(probe)):
+        output = self._run(probe)
+        if not self._is_repeat(first, output):
             return False
         self.save(file, None, [])
         _write(file, "ab", (probe, output))
         if first.gradients:
             self.save_noise(file, gradient_noise.precisions_for(self.arithmetic), first)
-        for probe in self.further_inputs() if with_new_values else ():
-            _write(file, "ab", (probe, self._run(probe)))
+        if with_new_values:
+            for probe in self.further_inputs():
+                _write(file, "ab", (probe, self._run(probe)))
         return True
 
     def replay(self, exchange: Exchange, seconds: float) -> str:
-        """Compares a workload with state after equal numbers of calls. It must be newly set up."""
+        """Compare workloads with state after equal numbers of calls, and return any problem.
+
+        The workload must be newly set up. The reference writes its outputs, and the other variants
+        compare theirs with them.
+        """
         deadline = time.perf_counter() + seconds
         first = self._run(Probe("call", 1))
         if not exchange.is_reference:
@@ -222,8 +242,9 @@ class Checker:
             yield from (Probe("call", calls) for calls in _EARLY_CALLS)
             yield from self.further_inputs()
             data = self._case.feed.data if self._case.feed else None
-            for number in range(1, min(len(data.items), REPLAYED_ITEMS) if data else 0):
-                yield Probe("new input", number=number)
+            if data:
+                for number in range(1, min(len(data.items), REPLAYED_ITEMS)):
+                    yield Probe("new input", number=number)
             for calls in _LATER_CALLS:
                 if time.perf_counter() < deadline:
                     yield Probe("call", calls)
@@ -232,16 +253,18 @@ class Checker:
         return ""
 
     def find_unstable_parts(self, file: Path) -> frozenset[str]:
-        """As the reference, newly set up: the parts of its state that rounding alone changes.
+        """Return the parts of the reference's output that rounding alone changes.
 
-        It replays its own calls, after its arrays have been moved by their last digit.
+        The reference must be newly set up. Its arrays are changed in their last digit, and it then
+        replays its own calls.
         """
         if self._case.own_check:
             return frozenset()
         for found in reach(self._case.workload):
             if not found.is_internal:
                 _move_by_last_digit(found.value)
-        entries, unstable = _read(file), set[str]()
+        unstable: set[str] = set()
+        entries = _read(file)
         tolerance, start, _ = next(entries)
         self._run(Probe("call", 1))
         for probe, expected in entries:
@@ -280,18 +303,21 @@ class Checker:
 
     @property
     def watches_gradients(self) -> bool:
-        """A replay compares none: they drift apart much sooner than the state that they move."""
-        return self._gradients.are_checked and not self._calls
+        """Whether calls record their gradients.
+
+        A replay compares no gradients, because they drift apart much sooner than the weights do.
+        """
+        return self._gradients.are_checked and not self._replayed_calls
 
     def _run(self, probe: Probe) -> Any:
-        """The probe's `Output`, or None if the inputs don't allow this probe."""
+        """Make the probe and return its `Output`, or None if the inputs don't allow it."""
         case = self._case
         if probe.kind == "call":
-            while (calls := self._calls + 1) < probe.calls:
-                self._calls = calls
-                case.call(seed_offset=calls)
-            self._calls = calls
-            return self._call(seed_offset=calls)
+            self._replayed_calls += 1
+            while self._replayed_calls < probe.calls:
+                case.call(seed_offset=self._replayed_calls)
+                self._replayed_calls += 1
+            return self._call(seed_offset=self._replayed_calls)
         if probe.kind in ("same", "reseeded"):
             return self._call(seed_offset=1 if probe.kind == "same" else 2)
         if case.feed is None or (case.feed.data and probe.number >= len(case.feed.data.items)):
@@ -302,17 +328,19 @@ class Checker:
 
     def _with_new_values_in_place(self, feed: Feed, number: int) -> Any:
         draw = feed.get(feed.first)
-        if draw.size_bytes > HUGE_BYTES:  # its old values would need a copy
+        if draw.size_bytes > HUGE_BYTES:  # restoring it would need a huge copy
             return None
         old, new = Contents(draw.values), Contents(feed.make(number).values)
         if not (old.arrays and old.differs_only_in_values(new)):
             return None
         public = public_arrays(draw.values)
         pairs = [
-            pair for pair in zip(old.arrays, new.arrays, strict=True) if pair[0] is not pair[1]
+            (target, source)
+            for target, source in zip(old.arrays, new.arrays, strict=True)
+            if target is not source
         ]
         if any(feed.is_users(target) or id(target) not in public for target, _ in pairs):
-            return None  # only new arrays may be written to, and none inside a library's object
+            return None  # never write to the user's own arrays, or inside a library's object
         with contextlib.ExitStack() as stack:
             for target, source in pairs:
                 original = Contents(target, restorable=True)
@@ -330,18 +358,17 @@ class Checker:
         if probe.kind != "new input" or feed is None:
             return probe.describe()
         name = feed.make(probe.number).name
-        return (
-            f"On input {name}" if feed.data else f"{probe.describe()} ({name})".removesuffix(" ()")
-        )
+        if feed.data:
+            return f"On input {name}"
+        return f"{probe.describe()} ({name})" if name else probe.describe()
 
     def _looser(self, other: Tolerance, later: bool = False) -> Tolerance:
-        """The less precise of two variants decides, whichever of them is the reference."""
-        rtol, atol = (
-            max((value for value in pair if value is not None), default=None)
-            for pair in zip(self._tolerance[:2], other[:2], strict=True)
-        )
+        """Return the looser of this variant's tolerance and the reference's."""
+        rtol = _largest_given(self._tolerance.rtol, other.rtol)
+        atol = _largest_given(self._tolerance.atol, other.atol)
         arithmetic = least_precise(self.arithmetic, other.arithmetic)
-        if arithmetic.tf32 and rtol and isinstance(workload := self._case.workload, NetworkStep):
+        workload = self._case.workload
+        if arithmetic.tf32 and rtol and isinstance(workload, NetworkStep):
             rtol = max(rtol, workload.tf32_rtol)
         return Tolerance(rtol, atol, _LATER_TOLERANCE_SCALE if later else 1, arithmetic)
 
@@ -365,12 +392,18 @@ class Checker:
                 return Agreement(problem)
             control, first = (each.returned if each else None for each in (other, start))
             agreement = compare_outputs(old, new, tolerance, control, first, self._excused)
-            if isinstance(workload := self._case.workload, NetworkStep) and workload.judge:
-                agreement = workload.judge(old, new, agreement, tolerance.scale == 1 and not start)
+            workload = self._case.workload
+            if isinstance(workload, NetworkStep) and workload.judge:
+                is_first_call = tolerance.scale == 1 and not start
+                agreement = workload.judge(old, new, agreement, is_first_call)
         if expected.gradients and actual.gradients and not agreement.problem:
             noise = {key: each for part in _read(_noise_file(file)) for key, each in part.items()}
             compare_gradients(expected.gradients, actual.gradients, tolerance, noise, agreement)
         return agreement
+
+
+def _largest_given(*values: float | None) -> float | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _noise_file(file: Path) -> Path:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import ma  # NumPy would load it lazily, in every fork
+from numpy import ma  # otherwise NumPy loads it lazily, again in every fork
 
 from benchlib.values.contents import is_dense
 from benchlib.values.leaves import is_scipy_sparse, leaves
@@ -20,6 +20,8 @@ from benchlib.values.sizes import describe_size
 
 
 class Numbers(NamedTuple):
+    """A copy of a numeric part of an output."""
+
     values: torch.Tensor  # on the CPU; dense, or sparse in the COO layout
     precision: torch.dtype  # the type whose default tolerance applies
 
@@ -39,21 +41,25 @@ class Unchecked:
 
 
 class Snapshot(dict[str, Any]):
-    """By a path such as "output[0]['logits']": one of those, or another leaf."""
+    """A copy of an output's parts, by a path such as "output[0]['logits']".
 
-    form = ""  # what the output was, in the user's terms
+    Each part is a `Numbers`, a `Labels`, an `Unchecked` or a copy of some other value.
+    """
+
+    form = ""  # a description for messages, such as "a tuple of 2 items"
 
 
-# torch stores these types but hardly computes on them.
+# torch can store these dtypes but has few operators for them, so they are converted.
 _WIDER = {torch.uint16: torch.int64, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _WIDER[torch.complex32] = torch.complex64
-# There is only one of each of these, so it equals itself in another process too.
-_NAMED = (enum.Enum, torch.dtype)
+# Values of these types are singletons, so they stay equal when sent to another process.
+_SINGLETONS = (enum.Enum, torch.dtype)
 _MAX_NAMED_KEYS = 6
-# The check keeps several copies of an output. Of a larger array, it takes about an eighth as many.
+# The check keeps several copies of an output, so an array with more values than this is sampled.
+# The sample has about an eighth of this many values.
 _MAX_VALUES = 1 << 27
 _SAMPLED_PARTS = 8
-# torch lacks these.
+# torch lacks these NumPy types, so they are converted.
 _NARROWER: dict[type, type] = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
@@ -74,7 +80,8 @@ def snapshot(output: Any) -> Snapshot:
     if unchecked and len(unchecked) == sum(leaf is not None for leaf in copies.values()):
         raise TypeError(
             f"An output of type {unchecked[0].kind} can't be checked. Return tensors, arrays or "
-            "numbers (in tuples, lists or dicts), or pass check=False or a function of your own."
+            "numbers, which may be in tuples, lists or dicts. Or pass your own function as "
+            "`check`, or check=False."
         )
     return copies
 
@@ -89,31 +96,38 @@ def _is_huge(leaf: Any) -> bool:
 
 
 def _sample(array: Any) -> Any:
-    """Values from all over it, and both its ends, where a kernel's last tile may go wrong."""
+    """Return evenly spaced values of a huge array, and all the values at its two ends.
+
+    The ends are included because a kernel's last tile is the most likely to be wrong.
+    """
     flat = (array.detach() if torch.is_tensor(array) else array).reshape(-1)
-    step, end = len(flat) * _SAMPLED_PARTS // _MAX_VALUES, _MAX_VALUES // _SAMPLED_PARTS // 4
-    while math.gcd(step, len(flat)) > 1:  # or it would meet only some of the columns
+    step = len(flat) * _SAMPLED_PARTS // _MAX_VALUES
+    end = _MAX_VALUES // _SAMPLED_PARTS // 4
+    while math.gcd(step, len(flat)) > 1:  # otherwise the sample would miss some columns
         step += 1
     parts = [flat[:end], flat[::step], flat[-end:]]
     return torch.cat(parts) if torch.is_tensor(flat) else np.concatenate(parts)
 
 
 def _form(output: Any) -> str:
+    """Describe an output for a message, as in "a Tensor of shape 8×128"."""
     kind = type(output).__name__
-    article = f"a{'n' * (kind[0].lower() in 'aeiou' or kind == 'ndarray')} {kind}"
+    article = "an" if kind[0].lower() in "aeiou" or kind == "ndarray" else "a"
     if isinstance(output, Mapping):
         names = [str(name) for name in itertools.islice(output, _MAX_NAMED_KEYS + 1)]
-        names[_MAX_NAMED_KEYS:] = ["more"] * (len(names) > _MAX_NAMED_KEYS)
-        return f"{article} with {', '.join(names) or 'nothing'}"
+        if len(names) > _MAX_NAMED_KEYS:
+            names[-1] = "more"
+        return f"{article} {kind} with {', '.join(names) or 'nothing'}"
     if isinstance(output, tuple | list):
-        return f"{article} of {len(output):,} item{'s' * (len(output) != 1)}"
+        items = "item" if len(output) == 1 else "items"
+        return f"{article} {kind} of {len(output):,} {items}"
     if hasattr(output, "shape") and (size := describe_size(output)):
-        return f"{article} of shape {size}"
-    return "None" if output is None else article
+        return f"{article} {kind} of shape {size}"
+    return "None" if output is None else f"{article} {kind}"
 
 
 def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The values and the labels of a table or a column. Any other leaf stays as it is."""
+    """Yield the labels and the values of a table or a column. Yield any other leaf unchanged."""
     if hasattr(type(leaf), "__arrow_c_stream__") and not hasattr(leaf, "axes"):
         yield from _split_arrow_table(leaf, path)
         return
@@ -125,18 +139,22 @@ def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
         return
     for name, axis in zip(("index", "columns"), leaf.axes, strict=False):
         yield f"{path}.{name}", Labels(list(map(str, axis)))
-    if (values := leaf.to_numpy()).dtype != object:
+    values = leaf.to_numpy()
+    if values.dtype != object:
         yield path, values
     elif leaf.ndim == 1:
         yield from _split_objects(values, path)
     else:
         for position in range(leaf.shape[1]):
             _, *parts = _split_table(leaf.iloc[:, position], f"{path}.iloc[:, {position}]")
-            yield from parts  # without the index, which they share
+            yield from parts  # without the index, which all the columns share
 
 
 def _split_objects(cells: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """A column of objects as text, in which a missing value equals another, and its arrays."""
+    """Yield a column of objects as text, and then the arrays in it, joined into one.
+
+    As text, two missing values are equal.
+    """
     texts, arrays = [], []
     for cell in cells:
         if isinstance(cell, list) and cell and all(isinstance(item, float) for item in cell):
@@ -153,11 +171,17 @@ def _split_objects(cells: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _split_arrow_table(table: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """For polars, PyArrow and their kin. The paths are those of an equal pandas object."""
+    """Yield the parts of a table from polars, PyArrow or a similar library.
+
+    The paths are the same as for an equal pandas object.
+    """
     names = getattr(table, "column_names", None) or getattr(table, "columns", None)
     if names is None:
         values = np.asarray(table)
-        yield from _split_objects(values, path) if values.dtype == object else [(path, values)]
+        if values.dtype == object:
+            yield from _split_objects(values, path)
+        else:
+            yield path, values
         return
     yield f"{path}.columns", Labels(list(map(str, names)))
     parts = [
@@ -177,7 +201,7 @@ def _is_numeric_column(values: Any) -> bool:
 
 
 def _split_mask(leaf: Any) -> tuple[Any, Any]:
-    """A masked array's values, with zeros for the hidden ones, and where those are."""
+    """Return an array's values with zeros for the masked ones, and its mask or None."""
     if isinstance(leaf, ma.MaskedArray):
         return leaf.filled(0), ma.getmaskarray(leaf)
     if isinstance(leaf, torch.masked.MaskedTensor):
@@ -200,25 +224,32 @@ def _copy(leaf: Any) -> Any:
         return _numbers(_copy_tensor(leaf))
     if isinstance(leaf, list) and isinstance(leaf[0], str | bytes):
         return leaf
-    # Other objects that convert to an array, such as dask's, may do their work only then.
+    # Only these types are converted. Others, such as dask's arrays, may do their work only when
+    # they are converted, which would be outside the timed call.
     if isinstance(leaf, np.ndarray | np.generic | numbers.Number | list):
-        if (array := np.asarray(leaf)).dtype.kind not in "biufc":
+        array = np.asarray(leaf)
+        if array.dtype.kind not in "biufc":
             return array.tolist()
         dtype = np.dtype(_NARROWER.get(array.dtype.type, array.dtype.type)).str
         copied = _numbers(torch.from_numpy(np.array(array, order="C", dtype=dtype).view(dtype)))
         # A Python float often comes from `.item()`, and nothing tells which precision it had.
         first = leaf[0] if isinstance(leaf, list) else leaf
-        is_pythons = isinstance(first, numbers.Number) and not isinstance(first, np.generic)
-        if is_pythons and array.dtype.kind in "fc":
+        is_python_number = isinstance(first, numbers.Number) and not isinstance(first, np.generic)
+        if is_python_number and array.dtype.kind in "fc":
             return copied._replace(precision=torch.float32)
         return copied
-    if leaf is not None and type(leaf).__eq__ is object.__eq__ and not isinstance(leaf, _NAMED):
+    if (
+        leaf is not None
+        and type(leaf).__eq__ is object.__eq__
+        and not isinstance(leaf, _SINGLETONS)
+    ):
         return Unchecked(type(leaf).__name__)
     try:
-        bool((own := copy.deepcopy(leaf)) == leaf)
-    except (TypeError, ValueError, RuntimeError):  # its == gives no single answer
+        duplicate = copy.deepcopy(leaf)
+        bool(duplicate == leaf)
+    except (TypeError, ValueError, RuntimeError):  # it can't be copied, or == gives no single bool
         return Unchecked(type(leaf).__name__)
-    return own
+    return duplicate
 
 
 def _numbers(tensor: torch.Tensor) -> Numbers:

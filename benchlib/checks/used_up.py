@@ -1,4 +1,4 @@
-"""Refuses a workload whose first calls use up an iterator or a file, and leave the rest no work."""
+"""Refuses a workload whose first calls use up an iterator or a file that later calls need."""
 
 import io
 import operator
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from benchlib.calls.prepared import PreparedCase
 from benchlib.values.contents import Contents
 
-# A first call of this length, which is this many times that of the later ones, is no mere warm-up.
+# Warm-up alone does not explain a first call that takes at least this long, and also this many
+# times as long as the later calls.
 _LONG_CALL_S = 1e-3
 _COLLAPSE_FACTOR = 100
 
@@ -20,7 +21,7 @@ def unfinished_streams(values: Iterable[Any]) -> list[Any]:
 
 
 def _is_at_its_end(stream: Any) -> bool | None:
-    """None if there is no telling without reading it."""
+    """Return whether the stream is exhausted, or None if only reading it would tell."""
     try:
         if isinstance(stream, types.GeneratorType):
             return stream.gi_frame is None
@@ -41,8 +42,9 @@ class FirstCall(NamedTuple):
 
 
 def describe_output(output: Any, streams: list[Any]) -> tuple[Contents | None, bool]:
-    """The last two fields of a `FirstCall`."""
-    return Contents(output) if streams else None, _is_empty(output)
+    """Return the `output` and `is_empty` fields of a `FirstCall`."""
+    contents = Contents(output) if streams else None
+    return contents, _is_empty(output)
 
 
 def _is_empty(output: Any) -> bool:
@@ -52,9 +54,11 @@ def _is_empty(output: Any) -> bool:
 
 
 def require_work(case: PreparedCase, streams: list[Any], first: FirstCall, call_s: float) -> None:
-    """Raises TypeError. `streams` were unfinished before the first call, and are still in use.
+    """Raise TypeError if the first calls have left later calls without work.
 
-    A call that rewinds its file, or that reads it only to prepare itself, keeps its output.
+    `streams` are the iterators and files that were unfinished before the first call and are still
+    in use. A call that rewinds its file, or reads it only once to prepare itself, passes because
+    its output stays the same.
     """
     has_collapsed = first.seconds >= max(_LONG_CALL_S, _COLLAPSE_FACTOR * call_s)
     if ended := [stream for stream in streams if _is_at_its_end(stream)]:
@@ -67,6 +71,6 @@ def require_work(case: PreparedCase, streams: list[Any], first: FirstCall, call_
     if is_used_up:
         what = f"the {type(ended[0]).__name__} that they read" if ended else "what they read"
         raise TypeError(
-            f"The first calls use up {what}, so later ones have no work left. Make it within the "
-            "call, or in `inputs`."
+            f"The first calls use up {what}, so later calls have no work left. Create it inside "
+            "the call, or in `inputs`."
         )

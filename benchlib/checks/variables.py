@@ -7,21 +7,30 @@ import torch
 
 from benchlib.values.contents import Array, Contents
 
-# Their objects keep notes on their own work, which are no data of the user's.
+# Objects from these packages hold the compiler's own bookkeeping, which is not the user's data.
 _COMPILERS = ("torch._dynamo.", "torch.fx.")
 
 
 class WatchedVariable:
-    """An attribute that a call adds is no change: that is a cache, such as `cached_property`."""
+    """Detects changes to one variable's value.
+
+    An attribute that a call adds does not count as a change, because it is usually a cache such as
+    a `cached_property`.
+    """
 
     def __init__(self, value: Any) -> None:
         self._value = value
-        # By id. Holding the object keeps that unique.
+        # Each object and its original attribute names, by id. Keeping the object alive keeps its id
+        # unique.
         self._first_attributes: dict[int, tuple[Any, set[str]]] = {}
         self._at_first = self._structure()
 
     def has_changed(self, changed_arrays: Iterable[Array]) -> bool:
-        """Takes the arrays whose values have changed, since a pilot has read them all already."""
+        """Return whether the value has changed.
+
+        `changed_arrays` are the arrays whose values have changed. The pilot has read them all
+        already, so they are not read again here.
+        """
         is_written = not set(map(id, changed_arrays)).isdisjoint(map(id, self._at_first.arrays))
         return is_written or not self._at_first.equals(self._structure())
 
@@ -34,8 +43,10 @@ class WatchedVariable:
             reduced = type(value), (), vars(value)
         elif type(value).__module__.startswith(_COMPILERS):
             return type(value), ()
-        elif isinstance(reduced := value.__reduce_ex__(4), str):
-            return reduced
+        else:
+            reduced = value.__reduce_ex__(4)
+            if isinstance(reduced, str):
+                return reduced
         state = reduced[2] if len(reduced) > 2 else None
         if isinstance(state, dict | None):
             _, names = self._first_attributes.setdefault(id(value), (value, set(state or ())))
