@@ -1,1 +1,1 @@
-"""Looks inside any nested input or output."""
+"""Inspects, copies and restores nested inputs, outputs and other objects of a workload."""

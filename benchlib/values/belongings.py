@@ -15,25 +15,29 @@ from benchlib.values.reach import Reached, parts_of, reach
 
 
 class Belongings:
-    """All that some roots can reach, as it is now."""
+    """A record of all the objects that some roots can reach, to detect later changes."""
 
     def __init__(self, *roots: Any) -> None:
         reached = reach(*roots)
-        arrays = [array for found in reached if (array := _as_array(found.value)) is not None]
+        candidates = (_as_array(found.value) for found in reached)
+        arrays = [array for array in candidates if array is not None]
         is_quick = _is_quick_to_read(arrays)
         self._arrays = [_WatchedArray(array, is_quick) for array in arrays]
-        # Reading a tensor subclass may have filled its caches.
+        # Reading a tensor subclass may have filled its caches, so the parts are listed again.
         self._reached = [found._replace(parts=parts_of(found.value)) for found in reached]
 
     def changed_arrays(self) -> list[Array]:
         return [watched.array for watched in self._arrays if watched.has_changed()]
 
     def changed_holders(self) -> list[Any]:
-        """The objects that now hold other objects than they did."""
+        """Return the objects whose references to other objects have changed."""
         return [found.value for found in self._reached if _has_other_parts(found)]
 
     def writes(self, changed_arrays: list[Array]) -> Writes:
-        """What has changed since this record was made. Passing the arrays spares reading them."""
+        """Return the kinds of changes since this record was made.
+
+        The caller passes the result of `changed_arrays`, so that the arrays are not read twice.
+        """
         changed = set(map(id, changed_arrays))
         large = [each for each in self._arrays if each.block and id(each.array) in changed]
         return Writes(
@@ -43,13 +47,19 @@ class Belongings:
         )
 
     def shows_changes(self) -> bool:
-        """Like `writes().objects`, but it is quick, since it reads no array's values."""
+        """Return whether anything has changed, without reading any array's values.
+
+        This is quicker than `writes().objects`, but misses writes that torch has not counted.
+        """
         is_written = any(watched.was_written_by_torch() for watched in self._arrays)
         return is_written or any(map(_has_other_parts, self._reached))
 
 
 def has_lost_parts(found: Reached) -> bool:
-    """Whether something that it held has been replaced or removed. Adding is what a cache does."""
+    """Return whether something that the object held has been replaced or removed.
+
+    Additions do not count, because a cache adds things too.
+    """
     return bool(Counter(map(id, found.parts)) - Counter(map(id, parts_of(found.value))))
 
 
@@ -60,7 +70,11 @@ def _as_array(value: Any) -> Array | None:
 
 
 def _is_quick_to_read(arrays: list[Array]) -> bool:
-    """More than the free memory lies in mapped files, or has never been touched."""
+    """Return whether the arrays on the host are no larger than the free memory.
+
+    Larger arrays are likely to be in mapped files or never to have been touched, so reading them
+    would be slow.
+    """
     on_host = {block_of(array) for array in arrays if getattr(array, "is_cpu", True)}
     return sum(block.size for block in on_host if block) <= usable_memory()
 
@@ -72,17 +86,23 @@ def _has_other_parts(found: Reached) -> bool:
 
 class _WatchedArray:
     def __init__(self, array: Array, reads_large_ones: bool) -> None:
-        self.array, self.block = array, block_of(array)
-        self._is_read = reads_large_ones or self.block is None
-        self._version, self._digest = version_of(array), self._read()
+        self.array = array
+        self.block = block_of(array)
+        self._reads_values = reads_large_ones or self.block is None
+        self._version = version_of(array)
+        self._digest = self._read()
 
     def was_written_by_torch(self) -> bool:
-        """And in place: one that is resized or cast needs memory of torch's own."""
+        """Return whether a torch operator has written to the array within its existing memory.
+
+        An array that was resized or cast does not count, because it needs memory that torch owns.
+        """
         return version_of(self.array) != self._version and block_of(self.array) == self.block
 
     def has_changed(self) -> bool:
         return version_of(self.array) != self._version or self._read() != self._digest
 
     def _read(self) -> Any:
-        with contextlib.suppress(Exception):  # an unusual subclass, for which its version must do
-            return digest(self.array) if self._is_read else block_of(self.array)
+        # If an unusual subclass can't be read, only its version is compared.
+        with contextlib.suppress(Exception):
+            return digest(self.array) if self._reads_values else block_of(self.array)

@@ -1,7 +1,7 @@
-"""Records what any nested value holds, to tell whether a call changed it and to put it back.
+"""Records what a nested value holds, to detect whether a call changed it and to restore it.
 
-pickle does the walking, since it knows the inside of nearly every object. Tensors and arrays are
-left out of the pickle and kept by reference, so they can be restored in place.
+pickle traverses the value, because it can look inside nearly every object. Tensors and arrays are
+left out of the pickle and kept by reference, so that they can be restored in place.
 """
 
 import io
@@ -20,16 +20,17 @@ Array = Any  # a torch tensor or a NumPy array
 
 COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-# As few copies as possible are made of an input or an output that is larger than this.
+# An input or an output above this size is copied as rarely as possible.
 HUGE_BYTES = 512 << 20
 _MIN_SUMMED_BYTES = 1 << 22
-# It is odd, so that flipping every sign shows, and prime, so that it matches no tensor's rows.
+# The width of the table in `_checksum`. It is odd, so that flipping every sign changes the sums,
+# and prime, so that it is unlikely to match the length of a tensor's rows.
 _TABLE_WIDTH = 1021
 
 
 def is_array(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return not torch.nn.parameter.is_lazy(value)  # that has no values yet
+        return not torch.nn.parameter.is_lazy(value)  # a lazy parameter has no values yet
     return type(value) is np.ndarray and value.dtype != object
 
 
@@ -52,15 +53,17 @@ def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def version_of(array: Array) -> int | None:
-    """torch counts the writes of its own operators."""
+    """Return torch's count of the in-place writes to a tensor, or None if there is no count."""
     is_counted = isinstance(array, torch.Tensor) and not array.is_inference()
     return array._version if is_counted else None
 
 
 def _checksum(flat_bytes: Any) -> int:
-    """Large data is first summed as a table, by rows and by columns, which is much quicker.
+    """Return a checksum of a flat array of bytes.
 
-    A changed word alters both sums, and a moved word at least one of them. A GPU sums its own data.
+    Large data is first viewed as a table and summed by rows and by columns, which is much quicker
+    than a CRC. A changed word alters both sums, and a moved word at least one of them. Data on a
+    GPU is summed there.
     """
     if len(flat_bytes) < _MIN_SUMMED_BYTES:
         return zlib.crc32(_on_host(flat_bytes))
@@ -74,17 +77,17 @@ def _checksum(flat_bytes: Any) -> int:
 
 
 def _on_host(array: Array) -> Any:
-    """Unlike `Tensor.numpy`, this leaves the user's tensor resizable."""
+    """Convert to a NumPy array. Unlike `Tensor.numpy`, this leaves the tensor resizable."""
     return np.from_dlpack(array.cpu()) if torch.is_tensor(array) else array
 
 
 def digest(array: Array) -> tuple[Any, ...]:
-    """Its layout, and a checksum of its values and of its gradient."""
+    """Return the array's layout, and checksums of its values and of its gradient."""
     if isinstance(array, np.ndarray):
         return _layout(array), _checksum(array.ravel("K").view(np.uint8))
     tensor, gradient = array.detach(), _gradient(array)
     if is_dense(tensor):
-        # In the order of their memory, most tensors need no copy to become flat.
+        # With their axes in memory order, most tensors can be flattened without a copy.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         flat = tensor.resolve_conj().resolve_neg().permute(order).contiguous().flatten()
         values: Any = _checksum(flat.as_strided(flat.shape, [1]).view(torch.uint8))
@@ -95,7 +98,7 @@ def digest(array: Array) -> tuple[Any, ...]:
         indices = tensor.col_indices() if by_rows else tensor.row_indices()
         values = digest(tensor.values()), digest(indices)
     elif tensor.is_inference() and type(tensor) is torch.Tensor and not tensor.is_meta:
-        values = [digest(part) for part in _dense_parts(tensor)]  # it has no version to go by
+        values = [digest(part) for part in _dense_parts(tensor)]  # it has no version counter
     else:
         values = version_of(tensor)
     return _layout(array), values, None if gradient is None else digest(gradient)
@@ -108,7 +111,7 @@ def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
 
 
 def overwrite(target: Array, source: Array) -> None:
-    """Copies values in place. A tensor's version rises, so an honest cache notices."""
+    """Copy values in place. This raises a tensor's version, so that a correct cache notices."""
     if isinstance(target, np.ndarray):
         np.copyto(target, source)
     else:
@@ -128,13 +131,13 @@ def copy_of(array: Array) -> Array:
 
 
 def _spare_copy(array: Array) -> Array:
-    """A GPU's memory is scarce, so the copy of a huge tensor is kept on the host."""
+    """Return a copy of the array. A huge tensor is copied to the host, to save GPU memory."""
     is_huge = torch.is_tensor(array) and is_dense(array) and array.nbytes > HUGE_BYTES
     return array.detach().to("cpu", copy=True) if is_huge else copy_of(array)
 
 
 def _reference(index: int) -> Any:
-    """Stands in the pickle for an object that was left out. `_Rebuilder` replaces it."""
+    """Stand in the pickle for an object that was left out. `_Rebuilder` replaces this function."""
     raise NotImplementedError
 
 
@@ -153,7 +156,8 @@ class _Walker(pickle.Pickler):
             return NotImplemented
         if not (is_array(value) or isinstance(value, _KEPT_AS_THEY_ARE)):
             try:
-                if not isinstance(reduced := self._take_apart(value), str):
+                reduced = self._take_apart(value)
+                if not isinstance(reduced, str):
                     return reduced
             except Exception:  # such as a generator or an open file
                 pass
@@ -173,7 +177,7 @@ class _Rebuilder(pickle.Unpickler):
 
 
 class _SavedArray:
-    """An array's values, and what else an in-place operation can change."""
+    """A copy of an array's values, and of everything else that an in-place operation can change."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -186,10 +190,9 @@ class _SavedArray:
             self._gradient = None if gradient is None else gradient.clone()
 
     def new_copy(self) -> Array:
-        is_tensor = isinstance(self._array, torch.Tensor)
-        return (
-            self._values.to(self._array.device, copy=True) if is_tensor else self._values.copy("K")
-        )
+        if isinstance(self._array, torch.Tensor):
+            return self._values.to(self._array.device, copy=True)
+        return self._values.copy("K")
 
     def restore(self) -> None:
         array = self._array
@@ -210,7 +213,7 @@ class _SavedArray:
 
 
 class Contents:
-    """What a value held at one moment. With `restorable`, its arrays are copied too."""
+    """A record of what a value held at one moment. With `restorable`, it copies the arrays too."""
 
     def __init__(
         self,
@@ -224,7 +227,8 @@ class Contents:
         try:
             walker.dump(value)
         except (RecursionError, pickle.PicklingError):  # then only the value's identity is known
-            walker = _Walker(file := io.BytesIO())
+            file = io.BytesIO()
+            walker = _Walker(file)
             walker.dump(_Unknown(value))
         self.is_restorable = restorable
         self._structure = file.getvalue()
@@ -241,7 +245,7 @@ class Contents:
 
     @property
     def hides_values(self) -> bool:
-        """Whether two that are equal here may yet hold different values."""
+        """Whether some values could not be read, so that equal records may hide a difference."""
         is_opaque = (
             torch.is_tensor(a) and (a.is_nested or a.is_mkldnn or a.is_quantized)
             for a in self.arrays
@@ -252,25 +256,29 @@ class Contents:
         return (self._structure, self._digests) == (other._structure, other._digests)
 
     def differs_only_in_values(self, other: "Contents") -> bool:
-        """Whether writing the other's arrays into this one's would make the two equal."""
-        layouts = ([each[0] for each in contents._digests] for contents in (self, other))
-        return self._structure == other._structure and next(layouts) == next(layouts)
+        """Return whether writing the other's arrays into this one's would make the two equal."""
+        own_layouts = [each[0] for each in self._digests]
+        other_layouts = [each[0] for each in other._digests]
+        return self._structure == other._structure and own_layouts == other_layouts
 
     def restore(self) -> Any:
-        """Puts the saved values back into the arrays, and returns new containers around them."""
+        """Write the saved values back into the arrays, and return new containers around them."""
         for key in self._saved.keys() & self._public:
             self._saved[key].restore()
         return self.rebuild()
 
     def rebuild(self) -> Any:
-        """New containers around the same arrays. Another library's object gets its own copies."""
+        """Return new containers around the same arrays.
+
+        Arrays inside another library's object are replaced with copies of their saved values.
+        """
         private = self._saved.keys() - self._public
         parts = [self._saved[id(p)].new_copy() if id(p) in private else p for p in self._left_out]
         return _Rebuilder(self._structure, parts).load()
 
 
 def public_arrays(value: Any) -> set[int]:
-    """The ids of its arrays, apart from those that lie inside another library's object."""
+    """Return the ids of the value's arrays, except those inside another library's object."""
     if is_array(value):
         return {id(value)}
     return {

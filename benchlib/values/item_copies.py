@@ -1,4 +1,4 @@
-"""Keeps the items of an iterator as they were when it gave them, though it may reuse its arrays."""
+"""Preserves the items of an iterator that may reuse its arrays for later items."""
 
 import copy
 import weakref
@@ -14,14 +14,19 @@ from benchlib.values.contents import Array, digest, is_array
 
 class _SavedArray:
     def __init__(self, array: Array) -> None:
-        self.original, self.digest, self.copy = array, digest(array), _copy(array)
+        self.original = array
+        self.digest = digest(array)
+        self.copy = _copy(array)
 
     def is_unchanged(self) -> bool:
         return digest(self.original) == self.digest
 
 
 class ItemKeeper:
-    """The user's own array serves if it has stayed the same, with its strides and its identity."""
+    """Copies the arrays of each item, and later uses a copy only if its original has changed.
+
+    The original is preferred because it keeps the user's strides and identity.
+    """
 
     def __init__(self) -> None:
         self._saved: MutableMapping[int, _SavedArray] = weakref.WeakValueDictionary()
@@ -31,7 +36,7 @@ class ItemKeeper:
         return _map_leaves(self._save_leaf, item)
 
     def resolve(self, saved_item: Any) -> Any:
-        """After the reading has ended."""
+        """Return a saved item with its original values. Call this after all items are read."""
         return _map_leaves(self._resolve_leaf, saved_item)
 
     def _save_leaf(self, leaf: Any) -> Any:
@@ -43,8 +48,9 @@ class ItemKeeper:
             and leaf.layout == torch.strided
             and leaf.is_shared()
         ):
-            return _copy(leaf)  # each of a loader's tensors holds a file open
-        if (saved := self._saved.get(id(leaf))) is None or not saved.is_unchanged():
+            return _copy(leaf)  # each shared tensor from a DataLoader keeps a file open
+        saved = self._saved.get(id(leaf))
+        if saved is None or not saved.is_unchanged():
             saved = self._saved[id(leaf)] = _SavedArray(leaf)
         return saved
 
@@ -52,7 +58,8 @@ class ItemKeeper:
         if not isinstance(leaf, _SavedArray):
             return leaf
         if id(leaf) not in self._resolved:
-            self._resolved[id(leaf)] = leaf, leaf.original if leaf.is_unchanged() else leaf.copy
+            array = leaf.original if leaf.is_unchanged() else leaf.copy
+            self._resolved[id(leaf)] = leaf, array
         return self._resolved[id(leaf)][1]
 
 
@@ -64,8 +71,9 @@ def _map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if not isinstance(leaf, MutableMapping):
             return function(leaf)
-        own = copy.copy(leaf)  # such as a tokenizer's output, which pytree does not know
-        own.update(tree_map(visit, dict(leaf)))
-        return own
+        # pytree does not know every mapping. A tokenizer's output is an example.
+        mapping = copy.copy(leaf)
+        mapping.update(tree_map(visit, dict(leaf)))
+        return mapping
 
     return tree_map(visit, item)

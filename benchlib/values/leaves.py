@@ -23,7 +23,7 @@ def _is_long_and_flat(items: Any) -> bool:
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
-    """Each value inside nested tuples, lists, dicts and dataclasses, with its path.
+    """Yield the path and the value of each leaf in nested tuples, lists, dicts and dataclasses.
 
     A long list of numbers or strings is a single leaf.
     """

@@ -23,7 +23,7 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 class NamedTensor(NamedTuple):
     tensor: torch.Tensor
     label: str  # for messages, such as "x" or "model.fc.weight"
-    name: str  # without what differs between variants, such as "argument 1" or "fc.weight"
+    name: str  # the same in all variants, such as "argument 1" or "fc.weight"
 
 
 def is_float_tensor(value: Any) -> bool:
@@ -32,7 +32,7 @@ def is_float_tensor(value: Any) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating-point tensors in a value's containers and modules, with their paths."""
+    """Yield the floating-point tensors in a value's containers and modules, with their paths."""
     for path, leaf in leaves(value, ""):
         if isinstance(leaf, nn.Module):
             for name, parameter in _parameters(leaf):
@@ -44,7 +44,11 @@ def tensors_in(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def argument_tensors(
     function: Callable[..., Any], values: list[Any], keywords: list[str]
 ) -> list[NamedTensor]:
-    """`values` are a call's arguments, of which the last ones have these keywords."""
+    """Return the floating-point tensors among a call's arguments.
+
+    `values` are all the arguments. The last ones are passed by name, and `keywords` are those
+    names.
+    """
     positions = [f"argument {n}" for n in range(1, len(values) - len(keywords) + 1)]
     known = _positional_parameters(function)[: len(positions)]
     labels = [*known, *positions[len(known) :], *keywords]
@@ -56,7 +60,7 @@ def argument_tensors(
 
 
 def held_tensors(roots: Iterable[Any]) -> list[NamedTensor]:
-    """The parameters and other tensors that these functions or modules can reach."""
+    """Return the parameters and other tensors that these functions or modules can reach."""
     values = [found.value for found in reach(*roots)]
     variables = _variable_names(values)
     modules = [value for value in values if issubclass(type(value), nn.Module)]
@@ -94,7 +98,7 @@ def _positional_parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def _variable_names(values: list[Any]) -> dict[int, str]:
-    """By an object's id: a variable that holds it, or failing that, its key or its place."""
+    """Return a name for each object by its id: a variable, or else a dict key or a list index."""
     names: dict[int, str] = {}
     for value in values:
         if type(value) is types.FunctionType:

@@ -1,7 +1,8 @@
-"""Gives existing tensors and arrays new memory for a round.
+"""Moves existing tensors and arrays to new memory for a round.
 
-Where an array lies changes its speed by a few percent. Rounds that all kept one place would take
-that luck for a result. New pages at the old address are not enough: its alignment matters too.
+An array's address changes its speed by a few percent. If every round used the same address, that
+chance effect would look like a real difference. New pages at the old address are not enough,
+because the alignment matters too.
 """
 
 import contextlib
@@ -21,13 +22,13 @@ from benchlib.results.records import Writes
 from benchlib.values.contents import Array, is_array, overwrite
 from benchlib.values.reach import is_native
 
-# Smaller blocks stay in the first caches, wherever they lie.
+# Smaller blocks stay in the CPU's fastest caches, whatever their address.
 _MIN_BYTES = 1 << 16
 # The rest of the free memory is left for the workload.
 _SHARE_OF_FREE_MEMORY = 0.25
 _CACHE_LINE = 64
-# A copy begins at a random place within this many bytes, which span all the first caches' sets.
-_MAX_LEAD = 1 << 17
+# A copy starts at a random offset below this. The range covers every set of the fastest caches.
+_MAX_OFFSET = 1 << 17
 
 
 class Block(NamedTuple):
@@ -38,7 +39,10 @@ class Block(NamedTuple):
 
 
 def block_of(value: Any) -> Block | None:
-    """None unless this is a large array. A sparse tensor stands for its values."""
+    """Return the memory block of a large array, or None for any other value.
+
+    For a sparse tensor, this is the block of its values.
+    """
     if not is_array(value):
         return None
     if isinstance(value, np.ndarray):
@@ -50,20 +54,20 @@ def block_of(value: Any) -> Block | None:
             if value.layout != torch.strided:
                 value = value._values() if value.is_sparse else value.values()
             block = Block(value.untyped_storage().data_ptr(), value.untyped_storage().nbytes())
-        except (RuntimeError, NotImplementedError):  # its memory is not torch's to show
+        except (RuntimeError, NotImplementedError):  # torch does not expose its memory
             block = Block(id(value), value.numel())
     return block if block.size >= _MIN_BYTES and block.address else None
 
 
 def blocks_on(device_name: str, values: Iterable[Any]) -> set[Block]:
-    """The memory of the large arrays that lie on that device."""
+    """Return the blocks of the large arrays that are on that device."""
     is_host = device_name == "cpu"
     blocks = {block: value for value in values if (block := block_of(value))}
     return {block for block, value in blocks.items() if getattr(value, "is_cpu", True) == is_host}
 
 
 def places_of(values: Iterable[Any]) -> set[int]:
-    """The addresses of the large arrays, and of the native objects that may hide some."""
+    """Return the addresses of the large arrays, and of native objects that may contain arrays."""
     places = set()
     for value in values:
         if block := block_of(value):
@@ -81,10 +85,11 @@ def digest_of_places(places: set[int]) -> int | None:
 def in_new_buffers(
     values: Iterable[Any], writes: Writes, is_fork: bool, rng: random.Random
 ) -> Iterator[set[int]]:
-    """Moves the large arrays among the values, as far as that is safe. Gives the new addresses.
+    """Move the large arrays to new memory within the block, and yield the new addresses.
 
-    The old memory stays as it is, so a raw pointer or an unseen view can still read it. Such
-    a reader would miss writes to the new memory, which is why `writes` restricts the moving.
+    Only arrays that are safe to move are moved. The old memory is kept, so a raw pointer or an
+    unknown view can still read it. Such a reader would miss writes to the new memory, so fewer
+    arrays are moved if the workload `writes` to them.
     """
     views = movable_blocks(values, writes, is_fork)
     with contextlib.ExitStack() as moves:
@@ -95,7 +100,7 @@ def in_new_buffers(
 def movable_blocks(
     values: Iterable[Any], writes: Writes, is_fork: bool
 ) -> dict[Block, list[Array]]:
-    """The blocks that `in_new_buffers` moves, each with the arrays that lie in it."""
+    """Return the blocks that `in_new_buffers` moves, each with the arrays that use it."""
     if writes.past_torch or (writes.large_arrays and not is_fork):
         return {}
     views: dict[Block, list[Array]] = defaultdict(list)
@@ -113,10 +118,11 @@ def movable_blocks(
 
 def _can_move(views: list[Array], writes: Writes, is_fork: bool) -> bool:
     tensors = [view for view in views if isinstance(view, torch.Tensor)]
-    # NumPy has no safe way to move an array in a process that lives on.
+    # NumPy has no safe way to move an array, so that is done only in a short-lived fork.
     if not all(_is_ordinary(view) and (is_fork or torch.is_tensor(view)) for view in views):
         return False
     if writes.large_arrays and tensors:
+        # An unknown view would miss the writes, so every user of the storage must be known.
         storage = tensors[0].untyped_storage()
         return torch._C._storage_Use_Count(storage._cdata) == len(tensors) + 1
     return True
@@ -136,18 +142,19 @@ def _is_ordinary(array: Array) -> bool:
 
 
 def _move(block: Block, views: list[Array], moves: contextlib.ExitStack, rng: random.Random) -> int:
-    """Copies the block, points its views at the copy, and returns that one's address."""
+    """Copy the block, point its views at the copy, and return the address of the copy."""
     old = np.ctypeslib.as_array((ctypes.c_uint8 * block.size).from_address(block.address))
-    # An allocator may hand out the same free block in every round, but maps a very large one anew.
-    lead = rng.randrange(0, _MAX_LEAD, _CACHE_LINE) if block.size < LARGEST_HEAP_BLOCK else 0
-    size = lead + block.size + _CACHE_LINE
+    # An allocator may return the same free block in every round, so a random offset is added. A
+    # very large block is newly mapped each time, and needs none.
+    offset = rng.randrange(0, _MAX_OFFSET, _CACHE_LINE) if block.size < LARGEST_HEAP_BLOCK else 0
+    size = offset + block.size + _CACHE_LINE
     if any(isinstance(view, np.ndarray) for view in views):
-        spare = np.empty(size, np.uint8)  # NumPy's own allocator asks for huge pages
+        buffer = np.empty(size, np.uint8)  # NumPy's own allocator asks for huge pages
     else:
-        spare = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
-    start = lead + (block.address - spare.ctypes.data) % _CACHE_LINE  # the user's own alignment
-    new = torch.from_numpy(spare[start : start + block.size])
-    new.copy_(torch.from_numpy(old))  # with all threads, which share out the page faults
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+    start = offset + (block.address - buffer.ctypes.data) % _CACHE_LINE  # keep the user's alignment
+    new = torch.from_numpy(buffer[start : start + block.size])
+    new.copy_(torch.from_numpy(old))  # torch's threads share the cost of the page faults
     for view in views:
         if isinstance(view, np.ndarray):
             moves.enter_context(_array_moved(view, new, view.ctypes.data - block.address))
@@ -162,13 +169,14 @@ def _tensor_moved(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Iterat
         return 0 if tensor.is_inference() else tensor._version
 
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        old, new = tensor.data, tensor.new_empty(0)
+        old = tensor.data
+        new = tensor.new_empty(0)
         tensor.data = new.set_(storage, old.storage_offset(), old.shape, old.stride())
     at_start = version()
     try:
         yield
     finally:
-        if version() != at_start:  # by another thread, or a late call
+        if version() != at_start:  # another thread or a late call has written to it
             overwrite(old, new)
         if tensor.data_ptr() == new.data_ptr():
             with torch.inference_mode(tensor.is_inference()):
@@ -177,7 +185,8 @@ def _tensor_moved(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Iterat
 
 @contextlib.contextmanager
 def _array_moved(array: Array, memory: torch.Tensor, offset: int) -> Iterator[None]:
-    field, old = _data_field(array), array.ctypes.data
+    field = _data_field(array)
+    old = array.ctypes.data
     field.value = memory.data_ptr() + offset
     try:
         yield
@@ -186,5 +195,8 @@ def _array_moved(array: Array, memory: torch.Tensor, offset: int) -> Iterator[No
 
 
 def _data_field(array: Array) -> ctypes.c_void_p:
-    """In NumPy's C interface, an array's address is the first field after the object's header."""
+    """Return the writable C field that holds the address of a NumPy array's data.
+
+    In NumPy's C interface, that is the first field after the object's header.
+    """
     return ctypes.c_void_p.from_address(id(array) + object.__basicsize__)

@@ -1,4 +1,4 @@
-"""Finds the objects that a function can reach: its variables, and all that those hold."""
+"""Finds the objects that a function can reach: its variables, and everything that they hold."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _LONG_CONTAINERS = frozenset(
     {dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque}
 )
-# The objects of these packages hold no data of a benchmark, and some lead to the whole process.
+# Objects from these packages hold no benchmark data, and some of them refer to the whole process.
 _MACHINERY = (
     *("IPython.", "ipykernel.", "_pytest.", "logging.", "asyncio.", "threading.", "tqdm."),
     *("torch._dynamo.", "torch._inductor.", "torch._ops.", "torch._library.", "torch.fx."),
@@ -33,12 +33,13 @@ HOLDS_STATE = (
     *(torch.nn.Module, torch.optim.Optimizer),
     *(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
 )
-# Of a longer container, only so many items at its two ends are searched.
+# In a longer container, only this many items are searched, half at each end.
 MAX_SEARCHED_ITEMS = 10_000
-# If so many items of one type hold nothing but plain data, the others of that type are skipped.
+# If this many items of one type hold only plain data, the other items of that type are skipped.
 _SAMPLED_ITEMS = 128
 _SAMPLED_DEPTH = 6
-# After this many objects without an array, the search goes no deeper into a tree or graph of them.
+# After this many objects in a row without an array, the search goes no deeper into a tree or a
+# graph of such objects.
 _MAX_PLAIN_STRETCH = 5_000
 _ALWAYS_SEARCHED_DEPTH = 6
 
@@ -46,7 +47,7 @@ Place = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 
 
 def _cached_by_type(test: Callable[[type], bool]) -> Callable[[type], bool]:
-    """A model has thousands of objects, but only a few types."""
+    """Cache a test on types. A model has thousands of objects, but only a few types."""
     return cast(Callable[[type], bool], functools.lru_cache(maxsize=1024)(test))
 
 
@@ -57,15 +58,21 @@ class Reached(NamedTuple):
 
 
 def reach(*roots: Any) -> list[Reached]:
-    """Every object but numbers, texts and the bulk of plain data. It runs none of their code."""
+    """Return the objects that the roots can reach, without running any of their code.
+
+    Numbers, strings and most of any large collection of plain data are left out.
+    """
     found: dict[int, Reached] = {}
     public = [(root, 0) for root in roots]
     internal: list[tuple[Any, int]] = []
     stretch = _PlainStretch()
     while public or internal:
-        value, depth = (public or internal)[-1]
-        is_internal = not public and not issubclass(type(value), HOLDS_STATE)
-        (public or internal).pop()
+        if public:
+            value, depth = public.pop()
+            is_internal = False
+        else:
+            value, depth = internal.pop()
+            is_internal = not issubclass(type(value), HOLDS_STATE)
         # An object is internal only if no public path leads to it.
         known = found.get(id(value))
         if type(value) in ATOMS or (known and (is_internal or not known.is_internal)):
@@ -82,14 +89,17 @@ def reach(*roots: Any) -> list[Reached]:
 
 
 class _PlainStretch:
-    """Counts the objects since the last array. Searching a large syntax tree would take seconds."""
+    """Counts the objects since the last array, so that the search can skip bulk data.
+
+    Searching all of a large syntax tree, for example, would take seconds.
+    """
 
     def __init__(self) -> None:
         self._counts: collections.Counter[type] = collections.Counter()
         self._total = 0
 
     def is_bulk(self, kind: type) -> bool:
-        """Notes an object of this type, and returns whether it is one of very many plain ones."""
+        """Count an object of this type, and return whether it is one of very many plain ones."""
         if issubclass(kind, (torch.Tensor, np.ndarray, *HOLDS_STATE)) or is_native(kind):
             self._counts.clear()
             self._total = 0
@@ -101,15 +111,19 @@ class _PlainStretch:
 
 
 def _without_bulk(parts: list[Any]) -> Iterator[Any]:
-    """Searching, say, a dict of 100,000 lists would take seconds in every round."""
+    """Yield the parts, but only a sample of those types that hold plain data.
+
+    Searching a dict of 100,000 lists, for example, would take seconds in every round.
+    """
     for kind in set(map(type, parts)) - ATOMS:
         items = [part for part in parts if type(part) is kind]
         sample = items[: _SAMPLED_ITEMS // 2] + items[-_SAMPLED_ITEMS // 2 :]
-        yield from sample if len(items) > _SAMPLED_ITEMS and _is_plain_data(sample) else items
+        is_bulk = len(items) > _SAMPLED_ITEMS and _is_plain_data(sample)
+        yield from sample if is_bulk else items
 
 
 def _is_plain_data(values: list[Any]) -> bool:
-    """Whether these objects hold no array, function or native object."""
+    """Return whether these objects hold no array, function or native object."""
     for _ in range(_SAMPLED_DEPTH):
         for kind in set(map(type, values)):
             if issubclass(kind, torch.Tensor | np.ndarray | types.FunctionType) or is_native(kind):
@@ -121,12 +135,12 @@ def _is_plain_data(values: list[Any]) -> bool:
 
 
 def reached_by_calls(workload: Workload) -> list[Any]:
-    """What a workload's timed steps and its reset can reach, which leaves out its `inputs`."""
+    """Return what a workload's timed steps and its reset can reach. `inputs` is not searched."""
     return [found.value for found in reach(*workload.steps, workload.reset)]
 
 
 def parts_of(value: Any) -> list[Any]:
-    """The objects that this one holds directly."""
+    """Return the objects that this value holds directly."""
     kind = type(value)
     if kind is types.FunctionType:
         held = [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
@@ -134,7 +148,7 @@ def parts_of(value: Any) -> list[Any]:
     if issubclass(kind, type):
         if is_library(value.__module__):
             return []
-        # pickle adds this member to a class, which is no change.
+        # pickle adds this member to a class, and that must not count as a change.
         members = [member for name, member in vars(value).items() if name != "__slotnames__"]
         return [*members, *value.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | np.ndarray) or _is_machinery(kind):
@@ -145,7 +159,8 @@ def parts_of(value: Any) -> list[Any]:
         return _ends_of(value) + (_ends_of(value.values()) if isinstance(value, dict) else [])
     if kind is dict:
         return [*value, *value.values()]
-    attributes = _attributes(value)  # once this has been read, it is the only part that holds them
+    # Reading `__dict__` makes Python create it, so `gc.get_referents` gives the same parts later.
+    attributes = _attributes(value)
     if issubclass(kind, torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return [attributes, value._base, value.grad if value.is_leaf else None]
@@ -161,7 +176,10 @@ def _ends_of(items: Any) -> list[Any]:
 
 
 def globals_of(function: types.FunctionType) -> Iterator[Place]:
-    """The global variables that a function of the user's names, also in the user's modules."""
+    """Yield the global variables that a user's function names.
+
+    That includes the attributes that it reads from the user's other modules.
+    """
     if not is_users_file(function.__code__.co_filename):
         return
     variables, all_names, _ = names_in(function.__code__)
@@ -172,10 +190,9 @@ def globals_of(function: types.FunctionType) -> Iterator[Place]:
             named.append(cell.cell_contents)
     modules: list[types.ModuleType] = []
     while named:
-        module = named.pop()
-        if type(module) is types.ModuleType and not (
-            module in modules or is_library(module.__name__)
-        ):
+        module: Any = named.pop()
+        is_new_module = type(module) is types.ModuleType and module not in modules
+        if is_new_module and not is_library(module.__name__):
             modules.append(module)
             members = [name for name in all_names if name in vars(module)]
             yield from ((vars(module), name) for name in members)
@@ -183,16 +200,17 @@ def globals_of(function: types.FunctionType) -> Iterator[Place]:
 
 
 class Names(NamedTuple):
-    variables: list[str]  # the global ones
-    all: list[str]  # with those of attributes
+    variables: list[str]  # global variables
+    all: list[str]  # global variables and attributes
     imported: list[str]
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
-    """The names that the code uses, also in the functions that it defines."""
-    steps, uses = list(dis.get_instructions(code)), ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    variables = {step.argval for step in steps if step.opname in uses}
+    """Return the names that the code uses, including those in its nested functions."""
+    steps = list(dis.get_instructions(code))
+    global_opnames = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
+    variables = {step.argval for step in steps if step.opname in global_opnames}
     imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
     names = set(code.co_names)
     for constant in code.co_consts:
@@ -211,8 +229,9 @@ def _is_machinery(kind: type) -> bool:
 
 @_cached_by_type
 def is_native(kind: type) -> bool:
-    """Whether it is a compiled class of another library, such as an ONNX Runtime session."""
-    if (package := str(kind.__module__).partition(".")[0]) in ("torch", "numpy"):
+    """Return whether this is a compiled class of another library, as in ONNX Runtime."""
+    package = str(kind.__module__).partition(".")[0]
+    if package in ("torch", "numpy"):
         return kind is torch.ScriptObject  # such as a quantized layer's packed weights
     loader = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__loader__")
     return package not in sys.stdlib_module_names and isinstance(loader, ExtensionFileLoader)
@@ -220,9 +239,9 @@ def is_native(kind: type) -> bool:
 
 @_cached_by_type
 def is_foreign(kind: type) -> bool:
-    """Whether its objects keep state that only their own library understands, as a DataFrame does.
+    """Return whether this class keeps state that only its own library understands.
 
-    A mapping does not, since its items are public.
+    A DataFrame is an example. A mapping is not, because its items are public.
     """
     if issubclass(kind, Iterator) or is_native(kind):
         return True

@@ -1,8 +1,8 @@
-"""Saves and restores the kinds of state that can be put back safely.
+"""Saves and restores the kinds of state that can be restored safely.
 
 Those are the values of tensors and arrays, the state of modules and optimizers, random generators
 and the user's variables. Any other object may keep its state in places that only its own library
-knows, and restoring a part of that would corrupt it.
+knows, and restoring a part of that state would corrupt it.
 """
 
 import collections
@@ -34,7 +34,7 @@ from benchlib.values.reach import HOLDS_STATE, MAX_SEARCHED_ITEMS, Reached, glob
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
-# This reaches from an optimizer's attributes to its state, a parameter's state, and lists in that.
+# This depth covers an optimizer's attributes, its state, one parameter's state, and lists in that.
 _CONTAINER_DEPTH = 4
 # A copy may stay on a GPU if it takes at most this share of the free memory there.
 _SHARE_OF_FREE_GPU_MEMORY = 0.25
@@ -49,7 +49,7 @@ class Saved(ABC):
 
     @property
     def key(self) -> Hashable:
-        """Equal for all records of the same piece of state."""
+        """A value that is equal for all records of the same piece of state."""
         return type(self), id(self.target)
 
     @abstractmethod
@@ -62,12 +62,12 @@ class Saved(ABC):
     def restore(self) -> None: ...
 
     def holders(self) -> Iterable[Any]:
-        """The objects whose references it puts back."""
+        """Return the objects whose references `restore` resets."""
         return [self.target]
 
 
 def restorable_state(reached: Iterable[Reached]) -> dict[Hashable, Saved]:
-    """The pieces of state among the objects, by their keys. Nothing is saved yet."""
+    """Return the pieces of state among the objects, by key. Nothing is saved yet."""
     pieces = (piece for found in reached if not found.is_internal for piece in _pieces(found.value))
     return {piece.key: piece for piece in pieces}
 
@@ -79,11 +79,11 @@ def _pieces(value: Any) -> Iterator[Saved]:
             yield SavedValues(value)
     elif issubclass(kind, torch.Tensor):
         if is_array(value) and not value.is_meta:
-            yield from (_SavedForm(value), SavedValues(value))
+            yield from (_SavedMetadata(value), SavedValues(value))
     elif issubclass(kind, torch.fx.GraphModule):
         yield _SavedGraphModule(value)
     elif issubclass(kind, HOLDS_STATE):
-        # A lazy module's first call makes its parameters, and that can't be undone.
+        # A lazy module's first call creates its parameters, and that can't be undone.
         if not (hasattr(kind, "has_uninitialized_params") and value.has_uninitialized_params()):
             yield from map(_SavedAttributes, _with_configs(value))
     elif kind in GENERATORS:
@@ -94,7 +94,7 @@ def _pieces(value: Any) -> Iterator[Saved]:
 
 
 def _with_configs(value: Any, depth: int = 2) -> Iterator[Any]:
-    """A model's `config` decides what it computes, so it is a part of the model's state."""
+    """Yield the value and its configs, which decide what a model computes and so are state too."""
     yield value
     for name, part in vars(value).items():
         is_config = name.endswith("config") and type(part).__name__.endswith("Config")
@@ -103,13 +103,13 @@ def _with_configs(value: Any, depth: int = 2) -> Iterator[Any]:
 
 
 class SavedValues(Saved):
-    """The values in an array's memory. All the views of that memory have one record."""
+    """The values in an array's memory. All the views of that memory share one record."""
 
     def __init__(self, array: Array) -> None:
         while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray | torch.Tensor):
             array = array.base
         self._is_dense = isinstance(array, torch.Tensor) and is_dense(array)
-        # An alias keeps to this memory if the tensor gets other data.
+        # A detached alias still refers to this memory if the tensor is given other data.
         super().__init__(array.detach() if self._is_dense else array)
         self._storage = array.untyped_storage() if self._is_dense else None
         self.copy: Array = None
@@ -125,7 +125,7 @@ class SavedValues(Saved):
 
     @property
     def size_bytes(self) -> int:
-        with contextlib.suppress(RuntimeError):  # a sparse or nested tensor does not tell
+        with contextlib.suppress(RuntimeError):  # a sparse or nested tensor has no `nbytes`
             return int(self._memory().nbytes)
         return 0
 
@@ -142,8 +142,9 @@ class SavedValues(Saved):
             self.copy = memory.detach().cpu()
 
     def only_watch(self) -> None:
-        """For values that get no copy. torch's count of its writes then tells of a change."""
-        self.copy, self._version = None, version_of(self.target)
+        """Watch the values without copying them. Only torch's version counter shows a change."""
+        self.copy = None
+        self._version = version_of(self.target)
 
     def has_changed(self) -> bool:
         if self.copy is None:
@@ -164,7 +165,7 @@ class SavedValues(Saved):
 
     def _memory(self) -> Array:
         if isinstance(self.target, np.ndarray):
-            return np.asarray(self.target)  # of a subclass, such as a memmap
+            return np.asarray(self.target)  # it may be a subclass, such as a memmap
         if self._storage is None:
             return self.target
         return torch.empty(0, dtype=torch.uint8, device=self.target.device).set_(self._storage)
@@ -181,12 +182,13 @@ def _has_room_on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free_bytes
 
 
-class _SavedForm(Saved):
-    """All of a tensor but its values: its memory, dtype, device, strides, gradient and hooks."""
+class _SavedMetadata(Saved):
+    """A tensor's state except its values: memory, dtype, device, strides, gradient and hooks."""
 
     def save(self) -> None:
         tensor = self.target
-        self._view, self._requires_grad = tensor.detach(), tensor.requires_grad
+        self._view = tensor.detach()
+        self._requires_grad = tensor.requires_grad
         self._gradient = tensor.grad if tensor.is_leaf else None
         self._hooks = [_items_of(hooks) for hooks in _hooks_of(tensor)]
 
@@ -195,22 +197,23 @@ class _SavedForm(Saved):
         return (
             (tensor.is_leaf and tensor.grad is not self._gradient)
             or tensor.requires_grad != self._requires_grad
-            or _form_of(tensor) != _form_of(self._view)
+            or _metadata_of(tensor) != _metadata_of(self._view)
             or not all(map(_holds, _hooks_of(tensor), self._hooks))
         )
 
     def restore(self) -> None:
         tensor = self.target
         for hooks, items in zip(_hooks_of(tensor), self._hooks, strict=True):
-            _refill(hooks, items)  # as the hooks' handles would
+            _refill(hooks, items)  # in place, as the hooks' handles do
         # A view can't be detached in place, and some subclasses refuse new data.
         with contextlib.suppress(RuntimeError), torch.inference_mode(tensor.is_inference()):
             if not self._requires_grad:
                 stop_gradients(tensor)
-            if _form_of(tensor) != _form_of(self._view):
+            if _metadata_of(tensor) != _metadata_of(self._view):
                 tensor.data = self._view
             if tensor.is_leaf:
-                tensor.requires_grad_(self._requires_grad).grad = self._gradient
+                tensor.requires_grad_(self._requires_grad)
+                tensor.grad = self._gradient
 
     def holders(self) -> Iterable[Any]:
         return [self.target, vars(self.target)]  # torch.compile leaves marks in the attributes
@@ -221,7 +224,7 @@ def _hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [{} if hooks is None else hooks for hooks in found]
 
 
-def _form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     if not is_dense(tensor):
         return tensor.dtype, tensor.device
     return tensor.dtype, tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -234,7 +237,8 @@ class _SavedAttributes(Saved):
     """
 
     def save(self) -> None:
-        self._class, self._training = type(self.target), getattr(self.target, "training", None)
+        self._class = type(self.target)
+        self._training = getattr(self.target, "training", None)
         self._contents: list[tuple[Any, list[Any]]] = []
         containers = [vars(self.target)]
         for _ in range(_CONTAINER_DEPTH):
@@ -268,11 +272,12 @@ class _SavedAttributes(Saved):
 
 
 class _SavedGraphModule(_SavedAttributes):
-    """Its `forward` is compiled from a graph, and lies in its class."""
+    """An FX GraphModule, whose `forward` is generated from its graph and stored in its class."""
 
     def save(self) -> None:
         super().save()
-        self._graph, self._code = copy.deepcopy(self.target.graph), self.target.code
+        self._graph = copy.deepcopy(self.target.graph)
+        self._code = self.target.code
 
     def restore(self) -> None:
         has_other_code = self.target.code != self._code
@@ -283,7 +288,7 @@ class _SavedGraphModule(_SavedAttributes):
 
 
 def _items_of(container: Any) -> list[Any]:
-    """A dict gives its keys, and then its values."""
+    """Return a container's items. For a dict, these are its keys followed by its values."""
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -333,7 +338,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 class _SavedGlobal(Saved):
-    """Its target is a module's namespace and a name in it."""
+    """A global variable. The target is a module's namespace and a name in it."""
 
     @property
     def key(self) -> Hashable:

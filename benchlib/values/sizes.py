@@ -1,24 +1,24 @@
-"""The arrays and the size of an input. It runs for every draw, so it must be quick."""
+"""Finds the arrays in an input, and its size. This runs for every draw, so it must be quick."""
 
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-# The items of a longer container are alike, and its first ones stand for them.
+# In a longer container, the first items are assumed to be typical of the rest.
 _MAX_ITEMS = 64
 _MAX_NAMED_PARTS = 4
 
 
 def _items(value: Any) -> list[Any] | None:
-    """None unless this is a container."""
+    """Return the first items of a container, or None for any other value."""
     if isinstance(value, Mapping):
         return list(itertools.islice(value.values(), _MAX_ITEMS))
     return list(value[:_MAX_ITEMS]) if isinstance(value, tuple | list) else None
 
 
 def arrays_in(value: Any) -> Iterator[Any]:
-    """Those of any library, which is all that has a shape and a size in bytes."""
+    """Yield the arrays in a nested value. Anything with `shape` and `nbytes` counts as an array."""
     if (items := _items(value)) is not None:
         for item in items:
             yield from arrays_in(item)
@@ -34,8 +34,12 @@ def size_in_bytes(array: Any) -> int:
 
 
 def describe_size(value: Any) -> str:
-    """Such as "8×128", "300 items" or a whole number itself. It is empty for anything else."""
-    with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # a nested tensor has none
+    """Return a size such as "8×128" or "300 items".
+
+    An int stands for itself. For a value without a size, the result is empty.
+    """
+    # A nested tensor has no shape.
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
         return "×".join(map(str, value.shape))
     items = _items(value)
     if items is not None and len(value) <= _MAX_NAMED_PARTS:
