@@ -1,4 +1,7 @@
-"""Finds what a workload's threads and child processes go on doing after a call has returned."""
+"""Detects work that a workload's threads and child processes do after a call has returned.
+
+Those threads and processes are called *helpers* here.
+"""
 
 import contextlib
 import multiprocessing.process
@@ -16,16 +19,17 @@ import psutil
 
 from benchlib.machine.waits import child_processes, has_schedstat
 
-# A workload that holds one of these may use threads or processes that were there before it.
+# A workload that holds one of these may use threads or processes that existed before its set-up.
 _CHANNELS = (
     *(threading.Thread, multiprocessing.process.BaseProcess, subprocess.Popen),
     *(queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue),
 )
-# Other threads' CPU time is counted at the system's ticks, so a look must outlast one of those.
-_LOOK_S = 0.02
+# The system updates other threads' CPU time only at its ticks, so a reading must span a tick.
+_READING_S = 0.02
 # No pool's threads spin for longer than this after their last work.
 _MAX_SPINNING_S = 0.3
-# A helper that the call has waited for is asleep again after this time, and needs less CPU time.
+# If a call has waited for a helper, that helper is asleep again after the first of these times, and
+# uses less CPU time than the second until then.
 _SETTLING_S = 0.002
 _SETTLING_CPU_S = 0.0005
 # The helpers are watched for twice a call's time, within these limits.
@@ -35,18 +39,21 @@ Helper = tuple[int, int]  # the id of a process, and of a thread in it
 
 
 def spinning_s() -> float:
-    """How long this process's other threads go on working, as those of OpenBLAS do for 0.1 s."""
+    """Return how long this process's other threads stay busy. OpenBLAS's spin for 0.1 s."""
     start = time.perf_counter()
-    for looks in range(round(_MAX_SPINNING_S / _LOOK_S)):
+    for busy_readings in range(round(_MAX_SPINNING_S / _READING_S)):
         before = time.process_time()
-        time.sleep(_LOOK_S)
-        if time.process_time() - before < _LOOK_S / 2:
-            return time.perf_counter() - start if looks else 0.0
+        time.sleep(_READING_S)
+        if time.process_time() - before < _READING_S / 2:
+            return time.perf_counter() - start if busy_readings else 0.0
     return _MAX_SPINNING_S
 
 
 def running_helpers() -> set[Helper]:
-    """The other Python threads, and the threads of child processes but torch.compile's."""
+    """Return the other Python threads, and the threads of child processes.
+
+    The worker processes of torch.compile are left out.
+    """
     own = psutil.Process()
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
     helpers = {(own.pid, thread.native_id or 0) for thread in others}
@@ -62,25 +69,27 @@ def running_helpers() -> set[Helper]:
 def runs_ahead(
     call: Callable[[], Any], call_s: float, older: set[Helper], held: Iterable[Any]
 ) -> bool:
-    """Whether helpers work between the calls, as a DataLoader's do while they fill its queue.
+    """Return whether helpers work between calls, as a DataLoader's do to fill its queue.
 
-    `older` are the helpers from before the set-up, and `held` is all that the workload reaches.
+    `older` are the helpers that existed before the set-up, and `held` are all the objects that the
+    workload reaches.
     """
     helpers = running_helpers()
     if not any(issubclass(type(value), _CHANNELS) for value in held):
         helpers -= older
-    if not (helpers and has_schedstat()):  # without that, nothing tells whether they sleep
+    if not (helpers and has_schedstat()):  # without schedstat, assume that helpers work
         return bool(helpers)
     call()
     at_return = _activity(helpers)
     time.sleep(_SETTLING_S)
     settled = _activity(helpers)
-    time.sleep(min(max(2 * call_s, _PAUSE_LIMITS_S[0]), _PAUSE_LIMITS_S[1]))
+    shortest_s, longest_s = _PAUSE_LIMITS_S
+    time.sleep(min(max(2 * call_s, shortest_s), longest_s))
     return _activity(helpers) != settled or settled[0] - at_return[0] > _SETTLING_CPU_S
 
 
 def _activity(helpers: Iterable[Helper]) -> tuple[float, int]:
-    """Their CPU time so far, and how often they were given a core."""
+    """Return the helpers' CPU time so far, and how often they were given a core."""
     running_ns = starts = 0
     for process, thread in helpers:
         with contextlib.suppress(OSError, IndexError):

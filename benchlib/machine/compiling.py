@@ -13,7 +13,10 @@ from benchlib.results.records import Compilation
 
 
 def use_private_cache(folder: Path) -> None:
-    """The first process to use this folder compiles cold, and the later ones reuse its work."""
+    """Make torch.compile and Triton keep their caches in this folder.
+
+    The first process to use the folder compiles from scratch, and later ones reuse its work.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
@@ -26,38 +29,43 @@ class Activity(NamedTuple):
 
     frames: int = 0  # rises with each function that it tries to compile
     graphs: int = 0
-    # Three records of the graph breaks, each of which leaves out some kinds.
+    # torch has three counts of graph breaks, and each of them leaves out some kinds.
     logged_breaks: int = 0
     refusals: int = 0
     break_reasons: int = 0
-    limit_hits: int = 0  # times that it gave up at its limit on recompiling
+    limit_hits: int = 0  # how often it gave up at its recompilation limit
 
     def since(self, earlier: "Activity") -> "Activity":
         return Activity(*(max(0, new - old) for new, old in zip(self, earlier, strict=True)))
 
 
 def activity() -> Activity:
-    """What torch.compile has done in this process so far."""
+    """Return what torch.compile has done in this process so far."""
     if (utilities := sys.modules.get("torch._dynamo.utils")) is None:
         return Activity()
     counters = utilities.counters
     graphs = counters["stats"]["unique_graphs"]
     refusals = counters["unimplemented"]
-    limit = sum(n for why, n in refusals.items() if "limit" in why.partition("\n")[0].lower())
+    limit_hits = sum(
+        count for reason, count in refusals.items() if "limit" in reason.partition("\n")[0].lower()
+    )
     return Activity(
         frames=counters["frames"]["total"] + graphs,  # fullgraph=True counts only as a graph
         graphs=graphs,
         logged_breaks=sum(counters["graph_break"].values()),
-        refusals=sum(refusals.values()) - limit,
+        refusals=sum(refusals.values()) - limit_hits,
         break_reasons=len(utilities.graph_break_reasons),
-        limit_hits=limit,
+        limit_hits=limit_hits,
     )
 
 
 def require_compiler() -> None:
-    """Refuses if torch.compile is switched off, because it would then return eager code."""
+    """Raise Unsupported if torch.compile is switched off, since it would return eager code."""
     if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
-        raise Unsupported("An environment variable switches torch.compile off.")
+        raise Unsupported(
+            "An environment variable switches torch.compile off. "
+            "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
+        )
 
 
 def compile_or_refuse(function: Any, **options: Any) -> Any:
@@ -71,9 +79,9 @@ def require_graph(done: Activity) -> None:
 
 
 def compilation(all_calls: Activity, first_call: Activity, first_extra_s: float) -> Compilation:
-    """Sums up what torch.compile has done in a pilot.
+    """Summarise what torch.compile has done in a pilot.
 
-    `first_extra_s` is how much longer the first call took than a steady one.
+    `first_extra_s` is how much longer the first call took than a call after the warm-up.
     """
     if not all_calls.graphs:
         return Compilation()

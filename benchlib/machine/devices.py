@@ -1,4 +1,4 @@
-"""What timing needs from a device. These are the only calls into its driver, so they stay thin."""
+"""The operations that timing needs from a device. All calls into its driver are kept here."""
 
 import contextlib
 import ctypes
@@ -15,22 +15,23 @@ from benchlib.errors import InputError
 from benchlib.machine.memory import CudaMeter, HostMeter, MemoryMeter
 from benchlib.machine.nvml import Sensors
 
-# For devices that don't tell the size of their cache. This is above that of any that we know.
+# The cache size of a device that does not report one. It is larger than any that we know of.
 _ASSUMED_CACHE_BYTES = 128 << 20
-# No GPU's clock is faster than this, so a hold lasts at least as long as was asked.
+# No GPU's clock is faster than this, so `Cuda.hold` waits at least as long as requested.
 _MAX_CYCLES_PER_S = 3e9
-# torch keeps blocks of up to 1 MiB and larger ones in separate pools, and each is to be shifted.
+# torch keeps blocks of up to 1 MiB and larger blocks in separate pools. Each pool gets a padding
+# block with a size in one of these ranges.
 _PADDING_BYTES = ((1, 1 << 20), (2 << 20, 16 << 20))
 
 _EXCLUSIVE = (
-    "The GPU is in exclusive-process mode, and another process has it. That may be the calling "
-    "process, or another variant if they run apart. Keep CUDA out of the caller by making tensors "
-    "in the set-up."
+    "The GPU is in exclusive-process mode, and another process is using it. That may be your own "
+    "process, or another variant if each has its own process. Create your CUDA tensors in the "
+    "set-up function, so that your own process does not open the GPU."
 )
 
 
 def open_gpus() -> list[int]:
-    """The CUDA GPUs that this process has opened. Any request to another one would open it."""
+    """Return the CUDA GPUs that this process has opened, without opening any others."""
     if not torch.cuda.is_initialized():
         return []
     is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
@@ -38,12 +39,13 @@ def open_gpus() -> list[int]:
 
 
 def wait_for_every_gpu() -> None:
-    """Waits until every GPU that this process has opened is idle.
+    """Wait until every GPU that this process has opened is idle.
 
-    A workload may use a GPU that nobody declared, and its launches alone would look instant.
+    A workload may use a GPU that was not declared. Without this wait, only its kernel launches
+    would be timed.
     """
     for index in open_gpus():
-        torch.cuda.synchronize(index)  # for every stream, unlike an event
+        torch.cuda.synchronize(index)  # unlike an event, this waits for every stream
     if _has_mps() and torch.mps.current_allocated_memory():
         torch.mps.synchronize()
 
@@ -54,7 +56,10 @@ def _has_mps() -> bool:
 
 
 def has_started_cuda() -> bool:
-    """Whether this process has started CUDA's driver, which no fork can then use. Linux only."""
+    """Return whether this process has started CUDA's driver, which forks then can't use.
+
+    This works only on Linux.
+    """
     with contextlib.suppress(OSError):
         # Before the driver is started this call fails, and does not start it.
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
@@ -64,41 +69,44 @@ def has_started_cuda() -> bool:
 
 
 class Device(ABC):
-    """`open_device` picks the subclass."""
+    """A device on which work is timed. `open_device` picks the subclass."""
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Returns when all queued work has finished."""
+        """Wait until all queued work has finished."""
 
     def may_have_queued_work(self) -> bool:
         return True
 
     def cache_bytes(self) -> int | None:
-        """The size of a GPU's last cache. A CPU gives None: its limits are measured by size."""
+        """Return the size of a GPU's last-level cache.
+
+        A CPU returns None, because its limits are measured for each size of data.
+        """
         return None
 
     def evict_cache(self) -> None:
-        """Empties the device's cache, for the setting `cold_cache`."""
+        """Empty the device's cache, for the setting `cold_cache`."""
         raise NotImplementedError("This device's cache can't be emptied.")
 
     def shift_memory(self, rng: random.Random) -> list[Any]:
-        """Blocks of random sizes. While they are kept, new buffers land elsewhere."""
+        """Allocate blocks of random sizes. While they are kept, new buffers get other addresses."""
         return []
 
     def open_memory_meter(self) -> MemoryMeter | None:
-        """None if the device keeps no peak that can be reset."""
+        """Return a memory meter, or None if the device has no peak that can be reset."""
         return None
 
     def has_tf32(self) -> bool:
-        """Whether float32 products can be rounded to TF32."""
+        """Return whether float32 products can be rounded to TF32."""
         return False
 
     def hardware(self) -> dict[str, Any]:
-        """What a run records beside the CPU. Reports and the gate read the name from "gpu"."""
+        """Return the hardware facts to record. Reports and the gate read the name from "gpu"."""
         return {}
 
     def software(self) -> dict[str, Any]:
-        """The versions of this device's own libraries."""
+        """Return the versions of this device's own libraries."""
         return {}
 
 
@@ -138,11 +146,11 @@ class Cuda(Device):
         wait_for_every_gpu()
 
     def hold(self, seconds: float) -> None:
-        """Queues a kernel that only waits, for at least that long."""
+        """Queue a kernel that does nothing but wait for at least that long."""
         torch.cuda._sleep(int(seconds * _MAX_CYCLES_PER_S))
 
     def mark(self, stream: torch.cuda.Stream | None = None) -> torch.cuda.Event:
-        """Queues an event, which takes the GPU's time when the stream reaches it."""
+        """Queue an event, which records the GPU's time when the stream reaches it."""
         event = torch.cuda.Event(enable_timing=True)
         event.record(stream)
         return event
@@ -151,7 +159,7 @@ class Cuda(Device):
         return getattr(self._properties, "L2_cache_size", _ASSUMED_CACHE_BYTES)
 
     def evict_cache(self) -> None:
-        """Writes twice the size of the L2 cache."""
+        """Empty the L2 cache by writing a block of twice its size."""
         if self._filler is None:
             self._filler = self._block(2 * self.cache_bytes())
         self._filler.zero_()
@@ -171,7 +179,7 @@ class Cuda(Device):
     def software(self) -> dict[str, Any]:
         try:
             cudnn: int | str | None = torch.backends.cudnn.version()
-        except RuntimeError:  # an older cuDNN comes first on the path, which most work never needs
+        except RuntimeError:  # an older cuDNN is first on the path; most work does not need cuDNN
             cudnn = "unknown"
         return {"cuda": torch.version.cuda, "cudnn": cudnn, "driver": self.sensors.driver}
 
@@ -188,13 +196,18 @@ class Mps(Device):
 
 
 def with_index(name: str) -> str:
-    """To torch, "cuda" is the current GPU. In a new process, that would be the first."""
-    index = torch.cuda.current_device() if name == "cuda" and torch.cuda.is_initialized() else 0
+    """Add the current GPU's index to the name "cuda", unless that index is 0.
+
+    To torch, "cuda" means the current GPU, which in a new process would be the first one.
+    """
+    if name != "cuda" or not torch.cuda.is_initialized():
+        return name
+    index = torch.cuda.current_device()
     return f"cuda:{index}" if index else name
 
 
 def open_device(name: str) -> Device:
-    """The device with a name such as "cuda:1". Raises InputError if this machine lacks it."""
+    """Return the device with a name such as "cuda:1". Raise InputError if it is absent."""
     kind, _, index = name.partition(":")
     if kind == "cuda":
         if not torch.cuda.is_available():
@@ -202,7 +215,8 @@ def open_device(name: str) -> Device:
             raise InputError(
                 f"The device {name!r} is absent: torch {torch.__version__} {cause}. Use 'cpu'."
             )
-        if int(index or 0) >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if int(index or 0) >= count:
             raise InputError(f"The device {name!r} is absent: the last GPU is cuda:{count - 1}.")
         return Cuda(int(index or 0))
     if kind == "mps":

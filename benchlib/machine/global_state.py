@@ -22,9 +22,9 @@ _THREAD_VARIABLES = (
 
 
 def thread_pools() -> Any:
-    """Finds the thread pools of the loaded libraries.
+    """Return a controller for the thread pools of the loaded libraries.
 
-    Finding the libraries takes 10 ms, so it is done again only after an import.
+    Finding the libraries takes 10 ms, so the result is cached until the next import.
     """
     return _thread_pools(len(sys.modules))
 
@@ -39,7 +39,10 @@ def mark_as_worker() -> None:
 
 
 def is_worker() -> bool:
-    """Whether benchlib has made this process. Unlike other forks, it can start OpenMP's threads."""
+    """Return whether benchlib created this process.
+
+    Unlike other forks, such a process can safely start OpenMP's threads.
+    """
     return os.environ.get(_WORKER_VARIABLE) == str(os.getpid())
 
 
@@ -49,20 +52,26 @@ def _numba_has_threads() -> bool:
 
 def thread_variables(count: int) -> dict[str, str]:
     variables = dict.fromkeys(_THREAD_VARIABLES, str(count))
-    if "numba" in sys.modules:  # it raises if its variable changes later
+    if "numba" in sys.modules:  # numba raises an error if its variable changes after the import
         del variables["NUMBA_NUM_THREADS"]
     return variables
 
 
 def set_numba_threads(count: int) -> int | None:
-    """Returns the count before, if it was another. That starts its threads, so no template may."""
+    """Set numba's thread count. Return the previous count, or None if nothing changed.
+
+    Setting the count starts numba's threads, so a template process must not call this.
+    """
     if (numba := sys.modules.get("numba")) is None:
         return None
-    most, torch_threads = numba.config.NUMBA_NUM_THREADS, torch.get_num_threads()
-    if (before := numba.get_num_threads() if _numba_has_threads() else most) == min(count, most):
+    torch_threads = torch.get_num_threads()
+    limit = numba.config.NUMBA_NUM_THREADS
+    wanted = min(count, limit)
+    before = numba.get_num_threads() if _numba_has_threads() else limit
+    if before == wanted:
         return None
-    numba.set_num_threads(min(count, most))
-    torch.set_num_threads(torch_threads)  # the two may share OpenMP, whose count numba has set
+    numba.set_num_threads(wanted)
+    torch.set_num_threads(torch_threads)  # torch may share OpenMP's thread count with numba
     return int(before)
 
 
@@ -78,21 +87,24 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
     if torch.xpu.is_initialized() or torch.backends.mps.is_built():
         torch.manual_seed(seed)
-    else:  # that call takes a millisecond to queue the seed for devices that are not in use
+    else:  # torch.manual_seed takes a millisecond to queue the seed for unused devices
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
 
 
 class GlobalState:
-    """The threads, switches and random generators as they are now."""
+    """A record of the thread counts, torch's switches and the random generators' states."""
 
     def __init__(self) -> None:
-        self._flags, self._threads = read_settings(), torch.get_num_threads()
+        self._flags = read_settings()
+        self._threads = torch.get_num_threads()
         self._pools = [(pool, pool.num_threads) for pool in thread_pools().lib_controllers]
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._seed, is_open = torch.initial_seed(), torch.cuda.is_initialized()
+        self._seed = torch.initial_seed()
+        is_open = torch.cuda.is_initialized()
         self._cuda = torch.cuda.get_rng_state_all() if is_open else None
         self._current_gpu = torch.cuda.current_device() if is_open else 0
         self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
@@ -107,7 +119,7 @@ class GlobalState:
         torch.set_rng_state(self._cpu)
         if self._cuda is not None:
             torch.cuda.set_rng_state_all(self._cuda)
-        elif torch.cuda.is_initialized():  # it would have begun with the seed of the CPU
+        elif torch.cuda.is_initialized():  # CUDA started later, and would have had the CPU's seed
             torch.cuda.manual_seed_all(self._seed)
         if torch.cuda.is_initialized() and torch.cuda.current_device() != self._current_gpu:
             torch.cuda.set_device(self._current_gpu)
@@ -126,9 +138,11 @@ class OwnSettings:
 
     @contextlib.contextmanager
     def applied(self, may_change: bool) -> Iterator[None]:
-        """With `may_change`, what the block changes becomes part of these settings.
+        """Apply these settings within the block.
 
-        The thread counts stay afterwards, since setting torch's empties oneDNN's cache of kernels.
+        With `may_change`, any changes that the block makes become part of these settings. The
+        thread counts are not reset afterwards, because setting torch's count empties oneDNN's cache
+        of kernels.
         """
         self._set_threads()
         numba_threads = set_numba_threads(self._requested_threads)

@@ -1,4 +1,7 @@
-"""Keeps the allocator's luck out of the rounds: each gets its own layout, and a grown heap."""
+"""Keeps chance effects of the memory allocator out of the results.
+
+Each round gets its own random heap layout, and is timed only after the heap has stopped growing.
+"""
 
 import ctypes
 import mmap
@@ -14,20 +17,22 @@ if sys.platform != "win32":
 
 # One block of random size below each limit moves the allocator's small, medium and large blocks.
 _PADDING_LIMITS = (512, 4096, 65536)
-# So many small blocks are made, and half of them freed, to scramble the allocator's free lists.
+# This many small blocks are allocated, and half of them freed, to shuffle the free lists.
 _SCRAMBLING_BLOCKS = 64
 _MAX_SCRAMBLING_BYTES = 2048
-# glibc takes new memory for each of a workload's first 7 to 15 large results, and only then
-# reuses the old. That plateau can be ten times as slow, and looks steady. A leak never ends.
+# glibc takes new memory for each of a workload's first 7 to 15 large results, and only then reuses
+# the old memory. Those calls can be ten times as slow, yet their times look steady. The wait for
+# that to end has these limits, because a workload that leaks never stops growing.
 _MAX_GROWING_SAMPLES = 32
 _MAX_GROWING_S = 0.25
-# A call or two within that stretch may happen to reuse a block.
+# Growth has ended after this many samples without it. One or two may reuse a block by chance.
 _STEADY_SAMPLES = 3
 # Touching new memory costs about a microsecond for each page of 4 KiB.
 _NEW_BYTE_S = 0.25e-9
 # Growth that takes less than this share of the time is not worth waiting for.
 _MIN_GROWTH_SHARE = 0.05
-# glibc's limits rise with each large block that is freed, up to a block of just under this size.
+# glibc raises its mmap and trim thresholds whenever a large block is freed, for blocks of up to
+# just under this size.
 LARGEST_HEAP_BLOCK = 32 << 20
 # Gaps in the heap are filled with blocks of this size, which glibc never maps on their own.
 _FILLING_BYTES = 64 << 10
@@ -44,21 +49,25 @@ class _HeapFigures(ctypes.Structure):
 
 
 def age_allocator() -> None:
-    """Brings glibc to the state of any program that has once freed a large tensor.
+    """Bring glibc into the state that it has in any program that has freed a large tensor.
 
-    A young process gives the top of its heap back whenever a few results are freed there, and the
-    next call then faults those pages in again. Whether a variant's results lie at the top is luck,
-    which can triple its time. After this, only 64 MiB or more go back. `MALLOC_TRIM_THRESHOLD_`
-    and its kin switch that rise off, and so keep their meaning.
+    A new process returns the top of its heap to the system whenever a few results are freed there,
+    and the next call then has page faults for that memory. Whether a variant's results are at the
+    top is a matter of chance, and can triple its time. After this call, glibc returns memory only
+    when 64 MiB or more are free.
+
+    `MALLOC_TRIM_THRESHOLD_` and related variables fix glibc's thresholds, so they keep their
+    effect.
     """
     bytes(LARGEST_HEAP_BLOCK - 4 * mmap.PAGESIZE)  # it is never touched, so it takes no memory
 
 
 def fill_heap_gaps() -> list[Any]:
-    """Leaves free memory only at the top of the heap, as in a script that has just started.
+    """Fill the heap's gaps, so that memory is free only at its top, as in a new script.
 
-    A fork inherits the gaps that its parent has left. Results would go there, and be spared the
-    page faults that a script pays. Returns blocks that must be kept. They are never touched.
+    A fork inherits the gaps that its parent has left. Results would be placed there, and would
+    avoid the page faults that a script has. The caller must keep the returned blocks. They are
+    never touched.
     """
     read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
     if read is None:
@@ -70,23 +79,23 @@ def fill_heap_gaps() -> list[Any]:
 
 
 def shift_heap(rng: random.Random) -> list[bytearray]:
-    """Returns blocks that must be kept for as long as the shift is to last."""
+    """Randomise the heap's layout. The effect lasts as long as the returned blocks are kept."""
     padding = [bytearray(rng.randrange(16, limit)) for limit in _PADDING_LIMITS]
     sizes = [rng.randrange(16, _MAX_SCRAMBLING_BYTES) for _ in range(_SCRAMBLING_BLOCKS)]
     return padding + rng.sample([bytearray(size) for size in sizes], len(sizes) // 2)
 
 
 def page_faults() -> int | None:
-    """This process's minor faults so far, or None on Windows."""
+    """Return this process's minor page faults so far, or None on Windows."""
     if sys.platform == "win32":
         return None
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _resident_bytes() -> int:
-    """This process's resident memory, or 0 outside Linux.
+    """Return this process's resident memory without mapped files, or 0 outside Linux.
 
-    Without the pages of libraries' files. Only Linux has glibc's habit, and psutil is slow.
+    Only glibc grows its heap in the way that matters here, and psutil is too slow.
     """
     if sys.platform != "linux":
         return 0
@@ -96,24 +105,26 @@ def _resident_bytes() -> int:
 
 
 def _slows(new_bytes: int, work_s: float) -> bool:
-    """Whether touching this much new memory adds noticeably to work of that length."""
+    """Return whether touching this much new memory noticeably slows work of that duration."""
     return new_bytes * _NEW_BYTE_S > _MIN_GROWTH_SHARE * work_s
 
 
 class HeapGrowth:
-    """Watches the process's resident memory from the moment that it is made."""
+    """Watches the growth of the process's resident memory, starting when it is created."""
 
     def __init__(self) -> None:
-        self._most = _resident_bytes()
+        self._peak_bytes = _resident_bytes()
 
     def has_grown(self, during_s: float) -> bool:
-        """Whether it has passed its highest mark by enough to slow work of that length."""
-        before, self._most = self._most, max(self._most, _resident_bytes())
-        return _slows(self._most - before, during_s)
+        """Return whether memory has passed its peak by enough to slow work of that duration."""
+        before = self._peak_bytes
+        self._peak_bytes = max(before, _resident_bytes())
+        return _slows(self._peak_bytes - before, during_s)
 
     def wait_until_over(self, sample: Callable[[], float]) -> float:
-        """Takes samples for as long as they make the heap grow. Returns the shortest one's time."""
-        steady, shortest_s = 0, float("inf")
+        """Take samples until the heap stops growing, and return the shortest sample's time."""
+        steady = 0
+        shortest_s = float("inf")
         for count in range(1, _MAX_GROWING_SAMPLES + 1):
             shortest_s = min(shortest_s, sample())  # other work can only lengthen a sample
             steady = 0 if self.has_grown(shortest_s) else steady + 1

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """An interrupt that arrives within the block is raised when the block has ended."""
+    """Delay any KeyboardInterrupt that arrives within the block until the block has ended."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
+    handler = signal.getsignal(signal.SIGINT)
+    if not (is_main and callable(handler)):
         yield  # Python raises no interrupt here anyway
         return
     received: list[int] = []

@@ -16,13 +16,14 @@ LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
 )
-# Another environment needs only torch and NumPy, because it imports these packages from ours.
+# Another Python environment imports these packages from the caller's environment, so it needs only
+# torch and NumPy itself.
 SHARED_PACKAGES = ("benchlib", "cloudpickle", "psutil", "threadpoolctl")
 _NOT_THE_USERS = (*LIBRARY_FOLDERS, f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
 
 
 def is_library(module_name: str | None) -> bool:
-    """Whether a module is an installed library, and not the user's own work in progress."""
+    """Return whether a module belongs to an installed library, and not to the user's own code."""
     if module_name is None or module_name == "__main__" or module_name not in sys.modules:
         return False
     if module_name.partition(".")[0] in (*SHARED_PACKAGES, "torch", "numpy"):
@@ -32,12 +33,12 @@ def is_library(module_name: str | None) -> bool:
 
 
 def is_users_file(name: str) -> bool:
-    """Whether code with this file name is the user's. A notebook's cell is."""
+    """Return whether code with this file name is the user's. That includes notebook cells."""
     return not name.startswith(_NOT_THE_USERS)
 
 
 def require(package: str, needed_by: str = "This notebook") -> ModuleType:
-    """Imports an optional package."""
+    """Import an optional package, or raise InputError with the command that installs it."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, without ipywidgets

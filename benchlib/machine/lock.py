@@ -1,8 +1,8 @@
-"""Lets one run at a time use this machine. The system frees a killed process's locks.
+"""Lets only one run at a time use this machine.
 
 There are two locks. `benchlib run` holds MACHINE for a whole notebook, because plotting would also
 disturb other runs. `measure` takes both MACHINE and TIMING, so that a Jupyter kernel that outlives
-a killed command still keeps other runs out.
+a killed command still keeps other runs out. The system frees the locks of a killed process.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _this_thread = threading.local()
 
 
 def _path(name: str) -> Path:
-    # TMPDIR would not do, because it differs between users and between a cluster's jobs.
+    # TMPDIR is not used, because it differs between users and between a cluster's jobs.
     shared = "/tmp" if os.name == "posix" else tempfile.gettempdir()
     return Path(os.environ.get("BENCHLIB_LOCK_DIR") or shared) / f"benchlib-{name}.lock"
 
@@ -54,8 +54,8 @@ def _locked(path: Path) -> Iterator[None]:
     with contextlib.suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o666)
-    # NFS locks only files that are open for writing. Elsewhere, another user's read-only file will
-    # do as well, which filelock would refuse.
+    # NFS locks only files that are open for writing. Other file systems can also lock another
+    # user's read-only file, which the filelock package would refuse to do.
     with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -70,7 +70,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def holding(*names: str) -> Iterator[None]:
-    """Takes those of the locks that neither this thread nor a parent process holds already."""
+    """Hold the locks within the block. Skip any that this thread or a parent process holds."""
     before = getattr(_this_thread, "names", ())
     with contextlib.ExitStack() as stack:
         for name in names:
@@ -78,7 +78,10 @@ def holding(*names: str) -> Iterator[None]:
                 try:
                     stack.enter_context(_locked(_path(name)))
                 except OSError as error:
-                    message = f"Other runs can't be kept out ({error}). Set BENCHLIB_LOCK_DIR."
+                    message = (
+                        "benchlib can't lock this machine, so other runs may disturb this one "
+                        f"({error}). Set BENCHLIB_LOCK_DIR to a folder that you can write to."
+                    )
                     warnings.warn(message, stacklevel=1)
         _this_thread.names = (*before, *names)
         stack.callback(setattr, _this_thread, "names", before)

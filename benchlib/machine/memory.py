@@ -1,4 +1,4 @@
-"""Measures the memory that a workload holds, and the most that one call adds."""
+"""Measures the memory that a workload holds, and the peak memory that one call adds."""
 
 import ctypes
 import gc
@@ -23,20 +23,20 @@ LIBRARIES_WITH_ARENAS = ("onnxruntime", "tensorrt", "cupy", "jax", "tensorflow")
 
 class MemoryMeter(Protocol):
     def held(self) -> int:
-        """The bytes that are in use now."""
+        """Return the bytes that are in use."""
 
     def peak(self, call: Callable[[], Any]) -> int:
-        """The most bytes that the call adds while it runs."""
+        """Make the call, and return the peak number of bytes that it adds."""
 
     def misses_other_processes(self) -> bool:
-        """Whether the workload has started processes whose memory the figures leave out."""
+        """Return whether the workload has started processes whose memory is not counted."""
 
     def release_workspace(self) -> int | None:
-        """Frees the scratch memory that a library holds, and gives its size. It comes last."""
+        """Free the scratch memory that a library holds, and return its size. Call this last."""
 
 
 def status_bytes(field: str) -> int:
-    """A size from Linux's /proc/self/status, such as "VmRSS"."""
+    """Return a size from Linux's /proc/self/status, such as "VmRSS"."""
     for line in Path("/proc/self/status").read_text().splitlines():
         if line.startswith(f"{field}:"):
             return int(line.split()[1]) * 1024
@@ -48,13 +48,14 @@ def _reset_peak() -> None:
 
 
 def _mapped_data_bytes() -> int:
-    """The resident bytes of mapped files that hold no code, such as a checkpoint's weights."""
+    """Return the resident bytes of mapped files without code, such as a checkpoint's weights."""
     resident: Counter[bytes] = Counter()
-    excluded, file = {b""}, b""  # the empty name stands for memory that belongs to no file
+    excluded = {b""}  # the empty name stands for memory that belongs to no file
+    file = b""
     for line in Path("/proc/self/smaps").read_bytes().splitlines():
         if mapping := re.match(rb"\w+-\w+ (\S+) \S+ \S+ \S+ +(/.*)?", line):
-            rights, file = mapping[1], mapping[2] or b""
-            if b"x" in rights:
+            permissions, file = mapping[1], mapping[2] or b""
+            if b"x" in permissions:
                 excluded.add(file)
         elif line.startswith(b"Rss:"):
             resident[file] += int(line.split()[1]) * 1024
@@ -70,24 +71,29 @@ def _faults_of_ended_children() -> int:
 
 
 class HostMeter:
-    """Resident memory on Linux. It slows allocation for good, so never time after making one.
+    """Measures resident memory on Linux.
 
-    Making it raises OSError if the system can't give a right figure.
+    Creating a meter slows allocation for the rest of the process, so nothing may be timed
+    afterwards. It raises OSError if the system can't give a correct figure.
     """
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
-        # Freed blocks must go back to the kernel, or a later call would reuse them unseen.
+        # Freed blocks must go back to the kernel, or a later call could reuse them without being
+        # counted.
         self._libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_BLOCK_BYTES)
         self._libc.mallopt(_M_TRIM_THRESHOLD, _RETURNED_BLOCK_BYTES)
-        # A huge page would make free memory resident, for a call to use unseen.
+        # A huge page would make free memory resident, which a call could use without being counted.
         self._libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._children_ended_in_call = False
         _reset_peak()
         self._require_returned_blocks()
 
     def _require_returned_blocks(self) -> None:
-        """An allocator that keeps freed blocks, as torch's mimalloc does on Arm, hides a peak."""
+        """Raise OSError if the allocator keeps freed blocks, which would hide a peak.
+
+        torch's mimalloc does that on Arm.
+        """
         block = torch.ones(_TRIAL_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
         self._libc.malloc_trim(0)
         with_block = status_bytes("RssAnon")
@@ -105,7 +111,7 @@ class HostMeter:
     def held(self) -> int:
         gc.collect()
         mapped_bytes = _mapped_data_bytes()  # first, since it leaves megabytes of free memory
-        # malloc_trim leaves out the top of a further thread's heap. Freeing a block trims that.
+        # malloc_trim skips the top of a secondary thread's heap. Freeing a block trims that too.
         bytearray(_RETURNED_BLOCK_BYTES)
         self._libc.malloc_trim(0)
         return status_bytes("RssAnon") + mapped_bytes
@@ -120,12 +126,12 @@ class HostMeter:
 
 
 def release_workspaces() -> None:
-    """cuBLAS takes some tens of MiB from torch's allocator at its first product, and keeps them."""
+    """Free the tens of MiB that cuBLAS takes from torch's allocator at its first product."""
     torch._C._cuda_clearCublasWorkspaces()
 
 
 class CudaMeter:
-    """The memory of tensors in torch's CUDA allocator."""
+    """Measures the memory of tensors in torch's CUDA allocator."""
 
     def release_workspace(self) -> int:
         before = self.held()

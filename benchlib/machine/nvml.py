@@ -1,4 +1,4 @@
-"""Reads a GPU's sensors through NVML. What the driver or the container withholds is None."""
+"""Reads a GPU's sensors through NVML. A reading that is not available is None."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ try:
 except ImportError:  # another Python environment need not have it
     pynvml = None
 
-# The bits of nvmlClocksEventReasons that lower the clock against the user's will.
+# The bits of nvmlClocksEventReasons that mean throttling which the user has not asked for.
 _THROTTLE_REASONS = {
     0x04: "power limit",
     0x08: "hardware slowdown",
@@ -25,10 +25,12 @@ _THROTTLE_REASONS = {
 
 class Sensors:
     def __init__(self, uuid: object) -> None:
-        """NVML numbers the GPUs in another order than CUDA does, so only the UUID is safe."""
+        """Find the GPU by its UUID, because NVML and CUDA number the GPUs differently."""
         self._handle = None
         self.driver: str | None = None
-        for prefix in ("GPU", "MIG") if pynvml is not None and uuid is not None else ():
+        if pynvml is None or uuid is None:
+            return
+        for prefix in ("GPU", "MIG"):
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 self.driver = str(pynvml.nvmlSystemGetDriverVersion())
@@ -60,7 +62,10 @@ class Sensors:
         return {reason for bit, reason in _THROTTLE_REASONS.items() if (bits or 0) & bit}
 
     def other_processes(self) -> int | None:
-        """How many have a context, beside this process, its ancestors and their other children."""
+        """Return how many other processes use the GPU, or None if that is unknown.
+
+        In a worker, its ancestors and its parent's other children are not counted.
+        """
         listed = {each.pid for each in self._read("nvmlDeviceGetComputeRunningProcesses") or ()}
         if os.getpid() not in listed:  # the ids are the host's, and mean nothing in a container
             return None

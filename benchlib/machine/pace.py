@@ -1,17 +1,17 @@
-"""The CPU's speed during a trial. With it, `diff` can tell slower code from a slower machine."""
+"""Measures the CPU's speed during a trial, so `diff` can tell slow code from a slow machine."""
 
 import itertools
 import time
 from statistics import median
 
-# This takes about 40 µs, which is enough to time.
+# The loop takes about 40 µs, which is long enough to time.
 _LOOP_STEPS = 10_000
-# At this interval it takes 1% of a round, and a round still has a dozen readings.
+# At this interval the loop takes 1% of a round, and a round still has a dozen readings.
 _INTERVAL_S = 0.004
 
 
 def _time_fixed_loop() -> float:
-    """Times a loop that has no bytecode and allocates nothing, so that no tracer can slow it."""
+    """Time a loop that has no bytecode and allocates nothing, so that no tracer can slow it."""
     start = time.perf_counter()
     sum(itertools.repeat(1, _LOOP_STEPS))
     return time.perf_counter() - start
@@ -30,5 +30,5 @@ class PaceGauge:
             self._readings.append(_time_fixed_loop())
 
     def pace_s(self) -> float:
-        """The typical time of the fixed loop."""
+        """Return the median time of the fixed loop."""
         return median(self._readings)

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""Finds how many cores and how much memory this process may use."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ _BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
-    """This process's control group and its parents, since a limit on any of them applies."""
+    """Yield this process's control group and its parents. A limit on any of them applies."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -29,16 +29,17 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """The numbers in those files; nothing where one is absent or says "max"."""
+    """Return the numbers in those files, or an empty list if one is missing or says "max"."""
     with contextlib.suppress(OSError, ValueError):
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     return []
 
 
 def given_cores() -> set[int]:
-    """The cores that this process was started with, on Linux.
+    """Return the cores that this process was started with, on Linux.
 
-    Under OMP_PROC_BIND, loading torch binds this thread to one core. OpenMP's places keep them all.
+    Under OMP_PROC_BIND, importing torch binds this thread to one core. OpenMP's list of places
+    still has all the cores.
     """
     cores = os.sched_getaffinity(0)
     if _BINDING_VARIABLES & os.environ.keys():
@@ -51,7 +52,7 @@ def given_cores() -> set[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> float:
-    """The smaller of the affinity mask and the CPU quota."""
+    """Return the number of cores in the affinity mask, or the CPU quota if that is lower."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = float(len(given_cores()) if has_affinity else os.cpu_count() or 1)
     for folder in _cgroup_folders("cpu", root):
@@ -64,7 +65,7 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def default_threads(cores: float) -> int:
-    """The thread count for that many usable cores.
+    """Return the default thread count for that many usable cores.
 
     A quota is rounded down, because one throttled thread holds up all the others.
     """
@@ -75,7 +76,10 @@ def default_threads(cores: float) -> int:
 
 
 def _performance_cores() -> int | None:
-    """The physical cores, less Apple's efficiency cores, for which the others would wait."""
+    """Return the number of physical cores, without Apple's efficiency cores.
+
+    The other cores would have to wait for those slower ones.
+    """
     if sys.platform == "darwin":
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
             command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
@@ -88,7 +92,7 @@ def _memory_limit(folder: Path) -> list[int]:
 
 
 def _memory_in_use(folder: Path) -> int:
-    """What a control group holds, without the cached files that the kernel drops when it must."""
+    """Return a control group's memory use, without cached files, which the kernel can drop."""
     used = sum(_numbers(folder, "memory.current") or _numbers(folder, "memory.usage_in_bytes"))
     with contextlib.suppress(OSError, ValueError):
         counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
@@ -98,7 +102,7 @@ def _memory_in_use(folder: Path) -> int:
 
 
 def total_memory(root: Path = Path("/")) -> int:
-    """The machine's bytes, or the control group's limit where that is lower."""
+    """Return the machine's memory in bytes, or the control group's limit if that is lower."""
     limits = (
         limit for folder in _cgroup_folders("memory", root) for limit in _memory_limit(folder)
     )
@@ -106,7 +110,7 @@ def total_memory(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes that are free, on the machine and within each control group's limit."""
+    """Return the bytes that are free both on the machine and under each control group's limit."""
     left = (
         max(0, limit - _memory_in_use(folder))
         for folder in _cgroup_folders("memory", root)

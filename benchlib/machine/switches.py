@@ -1,4 +1,4 @@
-"""torch's process-wide modes and switches: read in the caller, and set again in a new Python."""
+"""Reads torch's process-wide modes and switches, and sets them again in another process."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ def _backend_switch(path: str) -> _Switch:
 
 
 def _split_k_switch(kind: str) -> _Switch:
-    """torch reads it by a name of its own, but sets it only together with another switch."""
+    """Return a split-K switch, which torch reads alone but sets only along with another one."""
     matmul, name = torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction"
     return _Switch(
         lambda: getattr(matmul, f"{name}_split_k"),
@@ -46,7 +46,7 @@ def _attention_switch(kind: str) -> _Switch:
 
 
 def _autocast_switch(device: str) -> _Switch:
-    """Autocast on one kind of device, as a switch.
+    """Return a switch for autocast on one kind of device.
 
     Its value is the name of the dtype, or None while autocast is off.
     """
@@ -79,7 +79,7 @@ def _deterministic() -> bool | str:
     return "warn only" if is_on and torch.is_deterministic_algorithms_warn_only_enabled() else is_on
 
 
-# What a caller enters with `with`. Inference mode comes first, because it also sets `grad`.
+# The modes that a caller enters with `with`. Inference mode is first, because it also sets `grad`.
 _MODES = {
     "inference_mode": _Switch(
         torch.is_inference_mode_enabled,
@@ -141,7 +141,7 @@ _RARE_SWITCHES = {
     },
 }
 
-# These pairs of `torch._C._get_*` and `_set_*` are listed above already, or are no switches.
+# These pairs of `torch._C._get_*` and `_set_*` are listed above already, or are not switches.
 _NOT_ENUMERATED = (
     *("cublas_allow_tf32", "cublas_allow_bf16_reduced_precision_reduction", "cudnn_allow_tf32"),
     *("cublas_allow_fp16_reduced_precision_reduction", "cudnn_benchmark", "cudnn_deterministic"),
@@ -149,8 +149,8 @@ _NOT_ENUMERATED = (
     *("nnpack_enabled", "qengine", "thread_name", "torch_function_state", "tracing_state"),
     "graph_exec_group",
 )
-# These pairs stand behind documented settings. torch may set any other one for itself, once, as it
-# does with the order of the attention kernels on an H100, and that must not be undone.
+# These pairs implement documented settings. torch may set any other pair for itself, once, and that
+# must not be undone. An example is the order of the attention kernels on an H100.
 _DOCUMENTED_PAIRS = (
     *("blas_preferred_backend", "linalg_preferred_backend", "cublas_allow_fp16_accumulation"),
     *("math_sdp_allow_fp16_bf16_reduction", "deterministic_fill_uninitialized_memory"),
@@ -164,11 +164,15 @@ _IGNORED_CONFIG = "torch._functorch.config:fake_tensor_allow_unsafe_data_ptr_acc
 def _enumerated_switch(name: str) -> _Switch:
     get, put = (getattr(torch._C, f"_{verb}_{name}") for verb in ("get", "set"))
 
+    def read() -> Any:
+        value = get()
+        return getattr(value, "name", value)  # an enum is stored by its name
+
     def write(value: Any) -> None:
-        members = getattr(type(get()), "__members__", None)  # an enum travels by its name
+        members = getattr(type(get()), "__members__", None)
         put(members[value] if members else value)
 
-    return _Switch(lambda: getattr(value := get(), "name", value), write)
+    return _Switch(read, write)
 
 
 def _enumerated_switches() -> dict[str, _Switch]:
@@ -177,7 +181,7 @@ def _enumerated_switches() -> dict[str, _Switch]:
         name: _enumerated_switch(name)
         for name in names
         if hasattr(torch._C, f"_set_{name}") and name not in _NOT_ENUMERATED
-        # ROCm asks the GPU for these, and forks could not use it afterwards.
+        # On ROCm, reading these opens the GPU, and forks could not use it afterwards.
         if not (torch.version.hip and name.endswith("preferred_backend"))
     }
 
@@ -188,9 +192,10 @@ _UNDOCUMENTED = _enumerated_switches().keys() - _DOCUMENTED_PAIRS
 
 @functools.lru_cache(maxsize=1)
 def _config_module_names(module_count: int) -> list[str]:
-    """The names of the loaded config modules.
+    """Return the names of the loaded config modules.
 
-    It is cached until the next import: in a fork, touching every module takes milliseconds.
+    The result is cached until the next import, because touching every module takes milliseconds in
+    a fork.
     """
     return [name for name in sys.modules.copy() if "config" in name]
 
@@ -207,7 +212,7 @@ def _config_default(name: str) -> Any:
 
 
 def _changed_configs() -> Flags:
-    """Settings such as those of `torch._inductor.config`, named "module:setting"."""
+    """Return the changed settings of modules like `torch._inductor.config`, by "module:setting"."""
     changed = {}
     for module_name in _config_module_names(len(sys.modules)):
         if isinstance(module := sys.modules.get(module_name), ConfigModule):
@@ -243,7 +248,7 @@ def read_flags() -> Flags:
 
 
 def read_settings() -> Flags:
-    """Those of the flags that a user may change."""
+    """Return the flags that a user may change."""
     return {name: value for name, value in read_flags().items() if name not in _UNDOCUMENTED}
 
 
@@ -257,17 +262,17 @@ def apply_flags(flags: Flags) -> None:
         if name not in current or current[name] != value:
             write = _SWITCHES[name].write if name in _SWITCHES else partial(_write_config, name)
             write(value)
-            current = read_flags()  # one switch may move another
+            current = read_flags()  # setting one switch may change another
 
 
 def restore_flags(flags: Flags) -> None:
-    """Takes what `read_settings` has returned. Config settings that it lacks are reset."""
+    """Restore a result of `read_settings`. Config settings that it lacks get their defaults."""
     defaults = {name: _config_default(name) for name in _changed_configs().keys() - flags.keys()}
     apply_flags(flags | defaults)
 
 
 def recorded_flags() -> Flags:
-    """The common switches and the changed ones, as values that JSON can hold."""
+    """Return the common switches and the changed ones, as values that JSON can hold."""
     return {
         name: value if isinstance(value, bool | int | float | str | None) else _as_text(value)
         for name, value in read_flags().items()
@@ -276,7 +281,10 @@ def recorded_flags() -> Flags:
 
 
 def _as_text(value: Any) -> str:
-    """An object's own repr may hold its address, which differs between processes."""
+    """Return a text for the value that is the same in every process.
+
+    An object's repr may include its address, so its name is used instead.
+    """
     if isinstance(value, list | tuple | dict):
         return repr(value)
     return str(getattr(value, "__qualname__", type(value).__name__))

@@ -1,4 +1,7 @@
-"""Describes the hardware and software. Reports get shared, so it gives no host, user or path."""
+"""Describes the hardware and software.
+
+Reports get shared, so the description includes no host name, user name or path.
+"""
 
 import contextlib
 import os
@@ -49,7 +52,10 @@ def _cpu_name() -> str:
 
 
 def name_from_cpuinfo(text: str) -> str:
-    """Linux gives an Arm CPU no name of its own, but the numbers of its maker and its cores."""
+    """Return the CPU's name from the text of /proc/cpuinfo.
+
+    Linux gives no name for an Arm CPU, only the numbers of its maker and of its cores.
+    """
 
     def values(field: str) -> list[str]:
         return list(dict.fromkeys(re.findall(rf"(?m)^{field}\s*: *(.*\S)", text)))

@@ -14,16 +14,17 @@ from benchlib.machine.waits import own_thread_times
 # In /proc/PID/task/TID/stat, counted from the field after the thread's name.
 _STATE_FIELD = 0
 _CORE_FIELD = 36
-# torch works on this many elements in parallel (twice its grain size), and so starts its pool.
+# torch processes this many elements (twice its grain size) in parallel, which starts its pool.
 PARALLEL_ELEMENTS = 1 << 16
-# A look at the load costs a tenth of a sample, and threads that share a core lose this long anyway.
-_LOOK_INTERVAL_S = 0.004
+# The load is checked at this interval. A check costs a tenth of a sample, and threads that share a
+# core lose this much time anyway.
+_CHECK_INTERVAL_S = 0.004
 # Threads are crowded if they have waited for a core for this share of the time that they have run.
 _CROWDED_SHARE = 0.25
 
 
 def running_threads() -> dict[int, int]:
-    """The core of each thread that is running or is waiting for a core."""
+    """Return the core of each thread that is running or waiting for a core, by thread id."""
     cores = {}
     with contextlib.suppress(OSError):
         for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
@@ -43,7 +44,7 @@ def thread_names() -> set[str]:
 
 
 def _move(thread: int, core: int) -> None:
-    """Moves a thread to a core, and leaves the scheduler free to move it again."""
+    """Move a thread to a core, and leave the scheduler free to move it again."""
     with contextlib.suppress(OSError):
         if core in (allowed := os.sched_getaffinity(thread)):
             os.sched_setaffinity(thread, {core})
@@ -51,7 +52,7 @@ def _move(thread: int, core: int) -> None:
 
 
 def spread_threads(start_on: int | None = None) -> int | None:
-    """Moves threads that share a core to free cores. Returns this thread's core.
+    """Move threads that share a core to free cores, and return this thread's core.
 
     A new or woken thread often lands on the core of the thread that woke it. If both then spin,
     each waits for the other's time slice to end, which adds milliseconds to every call.
@@ -74,7 +75,7 @@ def spread_threads(start_on: int | None = None) -> int | None:
 
 
 def _is_oversubscribed(extra_threads: int) -> bool:
-    """Whether more threads want to run, counting the extra ones, than the whole host has cores."""
+    """Return whether the host has more runnable threads, with the extra ones, than cores."""
     with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
         runnable = int(file.read().split()[3].partition(b"/")[0])
         return runnable + extra_threads > (os.cpu_count() or 1)
@@ -84,63 +85,71 @@ def _is_oversubscribed(extra_threads: int) -> bool:
 class ThreadPinner:
     """Pins each thread of a pool to its own core, but only while other work crowds the cores.
 
-    The scheduler then keeps putting two of the pool's threads on one core, and
-    calls then take hundreds of times as long.
+    On crowded cores, the scheduler keeps putting two of the pool's threads on one core, which makes
+    calls take hundreds of times as long.
     """
 
     def __init__(self) -> None:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-        self._times = own_thread_times()  # at the last look
+        self._times = own_thread_times()  # at the last check
         self._pinned: list[int] = []  # the threads that were pinned last
-        self._this_thread_is_pinned = False  # it is set free for each set-up; the pool is not
-        self._was_crowded = False  # at the last look
-        self._look_due_at = 0.0
-        self._own_core: int | None = None  # the one that was kept free of the pool's threads
+        self._this_thread_is_pinned = False  # unlike the pool, it is unpinned for each set-up
+        self._was_crowded = False  # at the last check
+        self._check_due_at = 0.0
+        self._own_core: int | None = None  # the core kept free of the pool's threads
 
     def before_set_up(self) -> None:
-        """Unpins this thread, because the threads that a set-up starts would inherit its core."""
+        """Unpin this thread, because the threads that a set-up starts would inherit its core."""
         pool_threads = torch.get_num_threads() - 1
         if not self._pinned and pool_threads and self._is_crowded(pool_threads):
-            torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")
+            torch.ones(PARALLEL_ELEMENTS, dtype=torch.uint8, device="cpu")  # starts the pool
             self._pin()
         self.unpin()
 
     def unpin(self) -> None:
-        """Sets this thread free, but not the pool's."""
+        """Unpin this thread, but not the pool's threads."""
         if self._this_thread_is_pinned:
             self._this_thread_is_pinned = False
             os.sched_setaffinity(0, self._cores)
 
     def after_set_up(self) -> None:
-        """The set-up may have moved this thread onto the core of one that is pinned."""
-        self._look_due_at = 0.0
+        """Move this thread back to its core. The set-up may have left it on a pinned thread's."""
+        self._check_due_at = 0.0
         if self._own_core is not None:
             _move(threading.get_native_id(), self._own_core)
 
     def before_sample(self) -> None:
-        """Pins if the cores are crowded now, and this is not the first sign of it."""
+        """Pin the threads if the cores are crowded, unless this is the first sign of that."""
         may_pin = not self._this_thread_is_pinned and len(self._cores) > 1
-        if may_pin and (now := time.perf_counter()) >= self._look_due_at:
+        if may_pin and (now := time.perf_counter()) >= self._check_due_at:
             is_crowded = self._is_crowded()
-            self._look_due_at = now if is_crowded else now + _LOOK_INTERVAL_S
+            self._check_due_at = now if is_crowded else now + _CHECK_INTERVAL_S
             if is_crowded and (self._was_crowded or self._pinned):
                 self._pin()
             self._was_crowded = is_crowded
 
     def after_turn(self) -> None:
-        """For a process that is suspended next. When it wakes, its pool is asleep and unseen."""
+        """Pin the threads if the cores are crowded, before this process is suspended.
+
+        When the process wakes, its pool is asleep, and `running_threads` would not find it.
+        """
         if not self._this_thread_is_pinned and len(self._cores) > 1 and self._is_crowded():
             self._pin()
 
     def _is_crowded(self, extra_threads: int = 0) -> bool:
-        """The load is the host's. In a container, only its own threads' waits tell of a crowd."""
-        before, self._times = self._times, own_thread_times()
+        """Return whether other work competes for the cores.
+
+        The load figure covers the whole host. In a container with only some of its cores, crowding
+        shows only in how long this process's threads have waited.
+        """
+        before = self._times
+        self._times = own_thread_times()
         recent = self._times.since(before)
-        has_waited = recent.waiting_s > max(_LOOK_INTERVAL_S, _CROWDED_SHARE * recent.running_s)
+        has_waited = recent.waiting_s > max(_CHECK_INTERVAL_S, _CROWDED_SHARE * recent.running_s)
         return has_waited or _is_oversubscribed(extra_threads)
 
     def _unpin_new_thread(self, *_: object) -> None:
-        """Runs in each thread or fork that a call starts, which has inherited a single core."""
+        """Unpin a thread or a fork that a call has started, which has inherited a single core."""
         sys.settrace(None)
         os.sched_setaffinity(0, self._cores)
 
@@ -159,7 +168,8 @@ class ThreadPinner:
                 threading.settrace(self._unpin_new_thread)
                 os.register_at_fork(after_in_child=self._unpin_new_thread)
                 # Cores differ in speed, so every variant gives its threads the same order.
-                self._own_core, this_thread = min(cores.values()), threading.get_native_id()
+                self._own_core = min(cores.values())
+                this_thread = threading.get_native_id()
                 threads = sorted(cores, key=lambda thread: (thread != this_thread, thread))
                 for thread, core in zip(threads, sorted(cores.values()), strict=True):
                     self._pinned.append(thread)

@@ -1,9 +1,9 @@
-"""Decides whether other work on the machine has disturbed a sample. Nothing else decides that.
+"""Decides whether other work on the machine has disturbed a sample.
 
-The evidence is the scheduler's and never the sample's duration, since a slow call is part of the
-cost. A sample is disturbed if one of its threads was ready to run but had no core, unless the
-workload's own threads and child processes were using the cores. In a virtual machine, the host can
-also take a core away.
+The decision uses only the scheduler's statistics. It never uses the sample's duration, because a
+slow call is part of a workload's cost. A sample is disturbed if one of its threads was ready to run
+but had no core, unless the workload's own threads and child processes were using the cores. In a
+virtual machine, the host can also take a core away.
 """
 
 import contextlib
@@ -39,11 +39,12 @@ class ThreadTimes(NamedTuple):
 
 
 def wait_for_other_work(threads: Sequence[ThreadTimes], own_cpu_s: float, cores: int) -> float:
-    """The longest time for which other work has kept one of a workload's threads from a core.
+    """Return the longest time that other work has kept one of a workload's threads waiting.
 
-    `own_cpu_s` is the CPU time of the whole workload, with threads and children that have ended.
-    The busiest threads, one for each core, could all run at once. If the workload's remaining
-    threads ran for about as long as those waited, the workload was in its own way.
+    `own_cpu_s` is the CPU time of the whole workload, including threads and children that have
+    ended. The busiest threads, one for each core, could all run at once. If the workload's
+    remaining threads ran for about as long as the busiest ones waited, the workload itself caused
+    the wait, and the result is 0.
     """
     busiest = sorted(threads, key=lambda t: t.running_s + t.waiting_s, reverse=True)[:cores]
     longest_s = max((t.waiting_s - t.starts * _WAKING_S for t in busiest), default=0.0)
@@ -52,7 +53,10 @@ def wait_for_other_work(threads: Sequence[ThreadTimes], own_cpu_s: float, cores:
 
 
 class WaitMeter:
-    """Measures the wait between `start` and `waited_s`. This base class is for Windows: no wait."""
+    """Measures how long threads wait for a core between `start` and `waited_s`.
+
+    This base class always reports no wait. It is used on Windows.
+    """
 
     def start(self) -> None:
         pass
@@ -61,20 +65,20 @@ class WaitMeter:
         return 0.0
 
     def active_threads(self) -> int | None:
-        """How many of this process's threads have worked or spun since the meter was opened."""
+        """Return how many of this process's threads have been busy since the meter was opened."""
         return None
 
     def close(self) -> None:
         pass
 
     def disturbed_share(self, sample_s: float) -> float:
-        """The share of a sample that it spent waiting since `start`, or 0 if it is undisturbed."""
+        """Return the share of the sample that was spent waiting, or 0 if it is undisturbed."""
         share = self.waited_s() / max(sample_s, 1e-9)
         return round(min(share, 1.0), 3) if share > _DISTURBING_SHARE else 0.0
 
 
 def has_schedstat() -> bool:
-    """Whether the system tells each thread's times. gVisor does not, although it is a Linux."""
+    """Return whether the system reports each thread's times. Linux does, except under gVisor."""
     if sys.platform != "linux":
         return False
     with contextlib.suppress(OSError, ValueError), open("/proc/self/schedstat", "rb") as file:  # noqa: PTH123
@@ -83,14 +87,14 @@ def has_schedstat() -> bool:
 
 
 def open_wait_meter() -> WaitMeter:
-    """The best meter that this system offers. It watches the threads that exist now."""
+    """Return the best meter for this system. It watches only the threads that exist already."""
     if sys.platform == "win32":
         return WaitMeter()
     return _SchedulerMeter() if has_schedstat() else _SwitchMeter()
 
 
 def own_thread_times() -> ThreadTimes:
-    """The sum over this process's threads, which is zero where the system does not tell."""
+    """Return the sum of the times of this process's threads, or zeros if they are not reported."""
     times = [ThreadTimes()]
     with contextlib.suppress(OSError, ValueError):
         for thread in os.listdir("/proc/self/task"):  # noqa: PTH208  (pathlib costs page faults)
@@ -105,7 +109,7 @@ def _parse(line: bytes) -> ThreadTimes:
 
 
 def _cpu_s() -> float:
-    """The CPU time of this process and of its children that have ended."""
+    """Return the CPU time of this process and of its children that have ended."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
 
@@ -114,7 +118,7 @@ def child_processes() -> list[int]:
     if sys.platform == "linux":
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # this spares most workloads psutil's search of all processes
+        except ChildProcessError:  # no children, so skip psutil's slow search of all processes
             return []
     return [child.pid for child in psutil.Process().children(recursive=True)]
 
@@ -136,7 +140,8 @@ class _SchedulerMeter(WaitMeter):
         self._at_opening = self._at_start
 
     def start(self) -> None:
-        self._cpu_at_start_s, self._at_start = _cpu_s(), self._read()
+        self._cpu_at_start_s = _cpu_s()
+        self._at_start = self._read()
         self._not_running_at_start_s = time.perf_counter() - time.thread_time()
 
     def waited_s(self) -> float:
@@ -168,10 +173,7 @@ class _SchedulerMeter(WaitMeter):
                     self._threads.append(int(thread))
 
     def _read(self) -> list[ThreadTimes]:
-        """Each thread's times so far.
-
-        A thread that has ended keeps its last reading.
-        """
+        """Return each thread's times so far. A thread that has ended keeps its last reading."""
         for index, file in enumerate(self._files):
             with contextlib.suppress(OSError):
                 self._latest[index] = _parse(os.pread(file, 80, 0))
@@ -181,9 +183,8 @@ class _SchedulerMeter(WaitMeter):
 class _SwitchMeter(WaitMeter):
     """Infers the wait from the counts of context switches.
 
-    Without `schedstat`, as on macOS, only the calling thread's wait can be told.
-
-    If the process was preempted and never slept, that thread has waited whenever it did not run.
+    Without `schedstat`, as on macOS, only the calling thread's wait can be measured. If the process
+    was preempted and never slept, that thread was waiting whenever it did not run.
     """
 
     def __init__(self) -> None:
@@ -198,7 +199,7 @@ class _SwitchMeter(WaitMeter):
         wall_s, running_s, cpu_s, sleeps, preemptions = differences
         if sleeps or not preemptions:
             return 0.0
-        # A workload that has kept all the cores busy was in its own way.
+        # If the workload has kept all the cores busy, it has caused the wait itself.
         return max(0.0, min(wall_s - running_s, self._cores * wall_s - cpu_s))
 
     def _read(self) -> tuple[float, ...]:
