@@ -1,1 +1,1 @@
-"""What is asked for and what comes back: plain values that every other part shares."""
+"""Plain values that all other parts share: cases, settings, workloads and failures."""

@@ -29,16 +29,18 @@ RESERVED_COLUMNS = frozenset(
 
 
 def grid(*coupled: Iterable[Mapping[str, Any]], **axes: Any) -> list[Case]:
-    """The product of the axes, as a list of dicts. An axis takes one value or several.
+    """Return every combination of the axes' values, as a list of dicts.
 
-    Each positional argument is a list of dicts whose values vary together:
+    Each keyword argument is an axis, with one value or several. Each positional argument is a list
+    of dicts whose values vary together:
 
         grid([{"model": "alexnet", "size": 224}, {"model": "inception_v3", "size": 299}],
              batch=[1, 32])
     """
     factors = [_coupled_factor(points) for points in coupled]
     factors += [[{name: value} for value in _axis_values(name, axes[name])] for name in axes]
-    if (count := math.prod(map(len, factors))) > MAX_CASES:
+    count = math.prod(map(len, factors))
+    if count > MAX_CASES:
         raise InputError(f"The grid has {count:,} cases; the limit is {MAX_CASES:,}.")
     seen: set[str] = set()
     for factor in factors:
@@ -55,7 +57,9 @@ def grid(*coupled: Iterable[Mapping[str, Any]], **axes: Any) -> list[Case]:
 def _coupled_factor(points: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     factor = list(itertools.islice(points, MAX_CASES + 1)) if isinstance(points, Iterable) else []
     if not factor or not all(isinstance(point, Mapping) for point in factor):
-        raise InputError("Coupled axes are a list of dicts, such as [{'n': 1, 'm': 2}].")
+        raise InputError(
+            "A positional argument of grid must be a list of dicts, such as [{'n': 1, 'm': 2}]."
+        )
     return factor
 
 
@@ -74,7 +78,7 @@ def _axis_values(name: str, given: Any) -> list[Any]:
 
 
 def label(value: Any) -> str | int | float | bool | None:
-    """How an axis value is stored and shown: scalars as they are, other objects by name."""
+    """Return an axis value as it is stored and shown: a scalar as it is, other objects by name."""
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -92,7 +96,7 @@ def describe(axes: Mapping[str, Any]) -> str:
 
 
 def label_cases(cases: Sequence[Case]) -> list[Case]:
-    """The cases as they are stored. Two cases that would look alike are refused."""
+    """Return the cases as they are stored. Raise InputError if two would look the same."""
     labels = [{name: label(value) for name, value in case.items()} for case in cases]
     seen = set()
     for axes in labels:
@@ -105,7 +109,7 @@ def label_cases(cases: Sequence[Case]) -> list[Case]:
 
 
 def group_variants(labels: Sequence[Case], compare: str | None) -> list[list[int]]:
-    """Groups the cases that differ only in the compared axis.
+    """Group the cases that differ only in the compared axis.
 
     Each group is a list of indices, with the baseline first. Without a compared axis, every case
     is a group of its own.
@@ -116,12 +120,13 @@ def group_variants(labels: Sequence[Case], compare: str | None) -> list[list[int
     for index, axes in enumerate(labels):
         if compare not in axes:
             raise InputError(
-                f"compare={compare!r} is no axis of the case ({describe(axes)}). "
+                f"compare={compare!r} is not an axis of the case ({describe(axes)}). "
                 + suggestion(compare, axes)
             )
         rest = {name: value for name, value in axes.items() if name != compare}
         groups.setdefault(_key(rest), []).append(index)
-    order = {value: rank for rank, value in enumerate(dict.fromkeys(c[compare] for c in labels))}
+    variants = dict.fromkeys(axes[compare] for axes in labels)
+    order = {value: rank for rank, value in enumerate(variants)}
     return [sorted(group, key=lambda i: order[labels[i][compare]]) for group in groups.values()]
 
 

@@ -21,7 +21,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Environment:
-    """A Python, extra variables and a git revision. The defaults stand for the caller's own."""
+    """An interpreter, extra variables and a git revision. The defaults mean the caller's own."""
 
     python: str | None = None
     variables: tuple[tuple[str, str], ...] = ()
@@ -29,22 +29,26 @@ class Environment:
 
     @property
     def interpreter(self) -> "Environment":
-        """What is fixed when Python starts. Revisions can share that, and so its luck."""
+        """The part of the environment that is fixed when Python starts.
+
+        Revisions with the same interpreter can share a process to fork from, so that its chance
+        effects on speed are the same for all of them.
+        """
         return Environment(self.python, self.variables)
 
     @property
     def search_path(self) -> list[str]:
-        """The folders of its own PYTHONPATH."""
+        """The folders in this environment's PYTHONPATH."""
         return list(filter(None, dict(self.variables).get("PYTHONPATH", "").split(os.pathsep)))
 
     @property
     def has_own_code(self) -> bool:
-        """Whether it is meant to give another version of the user's modules."""
+        """Whether this environment is meant to provide another version of the user's modules."""
         return self.revision is not None or "PYTHONPATH" in dict(self.variables)
 
 
 def parse_environments(given: Mapping[str, Any] | Iterable[Any]) -> dict[str, Environment]:
-    """Reads the environments that the user has named.
+    """Parse the environments that the user has given, and return them by name.
 
     Each entry is written as `NAME=VALUE ... PYTHON git:REV`. Any part may be absent.
     """
@@ -67,21 +71,22 @@ def _parse(given: Any) -> Environment:
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_a_path(given)):
         return Environment(_find_interpreter(os.fspath(given)))
     if not isinstance(given, str | None):
-        raise InputError(f"An environment is a text such as 'NAME=1 venv', not {given!r}.")
+        raise InputError(f"An environment must be a string such as 'NAME=1 venv', not {given!r}.")
     try:
         words = shlex.split(given or "", posix=os.name == "posix")
     except ValueError as error:
         raise InputError(f"Can't read the environment {given!r}: {error}.") from None
     words = [os.path.expandvars(word) for word in words]
-    variables = {
-        found[1]: ":".join(os.path.expanduser(part) for part in found[2].split(":"))  # noqa: PTH111
-        for word in words
-        if (found := _ASSIGNMENT.fullmatch(word))
-    }
+    variables: dict[str, str] = {}
+    for word in words:
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            name, value = assignment.groups()
+            parts = [os.path.expanduser(part) for part in value.split(":")]  # noqa: PTH111
+            variables[name] = ":".join(parts)
     # The loader ignores a missing library, and both sides would then run the same code.
     for library in re.split(r"[: ]", variables.get("LD_PRELOAD", "")):
         if "/" in library and not os.path.isfile(library):  # noqa: PTH113
-            raise InputError(f"LD_PRELOAD names {library}, which is no file.")
+            raise InputError(f"LD_PRELOAD names {library}, which is not a file.")
     if "PYTHONPATH" in variables:
         variables["PYTHONPATH"] = _checked_search_path(variables["PYTHONPATH"])
     rest = [w for w in words if not _ASSIGNMENT.fullmatch(w) and w.lower() != CURRENT]
@@ -92,28 +97,33 @@ def _parse(given: Any) -> Environment:
     if len(rest) > 1:
         raise InputError(
             f"The environment {given!r} names more than one interpreter. "
-            "Write NAME=VALUE without blanks, and quote a path that has any."
+            "Write NAME=VALUE without spaces, and put quotes around a path that contains spaces."
         )
     for name in variables:
         if name.endswith("_NUM_THREADS"):
-            raise InputError(f"benchlib sets {name} itself. Compare on an axis named threads.")
+            raise InputError(
+                f"benchlib sets {name} itself. To compare thread counts, use an axis named threads."
+            )
     python = _find_interpreter(rest[0]) if rest else None
     return Environment(python, tuple(variables.items()), next(iter(revisions), None))
 
 
 def _is_a_path(text: str) -> bool:
-    """A path needs no quotes around its spaces. A keyword wins over a file of the same name."""
+    """Return whether the whole text is an existing path, whose spaces then need no quotes.
+
+    A keyword takes precedence over a file of the same name.
+    """
     first = text.strip().lower().partition(" ")[0]
     is_keyword = first == CURRENT or first.startswith(_GIT) or _ASSIGNMENT.fullmatch(first)
     return not is_keyword and os.path.exists(text)  # noqa: PTH110
 
 
 def _checked_search_path(text: str) -> str:
-    """Refuses a search path with a folder that does not exist.
+    """Return the search path, or raise InputError if one of its folders does not exist.
 
     Python ignores a missing folder, and both sides would then run the same code.
     """
-    # An unset variable, as in `old:$PYTHONPATH`, and a stale inherited entry are no mistake.
+    # An unset variable, as in `old:$PYTHONPATH`, and a stale inherited entry are not errors.
     entries = [entry for entry in text.split(os.pathsep) if not re.fullmatch(r"\$\{?\w+\}?", entry)]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     for entry in entries:
@@ -134,7 +144,7 @@ def _find_interpreter(text: str) -> str:
 
 
 def _short_name(environment: Environment) -> str:
-    """A short name. Reports get shared, so it keeps only one folder's name of any path."""
+    """Return a short name. Reports get shared, so a path is cut down to one folder's name."""
     words = [
         f"{name}={Path(value).name if os.path.isabs(value) else value}"  # noqa: PTH117
         for name, value in environment.variables

@@ -16,13 +16,13 @@ Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "tim
 
 # A failed CPU allocation is a plain RuntimeError, so only its message identifies it.
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
-# A longer first line is data and not a reason. The traceback has all of it.
+# A longer first line is mostly data, so the reason is cut. The traceback has all of it.
 _MAX_REASON_LENGTH = 400
 # Endless recursion must not fill the stored run.
 _MAX_TRACEBACK_LENGTH = 20_000
 
-# So many characters of what a lost process has printed are stored.
-_MAX_LAST_WORDS = 8000
+# This many characters of the output of a crashed or hung process are stored.
+_MAX_LOG_LENGTH = 8000
 # A folder with less room than this is taken to be the one that has filled up.
 _FULL_BYTES = 1 << 20
 
@@ -34,7 +34,7 @@ OWN_FOLDERS = tuple(
 
 
 class UsesGpu(Exception):
-    """A pilot has found a GPU in use. The measurement begins again, on that device."""
+    """Raised when a pilot finds a GPU in use. The measurement then restarts on that device."""
 
     def __init__(self, device: str) -> None:
         super().__init__(device)
@@ -42,7 +42,7 @@ class UsesGpu(Exception):
 
 
 class ScratchFull(InputError):
-    """The temporary folder can't take a file. That is no case's fault, and stops the run."""
+    """Raised when the temporary folder can't be written. It stops the run, not just one case."""
 
     @classmethod
     def of(cls, folder: Path, error: OSError) -> "ScratchFull":
@@ -58,7 +58,10 @@ class Failure(TypedDict):
 
 
 class CaseFailed(Exception):
-    """A side has raised, crashed or hung, or its output is wrong. That is its case's result."""
+    """Raised when a side fails, crashes, hangs or gives a wrong output.
+
+    The failure becomes the result of that side's case.
+    """
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -73,14 +76,20 @@ class CaseFailed(Exception):
 
 
 def as_sentence(reason: str) -> str:
-    """A reason that begins with the user's own name, such as `output[0]`, keeps its case."""
+    """Capitalise the reason and end it with a full stop.
+
+    A reason that begins with a name from the user's code, such as `output[0]`, is not capitalised.
+    """
     if reason.startswith(("the ", "this ", "only ", "your ")):
         reason = reason[0].upper() + reason[1:]
     return reason if reason.endswith((".", "!", "?")) else f"{reason}."
 
 
 def describe_failure(error: BaseException) -> Failure:
-    """Raises ScratchFull, if that is the cause."""
+    """Return the failure to record for an exception.
+
+    If a full temporary folder is the cause, raise ScratchFull instead.
+    """
     if isinstance(error, ScratchFull):
         raise error
     if isinstance(error, CaseFailed):
@@ -116,7 +125,7 @@ def timeout_reason(seconds: float) -> str:
 
 
 def stack_with_source_lines(log: str) -> str:
-    """Adds source lines to a faulthandler stack, and cuts it where benchlib's own frames begin."""
+    """Add source lines to a faulthandler stack, and cut it where benchlib's own frames begin."""
     lines = []
     for line in log.splitlines():
         frame = re.match(r'  File "(.+)", line (\d+) in ', line)
@@ -125,4 +134,4 @@ def stack_with_source_lines(log: str) -> str:
         lines.append(line)
         if frame and (source := linecache.getline(frame[1], int(frame[2])).strip()):
             lines.append(f"    {source}")
-    return "\n".join(lines)[-_MAX_LAST_WORDS:]
+    return "\n".join(lines)[-_MAX_LOG_LENGTH:]

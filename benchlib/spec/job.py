@@ -1,4 +1,4 @@
-"""What the caller tells the sides."""
+"""The description of a measurement that the caller sends to the sides."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,14 +19,14 @@ class Checkout:
     """A copy of a git revision's files."""
 
     name: str  # such as "git:main"
-    repository: Path  # the working tree, whose files the copy stands in for
+    repository: Path  # the working tree that the copy replaces in imports
     commit: str
     folder: Path
-    missing: dict[str, str] = field(default_factory=dict)  # by path: why it is not there
+    missing: dict[str, str] = field(default_factory=dict)  # why a file was not copied, by its path
 
 
 class Surroundings(NamedTuple):
-    """What a module can find as it is imported."""
+    """The state of the process that a module can see while it is imported."""
 
     sys_path: tuple[str, ...]
     cwd: str
@@ -38,7 +38,7 @@ class Surroundings(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """What is the same for every side of one measurement."""
+    """The settings that are the same for every side of one measurement."""
 
     scratch: Path  # a folder that lasts as long as the measurement
     surroundings: Surroundings
@@ -52,10 +52,10 @@ class Job:
     cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False
-    meets_others: bool = False  # whether another caller has the other variants
-    records_imports: bool = False  # whether a process notes what it opens, from its start
-    records_sources: bool = False  # whether pilots note what they open, for a later resume
-    resets_compiler: bool = False  # whether a shared process forgets what a case has compiled
+    meets_others: bool = False  # whether the other variants run in another caller's process
+    records_imports: bool = False  # whether a process records the files it opens, from its start
+    records_sources: bool = False  # whether pilots record the files they open, for a later resume
+    resets_compiler: bool = False  # whether a shared process drops each case's compiled code
     flags: bytes = b""  # for a new Python: the caller's torch modes and switches, pickled
     checkouts: dict[str, Checkout] = field(default_factory=dict)  # by revision
     checkout: Checkout | None = None  # the one from which these sides import

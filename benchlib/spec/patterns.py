@@ -10,7 +10,7 @@ from benchlib.spec.cases import Case, group_variants
 
 
 class NoMatch(InputError):
-    """No case fits a pattern.
+    """Raised when no case matches a pattern.
 
     In a sweep, this only means that the pattern is meant for another config.
     """
@@ -26,7 +26,10 @@ class _Term(NamedTuple):
 
 
 def select_cases(labels: Sequence[Case], patterns: Sequence[str], compare: str | None) -> list[int]:
-    """The indices of the cases that fit every term of some pattern, and of their baselines."""
+    """Return the indices of the cases that match any of the patterns, and of their baselines.
+
+    A case matches a pattern if it matches every term in it.
+    """
     parsed = [_parse(pattern) for pattern in patterns]
 
     def is_wanted(case: Case) -> bool:
@@ -41,7 +44,8 @@ def select_cases(labels: Sequence[Case], patterns: Sequence[str], compare: str |
 
     message = f"No case matches {' or '.join(map(repr, patterns))}."
     axes = dict.fromkeys(name.lower() for case in labels for name in case)
-    if unknown := [t.axis for terms in parsed for t in terms if t.axis and t.axis not in axes]:
+    named_axes = [term.axis for terms in parsed for term in terms if term.axis]
+    if unknown := [axis for axis in named_axes if axis not in axes]:
         message += f" There is no axis {unknown[0]!r}. {suggestion(unknown[0], axes)}"
     raise NoMatch(message)
 

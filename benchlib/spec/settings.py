@@ -16,16 +16,13 @@ from pydantic import (
 from benchlib.errors import InputError, suggestion
 
 MAX_THREADS = 1024  # more than any machine has cores, so it is most likely a mistake
-_MAX_ROUNDS = 10_000  # more would narrow an interval far below what another run repeats
+_MAX_ROUNDS = 10_000  # more would make an interval far narrower than the spread between runs
 
 
 def no_bool(value: Any) -> Any:
-    """Refuses True and False.
-
-    pydantic would accept True as the number 1.
-    """
+    """Reject True and False, which pydantic would accept as the numbers 1 and 0."""
     if isinstance(value, bool):
-        raise ValueError("Input should be a number, not a yes or no")
+        raise ValueError("Input should be a number, not True or False")
     return value
 
 
@@ -35,12 +32,12 @@ def _device_name(text: str) -> str:
     return name
 
 
-def _word(value: Any) -> Any:
+def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def _read_percentage(value: Any) -> Any:
-    """Reads "1%" as 0.01."""
+    """Read "1%" as 0.01. Return a value without a percent sign unchanged."""
     if isinstance(value, str) and (text := value.strip().replace(",", ".")).endswith("%"):
         return float(text[:-1]) / 100
     return no_bool(value)
@@ -55,14 +52,13 @@ def _check_precision(value: float) -> float:
 Precision = (
     Annotated[float, BeforeValidator(_read_percentage), AfterValidator(_check_precision)] | None
 )
-"""Such as "1%" or 0.01, or None."""
+"""A relative precision, written as "1%" or 0.01, or None."""
 
 
 def _read_margin(value: Any) -> Any:
     share = _read_percentage(value)
-    if (
-        share is value and isinstance(value, str | int | float) and float(value) >= 1
-    ):  # 3 may mean 3% or 300%
+    lacks_percent_sign = share is value and isinstance(value, str | int | float)
+    if lacks_percent_sign and float(value) >= 1:  # 3 may mean 3% or 300%
         raise ValueError("Input should have a percent sign, as in '3%', or be a share such as 0.03")
     return share
 
@@ -74,7 +70,7 @@ Seconds = Annotated[float, BeforeValidator(no_bool), Field(gt=0, le=1e6)]
 
 
 class Settings(BaseModel):
-    """See `benchlib.measure` for what each means."""
+    """The settings of a measurement. `benchlib.measure` documents each of them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -95,7 +91,7 @@ class Settings(BaseModel):
     apart: bool = False
     cold_cache: bool = False
     in_process: bool = False
-    clock: Annotated[Literal["wall", "device"], BeforeValidator(_word)] = "wall"
+    clock: Annotated[Literal["wall", "device"], BeforeValidator(_lower_case)] = "wall"
     fresh_processes: bool = False
     explain: bool = False
     margin: Margin | None = None
@@ -107,13 +103,13 @@ class Settings(BaseModel):
 
 
 def first_problem(error: ValidationError) -> str:
-    """The place and the cause of the first error in a file's content."""
+    """Return the location and the message of the first validation error in a file's content."""
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc'])) or 'the top level'}: {first['msg']}"
 
 
 def bad_value(name: str, error: ValidationError) -> InputError:
-    """An error of one sentence, about the first thing that is wrong with a setting or parameter."""
+    """Return a one-sentence error about the first problem with a setting or a parameter."""
     first = error.errors()[0]
     message = first["msg"].removeprefix("Value error, ").rstrip(".")
     full_stop = "" if message.endswith("?") else "."
@@ -138,11 +134,13 @@ def check_settings(**given: Any) -> Settings:
     if settings.cold_cache and not settings.on_cuda:
         raise InputError("cold_cache empties a GPU's L2 cache, so it needs device='cuda'.")
     if settings.cold_allocator and (settings.device != "cpu" or settings.in_process):
-        raise InputError("cold_allocator needs device='cpu', and excludes in_process.")
+        raise InputError(
+            "cold_allocator needs device='cpu', and can't be combined with in_process."
+        )
     if settings.clock == "device" and not settings.on_cuda:
         raise InputError("clock='device' reads a GPU's own clock, so it needs device='cuda'.")
     if settings.in_process and (settings.memory or settings.apart or settings.cold_compile):
-        raise InputError("in_process excludes memory, apart and cold_compile.")
+        raise InputError("in_process can't be combined with memory, apart or cold_compile.")
     if settings.in_process and settings.fresh_processes:
-        raise InputError("in_process excludes fresh_processes.")
+        raise InputError("in_process can't be combined with fresh_processes.")
     return settings

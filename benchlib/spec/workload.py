@@ -1,4 +1,4 @@
-"""What a set-up function returns."""
+"""The `Workload` that a set-up function returns, and benchlib's own set-up functions."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from benchlib.errors import InputError
 from benchlib.spec.cases import RESERVED_COLUMNS
 
 Setup = Callable[..., Any]
-Check = Callable[[Any, Any], Any]  # given the expected and the actual output, whether they agree
+Check = Callable[[Any, Any], Any]  # takes the expected and the actual output; True if they agree
 Amount = float | Callable[[], float | None] | None
 
 AMOUNTS = ("flops", "bytes", "items", "traffic", "operators")
@@ -29,38 +29,39 @@ class Data:
     """The user's inputs, or a random sample of them, in a random order."""
 
     items: Sequence[Arguments]
-    positions: Sequence[int]  # of each item in the user's order
-    read: int  # the items from which the sample was drawn
+    positions: Sequence[int]  # each item's position in the user's order
+    read: int  # the number of items from which the sample was drawn
     total: int | None  # None if the data has no length, and was not read to its end
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The thing to time, when a bare callable is not enough. Give `call` or `phases`.
+    """The work to time, for when a plain callable is not enough. Give either `call` or `phases`.
 
     Attributes:
-        call: Timed as a whole.
-        phases: Named steps, timed apart and in total. A step that requires an argument gets the
-            result of the step before it.
-        inputs: Gives `call`, or the first phase, other arguments each time, untimed. It is a
-            function that draws them, or a list, as for `compare`.
-        reset: Runs untimed before every call.
-        output: Gives what to check after a call. By default, the last result that is not None, and
-            the gradients that the call writes.
-        flops: The arithmetic in one call, for rates. Like the next four, it may be a function,
-            which runs once, untimed.
-        bytes: The data that one call reads and writes.
-        items: The examples, tokens or other things that one call handles.
-        traffic: The bytes in the cache lines that a call touches; by default `bytes`.
-        operators: The operators that a call launches; by default 1.
+        call: The function to time.
+        phases: Named steps, which are timed separately and in total. A step that requires an
+            argument gets the result of the step before it.
+        inputs: The source of new arguments for each call of `call`, or of the first phase. It is a
+            function that draws them, or a list, as for `compare`. Drawing is not timed.
+        reset: A function that runs untimed before every call.
+        output: A function that returns what to check after a call. By default, benchlib checks the
+            last result that is not None, and the gradients that the call writes.
+        flops: The floating-point operations in one call, for rates. This and the next four may
+            each be a function, which runs once and is not timed.
+        bytes: The bytes that one call reads and writes.
+        items: The number of examples, tokens or other things that one call handles.
+        traffic: The bytes in the cache lines that a call touches. The default is `bytes`.
+        operators: The number of operators that a call launches. The default is 1.
         item_name: What `items` counts, in the plural. With "tokens", tables say tokens/s.
-        dtype: The type of its arithmetic, for the machine's limits.
-        compile_s: How long the set-up compiled, if not through torch.compile.
-        rtol: How far the output may be from the baseline's, as a share. The default follows
-            the dtype.
-        atol: The same as an amount.
-        singly: Each call is a sample of its own, however short, so that slow calls show.
-        details: Runs once, untimed, after the first calls. Its dict becomes columns of the table.
+        dtype: The dtype of the arithmetic, for the comparison with the machine's limits.
+        compile_s: The seconds that the set-up spent compiling, if it did not use torch.compile.
+        rtol: The relative tolerance for comparing the output with the baseline's. The default
+            depends on the dtype.
+        atol: The absolute tolerance for that comparison.
+        singly: Whether to time each call separately, however short it is, so that slow calls show.
+        details: A function that returns a dict of extra columns for the table. It runs once,
+            untimed, after the first calls.
     """
 
     call: Callable[..., Any] | None = None
@@ -86,9 +87,9 @@ class Workload:
         if (self.call is None) == (not self.phases):
             raise TypeError("A Workload takes either a callable or phases={name: callable}.")
         if self.phases is not None and not isinstance(self.phases, Mapping):
-            raise TypeError("A Workload's phases are a dict of names and callables.")
+            raise TypeError("A Workload's phases must be a dict of names and callables.")
         if not (callable(self.inputs) or isinstance(self.inputs, list | Data | None)):
-            raise TypeError("A Workload's inputs are a function that draws them, or a list.")
+            raise TypeError("A Workload's inputs must be a function that draws them, or a list.")
         hooks = {name: getattr(self, name) for name in ("call", "reset", "output", "details")}
         given = [(name, hook) for name, hook in hooks.items() if hook is not None]
         for name, step in [*given, *(self.phases or {}).items()]:
@@ -96,7 +97,10 @@ class Workload:
                 raise TypeError(f"Workload: {name} must be callable, not {type(step).__name__}.")
         for name in self.phases or ():
             if not isinstance(name, str) or f"{name}_s" in RESERVED_COLUMNS:
-                raise ValueError(f"Workload: a phase can't be named {name!r}.")
+                raise ValueError(
+                    f"Workload: a phase can't be named {name!r}. Use a string that does not clash "
+                    "with one of benchlib's own columns."
+                )
         if self.item_name is not None and not (isinstance(self.item_name, str) and self.item_name):
             raise ValueError("Workload: item_name must be a word, such as 'tokens'.")
         dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
@@ -106,7 +110,9 @@ class Workload:
         for name in (*AMOUNTS, "compile_s", "rtol", "atol"):
             value = getattr(self, name)
             is_counted_later = callable(value) and name in AMOUNTS
-            if not is_counted_later and (problem := _number_problem(name, value)):
+            if is_counted_later:
+                continue
+            if problem := _number_problem(name, value):
                 raise ValueError(f"Workload: {problem}")
 
     @property
@@ -121,7 +127,8 @@ class Statement(Workload):
     variables: Mapping[str, Any] = field(default_factory=dict)
     # Runs the statement once for each item of its argument, without the cost of a function call.
     loop: Callable[[Iterable[None]], None] | None = None
-    # With `backward`: the tensors that any of the statements names. They stand for its arguments.
+    # With `backward`, the tensors that any of the statements names. They take the place of the
+    # arguments, which a statement does not have.
     differentiated: Sequence[Any] = ()
 
 
@@ -163,34 +170,38 @@ class WithTeardown(Workload):
 
 @dataclass(frozen=True)
 class TwoPartCall(Workload):
-    """One call that counts as two phases. The first step makes it, and the second does nothing."""
+    """One call that is reported as two phases.
 
-    first_part_s: Callable[[], float] = float  # how much of the last call was the first phase
+    The first step makes the whole call, and the second step does nothing.
+    """
+
+    first_part_s: Callable[[], float] = float  # returns the first phase's time in the last call
 
 
 @dataclass(frozen=True)
 class NetworkStep(Workload):
-    """A deep network's step, whose own `rtol` is for float32 and would be too tight for TF32."""
+    """A step of a deep network. Its `rtol` is for float32, so TF32 gets a looser one."""
 
     tf32_rtol: float = 0.0
-    # Gets both snapshots, their usual Agreement and whether it is the first call; gives another.
+    # Replaces the usual Agreement. It takes the two snapshots, that Agreement and whether this is
+    # the first call, and returns the Agreement to use.
     judge: Callable[[Any, Any, Any, bool], Any] | None = None
 
 
 def _number_problem(name: str, value: Any) -> str | None:
     if value is None or (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
         return None
-    return f"{name} must be a number from 0 up, not {value!r}."
+    return f"{name} must be a number that is finite and at least 0, but it is {value!r}."
 
 
 def check_tolerances(rtol: Any, atol: Any) -> None:
-    """Refuses a bad tolerance in the caller, before any case would fail on it."""
+    """Raise InputError for a bad tolerance in the caller, before any case fails on it."""
     if problem := _number_problem("rtol", rtol) or _number_problem("atol", atol):
         raise InputError(problem)
 
 
 def as_workload(returned: Any) -> Workload:
-    """What a set-up returned, as a Workload."""
+    """Convert the result of a set-up function to a Workload."""
     if isinstance(returned, Workload):
         return returned
     if not callable(returned):
@@ -203,7 +214,7 @@ def as_workload(returned: Any) -> Workload:
 
 @dataclass(frozen=True)
 class Functions:
-    """The set-up behind `compare`: one of the functions, with its inputs."""
+    """The set-up behind `compare`. It returns one of the functions, with its inputs."""
 
     functions: Mapping[str, Callable[..., Any]]
     inputs: Callable[..., Any] | Data | None
@@ -225,5 +236,5 @@ class Given:
         return self.workload
 
 
-# These set-ups make nothing. They only return what the caller has made.
+# These set-ups create nothing. They only return objects that the caller has created.
 READY_SET_UPS = (Functions, Statements, Given)
