@@ -1,1 +1,1 @@
-"""Calls a workload: its inputs, the stopwatch, and the finishing of work that it has put off."""
+"""Calls a workload: provides its inputs, times it, and finishes any work that it defers."""

@@ -18,7 +18,7 @@ from benchlib.spec.workload import Statement, Workload
 from benchlib.values.named_tensors import is_float_tensor
 from benchlib.values.reach import reached_by_calls
 
-# Before fewer calls than this, an untimed one would lengthen the wait too much.
+# For a shorter burst than this, an extra untimed call would add too much time.
 _MIN_CALLS_FOR_WARM_UP = 4
 
 
@@ -30,19 +30,23 @@ def with_both_passes(workload: Workload) -> Workload:
 
 
 class BackwardStopwatch(Stopwatch):
-    """Each call starts without gradients, and leaves `.grad` and `requires_grad` as they were."""
+    """Times a forward and a backward pass.
+
+    Each call starts without gradients, and restores `.grad` and `requires_grad` afterwards.
+    """
 
     def __init__(self, workload: Workload, *arguments: Any, **options: Any) -> None:
         super().__init__(workload, *arguments, **options)
-        self.written: list[WrittenGradient] = []  # while `keep` runs: those of its call
+        self.written: list[WrittenGradient] = []  # the call's gradients, while `keep` runs
         self._forward = workload.steps[0]
         self._upstream = UpstreamGradients()
         held = list(filter(is_float_tensor, reached_by_calls(workload)))
         self._older_nodes = {tensor.grad_fn for tensor in held if not tensor.is_leaf}
         # The tensors that get gradients in every call.
         self._held = [tensor for tensor in held if tensor.is_leaf and tensor.requires_grad]
-        self._held += workload.differentiated if isinstance(workload, Statement) else ()
-        # The first call settles these two.
+        if isinstance(workload, Statement):
+            self._held += workload.differentiated
+        # The first call determines these two flags.
         self._copies_arguments = False
         self._retains_graph = False
 
@@ -55,7 +59,7 @@ class BackwardStopwatch(Stopwatch):
             self.written = []
 
     def sample(self, loops: int) -> Sample:
-        """Calls run in bursts, since preparing each one would leave the caches cold for it."""
+        """Time `loops` calls in bursts, since preparing each call would leave the caches cold."""
         if self.prepares_every_call or not self._has_seen_results:
             return super().sample(loops)
         if self.before_sample:
@@ -80,10 +84,11 @@ class BackwardStopwatch(Stopwatch):
                     torch.autograd.backward(outputs, upstream, self._retains_graph)
 
     def saved_bytes(self, held_bytes: Callable[[], int]) -> int:
-        """The memory that a forward pass keeps for the backward pass."""
+        """Return the memory that a forward pass keeps for the backward pass."""
         draw = self.feed.get(self.feed.first) if self.feed else None
         with self._lending([draw]) as lent:
-            forward, before = self._bind(draw, lent), held_bytes()
+            forward = self._bind(draw, lent)
+            before = held_bytes()
             # The nodes keep the graph alive. An output counts only if the graph has saved it.
             nodes = [output.grad_fn for output in self._upstream.of(forward())[0]]
             return max(0, held_bytes() - before) if any(nodes) else 0
@@ -92,7 +97,7 @@ class BackwardStopwatch(Stopwatch):
         try:
             result = self._later_call(draw)
         except RuntimeError as error:
-            # autograd allows in-place work only on a tensor that is itself a result.
+            # Autograd forbids in-place operations on a leaf tensor, but allows them on a clone.
             if not (draw and "leaf Variable" in str(error)):
                 raise
             self._copies_arguments = True
@@ -112,7 +117,8 @@ class BackwardStopwatch(Stopwatch):
         warm_up: list[Draw | None] = []
         if self.feed and len(draws) >= _MIN_CALLS_FOR_WARM_UP:
             warm_up.append(self.feed.get(self.feed.first))
-        samples, all_draws = [], [*warm_up, *draws]
+        all_draws = [*warm_up, *draws]
+        samples = []
         with self._lending(all_draws) as lent:
             calls = [(self._bind(draw, lent), lent.leaves_of(draw)) for draw in all_draws]
             for forward, own_leaves in calls:
@@ -128,7 +134,8 @@ class BackwardStopwatch(Stopwatch):
     def _time_passes(self, forward: Callable[[], Any], lent: LentTensors) -> tuple[Sample, Any]:
         wait, clock = self.device.synchronize, self.clock
         self._upstream.refill_if_changed()
-        torch.clear_autocast_cache()  # under the caller's autocast, it would keep every argument
+        # Under the caller's autocast, the cache would keep every argument.
+        torch.clear_autocast_cache()
         wait()
         start = clock()
         output = forward()
@@ -155,11 +162,12 @@ class BackwardStopwatch(Stopwatch):
         return draw.bind(self._forward, lent.arguments_of(draw, self._copies_arguments))
 
     def _examine_graph(self, outputs: Iterable[torch.Tensor], lent: LentTensors) -> None:
-        """Finds parameters that no variable leads to, and parts of a graph of the user's."""
+        """Find parameters that only the graph refers to, and nodes of the user's own graphs."""
         waiting: list[Any] = [output.grad_fn for output in outputs]
         seen = set()
         while waiting:
-            if (node := waiting.pop()) is None or node in seen:
+            node = waiting.pop()
+            if node is None or node in seen:
                 continue
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]

@@ -22,20 +22,21 @@ from benchlib.values.leaves import leaves
 # A generator that gives more items than this is taken to be endless.
 _MAX_ITEMS = 10_000_000
 # The items of a long list are alike, so this many of them show whether they are lazy.
-_MAX_LOOKS = 1000
+_MAX_INSPECTED_ITEMS = 1000
 
-# A coroutine may give a future, which gives a generator. Nothing honest is nested deeper than this.
+# A coroutine may return a future, which returns a generator. Deeper nesting than this is an error.
 _MAX_NESTING = 8
 
-# It does the work that a result has put off, and gives its value. It may also take a timeout.
+# A completer does the work that a result has deferred, and returns the value. It may also take a
+# timeout.
 Completer = Callable[..., Any]
 
 
 @functools.cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """The event loop in which awaitable results are finished.
+    """Return this process's event loop for finishing awaitable results.
 
-    One loop serves all of a process's calls, because making one takes longer than many a call.
+    All calls share one loop, because creating a loop takes longer than many calls do.
     """
     return asyncio.new_event_loop()
 
@@ -53,13 +54,14 @@ def _exhaust(iterator: Iterator[Any], timeout: float | None = None) -> list[Any]
     items = list(limited)
     if len(items) > _MAX_ITEMS or (timeout is not None and time.monotonic() >= deadline):
         raise TypeError(
-            f"The returned {type(iterator).__name__} has no end after {len(items):,} items."
+            f"The returned {type(iterator).__name__} has no end after {len(items):,} items. "
+            "Return a finite number of items, for example with itertools.islice."
         )
     return items
 
 
 def completer_for(result: Any) -> Completer | None:
-    """How to finish a result that has put its work off, or None if it needs nothing of the kind."""
+    """Return a function that finishes a lazy result, or None if the result is not lazy."""
     kind = type(result)
     if inspect.isawaitable(result):
         return _await
@@ -77,7 +79,7 @@ def completer_for(result: Any) -> Completer | None:
 
 
 def _is_asynchronous(value: Any) -> bool:
-    """Whether it is an array that is still being computed when it is returned, as JAX's are."""
+    """Return whether the value is an array that may still be computing, such as a JAX array."""
     return hasattr(type(value), "block_until_ready")
 
 
@@ -89,11 +91,14 @@ def wait_for_arrays(result: Any) -> Any:
 
 
 def finish(result: Any, timeout: float | None) -> tuple[Any, list[Completer]]:
-    """Finishes a result. Returns its value, and the steps that finish others like it."""
+    """Finish a result. Return its value, and the completers that finish similar results."""
     steps: list[Completer] = []
     while complete := completer_for(result):
         if len(steps) == _MAX_NESTING:
-            raise TypeError(f"Finishing the returned {type(result).__name__} gives another one.")
+            raise TypeError(
+                f"Finishing the returned {type(result).__name__} gives another lazy result each "
+                "time. Finish the work within the call."
+            )
         result = complete(result, timeout)
         steps.append(complete)
     return result, steps
@@ -104,10 +109,10 @@ def holds_asynchronous_arrays(result: Any) -> bool:
 
 
 def require_finished(result: Any) -> None:
-    """Raises TypeError if any part of a result may do its work only when it is looked at."""
+    """Raise TypeError if any part of a result may do its work only when it is accessed."""
     if container := _find_lazy_container(result):
         raise TypeError(
-            f"The output holds a {container}, which computes its items when they are looked at, "
+            f"The output holds a {container}, which computes its items when they are accessed, "
             "after the clock is read. Return a plain dict, list or tuple."
         )
     for path, leaf in leaves(result):
@@ -121,12 +126,13 @@ def require_finished(result: Any) -> None:
 
 
 def _find_lazy_container(value: Any) -> str | None:
-    """The type of a container that shows arrays which it did not hold before it was looked at."""
+    """Return the type name of a container that creates its arrays on access, or None."""
     if type(value) in (dict, list, tuple):
         items = value.values() if isinstance(value, dict) else value
-        return next(
-            filter(None, map(_find_lazy_container, itertools.islice(items, _MAX_LOOKS))), None
-        )
+        for item in itertools.islice(items, _MAX_INSPECTED_ITEMS):
+            if container := _find_lazy_container(item):
+                return container
+        return None
     if not (isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)):
         return None
     held = _held_objects(value)
@@ -138,10 +144,11 @@ def _find_lazy_container(value: Any) -> str | None:
 
 
 def _held_objects(value: Any) -> dict[int, Any]:
-    """All that a value refers to, by id, found without running any of its methods."""
+    """Return all objects that a value refers to, by id, without running any of its methods."""
     held, waiting = {}, [value]
     while waiting:
-        if id(item := waiting.pop()) not in held:
+        item = waiting.pop()
+        if id(item) not in held:
             held[id(item)] = item
             if isinstance(item, types.FunctionType):
                 waiting += item.__closure__ or ()
@@ -151,14 +158,14 @@ def _held_objects(value: Any) -> dict[int, Any]:
 
 
 def _is_lazy_tensor(value: Any) -> bool:
-    """A subclass is lazy if its own memory does not hold what it shows."""
+    """Return whether the value is a tensor subclass whose memory may not hold its values yet."""
     kind = type(value)
     if not isinstance(value, torch.Tensor) or kind in (torch.Tensor, torch.nn.Parameter):
         return False
     if kind.__module__.startswith("torch"):  # torch's own libraries, torchvision among them
         return kind.__name__ == "AsyncCollectiveTensor"
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return True  # it need have no memory of its own, so there is no telling
+        return True  # it may have no memory of its own, so it cannot be checked
     stored = Contents(_as_plain_tensor(value).clone())
     return not stored.equals(Contents(_as_plain_tensor(value.detach().clone())))
 

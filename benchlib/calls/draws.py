@@ -1,4 +1,4 @@
-"""One call's arguments, which can be put back after the call has changed them."""
+"""One call's arguments, which can be restored after the call has changed them."""
 
 import contextlib
 import functools
@@ -19,14 +19,14 @@ _MAX_TOUCHED_BYTES = 16 << 20
 
 class Original(NamedTuple):
     value: Any
-    contents: Contents  # what it held before any call
+    contents: Contents  # the value's contents before any call
 
 
 class Draw:
-    """Its arguments are known by their positions, in which the keywords come last."""
+    """The arguments of one call. They are indexed by position, with keyword arguments last."""
 
     def __init__(self, arguments: Arguments, position: int | None = None) -> None:
-        """`position` is its place in the user's data."""
+        """Store the arguments. `position` is the item's index in the user's data."""
         self.values = [*arguments.positional, *arguments.keywords.values()]
         self.keywords = list(arguments.keywords)
         self.sizes = describe_sizes(self.values)
@@ -36,7 +36,7 @@ class Draw:
         self.keep_arrays(list(arrays_in(self.values)))
 
     def keep_arrays(self, arrays: list[Any]) -> None:
-        """Sets the arrays that count as its own."""
+        """Set the arrays that count as this input's own."""
         self.arrays = arrays
         self.size_bytes = sum(map(size_in_bytes, arrays))
         self.host_bytes = sum(size_in_bytes(a) for a in arrays if getattr(a, "is_cpu", True))
@@ -45,30 +45,34 @@ class Draw:
     def bind(
         self, function: Callable[..., Any], values: list[Any] | None = None
     ) -> Callable[[], Any]:
-        """The function with these arguments, or with other `values` in their places."""
+        """Return the function with these arguments bound, or with `values` in their place."""
         values = values or self.values
         count = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[count:], strict=True))
         return functools.partial(function, *values[:count], **keywords)
 
     def touch(self) -> None:
-        """Brings its arrays into the CPU's caches, where those of a new draw are."""
+        """Load the arrays into the CPU's caches, where freshly drawn ones would be."""
         if self._cache_lines is None:
-            self._cache_lines = [v for a in self.arrays if (v := _cache_lines(a)) is not None]
+            views = map(_cache_lines, self.arrays)
+            self._cache_lines = [view for view in views if view is not None]
         for view in self._cache_lines:
             view.max()
 
     def remember(
         self, positions: Collection[int], known: Mapping[int, Original], restorable: bool = True
     ) -> None:
-        """Saves those arguments. `known` has, by id, the user's objects that a call has changed."""
+        """Save the contents of the arguments at these positions.
+
+        `known` has the saved originals, by id, of the user's objects that a call has changed.
+        """
         for position, value in enumerate(self.values):
             if position in positions and position not in self.originals:
                 original = known.get(id(value)) or Original(value, Contents(value, restorable))
                 self.originals[position] = original
 
     def replace_by_copies(self, positions: Collection[int]) -> None:
-        """Those remembered arguments become new objects, around the same tensors and arrays."""
+        """Replace these saved arguments with new containers that hold the same arrays."""
         for position in positions:
             value, contents = self.originals[position]
             if not (is_array(value) or callable(value) or contents.has_hidden_iterator):
@@ -77,7 +81,7 @@ class Draw:
                     self._copies[position] = Contents(self.values[position])
 
     def changed(self) -> set[int]:
-        """Those of the remembered arguments that a call has changed or may have used up."""
+        """Return the positions of saved arguments that a call has changed or may have consumed."""
         return {
             position
             for position, (_, original) in self.originals.items()
@@ -86,7 +90,7 @@ class Draw:
         }
 
     def restore(self, positions: Collection[int]) -> bool:
-        """Refills the arrays, in new containers. Returns False if that is impossible."""
+        """Restore the arrays' values, in new containers. Return False if that is impossible."""
         try:
             for position in self.originals.keys() & positions:
                 original = self.originals[position].contents
@@ -99,7 +103,7 @@ class Draw:
 
 
 def _cache_lines(array: Any) -> Any:
-    """A view of one byte in each cache line, or None if the array has no such plain memory."""
+    """Return a view of one byte per cache line, or None if the array is large or not plain."""
     if size_in_bytes(array) > _MAX_TOUCHED_BYTES:
         return None
     is_plain = type(array) is torch.Tensor and array.layout == torch.strided

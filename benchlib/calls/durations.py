@@ -11,10 +11,10 @@ _SMALLEST_TIME_S = 1e-12
 
 
 def rounded(seconds: float) -> float:
-    """Six digits are more than any timing needs, and keep the stored files small."""
+    """Round to six significant digits, which is enough and keeps the stored files small."""
     return max(float(f"{seconds:.6g}"), _SMALLEST_TIME_S)
 
 
 def lower_quartile(times: Sequence[float]) -> float:
-    """A typical time, which a burst of other work moves less than it moves the median."""
+    """Return the lower quartile, which a burst of other work affects less than the median."""
     return sorted(times)[len(times) // 4]

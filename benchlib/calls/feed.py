@@ -1,4 +1,4 @@
-"""Hands each call its inputs, and prepares them off the clock."""
+"""Provides each call's inputs, and prepares them outside the timed part."""
 
 import itertools
 import time
@@ -16,9 +16,9 @@ from benchlib.calls.seeding import SeededFunction
 from benchlib.spec.workload import Arguments, Data
 from benchlib.values.contents import HUGE_BYTES, copy_of, is_array, is_dense
 
-# Calls run back to back on inputs of up to this size, which stay in the CPU's second cache.
+# Calls run back to back on inputs of up to this total size, which stay in the CPU's L2 cache.
 BURST_BYTES = 1 << 18
-# On a GPU, only its memory limits them.
+# On a GPU, only the memory use limits the size of a burst.
 _GPU_BURST_BYTES = 64 << 20
 # A pool of inputs takes at most this long to draw, and this much memory.
 _POOL_S = 0.012
@@ -26,13 +26,13 @@ _POOL_BYTES = 64 << 20
 
 
 def pool_size(draw_s: float, size_bytes: int, least: int = 1) -> int:
-    """How many drawn inputs may be kept for reuse. `least` overrides the limit on time."""
+    """Return how many drawn inputs may be kept for reuse. `least` overrides the time limit."""
     in_time = max(least, int(_POOL_S / max(draw_s, 1e-6)))
     return max(1, min(in_time, _POOL_BYTES // max(size_bytes, 1)))
 
 
 def _identity(value: Any) -> int:
-    """It is the same for all views of an array."""
+    """Return an id that is the same for all views of an array."""
     while isinstance(value, np.ndarray) and value.base is not None:
         value = value.base
     if isinstance(value, torch.Tensor) and is_array(value) and is_dense(value):
@@ -41,9 +41,10 @@ def _identity(value: Any) -> int:
 
 
 class Feed:
-    """Each variant has its own feed, and equal numbers give equal inputs in all of them.
+    """A variant's source of inputs. The same number gives the same input in every variant's feed.
 
-    For the user's data, the number is an index into the sample. For a function, it gives the seed.
+    For the user's data, the number is an index into the sample. For a function, it determines the
+    seed.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Feed:
         first: int = 0,
         changed: Collection[int] = (),
     ) -> None:
-        """`changed` are the positions of the arguments to restore after each call."""
+        """Create the feed. `changed` lists the arguments to restore after each call, by position."""
         self.first = first  # the input of the first call, and of the checks
         self.pool: list[int] = []  # the inputs that are kept for reuse
         self.data = source if isinstance(source, Data) else None
@@ -62,40 +63,43 @@ class Feed:
         self._seed = seed
         self.changed = set(changed)
         self.watches_data = False  # whether to `watch` every input
-        self.sizes: set[str] = set()  # of all the inputs so far
+        self.sizes: set[str] = set()  # the size descriptions of all inputs so far
         self.largest_bytes = 0
         self.draw_times: list[float] = []
-        self.prepare_s, self.prepared_count = 0.0, 0  # of all that `take` has done but drawing
+        self.prepare_s = 0.0  # the time spent in `take`, apart from drawing
+        self.prepared_count = 0  # the number of inputs that `take` has returned
         self._kept: dict[int, Draw] = {}
         self._known: dict[int, Original] = {}  # the user's objects that a call has changed, by id
         self._shared: dict[int, Any] = {}  # the arrays that several inputs hold, by id
         self._handed: list[Draw] = []
         self._to_keep = {first}
         self._numbers: Iterator[int] = itertools.repeat(first)
-        self._waiting_number: int | None = None  # it did not fit the last burst
+        self._waiting_number: int | None = None  # an input that did not fit into the last burst
         self.get(first)
 
     def forget(self) -> None:
-        """Drops the inputs that it has kept, except the first, unless that one is huge."""
+        """Drop the kept inputs. The first one stays unless it is huge."""
         self.put_back()
         first = self._kept.get(self.first)
         self._kept = {self.first: first} if first and first.size_bytes <= HUGE_BYTES else {}
         self.keep(())
 
     def keep(self, pool: Sequence[int]) -> list[Draw]:
-        """Makes those inputs now, and keeps them. The next calls go round them."""
-        self.pool, self._to_keep = list(pool), {self.first, *pool}
-        if self.data is not None:  # neighbours may be alike, and a function may count on that
+        """Make and keep these inputs. The next calls cycle through them."""
+        self.pool = list(pool)
+        self._to_keep = {self.first, *pool}
+        if self.data is not None:  # a function may rely on neighbouring items being similar
             self.pool.sort(key=self.data.positions.__getitem__)
         self.serve(itertools.cycle(self.pool or [self.first]))
         return list(map(self.get, self.pool))
 
     def serve(self, numbers: Iterator[int]) -> None:
-        """The next calls get the inputs with these numbers."""
-        self._numbers, self._waiting_number = numbers, None
+        """Use the inputs with these numbers for the next calls."""
+        self._numbers = numbers
+        self._waiting_number = None
 
     def get(self, number: int) -> Draw:
-        """The input with that number. Pass it to `lend` before a call."""
+        """Return the input with that number. Pass it to `lend` before a call."""
         if (draw := self._kept.get(number)) is None:
             draw = self._ready(self.make(number))
             if number in self._to_keep:
@@ -103,7 +107,7 @@ class Feed:
         return draw
 
     def make(self, number: int) -> Draw:
-        """A new `Draw`, of which nothing is remembered."""
+        """Return a new `Draw`, without keeping it or saving its contents."""
         start = time.perf_counter()
         if self.data is not None:
             draw = Draw(self.data.items[number], self.data.positions[number])
@@ -113,19 +117,21 @@ class Feed:
             try:
                 made = self._function(seed)
             except StopIteration:
-                raise TypeError("`inputs` has run out. Pass the data itself as inputs.") from None
+                raise TypeError(
+                    "The `inputs` function has run out of items. Pass the data itself as inputs."
+                ) from None
             # Unpacking a lone tensor would pass its rows.
             draw = Draw(Arguments(made if isinstance(made, tuple | list) else [made], {}))
         wait_for_arrays(draw.arrays)
         self._leave_out_shared_arrays(draw)
         self.sizes.add(draw.sizes)
-        # The first one's shared arrays are not known yet.
+        # The first input is not counted, because its shared arrays are not known yet.
         self.largest_bytes = max(self.largest_bytes, draw.size_bytes) if self._kept else 0
         self.draw_times.append(time.perf_counter() - start)
         return draw
 
     def copy_of(self, number: int) -> Draw:
-        """Like `get`, but nothing is kept. An item of the user's data gets new arrays."""
+        """Return an input without keeping it. An item of the user's data gets new arrays."""
         draw = self.make(number)
         if self.data is not None:
             own = set(map(id, draw.arrays))
@@ -136,8 +142,9 @@ class Feed:
         return self._ready(draw)
 
     def take(self, most: int) -> list[Draw]:
-        """The inputs for the next calls: at least one, and as many as stay in the caches."""
-        start, drawn = time.perf_counter(), len(self.draw_times)
+        """Return the inputs for the next calls: at least one, and as many as fit in the caches."""
+        start = time.perf_counter()
+        drawn = len(self.draw_times)
         self.put_back()
         draws: list[Draw] = []
         host_bytes = all_bytes = 0
@@ -148,11 +155,13 @@ class Feed:
                 self._waiting_number = number
                 break
             was_kept = number in self._kept
-            draws.append(draw := self.get(number))
+            draw = self.get(number)
+            draws.append(draw)
             if self.changed:  # two draws may share an array
                 break
             if len(self.pool) != 1 and (len(draws) == 1 or draw is not draws[-2]):
-                host_bytes, all_bytes = host_bytes + draw.host_bytes, all_bytes + draw.size_bytes
+                host_bytes += draw.host_bytes
+                all_bytes += draw.size_bytes
                 if was_kept and self.largest_bytes * len(self.pool) > BURST_BYTES:
                     draw.touch()
         self._handed = draws.copy()
@@ -161,20 +170,20 @@ class Feed:
         return draws
 
     def lend(self, draw: Draw) -> None:
-        """Like `take`, for one call on that input."""
+        """Register the input of the next call, so that `put_back` restores it."""
         self.put_back()
         self._handed = [draw]
 
     def put_back(self) -> None:
-        """Undoes what the last calls have changed."""
+        """Undo the changes that the last calls made to their inputs."""
         handed, self._handed = self._handed, []
         if self.changed:
             self._restore(handed)
 
     def watch(self, draw: Draw) -> None:
-        """Remembers all its arguments, for `find_changes`."""
+        """Save all the input's arguments, so that `find_changes` can compare them."""
         is_new = not draw.originals
-        # A huge input is drawn again if a call turns out to change it, which spares a slow copy.
+        # Copying a huge input is slow, so it is drawn again instead if a call changes it.
         is_copied = draw.size_bytes <= HUGE_BYTES or any(
             map(self.is_users, [*draw.values, *draw.arrays])
         )
@@ -183,16 +192,16 @@ class Feed:
             draw.replace_by_copies([i for i, v in enumerate(draw.values) if self.is_users(v)])
 
     def is_users(self, value: Any) -> bool:
-        """Whether the object, or an array's memory, was there before the input was drawn."""
+        """Return whether the object, or an array's memory, existed before the input was drawn."""
         return self.data is not None or _identity(value) in self._held
 
     def find_changes(self, draws: Iterable[Draw] | None = None) -> None:
-        """Adds to `changed` what calls have changed in those inputs, or in all that are kept."""
+        """Add to `changed` the arguments that calls changed in `draws` (default: all kept inputs)."""
         for draw in list(self._kept.values() if draws is None else draws):
             changed = draw.changed()
             originals = (draw.originals[position] for position in changed)
             self._known |= {id(each.value): each for each in originals if self.is_users(each.value)}
-            if changed - self.changed:  # what was not remembered can't be put back
+            if changed - self.changed:  # inputs whose arguments were not saved cannot be restored
                 self._kept = {
                     n: kept
                     for n, kept in self._kept.items()
@@ -219,12 +228,15 @@ class Feed:
                 if self.data is not None:
                     raise TypeError(
                         f"A call uses up input {draw.name}, which can't be put back. Pass a "
-                        "function that makes it."
+                        "function that creates a new input for each call as `inputs`."
                     )
                 self._kept = {n: kept for n, kept in self._kept.items() if kept is not draw}
 
     def _leave_out_shared_arrays(self, draw: Draw) -> None:
-        """An array that every input holds, such as a weight, takes no more room and stays warm."""
+        """Stop counting arrays that several inputs share, such as a weight.
+
+        Such an array needs no extra memory, and stays in the caches.
+        """
         if (first := self._kept.get(self.first)) is not None:
             self._shared |= {id(a): a for a in first.arrays if any(a is b for b in draw.arrays)}
         if self._shared:

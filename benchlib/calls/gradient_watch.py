@@ -1,4 +1,4 @@
-"""Sees which gradients a call writes, when the user's own code runs the backward pass."""
+"""Detects which gradients a call writes, when the user's own code runs the backward pass."""
 
 import contextlib
 import sys
@@ -31,10 +31,14 @@ class _State(NamedTuple):
 
 
 class GradientWatch:
-    """Watches one call. Hooks let it see a gradient that the call clears again before it ends."""
+    """Watches one call. It uses hooks, so it also sees gradients that the call clears again."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], replays_graphs: bool) -> None:
-        """A CUDA graph that is replayed writes the existing gradients without leaving a trace."""
+        """Record the tensors' gradients before the call.
+
+        With `replays_graphs`, every existing gradient counts as written, because the writes of a
+        replayed CUDA graph cannot be detected.
+        """
         self._tensors = {id(t): t for t in tensors if t.is_leaf and not t.is_inference()}
         self._replays_graphs = replays_graphs
         self._before = {key: _State.of(tensor) for key, tensor in self._tensors.items()}
@@ -54,7 +58,8 @@ class GradientWatch:
         for key, tensor in self._tensors.items():
             if not tensor.is_leaf:
                 continue
-            now, computed = _State.of(tensor), self._after_backward.get(key)
+            now = _State.of(tensor)
+            computed = self._after_backward.get(key)
             if computed:
                 gradient = computed.gradient if now.gradient is None else now.gradient
                 final = _State(gradient, None if gradient is None else version_of(gradient))
@@ -71,7 +76,7 @@ class GradientWatch:
         key = id(tensor)
 
         def before_adding(gradient: torch.Tensor | None) -> None:
-            """What earlier calls have added up is no part of this call's gradient."""
+            """Zero the gradient that earlier calls have accumulated."""
             if gradient is None or key in self._computed:
                 return
             self._computed.add(key)
@@ -97,7 +102,7 @@ def _drop_if_empty(tensor: torch.Tensor, table: str) -> None:
 
 
 def _as_hook(function: Callable[[torch.Tensor], None]) -> Any:
-    """torch.compile would compile a hook that runs within a compiled step."""
+    """Wrap a hook so that torch.compile does not compile it and pickling ignores it."""
     if "torch._dynamo" in sys.modules:
         function = torch.compiler.disable(function)
     return unserializable_hook(function)

@@ -1,4 +1,4 @@
-"""Prepares the user's tensors for a backward pass, and puts them back afterwards."""
+"""Prepares the user's tensors for a backward pass, and restores them afterwards."""
 
 import itertools
 from typing import Any
@@ -12,7 +12,7 @@ from benchlib.values.named_tensors import tensors_in
 
 
 class LentTensors:
-    """Tensors that require a gradient and have none, until `close` puts them back as they were."""
+    """Sets `requires_grad` and clears `.grad` on some tensors, until `close` restores both."""
 
     def __init__(self, held: list[torch.Tensor], draws: list[Draw | None]) -> None:
         self._held = held
@@ -25,17 +25,18 @@ class LentTensors:
             self.add(tensor)
 
     def add(self, tensor: torch.Tensor) -> bool:
-        """Returns whether it is new. One that belongs to a graph gets a stand-in that does not."""
+        """Prepare a tensor, and return whether it is new. A non-leaf gets a detached stand-in."""
         if id(tensor) in self._leaves or id(tensor) in self._states:
             return False
         leaf = tensor if tensor.is_leaf else tensor.detach()
         self._leaves[id(tensor)] = tensor, leaf
         self._states[id(leaf)] = leaf, leaf.requires_grad, leaf.grad
-        leaf.requires_grad_().grad = None
+        leaf.requires_grad_()
+        leaf.grad = None
         return True
 
     def leaves_of(self, draw: Draw | None) -> list[torch.Tensor]:
-        """Those that a call on this input gives gradients."""
+        """Return the leaf tensors that get gradients from a call on this input."""
         return [*self._held, *map(self._stand_in, self._arguments[draw])] if draw else self._held
 
     def arguments_of(self, draw: Draw, as_copies: bool) -> list[Any]:
@@ -57,4 +58,5 @@ class LentTensors:
 
     def close(self) -> None:
         for leaf, requires_grad, gradient in self._states.values():
-            leaf.requires_grad_(requires_grad).grad = gradient
+            leaf.requires_grad_(requires_grad)
+            leaf.grad = gradient

@@ -33,7 +33,7 @@ class Feeding(NamedTuple):
     """How a case that has `inputs` gets them."""
 
     first: int = 0  # the input of the first call, and of the checks
-    changed: Collection[int] = ()  # the arguments that any variant changes, so all restore them
+    changed: Collection[int] = ()  # the arguments that any variant changes; all restore them
 
 
 class PreparedCase:
@@ -52,9 +52,9 @@ class PreparedCase:
         self.seed = seed
         self.own_check = own_check
         self.feed: Feed | None = None
-        self.is_checked = True  # if not, `Workload.output` is spared
+        self.is_checked = True  # if False, `Workload.output` is not called
         self.finds_changes = False  # whether `call` looks for arguments that it has changed
-        # By number, the inputs of `call_on_new_input`: each one's name, and the call's time.
+        # For each input number passed to `call_on_new_input`: the input's name and the call's time.
         self.new_inputs: dict[int, tuple[str, float | None]] = {}
         self.writes_gradients: bool | None = None  # unknown until a call has been watched
         # While `keep` runs: the gradients that its call has written, and that call's input.
@@ -68,7 +68,8 @@ class PreparedCase:
         if workload.inputs is not None and not isinstance(workload.inputs, list):
             self.feed = Feed(workload.inputs, inputs_seed, *feeding)
         self.watch = new_stopwatch(workload, self.feed)
-        # Variants draw different amounts in their set-ups, yet must get the same dropout masks.
+        # Set-ups use different amounts of random numbers, but all variants must get the same
+        # dropout masks.
         seed_everything(seed + 1)
         self.setup_s = clock() - start
 
@@ -90,9 +91,9 @@ class PreparedCase:
         seed_offset: int = 1,
         watches_gradients: bool = False,
     ) -> tuple[float, Any]:
-        """One call under a known seed, by default with the input and the seed of the first call.
+        """Make one call with a known seed, by default with the first call's input and seed.
 
-        Returns its time, and what `keep` makes of the output to check.
+        Return the call's time, and the result of `keep` on the output that is to be checked.
         """
         if self.feed:
             draw = draw or self.feed.get(self.feed.first)
@@ -106,9 +107,10 @@ class PreparedCase:
             if self.feed and draw and self.finds_changes:
                 self.feed.find_changes([draw])
             try:
-                return keep and keep(self._checked_part(result, draw))
+                return keep(self._checked_part(result, draw)) if keep else None
             finally:
-                self.written, self.draw = [], None
+                self.written = []
+                self.draw = None
 
         seed_everything(self.seed + seed_offset)
         try:
@@ -123,11 +125,13 @@ class PreparedCase:
     def call_on_new_input(
         self, number: int, keep: Callable[[Any], Any] | None = None, watches_gradients: bool = False
     ) -> Any:
-        """Like `call`. It also records the time, unless the call has compiled."""
+        """Call on input `number`, and record the time unless the call compiled something."""
         assert self.feed is not None
-        draw, compiled = self.feed.get(number), compiling.activity()
+        draw = self.feed.get(number)
+        activity_before = compiling.activity()
         seconds, output = self.call(keep, draw, watches_gradients=watches_gradients)
-        self.new_inputs[number] = draw.name, seconds if compiling.activity() == compiled else None
+        has_compiled = compiling.activity() != activity_before
+        self.new_inputs[number] = (draw.name, None if has_compiled else seconds)
         return output
 
     def _gradient_watch(self, draw: Draw | None) -> GradientWatch | None:
@@ -147,7 +151,11 @@ class PreparedCase:
         self.writes_gradients = self.writes_gradients or bool(self.written)
 
     def _checked_part(self, result: Any, draw: Draw | None) -> Any:
-        """A function that returns nothing, such as `kernel(out, x)`, writes into its arguments."""
+        """Return the output to check.
+
+        For a function that returns nothing, such as `kernel(out, x)`, that is the arguments that it
+        has changed.
+        """
         if self.workload.output and self.is_checked:
             return self.workload.output()
         if result is not None or not (draw and self.feed and self.feed.changed):
@@ -161,9 +169,10 @@ class PreparedCase:
 
 
 def _add_hint(error: Exception, draw: Draw) -> None:
-    """What `inputs` returns may have been meant as keywords, or as many inputs."""
+    """Extend the error's message if `inputs` may have meant keywords or a series of inputs."""
     if len(draw.values) == 1 and isinstance(draw.values[0], Mapping | Iterator | DataLoader):
-        hint = f"The {type(draw.values[0]).__name__} that `inputs` returns is its one argument."
-        error.args = (
-            f"{str(error).rstrip('.')}. {hint} Pass data itself as inputs, or return a tuple.",
+        hint = (
+            f"The {type(draw.values[0]).__name__} that `inputs` returns is passed to the function "
+            "as a single argument. Pass the data itself as inputs, or return a tuple of arguments."
         )
+        error.args = (f"{str(error).rstrip('.')}. {hint}",)

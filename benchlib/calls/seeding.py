@@ -13,7 +13,10 @@ from benchlib.values.saved_state import GENERATORS, generator_state, set_generat
 
 
 class SeededFunction:
-    """It also seeds the function's own generators, whose state every fork would repeat."""
+    """Calls a function with seeded random generators.
+
+    The function's own generators are seeded too, because every fork would repeat their values.
+    """
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self._function = function

@@ -16,7 +16,8 @@ from benchlib.calls.feed import Feed
 from benchlib.machine.devices import Device
 from benchlib.spec.workload import Statement, TwoPartCall, WithTeardown, Workload
 
-# A sample that leaves more young objects than this collects them, or the next variant would pay.
+# A sample that leaves more young objects than this collects them on its own clock. Otherwise the
+# next variant would pay for the collection.
 _MAX_UNCOLLECTED = 100
 
 Clock = Callable[[], float]
@@ -38,7 +39,7 @@ def _repeat(call: Callable[[], Any], loops: int, wait: Callable[[], None], clock
 def _run_loop(
     loop: Callable[[Iterable[None]], None], loops: int, wait: Callable[[], None], clock: Clock
 ) -> float:
-    """Like `_repeat`, for a statement that has a loop of its own."""
+    """Time a statement that has its own compiled loop, as `_repeat` times a function."""
     repetitions = itertools.repeat(None, loops)
     return _repeat(lambda: loop(repetitions), 1, wait, clock)
 
@@ -49,7 +50,7 @@ def _each(
     wait: Callable[[], None],
     clock: Clock,
 ) -> float:
-    """Like `_repeat`. `ends` gets the clock's reading at the start and after each call."""
+    """Time the calls. If given, `ends` gets the clock's reading at the start and after each call."""
     wait()
     start = clock()
     if ends is None:
@@ -114,6 +115,7 @@ class Stopwatch:
         if cold_cache:
             self._preparations.append(device.evict_cache)
         steps = workload.steps
+        # Each step is paired with whether it takes the previous step's result.
         self._steps = [(step, i > 0 and _requires_argument(step)) for i, step in enumerate(steps)]
         # With phases or a reset the clock is read around every call, and no loop can hide its cost.
         self.times_every_call = bool(self._preparations or workload.phases)
@@ -124,15 +126,16 @@ class Stopwatch:
         self._each = types.FunctionType(_each.__code__.replace(), globals())
 
     def overhead(self) -> float:
-        """Seconds that reading the clock and waiting for an idle device add to one reading."""
+        """Return the seconds that reading the clock and synchronizing add to one measurement."""
         return min(_repeat(int, 0, self._wait, self.clock) for _ in range(5))
 
     def call(
         self, draw: Draw | None = None, keep: Callable[[Any], Any] | None = None
     ) -> tuple[Sample, Any]:
-        """One call: the time of each phase, and the last result that is not None.
+        """Make one call, and return each phase's time and the last result that is not None.
 
-        It gets `draw`, or the feed's next input. `keep` sees the result before that is put back.
+        The call gets `draw`, or else the feed's next input. If `keep` is given, its return value
+        replaces the result. It runs before the teardown and before the input is restored.
         """
         if self.feed and draw:
             self.feed.lend(draw)
@@ -155,7 +158,7 @@ class Stopwatch:
         return sample, output
 
     def sample(self, loops: int) -> Sample:
-        """The mean of `loops` calls. The garbage collector stays on, as in the user's program."""
+        """Return the mean time of `loops` calls. Garbage collection stays on, as in real use."""
         if self.before_sample:
             self.before_sample()
         if self.times_every_call or not self._has_seen_results:
@@ -169,7 +172,7 @@ class Stopwatch:
         return [sum(map(self._time_burst, self.bursts(loops))) / loops]
 
     def make_calls(self, loops: int, timer: Callable[[int], AbstractContextManager[None]]) -> None:
-        """The calls of a sample, for another clock: `timer(phase)` encloses each timed stretch."""
+        """Make a sample's calls for another clock. `timer(phase)` encloses each timed part."""
         self.calls += loops
         for draws in self.bursts(loops, is_one_by_one=self.times_every_call):
             calls = [draw.bind(self._steps[0][0]) if draw else self._steps[0][0] for draw in draws]
@@ -185,25 +188,31 @@ class Stopwatch:
             self._tear_down()
 
     def when_idle(self, now: float) -> float:
-        """When the queued work ends. Without a GPU that is `now`, and looking is off the clock."""
+        """Wait for any queued GPU work, and return the time at which it ended.
+
+        Without queued work, return `now`, so that the check itself is not timed.
+        """
         if not self.device.may_have_queued_work():
             return now
         self._wait()
         return self.clock()
 
     def prepare(self) -> None:
-        """What comes before each call, untimed."""
+        """Run the untimed steps that come before each call."""
         for step in self._preparations:
             step()
 
     def bursts(self, loops: int, is_one_by_one: bool = False) -> Iterator[list[Any]]:
-        """The inputs of that many calls, in groups that run back to back. Without a feed, None."""
+        """Yield the inputs of `loops` calls, in groups that run back to back.
+
+        Without a feed, each input is None.
+        """
         while loops:
             most = 1 if is_one_by_one else loops
             draws: list[Any] = self.feed.take(most) if self.feed else [None] * most
             loops -= len(draws)
             yield draws
-            draws.clear()  # the next ones can then have their memory
+            draws.clear()  # the next inputs can then reuse the memory
         if self.feed:
             self.feed.put_back()
 
@@ -216,11 +225,11 @@ class Stopwatch:
         # On a GPU, a call returns before its work is done.
         is_itemized = self.times_by_input is not None and not self._queues_work and len(calls) > 1
         ends: list[float] = []
-        _collect_young_objects()  # those of the drawing
+        _collect_young_objects()  # the garbage from drawing the inputs must not be timed
         seconds: float = self._each(calls, ends if is_itemized else None, self._wait, self.clock)
         if self.times_by_input is not None:
-            each = [seconds] if len(calls) == 1 else [b - a for a, b in itertools.pairwise(ends)]
-            self.times_by_input += zip((draw.name for draw in draws), each, strict=False)
+            times = [seconds] if len(calls) == 1 else [b - a for a, b in itertools.pairwise(ends)]
+            self.times_by_input += zip((draw.name for draw in draws), times, strict=False)
         return seconds
 
     def _later_call(self, draw: Draw | None) -> tuple[Sample, Any]:
@@ -240,17 +249,19 @@ class Stopwatch:
         return sample, output
 
     def _first_call(self, draw: Draw | None) -> tuple[Sample, Any]:
-        """Also finds the steps that put their work off, and makes them finish it from now on."""
+        """Make the first call, and wrap steps that defer their work so that they finish it."""
         sample, result, output = [], None, None
         self._wait()
         for index, (step, takes_result) in enumerate(self._steps):
-            is_passed_on = any(takes for _, takes in self._steps[index + 1 : index + 2])
+            is_last = index == len(self._steps) - 1
+            is_passed_on = not is_last and self._steps[index + 1][1]
             call: Callable[..., Any] = draw.bind(step) if draw and index == 0 else step
             completers: list[completion.Completer] = []
             start = self.clock()
             result = call(result) if takes_result else call()
             # The next phase may be the one that is meant to consume a generator.
-            if is_final := not is_passed_on or inspect.isawaitable(result):
+            is_final = not is_passed_on or inspect.isawaitable(result)
+            if is_final:
                 result, completers = completion.finish(result, self._timeout)
             self._wait()
             sample.append(self.clock() - start)

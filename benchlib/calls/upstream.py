@@ -1,6 +1,7 @@
 """The random gradients from which `backward=True` starts a backward pass."""
 
 import functools
+import math
 import zlib
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from benchlib.errors import InputError
 from benchlib.values.leaves import leaves
 
-# An upstream gradient repeats this many random values. As a prime, it fits no tensor's rows.
+# An upstream gradient repeats this many random values. The number is prime, so that the pattern
+# does not line up with a tensor's rows.
 _RANDOM_VALUES = 65_537
 
 _NOTHING_TO_DIFFERENTIATE = (
@@ -25,21 +27,21 @@ class UpstreamGradients:
     def __init__(self) -> None:
         self._by_path: dict[str, torch.Tensor] = {}
         self._forms: dict[str, tuple[Any, ...]] = {}
-        self._get_changed = False  # some backward kernels write into theirs, to save memory
+        self._are_overwritten = False  # some backward kernels overwrite their upstream gradient
 
     def of(self, returned: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The outputs that can be differentiated, and their gradients."""
+        """Return the outputs that can be differentiated, and their upstream gradients."""
         outputs, gradients = [], []
-        for path, output in (
-            [("output", returned)] if torch.is_tensor(returned) else leaves(returned)
-        ):
+        parts = [("output", returned)] if torch.is_tensor(returned) else leaves(returned)
+        for path, output in parts:
             if not (isinstance(output, torch.Tensor) and output.requires_grad):
                 continue
             if output.layout != torch.strided or output.is_nested:
                 raise InputError(f"backward=True needs dense tensors, and {path} is not one.")
             form = output.shape, output.stride(), output.dtype, output.device
             if self._forms.get(path) != form:
-                self._forms[path], self._by_path[path] = form, _random_like(output, path)
+                self._by_path[path] = _random_like(output, path)
+                self._forms[path] = form
             outputs.append(output)
             gradients.append(self._by_path[path])
         if not outputs:
@@ -48,23 +50,24 @@ class UpstreamGradients:
 
     def look_for_changes(self) -> None:
         kept = self._by_path.items()
-        self._get_changed = not all(each.equal(_random_like(each, path)) for path, each in kept)
+        self._are_overwritten = not all(each.equal(_random_like(each, path)) for path, each in kept)
 
     def refill_if_changed(self) -> None:
-        if self._get_changed:
+        if self._are_overwritten:
             self._by_path = {path: _random_like(old, path) for path, old in self._by_path.items()}
 
 
 def _random_like(output: torch.Tensor, path: str) -> torch.Tensor:
-    """It has the output's memory layout, as the gradient from a next layer would."""
-    values, count = _random_values(path).to(output.device, output.dtype), output.numel()
-    repeated = values.repeat(-(-count // _RANDOM_VALUES))[:count]
+    """Return a random gradient with the output's memory layout, as a next layer would."""
+    values = _random_values(path).to(output.device, output.dtype)
+    count = output.numel()
+    repeated = values.repeat(math.ceil(count / _RANDOM_VALUES))[:count]
     return torch.empty_like(output).copy_(repeated.view(output.shape))
 
 
 @functools.lru_cache(maxsize=16)
 def _random_values(path: str) -> torch.Tensor:
-    """Their sizes lie between 0.25 and 0.75, so that even a single one is unlike 0 and 1."""
+    """Return values with magnitudes from 0.25 to 0.75, so that none is close to 0 or 1."""
     generator = torch.Generator().manual_seed(zlib.crc32(path.encode()))
     values = torch.rand(_RANDOM_VALUES, generator=generator, dtype=torch.float32, device="cpu")
     return torch.where(values < 0.5, values - 0.75, values - 0.25)

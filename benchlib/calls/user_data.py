@@ -17,7 +17,7 @@ from benchlib.values.sizes import arrays_in, size_in_bytes
 # A sample holds at most this many inputs, and this much memory.
 _MAX_ITEMS = 2000
 _MAX_BYTES = 256 << 20
-# Reading stops after this time. Data without a length may be endless, and gets less.
+# Reading stops after this time. Data without a length may be endless, so it has lower limits.
 _READING_S = 10.0
 _ENDLESS_READING_S = 2.0
 _MAX_ENDLESS_ITEMS = 20_000
@@ -36,7 +36,7 @@ def as_one_argument(item: Any) -> Arguments:
 
 
 def read_data(source: Any, seed: int, convert: Callable[[Any], Arguments] = as_arguments) -> Data:
-    """Takes a sequence, a dataset or any iterable. It leaves the random generators as they were."""
+    """Return a sample of a sequence, dataset or iterable, and keep the global random state."""
     if type(source) is list:  # it is in memory already, and every process must get the same sample
         positions = random.Random(seed).sample(range(len(source)), min(len(source), _MAX_ITEMS))
         return _data(_first_that_fit((i, source[i]) for i in positions), len(source), convert)
@@ -62,13 +62,16 @@ def _read(source: Any, rng: random.Random, convert: Callable[[Any], Arguments]) 
         sample = _first_that_fit(_until(deadline, entries), keeper.save)
         return _data([(i, keeper.resolve(item)) for i, item in sample], total, convert)
 
-    # Each item gets a random rank, and those with the highest ones stay.
-    kept: list[tuple[float, int, int, Any]] = []
-    size, lowest_rank, read, sizes = 0, 0.0, 0, _Sizes()
+    # Reservoir sampling: each item gets a random rank, and the items with the highest ranks stay.
+    kept: list[tuple[float, int, int, Any]] = []  # rank, position, size and item
+    sizes = _Sizes()
+    size = read = 0
+    lowest_rank = 0.0
     for read, item in enumerate(source, 1):
         if (rank := rng.random()) > lowest_rank:
-            heapq.heappush(kept, (rank, read - 1, own := sizes.of(item), keeper.save(item)))
-            size += own
+            item_size = sizes.of(item)
+            heapq.heappush(kept, (rank, read - 1, item_size, keeper.save(item)))
+            size += item_size
         while len(kept) > _MAX_ITEMS or (size > _MAX_BYTES and len(kept) > _MIN_ITEMS):
             lowest_rank, _, dropped, _ = heapq.heappop(kept)
             size -= dropped
@@ -96,9 +99,11 @@ def _first_that_fit(
     entries: Iterable[tuple[int, Any]], save: Callable[[Any], Any] = lambda item: item
 ) -> list[tuple[int, Any]]:
     sample: list[tuple[int, Any]] = []
-    size, sizes = 0, _Sizes()
+    sizes = _Sizes()
+    size = 0
     for position, item in entries:
-        if (size := size + sizes.of(item)) > _MAX_BYTES and len(sample) >= _MIN_ITEMS:
+        size += sizes.of(item)
+        if size > _MAX_BYTES and len(sample) >= _MIN_ITEMS:
             break
         sample.append((position, save(item)))
     return sample
@@ -111,22 +116,31 @@ def _data(
     read: int = 0,
 ) -> Data:
     if not sample:
-        raise InputError("The inputs are empty. An iterator that has been read once is too.")
+        raise InputError(
+            "The inputs are empty. If they are an iterator, it may have been used up already."
+        )
     positions, items = zip(*sample, strict=True)
     return Data(list(map(convert, items)), positions, read or total or 0, total)
 
 
 class _Sizes:
-    """An array that every item holds, such as a weight, counts once."""
+    """Measures the sizes of items. An array that they all hold, such as a weight, counts once."""
 
     def __init__(self) -> None:
-        self._first: dict[int, tuple[Any, Any]] | None = None  # by id, with its version
+        self._first: dict[int, tuple[Any, Any]] | None = (
+            None  # the first item's arrays and versions
+        )
 
     def of(self, item: Any) -> int:
         arrays = {id(a): (a, _version(a)) for a in arrays_in(item)}
-        known, self._first = self._first or {}, self._first or arrays
-        new = (a for key, (a, version) in arrays.items() if known.get(key, (0, -1))[1] != version)
-        return sum(map(size_in_bytes, new))
+        known = self._first or {}
+        if not known:
+            self._first = arrays
+        return sum(
+            size_in_bytes(array)
+            for key, (array, version) in arrays.items()
+            if key not in known or known[key][1] != version
+        )
 
 
 def _version(array: Any) -> int | None:

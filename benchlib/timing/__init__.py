@@ -1,4 +1,5 @@
-"""The instrument. It knows no particular workload and no notebook, and it only writes records.
+"""Runs and times the cases of a measurement, and writes the records.
 
-Start reading at `measurement.py`. docs/architecture.md follows one comparison through the files.
+This package does not depend on any particular workload or notebook. Start reading at
+`measurement.py`. docs/architecture.md follows one comparison through the files.
 """

@@ -1,4 +1,4 @@
-"""Has the machine's ceilings measured, at intervals during a run."""
+"""Measures the machine's peak FLOP rates and bandwidth at intervals during a run."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _INTERVAL_S = 180.0
 
 
 class CeilingMonitor:
-    """Measures at intervals, because a ceiling from one slow period would be too low."""
+    """Measures the ceilings repeatedly, because one taken in a slow period would be too low."""
 
     def __init__(self, request: Request, place: Place, journal: Journal) -> None:
         self._request, self._place, self._journal = request, place, journal
@@ -28,7 +28,7 @@ class CeilingMonitor:
             self.measure()
 
     def measure(self) -> None:
-        """Covers the thread counts, dtypes and sizes of the cases that declare their work."""
+        """Measure for the thread counts, dtypes and sizes of the cases that declare their work."""
         pilots = [p for p in self._journal.history.pilots.values() if p.work.flops or p.work.bytes]
         if not self._request.settings.ceilings:
             pilots = []

@@ -31,13 +31,22 @@ from benchlib.values.reach import is_native, names_in
 FORK_VARIABLE = "BENCHLIB_FORK"
 
 _CONNECTIONS = (
-    *(multiprocessing.process.BaseProcess, multiprocessing.connection._ConnectionBase),
-    *(multiprocessing.pool.Pool, multiprocessing.queues.Queue, subprocess.Popen),
-    *(socket.socket, io.BufferedRandom),
+    multiprocessing.process.BaseProcess,
+    multiprocessing.connection._ConnectionBase,
+    multiprocessing.pool.Pool,
+    multiprocessing.queues.Queue,
+    subprocess.Popen,
+    socket.socket,
+    io.BufferedRandom,
 )
 _THREAD_HANDLES = (
-    *(threading.Thread, threading.Event, queue.Queue, queue.SimpleQueue),
-    *(concurrent.futures.Executor, concurrent.futures.Future, asyncio.AbstractEventLoop),
+    threading.Thread,
+    threading.Event,
+    queue.Queue,
+    queue.SimpleQueue,
+    concurrent.futures.Executor,
+    concurrent.futures.Future,
+    asyncio.AbstractEventLoop,
 )
 # These libraries keep threads or connections for the whole process.
 _LIBRARIES_WITH_THREADS = frozenset(
@@ -59,14 +68,17 @@ def system_can_fork() -> bool:
 
 
 def obstacle_to_forking(values: Iterable[Any]) -> str:
-    """Why no fork can serve, or "" if one can. `values` are all that the benchmark can reach."""
+    """Return why a fork cannot run the benchmark, or "" if it can.
+
+    `values` are all the objects that the benchmark can reach.
+    """
     if not system_can_fork():
-        is_asked_for = sys.platform == "linux"
-        return f"{FORK_VARIABLE} is 0" if is_asked_for else "this system has no safe fork"
+        is_switched_off = sys.platform == "linux"
+        return f"{FORK_VARIABLE} is 0" if is_switched_off else "this system has no safe fork"
     if has_started_cuda():
         return "the caller has opened CUDA"
     threads = thread_names()
-    if "pt_autograd_0" in threads:  # after torch.compile, even on a machine without a GPU
+    if "pt_autograd_0" in threads:  # torch.compile starts it, even on a machine without a GPU
         return "autograd has started its threads, after which torch refuses a backward in a fork"
     has_inter_op_threads = not _INTER_OP_THREAD_NAMES.isdisjoint(threads)
     for value in values:

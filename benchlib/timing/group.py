@@ -1,4 +1,4 @@
-"""A group of variants, or a single case: its sides, and the rounds that it still lacks."""
+"""Runs the rounds of a group of variants, or of a single case."""
 
 import contextlib
 import math
@@ -20,26 +20,30 @@ from benchlib.timing.request import Request
 from benchlib.timing.rounds import SideFailed, TurnTaker, blaming
 from benchlib.timing.side import Side
 
-# The rounds of `explain=True`, and the turns in each. Slow calls get the lower numbers.
-_PROFILED_ROUNDS = (4, 6)
-_PROFILED_TURNS = (3, 8)
+# The minimum and maximum number of rounds for `explain=True`, and of turns in each round. Slow
+# calls get the minimum.
+_MIN_PROFILED_ROUNDS, _MAX_PROFILED_ROUNDS = 4, 6
+_MIN_PROFILED_TURNS, _MAX_PROFILED_TURNS = 3, 8
 
 
 class Group:
-    """Takes cases that have had their pilots. A resumed run goes on from what the journal holds."""
+    """Times cases whose pilots have run. A resumed run continues from the journal's records."""
 
     def __init__(self, cases: list[int], request: Request, place: Place, journal: Journal) -> None:
-        self.cases, self._baseline = cases, cases[0]
+        self.cases = cases
+        self._baseline = cases[0]
         self._request, self._settings = request, request.settings
         self._place, self._journal, self._history = place, journal, journal.history
-        # This does not use `seed`: runs with the same layouts and orders would share their luck.
+        # This does not use `seed`, because runs with the same memory layouts and turn orders would
+        # all have the same bias.
         self._rng = random.Random()
         self._sides: dict[int, SideHandle] = {}
         self._failed: set[int] = set()  # cases that only a resumed run will try again
-        self._has_enough = False  # with `precision` or `margin`
+        self._has_enough = False  # whether `precision` or `margin` needs no more rounds
         self._spent_s = 0.0
 
-        if pilots := [self._history.pilots[case] for case in self._working_cases()]:
+        pilots = [self._history.pilots[case] for case in self._working_cases()]
+        if pilots:
             can_wait = len(request.groups) == 1 or all(p.process.can_wait for p in pilots)
             must_renew = not (can_wait and place.keeps_sides)
             self._plan = make_plan(pilots, self._settings, must_renew, place.min_round_s)
@@ -54,14 +58,15 @@ class Group:
         return max(self._missing_rounds().values(), default=0)
 
     def time_left(self) -> float:
-        """The expected wall time of the remaining rounds."""
+        """Return the expected wall time of the remaining rounds."""
         if not (rounds := self.rounds_left()):
             return 0.0
         return min(self._plan.round_cost_s * rounds, max(0.0, self._time_limit_s() - self._spent_s))
 
     def run_round(self) -> None:
-        """Takes one round, and appends it to the journal."""
-        start, missing = time.monotonic(), self._missing_rounds()
+        """Run one round, and append it to the journal."""
+        start = time.monotonic()
+        missing = self._missing_rounds()
         cases = [case for case in missing if missing[case] or case == self._baseline]
         numbers = [stored.number for case in self.cases for stored in self._history.rounds(case)]
         number = max(numbers, default=-1) + 1
@@ -100,20 +105,20 @@ class Group:
             self._close_sides()
 
     def is_slower_than(self, margin: float) -> bool:
-        """Whether any variant is shown to be slower by more than the margin."""
+        """Return whether any variant is shown to be slower by more than the margin."""
         baseline, *others = (costs(self._history.good_trials(case)) for case in self.cases)
         speedups = filter(None, (estimate.speedup(baseline, other) for other in others))
         return any(verdict(each.estimate(), margin) == "slower" for each in speedups)
 
     def profile(self) -> None:
-        """Takes the rounds of `explain=True`. A case that fails in them keeps its time."""
+        """Run the profiled rounds of `explain=True`. A case that fails in them keeps its time."""
         cases = [case for case in self._working_cases() if self._history.good_trials(case)]
         if not cases or (len(self.cases) > 1 and (self._baseline not in cases or len(cases) < 2)):
             return
         slowest_s = max(self._plan.turns[case].call_s for case in cases)
-        rounds = min(_PROFILED_ROUNDS) if slowest_s >= SLOW_CALL_S else max(_PROFILED_ROUNDS)
+        rounds = _MIN_PROFILED_ROUNDS if slowest_s >= SLOW_CALL_S else _MAX_PROFILED_ROUNDS
         turns = round(self._settings.seconds / slowest_s)
-        turns = max(min(_PROFILED_TURNS), min(max(_PROFILED_TURNS), turns))
+        turns = max(_MIN_PROFILED_TURNS, min(_MAX_PROFILED_TURNS, turns))
         taker = TurnTaker(self._plan, self._rng, Side.take_profiled_turn)
         try:
             for number in range(min(len(self._history.profiles(case)) for case in cases), rounds):
@@ -133,7 +138,7 @@ class Group:
         self._close_sides()
 
     def _begin_round(self, cases: list[int], number: int) -> bool:
-        """Sets new sides up if it must. Returns whether that has started a new process."""
+        """Begin a round, on new sides if necessary. Return whether a new process was started."""
         # In a shared process, being first can cost a few percent, so the order alternates.
         order = cases[::-1] if number % 2 else cases
         is_new_process = False
@@ -141,16 +146,17 @@ class Group:
             self._close_sides()
             for case in order:
                 with blaming(case):
-                    is_new_process |= self._set_up(case, number, case == cases[0]).is_new_process
+                    side = self._set_up(case, number, is_first_case=case == cases[0])
+                    is_new_process |= side.is_new_process
         for case in order:
             with blaming(case):
                 self._sides[case].call(Side.begin_round, number, self._rng.getrandbits(32))
         return is_new_process
 
-    def _set_up(self, case: int, number: int, leads: bool) -> SideHandle:
+    def _set_up(self, case: int, number: int, is_first_case: bool) -> SideHandle:
         side = self._sides[case] = self._place.open(case, self._request.process_configs[case])
         changes_given = any(self._history.pilots[each].process.changes_given for each in self.cases)
-        is_reference = leads and self._is_checked()
+        is_reference = is_first_case and self._is_checked()
         side.call(Side.set_up, self._plan, number, changes_given, is_reference)
         return side
 
@@ -165,16 +171,21 @@ class Group:
         return trials
 
     def _is_checked(self) -> bool:
-        """Whether the outputs can be compared after the timing. With state, only the pilots can."""
+        """Return whether outputs can be compared after the timing.
+
+        The outputs of a stateful workload can be compared only in the pilots.
+        """
         pilots = (self._history.pilots[case] for case in self.cases)
         return any(p.check.reference == p.case and p.check.repeats for p in pilots)
 
     def _check_outputs(self, cases: Sequence[int], with_new_values: bool) -> dict[int, Failure]:
-        """Compares the outputs of the sides that were timed. Returns the failures by case."""
+        """Compare the outputs of the timed sides, and return the failures by case."""
         failures: dict[int, Failure] = {}
         file = self._place.job.scratch / "outputs-after-timing"
         is_cheap = all(self._plan.turns[case].call_s < LONG_CALL_S for case in cases)
-        for case in cases if len(cases) > 1 and self._is_checked() else ():
+        if len(cases) < 2 or not self._is_checked():
+            return failures
+        for case in cases:
             arithmetic = self._history.pilots[case].check.arithmetic
             exchange = Exchange(file, case == cases[0], arithmetic)
             try:
@@ -203,8 +214,9 @@ class Group:
         ]
 
     def _missing_rounds(self) -> dict[int, int]:
-        """How many rounds each working case still lacks."""
-        working, missing = self._working_cases(), {}
+        """Return how many rounds each working case still lacks."""
+        working = self._working_cases()
+        missing = {}
         for case in working:
             done = set(self._history.good_trials(case))
             if self._baseline in working:  # a round without the baseline gives no speed-up
@@ -215,14 +227,14 @@ class Group:
         return missing
 
     def _time_limit_s(self) -> float:
-        """The most wall time that the rounds may take."""
+        """Return the maximum wall time of the rounds."""
         if self._settings.margin is not None:
             return self._settings.margin_timeout
         has_limit = self._settings.precision is not None and self._settings.rounds is None
         return stopping.PRECISION_TIMEOUT_S if has_limit else math.inf
 
     def _look_at_results(self, next_round_s: float) -> None:
-        """With `precision` or `margin`, decides whether the group has had enough rounds."""
+        """With `precision` or `margin`, decide whether the group has had enough rounds."""
         precision, margin = self._settings.precision, self._settings.margin
         if precision is None and margin is None:
             return
@@ -231,5 +243,5 @@ class Group:
         done = stopping.cases_with_enough(trials, baseline, precision, margin)
         if self._spent_s + next_round_s > self._time_limit_s():
             done |= {case for case in trials if len(trials[case]) >= MIN_ROUNDS}
-        # The variants all go on to the end, to keep their times comparable.
+        # All variants continue until the last one is done, to keep their times comparable.
         self._has_enough = done >= trials.keys() - {baseline}

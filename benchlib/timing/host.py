@@ -18,11 +18,12 @@ _NEGLIGIBLE_BYTES = 16 << 20
 
 
 def _call_on_large_stack(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Python keeps its frames in chunks of 16 KiB, and maps and frees each chunk as needed.
+    """Call the function with plenty of room on Python's frame stack.
 
-    A loop that happens to call across the end of a chunk pays a page fault for every call, and that
-    depends on how deep benchlib's own frames lie. This function's frame is so large that it gets a
-    chunk of 512 KiB, half of which is left for the workload.
+    Python keeps its frames in chunks of 16 KiB, and maps and frees each chunk as needed. A loop
+    that happens to call across the end of a chunk pays a page fault for every call, so its time
+    would depend on the depth of benchlib's own frames. This function's frame is so large that it
+    gets a chunk of 512 KiB, half of which is left for the workload.
     """
     return function(*arguments)
 
@@ -43,7 +44,7 @@ class Host:
             self._settings[key] = OwnSettings(threads)
 
     def run(self, key: int, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        """Returns `command(side, *arguments)`. Raises CaseFailed if the user's code raises."""
+        """Return `command(side, *arguments)`. Raise CaseFailed if the user's code raises."""
         with contextlib.ExitStack() as stack:
             if settings := self._settings.get(key):
                 # Reading all of torch's switches takes too long to do after every turn.
@@ -68,13 +69,16 @@ class Host:
         side.close()
         has_compiled = compiling.activity().since(side.compiled_at_start).frames
         if has_compiled and self._state.job.resets_compiler and not self._sides:
-            torch.compiler.reset()  # or one case's shapes would make the next one's graph dynamic
+            torch.compiler.reset()  # otherwise one case's shapes make the next graph dynamic
         del side
         if self._state.job.device != "cpu" and not self._sides:
             self._free_gpu_memory()
 
     def _free_gpu_memory(self) -> None:
-        """The next case may need it. A collection can take longer than a round, so it must pay."""
+        """Collect garbage if that may free GPU memory for the next case.
+
+        A collection can take longer than a round, so it is skipped if there is little to gain.
+        """
         if not torch.cuda.is_initialized():
             gc.collect()
         elif torch.cuda.memory_allocated() > self._collected_gpu_bytes + _NEGLIGIBLE_BYTES:

@@ -12,8 +12,9 @@ from benchlib.spec.job import Job
 from benchlib.timing.shared_objects import SharedObjects
 from benchlib.timing.user_code import UserCode
 
-# "own": a process for one side. "shared": one for all sides, as on CUDA. "debugged": the caller
-# under `in_process`, where exceptions pass through and changes to the caller's objects stay.
+# "own" is a process for one side, and "shared" is a process for all sides, as on CUDA. "caller" is
+# the calling process. "debugged" is the calling process with `in_process=True`, where exceptions
+# propagate and changes to the caller's objects remain.
 HostKind = Literal["own", "shared", "caller", "debugged"]
 
 

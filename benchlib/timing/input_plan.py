@@ -1,8 +1,8 @@
-"""Which inputs a round times. There is one policy:
+"""Decides which inputs each round times.
 
-Input number i is the same for every variant, and in a turn all variants make the same calls.
-A drawn input is used again only if drawing takes longer than a call. The user's data is timed in
-whole passes. If a variant may have a cache, no side meets an input twice.
+Input number i is the same for every variant, and all variants make the same calls in a turn. A
+drawn input is reused only if drawing it takes longer than a call. The user's data is timed in whole
+passes. If a variant may have a cache, no side is timed on the same input twice.
 """
 
 import math
@@ -13,31 +13,32 @@ from benchlib.calls.feed import BURST_BYTES, pool_size
 from benchlib.checks.new_inputs import DATA_SECONDS_FACTOR
 from benchlib.results.records import CACHE_FACTOR, Pilot
 
-# If inputs differ in size, a few of them may miss the large ones, and all the rounds would agree.
+# If inputs differ in size, a small sample may miss the large ones in every round, and the
+# confidence interval would not show it.
 _FEWEST_INPUTS = 64
 # Each round's drawn inputs have their own range of numbers, above those that the checks use.
 _NUMBERS_IN_A_ROUND = 1 << 32
 
 
 class RoundInputs(NamedTuple):
-    numbers: Sequence[int]  # of the timed inputs, in their order
-    is_pool: bool  # whether they are kept, and the calls go round them
-    calls: int  # in each turn
-    turns: int  # the round takes a multiple of this many
+    numbers: Sequence[int]  # the numbers of the timed inputs, in order
+    is_pool: bool  # whether the inputs are kept in memory and the calls cycle through them
+    calls: int  # the number of timed calls in each turn
+    turns: int  # the round's number of turns is a multiple of this
     first: int = 0  # the input of a new side's first call
-    in_a_row: int = 1  # so many calls in a row get the same input
+    in_a_row: int = 1  # the number of consecutive calls that get the same input
 
 
 class InputPlan(NamedTuple):
-    calls: int  # about as many as a turn should make
-    changed: frozenset[int]  # the arguments that any variant changes, so that all restore them
+    calls: int  # the approximate number of calls in a turn
+    changed: frozenset[int]  # the arguments that any variant changes; all variants restore them
     may_repeat: bool  # False if a variant may have a cache
     vary: bool
-    items: int = 0  # of the user's data that may be timed; 0 if a function draws the inputs
+    items: int = 0  # the number of usable items in the user's data; 0 if inputs are drawn
     shares: int = 1  # the data is divided between this many rounds
-    pool: int = 0  # how many drawn inputs a round uses again and again; 0 if each call gets its own
-    least: int = 1  # the fewest drawn inputs in a round
-    are_large: bool = False  # whether a drawn input fills the CPU's second cache
+    pool: int = 0  # the number of drawn inputs that a round reuses; 0 if each call gets a new one
+    least: int = 1  # the minimum number of drawn inputs in a round
+    are_large: bool = False  # whether a drawn input fills the CPU's L2 cache
 
     @property
     def is_one_pass(self) -> bool:
@@ -56,29 +57,35 @@ class InputPlan(NamedTuple):
         return RoundInputs(range(start, start + _NUMBERS_IN_A_ROUND), False, self.calls, turns)
 
     def _whole_passes(self, pool: range) -> RoundInputs:
-        """Every input is to count alike, so a turn holds whole passes or an equal part of one."""
+        """Plan turns of whole passes, or of equal parts of a pass, so all inputs count equally."""
         if len(pool) <= self.calls:
             passes = round(self.calls / len(pool))
-            # A loop keeps its input in the caches. A branch predictor could learn a small one.
+            # Repeating a large input keeps it in the CPU's caches, as a loop would. Small inputs
+            # alternate, because the branch predictor could learn a repeated one.
             in_a_row = passes if self.are_large else 1
             return RoundInputs(pool, True, len(pool) * passes, 1, in_a_row=in_a_row)
-        near = range(math.ceil(self.calls / 2), 2 * self.calls)
-        calls = min(near, key=lambda count: (-len(pool) % count, abs(count - self.calls)))
+        # Choose the count that overshoots a pass the least, and then the one closest to the plan.
+        candidates = range(math.ceil(self.calls / 2), 2 * self.calls)
+        calls = min(candidates, key=lambda count: (-len(pool) % count, abs(count - self.calls)))
         return RoundInputs(pool, True, calls, math.ceil(len(pool) / calls))
 
     def _one_pass(self, share: range, spare: int) -> RoundInputs:
-        """The spare input serves all the untimed calls, and each of the others is timed once."""
+        """Plan a round that times each input once. All untimed calls use the `spare` input."""
         timed = [number for number in share if number != spare]
         most = min(self.calls, len(timed))
-        near = range(math.ceil(most / 2), most + 1)
-        calls = min(near, key=lambda count: (len(timed) % count, -count))
+        # Choose the count that leaves the fewest inputs untimed, and then the largest one.
+        candidates = range(math.ceil(most / 2), most + 1)
+        calls = min(candidates, key=lambda count: (len(timed) % count, -count))
         return RoundInputs(timed, True, calls, len(timed) // calls, spare)
 
 
 def plan_inputs(
     pilots: Sequence[Pilot], timed_s: float, rounds: int, seconds: float
 ) -> InputPlan | None:
-    """`timed_s` is the wanted length of a turn's timed part. None if no variant has `inputs`."""
+    """Return a group's input plan, or None if no variant has `inputs`.
+
+    `timed_s` is the target length of a turn's timed part.
+    """
     uses = [pilot.inputs for pilot in pilots if pilot.inputs]
     if not uses:
         return None
@@ -100,7 +107,7 @@ def plan_inputs(
     if data:
         items = min(use.checked for use in data)
         is_whole = all(use.total == items for use in data)
-        # Dividing the data would part equal items, from which a cache rightly gains.
+        # Dividing the data would separate equal items, on which a cache gains legitimately.
         fits_a_round = is_whole and (items <= affordable or not may_repeat)
         least_share = 1 if may_repeat else 2  # one pass needs a spare input too
         is_divided = not fits_a_round and items >= least_share * rounds
@@ -118,7 +125,10 @@ def plan_inputs(
 
 
 def mean_call_s(pilot: Pilot) -> float:
-    """The expected time of a call and its reset. The pilot's watch has repeated its inputs."""
+    """Return the expected time of a call and its reset.
+
+    The warm-up calls repeat their input, so their time is too short for a variant with a cache.
+    """
     if pilot.inputs and pilot.inputs.call_s and _gains_from_repeats(pilot):
         return pilot.inputs.call_s + pilot.warmup.untimed_s
     return max(pilot.warmup.mean_s + pilot.warmup.untimed_s, 1e-9)
@@ -129,6 +139,10 @@ def _gains_from_repeats(pilot: Pilot) -> bool:
 
 
 def _may_have_a_cache(pilot: Pilot) -> bool:
-    """A cache of the user's changes their objects as it fills, however little it saves."""
+    """Return whether the variant may cache results for inputs that vary.
+
+    Any change to the user's objects counts as a sign, since a cache that saves little time still
+    changes them as it fills.
+    """
     is_suspect = _gains_from_repeats(pilot) or pilot.process.writes.objects
     return is_suspect and pilot.inputs is not None and pilot.inputs.vary

@@ -1,4 +1,4 @@
-"""The commands that ask a side about its machine, and run no case."""
+"""Side commands that collect facts about the machine and run no case."""
 
 import torch
 
@@ -11,12 +11,15 @@ from benchlib.revisions.imports import shows_new_benchmark
 from benchlib.spec.failures import describe_failure
 from benchlib.timing.side import Side
 
-# Only a hang takes this long. The user's timeout is meant for their cases, and may be short.
+# Only a hang takes this long. The user's timeout is meant for their cases and may be too short.
 TIMEOUT_S = 300.0
 
 
 def describe_system(side: Side) -> SystemInfo | InputError:
-    """Returns an error, for the caller to raise, if the device is absent or the code can't load."""
+    """Return a description of the system.
+
+    If the device is missing or the code cannot be loaded, return an error for the caller to raise.
+    """
     try:
         system = system_info(side.job.device)
     except InputError as error:
@@ -24,9 +27,10 @@ def describe_system(side: Side) -> SystemInfo | InputError:
     try:
         side.host.code.load(0)
     except Exception as error:
-        # For a revision that merely lacks a name, each pilot gives the reason.
-        is_new = side.job.checkout and shows_new_benchmark(error, side.job.checkout)
-        if (isinstance(error, ImportError) and not is_new) or not side.job.compares_environments:
+        # If a revision only lacks a name that the benchmark imports, each pilot reports that.
+        is_new_benchmark = side.job.checkout and shows_new_benchmark(error, side.job.checkout)
+        is_broken_import = isinstance(error, ImportError) and not is_new_benchmark
+        if is_broken_import or not side.job.compares_environments:
             return InputError(describe_failure(error)["reason"])
     return system
 

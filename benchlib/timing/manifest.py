@@ -1,4 +1,4 @@
-"""Gathers a new run's manifest. Asking a side for its system also shows that sides can run."""
+"""Builds a new run's manifest. Asking a side to describe its system also tests that sides work."""
 
 import contextlib
 from typing import Any, cast
@@ -26,15 +26,16 @@ def build_manifest(request: Request, place: Place, resumable: bool, command: str
     manifest["finished_rounds"] = None
     if command:
         manifest["command"] = command
-    if place.name != "new" and (edited := edited_modules()):  # a new Python imports them anew
+    if place.name != "new" and (edited := edited_modules()):  # a new Python imports them again
         manifest["edited_modules"] = edited
     if systems:
         manifest["environments"] = systems
         manifest["own_code"] = [n for n, e in request.environments.items() if e.has_own_code]
-    for name, environment in request.environments.items() if place.job.checkouts else ():
-        checkout = place.job.checkouts.get(environment.revision or "")
-        commit = checkout.commit[:12] if checkout else manifest["git_commit"]
-        systems[name]["software"]["commit"] = commit
+    if place.job.checkouts:
+        for name, environment in request.environments.items():
+            checkout = place.job.checkouts.get(environment.revision or "")
+            commit = checkout.commit[:12] if checkout else manifest["git_commit"]
+            systems[name]["software"]["commit"] = commit
     if resumable:  # hashing captured data takes time, and only resuming needs it
         code: dict[str, Any] = {**request.setups, "the cases' values": request.arguments}
         if request.own_check:
@@ -64,5 +65,5 @@ def _describe_environments(request: Request, place: Place) -> dict[str, SystemIn
             systems[name] = _describe_system(request, place, config)
         except (CaseFailed, InputError) as error:
             cause = str(error).rpartition("\n")[2]
-            raise InputError(f"The environment {name!r} can't serve: {cause}") from None
+            raise InputError(f"The environment {name!r} can't run the benchmark: {cause}") from None
     return systems

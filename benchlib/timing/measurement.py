@@ -24,7 +24,7 @@ from benchlib.timing.processes.interpreters import check_python_version
 from benchlib.timing.processes.scratch import scratch_folder
 from benchlib.timing.request import Request
 
-PlaceChooser = Callable[[Request, Path, Path | None], Place]  # with the arguments of `choose_place`
+PlaceChooser = Callable[[Request, Path, Path | None], Place]  # like `choose_place`
 
 
 def run_measurement(
@@ -36,7 +36,7 @@ def run_measurement(
     command: str = "",
     choose: PlaceChooser = choose_place,
 ) -> tuple[Manifest, store.History]:
-    """Measures what is requested. `on_start` gets the manifest before the first pilot."""
+    """Run the requested measurement. `on_start` gets the manifest before the first pilot."""
     if resume and out is None:
         raise InputError("resume needs out, the folder of the run to continue.")
     if out is not None and not resume:
@@ -108,10 +108,12 @@ def _run_pilots(request: Request, place: Place, journal: store.Journal, progress
 def _run_rounds(
     groups: list[Group], request: Request, place: Place, journal: store.Journal, progress: Progress
 ) -> None:
-    """Gives the groups their rounds by turns, so that an interval includes the machine's drift."""
-    if not (unfinished := [group for group in groups if group.rounds_left()]):
+    """Interleave the groups' rounds, so that each confidence interval includes machine drift."""
+    unfinished = [group for group in groups if group.rounds_left()]
+    if not unfinished:
         return
-    ceilings, rng = CeilingMonitor(request, place, journal), random.Random()
+    ceilings = CeilingMonitor(request, place, journal)
+    rng = random.Random()
     progress.begin("Timing", sum(group.time_left() for group in unfinished))
     while unfinished:
         for group in rng.sample(unfinished, len(unfinished)):
@@ -129,13 +131,13 @@ def _run_rounds(
 
 
 def _speedup_so_far(variants: Sequence[Trials]) -> str:
-    """Such as "1.31× (1.28 to 1.35)", for each variant after the baseline."""
+    """Return a text such as "1.31× (1.28 to 1.35)" for each variant after the baseline."""
     texts = []
     for trials in variants[1:]:
         if ratio := estimate.speedup(costs(variants[0]), costs(trials)):
             found = ratio.estimate()
             text = f"{found.value:.2f}×"
-            if found.half_width < 1:  # it says nothing after a round or two
+            if found.half_width < 1:  # after one or two rounds, the interval is too wide to show
                 text += f" ({found.low:.2f} to {found.high:.2f})"
             texts.append(text)
     return f"so far {', '.join(texts)}" if texts else ""

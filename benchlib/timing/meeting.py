@@ -1,6 +1,7 @@
 """A place for variants that live in different processes, such as two runs of pytest.
 
-Each process has a `Party`, which holds its workload and runs its sides. No workload travels.
+Each process has a `Party`, which holds its workload and runs its sides. Workloads are never sent
+between processes.
 """
 
 import contextlib
@@ -23,10 +24,10 @@ R = TypeVar("R")
 
 
 class Guest(Protocol):
-    """A party, in this process or in another."""
+    """A handle to a `Party`, which may be in this process or in another one."""
 
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        """Returns `method(party, *arguments)`."""
+        """Return `method(party, *arguments)`."""
 
 
 class _Seat(NamedTuple):
@@ -57,7 +58,7 @@ class Party:
         return _Seat(place.name, place.why_no_fork)
 
     def open_side(self, key: int, case: int, timeout: float) -> bool:
-        """Returns whether the side has a new process."""
+        """Open a side, and return whether it got a new process."""
         assert self._place is not None
         self._sides[key] = self._place.open(case, ProcessConfig(self._threads), timeout)
         return self._sides[key].is_new_process
@@ -76,13 +77,15 @@ class Party:
         self._place.preload(modules)
 
     def close(self) -> None:
-        place, self._place, self._sides = self._place, None, {}
+        place = self._place
+        self._place = None
+        self._sides = {}
         if place is not None:
             place.close()
 
 
 def meet(guests: Sequence[Guest], request: Request, scratch: Path) -> Place:
-    """Takes a guest for each case. If one of them can't fork, none of them does."""
+    """Return a place with one guest for each case. If any guest cannot fork, none of them forks."""
     seats = [guest.call(Party.prepare, request, scratch, "") for guest in guests]
     if obstacle := max(seat.why_no_fork for seat in seats):
         seats = [guest.call(Party.prepare, request, scratch, obstacle) for guest in guests]
@@ -104,7 +107,9 @@ class _Meeting(Place):
         return side
 
     def preload(self, modules: list[str]) -> None:
-        for guest in self._guests if modules else ():
+        if not modules:
+            return
+        for guest in self._guests:
             guest.call(Party.preload, modules)
 
     def close(self) -> None:

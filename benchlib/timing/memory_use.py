@@ -1,4 +1,4 @@
-"""Measures a case's memory. That spoils a process's times, so it gets a side of its own."""
+"""Measures a case's memory use. This distorts a process's timings, so it runs on its own side."""
 
 import contextlib
 import importlib
@@ -14,7 +14,11 @@ from benchlib.values.reach import reach, reached_by_calls
 
 
 def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> MemoryUse:
-    """`libraries` are those that the pilots have imported. Their memory is no part of the work."""
+    """Return the case's peak and held memory.
+
+    `libraries` are the modules that the pilots imported. They are imported first, so that their
+    memory does not count.
+    """
     for module in libraries:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
@@ -23,8 +27,8 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
     reach(side.code)  # this loads a pickle, whose arrays count as the caller's
     if (meter := side.device.open_memory_meter()) is None:
         return MemoryUse(obstacle="no meter")
-    meter.release_workspace()  # in a shared process, an earlier side has made one
-    # The caller's arrays were there before, yet a workload that uses them holds them.
+    meter.release_workspace()  # in a shared process, an earlier side may have allocated one
+    # The caller's arrays are allocated already, but they count for a workload that uses them.
     other_bytes = meter.held() - pilot.process.given_bytes
 
     case = side.build(Feeding())
@@ -43,7 +47,7 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
     watch = case.watch
     saved_bytes = watch.saved_bytes(meter.held) if isinstance(watch, BackwardStopwatch) else None
 
-    # torch.compile's children only compile.
+    # The child processes of torch.compile only compile, so their memory does not matter.
     if meter.misses_other_processes() and not pilot.compilation.graphs:
         return MemoryUse(obstacle="child processes")
     if isinstance(meter, CudaMeter) and _uses_another_gpu_library(case.workload):

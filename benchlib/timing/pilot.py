@@ -39,25 +39,28 @@ from benchlib.values.reach import reach, reached_by_calls
 
 # A pilot watches the calls for `seconds`, but a long run need not wait longer than this.
 _MAX_WATCH_S = 5.0
-# Helpers that work ahead deliver in bursts. This many calls hold whole bursts of most sizes.
+# Background workers that prefetch deliver in bursts. This number of calls is a multiple of most
+# burst sizes.
 _BURST_CYCLE_CALLS = 12
 _ENDLESS_ITERATORS = (itertools.count, itertools.cycle, itertools.repeat)
 
 
 class PilotOptions(NamedTuple):
-    seconds: float  # the setting
-    is_variant: bool  # also look for caches and changed variables
-    finds_gpu: bool  # raise UsesGpu if the work does
+    seconds: float  # the `seconds` setting
+    is_variant: bool  # if so, also look for caches and changed variables
+    finds_gpu: bool  # whether to raise UsesGpu if the workload uses a GPU
     check: Exchange | None = None
     reference_repeats: bool = False  # whether the reference gives the same output on every call
 
 
 def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
-    """Sets the case up, and makes its first calls.
+    """Set the case up and make its first calls.
 
-    Returns all that they have shown, and the libraries that were imported meanwhile.
+    Return the findings, and the libraries that were imported in the meantime.
     """
-    job, pilot, module_count = side.job, Pilot(case=side.case), len(sys.modules)
+    job = side.job
+    pilot = Pilot(case=side.case)
+    module_count = len(sys.modules)
     if job.records_sources:
         sources.start_recording()
     try:
@@ -67,7 +70,8 @@ def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
     except side.host.caught as error:
         pilot = Pilot(case=side.case, **describe_failure(error))
         if job.checkout and imports.shows_new_benchmark(error, job.checkout):
-            pilot.status, pilot.is_absent = "unsupported", True
+            pilot.status = "unsupported"
+            pilot.is_absent = True
     finally:
         record = sources.stop_recording()
     if job.records_sources or job.compares_environments:
@@ -76,14 +80,14 @@ def run_pilot(side: Side, options: PilotOptions) -> tuple[Pilot, list[str]]:
 
 
 def replay(side: Side, feeding: Feeding, exchange: Exchange, seconds: float) -> None:
-    """Checks a workload with state against the reference, after equal numbers of calls."""
+    """Check a stateful workload against the reference, after equal numbers of calls."""
     side.protect_given_objects()
     if problem := Checker(side.build(feeding), exchange).replay(exchange, seconds):
         raise CaseFailed.mismatch(problem)
 
 
 def find_unstable_parts(side: Side, feeding: Feeding, file: Path) -> frozenset[str]:
-    """The parts of the reference's state that rounding alone changes."""
+    """Return the parts of the reference's state that differ because of rounding alone."""
     side.protect_given_objects()
     return Checker(side.build(feeding)).find_unstable_parts(file)
 
@@ -91,7 +95,7 @@ def find_unstable_parts(side: Side, feeding: Feeding, file: Path) -> frozenset[s
 def save_gradient_noise(
     side: Side, feeding: Feeding, exchange: Exchange, precision: torch.dtype
 ) -> None:
-    """For a reference with state, which needs a new side to make its first call again."""
+    """Save the gradient noise of a stateful reference, which needs a new side for a first call."""
     side.protect_given_objects()
     Checker(side.build(feeding), exchange).save_noise(exchange.file, [precision])
 
@@ -101,7 +105,7 @@ def _is_iterator(value: Any) -> bool:
 
 
 class _Examination:
-    """Fills in a pilot. Making it sets the case up, and notes how things are before any call."""
+    """Fills in a `Pilot`. The constructor sets the case up and records its state before any call."""
 
     def __init__(self, side: Side, pilot: Pilot, options: PilotOptions) -> None:
         self._side, self._pilot, self._options = side, pilot, options
@@ -117,7 +121,7 @@ class _Examination:
         if options.is_variant:
             self._require_own_objects()
         workload, feed = self._case.workload, self._case.feed
-        self._look_for_gpu(workload, feed and feed.get(feed.first).values)
+        self._look_for_gpu(workload, feed.get(feed.first).values if feed else None)
         self._belongings = Belongings(workload)
         self._streams = used_up.unfinished_streams(reached_by_calls(workload))
         if feed:
@@ -169,23 +173,29 @@ class _Examination:
         self._note_changes()
         self._note_memory()
 
-        # A cache answers quickly, and watching operators would make torch.compile compile again.
+        # A long call cannot be a cache hit. Compiled code is skipped, because watching its
+        # operators would make torch.compile compile it again.
         may_be_cached = pilot.warmup.call_s < LONG_CALL_S and not is_compiled
         if self._options.is_variant and pilot.status == "ok" and may_be_cached:
-            with contextlib.suppress(Exception):  # an unusual call must not fail an honest workload
+            # A failure of this check must not fail the workload.
+            with contextlib.suppress(Exception):
                 is_old = caching.returns_old_result(case, self._at_hand, self._old_tensors)
                 pilot.signs.returns_old_result = is_old
 
     def _look_for_gpu(self, *roots: Any) -> None:
-        if self._options.finds_gpu and (gpu := gpu_holding(found.value for found in reach(*roots))):
+        if not self._options.finds_gpu:
+            return
+        if gpu := gpu_holding(found.value for found in reach(*roots)):
             raise UsesGpu(gpu)
 
     def _require_own_objects(self) -> None:
-        """In a shared process, a change that can't be undone would reach the other variants.
+        """Raise InputError if the set-up has changed shared objects in a way that cannot be undone.
 
-        A container that only set-ups use, such as a cache of loaded models, does not count.
+        In a shared process, such a change would affect the other variants. A container that only
+        set-ups use, such as a cache of loaded models, does not count.
         """
-        if not ((objects := self._side.host.objects) and self._side.has_users_set_up):
+        objects = self._side.host.objects
+        if not (objects and self._side.has_users_set_up):
             return
         used = {id(found.value) for found in reach(self._case.workload)}
         for found in objects.beyond_restoring(self._reached):
@@ -196,7 +206,7 @@ class _Examination:
                 )
 
     def _examine_first_output(self, output: Any) -> tuple[Output | None, Any]:
-        """Returns a copy for the check, which later calls can't change, and its description."""
+        """Return a copy of the output that later calls cannot change, and a description of it."""
         spread_threads()
         self._look_for_gpu(output)
         self._pilot.signs.records_gradients = any(
@@ -207,15 +217,16 @@ class _Examination:
         return kept, used_up.describe_output(output, self._streams)
 
     def _watch_calls(self, first_call: used_up.FirstCall) -> None:
-        """Times the calls, and looks for reasons why that may not show the cost of the work."""
+        """Time the calls, and look for reasons why their time may not show the real cost."""
         pilot, case, host = self._pilot, self._case, self._side.host
         with contextlib.closing(host.open_wait_meter()) as meter:
             seconds = min(self._options.seconds, _MAX_WATCH_S)
             warmup = watch_calls(case.watch, meter, seconds, self._has_state)
-            pilot.warmup, pilot.process.active_threads = warmup, meter.active_threads()
+            pilot.warmup = warmup
+            pilot.process.active_threads = meter.active_threads()
         if host.is_shared and self._options.is_variant and pilot.process.active_threads != 1:
-            case.watch.call()  # since the last one, its threads may have gone to sleep
-            end_openmp_threads()  # the variants share these, so their spinning harms none
+            case.watch.call()  # its threads may have gone to sleep since the last call
+            end_openmp_threads()  # the variants share these threads, so their spinning is harmless
             warmup.spinning_s = background.spinning_s()
         if case.feed:
             case.feed.find_changes()  # a later call may be the first to change an argument
@@ -229,7 +240,8 @@ class _Examination:
             for value in reached
         )
         if background.runs_ahead(case.watch.call, warmup.mean_s, self._older_helpers, reached):
-            warmup.runs_ahead, warmup.cycle_calls = True, _BURST_CYCLE_CALLS
+            warmup.runs_ahead = True
+            warmup.cycle_calls = _BURST_CYCLE_CALLS
         if not case.writes_gradients:
             pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
         if not compiling.activity().since(self._compiled_at_start).frames:
@@ -260,7 +272,7 @@ class _Examination:
             new_inputs.sum_up(pilot.inputs, case, feed, options.seconds)
 
     def _note_changes(self) -> None:
-        """Records what the calls have changed of the objects that the workload holds."""
+        """Record what the calls have changed in the objects that the workload holds."""
         process, signs = self._pilot.process, self._pilot.signs
         changed = self._belongings.changed_arrays()
         process.writes = self._belongings.writes(changed)
@@ -278,7 +290,7 @@ class _Examination:
             process.can_wait = self._side.job.device == "cpu" and not leaves_traces
 
     def _note_memory(self) -> None:
-        """Records which of the workload's large arrays are the caller's, and whether they move."""
+        """Record which of the workload's large arrays are the caller's, and if they can move."""
         side, process = self._side, self._pilot.process
         values = [found.value for found in reach(self._case.workload)]
         held = blocks_on(side.job.device, values)
@@ -290,6 +302,7 @@ class _Examination:
 
         movable = movable_blocks(values, process.writes, is_fork=not side.host.is_caller)
         fixed = places_of(values) - {block.address for block in movable}
-        # A new side gets new memory only for what its set-up makes, and for what a fork writes.
+        # A new side gets new memory only for arrays that its set-up creates or that a fork writes
+        # to.
         is_rewritten = process.writes.large_arrays and not side.host.is_caller
-        process.holds_fixed_memory = bool(fixed if is_rewritten else fixed - side.given_places)
+        process.holds_fixed_memory = bool(fixed if is_rewritten else fixed - side.given_addresses)

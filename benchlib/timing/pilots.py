@@ -27,7 +27,7 @@ from benchlib.timing.request import Request
 
 # A workload that prints in a loop must not flood the notebook.
 _MAX_SHOWN_LINES = 200
-# A replay makes its first few calls whatever they cost, and further ones for up to this long.
+# A replay always makes its first few calls, and then continues for up to this long.
 _MAX_REPLAY_S = 0.3
 
 R = TypeVar("R")
@@ -37,22 +37,24 @@ class PilotRunner:
     def __init__(
         self, request: Request, place: Place, memory_place: Place | None, journal: Journal
     ) -> None:
-        """`memory_place` is None if the memory can't be measured."""
+        """Create the runner. `memory_place` is None if memory cannot be measured."""
         self._request, self._settings = request, request.settings
         self._place, self._memory_place, self._journal = place, memory_place, journal
         self._reference_outputs = place.job.scratch / "reference-outputs"
         self._replayed_outputs = place.job.scratch / "replayed-outputs"
         self._reference_repeats = False
         self._finds_gpu = request.finds_device and not journal.history.all_rounds
-        self._libraries: dict[str, None] = {}  # that the pilots have imported, in that order
+        self._libraries: dict[str, None] = {}  # those that the pilots imported, in order
         self._shown_lines: set[str] = set()
 
     def run_group(self, cases: list[int]) -> None:
-        """Records the pilots that a group still lacks.
+        """Run and record the pilots that a group still lacks.
 
-        The first variant that works is the reference: the others' outputs are compared with its.
+        The first variant that works is the reference. The other variants' outputs are compared with
+        its output.
         """
-        pilots, is_variant = self._journal.history.pilots, len(cases) > 1
+        pilots = self._journal.history.pilots
+        is_variant = len(cases) > 1
         is_checked = self._settings.check and is_variant
         reference: int | None = None
         output_is_saved = False
@@ -73,7 +75,7 @@ class PilotRunner:
                 self._record(self._examine(case, reference if output_is_saved else None, True))
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
-        """Whether it has none yet, has a failure that may be transient, or has a new reference."""
+        """Return whether the pilot is missing, may have failed by chance, or has a new reference."""
         pilot = self._journal.history.pilots.get(case)
         if pilot is None:
             return True
@@ -86,12 +88,13 @@ class PilotRunner:
         self._journal.add(pilot)
 
     def _examine(self, case: int, reference: int | None, is_variant: bool) -> Pilot:
-        """A case that is its own reference saves its outputs for the variants after it."""
+        """Run a case's pilot. The reference also saves its outputs for the later variants."""
         options = PilotOptions(self._settings.seconds, is_variant, self._finds_gpu)
         if reference is not None:
             exchange = Exchange(self._reference_outputs, is_reference=reference == case)
             options = options._replace(check=exchange, reference_repeats=self._reference_repeats)
-        pilot, predecessors = Pilot(case=case), []
+        pilot = Pilot(case=case)
+        predecessors: list[Pilot] = []
         if reference is not None and reference != case and not self._reference_repeats:
             predecessors.append(self._journal.history.pilots[reference])
         try:
@@ -110,10 +113,11 @@ class PilotRunner:
                 pilot.memory = self._measure_memory(pilot)
         except CaseFailed as failed:
             pilot = replace(pilot, **failed.failure)
-        # If earlier calls have left changes behind, other outputs prove no fault.
+        # If earlier calls left changes that cannot be undone, a mismatch does not prove a fault.
         if pilot.status == "mismatch" and any(p.process.leaves_changes for p in predecessors):
             pilot = self._examine(case, None, is_variant)
-            pilot.check.reference, pilot.check.is_undecided = reference, True
+            pilot.check.reference = reference
+            pilot.check.is_undecided = True
         return pilot
 
     def _save_gradient_noise(self, pilot: Pilot) -> None:
@@ -123,8 +127,9 @@ class PilotRunner:
             self._run(self._place, pilot.case, save_gradient_noise, feeding, exchange, precision)
 
     def _replay(self, pilot: Pilot, reference: int) -> None:
-        """Checks a workload with state on a new side, where its calls can be counted."""
-        file, seconds = self._replayed_outputs, min(_MAX_REPLAY_S, self._settings.seconds)
+        """Check a stateful workload on a new side, where its number of calls is known."""
+        file = self._replayed_outputs
+        seconds = min(_MAX_REPLAY_S, self._settings.seconds)
         exchange = Exchange(file, reference == pilot.case, pilot.check.arithmetic)
         feeding = Feeding(changed=pilot.signs.changed_inputs)
         try:
@@ -153,7 +158,7 @@ class PilotRunner:
             return MemoryUse(obstacle="no process")  # the new Python may lack what the caller has
 
     def _run(self, place: Place, case: int, command: Callable[..., R], *arguments: Any) -> R:
-        """Runs one command on a new side, and shows what the user's code has printed there."""
+        """Run one command on a new side, and show what the user's code printed there."""
         with contextlib.closing(place.open(case, self._request.process_configs[case])) as side:
             result = side.call(command, *arguments)
             for line in side.take_output().splitlines():

@@ -27,19 +27,23 @@ from benchlib.timing.request import Request
 from benchlib.timing.user_code import OwnCode, PickledCode
 from benchlib.values.reach import reach
 
-# These settings ask for processes, even where the caller can't be forked.
-_ASKING_SETTINGS = ("apart", "cold_compile", "fresh_processes")
+# These settings require separate processes, even if the caller cannot be forked.
+_SETTINGS_THAT_NEED_PROCESSES = ("apart", "cold_compile", "fresh_processes")
 
 
 def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: str = "") -> Place:
-    """Forks of the caller if they are safe, and otherwise the caller, unless a setting asks.
+    """Return the place in which the sides will run.
 
-    `obstacle` is a reason against forks that is known already.
+    Forks of the caller are used if they are safe. Otherwise the sides run in the caller, or in new
+    interpreters if a setting requires separate processes. `obstacle` is a reason not to fork that
+    is already known.
     """
-    settings, job, code = request.settings, job_for(request, scratch, out), _own_code(request)
+    settings = request.settings
+    job = job_for(request, scratch, out)
+    code = _own_code(request)
     if settings.in_process:
         return _caller(request, job, "debugged", out)
-    asking = [name for name in _ASKING_SETTINGS if getattr(settings, name)]
+    needing_processes = [name for name in _SETTINGS_THAT_NEED_PROCESSES if getattr(settings, name)]
     if request.environments:
         return _new_pythons(request, job)
 
@@ -53,13 +57,13 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
             obstacle = str(error)
 
     place: Place
-    if asking:
+    if needing_processes:
         try:
             place = _new_pythons(request, job)
         except InputError as error:
             raise InputError(
-                f"{asking[0]} needs another process, and no fork can serve, because {obstacle}. "
-                f"{error}"
+                f"{needing_processes[0]} needs another process, and this one can't be forked, "
+                f"because {obstacle}. {error}"
             ) from None
     else:
         place = _caller(request, job, "caller", out)
@@ -68,9 +72,9 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
 
 
 def place_for_memory(request: Request, place: Place) -> Place | None:
-    """The host's memory can be measured only in a process that ends afterwards, and on Linux.
+    """Return the place in which to measure memory, or None if there is none.
 
-    Returns None if there is no such process.
+    CPU memory can be measured only on Linux, and only in a process that ends afterwards.
     """
     if place.name != "caller" or request.settings.device != "cpu" or sys.platform != "linux":
         return place
@@ -122,11 +126,14 @@ def _caller(request: Request, job: Job, kind: HostKind, out: Path | None) -> Pla
 
 
 def _new_pythons(request: Request, job: Job) -> Place:
-    """Raises InputError if the benchmark can't be sent to them as it is."""
+    """Return a place of new interpreters. Raise InputError if pickling would change the work."""
     if not request.environments:
         for found in reach(_own_code(request)):
             if lost := pickling.lost_in_pickling(found.value):
-                raise InputError(f"A pickle would lose {lost}. Make that in a set-up function.")
+                raise InputError(
+                    f"Sending the benchmark to a new process as a pickle would lose {lost}. "
+                    "Create that object in a set-up function."
+                )
     job, code = _pickle_code(request, job)
     return Processes(job, NewPythons(job, code, request.process_configs), request.settings)
 
@@ -148,8 +155,9 @@ def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
         for setup in request.setups.values():
             compared.check_set_up(setup)
     names = (str(case["benchmark"]) for case in request.labels)
+    path = job.scratch / "code"
     pickling.write_code(
-        path := job.scratch / "code",
+        path,
         request.setups,
         request.own_check,
         list(zip(names, request.arguments, strict=True)),

@@ -22,7 +22,7 @@ from benchlib.timing.processes.starters import Starter
 from benchlib.timing.side import Side
 from benchlib.timing.supervision import supervised
 
-# Sides wait for their next round side by side, within this number and this share of the memory.
+# Sides stay open between their rounds, up to this number and this share of the memory.
 _MAX_WAITING_SIDES = 64
 _WAITING_SHARE_OF_MEMORY = 1 / 3
 
@@ -33,16 +33,16 @@ R = TypeVar("R")
 
 
 class SideHandle(ABC):
-    """How the loop talks to a side, wherever it runs."""
+    """Sends commands to a side, wherever that side runs."""
 
     is_new_process = False  # whether the side is the first one in its process
 
     def call(
         self, command: Callable[Concatenate[Side, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """Runs `command(side, *args)` there, as in `call(Side.take_turn, 0, None)`.
+        """Run `command(side, *args)` in the side's process, as in `call(Side.take_turn, 0, None)`.
 
-        Raises CaseFailed if the user's code raises, crashes or hangs.
+        Raise CaseFailed if the user's code raises, crashes or hangs.
         """
         assert not kwargs
         return self._run(command, args)
@@ -57,16 +57,16 @@ class SideHandle(ABC):
         return True
 
     def take_output(self) -> str:
-        """The end of what it has printed since the last time, unless the user has seen that."""
+        """Return the end of the side's new output, unless the user has seen it already."""
         return ""
 
 
 class Place(ABC):
     name: PlaceName
-    keeps_sides = True  # False if only a new side gets rid of the luck of the last
+    keeps_sides = True  # False if every round needs new sides to get a new memory layout
     separates_sides = False  # whether each side has a process of its own
-    has_lasting_luck = False  # whether even a new side would have the luck of the last
-    min_round_s = 0.0  # where new sides are expensive, their turns should last this long
+    has_lasting_luck = False  # whether even a new side would get the same memory layout
+    min_round_s = 0.0  # the minimum length of a round, for places where new sides are expensive
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -76,7 +76,7 @@ class Place(ABC):
         self._memory_at_start = usable_memory()
 
     def open(self, case: int, config: ProcessConfig, timeout: float | None = None) -> SideHandle:
-        """A new side. Each of its commands may take `timeout` seconds, by default the job's."""
+        """Open a new side. Each of its commands may take `timeout` seconds (default: the job's)."""
         key = next(self._keys)
         self.open_sides[key] = self._open(key, case, config, timeout or self.job.timeout)
         return self.open_sides[key]
@@ -85,20 +85,20 @@ class Place(ABC):
     def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle: ...
 
     def has_room(self) -> bool:
-        """Whether another group may be set up beside those that wait for their next round."""
+        """Return whether another group may be set up while the open sides wait for their rounds."""
         if not self.open_sides:
             return True
         has_memory = usable_memory() > (1 - _WAITING_SHARE_OF_MEMORY) * self._memory_at_start
         return has_memory and len(self.open_sides) < _MAX_WAITING_SIDES
 
     def preload(self, modules: list[str]) -> None:  # noqa: B027
-        """Imports these modules once for all later sides, if that saves time."""
+        """Import these modules once for all later sides, if that saves time."""
 
     def end_pilots(self) -> None:  # noqa: B027
-        """Replaces the processes that have recorded what they open, since that hook stays."""
+        """Replace the processes that recorded the files they opened, since their hook remains."""
 
     def begin_profiling(self) -> None:  # noqa: B027
-        """From now on, no side needs a luck of its own."""
+        """Note that profiling starts, so later sides need no new memory layout."""
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -107,7 +107,7 @@ class Place(ABC):
 
 
 class Caller(Place):
-    """The sides live in this process, and each one's torch settings are swapped in for its turn."""
+    """Runs the sides in this process, and swaps in each side's torch settings for its commands."""
 
     name: PlaceName = "caller"
 
@@ -133,7 +133,7 @@ class _LocalSide(SideHandle):
         self._place, self._key, self._case_name, self._timeout = place, key, case_name, timeout
 
     def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        # A kernel's running loop would keep the side from finishing a coroutine.
+        # A Jupyter kernel's running event loop would prevent the side from running a coroutine.
         loop = asyncio._get_running_loop()
         asyncio._set_running_loop(None)
         try:
@@ -149,27 +149,27 @@ class _LocalSide(SideHandle):
 
 
 class Processes(Place):
-    """The sides live in forks or in new Pythons, which are suspended between their commands.
+    """Runs the sides in forks or new interpreters, which are suspended between their commands.
 
-    On CUDA, opening the GPU takes most of a second. So one process serves all the sides of an
-    environment there, until one of them fails. Where nothing can be forked, a new Python takes
-    seconds. So each one serves a compared environment for one round of all the cases.
+    On CUDA, opening the GPU takes most of a second, so one process serves all the sides of an
+    environment until one of them fails. Where forking is impossible, starting an interpreter takes
+    seconds, so each interpreter serves a compared environment for one round of all the cases.
     """
 
     def __init__(self, job: Job, starter: Starter, settings: Settings) -> None:
         super().__init__(job)
-        shares = settings.on_cuda and not (settings.apart or settings.cold_compile)
-        needs_own = (
+        shares_process = settings.on_cuda and not (settings.apart or settings.cold_compile)
+        needs_own_process = (
             settings.apart or settings.cold_compile or settings.fresh_processes or settings.memory
         )
         self._serves_one_round = job.compares_environments and not (
-            starter.forks or shares or needs_own
+            starter.forks or shares_process or needs_own_process
         )
-        self._served: dict[Environment, set[int]] = {}  # the cases that its process has had
+        self._served: dict[Environment, set[int]] = {}  # the cases that each process has run
         self._wants_fresh_processes = settings.fresh_processes
         self.name = starter.place_name
-        self.separates_sides = not (shares or self._serves_one_round)
-        self.keeps_sides = shares or starter.forks
+        self.separates_sides = not (shares_process or self._serves_one_round)
+        self.keeps_sides = shares_process or starter.forks
         self._starter = starter
         self._shared: dict[Environment, Process[Host]] = {}
         self._dying: list[Process[Host]] = []
@@ -193,16 +193,16 @@ class Processes(Place):
         return side
 
     def release(self, process: Process[Host], close_side: Callable[[], None]) -> None:
-        """Ends the process of a side that is closed, unless it is to serve others."""
+        """Close a side, and end its process unless other sides will use that process."""
         is_spent = self.separates_sides or (self._wants_fresh_processes and not self.open_sides)
         if process.is_idle and process.is_alive() and not is_spent:
             with contextlib.suppress(CaseFailed):
                 close_side()
         elif self.job.device == "cpu":
-            process.kill()  # that takes as long as starting the next fork, so the two overlap
+            process.kill()  # exiting is as slow as starting the next fork, so they overlap
             self._dying.append(process)
         else:
-            process.close()  # the next one may need its memory, or the GPU all to itself
+            process.close()  # the next process may need the memory, or exclusive use of the GPU
 
     def preload(self, modules: list[str]) -> None:
         if self.separates_sides:
@@ -234,7 +234,7 @@ class _RemoteSide(SideHandle):
                 self._process.close()
             raise
         finally:
-            self._process.suspend()  # or its idle threads would spin during another side's turn
+            self._process.suspend()  # otherwise its idle threads spin during another side's turn
 
     def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         return self.tell_host(Host.run, self._key, command, arguments)

@@ -8,25 +8,25 @@ from benchlib.timing.input_plan import InputPlan
 
 
 class TurnPlan(NamedTuple):
-    """One variant's turn."""
+    """The plan for one variant's turn."""
 
     call_s: float  # the expected time of a call, with its reset
-    warm_up_s: float  # after a set-up, it is called for at least this long
-    warm_up_calls: int  # and at least this often
-    settle_s: float  # of untimed calls
-    calls: int  # the timed ones. With `inputs`, the round's inputs give that number instead
-    held_sampling: HeldSampling | None = None  # if the GPU's own clock can time it
+    warm_up_s: float  # the minimum duration of the warm-up after a set-up
+    warm_up_calls: int  # the minimum number of warm-up calls
+    settle_s: float  # the duration of the untimed calls at the start of a turn
+    calls: int  # the number of timed calls; with `inputs`, `RoundInputs.calls` is used instead
+    held_sampling: HeldSampling | None = None  # set if the GPU's clock can time the calls
 
 
 @dataclass(frozen=True)
 class Plan:
-    rounds: int  # with `precision` or `margin`, this is the most that may be taken
+    rounds: int  # with `precision` or `margin`, this is the maximum
     round_s: float  # how long each variant's turns last in one round
     round_cost_s: float  # the expected wall time of a whole round, for the progress bar
-    patience_s: float  # how long disturbed turns may be taken again
+    patience_s: float  # the time that may be spent on retaking disturbed turns
     renews_sides: bool  # whether each round gets new sides
     turns: dict[int, TurnPlan]  # by case
     inputs: InputPlan | None
-    writes: Writes  # of any variant, so that all are treated alike
+    writes: Writes  # what any variant writes, so that all variants are treated alike
     moves_given_memory: bool  # whether the caller's arrays get new buffers too
     checks_every_round: bool  # if not, only the first and the last round are checked

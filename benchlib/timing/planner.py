@@ -14,12 +14,12 @@ from benchlib.timing.plan import Plan, TurnPlan
 _SETTLE_S = 0.005
 # The timed part of a turn.
 _TIMED_S = 0.010
-# Work on one thread and this little memory is steady again after a call or two. If rounds are added
-# until a target is met, it takes turns of these lengths, which cancel more of the machine's swings.
+# Single-threaded work on at most this much memory is warm again after a call or two. With
+# `precision` or `margin`, it takes these shorter turns, which cancel more of the machine's noise.
 _LIGHT_BYTES = 4 << 20
 _LIGHT_SETTLE_S = 0.0005
 _LIGHT_TIMED_S = 0.002
-# Helpers that work ahead, such as a DataLoader's, need this long to use up their lead.
+# Background workers, such as a DataLoader's, need this long to use up what they have prefetched.
 _BACKLOG_S = 0.3
 # A new side warms up for this long, and then for as long as its heap grows.
 _WARM_UP_S = 0.005
@@ -30,12 +30,12 @@ _MAX_ROUND_S = 0.05
 MIN_ROUNDS = 3
 _MAX_ROUNDS = 100
 _COMPARISON_ROUNDS = 8
-# Cases without variants have no verdict to decide and come in thousands, so they get less.
+# Cases without variants need no verdict and may number in the thousands, so they get less time.
 _SINGLE_CASE_ROUNDS = 5
 SINGLE_CASE_SECONDS = 0.25
-# Expensive rounds are made fewer, so that a case takes at most this many times `seconds`.
+# Expensive cases get fewer rounds, so that a case takes at most this many times `seconds`.
 _MAX_WALL_TIME_FACTOR = 6
-# With `precision` or `margin`, the interval has all but stopped narrowing after this many rounds.
+# With `precision` or `margin`, the confidence interval hardly narrows after this many rounds.
 _MAX_OPEN_ENDED_ROUNDS = 1000
 # A comparison may spend this many times `seconds` on taking disturbed turns again.
 _PATIENCE_FACTOR = 8
@@ -49,7 +49,7 @@ _CHEAP_CHECK_SHARE = 0.02
 def make_plan(
     pilots: Sequence[Pilot], settings: Settings, must_renew: bool = False, min_round_s: float = 0.0
 ) -> Plan:
-    """With `must_renew`, the place can't keep a side from one round to the next."""
+    """Return a group's plan. `must_renew` says that no side can be kept between rounds."""
     has_variants = len(pilots) > 1
     is_open_ended = settings.precision is not None or settings.margin is not None
     usual_rounds = _COMPARISON_ROUNDS if settings.compare else _SINGLE_CASE_ROUNDS
@@ -75,7 +75,8 @@ def make_plan(
         sharing_rounds = min(rounds, usual_rounds)
     else:
         rounds = settings.rounds or _count_rounds(settings, round_s, round_cost_s / len(pilots))
-        sharing_rounds, round_s = rounds, settings.seconds / rounds
+        sharing_rounds = rounds
+        round_s = settings.seconds / rounds
 
     timed_s = max(min(_TIMED_S, round_s), *(_least_timed_s(pilot, round_s) for pilot in pilots))
     inputs = plan_inputs(pilots, timed_s, sharing_rounds, settings.seconds)
@@ -95,7 +96,7 @@ def make_plan(
         inputs=inputs,
         writes=writes,
         moves_given_memory=writes.objects or not _read_the_same_large_memory(pilots),
-        # With an open end, any round may be the last one that its sides take.
+        # With `precision` or `margin`, any round may turn out to be the last one.
         checks_every_round=is_check_cheap or (is_open_ended and not renews_sides),
     )
 
@@ -119,7 +120,7 @@ def _plan_turns(
     )
     turns = {}
     for pilot, call_s in zip(pilots, times, strict=True):
-        # Variants of about equal cost must all get untimed calls, or none of them.
+        # Among variants of similar cost, either all get untimed calls or none does.
         warms_itself = min(times) >= LONG_CALL_S or call_s >= max(LONG_CALL_S, 2 * min(times))
         settle_s = max(background_s, 0.0 if warms_itself else usual_settle_s)
         cycle = max(1, pilot.warmup.cycle_calls)
@@ -132,15 +133,19 @@ def _plan_turns(
 
 
 def _least_timed_s(pilot: Pilot, round_s: float) -> float:
-    """A turn holds a whole cycle of slow calls, and is worth its wait for spinning threads."""
+    """Return the minimum length of a turn's timed part.
+
+    It covers a whole cycle of slow calls, and is long enough to justify the wait for spinning
+    threads.
+    """
     return max(pilot.warmup.cycle_calls * mean_call_s(pilot), min(pilot.warmup.spinning_s, round_s))
 
 
 def _should_renew(pilots: Sequence[Pilot], settings: Settings, is_cheap: bool) -> bool:
-    """Whether each round gets new sides. Otherwise a side lives for all the rounds.
+    """Return whether each round gets new sides, instead of keeping one side for all rounds.
 
-    A side has its own luck with memory, which only new sides can average out. If it is kept, the
-    interval allows for about 1% of that.
+    A side's memory layout affects its speed, and only new sides can average that out. If a side is
+    kept, the confidence interval allows about 1% for this effect.
     """
     processes = [pilot.process for pilot in pilots]
     if settings.fresh_processes or settings.cold_allocator or any(p.wears_out for p in processes):
@@ -150,24 +155,28 @@ def _should_renew(pilots: Sequence[Pilot], settings: Settings, is_cheap: bool) -
     if settings.precision is not None or settings.margin is not None:
         return True
     holds_fixed_memory = any(process.holds_fixed_memory for process in processes)
-    if len(pilots) == 1:  # there is no verdict that luck could sway
+    if len(pilots) == 1:  # there is no verdict that the memory layout could change
         return is_cheap and holds_fixed_memory
     return is_cheap or holds_fixed_memory or settings.rounds is not None
 
 
 def _start_s(pilot: Pilot, turn: TurnPlan) -> float:
-    """How long a new side takes until it is warm."""
+    """Return the time that a new side needs for its set-up and warm-up."""
     warm_up_calls = max(turn.warm_up_calls, 1 if turn.warm_up_s else 0)
     return pilot.setup_s + pilot.first_call_s + max(turn.warm_up_s, warm_up_calls * turn.call_s)
 
 
 def _count_rounds(settings: Settings, round_s: float, cost_s: float) -> int:
-    """Many short rounds for a quick call, and few for a slow one. `cost_s` is for one variant."""
+    """Return the number of rounds, which is lower for slow calls. `cost_s` is per variant."""
     affordable = math.floor(_MAX_WALL_TIME_FACTOR * settings.seconds / cost_s)
     return max(MIN_ROUNDS, min(round(settings.seconds / round_s), affordable, _MAX_ROUNDS))
 
 
 def _read_the_same_large_memory(pilots: Sequence[Pilot]) -> bool:
-    """Such variants share their luck with it, so an expensive copy would gain nothing."""
+    """Return whether all variants read the same large arrays of the caller.
+
+    The layout of those arrays then affects all variants equally, so an expensive copy would gain
+    nothing.
+    """
     is_same = len({pilot.process.given_memory for pilot in pilots}) == 1
     return is_same and pilots[0].process.given_bytes > _CHEAP_TO_COPY_BYTES

@@ -1,4 +1,4 @@
-"""Checks the arguments of `measure`, as far as that runs none of the user's code."""
+"""Checks the arguments of `measure`, as far as that is possible without running the user's code."""
 
 import contextlib
 import inspect
@@ -50,15 +50,15 @@ class Request:
     arguments: list[dict[str, Any]]  # what each case's set-up is called with
     process_configs: list[ProcessConfig]
     groups: list[list[int]]  # the variants that are compared, with the baseline first
-    given_settings: frozenset[str]  # the names of those that the user has set
+    given_settings: frozenset[str]  # the names of the settings that the user has given
     known_pilots: Sequence[Pilot] = ()  # from an earlier measurement of the same cases
-    explains_over: float | None = None  # if given, `explain` is only for slowdowns beyond this
+    explains_over: float | None = None  # if set, only slowdowns beyond this margin are profiled
 
     @property
     def finds_device(self) -> bool:
-        """Whether the work moves from the CPU to a GPU as soon as it is seen to use one."""
-        is_open = self.settings.device == "cpu" and "device" not in self.given_settings
-        return is_open and not self.settings.cold_allocator
+        """Whether the measurement switches to a GPU if the workload turns out to use one."""
+        has_default_device = self.settings.device == "cpu" and "device" not in self.given_settings
+        return has_default_device and not self.settings.cold_allocator
 
     def on_device(self, device: str) -> "Request":
         settings = self.settings.model_copy(update={"device": device})
@@ -70,7 +70,7 @@ class Request:
 def check_request(
     setup: Any, cases: Any, environments: Any = None, only: Any = None, **given_settings: Any
 ) -> Request:
-    """Takes the arguments as the user gave them, and raises InputError for any that is wrong."""
+    """Return the request for the user's arguments. Raise InputError if any of them is invalid."""
     setups = dict(setup) if isinstance(setup, Mapping) else {str(label(setup)): setup}
     own_check = given_settings.pop("check") if callable(given_settings.get("check")) else None
     if own_check is not None:
@@ -80,7 +80,8 @@ def check_request(
         compare = given_settings.get("compare")
         if given_settings.get("in_process") or compare not in (None, ENVIRONMENT_AXIS):
             raise InputError(
-                "environments are the variants, so they exclude compare and in_process."
+                "environments can't be combined with compare or in_process, because the "
+                "environments are the variants and each one runs in its own process."
             )
         given_settings["compare"] = ENVIRONMENT_AXIS
     if given_settings.get("device", "") is None:
@@ -88,13 +89,17 @@ def check_request(
     needs_cuda = given_settings.get("cold_cache") or given_settings.get("clock") == "device"
     if needs_cuda and torch.cuda.device_count():  # unlike is_available, this starts no driver
         given_settings.setdefault("device", "cuda")
-    settings, cores = check_settings(**given_settings), usable_cores()
+    settings = check_settings(**given_settings)
+    cores = usable_cores()
     if settings.margin is not None and not settings.compare:
-        raise InputError("margin judges variants against a baseline: give compare or environments.")
+        raise InputError(
+            "margin needs variants to compare with a baseline, so give compare or environments too."
+        )
     settings = settings.model_copy(update={"threads": settings.threads or default_threads(cores)})
 
     checked = _check_cases(_in_each_environment(cases, named), setups)
-    if patterns := [only] if isinstance(only, str) else list(only or ()):
+    patterns = [only] if isinstance(only, str) else list(only or ())
+    if patterns:
         checked = [
             checked[i] for i in select_cases(label_cases(checked), patterns, settings.compare)
         ]
@@ -125,20 +130,21 @@ def _require_two_arguments(check: Check) -> None:
 
 
 def _in_each_environment(cases: Any, environments: Mapping[str, Environment]) -> Iterator[Any]:
-    """Repeats each case for each environment. What is not a case is left for `_check_cases`."""
+    """Repeat each case for each environment. Invalid cases pass through to `_check_cases`."""
     for case in cases if isinstance(cases, Iterable) else [cases]:
         if not (environments and isinstance(case, Mapping)):
             yield case
         elif ENVIRONMENT_AXIS in case:
             raise InputError(
-                f"With environments, the axis {ENVIRONMENT_AXIS!r} is benchlib's. Rename yours."
+                f"The axis name {ENVIRONMENT_AXIS!r} is reserved when environments are compared. "
+                "Rename your axis."
             )
         else:
             yield from ({**case, ENVIRONMENT_AXIS: name} for name in environments)
 
 
 def _check_cases(cases: Iterable[Any], setups: Mapping[str, Setup]) -> list[Case]:
-    """The cases, each with a `benchmark` axis that names its set-up."""
+    """Validate the cases, and give each a `benchmark` axis that names its set-up."""
     for setup in setups.values():
         if not callable(setup):
             raise InputError(f"The set-up must be a function, not {type(setup).__name__}.")
@@ -147,8 +153,12 @@ def _check_cases(cases: Iterable[Any], setups: Mapping[str, Setup]) -> list[Case
         if not isinstance(case, Mapping) or not all(isinstance(name, str) for name in case):
             raise InputError("cases must be a list of dicts, such as benchlib.grid(n=[1, 2]).")
         if taken := (RESERVED_COLUMNS - {"benchmark"}) & case.keys():
-            raise InputError(f"An axis can't be named {min(taken)!r}: that column is benchlib's.")
-        name = case.get("benchmark", next(iter(setups)) if len(setups) == 1 else "")
+            raise InputError(
+                f"An axis can't be named {min(taken)!r}, because benchlib's results have a column "
+                "with that name. Rename the axis."
+            )
+        default_name = next(iter(setups)) if len(setups) == 1 else ""
+        name = case.get("benchmark", default_name)
         if name not in setups:
             raise InputError(
                 f"The case ({describe(case)}) names no known benchmark. "
@@ -182,7 +192,7 @@ def _signature(setup: Setup) -> inspect.Signature | None:
 def _arguments(
     case: Case, signature: inspect.Signature | None, optional_axes: set[str]
 ) -> dict[str, Any]:
-    """What the set-up is called with. It gets an optional axis only if it has that parameter."""
+    """Return the set-up's arguments. An optional axis is passed only if it has that parameter."""
     arguments = {name: value for name, value in case.items() if name != "benchmark"}
     if signature is None:
         return arguments
@@ -198,5 +208,7 @@ def _arguments(
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise InputError(f"The case ({describe(case)}) does not fit: {error}.") from None
+        raise InputError(
+            f"The case ({describe(case)}) does not fit the set-up's parameters: {error}."
+        ) from None
     return arguments

@@ -12,14 +12,15 @@ from benchlib.timing.side import Side, Turn
 
 TurnCommand = Callable[[Side, int, int | None], Turn]
 
-# A calm turn shows that waiting pays, so it earns patience of this many times its length.
-_PATIENCE_FOR_A_CALM_TURN = 12
-# Patience is saved up to this many times the plan's, in case the machine becomes busy for good.
+# Patience is the time that may be spent on retaking turns. An undisturbed turn shows that retaking
+# can succeed, so it adds this many times its length to the patience.
+_PATIENCE_FOR_UNDISTURBED_TURN = 12
+# Patience is capped at this many times the plan's, in case the machine stays busy.
 _MAX_SAVED_PATIENCE = 3
 
 
 class SideFailed(Exception):
-    """A failure ends the round. It is the result of that case, and the others get new sides."""
+    """Ends a round. The failure becomes that case's result, and the other cases get new sides."""
 
     def __init__(self, case: int, failure: Failure) -> None:
         super().__init__(case, failure)
@@ -41,12 +42,12 @@ class TurnTaker:
         self, plan: Plan, rng: random.Random, command: TurnCommand = Side.take_turn
     ) -> None:
         self._plan, self._rng, self._command = plan, rng, command
-        self._patience_s = plan.patience_s  # what is left of it
+        self._patience_s = plan.patience_s  # the remaining time for retaking turns
         self._turns_s: list[float] = []  # the wall time of each turn that counts, in all rounds
-        self._core: int | None = None  # on which the last turn ended
+        self._core: int | None = None  # the core on which the last turn ended
 
     def take_turns(self, sides: Mapping[int, SideHandle], number: int, least: int = 1) -> list[int]:
-        """Takes the turns of the round with that number. Returns those that were taken again."""
+        """Take the turns of round `number`, and return the numbers of the discarded turns."""
         plan = self._plan
         inputs = plan.inputs.of_round(number) if plan.inputs else None
         calls, step = (inputs.calls, inputs.turns) if inputs else (0, 1)
@@ -59,7 +60,7 @@ class TurnTaker:
             attempts: dict[int, list[Turn]] = {}  # by the number of the turn
             while not attempts or (self._may_retake(attempts) and not is_one_pass):
                 turn = counted + len(retaken) + len(attempts)
-                # A cache would know the inputs of the last attempt, so it gets the next ones.
+                # A cache would hold the inputs of the last attempt, so a retake uses the next ones.
                 first_call = calls * (counted if may_repeat else turn)
                 attempts[turn] = self._take_one_each(sides, first_call)
             best = min(attempts, key=lambda turn: _worst_wait(attempts[turn]))
@@ -68,14 +69,15 @@ class TurnTaker:
             self._turns_s.append(fmean(turn.wall_s for turn in attempts[best]))
             self._earn_patience(attempts[best])
 
-            # The round ends if that is nearer to its planned length than another step would be. If
-            # its own turns told their length, a slow call would cut it short and weigh too much.
+            # The round ends when another step would take it further from its planned length. The
+            # length is estimated from the turns of all rounds. Otherwise a slow call would cut its
+            # own round short and get too much weight.
             is_due = is_one_pass or fmean(self._turns_s) * (counted + step / 2) >= plan.round_s
             if is_due and counted % step == 0 and counted >= least:
                 return retaken
 
     def _may_retake(self, attempts: dict[int, list[Turn]]) -> bool:
-        """Whether the last attempt was disturbed, and there is patience left to pay for it."""
+        """Return whether to retake the last attempt, and if so, deduct its time from the patience."""
         last = attempts[max(attempts)]
         cost_s = sum(turn.wall_s for turn in last)
         if not _worst_wait(last) or cost_s > self._patience_s:
@@ -84,13 +86,13 @@ class TurnTaker:
         return True
 
     def _earn_patience(self, turns: list[Turn]) -> None:
-        factor = 1 if _worst_wait(turns) else _PATIENCE_FOR_A_CALM_TURN
+        factor = 1 if _worst_wait(turns) else _PATIENCE_FOR_UNDISTURBED_TURN
         earned_s = factor * sum(turn.wall_s for turn in turns)
         most_s = _MAX_SAVED_PATIENCE * self._plan.patience_s
         self._patience_s = min(self._patience_s + earned_s, most_s)
 
     def _take_one_each(self, sides: Mapping[int, SideHandle], first_call: int) -> list[Turn]:
-        """The order is random, so that whatever the machine does hits the variants alike."""
+        """Give each side one turn, in random order so that noise affects all variants equally."""
         turns = []
         for case in self._rng.sample(list(sides), len(sides)):
             with blaming(case):

@@ -1,7 +1,8 @@
-"""The caller's objects, in a process that several sides share.
+"""Protects the caller's objects in a process that several sides share.
 
-Each side that changes them gets its own version, which is swapped in for its commands. So it sees
-what it would see in a fork, and changes no other side's work. The originals come back at the end.
+Each side that changes the objects gets its own version of them, which is swapped in while its
+commands run. The side therefore sees what it would see in a fork, and does not affect the other
+sides. The originals are restored at the end.
 """
 
 import copy
@@ -17,13 +18,14 @@ from benchlib.values.saved_state import Saved, SavedValues, restorable_state
 
 # The copies of the values may take this share of the free memory. The work needs the rest.
 _SHARE_OF_FREE_MEMORY = 0.5
-# So much is quick to copy and cheap to keep. It holds, say, a large model's norms and statistics.
+# Copies up to this total size are cheap. It is enough for a large model's normalization weights and
+# running statistics.
 _SMALL_COPIES_BYTES = 64 << 20
 
 _TOO_LARGE = (
     "The calls change tensors that are too large to copy into the free memory, so benchlib can't "
-    "put them back. One call has changed them. Make them in a set-up, or pass in_process=True to "
-    "let the changes stay."
+    "restore them. One call has already changed them. Create these tensors in a set-up function, "
+    "or pass in_process=True to keep the changes."
 )
 
 
@@ -31,14 +33,14 @@ class SharedObjects:
     def __init__(self) -> None:
         self._originals: dict[Hashable, Saved] = {}
         self._changed_by: dict[int, set[Hashable]] = defaultdict(set)  # by case
-        self._used_by: dict[int, set[Hashable]] = {}  # by case, while it has a side
-        self._owners: dict[Hashable, int] = {}  # the case whose changed version is in place
+        self._used_by: dict[int, set[Hashable]] = {}  # by case, for cases with an open side
+        self._owners: dict[Hashable, int] = {}  # the case whose changed version is swapped in
         self._versions: dict[tuple[int, Hashable], Saved] = {}  # by case and key
 
     def lend(self, case: int, reached: Iterable[Reached]) -> None:
-        """Saves the state that a new side can reach, unless it is saved already."""
+        """Save the state that a new side can reach, unless it is saved already."""
         pieces = restorable_state(reached)
-        if not self._used_by:  # what the user's code has dropped must not be kept alive
+        if not self._used_by:  # do not keep objects alive that the user's code has dropped
             self._originals = {k: piece for k, piece in self._originals.items() if k in pieces}
         if new := pieces.keys() - self._originals.keys():
             new -= _used_by_other_threads()
@@ -51,11 +53,11 @@ class SharedObjects:
         return case in self._used_by
 
     def narrow(self, case: int, reached: Iterable[Reached]) -> None:
-        """After a set-up: what its calls can't reach needs no swapping."""
+        """After a set-up, stop swapping the objects that the case's calls cannot reach."""
         self._used_by[case] &= restorable_state(reached).keys()
 
     def hand_to(self, case: int) -> None:
-        """Puts in place the version of the objects that belongs to this case."""
+        """Swap in this case's version of the objects."""
         if case not in self._used_by:
             return
         own = {
@@ -78,7 +80,7 @@ class SharedObjects:
                 version.restore()
 
     def note_changes(self, case: int) -> bool:
-        """Looks for what the case has changed. Returns whether it has ever changed anything."""
+        """Record what the case has changed, and return whether it has ever changed anything."""
         for key, original in self._originals.items():
             if key not in self._owners and original.has_changed():
                 self._changed_by[case].add(key)
@@ -86,14 +88,14 @@ class SharedObjects:
         return bool(self._changed_by[case])
 
     def require_copies(self) -> None:
-        """Raises InputError if values have been changed that can't be put back."""
+        """Raise InputError if a call has changed values of which there is no copy."""
         for piece in self._originals.values():
             if isinstance(piece, SavedValues) and piece.copy is None and piece.has_changed():
                 piece.only_watch()
                 raise InputError(_TOO_LARGE)
 
     def beyond_restoring(self, reached: Iterable[Reached]) -> list[Reached]:
-        """Those of the objects whose changes would stay."""
+        """Return the objects whose changes cannot be undone."""
         restored = {id(holder) for piece in self._originals.values() for holder in piece.holders()}
         return [
             found
@@ -102,7 +104,7 @@ class SharedObjects:
         ]
 
     def drop_large_copies(self) -> None:
-        """Frees their memory for the rounds, unless some case has been seen to change anything."""
+        """Free the large copies before the rounds, unless some case has changed an object."""
         values = {
             k: piece for k, piece in self._originals.items() if isinstance(piece, SavedValues)
         }
@@ -112,7 +114,7 @@ class SharedObjects:
                 del self._originals[key]
 
     def take_back(self, case: int) -> None:
-        """When its side is closed: puts back what the case has changed."""
+        """Undo the case's changes when its side is closed."""
         if self._used_by.pop(case, None) is None:
             return
         self.note_changes(case)
@@ -123,7 +125,7 @@ class SharedObjects:
                 self._restore(key)
 
     def restore_all(self) -> None:
-        """At the end, for a change that came only after many calls."""
+        """Restore every original at the end, in case it changed only after many calls."""
         for key in self._originals:
             self._restore(key)
 
@@ -143,14 +145,19 @@ def _new_version(original: Saved) -> Saved:
         if version.size_bytes > _SHARE_OF_FREE_MEMORY * usable_memory():
             raise InputError(
                 "A variant changes tensors that another one uses, and the free memory can't hold "
-                "a version for each. Pass in_process=True to let them share the changes."
+                "a copy for each variant. Pass in_process=True to let them share the changes."
             )
-        version.copy, version.may_stay_on_gpu = None, True
+        version.copy = None
+        version.may_stay_on_gpu = True
     return version
 
 
 def _save(pieces: list[Saved]) -> None:
-    """If not all the values fit into the memory, a long copy of some would protect little."""
+    """Save the pieces. Values that are not copied are only watched for changes.
+
+    If the values do not all fit into memory, only small ones are copied, because a slow copy of
+    some large ones would protect little.
+    """
     values = [piece for piece in pieces if isinstance(piece, SavedValues)]
     room = _SHARE_OF_FREE_MEMORY * usable_memory() if values else 0
     if sum(piece.size_bytes for piece in values) > room:
@@ -173,7 +180,10 @@ def _smallest(values: Iterable[SavedValues], room: float) -> list[SavedValues]:
 
 
 def _used_by_other_threads() -> set[Hashable]:
-    """Restoring these would undo what a thread of the user's has done meanwhile."""
+    """Return the keys of the state that other threads can reach.
+
+    Restoring that state would undo what the user's threads have done in the meantime.
+    """
     others = [
         thread for thread in threading.enumerate() if thread is not threading.current_thread()
     ]

@@ -1,8 +1,10 @@
-"""A side: one case, set up in some process. It lives for many rounds.
+"""A side is one case that has been set up in some process. It can last for many rounds.
 
-The loop in `rounds.py` gives it these commands, wherever it runs:
+Wherever a side runs, `group.py` and `rounds.py` send it these commands:
 
     set_up, and then for each round: begin_round, take_turn (many times), end_round, check_output
+
+A side's "luck" is the effect that its memory layout happens to have on its speed.
 """
 
 import contextlib
@@ -38,9 +40,9 @@ from benchlib.values.reach import reach
 
 
 class Turn(NamedTuple):
-    wall_s: float  # with its untimed part
-    wait_share: float  # of its timed part, if other work has disturbed that; otherwise 0
-    core: int | None = None  # on which it ended
+    wall_s: float  # including the untimed calls
+    wait_share: float  # the share of the timed part lost to other work; 0 if undisturbed
+    core: int | None = None  # the core on which the turn ended
 
 
 class Side:
@@ -50,7 +52,7 @@ class Side:
         self._until_closed = contextlib.ExitStack()
         self._until_round_ends = contextlib.ExitStack()
         self._padding: list[Any] = []
-        self._first_call_s: float | None = None  # until the first round has recorded it
+        self._first_call_s: float | None = None  # reset once the first round has recorded it
         self._first_output: Output | None = None
         self._profiler: ProfileRecorder | None = None
 
@@ -64,49 +66,51 @@ class Side:
 
     @property
     def has_users_set_up(self) -> bool:
-        """False for `compare` and `%%compare`, which only call what the caller has made."""
+        """Whether the user wrote the set-up. `compare` and `%%compare` use ready-made ones."""
         return not isinstance(getattr(self.code.setup, "func", None), READY_SET_UPS)
 
     @property
     def has_own_luck(self) -> bool:
-        """Whether a new side would get other memory than this one, apart from its new buffers."""
-        if self.job.meets_others:  # nearly all its luck is that of its caller
+        """Whether a new side would get a different memory layout, apart from its new buffers."""
+        if self.job.meets_others:  # the caller determines nearly all of its memory layout
             return False
         return self.has_users_set_up or not self.host.is_shared
 
     def protect_given_objects(self) -> None:
-        """In a shared process: keeps its changes from the other sides, and has them undone."""
+        """In a shared process, hide this side's changes from other sides and undo them later."""
         if objects := self.host.objects:
             self._until_closed.callback(objects.take_back, self.case)
             objects.lend(self.case, reach(self.code.setup))
 
     def build(self, feeding: Feeding) -> PreparedCase:
-        """Runs the user's set-up."""
+        """Run the user's set-up, and return the prepared case."""
         job, pinner = self.job, self.host.pinner
         given = (found.value for found in reach(self.code.setup))
-        # The addresses of the memory that is the same on every side of this case.
-        self.given_places = set(filter(self.host.code.is_inherited, places_of(given)))
-        device = self.device  # a set-up must find its GPU as the current one
+        # These addresses are the same on every side of this case.
+        self.given_addresses = set(filter(self.host.code.is_inherited, places_of(given)))
+        device = self.device  # this makes the GPU the current one before the set-up runs
         if not job.cold_allocator:
             age_allocator()
         if job.cold_compile:
             compiling.use_private_cache(job.scratch / f"compiled-{self.case}")
         if pinner:
             pinner.before_set_up()
-        (setup, own_check), stopwatch = self.code, functools.partial(self._stopwatch, device)
+        setup, own_check = self.code
+        stopwatch = functools.partial(self._stopwatch, device)
         case = PreparedCase(
             setup, stopwatch, job.seed, job.inputs_seed, feeding, own_check, self.host.clock
         )
         if pinner:
             pinner.after_set_up()
-        if (objects := self.host.objects) and objects.has_lent_to(self.case):
-            if self.has_users_set_up:  # it may have put new objects into a cache of the caller's
+        objects = self.host.objects
+        if objects and objects.has_lent_to(self.case):
+            if self.has_users_set_up:  # the set-up may have added objects to a caller's cache
                 objects.lend(self.case, reach(setup))
             objects.narrow(self.case, reach(case.workload))
         return case
 
     def set_up(self, plan: Plan, number: int, changes_given: bool, is_reference: bool) -> None:
-        """Builds the case for the round with that number, and makes its first call."""
+        """Build the case for round `number`, and make its first call."""
         if changes_given:
             self.protect_given_objects()
         elif self.host.objects:
@@ -115,7 +119,8 @@ class Side:
         if plan.inputs:
             feeding = Feeding(plan.inputs.of_round(number).first, plan.inputs.changed)
         self._shift_memory(random.Random())
-        self._plan, self._case = plan, self.build(feeding)
+        self._plan = plan
+        self._case = self.build(feeding)
         self._case.is_checked = is_reference
         watches = is_reference and Checker(self._case).watches_gradients
         self._first_call_s, _ = self._case.call(self._note_first_output, watches_gradients=watches)
@@ -125,35 +130,38 @@ class Side:
             self.host.objects.note_changes(self.case)
 
     def begin_round(self, number: int, seed: int) -> None:
-        """Gives the workload new buffers, a shifted heap and new inputs, and warms it up."""
-        plan, case, rng = self._plan, self._case, random.Random(seed)
+        """Give the workload new buffers, a shifted heap and new inputs, and warm it up."""
+        plan, case = self._plan, self._case
+        rng = random.Random(seed)
         self._forget_inputs()
-        seed_everything(self.job.seed + 2 + number)  # a call may be slow at random
+        seed_everything(self.job.seed + 2 + number)  # a call's time may depend on random numbers
         self._shift_memory(rng)
         self._fixed_memory = self._move_arrays(rng)
         if self.job.cold_allocator and not self.host.is_caller:
             self._padding += fill_heap_gaps()
         self._recorder = TrialRecorder(self.case, self.host, case.watch, plan, number, rng)
         self._until_round_ends.callback(self._recorder.close)
-        # The first call in new memory may grow the heap, and long calls have no untimed part.
+        # The first call in new memory may grow the heap. Turns of long calls have no untimed part
+        # that would absorb this.
         if self._first_call_s is not None or not plan.turns[self.case].settle_s:
             self._recorder.warm_up()
 
     def take_turn(self, first_call: int, core: int | None) -> Turn:
-        """`first_call` is the place of its first timed call among those of the round."""
+        """Take one turn. `first_call` is the index of its first timed call in the round."""
         start = self.host.clock()
         self._begin_turn(core)
         wait_share = self._recorder.take_turn(first_call)
         return Turn(self.host.clock() - start, wait_share, self._end_turn())
 
     def end_round(self, retaken: list[int], looks_for_decay: bool) -> Trial:
-        """Returns the round's samples. `retaken` are the turns that don't count."""
+        """Return the round's samples. `retaken` lists the turns that do not count."""
         trial = self._recorder.finish(retaken)
         trial.fixed_memory = self._fixed_memory
         trial.keeps_luck = self.has_own_luck and self._first_call_s is None
         if self._first_call_s is not None:
-            trial.first_call_s, self._first_call_s = rounded(self._first_call_s), None
-        with uninterrupted():  # the arrays move back
+            trial.first_call_s = rounded(self._first_call_s)
+            self._first_call_s = None
+        with uninterrupted():  # this moves the arrays back to their original buffers
             self._until_round_ends.close()
         if looks_for_decay:
             watch = self._case.watch
@@ -164,10 +172,11 @@ class Side:
         return trial
 
     def check_output(self, exchange: Exchange, with_new_values: bool) -> bool:
-        """The reference saves its outputs, and any other side compares its own with those.
+        """Save the outputs if this is the reference, or else compare them with the saved ones.
 
-        The reference returns False if its output has moved with its calls, too slowly for the
-        pilot to see. The variants would then differ by their numbers of calls.
+        The reference returns False if its output has changed from call to call, too slowly for the
+        pilot to notice. The variants would then differ only because they made different numbers of
+        calls.
         """
         checker = Checker(self._case, exchange)
         try:
@@ -182,8 +191,9 @@ class Side:
         return True
 
     def take_profiled_turn(self, first_call: int, core: int | None) -> Turn:
-        """Like `take_turn`, under the profiler. `end_profiled_round` ends such a round."""
-        start, watch = self.host.clock(), self._case.watch
+        """Take one turn under the profiler. End such a round with `end_profiled_round`."""
+        start = self.host.clock()
+        watch = self._case.watch
         self._begin_turn(core)
         if self._profiler is None:
             is_compiled = runs_compiled_code(watch.workload, self.compiled_at_start)
@@ -196,12 +206,14 @@ class Side:
 
     def end_profiled_round(self, retaken: list[int]) -> CallProfile:
         assert self._profiler is not None
-        profile, self._profiler, self._first_call_s = self._profiler.finish(retaken), None, None
+        profile = self._profiler.finish(retaken)
+        self._profiler = None
+        self._first_call_s = None
         self._until_round_ends.close()
         return profile
 
     def close(self) -> None:
-        """Leaves the objects that it was given as it found them."""
+        """Restore the objects that this side was given."""
         self._padding = []
         self._until_round_ends.close()
         self._until_closed.close()
@@ -214,7 +226,8 @@ class Side:
         pinner = self.host.pinner
         if self.job.backward:
             workload = with_both_passes(workload)
-        return (BackwardStopwatch if self.job.backward else Stopwatch)(
+        stopwatch_class = BackwardStopwatch if self.job.backward else Stopwatch
+        return stopwatch_class(
             workload,
             device,
             feed,
@@ -238,24 +251,36 @@ class Side:
         self._padding = [*shift_heap(rng), *self.device.shift_memory(rng)]
 
     def _move_arrays(self, rng: random.Random) -> int | None:
-        """Returns a digest of the addresses that are the same in every round, if there are any."""
+        """Move the workload's large arrays to new buffers for this round.
+
+        Return a digest of the addresses that stay the same in every round, or None if there are
+        none.
+        """
         plan, host = self._plan, self.host
         values = [found.value for found in reach(self._case.workload)]
-        places = places_of(values)
-        # What a set-up has just made is new already.
-        old = places if self._first_call_s is None else places & self.given_places
-        old = old - host.new_buffers  # variants that share an array here share its new buffer too
+        addresses = places_of(values)
+        # Arrays that the set-up has just created are in new memory already.
+        to_move = addresses if self._first_call_s is None else addresses & self.given_addresses
+        # Variants that share an array also share its new buffer.
+        to_move = to_move - host.new_buffers
         if not plan.moves_given_memory:
-            old -= self.given_places
-        arrays = [v for v in values if old and (block := block_of(v)) and block.address in old]
+            to_move -= self.given_addresses
+        arrays = []
+        if to_move:
+            for value in values:
+                block = block_of(value)
+                if block and block.address in to_move:
+                    arrays.append(value)
         moving = in_new_buffers(arrays, plan.writes, not host.is_caller, rng)
-        addresses = self._until_round_ends.enter_context(moving)
-        host.new_buffers |= addresses
-        self._until_round_ends.callback(host.new_buffers.difference_update, addresses)
-        return digest_of_places(self.given_places & (places_of(values) if addresses else places))
+        new_addresses = self._until_round_ends.enter_context(moving)
+        host.new_buffers |= new_addresses
+        self._until_round_ends.callback(host.new_buffers.difference_update, new_addresses)
+        if new_addresses:
+            addresses = places_of(values)
+        return digest_of_places(self.given_addresses & addresses)
 
     def _begin_turn(self, core: int | None) -> None:
-        """Cores differ in speed, so each process starts on the core that the last one has left."""
+        """Move to the core on which the previous turn ended, because cores differ in speed."""
         if self.host.pinner or self.job.meets_others:
             spread_threads(core)
 

@@ -1,7 +1,7 @@
-"""Under `benchlib run`, a crash or a hang costs one row even where cases run in the kernel itself.
+"""Limits a crash or a hang to one case when `benchlib run` runs cases in the notebook's kernel.
 
-The kernel notes in a folder which case it is running. If it dies, the command files that note as
-the case's failure, and resumes the notebook in a new kernel, which then skips the case.
+The kernel writes to a file which case it is running. If the kernel dies, the command stores that
+file as the case's failure. It then resumes the notebook in a new kernel, which skips the case.
 """
 
 import contextlib
@@ -14,12 +14,15 @@ from pathlib import Path
 from benchlib.spec.failures import CaseFailed, Failure, stack_with_source_lines, timeout_reason
 
 FOLDER_VARIABLE = "BENCHLIB_SUPERVISOR"
-_RUNNING = "running"  # the name of the case, and after a crash or a hang, the stack
+_RUNNING = "running"  # this file holds the case's key and, after a crash or a hang, the stack
 
 
 @contextlib.contextmanager
 def supervised(case_name: str, timeout: float) -> Iterator[None]:
-    """Encloses one command of a side in the caller. Without a supervisor, it does nothing."""
+    """Record the running case while a side's command runs in the caller.
+
+    Without a supervisor, this does nothing.
+    """
     folder = os.environ.get(FOLDER_VARIABLE)
     if not (folder and case_name):
         yield
@@ -41,7 +44,7 @@ def supervised(case_name: str, timeout: float) -> Iterator[None]:
 
 
 def blame_running_case(folder: Path) -> bool:
-    """After the kernel has died. Returns False if it was running no case."""
+    """Mark the case that a dead kernel was running as failed. Return False if there was none."""
     running = folder / _RUNNING
     text = running.read_text(errors="replace") if running.exists() else ""
     key, _, stack = text.partition("\n")
@@ -53,7 +56,7 @@ def blame_running_case(folder: Path) -> bool:
 
 def _failure(stack: str, timeout: float) -> Failure:
     if stack.startswith("Timeout"):
-        # The stack of every thread is there, and the main one's comes last.
+        # The dump has the stack of every thread, and the main thread's comes last.
         stack = stack_with_source_lines(stack.strip().rpartition("\n\n")[2])
         return Failure(status="timeout", reason=timeout_reason(timeout), traceback=stack)
     reason = "The kernel crashed, or was killed for lack of memory."

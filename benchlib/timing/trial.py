@@ -22,7 +22,8 @@ from benchlib.timing.host_state import HostState
 from benchlib.timing.plan import Plan
 from benchlib.timing.watching import SAMPLE_S
 
-# torch.compile gives up on a function long before this. Code that compiles more often pays for it.
+# Torch.compile stops recompiling a function long before this. If code compiles more often, the
+# compile time counts as part of its calls.
 _MAX_RECOMPILATIONS = 32
 
 
@@ -48,17 +49,19 @@ class TrialRecorder:
         rng: random.Random,
     ) -> None:
         self._case, self._host, self._watch, self._rng = case, host, watch, rng
-        self._plan, self._turn_plan = plan, plan.turns[case]
+        self._plan = plan
+        self._turn_plan = plan.turns[case]
         self._inputs = plan.inputs.of_round(number) if plan.inputs and watch.feed else None
         calls = self._inputs.calls if self._inputs else self._turn_plan.calls
         # A turn is one sample, unless its calls are long enough to be timed one by one.
         is_single = watch.workload.singly or self._turn_plan.call_s >= SAMPLE_S
-        self._loops, self._samples_in_a_turn = (1, calls) if is_single else (calls, 1)
+        self._loops = 1 if is_single else calls
+        self._samples_in_a_turn = calls if is_single else 1
         self._untimed_loops = max(1, min(calls, round(SAMPLE_S / 2 / self._turn_plan.call_s)))
         self._turns: list[_TimedPart] = []
         self._recompilations = 0
         self._pace = PaceGauge()
-        self._meter: WaitMeter | None = None  # it is opened late, when all the threads exist
+        self._meter: WaitMeter | None = None  # opened late, once all the threads exist
         self._gpu: GpuSampler | None = None
         if isinstance(watch.device, Cuda):
             held, on_device = self._turn_plan.held_sampling, host.job.on_device_clock
@@ -70,8 +73,9 @@ class TrialRecorder:
             watch.feed.serve(self._untimed_inputs)
 
     def warm_up(self) -> None:
-        """The first calls in new memory copy pages and grow the heap."""
-        watch, turn_plan, heap = self._watch, self._turn_plan, HeapGrowth()
+        """Make untimed calls, because the first ones in new memory copy pages and grow the heap."""
+        watch, turn_plan = self._watch, self._turn_plan
+        heap = HeapGrowth()
         while watch.calls < turn_plan.warm_up_calls:
             watch.sample(self._untimed_loops)
         if turn_plan.warm_up_s:
@@ -81,21 +85,23 @@ class TrialRecorder:
                 heap.wait_until_over(lambda: loops * sum(watch.sample(loops)))
 
     def settle(self) -> None:
-        """Makes the untimed calls with which a turn begins."""
+        """Make the untimed calls with which a turn begins."""
         if settle_s := self._turn_plan.settle_s:
             self._call_for(settle_s)
-            # After a fixed number, a recurring slow call could always fall into the untimed part.
+            # The number of calls is random. With a fixed number, a recurring slow call could always
+            # fall into the untimed part.
             calls = self._loops * self._samples_in_a_turn
             if extra := self._rng.randint(0, 1 + calls // 4):
                 self._watch.sample(extra)
 
     def take_turn(self, first_call: int) -> float:
-        """Returns the share of the timed part for which other work has kept it waiting."""
-        if len(self._plan.turns) > 1 or not self._turns:  # a case alone stays steady
+        """Take one turn, and return the share of its timed part that was lost to other work."""
+        if len(self._plan.turns) > 1 or not self._turns:  # a single case stays warm
             self.settle()
         graphs = compiling.activity().graphs
         timed = self._time_calls(first_call)
-        # Like the first compiling, that for a new shape is done once, and is no cost of a call.
+        # Compiling for a new input shape happens only once and is not part of a call's cost, so
+        # those calls are timed again.
         while self._inputs and compiling.activity().graphs > graphs:
             if self._recompilations == _MAX_RECOMPILATIONS:
                 break
@@ -145,7 +151,7 @@ class TrialRecorder:
 
     @contextlib.contextmanager
     def timed_inputs(self, first_call: int) -> Iterator[None]:
-        """Within this block, the calls get the round's timed inputs, from that call on."""
+        """Serve the round's timed inputs within this block, starting at index `first_call`."""
         feed, inputs = self._watch.feed, self._inputs
         if not (feed and inputs):
             yield
@@ -157,7 +163,7 @@ class TrialRecorder:
             feed.serve(self._untimed_inputs)
 
     def _choose_untimed_inputs(self) -> Iterator[int]:
-        """They are like the timed ones, but must not fill a cache with those."""
+        """Return inputs that resemble the timed ones, but do not put those into a cache."""
         feed, inputs, input_plan = self._watch.feed, self._inputs, self._plan.inputs
         assert feed and inputs and input_plan
         if input_plan.is_one_pass:
@@ -170,13 +176,15 @@ class TrialRecorder:
         watch = self._watch
         deadline = watch.clock() + seconds
         watch.sample(self._untimed_loops)
-        spread_threads()  # that call has woken them, and they often wake on one core
+        spread_threads()  # the call has woken the threads, which often wake on the same core
         while watch.clock() < deadline:
             watch.sample(self._untimed_loops)
 
     def _time_calls(self, first_call: int) -> _TimedPart:
         watch, feed = self._watch, self._watch.feed
-        meter = self._meter = self._meter or self._host.open_wait_meter()
+        if self._meter is None:
+            self._meter = self._host.open_wait_meter()
+        meter = self._meter
         take_sample = self._gpu.sample if self._gpu else watch.sample
         by_input: list[tuple[str, float]] = []
         if feed and (feed.data or len(feed.sizes) > 1):
@@ -190,7 +198,7 @@ class TrialRecorder:
             faults = (page_faults() or 0) - faults_before
         watch.times_by_input = None
         if self._gpu and self._gpu.on_device:
-            wait_share = 0.0  # a wait of the host changes no time on the GPU's clock
+            wait_share = 0.0  # waits on the host do not affect the GPU's clock
         return _TimedPart(samples, wait_share, by_input, faults)
 
     def _describe_inputs(self, counted: list[_TimedPart], calls: int) -> TimedInputs | None:
@@ -199,9 +207,11 @@ class TrialRecorder:
             return None
         times: dict[str, list[float]] = defaultdict(list)
         for turn in counted:
-            for name, seconds in [] if turn.wait_share else turn.by_input:
+            if turn.wait_share:
+                continue
+            for name, seconds in turn.by_input:
                 times[name].append(seconds)
-        if input_plan.items:  # a cache in a shared process may have kept them from the pilot
+        if input_plan.items:  # in a shared process, a cache may hold the items from the pilot
             are_new = input_plan.is_one_pass and not self._host.is_shared
         else:
             are_new = input_plan.vary

@@ -1,4 +1,4 @@
-"""Gives a side each case's set-up."""
+"""Provides each case's set-up to a side, either directly or from a pickle."""
 
 import functools
 import io
@@ -23,8 +23,8 @@ class CaseCode(NamedTuple):
 class UserCode(Protocol):
     def load(self, case: int) -> CaseCode: ...
 
-    def is_inherited(self, place: int) -> bool:
-        """Whether the memory at that address is the same in every round."""
+    def is_inherited(self, address: int) -> bool:
+        """Return whether the memory at that address is the same in every round."""
 
 
 class OwnCode:
@@ -36,7 +36,7 @@ class OwnCode:
         arguments: Sequence[Mapping[str, Any]],
         own_check: Check | None,
     ) -> None:
-        """Takes a set-up and its arguments for each case."""
+        """Store one set-up and one mapping of arguments for each case."""
         self.setups, self.arguments, self.own_check = setups, arguments, own_check
 
     def load(self, case: int) -> CaseCode:
@@ -44,21 +44,21 @@ class OwnCode:
             functools.partial(self.setups[case], **self.arguments[case]), self.own_check
         )
 
-    def is_inherited(self, place: int) -> bool:
+    def is_inherited(self, address: int) -> bool:
         return True
 
 
 class PickledCode:
-    """The file that `pickling.write_code` has written. Each case gets its own copy from it."""
+    """The code in a file from `pickling.write_code`. Each case loads its own copy."""
 
     def __init__(self, path: Path, variables: Mapping[tuple[str, str], Any]) -> None:
-        """`variables` are the caller's values, by the name of a module and of a variable in it."""
+        """Store the path, and the caller's `variables`, keyed by module name and variable name."""
         self._path, self._variables = path, variables
         self._preloaded: list[Any] = []
         self._inherited: set[int] = set()
 
     def preload(self) -> list[Any]:
-        """In a template: imports what the code needs, and returns the objects that it reaches."""
+        """Import what the code needs into a template, and return the objects that it reaches."""
         self._preloaded = [found.value for found in reach(self.load(0))]
         self._inherited = places_of(self._preloaded)
         return self._preloaded
@@ -80,19 +80,22 @@ class PickledCode:
         _publish_globals(code)
         return code
 
-    def is_inherited(self, place: int) -> bool:
-        """Memory that an imported module holds is the same in every fork of the template."""
-        return place in self._inherited
+    def is_inherited(self, address: int) -> bool:
+        """Return whether an imported module holds that memory. All forks then share it."""
+        return address in self._inherited
 
 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, value: Any) -> Any:
-        """A pickler may have put another object in a value's place."""
+        """Return the object that the pickler stored as a substitute for the original value."""
         return value
 
 
 def _publish_globals(code: CaseCode) -> None:
-    """torch.compile may look up a function's globals in the module that the function names."""
+    """Add the modules, functions and classes that unpickled functions use to `__main__`.
+
+    torch.compile may look up a function's globals in the module that the function names.
+    """
     main = vars(sys.modules["__main__"])
     functions = (found.value for found in reach(code) if type(found.value) is types.FunctionType)
     for function in functions:

@@ -1,4 +1,4 @@
-"""A pilot watches a workload's first calls, for their time, a warm-up and a recurring slow call."""
+"""Times a workload's first calls in a pilot, and detects a warm-up or a recurring slow call."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +12,13 @@ from benchlib.results.stats.trends import trend_of
 
 # A sample lasts about this long or more, which is far above the clock's resolution.
 SAMPLE_S = 1e-3
-# The watch ends after this many samples, or after a quarter of them once it has seen many calls.
+# Watching ends after `_SAMPLES` samples, or after a quarter of them if there have been
+# `_MANY_CALLS` calls.
 _SAMPLES = 64
 _MANY_CALLS = 256
 # It also ends after this share of `seconds`, unless the workload has state.
 _STATELESS_SHARE = 0.4
-# To see a slow call come a third time, the watch may go on for this many times as long.
+# Watching may last this many times as long, in order to see a slow call a third time.
 _CYCLE_FACTOR = 4
 # A sample is slow if it takes this many times as long as a usual one.
 _SLOW_FACTOR = 1.25
@@ -27,12 +28,12 @@ _SMALLEST_SHARE = 0.02
 
 class _Samples:
     def __init__(self, watch: Stopwatch, meter: WaitMeter) -> None:
-        """Takes the first sample, with as many calls as it needs to be long enough."""
+        """Take the first sample, with enough calls to make it long enough to time."""
         self._watch, self._meter = watch, meter
-        self._taken: list[tuple[float, float]] = []  # a call's time, and the share of waiting
+        self._taken: list[tuple[float, float]] = []  # the time per call, and the wait share
         self.loops = 1
         elapsed_s = self.add()
-        if elapsed_s < LONG_CALL_S:  # in a fork, most of that may have been page faults
+        if elapsed_s < LONG_CALL_S:  # in a fork, most of this time may have been page faults
             self._taken.clear()
             elapsed_s = self.add()
         while elapsed_s < SAMPLE_S / 2 and not watch.workload.singly:
@@ -42,7 +43,7 @@ class _Samples:
         self.earlier_calls = watch.calls - self.loops
 
     def add(self) -> float:
-        """Returns the sample's wall time, which includes any reset."""
+        """Take a sample, and return its wall time including any reset."""
         self._meter.start()
         start = self._watch.clock()
         call_s = sum(self._watch.sample(self.loops))
@@ -52,7 +53,7 @@ class _Samples:
         return elapsed_s
 
     def times(self) -> list[float]:
-        """Each sample's time for a call, less all that other work could have added to it."""
+        """Return each sample's time per call, minus the most that other work could have added."""
         threads = self._meter.active_threads() or 1
         least = min(call_s for call_s, _ in self._taken)
         return [max(least, call_s * (1 - threads * wait)) for call_s, wait in self._taken]
@@ -64,10 +65,10 @@ class _Samples:
 def watch_calls(
     watch: Stopwatch, meter: WaitMeter, seconds: float, has_state: Callable[[], bool]
 ) -> Warmup:
-    """Watches for a part of `seconds`, or for longer if a slow call may be about to recur.
+    """Time the calls for a part of `seconds`, or for longer if a slow call may soon recur.
 
-    A workload that has state may count its calls. It is watched for all of `seconds`, and for up to
-    twice as long if its calls are long.
+    A stateful workload may do extra work every few calls. It is therefore watched for all of
+    `seconds`, and for up to twice as long if its calls are long.
     """
     start = watch.clock()
     samples = _Samples(watch, meter)
@@ -78,15 +79,16 @@ def watch_calls(
     if has_state():
         while watch.clock() - start < (2 * seconds if len(samples) < _SAMPLES else seconds):
             samples.add()
-    first, watched = _first_steady_sample(samples.times()), watch.calls // samples.loops + 1
+    first = _first_steady_sample(samples.times())
+    watched = watch.calls // samples.loops + 1  # the calls so far, counted in samples
 
     times = samples.times()[first:]
-    # A very slow call must not use up the time for finding its own cycle.
+    # One very slow call must not use up the time that is needed to find its period.
     deadline = start + _CYCLE_FACTOR * (seconds + samples.loops * max(times))
     while len(samples) < _CYCLE_FACTOR * watched and watch.clock() < deadline:
         if not _may_show_a_cycle(times, longest=watched):
             break
-        for _ in range(1 + len(samples) // 16):  # a look at many samples takes time
+        for _ in range(1 + len(samples) // 16):  # analyzing many samples is slow, so add several
             samples.add()
         times = samples.times()[first:]
     return Warmup(
@@ -100,7 +102,7 @@ def watch_calls(
 
 
 def _first_steady_sample(times: Sequence[float]) -> int:
-    """The index at which the times first come down to the level of their last quarter."""
+    """Return the index at which the times first fall to the level of their last quarter."""
     highest = _SLOW_FACTOR * median_low(times[-max(2, len(times) // 4) :])
     for index, time in enumerate(times):
         if time <= highest and median(times[index : index + 5]) <= highest:
@@ -109,9 +111,10 @@ def _first_steady_sample(times: Sequence[float]) -> int:
 
 
 def _slow_samples(times: Sequence[float]) -> Iterator[list[int]]:
-    """Sets of samples, by index, that are nearer to the slowest one than to a usual one.
+    """Yield lists of the indices of samples that are closer to the slowest than to a usual one.
 
-    The slowest may be a stall of the machine, so the next two also get to set the standard.
+    The slowest sample may be due to a stall of the machine, so the second and third slowest are
+    also tried as the standard.
     """
     usual = lower_quartile(times)
     for standard in sorted(times, reverse=True)[:3]:
@@ -122,7 +125,7 @@ def _slow_samples(times: Sequence[float]) -> Iterator[list[int]]:
 
 
 def _cycle(times: Sequence[float], tolerance: int) -> float:
-    """The number of samples from one slow call to the next, or 0 if they come at no even gaps."""
+    """Return the number of samples between slow calls, or 0 if the gaps are irregular."""
     for slow in _slow_samples(times):
         gaps = [later - earlier for earlier, later in itertools.pairwise(slow)]
         usual_gap = median_low(gaps or [0])
@@ -133,8 +136,8 @@ def _cycle(times: Sequence[float], tolerance: int) -> float:
 
 
 def _may_show_a_cycle(times: Sequence[float], longest: int) -> bool:
-    """Whether a slow sample has come lately, but too few have come to tell a cycle."""
-    is_open = any(
+    """Return whether there was a recent slow sample, but too few of them to show a cycle."""
+    is_undecided = any(
         len(slow) < 5 and len(times) - slow[-1] <= longest for slow in _slow_samples(times)
     )
-    return is_open and not _cycle(times, tolerance=1)
+    return is_undecided and not _cycle(times, tolerance=1)

@@ -1,8 +1,9 @@
-"""Times the GPU's own work apart from the launching of it.
+"""Times the GPU's own work separately from the time that the host needs to launch it.
 
-A kernel that only waits *holds* the stream, while the host queues the calls behind it. When it
-ends, they run back to back between two events. The host's clock meanwhile gives the launching.
-The idea is nvbench's. This hold ends by itself, so a call that waits for the GPU can't hang.
+A kernel that only waits *holds* the stream, while the host queues the calls behind it. When that
+kernel ends, the calls run back to back between two events. Meanwhile, the host's clock measures the
+launch time. The idea comes from nvbench. The hold here ends by itself, so a call that waits for the
+GPU cannot hang.
 """
 
 import contextlib
@@ -13,13 +14,13 @@ from statistics import fmean
 from benchlib.calls.stopwatch import Sample, Stopwatch
 from benchlib.machine.devices import Cuda
 
-# A hold lasts so many times the expected launching, plus so many seconds. The later ones are
-# tried if it ended too soon, and the last outlasts a time slice that the host may have lost.
+# Each pair is a factor on the expected launch time, and extra seconds. The next pair is tried if a
+# hold ended too soon. The last one outlasts a time slice that the host may have lost.
 _HOLDS = ((1.25, 1e-4), (2.5, 2e-3), (2.5, 3e-2))
-# The mean of this many readings of nothing is the time that two events take by themselves. Events
-# tick in steps of up to a microsecond, so any one reading, or the least, is off by part of a step.
+# The overhead of two events is the mean of this many empty readings. Events tick in steps of up to
+# a microsecond, so a single reading or the minimum would be off by part of a step.
 _EMPTY_READINGS = 32
-_MAX_EMPTY_SPREAD_S = 2.1e-6  # a reading that exceeds the least by more was disturbed
+_MAX_EMPTY_SPREAD_S = 2.1e-6  # a reading further above the minimum was disturbed
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Reading:
 
 class DeviceClock:
     def __init__(self, watch: Stopwatch, gpu: Cuda, launch_s: Sequence[float] = ()) -> None:
-        """`launch_s` is about how long the launching of one call takes, in each phase."""
+        """Calibrate the clock. `launch_s` is the approximate launch time of each phase."""
         self._watch = watch
         self._gpu = gpu
         self._phases = len(watch.workload.phases or ()) or 1
@@ -44,7 +45,10 @@ class DeviceClock:
         self._launch_s = launch_s or self.read_unheld(1).host
 
     def read(self, loops: int) -> Reading | None:
-        """None if no hold outlasts the launching, as when the call waits for the GPU."""
+        """Time `loops` calls behind a hold.
+
+        Return None if every hold ended before the launches did, as when the call waits for the GPU.
+        """
         calls = 1 if self._watch.times_every_call else loops  # between two events
         for factor, extra_s in _HOLDS:
             holds = [factor * calls * seconds + extra_s for seconds in self._launch_s]
@@ -68,7 +72,7 @@ class DeviceClock:
 
     @contextlib.contextmanager
     def _stretch(self, into: Reading, phase: int, hold_s: float, loops: int) -> Iterator[None]:
-        """Times the block's launches and their work, and adds one call's share to a reading."""
+        """Time the block's launches and their GPU work, and add the time per call to `into`."""
         gpu, clock = self._gpu, self._watch.clock
         gpu.synchronize()
         if hold_s:
@@ -86,7 +90,7 @@ class DeviceClock:
 
 
 def response_time(gpu: Cuda, clock: Callable[[], float]) -> float:
-    """How long an empty kernel takes to come back. That is long if others have the GPU."""
+    """Return the round-trip time of an empty kernel. It is long if others are using the GPU."""
     gpu.synchronize()
     start = clock()
     gpu.hold(0)

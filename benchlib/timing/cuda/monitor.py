@@ -1,4 +1,4 @@
-"""The GPU's state during a trial. With it, the analysis can tell slower code from a slower GPU."""
+"""Records the GPU's state during a trial, so that slower code can be told from a slower GPU."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from benchlib.timing.cuda.clock import response_time
 
 # The driver updates its figures no more often than this, and asking it takes time.
 _READING_INTERVAL_S = 0.02
-# A free GPU answers within some tens of microseconds. Another process keeps it for a time slice
-# of a millisecond or two.
+# An idle GPU responds within tens of microseconds. Another process occupies it for a time slice of
+# one or two milliseconds.
 _DELAYED_RESPONSE_S = 3e-4
 _TEST_KERNELS = 8  # after each turn
 
@@ -27,9 +27,10 @@ class GpuMonitor:
         self._read_at = -math.inf
 
     def after_turn(self) -> None:
-        """The clock is read now, because an idle GPU soon changes it."""
+        """Read the GPU's clock rate and response time. An idle GPU soon changes its clock rate."""
         if self._clock() - self._read_at >= _READING_INTERVAL_S:
-            self._sm_mhz += filter(None, [self._sensors.sm_mhz()])
+            if sm_mhz := self._sensors.sm_mhz():
+                self._sm_mhz.append(sm_mhz)
             self._throttle_reasons |= self._sensors.throttle_reasons()
             self._read_at = self._clock()
         for _ in range(_TEST_KERNELS):

@@ -10,8 +10,8 @@ from benchlib.timing.cuda.clock import DeviceClock
 from benchlib.timing.cuda.monitor import GpuMonitor
 from benchlib.timing.cuda.use import refusal
 
-# The other clock is read after these turns. They are the same for all variants, so the readings
-# pair up, and they are few, so that most of a round goes to the clock that is compared.
+# The other clock is read after these turns. They are the same for all variants, so that the
+# readings can be paired. They are few, so that most of a round is spent on the compared clock.
 _TURNS_ON_BOTH_CLOCKS = frozenset({0, 2, 6, 14})
 
 
@@ -19,7 +19,10 @@ class GpuSampler:
     def __init__(
         self, watch: Stopwatch, gpu: Cuda, held: HeldSampling | None, on_device: bool
     ) -> None:
-        """`held` is None if the GPU's clock can't time the case. `on_device` compares by it."""
+        """Create the sampler. With `on_device`, the GPU's clock is the compared one.
+
+        `held` is None if the GPU's clock cannot time the case.
+        """
         self.on_device = on_device
         self._watch = watch
         self._device_clock = DeviceClock(watch, gpu, held.launch_s) if held else None
@@ -32,7 +35,7 @@ class GpuSampler:
             return self._watch.sample(loops)
         assert self._device_clock is not None
         totals = [0.0] * (len(self._watch.workload.phases or ()) or 1)
-        # Only so many calls fit into the stream's queue behind one hold.
+        # The stream's queue has room for only a limited number of calls behind one hold.
         for done in range(0, loops, self._held_loops):
             calls = min(self._held_loops, loops - done)
             if (reading := self._device_clock.read(calls)) is None:

@@ -1,4 +1,4 @@
-"""Finds out, in a pilot, how a workload uses the GPU, and so whether its clock can time it."""
+"""Finds out in a pilot how a workload uses the GPU, and whether the GPU's clock can time it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,24 +13,24 @@ from benchlib.machine.devices import Cuda
 from benchlib.results.records import WHY_NO_DEVICE_TIME, GpuUse, GpuWork, HeldSampling
 from benchlib.timing.cuda.clock import DeviceClock, Reading, response_time
 
-# A held sample has about this much work. At a microsecond or more for each kernel, that fits into
-# the stream's queue, which makes the host wait when it holds about 1,000 launches.
+# A held sample has about this much GPU work. Since a kernel takes at least a microsecond, that fits
+# into the stream's queue, which blocks the host at about 1,000 launches.
 _DEVICE_SAMPLE_S = 5e-4
-# Its launching takes at most this long, since the hold has to last longer still.
+# Launching a held sample takes at most this long, since the hold must last even longer.
 _MAX_LAUNCHING_S = 2e-3
 # Even an empty kernel adds more than this to the time between two events.
 _SMALLEST_KERNEL_S = 7e-7
 _TICK_S = 1.1e-6  # the longest step of the events' clock
-# A suspicion must hold this many times in a row, so that no stall of the machine can raise it.
+# A finding must repeat this many times in a row, so that a stall of the machine cannot cause it.
 _CONFIRMATIONS = 3
-# After the last launch, the GPU may be busy for this many times the work that the clock saw,
-# plus so many times its response time, plus what cold caches add after long work on the CPU.
+# After the last launch, the GPU may stay busy for the sum of three terms: a multiple of the
+# measured work, a number of response times, and the delay from cold caches after long CPU work.
 _MAX_REST_FACTOR = 1.25
 _RESPONSES = 4
 _COLD_RESPONSE_S = 2e-4
 # Two streams may reach their events this far apart, though one has waited for the other.
 _STREAM_SKEW_S = 1e-5
-# So many calls let even a tiny kernel on another stream add up to more than that.
+# With this many calls, even a tiny kernel on another stream adds up to more than that skew.
 _WATCHED_CALLS = 16
 
 
@@ -39,15 +39,17 @@ def refusal(use: GpuUse) -> Unsupported:
 
 
 def examine_gpu_use(watch: Stopwatch, gpu: Cuda, has_compiled: bool) -> GpuWork:
-    found, start = GpuWork(), watch.clock()
+    found = GpuWork()
+    start = watch.clock()
     with watching_operators(has_compiled) as seen, contextlib.suppress(Exception):
-        watch.call()  # an operator that can't be watched must not fail an honest workload
+        watch.call()  # an operator that cannot be watched must not fail the workload
     watched_s = watch.clock() - start
     found.uses_tf32 = seen.may_use_tf32 and gpu.has_tf32()
 
     clock = DeviceClock(watch, gpu)
-    reading, loops = clock.read(1), 1
-    if reading and (loops := _loops(reading, watch)) > 1:
+    reading = clock.read(1)
+    loops = _loops(reading, watch) if reading else 1
+    if loops > 1:
         reading = clock.read(loops)
     if reading is None:
         found.use = "waits"
@@ -65,7 +67,10 @@ def examine_gpu_use(watch: Stopwatch, gpu: Cuda, has_compiled: bool) -> GpuWork:
 
 
 def _launches_nothing(clock: DeviceClock, reading: Reading, loops: int, calls: int) -> bool:
-    """`calls` lie between two events. Near the events' tick, one reading can't tell."""
+    """Return whether the calls launch no GPU work. There are `calls` of them between two events.
+
+    A reading close to the events' resolution is inconclusive, so several are averaged.
+    """
     if sum(reading.device) * calls > _TICK_S * len(reading.device) + _SMALLEST_KERNEL_S:
         return False
     readings = (clock.read(loops) or reading for _ in range(_WATCHED_CALLS))
@@ -83,9 +88,10 @@ def _loops(one_call: Reading, watch: Stopwatch) -> int:
 def _outlasts_its_stream(
     clock: DeviceClock, watch: Stopwatch, gpu: Cuda, loops: int, held: Reading
 ) -> bool:
-    """Whether, with no hold, more work is left after the last launch than the clock has seen.
+    """Return whether the GPU stays busy after the last launch for longer than the measured work.
 
-    This needs no knowledge of the streams, but misses work that is shorter than its launching.
+    This test needs no knowledge of the streams, but misses work that is shorter than its launch
+    time.
     """
     for _ in range(_CONFIRMATIONS):
         response_s = max(response_time(gpu, watch.clock) for _ in range(_CONFIRMATIONS))
@@ -99,11 +105,13 @@ def _outlasts_its_stream(
 def _escapes_the_events(
     watch: Stopwatch, gpu: Cuda, loops: int, watched_s: float, has_compiled: bool
 ) -> bool:
-    """Whether another stream that the call uses runs before the first event or after the last.
+    """Return whether the call uses another stream before the first event or after the last.
 
-    A stream that first waits for the current one, and is then waited for, does neither.
+    That is not the case if the other stream first waits for the current one, and the current one
+    then waits for it.
     """
-    own, escapes = torch.cuda.current_stream(), False
+    own = torch.cuda.current_stream()
+    escapes = False
 
     @contextlib.contextmanager
     def stretch(phase: int) -> Iterator[None]:
@@ -113,7 +121,8 @@ def _escapes_the_events(
         start = gpu.mark()
         with watching_operators(has_compiled) as seen:
             yield
-        end, others = gpu.mark(), seen.streams - {own}
+        end = gpu.mark()
+        others = seen.streams - {own}
         if any(stream.device != own.device for stream in others):
             escapes = True
             return

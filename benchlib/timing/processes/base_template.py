@@ -1,6 +1,7 @@
 """A new Python that has imported torch, and from which a measurement's templates are forked.
 
-It serves the settings that ask for new Pythons, and the kernels of a sweep. Linux only.
+It is used for the settings that require new interpreters, and for the kernels of a sweep. Linux
+only.
 """
 
 import atexit
@@ -23,7 +24,7 @@ _READ_AT_START = (
 
 
 class BaseTemplate:
-    """It starts in the background, and only its first command waits for that."""
+    """A base template's process. It starts in the background, and the first command waits for it."""
 
     def __init__(self, environment: Environment) -> None:
         self._cleanup = contextlib.ExitStack()
@@ -40,7 +41,7 @@ class BaseTemplate:
         return is_ours and not is_busy and self._inherited == _inherited_state()
 
     def fork_template(self) -> TemplateProcess:
-        """If the process was killed, a new one takes over."""
+        """Fork a template. If the base process was killed, start a new one first."""
         with contextlib.suppress(CaseFailed):
             if self.process.is_alive():
                 return self.process.fork_template()
@@ -49,13 +50,13 @@ class BaseTemplate:
         return self.process.fork_template()
 
     def close(self) -> None:
-        if self._owner == os.getpid():  # a fork of the caller must leave it alone
+        if self._owner == os.getpid():  # a fork of the caller must not close it
             self.process.close(descendants=True)
             self._cleanup.close()
 
 
 def _inherited_state() -> tuple[dict[str, str], set[int]]:
-    """What a new interpreter would inherit from the caller and could not change later."""
+    """Return what a new interpreter would inherit from the caller and could not change later."""
     variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_START)}
     return variables, given_cores()
 
@@ -65,7 +66,7 @@ _shared_base_lock = threading.Lock()
 
 
 def shared_base_template() -> BaseTemplate:
-    """That of the caller's own environment, which lasts for later measurements."""
+    """Return the base template of the caller's environment, which later measurements reuse."""
     global _shared_base
     with _shared_base_lock:
         if _shared_base is None or not _shared_base.is_reusable():

@@ -18,15 +18,15 @@ _MAP_FIXED = 0x10  # from Linux's headers
 
 
 def detach(keep: Collection[int], log: str | None) -> list[int]:
-    """Leaves the descriptors in `keep` alone, and sends all output to `log`, if that is given.
+    """Detach this fork, except for the descriptors in `keep`. Send all output to `log`, if given.
 
-    Returns the descriptors of files, which each further fork must pass to `reopen`.
+    Return the descriptors of regular files, which each further fork must pass to `reopen`.
     """
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for module in (sys, threading):  # a debugger's or a coverage tool's, which would be timed
+    for module in (sys, threading):  # the hooks of a debugger or a coverage tool would be timed
         module.settrace(None)
         module.setprofile(None)
     if log is not None:
@@ -38,17 +38,18 @@ def detach(keep: Collection[int], log: str | None) -> list[int]:
     ]
     files = [descriptor for descriptor in files if _is_file_or_else_closed(descriptor)]
     reopen(files)
-    # Free memory would be copied as it is reused, unseen by the warm-up, which waits for new pages.
+    # Reusing the parent's free memory would copy its pages. The warm-up would not notice that,
+    # because it only waits for the heap to stop growing.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     return files
 
 
 def reopen(files: Collection[int]) -> None:
-    """Gives each file a position of its own.
+    """Reopen the files, so that this process has its own position in each of them.
 
-    What is written goes to a temporary file, at the usual cost. A file that is open for both
-    reading and writing can only be read.
+    Writes go to a temporary file, at the usual cost. A file that was open for both reading and
+    writing becomes read-only.
     """
     import fcntl  # Windows lacks it
 
@@ -63,7 +64,10 @@ def reopen(files: Collection[int]) -> None:
 
 
 def _forget_helper_processes() -> None:
-    """A fork can't reach its parent's fork server, which a DataLoader uses from Python 3.14 on."""
+    """Make multiprocessing forget the parent's helper processes and children.
+
+    A fork cannot reach its parent's fork server, which a DataLoader uses from Python 3.14 on.
+    """
     if server := sys.modules.get("multiprocessing.forkserver"):
         vars(server._forkserver).update(_forkserver_pid=None, _forkserver_alive_fd=None)
     if tracker := sys.modules.get("multiprocessing.resource_tracker"):
@@ -78,7 +82,7 @@ def _redirect_streams(log: str) -> None:
         _point_at(descriptor, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         new = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         new.reconfigure(write_through=True)
-        # A logger may hold the old one, which in a kernel leads to the notebook.
+        # A logger may hold the old stream, which in a Jupyter kernel writes to the notebook.
         for old in (getattr(sys, name), getattr(sys, f"__{name}__")):
             with contextlib.suppress(AttributeError):
                 old.write, old.flush = new.write, new.flush
@@ -91,13 +95,16 @@ _replaced_streams: list[object] = []  # freeing one would close its descriptor
 
 def _descriptors() -> Iterator[int]:
     for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
-        with contextlib.suppress(OSError):  # that of the listing is closed by now
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed already
             os.fstat(int(name))
             yield int(name)
 
 
 def _is_file_or_else_closed(descriptor: int) -> bool:
-    """Shuts a socket or a pipe, but keeps its number taken. Using it then raises an error."""
+    """Return whether the descriptor is a regular file that can be reopened.
+
+    A socket or a pipe is closed, but its number stays taken, so that using it raises an error.
+    """
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode):
         with contextlib.suppress(OSError):
@@ -116,17 +123,22 @@ def _point_at(descriptor: int, path: str, flags: int) -> None:
 
 
 def _make_mappings_private() -> None:
-    """A DataLoader's batches lie in shared memory, where a write would reach the parent."""
+    """Replace shared memory with private copies, so that no write reaches the parent.
+
+    A DataLoader's batches, for example, are in shared memory.
+    """
     shared = [mapping for mapping in mappings() if mapping.rights == "rw-s"]
     paths = {os.fstat(d).st_ino: f"/proc/self/fd/{d}" for d in _descriptors()} if shared else {}
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
     for start, end, _, offset, inode, name in shared:
-        rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        if (path := Path(paths.get(inode, name))).is_file():
+        rights = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | _MAP_FIXED
+        path = Path(paths.get(inode, name))
+        if path.is_file():
             with contextlib.suppress(OSError), path.open("rb") as file:
                 libc.mmap(start, end - start, rights, flags, file.fileno(), offset)
-        elif name.startswith(("/dev/zero", "/dev/shm/")):  # no file leads to it any more
+        elif name.startswith(("/dev/zero", "/dev/shm/")):  # the mapping has no file to reopen
             content = ctypes.string_at(start, end - start)
             libc.mmap(start, end - start, rights, flags | mmap.MAP_ANONYMOUS, -1, 0)
             ctypes.memmove(start, content, len(content))

@@ -29,11 +29,11 @@ _OMP_PAUSE_SOFT = 1
 
 
 class CannotFork(InputError):
-    """Another thread of the caller is in the way."""
+    """Another thread of the caller makes forking unsafe."""
 
 
 def fork_beside_threads(serve: Callable[[], None]) -> int:
-    """Runs `serve` in a fork that has a session of its own, and returns the fork's id."""
+    """Run `serve` in a fork that has its own session, and return the fork's process id."""
     end_openmp_threads()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -50,14 +50,14 @@ def fork_beside_threads(serve: Callable[[], None]) -> int:
 
 
 def plain_fork() -> int:
-    """`os.fork`, for a process whose other threads have been seen to."""
+    """Call `os.fork`, in a process whose other threads are known to be in a safe state."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they are about forking beside threads
+        warnings.simplefilter("ignore")  # Python warns about forking a process that has threads
         return os.fork()
 
 
 def run_and_exit(serve: Callable[[], None]) -> NoReturn:
-    """A fork must never return into its parent's code, nor run that one's exit handlers."""
+    """Run `serve` and exit, so that a fork never runs its parent's code or exit handlers."""
     try:
         serve()
     except BaseException:
@@ -67,9 +67,9 @@ def run_and_exit(serve: Callable[[], None]) -> NoReturn:
 
 
 def end_openmp_threads() -> None:
-    """The next parallel operator starts them again, also in a fork, where it would otherwise hang.
+    """End the threads of GNU OpenMP, which would otherwise hang in a fork.
 
-    GNU's is the only OpenMP that does not see to that itself.
+    The next parallel operator starts them again. Other OpenMP libraries handle forks themselves.
     """
     for library in thread_pools().select(prefix="libgomp").lib_controllers:
         if hasattr(library.dynlib, "omp_pause_resource_all"):
@@ -77,20 +77,20 @@ def end_openmp_threads() -> None:
 
 
 def can_end_openmp_threads() -> bool:
-    """The OpenMP that older torch wheels bring can't."""
+    """Return whether `end_openmp_threads` works. The OpenMP in older torch wheels lacks that."""
     libraries = thread_pools().select(prefix="libgomp").lib_controllers
     return all(hasattr(library.dynlib, "omp_pause_resource_all") for library in libraries)
 
 
 def _disown_parent() -> None:
-    os.setsid()  # the parent gets Ctrl-C, and one signal reaches whatever the fork starts
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # this drops one that has come already
-    gc.freeze()  # or the parent's garbage would be finalized here too, with its temporary files
+    os.setsid()  # only the parent gets Ctrl-C, and one signal reaches all of the fork's children
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # this also drops a pending SIGINT
+    gc.freeze()  # otherwise finalizers of the parent's garbage would delete its temporary files
 
 
 @contextlib.contextmanager
 def _safe_for_a_child() -> Iterator[None]:
-    """Keeps Ctrl-C and the garbage collector from running the parent's code in a newborn child."""
+    """Keep Ctrl-C and the garbage collector from running the parent's code in a new fork."""
     with contextlib.ExitStack() as stack:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -102,12 +102,13 @@ def _safe_for_a_child() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _other_threads_asleep() -> Iterator[None]:
-    """Holds the GIL until every other thread has left its native code.
+    """Hold the GIL until every other thread has left its native code.
 
-    None of them then holds a lock of torch, of BLAS or of the allocator.
+    None of those threads then holds a lock of torch, BLAS or the allocator.
     """
     others = set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}  # noqa: PTH208
-    deadline, interval = time.monotonic() + _MAX_WAIT_FOR_THREADS_S, sys.getswitchinterval()
+    deadline = time.monotonic() + _MAX_WAIT_FOR_THREADS_S
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(_GIL_HOLD_S)
     try:
         while any(map(_is_running, others)):
@@ -121,13 +122,15 @@ def _other_threads_asleep() -> Iterator[None]:
 
 @functools.cache
 def _libc() -> ctypes.PyDLL:
-    """Unlike Python's own functions, its calls keep the GIL."""
+    """Return a handle to libc whose calls keep the GIL, unlike Python's own I/O functions."""
     return ctypes.PyDLL(None)
 
 
 def _is_running(thread: int) -> bool:
-    libc, buffer = _libc(), ctypes.create_string_buffer(512)
+    libc = _libc()
+    buffer = ctypes.create_string_buffer(512)
     descriptor = libc.open(f"/proc/self/task/{thread}/stat".encode(), os.O_RDONLY)
     libc.read(descriptor, buffer, len(buffer))
     libc.close(descriptor)
-    return buffer.value.rpartition(b") ")[2][:1] in (b"R", b"D")
+    state = buffer.value.rpartition(b") ")[2][:1]  # it follows the name, which is in parentheses
+    return state in (b"R", b"D")  # running, or in an uninterruptible wait

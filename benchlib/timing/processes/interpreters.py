@@ -37,7 +37,7 @@ _VERSION_TIMEOUT_S = 30
 
 
 def users_folders() -> list[str]:
-    """The part of the search path that holds the caller's own modules, and no library."""
+    """Return the folders of the search path that hold the caller's own modules and no library."""
     return [
         folder
         for folder in sys.path
@@ -46,7 +46,7 @@ def users_folders() -> list[str]:
 
 
 def check_python_version(name: str, environment: Environment) -> None:
-    """Refuses an environment with another minor version of Python.
+    """Raise InputError if the environment has a different minor version of Python.
 
     Functions are sent as bytecode, which another version of Python would misread.
     """
@@ -68,9 +68,12 @@ def check_python_version(name: str, environment: Environment) -> None:
     theirs = done.stdout.strip().rpartition("\n")[2]
     if not theirs.startswith("Python "):
         message = done.stderr.strip().rpartition("\n")[2]
-        raise InputError(f"The environment {name!r} is no working Python. {message}".strip())
+        raise InputError(f"The environment {name!r} has no working Python. {message}".strip())
     if theirs != ours:
-        raise InputError(f"The environment {name!r} has {theirs}, and needs {ours}, like this one.")
+        raise InputError(
+            f"The environment {name!r} has {theirs}, but this process runs {ours}. "
+            "Use the same version of Python in both."
+        )
 
 
 def start_template(environment: Environment, log: Path) -> TemplateProcess:
@@ -86,8 +89,12 @@ def start_host(environment: Environment, log: Path) -> Process[Host]:
 def _start(
     main: Callable[[], None], log: Path, environment: Environment
 ) -> tuple["subprocess.Popen[bytes]", int, Connection]:
-    """Also returns the interpreter's id. Unlike multiprocessing, it never imports `__main__`."""
-    prelude, pid_file = "", log.with_suffix(".pid")
+    """Start an interpreter that runs `main`, and return it with its process id and connection.
+
+    Unlike multiprocessing, this never imports `__main__`.
+    """
+    prelude = ""
+    pid_file = log.with_suffix(".pid")
     if sys.platform == "linux":
         # The child inherits this thread's cores, which OpenMP may have narrowed to one.
         prelude = f"os.sched_setaffinity(0, {given_cores()})"
@@ -122,13 +129,18 @@ def _start(
 
 
 def _interpreters_pid(child: "subprocess.Popen[bytes]", pid_file: Path, log: Path) -> int:
-    """On Windows, a virtual environment's python.exe only launches the real interpreter."""
+    """Return the process id that the interpreter writes to `pid_file`.
+
+    On Windows, a virtual environment's python.exe only launches the real interpreter.
+    """
     while child.poll() is None:
         with contextlib.suppress(OSError):
             if (text := pid_file.read_text()).endswith("\n"):
                 return int(text)
         time.sleep(0.01)
-    raise InputError(f"Python ended as it started. {FileLog(log).close()}".strip())
+    raise InputError(
+        f"The new Python process exited during start-up. {FileLog(log).close()}".strip()
+    )
 
 
 def _search_path_code(environment: Environment) -> str:
@@ -140,7 +152,7 @@ def _search_path_code(environment: Environment) -> str:
 
 
 def _folder_of(name: str) -> str:
-    """The entry of the search path under which a module or package is found."""
+    """Return the entry of the search path under which a module or package is found."""
     spec = importlib.util.find_spec(name)
     assert spec is not None and spec.origin is not None
     folder = Path(spec.origin).parent

@@ -4,30 +4,30 @@ import contextlib
 import os
 from pathlib import Path
 
-# After a crash, this must hold the stack, which in a fork goes on into the caller's frames.
+# This must be enough for the stack after a crash, which in a fork includes the caller's frames.
 _TAIL_BYTES = 1 << 15
-# Linux's pipes hold this much by default, so one read empties one.
+# Linux's pipes hold this much by default, so a single read empties a pipe.
 _PIPE_BYTES = 1 << 16
 
 
 class FileLog:
-    """For a process that was not forked, and prints into a file from its start."""
+    """The log of a process that was not forked, and prints into a file from its start."""
 
-    pipes: tuple[int, ...] = ()  # to be drained whenever they are readable
+    pipes: tuple[int, ...] = ()  # call `drain` whenever one of these is readable
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._taken = 0
 
     def drain(self) -> None:
-        """A file needs no draining."""
+        """Do nothing, because a file cannot fill up as a pipe does."""
 
     def take(self) -> str:
-        """Returns the end of what was printed since the last time."""
+        """Return the end of what was printed since the last call."""
         return self._take_tail().decode(errors="replace")
 
     def close(self) -> str:
-        """Removes the log, and returns its end."""
+        """Remove the log, and return its end."""
         tail = self.take()
         for pipe in self.pipes:
             os.close(pipe)
@@ -37,18 +37,19 @@ class FileLog:
     def _take_tail(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(max(self._taken, self.path.stat().st_size - _TAIL_BYTES))
-            tail, self._taken = file.read(), file.tell()
+            tail = file.read()
+            self._taken = file.tell()
             return tail
         return b""
 
 
 class PipeLog(FileLog):
-    """A named pipe, which takes no room however much a workload prints."""
+    """A log in a named pipe, which needs no disk space however much a workload prints."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         os.mkfifo(path)
-        # It is open for writing too, or it would count as readable whenever it has no writer.
+        # The pipe is also opened for writing, because a pipe with no writer is always readable.
         self.pipes = (os.open(path, os.O_RDWR | os.O_NONBLOCK),)
         self._kept = b""
 

@@ -21,7 +21,7 @@ from benchlib.timing.user_code import UserCode
 
 
 def template_main() -> None:
-    """A base template, which has imported torch and nothing of the user's."""
+    """Run a base template, which has imported torch and none of the user's code."""
     connection = _inherited_connection()
     gc.freeze()
     pass_on_library_pages()
@@ -30,7 +30,7 @@ def template_main() -> None:
 
 
 def host_main() -> None:
-    """A host that is not forked, for systems on which forking is unsafe."""
+    """Run a host that is not forked, for systems on which forking is unsafe."""
     connection = _inherited_connection()
     if hasattr(os, "setpgid"):
         # If the caller dies while this host is suspended, the kernel then sends it SIGHUP.
@@ -41,7 +41,11 @@ def host_main() -> None:
 
 
 def become_host(connection: Connection, job: Job, code: UserCode, kind: HostKind, log: str) -> None:
-    """The first command to `host_main`. It answers itself, and returns only at the host's end."""
+    """Turn this process into a host, and serve until the connection closes.
+
+    This is the first command that `host_main` receives. It never returns, so it sends its own
+    answer.
+    """
     serving.apply_job(job)
     connection.send(None)
     serving.serve_as_host(connection, job, code, kind, log)
@@ -49,7 +53,7 @@ def become_host(connection: Connection, job: Job, code: UserCode, kind: HostKind
 
 
 def _inherited_connection() -> Connection:
-    """The caller says on standard input which socket to use."""
+    """Return the connection to the caller, which names the socket on standard input."""
     if sys.platform == "win32":
         end = socket.fromshare(sys.stdin.buffer.read())
     else:

@@ -12,7 +12,7 @@ _SHARE_OF_FREE_MEMORY = 0.95
 
 
 def _current_limit() -> int | None:
-    """The size to which a host's data segment may grow, or None for no limit."""
+    """Return the size to which a host's data segment may grow, or None for no limit."""
     # GPU drivers map far more memory than they use, so a limit would stop them from starting.
     if sys.platform != "linux" or os.access("/dev/nvidiactl", os.F_OK):
         return None
@@ -22,7 +22,10 @@ def _current_limit() -> int | None:
 
 
 def limit_memory(caps_allocations: bool) -> None:
-    """Makes this process the first that the kernel kills, and may cap it at the free memory."""
+    """Make this process the first that Linux kills when memory runs out.
+
+    With `caps_allocations`, also limit its allocations to the free memory.
+    """
     if sys.platform != "linux":
         return
     import resource

@@ -1,4 +1,4 @@
-"""Tells what a pilot has imported, so that its template can import that for the later sides."""
+"""Finds the libraries that a pilot imported, so that its template can preload them."""
 
 import itertools
 import sys
@@ -20,14 +20,14 @@ _WORTH_PRELOADING = (
 
 
 def libraries_since(module_count: int) -> list[str]:
-    """The installed modules that were imported after `sys.modules` had that many, oldest first."""
+    """Return the installed modules after the first `module_count` in `sys.modules`, in order."""
     newest = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - module_count)))
     return list(filter(is_library, reversed(newest)))
 
 
 def worth_preloading(libraries: Collection[str], job: Job) -> list[str]:
     names = list(_WORTH_PRELOADING)
-    # As it loads, the compiler fixes the folder of its headers, and may start GPU helpers.
+    # On import, the compiler decides on the folder for its headers, and may start GPU workers.
     if job.device == "cpu" and not job.cold_compile:
         names.append("torch._inductor.compile_fx")
     return [name for name in names if name in libraries]

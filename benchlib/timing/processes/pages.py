@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-# Each library that is passed on slows every fork, so those of the GPU are left out.
+# Each library that is passed on slows down every fork, so GPU libraries are left out.
 _CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
-# So are small ones, since a read maps the 64 KiB around it too.
+# Small libraries are left out too, since any read also maps the 64 KiB around it.
 _MIN_CONSTANTS_BYTES = 1 << 20
 
 
@@ -30,11 +30,12 @@ def mappings() -> Iterator[Mapping]:
 
 
 def pass_on_library_pages() -> None:
-    """Lets forks begin with the libraries' pages that an ordinary process has after its imports.
+    """Make forks inherit the library pages that this process has mapped.
 
-    A fork usually maps them only as it reads them. A masked vector load reads nothing, and is slow
-    for as long as its page is missing: that makes `sigmoid` 25 times as slow on AMD's Zen 5.
-    Linux passes a file's pages on if one of them was written to, so this rewrites one byte.
+    A fork usually maps a library's pages only when it reads them. A masked vector load may read
+    nothing, and is slow for as long as its page is not mapped. That makes `sigmoid` 25 times as
+    slow on AMD's Zen 5. Linux copies a file mapping's page table to a fork if one of its pages was
+    written to, so this function rewrites one byte in each mapping.
     """
     with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", 0) as memory:  # noqa: PTH123
         for start, end, rights, offset, _, name in mappings():

@@ -1,4 +1,4 @@
-"""Sends commands to another process, suspends and ends it, and explains how it was lost."""
+"""Sends commands to another process, suspends and ends it, and explains why it died."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ R = TypeVar("R")
 
 
 def answer_command(connection: Connection, server: object) -> None:
-    """The other end of `Process.call`."""
+    """Receive one command from `Process.call`, run it on `server`, and send the answer."""
     method, arguments = connection.recv()
     try:
         answer = method(server, *arguments)
@@ -54,18 +54,18 @@ class Process(Generic[Server]):
     def __init__(
         self, pid: int, connection: Connection, reap: Callable[[], int], log: FileLog | None = None
     ) -> None:
-        """`reap` waits for the process to end, and returns its exit code."""
+        """Wrap a running process. `reap` waits for it to end, and returns its exit code."""
         self.pid = pid
         self.timeout = math.inf  # for each command
-        self.is_idle = True  # it stays False after an interrupt, since the answer may yet come
+        self.is_idle = True  # stays False after an interrupt, since the answer may still come
         self._connection, self._reap, self._log = connection, reap, log
         self._process = psutil.Process(pid)
         self._oom_kills_at_start = _count_oom_kills()
         self._exit_code: int | None = None
-        self._last_words = ""
+        self._final_output = ""
 
     def call(self, method: Callable[..., R], *arguments: Any, descriptor: int | None = None) -> R:
-        """Returns `method(server, *arguments)`. Raises CaseFailed if the process dies or hangs."""
+        """Return `method(server, *arguments)`. Raise CaseFailed if the process dies or hangs."""
         self.send(method, *arguments, descriptor=descriptor)
         try:
             self._wait_for_answer()
@@ -80,7 +80,7 @@ class Process(Generic[Server]):
     def send(
         self, method: Callable[..., Any], *arguments: Any, descriptor: int | None = None
     ) -> None:
-        """Sends a command, and perhaps a file descriptor after it."""
+        """Send a command, followed by the file descriptor if one is given."""
         self.is_idle = False
         try:
             self._connection.send((method, arguments))
@@ -91,7 +91,7 @@ class Process(Generic[Server]):
             raise self._explain_death() from None
 
     def take_output(self) -> str:
-        """The end of what it has printed since the last time."""
+        """Return the end of what the process has printed since the last call."""
         return self._log.take() if self._log and self._exit_code is None else ""
 
     @property
@@ -104,14 +104,14 @@ class Process(Generic[Server]):
         return False
 
     def suspend(self) -> None:
-        """Stops it, with its threads and its children."""
+        """Pause the process, including its threads and its children."""
         self._signal_group("SIGSTOP", self._process.suspend)
 
     def resume(self) -> None:
         self._signal_group("SIGCONT", self._process.resume)
 
     def kill(self) -> None:
-        """Kills the process and its group, without waiting for their end. `close` must follow."""
+        """Kill the process and its group without waiting. `close` must be called afterwards."""
         locks = [] if self.is_idle or self.is_closed else _build_locks(self._process)
         self._signal_group("SIGKILL", self._process.kill)
         for lock in locks:
@@ -119,9 +119,9 @@ class Process(Generic[Server]):
                 lock.unlink()
 
     def close(self, descendants: bool = False) -> None:
-        """Kills the process and its group, and waits for its end.
+        """Kill the process and its group, and wait for it to end.
 
-        With `descendants`, it also kills children that have a process group of their own.
+        With `descendants`, also kill children that have a process group of their own.
         """
         if self._exit_code is not None:
             return
@@ -130,7 +130,7 @@ class Process(Generic[Server]):
         self._connection.close()
         self._exit_code = self._reap()
         _wait_until_dead(children)
-        self._last_words = self._log.close() if self._log else ""
+        self._final_output = self._log.close() if self._log else ""
 
     def _wait_for_answer(self) -> None:
         deadline = time.monotonic() + self.timeout
@@ -162,12 +162,14 @@ class Process(Generic[Server]):
                 self._process.send_signal(signal.SIGUSR1)  # it then writes its stack to the log
                 time.sleep(_STACK_DUMP_S)
         self.close()
-        reason, stack = timeout_reason(self.timeout), stack_with_source_lines(self._last_words)
+        reason = timeout_reason(self.timeout)
+        stack = stack_with_source_lines(self._final_output)
         return CaseFailed(Failure(status="timeout", reason=reason, traceback=stack))
 
     def _explain_death(self) -> CaseFailed:
         self.close()
-        stack, code = stack_with_source_lines(self._last_words), self._exit_code or 0
+        stack = stack_with_source_lines(self._final_output)
+        code = self._exit_code or 0
         failure = Failure(status="crashed", reason="", traceback=stack)
         if code >= 0:
             failure["reason"] = f"The process exited with code {code}."
@@ -176,17 +178,18 @@ class Process(Generic[Server]):
             failure["reason"] = "The kernel killed the process to free memory."
         else:
             names = {number.value: number.name for number in signal.Signals}
-            failure["reason"] = f"The process was killed by {names.get(-code, f'signal {-code}')}."
+            name = names.get(-code, f"signal {-code}")
+            failure["reason"] = f"The process was killed by {name}."
         return CaseFailed(failure)
 
 
 def _build_locks(process: psutil.Process) -> list[Path]:
-    """The lock files of the extensions that it is building.
+    """Return the lock files of the torch extensions that the process is building.
 
     Before torch 2.14, such a file outlives a killed process, and every later build waits for it.
     """
     with contextlib.suppress(psutil.Error):
-        # The newer kind of lock is open for writing, and ends with its process.
+        # The newer kind of lock is open for writing, and is released when its process ends.
         files = [Path(f.path) for f in process.open_files() if getattr(f, "mode", "r") == "r"]
         return [f for f in files if f.name == "lock" and f.with_name("build.ninja").exists()]
     return []
@@ -211,7 +214,7 @@ def _wait_until_dead(processes: list[psutil.Process]) -> None:
 
 
 def _count_oom_kills() -> int:
-    """How many processes Linux has killed for lack of memory since it booted."""
+    """Return how many processes Linux has killed for lack of memory since it booted."""
     with contextlib.suppress(OSError):
         if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
             return int(match[1])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Gives a temporary folder. Outside Windows, a shell deletes it if this process is killed."""
+    """Yield a temporary folder. Except on Windows, a shell deletes it if this process is killed."""
     with contextlib.ExitStack() as stack:
         temporary = tempfile.TemporaryDirectory(prefix="benchlib-", ignore_cleanup_errors=True)
         folder = stack.enter_context(temporary)

@@ -1,4 +1,4 @@
-"""What a new process does to become a host: it copies the caller's surroundings, and then obeys."""
+"""Turns a new process into a host: it copies the caller's environment, and then runs commands."""
 
 import contextlib
 import faulthandler
@@ -40,10 +40,10 @@ def enter(surroundings: Surroundings) -> None:
 
 
 def apply_job(job: Job) -> None:
-    """Gives this process the caller's folder, search path, variables and switches."""
+    """Give this process the caller's working folder, search path, variables and torch settings."""
     enter(job.surroundings)
     if job.checkouts:
-        sys.dont_write_bytecode = True  # the working tree is to stay as it is
+        sys.dont_write_bytecode = True  # write no files into the working tree
     if job.checkout:
         imports.redirect(job.checkout)
     if job.records_imports:
@@ -60,7 +60,7 @@ def apply_job(job: Job) -> None:
 def serve_as_host(
     connection: Connection, job: Job, code: UserCode, kind: HostKind, log: str
 ) -> None:
-    """Answers commands until the caller closes the connection. All output goes to `log`."""
+    """Answer commands until the caller closes the connection. All output goes to `log`."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -22,12 +22,13 @@ from benchlib.timing.processes.process import Process
 from benchlib.timing.processes.template import Template, TemplateProcess
 from benchlib.timing.user_code import UserCode
 
-# A new fork of the caller that does not answer within this time waits for a lock of a lost thread.
+# If a new fork of the caller does not answer within this time, it is waiting for a lock that
+# another thread held during the fork.
 _FIRST_ANSWER_S = 10.0
 
 
 class Starter(ABC):
-    """It has a template for each thread count and environment, and forks the hosts from that."""
+    """Starts hosts by forking them from one template for each thread count and environment."""
 
     place_name: PlaceName
     forks = True
@@ -49,15 +50,20 @@ class Starter(ABC):
         return self._hosts[-1]
 
     def preload(self, modules: list[str]) -> None:
-        """If an import starts CUDA, the templates are replaced by ones that import nothing."""
-        if self._may_preload and (new := [name for name in modules if name not in self._preloaded]):
+        """Import the modules in every template.
+
+        If an import starts CUDA, the templates are replaced by ones that preload nothing.
+        """
+        new = [name for name in modules if name not in self._preloaded]
+        if self._may_preload and new:
             self._preloaded += new
             if not all(each.call(Template.preload, new) for each in self._templates.values()):
-                self._may_preload, self._preloaded = False, []
+                self._may_preload = False
+                self._preloaded = []
                 self._close_templates()
 
     def stop_recording(self) -> None:
-        """Ends the templates that record what they open. Their successors won't."""
+        """End the templates that record the files they open. Their replacements do not record."""
         if self._job.records_imports:
             self._job = dataclasses.replace(self._job, records_imports=False)
             self._close_templates()
@@ -104,7 +110,10 @@ class Starter(ABC):
 
 
 class CallerForks(Starter):
-    """Its hosts have every object, patch and switch of the caller. It may raise CannotFork."""
+    """Forks hosts from the caller, so that they have all of its objects, patches and settings.
+
+    The constructor raises CannotFork if the caller cannot be forked safely.
+    """
 
     place_name: PlaceName = "fork"
 
@@ -121,7 +130,8 @@ class CallerForks(Starter):
 
     def _start_template(self, config: ProcessConfig) -> TemplateProcess:
         template = self._templates[config] = TemplateProcess.of_caller(self._code, self._new_log())
-        template.timeout, usual_timeout = _FIRST_ANSWER_S, template.timeout
+        usual_timeout = template.timeout
+        template.timeout = _FIRST_ANSWER_S
         try:
             template.call(Template.apply_job, self._job_for(config))
         except CaseFailed:
@@ -131,7 +141,7 @@ class CallerForks(Starter):
 
 
 class NewPythons(Starter):
-    """Its hosts get the code as a pickle. They are forks of a new Python where that is possible."""
+    """Starts hosts that get the code as a pickle. If possible, they are forks of a new Python."""
 
     place_name: PlaceName = "new"
 
@@ -139,8 +149,9 @@ class NewPythons(Starter):
         super().__init__(job, code)
         self.forks = system_can_fork()
         self._bases: dict[Environment, BaseTemplate] = {}
-        for config in configs if self.forks else ():
-            self._base(config)  # they import torch at the same time
+        if self.forks:
+            for config in configs:
+                self._base(config)  # start all now, so that they import torch in parallel
 
     def close(self) -> None:
         super().close()
@@ -160,7 +171,10 @@ class NewPythons(Starter):
         return host
 
     def _start_template(self, config: ProcessConfig) -> TemplateProcess:
-        """If importing the code starts threads or CUDA, or crashes, each host imports it itself."""
+        """Start a template that has imported the user's code, if that is safe.
+
+        If the import starts threads or CUDA, or crashes, each host imports the code itself.
+        """
         template = self._fork_base(config)
         try:
             if template.call(Template.preload_code):
@@ -176,7 +190,7 @@ class NewPythons(Starter):
         return template
 
     def _base(self, config: ProcessConfig) -> BaseTemplate:
-        """Revisions share their base, and so the luck of its memory layout."""
+        """Return the base template. Revisions share one, so that they get the same memory layout."""
         interpreter = config.environment.interpreter
         if interpreter == Environment():
             return shared_base_template()

@@ -43,7 +43,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class TemplateProcess(Process["Template"]):
-    """The caller's handle of a template. Its forks are its own children, so it has to reap them."""
+    """The caller's handle to a template. Forks are the template's children, so it reaps them."""
 
     @classmethod
     def of_caller(cls, code: UserCode, log: Path) -> "TemplateProcess":
@@ -83,12 +83,12 @@ class TemplateProcess(Process["Template"]):
 
 
 class Template:
-    """The commands that a template obeys."""
+    """The commands that a template process runs."""
 
     def __init__(
         self, connection: Connection, code: UserCode | None = None, files: list[int] | None = None
     ) -> None:
-        """`files` are the descriptors of the files that it has inherited."""
+        """Create the template. `files` are the descriptors of the files that it has inherited."""
         self._connection, self._code, self._files = connection, code, files or []
 
     def serve(self) -> None:
@@ -107,40 +107,41 @@ class Template:
         serving.enter(surroundings)
 
     def apply_job(self, job: Job, code: UserCode | None = None) -> None:
-        """Without `code`, it keeps what it has inherited."""
+        """Apply the job to this process. Without `code`, keep the inherited code."""
         self._job, self._code = job, code or self._code
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # it may hang here, and would not notice
+        # If this hangs, it cannot notice the parent's death.
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         serving.apply_job(job)
-        _prctl(_PR_SET_PDEATHSIG, 0)  # it has to end its descendants first
+        _prctl(_PR_SET_PDEATHSIG, 0)  # from here on, it must end its descendants before it exits
 
     def preload_code(self) -> bool:
-        """Imports what pickled code needs. Returns whether forks can still do the work."""
+        """Import what the pickled code needs, and return whether forks can still run it."""
         assert isinstance(self._code, PickledCode)
         tempfile.tempdir = str(self._job.scratch)  # a template is killed, and cleans up nothing
         values = []
-        # A side repeats what fails, and there the failure becomes the case's result.
+        # A side repeats a failed import, and reports the failure as the case's result.
         with contextlib.suppress(BaseException):
             values = self._code.preload()
         tempfile.tempdir = None
         return self.preload([]) and not obstacle_to_forking(values)
 
     def preload(self, modules: list[str]) -> bool:
-        """Imports these modules. Returns whether its forks can still use a GPU."""
+        """Import these modules, and return whether forks can still use a GPU."""
         for name in modules:
             with contextlib.suppress(BaseException):
                 importlib.import_module(name)
-        gc.freeze()  # or a fork's first garbage collection would touch, and so copy, every page
+        gc.freeze()  # otherwise a fork's first garbage collection would touch and copy every page
         forking.end_openmp_threads()
         pass_on_library_pages()
         return not has_started_cuda()
 
     def fork_template(self) -> int:
-        """The caller sends the fork's end of a connection right after this command."""
+        """Fork a template. The caller sends the fork's connection right after this command."""
         with self._receive_connection() as connection:
             return _fork_as_template(connection, self._code, None)
 
     def fork_host(self, kind: HostKind, log: str) -> int:
-        """Its connection comes as for `fork_template`."""
+        """Fork a host. The caller sends the fork's connection right after this command."""
         with self._receive_connection() as connection:
             if (pid := forking.plain_fork()) == 0:
                 forking.run_and_exit(partial(self._serve_as_host, connection, kind, log))
@@ -162,10 +163,11 @@ class Template:
         self._connection.close()
         os.setpgid(0, 0)  # so that one signal reaches whatever the workload starts
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans then stay with a host while it lives
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the host adopts its orphaned descendants
         detaching.reopen(self._files)
-        # torch would renew its thread pool at the first need, and aborts if two of autograd's
-        # threads need it at once. An older torch's new threads may spin, which a GPU's start hides.
+        # Torch would recreate its thread pool on first use, and aborts if two autograd threads do
+        # so at once. In older versions of torch the new threads may spin, which is harmless only
+        # while a GPU is starting.
         if self._job.device != "cpu" or torch.__version__ >= "2.14":
             torch.set_num_threads(torch.get_num_threads())
         serving.serve_as_host(connection, self._job, self._code, kind, log)
@@ -175,7 +177,8 @@ def _fork_as_template(connection: Connection, code: UserCode | None, log: str | 
     def serve() -> None:
         files = detaching.detach([connection.fileno()], log)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a dead host's children then become this one's
-        # Autograd renews its engine at its first use in a fork. A fork of that fork would refuse.
+        # Autograd recreates its engine on first use in a fork. If that has not happened here, a
+        # fork of this fork refuses to run a backward pass.
         torch.autograd.Variable._execution_engine.is_checkpoint_valid()
         Template(connection, code, files).serve()
 
@@ -183,7 +186,7 @@ def _fork_as_template(connection: Connection, code: UserCode | None, log: str | 
 
 
 def _reap(pid: int) -> int:
-    """Waits for a child to end, and returns its exit code."""
+    """Wait for a child to end, and return its exit code."""
     try:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     except ChildProcessError:  # the caller ignores SIGCHLD, or has a handler that reaps
