@@ -73,8 +73,8 @@ def test_the_tutorial(root, tmp_path, monkeypatch):
 def test_the_reference_has_every_public_function(root):
     headings = re.findall(r"(?m)^#+ `?([\w.]+)", (root / "docs/api.md").read_text("utf-8"))
     names = {heading.rpartition(".")[2] for heading in headings}
-    changelog = (root / "CHANGELOG.md").read_text("utf-8")
-    left_out = {name for name in notebook.__all__ if f"`{name}`" in changelog}
+    filters = re.findall(r'"!\^\((.*)\)\$"', (root / "pyproject.toml").read_text("utf-8"))
+    left_out = set("|".join(filters).split("|"))
     for module in (benchlib, notebook, plots):
         assert set(module.__all__) - left_out <= names, "run: make docs"
 

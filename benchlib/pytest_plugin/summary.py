@@ -1,5 +1,6 @@
 """What the plug-in prints at the end of a run, and its Markdown for a pull request."""
 
+import dataclasses
 from collections import defaultdict
 
 import pandas as pd
@@ -79,7 +80,8 @@ class Verdict:
     def __init__(self, run: RunData, margin: float, problem: str) -> None:
         """`problem` explains why the run fails whatever the benchmarks show, or is empty."""
         self._names = short_names(run)
-        self._gate = Gate.of(run, margin, self._names)
+        gate = Gate.of(run, margin, self._names)
+        self._gate = dataclasses.replace(gate, timeout_option="--benchmark-margin-timeout")
         self._problem = problem or ("" if run.results else "No benchmark was run.")
         self.has_passed = self._gate.has_passed and not self._problem
 
@@ -99,5 +101,4 @@ class Verdict:
         return f"Failed: {self._problem}".strip()
 
     def _notes(self) -> list[str]:
-        notes = [*self._gate.notes(), *_warnings(self._gate.run, self._names)]
-        return [note.replace("margin_timeout", "--benchmark-margin-timeout") for note in notes]
+        return [*self._gate.notes(), *_warnings(self._gate.run, self._names)]

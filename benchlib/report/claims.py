@@ -1,4 +1,4 @@
-"""What a report may say of a run, as data. Each claim names the rows that bear it out."""
+"""Finds the claims that a report can make about a run, with the rows that support each one."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from benchlib.results.run_data import RunData
 
 
 class Win(NamedTuple):
-    """One case is faster than another. `row` is the one whose speed-up in the table says so."""
+    """One case is faster than another. `row` is the case whose table row has that speed-up."""
 
     winner: int
     loser: int
@@ -33,7 +33,10 @@ class Split(NamedTuple):
 
 
 def win_of(run: RunData, lead: Lead) -> Win | None:
-    """The leader against the baseline. If it is the baseline, against the next that it beats."""
+    """Return the leader's win over the baseline.
+
+    If the leader is the baseline, return its win over the next variant that it beats.
+    """
     for loser in lead.beaten:
         if run.results[lead.best].baseline == loser:
             return Win(lead.best, loser, lead.best)
@@ -43,7 +46,10 @@ def win_of(run: RunData, lead: Lead) -> Win | None:
 
 
 def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
-    """How the winner changes along a numeric axis, in leads that differ in that axis alone."""
+    """Return the stretches of a numeric axis that each have one winner, if the winner changes.
+
+    The `leads` must differ only in that axis.
+    """
     cases, compared = run.manifest["cases"], run.manifest["settings"]["compare"]
     assert compared is not None
 
@@ -57,7 +63,10 @@ def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
     winners = {variant(lead.best) for lead in ordered if not lead.tied}
 
     def winner(lead: Lead) -> Any:
-        """A rival that has only failed here has not lost."""
+        """Return the clear winner, if it beat every variant that wins elsewhere.
+
+        A variant that failed here does not count as beaten.
+        """
         has_met_all = winners <= {variant(case) for case in (lead.best, *lead.beaten)}
         return (variant(lead.best),) if has_met_all and not lead.tied else None
 
@@ -68,7 +77,7 @@ def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
 
 
 def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
-    """Finds the axis that best separates a variant's wins from its losses, if any does."""
+    """Return the axis that best separates a variant's wins from its losses, if any does."""
     wins, losses = (rows["verdict"] == verdict for verdict in ("faster", "slower"))
     score = wins.astype(int) - losses.astype(int)
     splits = []
@@ -83,9 +92,10 @@ def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
 
 
 def highest(rows: pd.DataFrame, rate: pd.Series) -> list[Any]:
-    """The row with the highest rate, then those whose intervals overlap its own.
+    """Return the index of the row with the highest rate, then those whose intervals overlap it.
 
-    Such rows took no turns with each other. A rate is inversely proportional to the row's time.
+    These rows were not timed in turns with each other, so only their intervals can be compared. A
+    rate's interval follows from that of the row's time, to which it is inversely proportional.
     """
     low, high = (rate * rows["mean_s"] / rows[end] for end in ("high_s", "low_s"))
     first, *others = rate.sort_values(ascending=False, kind="stable").index

@@ -5,7 +5,7 @@ import dataclasses
 import pandas as pd
 
 from benchlib.report import breakdown, summary, units
-from benchlib.results.explanation import Explanation, OperatorChange
+from benchlib.results.explanation import Explanation, Location, OperatorChange
 from benchlib.results.records import OUTSIDE_OPERATORS
 from benchlib.results.run_data import RunData
 
@@ -31,7 +31,7 @@ def signed(seconds: float) -> str:
     return f"+{duration}" if seconds > 0 else f"−{duration}"
 
 
-def _phrase(change: OperatorChange, previous_location: str) -> str:
+def _phrase(change: OperatorChange, previous: Location) -> str:
     is_outside = change.operator == OUTSIDE_OPERATORS
     name = "Time outside operators" if is_outside else change.operator
     text = f"{name} changes by {signed(change.difference_s)}"
@@ -40,17 +40,15 @@ def _phrase(change: OperatorChange, previous_location: str) -> str:
         text += f" {units.interval(*ends)}"
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
-    if previous_location and _location(change) == previous_location:
-        text += f", in the same place{change.where.removeprefix(previous_location)}"
-    elif change.where.startswith(("in ", "through ")):
-        text += f", {change.where}"
-    elif change.where:
-        text += f", at {change.where}"
+    where = change.where
+    if (where.line or where.module) and (where.line, where.module) == (previous.line, previous.module):
+        text += ", in the same place"
+        where = Location(called_by=where.called_by)
+    if where.line:
+        text += f", at {where}"
+    elif any(where):
+        text += f", {where}"
     return f"{text}. {change.note}".strip()
-
-
-def _location(change: OperatorChange) -> str:
-    return change.where.partition(", through ")[0]
 
 
 def sentence(explanation: Explanation) -> str:
@@ -59,7 +57,7 @@ def sentence(explanation: Explanation) -> str:
     if not explanation.has_difference:
         return "The times do not clearly differ, so no operator is blamed."
     blamed = [change for change in explanation.changes if change.blamed][:_MAX_NAMED_OPERATORS]
-    phrases = map(_phrase, blamed, ["", *map(_location, blamed)])
+    phrases = map(_phrase, blamed, [Location(), *(change.where for change in blamed)])
     cause = " ".join(phrases) or "No single operator has clearly changed."
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
@@ -96,6 +94,7 @@ def table(run: RunData) -> pd.DataFrame:
     rows = [
         {names[axis]: value for axis, value in run.manifest["cases"][found.case].items()}
         | vars(change)
+        | {"where": str(change.where)}
         for found in run.explanations
         for change in found.changes
     ]

@@ -24,6 +24,7 @@ class Gate:
     margin: float
     judgements: list[Judgement]  # the most urgent first
     names: Sequence[str] | None = None  # of the cases; by default they come from the axes
+    timeout_option: str = "margin_timeout"  # how the user sets the time limit
 
     @classmethod
     def of(cls, run: RunData, margin: float, names: Sequence[str] | None = None) -> "Gate":
@@ -147,7 +148,7 @@ class Gate:
             return f"Pass margin='{100 * self.margin:g}%' for more rounds."
         if self.run.results[case].rounds == settings.get("rounds"):
             return "Raise rounds."
-        return "Raise margin_timeout for more rounds."
+        return f"Raise {self.timeout_option} for more rounds."
 
     def _crowding(self, case: int) -> str:
         """Return advice to use fewer threads, if they had to wait for cores in most rounds.

@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from scipy.special import stdtrit
 
@@ -25,6 +25,19 @@ _DOMINANT_SHARE = 0.5
 Key = TypeVar("Key", bound=Hashable)
 
 
+class Location(NamedTuple):
+    """Where an operator is called. A part that is unknown is empty."""
+
+    line: str = ""  # the file, the line's number and its code
+    module: str = ""
+    called_by: str = ""  # the operator that the user's code called
+
+    def __str__(self) -> str:
+        module = f"in {self.module}" if self.module else ""
+        caller = f"through {self.called_by}" if self.called_by else ""
+        return ", ".join(filter(None, [self.line, module, caller]))
+
+
 @dataclass(kw_only=True)
 class OperatorChange:
     """A row of `Run.explanation`. Times and calls are for one call of the workload."""
@@ -38,7 +51,7 @@ class OperatorChange:
     baseline_calls: float
     candidate_calls: float
     blamed: bool = False
-    where: str = ""
+    where: Location = field(default_factory=Location)
     note: str = ""
 
 
@@ -186,23 +199,22 @@ def _largest_gain(
     return best, gains[key(best)] - others[key(best)]
 
 
-def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) -> str:
-    """Describe the line and the module with most of the change. Lines are matched by text."""
+def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) -> Location:
+    """Return the line and the module with most of the change. Lines are matched by text."""
     more = [part for part in more if part.module or part.line or part.called_by]
     if not more:
-        return ""
+        return Location()
     part, _ = _largest_gain(more, less, lambda part: (part.code, part.called_by))
     on_line = [
         other for other in more if (other.code, other.called_by) == (part.code, part.called_by)
     ]
     in_module, gain_s = _largest_gain(on_line, less, lambda part: part.module)
-    words = [f"{part.line}: {part.code}".removesuffix(": ")] if part.line else []
-    if in_module.module and not (words and in_module.module == ROOT_MODULE):
+    line = f"{part.line}: {part.code}".removesuffix(": ") if part.line else ""
+    module = ""
+    if in_module.module and not (line and in_module.module == ROOT_MODULE):
         others = "" if gain_s >= _DOMINANT_SHARE * change_s else " and others"
-        words.append(f"in {in_module.module} ({in_module.module_type}){others}")
-    if part.called_by:
-        words.append(f"through {part.called_by}")
-    return ", ".join(words)
+        module = f"{in_module.module} ({in_module.module_type}){others}"
+    return Location(line, module, part.called_by)
 
 
 def _changed_inputs(

@@ -57,6 +57,8 @@ def _judge(case: int, old: CaseResult, new: CaseResult, margin: float) -> Judgem
         reason = f"The baseline has no time ({old.status}). {old.reason}".strip()
         if old.status == "ok":
             reason = "It was not checked against the baseline, or shares no round with it."
+        if new.is_undecided:
+            reason = "The outputs differ, but the variants did not start from the same state."
         if new.may_be_cached:
             reason = "One side may answer from a cache."
         return Judgement(case, "unjudged", reason=reason)

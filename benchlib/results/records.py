@@ -1,6 +1,6 @@
 """The records that a measurement produces. Their fields define the format of stored runs.
 
-docs/glossary.md and docs/architecture.md explain the terms, such as pilot, side and trial. A side's
+docs/method.md and docs/architecture.md explain the terms, such as pilot, side and trial. A side's
 *luck* is the chance effect of its process and its memory addresses on its speed.
 """
 

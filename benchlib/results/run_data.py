@@ -107,19 +107,21 @@ class RunData:
     @cached_property
     def unfinished(self) -> str:
         """A sentence that says that the run was stopped early, or else an empty string."""
+        return f"This run is partial: {self.how_it_stopped}." if self.how_it_stopped else ""
+
+    @property
+    def how_it_stopped(self) -> str:
         settings = self.manifest["settings"]
         count = len(self.results)
         if pending := sum(result.status == "pending" for result in self.results):
-            return (
-                f"This run is partial: it stopped with {count - pending:,} of {count:,} cases done."
-            )
+            return f"it stopped with {count - pending:,} of {count:,} cases done"
         if "finished_rounds" in self.manifest:
             planned = self.manifest["finished_rounds"]
             is_partial = planned is None or len(self.history.all_rounds) < planned
         else:  # an older run can be recognised as partial only if its number of rounds was fixed
             fixed = 0 if settings.get("precision") else (settings.get("rounds") or 0)
             is_partial = any(r.status == "ok" and r.rounds < fixed for r in self.results)
-        return "This run is partial: it stopped before its last round." if is_partial else ""
+        return "it stopped before its last round" if is_partial else ""
 
     @property
     def is_on_gpu(self) -> bool:

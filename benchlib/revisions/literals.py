@@ -65,4 +65,7 @@ def _literal(node: Any) -> str | None:
         return None
     if any(isinstance(part, ast.Name | ast.Call | ast.Attribute) for part in ast.walk(node)):
         return None
-    return repr(eval(ast.unparse(node), {}))
+    try:
+        return repr(eval(ast.unparse(node), {}))
+    except Exception:  # such as `1 / 0` in a branch that never runs
+        return None

@@ -41,3 +41,9 @@ def test_the_next_batch_size_stays_below_one_that_has_failed():
     assert batch_size.next_size(table, 141, examples=1000) is None
     table.loc[2] = [98, None]
     assert batch_size.next_size(table, 1105, examples=1000) == 88
+
+
+@pytest.mark.parametrize(("is_pinned", "name"), [(False, "pinned"), (True, "not pinned")])
+def test_the_pinning_setting_is_named_for_what_it_does(is_pinned, name):
+    loaders = Loaders(DataLoader(torch.arange(10), pin_memory=is_pinned), [0], None, "cuda")
+    assert loaders.settings[name] == {"pin_memory": not is_pinned}

@@ -77,7 +77,7 @@ def _argument(name: str, text: str) -> Any:
     """Convert a `-p` value as papermill would."""
     if text in ("True", "False", "None"):
         return {"True": True, "False": False, "None": None}[text]
-    if name == "out":
+    if name.lower() == "out":
         return str(Path(text).absolute())
     for kind in (int, float):
         try:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
+from benchlib.report import units
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -135,17 +137,11 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
     for name, pair in pairs().items():
         result = api.compare(pair.baseline, pair.candidate, pair.inputs, progress=False, **settings)
         kind = "trick" if pair.is_trick else "honest"
-        answer = repr(result).partition("\n")[0]
         warnings = " ".join(dict.fromkeys(w for row in result.run.results for w in row.warnings))
-        reason = ""
         if result.speedup is None:
-            answer, _, reason = answer.partition(": ")
-        rows.append(
-            {
-                "candidate": name,
-                "kind": kind,
-                "answer": answer.split(", outputs")[0],
-                "warnings": reason or warnings,
-            }
-        )
+            answer = result.verdict
+            warnings = f"{result.run.results[1].reason} {warnings}".strip()
+        else:
+            answer = units.speedup(result.speedup, result.low, result.high, result.verdict)
+        rows.append({"candidate": name, "kind": kind, "answer": answer, "warnings": warnings})
     return pd.DataFrame(rows)

@@ -28,7 +28,7 @@ class RunComparison:
         self._sources = sources
         self._own = [name for name, sweep in sources.items() if not is_published(sweep)]
         self._partial = [
-            run.unfinished.replace("This run", "/".join(filter(None, ["The run " + name, report])))
+            f"The run {'/'.join(filter(None, [name, report]))} is partial: {run.how_it_stopped}."
             for name, sweep in sources.items()
             for report, run in sweep.items()
             if run.unfinished

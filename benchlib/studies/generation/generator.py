@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from benchlib.errors import Unsupported
+from benchlib.machine.global_state import GlobalState
 from benchlib.spec.workload import TwoPartCall
 from benchlib.studies.generation.decoding import cache_in_words, strategy_in_words
 from benchlib.studies.generation.language_model import Prompts
@@ -45,10 +46,12 @@ class Generator:
 
     def tokens(self, prompts: Prompts, seed: int = 0) -> torch.Tensor:
         """Generate, and return the new tokens of each prompt's best sequence."""
-        on_cpu = self._network.device.type == "cpu"
-        with torch.random.fork_rng(devices=[], enabled=on_cpu):
-            torch.manual_seed(seed)
+        state = GlobalState()
+        torch.manual_seed(seed)
+        try:
             made = self._new_tokens(self._call(prompts), prompts)
+        finally:
+            state.restore()
         return _first_of_each(made, prompts).cpu()
 
     def forced_logits(self, prompts: Prompts, tokens: torch.Tensor) -> torch.Tensor:

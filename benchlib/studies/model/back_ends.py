@@ -45,9 +45,11 @@ def difference(expected: Any, actual: Any) -> float:
     for old, new in zip(tensors_in(expected), actual, strict=True):
         if old.shape != new.shape:
             return float("inf")
-        is_unmasked = old.double() > -1e4
+        is_unmasked = (old.double() > -1e4) & old.isfinite()
         old, new = old[is_unmasked].double(), new[is_unmasked].double()
-        errors.append(float(((new - old).norm() / old.norm()).nan_to_num(0)))
+        if not torch.equal(old, new):
+            error = (new - old).norm() / old.norm()
+            errors.append(float(error.nan_to_num(nan=float("inf"))))
     return max(errors)
 
 

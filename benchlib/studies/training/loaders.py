@@ -49,7 +49,8 @@ class Loaders:
                 self._add(f"workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch)
             self._add(f"workers={most}, persistent", most, persistent_workers=True)
         if device.startswith("cuda"):
-            self.settings["pinned"] = {"pin_memory": not own.pin_memory}
+            name = "not pinned" if own.pin_memory else "pinned"
+            self.settings[name] = {"pin_memory": not own.pin_memory}
 
     def _add(self, name: str, workers: int, **options: Any) -> None:
         usual = {"num_workers": workers, "prefetch_factor": _USUAL_PREFETCH if workers else None}

@@ -162,3 +162,16 @@ def test_a_killed_process_leaves_no_weights():
     while folder.parent.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not folder.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "is_close"),
+    [
+        ([1.0, 2.0], [1.0, float("nan")], False),
+        ([0.0, 0.0], [0.0, 1.0], False),
+        ([0.0, 0.0], [0.0, 0.0], True),
+        ([1.0, float("inf")], [1.0001, float("inf")], True),
+    ],
+)
+def test_a_recipe_that_returns_nan_fails_its_own_check(expected, actual, is_close):
+    assert (back_ends.difference(torch.tensor(expected), [torch.tensor(actual)]) < 1e-3) == is_close
