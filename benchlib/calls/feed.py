@@ -54,7 +54,7 @@ class Feed:
         first: int = 0,
         changed: Collection[int] = (),
     ) -> None:
-        """Create the feed. `changed` lists the arguments to restore after each call, by position."""
+        """`changed` lists the positions of the arguments to restore after each call."""
         self.first = first  # the input of the first call, and of the checks
         self.pool: list[int] = []  # the inputs that are kept for reuse
         self.data = source if isinstance(source, Data) else None
@@ -196,7 +196,7 @@ class Feed:
         return self.data is not None or _identity(value) in self._held
 
     def find_changes(self, draws: Iterable[Draw] | None = None) -> None:
-        """Add to `changed` the arguments that calls changed in `draws` (default: all kept inputs)."""
+        """Add to `changed` the arguments that calls changed in `draws`, or in any kept input."""
         for draw in list(self._kept.values() if draws is None else draws):
             changed = draw.changed()
             originals = (draw.originals[position] for position in changed)

@@ -50,7 +50,7 @@ def _each(
     wait: Callable[[], None],
     clock: Clock,
 ) -> float:
-    """Time the calls. If given, `ends` gets the clock's reading at the start and after each call."""
+    """Time the calls. If given, `ends` gets the time at the start and after each call."""
     wait()
     start = clock()
     if ends is None:

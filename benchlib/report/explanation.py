@@ -41,7 +41,10 @@ def _phrase(change: OperatorChange, previous: Location) -> str:
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
     where = change.where
-    if (where.line or where.module) and (where.line, where.module) == (previous.line, previous.module):
+    if (where.line or where.module) and (where.line, where.module) == (
+        previous.line,
+        previous.module,
+    ):
         text += ", in the same place"
         where = Location(called_by=where.called_by)
     if where.line:

@@ -199,8 +199,6 @@ def _output(output: NotebookNode) -> str:
         if text.strip() and output.name == "stderr":
             return f"<details><summary>Messages</summary>{_pre(text)}</details>"
         return _pre(text) if text.strip() else ""
-    if output.data == {"text/plain": ""}:  # what the progress bar leaves
-        return ""
     content = _rich(output.data, output.metadata)
     return f'<div class="output">{content}</div>' if content.strip() else ""
 
@@ -219,9 +217,8 @@ def _rich(data: Any, metadata: Any) -> str:
         return image
     if "text/markdown" in data:
         return str(markdown2html(data["text/markdown"]))
-    return str(
-        data.get("text/html") or data.get("image/svg+xml") or _pre(data.get("text/plain", ""))
-    )
+    text = data.get("text/plain", "")
+    return str(data.get("text/html") or data.get("image/svg+xml") or (text and _pre(text)))
 
 
 def _offline(markup: str, folder: Path) -> BeautifulSoup:

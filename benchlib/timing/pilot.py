@@ -105,7 +105,7 @@ def _is_iterator(value: Any) -> bool:
 
 
 class _Examination:
-    """Fills in a `Pilot`. The constructor sets the case up and records its state before any call."""
+    """Fills in a `Pilot`. The constructor sets the case up and records its first state."""
 
     def __init__(self, side: Side, pilot: Pilot, options: PilotOptions) -> None:
         self._side, self._pilot, self._options = side, pilot, options

@@ -75,7 +75,7 @@ class PilotRunner:
                 self._record(self._examine(case, reference if output_is_saved else None, True))
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
-        """Return whether the pilot is missing, may have failed by chance, or has a new reference."""
+        """Return whether the pilot is missing, failed by chance or has a new reference."""
         pilot = self._journal.history.pilots.get(case)
         if pilot is None:
             return True

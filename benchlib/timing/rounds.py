@@ -77,7 +77,7 @@ class TurnTaker:
                 return retaken
 
     def _may_retake(self, attempts: dict[int, list[Turn]]) -> bool:
-        """Return whether to retake the last attempt, and if so, deduct its time from the patience."""
+        """Return whether to retake the last attempt, and if so, charge it to the patience."""
         last = attempts[max(attempts)]
         cost_s = sum(turn.wall_s for turn in last)
         if not _worst_wait(last) or cost_s > self._patience_s:

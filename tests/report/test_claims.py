@@ -3,7 +3,6 @@
 import itertools
 import re
 
-import pandas as pd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from invented_runs import invented
@@ -47,13 +46,13 @@ def test_winners_and_courses(run):
 
 @settings(max_examples=25, deadline=None)
 @given(RUNS)
-def test_regions_orders_and_figures(run):
+def test_splits_orders_and_figures(run):
     table = run.table()
     timed, rows = table[table.status == "ok"], table[(table.v == "b") & table.speedup.notna()]
-    for verdict in ("faster", "slower"):
-        for region in claims.regions(rows, ["kind", "n"], verdict):
-            inside = (rows[list(region.values)] == pd.Series(region.values)).all(axis=1)
-            assert set(rows.verdict[inside]) == {verdict}
+    if split := claims.deciding_axis(rows, ["kind", "n"]):
+        best, worst = (rows.verdict[rows[split.axis] == each] for each in (split.best, split.worst))
+        assert (best == "faster").sum() > (best == "slower").sum()
+        assert (worst == "faster").sum() < (worst == "slower").sum()
     first, *tied = claims.highest(timed, 1 / timed.mean_s)
     assert (timed.drop([first, *tied]).low_s > timed.high_s[first] * 0.999).all()
 

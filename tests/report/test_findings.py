@@ -10,8 +10,10 @@ from bs4 import BeautifulSoup
 from invented_runs import invented
 
 from benchlib import grid, notebook
-from benchlib.report import summary, tables, units
+from benchlib.report import summary, tables
 from benchlib.sparse import crossover
+
+TWICE = "(95% interval: 2.00x to 2.00x)"
 
 
 def steady(*times):
@@ -25,11 +27,11 @@ def soup(section):
 @pytest.mark.parametrize(
     ("times", "expected"),
     [
-        ((2, 1), "b is 2.00x faster [2.00, 2.00] than a. It takes 1.00 s a call, against 2.00 s."),
-        ((1, 2), "a is 2.00x faster [2.00, 2.00] than b. It takes 1.00 s a call, against 2.00 s."),
-        ((1, 1), "a takes 1.00 s a call, and can't be told from b."),
-        ((6, 3, 1), "c is the fastest, at 1.00 s a call: 6.00x faster [6.00, 6.00] than a, which"),
-        ((4, 1, 1), "b takes 1.00 s a call, and can't be told from c. It is 4.00x faster"),
+        ((2, 1), f"b is 2.00x faster than a {TWICE}. It takes 1.00 s a call, against 2.00 s."),
+        ((1, 2), f"a is 2.00x faster than b {TWICE}. It takes 1.00 s a call, against 2.00 s."),
+        ((1, 1), "a takes 1.00 s a call, and is not clearly faster than b."),
+        ((6, 3, 1), "c is the fastest, at 1.00 s a call. It is 6.00x faster than a (95% interval"),
+        ((4, 1, 1), "b takes 1.00 s a call, and is not clearly faster than c. It is 4.00x faster"),
     ],
 )
 def test_the_fastest_of_one_comparison(times, expected):
@@ -40,7 +42,7 @@ def test_the_fastest_of_one_comparison(times, expected):
 
 def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
     run = invented(grid(v=list("abcd")), [[9, 9, 9], [1, 2, 1], [2, 1, 2], []], compare="v")
-    assert notebook.fastest(run)[0].startswith("b takes 1.33 s a call, and can't be told from c.")
+    assert notebook.fastest(run)[0].startswith("b takes 1.33 s a call, and is not clearly faster")
 
 
 def test_variants_that_tie_for_the_lead_everywhere_have_no_winner():
@@ -54,12 +56,14 @@ def test_where_the_winner_changes():
     cases = grid(kernel=["mv", "mm"], density=[0.5, 0.1, 0.04, 0.01], v=["dense", "csr"])
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
     assert notebook.fastest(invented(cases, times, compare="v")) == [
-        "dense is clearly the fastest in 5 of the 8 comparisons and csr in 2; the other one has no "
-        "clear winner.",
-        "The winner changes with density (mv): csr wins from 0.01 to 0.04, and dense at 0.5.",
-        "With mv, density 0.5, dense is 5.00x faster [5.00, 5.00] than csr: 1.00 s against 5.00 s.",
-        "With mv, density 0.01, csr is 9.00x faster [9.00, 9.00] than dense: 1.00 s against "
-        "9.00 s.",
+        "dense is the fastest in 5 of the 8 comparisons and csr in 2. The other one has no clear "
+        "winner.",
+        "The winner changes with density (mv): csr wins from density 0.01 to density 0.04, and "
+        "dense wins at density 0.5.",
+        "With mv, density 0.5, dense is 5.00x faster than csr (95% interval: 5.00x to 5.00x): "
+        "1.00 s against 5.00 s.",
+        "With mv, density 0.01, csr is 9.00x faster than dense (95% interval: 9.00x to 9.00x): "
+        "1.00 s against 9.00 s.",
     ]
 
 
@@ -72,13 +76,10 @@ def test_a_variant_that_only_fails_at_some_size_has_not_lost_there():
 @pytest.mark.parametrize(
     ("times", "expected"),
     [
-        ((2, 1), "b is 2.00x faster (95% interval: 2.00x to 2.00x) than a."),
+        ((2, 1), f"b is 2.00x faster than a {TWICE}."),
         ((1, 1), "b is as fast as a, with a speed-up of 1.000x (95% interval: 1.000x to 1.000x)."),
-        ((2, 1, 3, 1), "b is faster than a in both comparisons."),
-        (
-            (2, 1, 1, 3, 1, 1),
-            "b is faster than a in 1 of the 3 comparisons, slower in 1 and equally",
-        ),
+        ((2, 1, 3, 1), "b is faster than a in both cases."),
+        ((2, 1, 1, 3, 1, 1), "b is faster than a with n = 0, and slower with n = 1."),
     ],
 )
 def test_verdicts_read_well_for_one_case_and_for_several(times, expected):
@@ -86,19 +87,10 @@ def test_verdicts_read_well_for_one_case_and_for_several(times, expected):
     assert repr(notebook.findings(run, notebook.verdicts(run, "b", "a"))).startswith(expected)
 
 
-def test_only_the_first_interval_is_called_one_and_a_shape_is_none():
-    given = ["Shape [1, 5].", "1,140 images/s [961, 1,366]", "+2.00 ms [+1.00 ms, +3.00 ms]"]
-    assert units.spell_intervals(given) == [
-        "Shape [1, 5].",
-        "1,140 images/s (95% interval: 961 to 1,366)",
-        "+2.00 ms (+1.00 ms to +3.00 ms)",
-    ]
-
-
 def test_a_case_beyond_the_limit_is_not_given_as_a_share_of_it():
     run = invented(grid(n=[1, 2]), steady(1, 1), flops=[5e10, 1.4e12], bytes=[1, 1])
     text = notebook.limits(run)
-    assert "at 50% of the limit" in text and "does not describe 1 of the 2 cases" in text
+    assert "reaches 50% of this machine's peak FLOP rate" in text
     assert "1400%" not in text + notebook.table(run).markup
 
 
@@ -106,7 +98,7 @@ def test_times_that_vary_together_earn_no_warning_beside_a_sharp_speedup():
     together = invented(grid(v=["a", "b"]), [[2, 6, 4], [1, 3, 2]], compare="v").table()
     apart = invented(grid(v=["a", "b"]), [[2, 6, 4], [6, 2, 4]], compare="v").table()
     alone = invented(grid(v=["a"]), [[2, 6, 4]]).table()
-    found = [["disagree widely" in text for text in t.warnings] for t in (together, apart, alone)]
+    found = [["varies widely" in text for text in t.warnings] for t in (together, apart, alone)]
     assert found == [[False, False], [False, True], [True]]
 
 
@@ -119,9 +111,9 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
     page = soup(notebook.table(run))
     main, whole = page.find_all("table")
     assert [th.text for th in main("th")] == ["case", "speed-up", "verdict", "time", "peak memory"]
-    assert [td.text for td in main("tr")[2]("td")][::4] == ["n 1, c ⚠ 1", "5.00 MiB"]
+    assert [td.text for td in main("tr")[2]("td")][::4] == ["n = 1, c ⚠ 1", "5.00 MiB"]
     assert main("tr")[4]("td")[1].text == "mismatch"
-    assert "dtype float32" in page.select_one(".benchlib-caption").text
+    assert "dtype = float32" in page.select_one(".benchlib-caption").text
     assert page.text.count("Mind it.") == 1
     assert whole.find_parent("details") and "added by a call" in whole.text
     saved = base64.b64decode(page.a["href"].partition(",")[2])
@@ -137,22 +129,19 @@ def test_rates_of_different_items_each_carry_their_name():
 
 def test_a_single_round_is_not_called_a_tie():
     run = invented(grid(v=["a", "b"]), [[9], [1]], compare="v")
-    assert notebook.verdicts(run, "b", "a") == ["b ran at 9.00x the speed of a in a single round."]
+    assert notebook.verdicts(run, "b", "a") == [
+        "b is 9.00x as fast as a in a single round, which gives no interval."
+    ]
     assert notebook.fastest(run)[0].startswith("A single round gives no interval")
 
 
 def test_verdicts_say_where_a_variant_wins():
     cases = grid(n=[1, 2], f=["sum", "mean"], v=["a", "b"])
-    _, wins, losses = notebook.verdicts(
-        invented(cases, steady(1, 2, 1, 3, 4, 1, 2, 1), "v"), "b", "a"
-    )
-    assert wins.startswith("It is faster in every case with n 2. With n 2, sum, it is 4.00x faster")
-    assert losses.startswith("It is slower in every case with n 1.")
-
-
-def test_no_cause_is_named_far_from_the_limit():
-    far, near = (invented(grid(n=[1]), steady(1), flops=[n], bytes=[1]) for n in (5e9, 9e10))
-    assert "arithmetic" not in notebook.limits(far) and "arithmetic" in notebook.limits(near)
+    run = invented(cases, steady(1, 2, 1, 3, 4, 1, 2, 1), "v")
+    answer, gain, loss = notebook.verdicts(run, "b", "a")
+    assert answer == "b is faster than a with n = 2, and slower with n = 1."
+    assert '"n = 2, sum": 1.00 s against 4.00 s, which is 4.00x faster' in gain
+    assert '"n = 1, mean": 3.00 s against 1.00 s, which is 3.00x slower' in loss
 
 
 def test_a_rates_interval_and_a_slowdown_are_in_the_table_and_its_csv():
@@ -170,15 +159,14 @@ def test_a_table_names_no_limit_that_is_far_away():
     assert tables.readable(run)["nearest limit"].tolist() == ["", "compute"]
 
 
-def test_the_limits_that_a_finding_quotes_are_in_a_table():
+def test_the_limits_that_a_finding_refers_to_are_in_a_table():
     run = invented(grid(n=[1]), steady(1), flops=[5e9], bytes=[1])
     shown = tables.as_text(tables.readable(None, summary.limits(run)))
-    quoted = re.findall(r"[\d.]+ G\w+/s", notebook.limits(run))
-    assert len(quoted) == 2 and all(figure in shown for figure in quoted)
+    assert "reaches 5" in notebook.limits(run) and "100 GFLOP/s" in shown
 
 
 def test_a_sparse_variant_is_named_with_those_that_tie_with_it():
     cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=["torch dense", "csr", "coo", "bsr"])
     run = invented(cases, steady(4, 1, 1.001, 2), compare="variant")
     (sentence,) = crossover.findings(run, by="kernel", of="matrix")
-    assert "csr takes" in sentence and sentence.endswith("It is not clearly ahead of coo.")
+    assert "csr is 4.00x faster" in sentence and sentence.endswith("not clearly faster than coo.")

@@ -88,11 +88,7 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
     nbformat.write(v4.new_notebook(cells=cells), tmp_path / "n.ipynb")
     text = page.render(page.read_notebook(tmp_path / "n.ipynb"), tmp_path)
     soup = BeautifulSoup(text, "html.parser")
-    assert [h.get_text() for h in soup.find_all(["h1", "h2"])] == [
-        "Title",
-        "Further findings and warnings",
-        "Later",
-    ]
+    assert [h.get_text() for h in soup.find_all(["h1", "h2"])] == ["Title", "Warnings", "Later"]
     assert [tag["src"][:14] for tag in soup.find_all(src=True)] == ["data:image/png"]
     assert not soup.find_all(["script", "link"])
     assert all(code.find_parent("details") for code in soup.select(".highlight"))

@@ -24,7 +24,7 @@ _READ_AT_START = (
 
 
 class BaseTemplate:
-    """A base template's process. It starts in the background, and the first command waits for it."""
+    """A base template's process. It starts in the background, and commands wait for it."""
 
     def __init__(self, environment: Environment) -> None:
         self._cleanup = contextlib.ExitStack()

@@ -190,7 +190,7 @@ class NewPythons(Starter):
         return template
 
     def _base(self, config: ProcessConfig) -> BaseTemplate:
-        """Return the base template. Revisions share one, so that they get the same memory layout."""
+        """Return the base template. Revisions share one, to get the same memory layout."""
         interpreter = config.environment.interpreter
         if interpreter == Environment():
             return shared_base_template()
