@@ -82,6 +82,8 @@ def measure(
     - `in_process` (False): Run in the calling process, so that you can use a debugger. Exceptions
       propagate, there is no timeout, and changes that the calls make are not undone.
     """
+    if not isinstance(out, str | os.PathLike | None):
+        raise InputError(f"out must be the path of a folder, not {out!r}.")
     folder = None if out is None else expand_user(out).absolute()
     with interrupt_in_one_line(lambda: how_to_resume(folder)), Progress(progress) as bar:
         # Importing torch and pandas is slow, so it happens while the progress bar is shown.

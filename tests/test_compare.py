@@ -21,7 +21,7 @@ def test_a_much_shorter_sleep_is_faster():
     )  # fmt: skip
     assert result.verdict == "faster"
     assert 1 < result.low <= result.speedup <= result.high
-    assert "x faster [" in repr(result)
+    assert "x faster (95% interval" in repr(result)
     assert "outputs agree" in repr(result)
 
 

@@ -116,7 +116,7 @@ def test_more_threads_than_cores_warns(measure, monkeypatch):
     monkeypatch.setattr("benchlib.timing.request.usable_cores", lambda: 1.5)
     assert measure(nothing).manifest["settings"]["threads"] == 1
     with pytest.warns(UserWarning, match="2 threads share the 1.5 cores"):
-        assert "Lower threads" in measure(nothing, threads=2).table().warnings[0]
+        assert "Lower `threads`" in measure(nothing, threads=2).table().warnings[0]
 
 
 @pytest.mark.parametrize(("factor", "word"), [(1e-20, "zeros|denormals"), (1e20, "inf")])

@@ -98,8 +98,7 @@ def check_request(
     settings = settings.model_copy(update={"threads": settings.threads or default_threads(cores)})
 
     checked = _check_cases(_in_each_environment(cases, named), setups)
-    patterns = [only] if isinstance(only, str) else list(only or ())
-    if patterns:
+    if patterns := _patterns(only):
         checked = [
             checked[i] for i in select_cases(label_cases(checked), patterns, settings.compare)
         ]
@@ -119,6 +118,15 @@ def check_request(
         given_settings=frozenset(given_settings),
     )
     return request.on_device(with_index(settings.device))
+
+
+def _patterns(only: Any) -> list[str]:
+    if only is None:
+        return []
+    patterns = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"only must be a pattern or a list of patterns, not {only!r}.")
+    return patterns
 
 
 def _require_two_arguments(check: Check) -> None:

@@ -44,7 +44,7 @@ def test_no_image_is_both_trained_on_and_scored(tmp_path):
         ({"images": IMAGES[:-1]}, "length"),
         ({"images": b""}, "cut short"),
         ({"images": gzip.compress(IMAGES)[:-20]}, "cut short"),
-        ({"images": b"<html>Not found</html>"}, "no IDX file"),
+        ({"images": b"<html>Not found</html>"}, "not an IDX file"),
         ({"labels": struct.pack(">2I", 0x801, 2**31)}, "limit"),
         ({"labels": struct.pack(">2IB", 0x801, 1, 1)}, "5 t10k images and 1 labels"),
         ({"labels": LABELS[:-1] + b"\x0a"}, "above 9"),

@@ -245,4 +245,4 @@ def test_plain_operators_are_not_said_to_keep_their_results(place, baseline, can
 
     inputs = [draw() for _ in range(8)] if is_data else draw
     result = benchlib.compare(baseline, candidate, inputs, rounds=2, seconds=0.02)
-    assert result.speedup and "keeps its results" not in repr(result)
+    assert result.speedup and "caches its results" not in repr(result)

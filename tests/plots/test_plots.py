@@ -56,7 +56,7 @@ def test_memory_stacks_the_peak_on_what_is_held_in_a_panel_for_each_value():
     sizes = {"held_bytes": [2**20, 2**31], "peak_bytes": [3 * 2**20, 2**30]}
     small, large = plots.memory(invented(grid(n=[1, 2]), [[1], [1]], **sizes), by="n").axes
     assert [(bar.get_x(), bar.get_width()) for bar in small.patches] == [(0, 1), (1, 3)]
-    assert (small.get_title("left"), small.get_xlabel()) == ("n 1", "MiB")
+    assert (small.get_title("left"), small.get_xlabel()) == ("n = 1", "MiB")
     assert (large.get_xlabel(), texts(large.texts)) == ("GiB", ["3.00 GiB"])
 
 
@@ -119,7 +119,7 @@ def test_samples_are_relative_to_their_estimate_with_a_colour_for_each_round():
 
 def test_samples_of_a_large_grid_are_those_of_the_widest_intervals():
     figure = plots.samples(invented(grid(n=range(50)), [[1, 1 + n] for n in range(50)]))
-    assert texts(figure.axes[0].get_yticklabels()) == [f"n {n}" for n in range(10, 50)]
+    assert texts(figure.axes[0].get_yticklabels()) == [f"n = {n}" for n in range(10, 50)]
     assert "40 cases of 50" in figure.get_suptitle()
 
 

@@ -99,7 +99,7 @@ def test_a_run_that_times_nothing_does_not_import_torch(options, outcome):
     [
         ("--benchmark-compare-fail mean:5%", "use --benchmark-against"),
         ("--benchmark-fail-over 3", "needs a revision"),
-        ("--benchmark-against main --benchmark-fail-over much", "no percentage"),
+        ("--benchmark-against main --benchmark-fail-over much", "not a percentage"),
         ("--benchmark-only --benchmark-disable", "exclude each other"),
     ],
 )

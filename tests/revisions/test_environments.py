@@ -54,7 +54,7 @@ def test_another_kind_of_python_is_refused(measure, tmp_path, script, words):
         (["current"], "2 to 16"),
         (["current", "no/such/venv"], "no Python at"),
         (["current", "OMP_NUM_THREADS=1"], "axis named threads"),
-        (["current", "LD_PRELOAD=~/absent.so"], "names /.*absent.so, which is no file"),
+        (["current", "LD_PRELOAD=~/absent.so"], "names /.*absent.so, which is not a file"),
         (["current", "A='1"], "Can't read"),
     ],
 )
