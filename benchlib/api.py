@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import how_to_resume, interrupt_in_one_line
+from benchlib.errors import InputError, how_to_resume, interrupt_in_one_line
 from benchlib.files import expand_user
 from benchlib.progress import Progress
 from benchlib.spec.workload import Check, Functions, Setup, check_tolerances

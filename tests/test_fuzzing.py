@@ -120,7 +120,7 @@ ARGUMENTS = {
     "environments": (as_parameter(notebook.Environments), "current,A=1", ["current", "A=1"]),
     "image sizes": (as_parameter(list[notebook.ImageSize]), "8,2x3", [8, "2x3"]),
     "time limit": (parse_minutes, "8h", 480),
-    "magic's line": (magic._parse_settings, "threads=1", {"threads": 1}),
+    "magic's line": (magic._parse_settings, "threads=1", {"threads": "1"}),
     "magic's cell": (
         lambda text: len(blocks_of(text)),
         "a\n---\nb",

@@ -93,7 +93,8 @@ def test_a_sample_pays_for_the_cycles_that_it_makes():
     watch = Stopwatch(Workload(make_cycles), Cpu())
     watch.call()
     for loops in (1, 10):
-        gc.collect()
+        while gc.collect():  # finalizers can leave more garbage
+            pass
         watch.sample(loops)
         assert gc.collect() < 150
 

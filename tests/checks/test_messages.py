@@ -22,7 +22,10 @@ def reason(baseline, candidate, inputs=lambda: torch.randn(16, 64)):
         (lambda x: x * 2.002, "It is the baseline's times 1.001."),
         (lambda x: x * 2 + 0.01, "It is the baseline's plus 0.01."),
         (torch.zeros_like, "It holds only zeros."),
-        (lambda x: (x * 2).index_fill(1, torch.tensor(3), torch.nan), "NaN or inf in 16 of them."),
+        (
+            lambda x: (x * 2).index_fill(1, torch.tensor(3), torch.nan),
+            "NaN or inf in 16 of its values.",
+        ),
         (lambda x: x * 2 + 0.1 * x.sin(), ""),
     ],
 )
@@ -54,7 +57,7 @@ def test_no_case_gets_the_figures_of_another(count):
     assert len(lines) == (3 if count == 3 else 1)
     for n, line in zip(sizes, lines, strict=False):
         assert f"of {n} values" in line
-        assert line.partition("; with other figures")[0].rstrip(")").endswith(f"(n {n}, exp")
+        assert line.partition("; with other figures")[0].rstrip(")").endswith(f"(n = {n}, exp")
 
 
 @pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.Mish])

@@ -111,7 +111,7 @@ def test_spaces_still_separate_what_is_no_path(net, tmp_path):
         ("my models", "has no config.json"),
         ("timm/resnet19", "Did you mean 'resnet18'"),
         ("timm/resnet18.no_such_weights", "no_such_weights"),
-        ("", "no name of a model"),
+        ("", "not a valid model name"),
     ],
 )
 def test_a_wrong_name_gets_one_line(net, name, words):

@@ -48,7 +48,7 @@ def test_auxiliary_heads_are_trained():
 
 def test_inception_can_not_train_on_one_image():
     workload = models.training(models.build("inception_v3"), *models.images(1, 299))
-    with pytest.raises(Unsupported, match="Raise batch"):
+    with pytest.raises(Unsupported, match="Use a larger batch"):
         Stopwatch(workload, Cpu()).call()
 
 

@@ -1,5 +1,6 @@
 """`explain=True`. The planted causes are large, so that no test depends on the machine's speed."""
 
+import re
 import time
 from types import SimpleNamespace
 
@@ -66,7 +67,7 @@ def test_the_rows_add_up_and_reports_show_them(run):
     rows = run.explanation().query("cause == 'python'")
     assert rows.difference_s.sum() == pytest.approx(rows.candidate_s.sum() - rows.baseline_s.sum())
     assert rows.difference_s.sum() >= 0.009
-    assert "All rows add up to +" in rows.attrs["sentences"][1]
+    assert re.search(r"The profile (accounts for|shows a change of) \+", rows.attrs["sentences"][1])
     assert "Why copy is slower: aten::copy_ changes by +" in repr(notebook.findings(run, []))
     assert len(plots.waterfall(run).axes) == 2
     assert run._repr_html_().count("<img") == 2
@@ -124,7 +125,10 @@ def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_
 
 @pytest.mark.parametrize(
     ("least", "ending"),
-    [(1.02, "[+2.0%, +90.0%] measured."), (1.3, "[+30.0%, +90.0%] measured, so they are rough.")],
+    [
+        (1.02, "The profile accounts for +10.0% of the measured +50.0%."),
+        (1.3, "rough: the profile shows a change of +10.0%, and the measured one is +50.0%."),
+    ],
 )
 def test_the_rows_are_rough_only_if_the_timings_noise_does_not_explain_the_gap(least, ending):
     both = results(1 / 1.5, "slower")

@@ -132,7 +132,7 @@ def test_a_slower_case_is_named_first_with_the_rounds_that_would_decide_it():
                 trial.seconds = [trial.seconds[0] * math.exp(rng.gauss(0, 0.06))] * 3
         lines = render(diff(old, new), "table").splitlines()
         first = lines[lines.index("") + 2]
-        assert re.match(r"n 42 +(slower|inconclusive .* about \d+ rounds)", first), first
+        assert re.match(r"n = 42 +(slower|inconclusive .* about \d+ rounds)", first), first
         assert re.fullmatch(r"Unjudged: \d+ of 100 cases\.", lines[-1])
 
 
@@ -254,7 +254,7 @@ def test_the_compare_notebook_shows_a_history(cli, root, tmp_path):
     shutil.copy(root / "notebooks/compare.ipynb", tmp_path)
     done = cli("run", "weekly.yaml", "--notebook", "compare.ipynb", "--out", "o", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "From <day 0> to <day 2>: 1 of 2 cases is surely more than 5% slower." in done.stderr
+    assert "From <day 0> to <day 2>: 1 of 2 cases is clearly more than 5% slower." in done.stderr
     assert (tmp_path / "o/compare/weekly/report.html").read_text().count("<img") == 2
 
 

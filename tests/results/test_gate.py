@@ -46,7 +46,7 @@ def test_cases_within_the_margin_pass(given):
 @pytest.mark.parametrize(
     ("pair", "options", "words"),
     [
-        ((1, 1.06), {}, r"is slower: its time changed by \+[56]\.\d% \["),
+        ((1, 1.06), {}, r"is slower: its time changed by \+[56]\.\d% \(95% interval"),
         ((1, "mismatch"), {}, "gives other outputs: why"),
         ((1, "crashed"), {}, r"newly fails \(crashed: why\)"),
         ((1, "unsupported"), {}, r"newly fails \(unsupported"),

@@ -3,7 +3,8 @@ import torch
 from invented_runs import pilot_of
 
 import benchlib
-from benchlib import Workload, grid, notebook
+from benchlib import Workload, grid
+from benchlib.report import summary
 from benchlib.results import roofline
 from benchlib.results.records import Ceilings
 
@@ -56,4 +57,4 @@ def test_limits_are_stored_and_an_impossible_rate_is_explained(measure, tmp_path
     assert list(run.ceilings[1].flops_per_s) == ["float64"]
     assert [size for size, _ in run.ceilings[1].bytes_per_s] == [4096, 8192, 16384]
     assert "Winograd" in run.table().warnings[1]
-    assert "FLOP/s in float64" in notebook.limits(run)
+    assert "float64" in summary.limits(run).to_string()

@@ -34,11 +34,11 @@ def test_unequal_terms_are_named_only_if_they_favour_the_faster_side(slower, fas
 def test_a_precision_that_was_missed_is_given_with_what_was_reached():
     (note,) = notes(2, 1, precision=0.0005)
     assert "wider than the precision of 0.05%: it reached ±0.1" in note.text
-    assert "gives up after 60 s" in note.text
+    assert "stops after 60 s" in note.text
     assert not notes(2, 1, precision=0.01)
 
 
 def test_a_report_gathers_notes_by_their_kind_whatever_their_words():
     pilots = [{"unchecked": ["the handle"]}, {"unchecked": ["a lock"]}]
     (line,) = summary.warnings(by_turns(itertools.repeat(1), itertools.repeat(1), pilots=pilots))
-    assert line.endswith("the handle, which it can't compare. (v 0; similar for v 1)")
+    assert line.endswith("the handle, which it can't compare. (v = 0; similar for v = 1)")

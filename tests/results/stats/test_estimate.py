@@ -67,11 +67,11 @@ def test_whatever_both_sides_meet_alike_cancels(machine, factor):
 @pytest.mark.parametrize(
     ("figures", "text"),
     [
-        ((1.31, 1.27, 1.35), "1.31x faster [1.27, 1.35]"),
-        ((0.5, 0.4, 0.625), "2.00x slower [1.60, 2.50]"),
-        ((333.9, 312.3, 357.0), "334x faster [312, 357]"),
-        ((1.003, 1.001, 1.005), "same: speed-up 1.003x [1.001, 1.005]"),
-        ((1.04, 0.97, 1.11), "inconclusive: speed-up 1.04x [0.97, 1.11]"),
+        ((1.31, 1.27, 1.35), "1.31x faster (95% interval: 1.27x to 1.35x)"),
+        ((0.5, 0.4, 0.625), "2.00x slower (95% interval: 1.60x to 2.50x)"),
+        ((333.9, 312.3, 357.0), "334x faster (95% interval: 312x to 357x)"),
+        ((1.003, 1.001, 1.005), "same: speed-up 1.003x (95% interval: 1.001x to 1.005x)"),
+        ((1.04, 0.97, 1.11), "inconclusive: speed-up 1.04x (95% interval: 0.97x to 1.11x)"),
     ],
 )
 def test_verdicts(figures, text):
