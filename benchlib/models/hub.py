@@ -109,7 +109,7 @@ class TransformersModel(Source):
 
 
 @functools.cache
-def _config(name: str) -> Any:
+def _read_config(name: str) -> Any:
     return require("transformers").AutoConfig.from_pretrained(name, **_loading_options(name))
 
 

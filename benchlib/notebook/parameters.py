@@ -171,6 +171,12 @@ class NotebookParameters:
         for version in (value, self._namespace.get(name), *older):
             if isinstance(version, list) and {str(label(item)) for item in version} in axes:
                 return version
+        # If a list was changed in place, only the cases still hold the values that were used.
+        is_edited = len(self._readings) > 1 or value != self._values.get(name)
+        own_axis = [case[name] for case in cases if name in case]
+        is_numeric = own_axis and all(isinstance(item, int | float) for item in own_axis)
+        if is_edited and is_numeric and isinstance(value, list):
+            return list(dict.fromkeys(own_axis))
         return value
 
     def _checked_settings(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Pop
 _SOURCE_READERS = ("linecache",)
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
-_CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*")
+_CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*|benchlib-cache-.*")
 
 
 @dataclass

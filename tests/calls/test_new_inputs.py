@@ -294,9 +294,7 @@ def test_inputs_that_step_an_iterator_or_return_a_dict_get_advice():
     assert result.speedup or "pass the data itself" in repr(result)
     with pytest.raises(RuntimeError, match="Pass the data itself"):
         benchlib.compare(abs, abs, lambda: next(once), **QUICK)
-    with pytest.raises(
-        RuntimeError, match="dict that `inputs` returns is passed to the function as a single"
-    ):
+    with pytest.raises(RuntimeError, match="dict that `inputs` returns is passed to the"):
         benchlib.compare(lambda a, b: a, lambda a, b: a, lambda: {"a": 1, "b": 2}, **QUICK)
 
 

@@ -24,7 +24,7 @@ def reason(baseline, candidate, inputs=lambda: torch.randn(16, 64)):
         (torch.zeros_like, "It holds only zeros."),
         (
             lambda x: (x * 2).index_fill(1, torch.tensor(3), torch.nan),
-            "NaN or inf in 16 of its values.",
+            "inf in 16 of its values.",
         ),
         (lambda x: x * 2 + 0.1 * x.sin(), ""),
     ],

@@ -118,7 +118,7 @@ def test_the_users_own_model_stays_as_it_is():
 def test_what_can_not_generate_gets_one_line(tmp_path):
     with pytest.raises(InputError, match="does not generate text"):
         LanguageModel(small_models.saved(tmp_path, small_models.bert()), "float32")
-    with pytest.raises(InputError, match="no model of transformers"):
+    with pytest.raises(InputError, match="not a transformers model"):
         LanguageModel("resnet18", "float32")
     with pytest.raises(InputError, match="exceed the 2,048 positions"):
         LanguageModel(small_models.llama, "float32").require_room([2040], 9)

@@ -23,7 +23,7 @@ class Cache:
 
     def __init__(self) -> None:
         stack = contextlib.ExitStack()
-        self._root = stack.enter_context(scratch_folder())
+        self._root = stack.enter_context(scratch_folder("benchlib-cache-"))
         weakref.finalize(self, stack.close)
 
     def for_fingerprint(self) -> None:

@@ -74,20 +74,20 @@ class Loaders:
     def endless(self, setting: str) -> Iterator[Any]:
         """Yield batches without ending an epoch, so that the workers never restart."""
         while True:
-            yield from self.new(setting, self._indices())
+            yield from self.new(setting, self._index_batches())
 
     def shortest_epoch(self, setting: str) -> Iterable[Any]:
         """Return an epoch of one batch. Each pass over it starts and stops the workers."""
         if self.is_stream:
             return _FirstBatch(self.new(setting, ()))
-        return self.new(setting, [next(self._indices())])
+        return self.new(setting, [next(self._index_batches())])
 
     def first_examples(self, setting: str, seed: int) -> list[Any] | None:
         """Return checksums of the first batches, to verify that a setting gives the same data."""
         if self.is_stream:
             return None
         torch.manual_seed(seed)
-        indices = list(itertools.islice(self._indices(), self.batches_for_all_workers))
+        indices = list(itertools.islice(self._index_batches(), self.batches_for_all_workers))
         delivered = self.new(setting, indices, _SeededByIndex(self.own.dataset))
         leaves = tree_leaves([as_plain(batch) for batch in delivered])
         return [leaf.double().sum().item() if torch.is_tensor(leaf) else leaf for leaf in leaves]
@@ -97,7 +97,7 @@ class Loaders:
         options = ", ".join(f"{key}={value}" for key, value in self.settings[setting].items())
         return f"# Give your DataLoader: {options}" if options else ""
 
-    def _indices(self) -> Iterator[Any]:
+    def _index_batches(self) -> Iterator[Any]:
         while True:
             yield from self.own.batch_sampler or self.own.sampler
 

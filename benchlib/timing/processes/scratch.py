@@ -9,10 +9,10 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(prefix: str = "benchlib-") -> Iterator[Path]:
     """Yield a temporary folder. Except on Windows, a shell deletes it if this process is killed."""
     with contextlib.ExitStack() as stack:
-        temporary = tempfile.TemporaryDirectory(prefix="benchlib-", ignore_cleanup_errors=True)
+        temporary = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
         folder = stack.enter_context(temporary)
         if sys.platform != "win32":
             remover = subprocess.Popen(

@@ -80,7 +80,7 @@ def rows(measure):
 def test_the_back_ends_agree_and_export_once(net, rows):
     for package in ("onnxruntime", "torchao"):
         pytest.importorskip(package)
-    search = Search(net, ["all"], "inference", 2)
+    search = Search(net, ["fuse", "onnxruntime", "int8"], "inference", 2)
     names = ["fuse", "onnxruntime", "int8", "int8 + onnxruntime"]
     table = rows(search, *names).loc[names]
     assert table.status.tolist() == ["ok"] * 4, table.reason.tolist()

@@ -71,7 +71,7 @@ def test_the_notebook_on_dict_inputs_and_tuple_outputs(cli, root, folder):
     assert "module: conv" in {event.get("name") for event in events}
     page = (out / "report.html").read_text()
     assert "has 68 parameters" in page
-    assert "Within 10 s at p95" in page
+    assert "Within a p95 latency of 10 s" in page
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_checkpoint_loads_as_training_scripts_save_it_and_runs_no_code(folder)
     torch.save({"epoch": 3, "state_dict": nn.DataParallel(trained).state_dict()}, "w.pt")
     assert torch.equal(subject().build().weight, trained.weight.cpu())
     torch.save(trained, "w.pt")
-    with pytest.raises(InputError, match="no checkpoint of plain weights"):
+    with pytest.raises(InputError, match="not a checkpoint of plain weights"):
         subject().check(1)
     torch.save(nn.Linear(3, 2).state_dict(), "w.pt")
     with pytest.raises(InputError, match=r"does not fit the model.*size mismatch"):
@@ -164,7 +164,7 @@ def test_only_fresh_rounds_can_confirm_a_winner(tmp_path, helps):
     search = own_model.Search(own_model.Subject(nn.Identity(), None, "2"), [], "inference", 1)
     tuned = tuning.tune(setup, ["allocator"], {"out": tmp_path, "progress": False}, 2, search)
     assert (tuned.recipe("inference", "cpu") is not None) == helps
-    assert tuned.sentences("it")[0].startswith("For it, allocator" if helps else "Nothing helps")
+    assert tuned.sentences("it")[0].startswith("For it, allocator" if helps else "None of these")
     assert tuned.tried["rounds"] == 4
 
 

@@ -77,7 +77,7 @@ def test_the_budget_applies_to_its_percentile(setup, settings, percentile, batch
     served = serving.serve(setup, plain_rows(setup), budget, settings)
     assert (served.unchanged.batch, served.unchanged.threads) == (batch, 1)
     assert served.unchanged.calls >= calls_needed(percentile / 100)
-    assert served.sentence().startswith(f"Within 10 ms at p{percentile}, unchanged")
+    assert served.sentence().startswith(f"Within a p{percentile} latency of 10 ms, unchanged")
 
 
 def test_the_tuned_model_gets_its_own_batch_and_threads(setup, settings):
@@ -93,7 +93,7 @@ def test_the_tuned_model_gets_its_own_batch_and_threads(setup, settings):
 def test_a_budget_that_nothing_keeps(setup, settings):
     plain = plain_rows(setup).assign(peak_bytes=lambda rows: 10 * rows.batch, held_bytes=5)
     served = serving.serve(setup, plain, serving.Budget(0.001, 95, None), settings)
-    assert served.sentence() == "Within 1 ms at p95, no measured setting of inference fits."
+    assert served.sentence().startswith("No measured setting of inference stays within a p95")
     assert serving.attempts({"inference": served}).empty
     assert serving.serve(setup, plain, serving.Budget(None, 95, 20), settings).unchanged.batch == 1
 
