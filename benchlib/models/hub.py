@@ -58,7 +58,7 @@ class TransformersModel(Source):
     def config(self) -> Any:
         require("transformers", self.title)
         # A local config is not cached: it may have been edited, and needs no download.
-        read = _config.__wrapped__ if Path(self.name).is_dir() else _config
+        read = _read_config.__wrapped__ if Path(self.name).is_dir() else _read_config
         with _from_the_hub(self.title):
             return copy.deepcopy(read(self.name))
 

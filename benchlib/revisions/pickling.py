@@ -32,11 +32,11 @@ class Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: io.BytesIO, sources: Sources) -> None:
         super().__init__(file)
-        self._sources = sources
+        self.sources = sources
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
-            self._sources.setdefault(value.co_filename, linecache.getlines(value.co_filename))
+            self.sources.setdefault(value.co_filename, linecache.getlines(value.co_filename))
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return pkgutil.resolve_name, (value.__name__,)  # such as torch.backends.cudnn

@@ -221,7 +221,7 @@ class _SidePickler(Pickler):
     def _check_class(self, kind: type) -> None:
         """Check the class's attributes, which are pickled with it."""
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        files = [names.get("__file__") or "", *self._sources]
+        files = [names.get("__file__") or "", *self.sources]
         lines = (line for file in files for program in _programs(names, file) for line in program)
         classes = (node for node in walk(lines) if isinstance(node, ast.ClassDef))
         body = next((node.body for node in classes if node.name == kind.__name__), [])

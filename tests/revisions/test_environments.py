@@ -35,7 +35,7 @@ def test_each_environment_has_its_variables_from_the_start(measure):
 def test_an_interpreter_without_torch_is_named(measure, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     with pytest.raises(
-        InputError, match=r"'bare' can't run the benchmark: .*No module named '(torch|numpy)'"
+        InputError, match=r"'bare' can't run .*No module named '(torch|numpy)'"
     ):
         measure(lambda: int, environments=["current", tmp_path / "bare"])
 

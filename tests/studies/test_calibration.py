@@ -59,9 +59,9 @@ def test_the_notebook_reports_rates(cli, root, tmp_path):
     options = ["-p", "workloads", "model", "-p", "rounds", "2", "-p", "seconds", "0.01"]
     done = cli("run", root / "params/calibration/quick.yaml", "--out", tmp_path, *options)
     assert done.returncode == 0, done.stderr
-    assert "too few trials" in done.stderr
+    assert "found the 5% slowdown in" in done.stderr
     page = (tmp_path / "calibration/quick/report.html").read_text()
-    assert "of 2 intervals cover the truth" in page
+    assert "of 4 confidence intervals contain" in page and "raise the parameter repeats" in page
     assert "With new inputs (192×192), output differs" in page
     stored = json.loads((tmp_path / "calibration/quick/calibration.json").read_text())
     assert {(t["load"], t["percent"]) for t in stored["trials"]} == {

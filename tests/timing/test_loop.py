@@ -135,7 +135,7 @@ def test_a_slow_set_up_serves_all_rounds_and_the_interval_allows_for_that(
     run = benchlib.measure(setup, grid(variant=["a", "b"]), **CHECKLESS)
     row = run.results[1]
     assert (row.rounds, machine.log.count("set up b")) == (8, set_ups)
-    assert (row.gain.half_width > 0.019) == (set_ups == 2) == ("its luck" in run.method())
+    assert (row.gain.half_width > 0.019) == (set_ups == 2) == ("one set-up" in run.method())
 
 
 def test_precision_gets_new_sides_however_slow_their_set_up(work, machine):

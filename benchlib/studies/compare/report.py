@@ -25,7 +25,7 @@ class RunComparison:
     """Several runs, compared with the first. `times` has a row for each source of each case."""
 
     def __init__(self, sources: dict[str, Sweep], percent: float) -> None:
-        self._sweeps_by_name = sources
+        self._sources = sources
         self._own = [name for name, sweep in sources.items() if not is_published(sweep)]
         self._partial = [
             f"The run {'/'.join(filter(None, [name, report]))} is partial: {run.how_it_stopped}."
@@ -101,7 +101,7 @@ class RunComparison:
 
     def footer(self, parameters: Repeatable) -> Section:
         facts = {}
-        for name, sweep in self._sweeps_by_name.items():
+        for name, sweep in self._sources.items():
             machine = summary.machine(next(iter(sweep.values())))
             brief = (
                 text for topic, text in machine.items() if topic not in ("Settings", "Switches")

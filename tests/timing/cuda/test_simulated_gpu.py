@@ -324,7 +324,7 @@ def test_a_report_names_each_rows_device_and_no_threads(on_gpu):
     assert run.table().device.tolist() == ["cpu", "cuda"]
     assert run.table().limit_share.notna().tolist() == [False, True]
     assert "a time on the CPU. (cpu)" in "\n".join(summary.warnings(run))
-    assert "This GPU reaches" in notebook.limits(run) and "in tf32" in notebook.limits(run)
+    assert "of this GPU's" in notebook.limits(run) and "tf32" in summary.limits(run).to_string()
     labels = [text.get_text() for text in plots.bandwidth(run).legends[0].get_texts()]
     assert "limit of the GPU's memory" in labels
 

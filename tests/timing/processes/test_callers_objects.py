@@ -285,7 +285,7 @@ def test_arrays_get_new_memory_or_the_interval_allows_for_their_luck(place, tmp_
     result = benchlib.compare(lambda: read(first), lambda: read(second), **QUICK | {"rounds": 6})
     can_move = place == "fork" or kind is torch.ones
     assert (len(list(tmp_path.iterdir())) > 3) == can_move
-    assert ("allows for luck" in result.run.method()) == (not can_move and not shares)
+    assert ("fixed addresses" in result.run.method()) == (not can_move and not shares)
     assert can_move or shares or result.high / result.low > 1.08
 
 
@@ -293,7 +293,7 @@ def test_much_memory_that_all_variants_read_is_not_copied(place):
     x = torch.empty(17 << 20)
     address = x.data_ptr()
     result = benchlib.compare(lambda: 1 / (x.data_ptr() == address), lambda: x.dim() / 1, **QUICK)
-    assert result.speedup and "allows for luck" not in result.run.method()
+    assert result.speedup and "fixed addresses" not in result.run.method()
 
 
 def test_in_the_caller_variants_have_their_own_threads_and_switches(measure, no_fork):
