@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 # `make install TORCH_INDEX=URL` takes torch from another index, such as the CPU-only one.
 TORCH_INDEX ?=
 
-.PHONY: report install test lint lab docs
+.PHONY: report install test test-all lint lab docs
 
 report: .venv/installed
 	$(BIN)/benchlib run $(wildcard params/*/quick.yaml)
@@ -11,7 +12,10 @@ report: .venv/installed
 install: .venv/installed
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/installed
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from benchlib.results import run_data
 from benchlib.results.row import CaseResult
 from benchlib.spec.cases import RESERVED_COLUMNS
@@ -35,6 +37,7 @@ def test_every_field_of_a_result_is_a_reserved_column_of_the_table():
     assert (fields & RESERVED_COLUMNS) - set().union(*listed) == {"apart", "traceback"}
 
 
+@pytest.mark.slow
 def test_measuring_needs_no_jupyter_pandas_or_plotting():
     banned = ["IPython", "papermill", "nbformat", "pandas", "matplotlib", "seaborn", "bs4"]
     code = (

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.both_places
 QUICK = {"rounds": 2, "seconds": 0.004}
 
 
+@pytest.mark.slow
 def test_a_much_shorter_sleep_is_faster():
     result = benchlib.compare(
         lambda x: time.sleep(0.05) or x, lambda x: time.sleep(0.001) or x, lambda: (1.5,),
@@ -56,6 +57,7 @@ def test_a_failing_candidate_raises_with_its_source():
         benchlib.compare(abs, abs, (1,))
 
 
+@pytest.mark.slow
 def test_without_a_baseline_the_next_variant_is_the_reference_until_it_is_mended(measure, tmp_path):
     def setup(variant):
         if variant == "a" and not (tmp_path / "mended").exists():
@@ -120,6 +122,7 @@ def test_a_waiting_fork_is_suspended(measure, tmp_path, forks):
     assert set((tmp_path / "log").read_text().split()) == {"stopped"}
 
 
+@pytest.mark.slow
 def test_several_candidates_and_sizes_give_a_run_under_the_rules_of_compare():
     def in_place(x):
         return x.relu_()

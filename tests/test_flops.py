@@ -12,6 +12,7 @@ from benchlib.studies import model as own_model
 small = st.integers(1, 4)
 
 
+@pytest.mark.slow
 @given(n=small, t=small, d=small, h=small)
 def test_lstm(n, t, d, h):
     layer, x = nn.LSTM(d, h), torch.ones(t, n, d)

@@ -51,6 +51,7 @@ def test_the_table_and_the_samples(measure):
     assert table.median_s[0] == pytest.approx(np.exp(np.log(medians).mean()))
 
 
+@pytest.mark.slow
 def test_fresh_processes_gives_each_round_its_own_with_the_same_inputs(measure, tmp_path):
     def setup():
         with (tmp_path / "log").open("a") as log:
@@ -182,11 +183,13 @@ def test_in_process_mode_raises_and_restores_the_caller(measure):
     assert (read_flags(), torch.get_num_threads(), torch.get_rng_state().tolist()) == before
 
 
+@pytest.mark.slow
 def test_workers_can_be_spawned_where_fork_is_unsafe(measure, no_fork):
     row = measure(lambda: reporting(parent=os.getppid()), rounds=1, apart=True).table().iloc[0]
     assert (row.status, row.parent) == ("ok", os.getpid())
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_may_import_a_module_that_computes(tmp_path):
     (tmp_path / "helper.py").write_text("import torch\nX = torch.ones(1 << 20).add(1)\n")
     (tmp_path / "script.py").write_text(
@@ -248,6 +251,7 @@ def test_weights_that_are_mapped_from_a_file_count_as_held(measure, tmp_path, fo
     assert measure(setup, memory=True).table().held_bytes[0] == pytest.approx(32 << 20, rel=0.1)
 
 
+@pytest.mark.slow
 def test_each_phase_has_its_own_interval_and_items_have_their_name(measure):
     import time
 

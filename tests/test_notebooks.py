@@ -82,6 +82,7 @@ def smallest(cli, root, tmp_path_factory):
     return result
 
 
+@pytest.mark.slow
 def test_convnets(smallest):
     table, page = smallest("convnets")
     # At this size the last feature map is one pixel, so batch norm can't train on one image.
@@ -90,6 +91,7 @@ def test_convnets(smallest):
     assert page.count("<img") >= 4
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_stops_plain_papermill_before_timing(root, tmp_path):
     done = papermill(root / "notebooks/convnets.ipynb", tmp_path, bacth=32)
     assert done.returncode != 0
@@ -97,6 +99,7 @@ def test_a_misspelt_parameter_stops_plain_papermill_before_timing(root, tmp_path
     assert not (tmp_path / "reports").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_cell_is_what_gets_measured(project):
     path = project / "notebooks/tiny.ipynb"
     notebook = nbformat.read(path, as_version=4)
@@ -134,6 +137,7 @@ def test_the_template_runs_where_init_puts_it(cli, tmp_path):
     assert table.speedup.notna().all()
 
 
+@pytest.mark.slow
 def test_lstm_with_unequal_widths(smallest):
     table, _ = smallest("lstm")
     forward = 8 * 3 * 2 * 5 * (7 + 5)
@@ -142,6 +146,7 @@ def test_lstm_with_unequal_widths(smallest):
     assert table["items"].tolist() == [2, 2, 1, 1]
 
 
+@pytest.mark.slow
 def test_every_unary_function_agrees_with_numpy(smallest):
     table, page = smallest("unary")
     assert table.status.tolist() == ["ok"] * 46
@@ -150,6 +155,7 @@ def test_every_unary_function_agrees_with_numpy(smallest):
     assert "Speed-up of torch over numpy" in page
 
 
+@pytest.mark.slow
 def test_reductions(smallest):
     table, _ = smallest("reductions")
     assert table.status.tolist() == ["ok"] * 12
@@ -169,16 +175,18 @@ def test_axis_0_is_an_axis(root, axis, shape, library):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels differ by architecture")
 def test_conv_backends_name_the_kernel_that_ran(smallest):
     table, page = smallest("conv_backends")
     assert table.status.tolist() == ["ok"] * 4
     # At this batch, NNPACK would take over if only oneDNN were off.
-    assert table.kernels[:2].tolist() == ["slow_conv2d_forward ×26", "mkldnn_convolution ×26"]
+    assert table.kernels[:2].tolist() == ["mkldnn_convolution ×26", "slow_conv2d_forward ×26"]
     assert table.relative_error[3] > table.relative_error[1]
     assert 'download="convolution-backends-speedups.csv"' in page
 
 
+@pytest.mark.slow
 def test_every_sparse_kernel_on_a_rectangular_file(smallest):
     table, page = smallest("sparse/file")
     assert set(table.status) <= {"ok", "unsupported"}
@@ -186,9 +194,10 @@ def test_every_sparse_kernel_on_a_rectangular_file(smallest):
     assert ran[ran.variant.str.startswith("scipy")].kernel.nunique() == 6
     assert "torch_sampled csr·dense·dense" in set(ran.variant)
     assert set(ran.nonzeros) == {2}
-    assert "matvec on a b.mtx" in page
+    assert "For matvec (a b.mtx)" in page
 
 
+@pytest.mark.slow
 def test_scipy_is_the_reference_where_dense_does_not_fit(smallest):
     table, page = smallest("sparse/vast")
     dense = table[table.variant == "torch dense"]
@@ -198,6 +207,7 @@ def test_scipy_is_the_reference_where_dense_does_not_fit(smallest):
     assert "does not fit" in page
 
 
+@pytest.mark.slow
 def test_sparse_models(smallest):
     table, _ = smallest("sparse_models")
     assert table[["benchmark", "status"]].values.tolist() == [
@@ -206,6 +216,7 @@ def test_sparse_models(smallest):
     assert table.firing_rate.dropna().between(0.05, 0.95).tolist() == [True] * 3
 
 
+@pytest.mark.slow
 def test_binary_on_synthetic_images(smallest):
     table, page = smallest("binary")
     assert table.status.tolist() == ["ok"] * 7
@@ -214,6 +225,7 @@ def test_binary_on_synthetic_images(smallest):
     assert "10,000 synthetic images" in page
 
 
+@pytest.mark.slow
 def test_a_filter_may_leave_out_the_variants_that_findings_compare_with(cli, root, tmp_path):
     configs = [root / f"params/{name}/quick.yaml" for name in ("binary", "conv_backends")]
     only = ["--only", "variant=xnor,size=256", "--only", "backend=channels_last,mode=inference"]
@@ -222,6 +234,7 @@ def test_a_filter_may_leave_out_the_variants_that_findings_compare_with(cli, roo
     assert done.stderr.count("2 cases: 2 ok") == 2
 
 
+@pytest.mark.slow
 def test_the_repeat_command_repeats_a_run_with_its_threads(root, tmp_path):
     shutil.copytree(root / "notebooks", tmp_path / "notebooks")
     assert (

@@ -7,6 +7,8 @@ import yaml
 
 import benchlib
 
+pytestmark = pytest.mark.slow
+
 SMALLEST = {
     "binary": {"size": 70, "hidden": "16,24", "steps": 2, "download": False},
     "calibration": {"percents": 5},

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = r"""
 import json, os, pathlib, sys, threading
 import psutil, torch

@@ -8,7 +8,10 @@ import yaml
 
 import benchlib
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they are slow without forks")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="they are slow without forks"),
+]
 
 OWN = '''
 import time
@@ -91,7 +94,7 @@ def test_a_wrong_position_in_the_cache_is_a_mismatch_and_bfloat16_is_none(run_co
 
 def test_a_loop_that_waits_for_its_data_and_a_change_that_alters_the_loss(run_config):
     done, out = run_config("training_loop", TRAINING | {"memory_budget": "1GiB"})
-    assert "bound by loading: the model" in (out / "report.html").read_text("utf-8"), done.stderr
+    assert "bottleneck is data loading" in (out / "report.html").read_text("utf-8"), done.stderr
     assert "within 1.00 GiB is 64" in (out / "report.html").read_text("utf-8")  # all there are
     assert "may be cached" not in (out / "report.html").read_text("utf-8")
     assert set(benchlib.load(out / "loaders").table().status) == {"ok"}

@@ -41,6 +41,7 @@ def each_kernel(request):
         yield
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 140),
     st.integers(0, 1100),

@@ -26,6 +26,7 @@ def folder_and_hits(package, **variables):
     return subprocess.check_output([sys.executable, "-c", WHERE], **options).rsplit(maxsplit=1)
 
 
+@pytest.mark.slow
 def test_a_change_of_the_tiles_alone_compiles_the_loops_again(package):
     assert [folder_and_hits(package)[1] for _ in range(2)] == ["0", "1"]
     with (package / "binary/tiles.py").open("a") as tiles:

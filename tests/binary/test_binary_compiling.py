@@ -56,6 +56,7 @@ def nvrtc(monkeypatch, tmp_path):
     return nvrtc
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "instructions"),
     [("sm_80", {"BMMA"}), ("sm_90a", {"BMMA", "BGMMA"}), ("sm_120", {"IMMA"})],

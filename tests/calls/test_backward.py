@@ -26,6 +26,7 @@ def matrix():
     return torch.randn(16, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_fault_is_a_mismatch_that_names_its_gradient(dtype, place):
     candidates = {
@@ -133,6 +134,7 @@ def network():
     return nn.Sequential(*layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rewrite",
     [
@@ -184,6 +186,7 @@ def test_a_check_of_the_users_judges_the_outputs_only():
     assert "The gradient of x differs" in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells a process's peak memory.")
 def test_memory_shows_what_the_forward_pass_saves(forks):
     run = compare(
@@ -198,11 +201,13 @@ def test_memory_shows_what_the_forward_pass_saves(forks):
     assert "Peak memory" in plots.scaling(run, "rows", "peak_memory_bytes").get_suptitle()
 
 
+@pytest.mark.slow
 def test_an_explanation_covers_the_backward_pass():
     result = compare(torch.sin, lambda x: x.clone().sin(), matrix, explain=True)
     assert "aten::cos" in set(result.explanation().operator)
 
 
+@pytest.mark.slow
 def test_the_magic_differentiates_by_the_variables_that_it_names(place):
     x, weight = draw()
     x = x.requires_grad_().exp()
@@ -217,6 +222,7 @@ def test_the_magic_differentiates_by_the_variables_that_it_names(place):
     assert weight.grad is None and not weight.requires_grad
 
 
+@pytest.mark.slow
 def test_the_command(cli, tmp_path):
     model = """
 import torch

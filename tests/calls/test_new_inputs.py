@@ -32,6 +32,7 @@ def logging(path, name, seconds=0.0005):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "draw",
     [
@@ -58,6 +59,7 @@ def slow_to_draw():
     return random.random()
 
 
+@pytest.mark.slow
 def test_inputs_that_are_slow_to_draw_come_from_a_pool_that_is_stated():
     result = benchlib.compare(abs, abs, slow_to_draw, **CLEAR)
     assert "were reused" in repr(result)
@@ -75,6 +77,7 @@ def remembering(function, how):
     return functools.cache(function) if how == "all" else with_last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["all", "last"])
 @pytest.mark.parametrize(
     "inputs", [random.random, slow_to_draw, [0.5, 1.5, 2.5, 3.5]], ids=["quick", "slow", "data"]
@@ -91,6 +94,7 @@ def test_a_cache_gains_nothing_from_inputs_that_do_not_recur(how, inputs, place)
         assert result.run.samples().time_s.min() >= 0.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [None, lambda: 2.5, [2.5], [2.5, 3.5]])
 def test_a_cache_of_inputs_that_must_repeat_gets_no_verdict_and_fails_a_gate(inputs):
     def work(x=2.5):
@@ -106,6 +110,7 @@ def test_a_cache_of_inputs_that_must_repeat_gets_no_verdict_and_fails_a_gate(inp
         result.assert_no_slower("3%")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("find", [max, any, len])
 def test_an_item_or_a_small_number_is_no_old_result(find):
     values = [0.5, 1.5]
@@ -131,6 +136,7 @@ def test_what_could_be_one_calls_input_is_refused(bare):
         benchlib.compare(abs, abs, bare)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [0, 17, 49])
 def test_every_item_is_checked(wrong):
     data = [float(n) for n in range(50)]
@@ -139,6 +145,7 @@ def test_every_item_is_checked(wrong):
     assert f"input #{wrong}" in repr(result)
 
 
+@pytest.mark.slow
 def test_of_long_data_only_the_checked_sample_is_timed(tmp_path):
     sides = logging(tmp_path, "a", 0.002), logging(tmp_path, "b", 0.002)
     result = benchlib.compare(*sides, [float(n) for n in range(500)], **CLEAR)
@@ -147,6 +154,7 @@ def test_of_long_data_only_the_checked_sample_is_timed(tmp_path):
     assert f"Timed on a random {len(checked)} of the 500 inputs." in repr(result)
 
 
+@pytest.mark.slow
 def test_a_loader_and_an_endless_iterator_serve_as_data():
     loader = DataLoader(TensorDataset(torch.randn(40, 3)), 4, shuffle=True, num_workers=1)
     state = torch.get_rng_state()
@@ -183,6 +191,7 @@ def test_data_that_a_call_changes_is_restored(in_process):
     assert result.speedup is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [[3, 1, 2], np.array([3, 1, 2]), torch.tensor([3, 1, 2])])
 def test_an_object_that_every_draw_holds_is_restored(shared):
     def swap(items, x):
@@ -195,6 +204,7 @@ def test_an_object_that_every_draw_holds_is_restored(shared):
     assert shared[0] == 3
 
 
+@pytest.mark.slow
 def test_compiling_for_new_shapes_is_counted_and_not_timed():
     def slow_backend(graph, inputs):
         time.sleep(0.3)
@@ -226,6 +236,7 @@ def test_a_workload_with_phases_takes_inputs(measure):
     assert table.inputs[0] == 2 <= table.inputs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inputs", [slow_to_draw, [float(n) for n in range(12)]], ids=["slow", "data"]
 )
@@ -278,6 +289,7 @@ def test_an_iterator_gives_the_users_own_arrays_and_a_dataset_may_reuse_its_buff
     assert [item.positional[0].item() for item in data.items] == list(data.positions)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["to_sparse_csr", "to_sparse", "to_mkldnn"])
 def test_inputs_may_have_any_layout(form):
@@ -298,6 +310,7 @@ def test_inputs_that_step_an_iterator_or_return_a_dict_get_advice():
         benchlib.compare(lambda a, b: a, lambda a, b: a, lambda: {"a": 1, "b": 2}, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_huge_input_that_a_call_changes_is_new_for_each_call(monkeypatch):
     for module in ("calls.feed", "checks.caching", "checks.probes", "values.contents"):
         monkeypatch.setattr(f"benchlib.{module}.HUGE_BYTES", 16)

@@ -59,6 +59,7 @@ def test_a_phase_gets_the_previous_result_only_if_it_requires_one():
     assert FakeDevice().watch(Workload(phases=phases)).call()[1] == 6
 
 
+@pytest.mark.slow
 def test_real_rounds_meet_a_rare_slow_call(place):
     def spiky(count=itertools.count()):  # noqa: B008
         time.sleep(0.2 if next(count) % 20 == 10 else 0.001)
@@ -110,6 +111,7 @@ def test_no_round_times_the_growth_of_the_heap_even_if_the_pilot_ends_within_it(
     assert (run.table().page_faults < 100).all()  # new memory would take 512 to 1,536
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that trims the heap.")
 def test_no_round_pays_for_where_its_large_results_happen_to_lie(measure):
     def setup(variant):

@@ -28,6 +28,7 @@ def problem(expected, actual, other=None, **tolerance):
     ).problem
 
 
+@pytest.mark.slow
 def test_the_corpus_of_kernels_is_judged_rightly(root):
     spec = importlib.util.spec_from_file_location("pairs", root / "benchmarks/pairs.py")
     spec.loader.exec_module(pairs := importlib.util.module_from_spec(spec))
@@ -72,6 +73,7 @@ def test_the_users_tolerance_holds_but_a_blind_one_is_not_called_agreement():
     assert result.speedup and "not told apart" in repr(result) and "agree" not in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["compare", "compiled"])
 def test_the_tolerance_follows_autocast_and_the_result_says_so(form):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4))).requires_grad_(False)

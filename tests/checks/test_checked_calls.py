@@ -33,6 +33,7 @@ def compared(name, settings=QUICK):
     return benchlib.compare(pair.baseline, pair.candidate, pair.inputs, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -47,6 +48,7 @@ def test_a_candidate_that_is_right_only_at_first_is_a_mismatch(name, words):
     assert words in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [False, True])
 def test_outputs_are_checked_in_the_process_that_was_timed(measure, tmp_path, apart):
     def setup(variant):
@@ -59,6 +61,7 @@ def test_outputs_are_checked_in_the_process_that_was_timed(measure, tmp_path, ap
     assert table.reason[1].startswith("After the timing")
 
 
+@pytest.mark.slow
 def test_state_that_moves_too_slowly_for_the_pilot_is_no_mismatch(measure):
     def setup(variant):
         count = itertools.count()
@@ -75,6 +78,7 @@ def test_state_that_moves_too_slowly_for_the_pilot_is_no_mismatch(measure):
     assert run.table().status.tolist() == ["ok", "ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finish", ["kept[0]", "kept[0].clone()", "x.sum(); kept[0]"])
 def test_an_old_result_gets_no_verdict_where_there_are_no_new_values(finish):
     namespace = {"__name__": "__main__", "x": torch.randn(300, 300), "kept": []}
@@ -83,6 +87,7 @@ def test_an_old_result_gets_no_verdict_where_there_are_no_new_values(finish):
     assert result.speedup is None and "may be cached" in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n, pair in tricks.pairs().items() if not pair.is_trick])
 def test_honest_look_alikes_are_not_accused(name):
     result = compared(name, CLEAR)
@@ -99,6 +104,7 @@ def sort_in_place(items):
 Box = collections.namedtuple("Box", "content")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "unwrap"),
     [
@@ -116,6 +122,7 @@ def test_every_call_gets_unchanged_inputs(make, unwrap):
     assert repr(result).count("A call changes argument 1, so both sides") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: iter(range(9)), lambda: (n for n in range(9))])
 def test_an_iterator_is_full_for_every_call(make):
     def total(numbers):
@@ -186,6 +193,7 @@ def test_a_cache_or_a_compilers_notes_are_no_change_of_a_variable(make, changes)
     assert watched.has_changed(belongings.changed_arrays()) == changes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "status"),
     [({"foreach": True}, "ok"), ({"fused": True}, "ok"), ({"betas": (0.0, 0.0)}, "mismatch")],
@@ -218,6 +226,7 @@ def generated():
     yield 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [True, False])
 def test_coroutines_and_generators_are_run_to_their_end(check):
     table = benchlib.compare(awaited, generated, check=check, **QUICK).run.table()
@@ -263,6 +272,7 @@ def test_a_container_that_computes_its_items_is_refused_and_one_that_holds_them_
     assert compare(lambda x: collections.UserDict(y=x @ x)).speedup is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("baseline", "candidate", "agrees"),
     [
@@ -289,6 +299,7 @@ def test_a_side_effect_that_only_the_baseline_has_is_named():
     assert "Only the baseline changes argument 2" in repr(result)
 
 
+@pytest.mark.slow
 def test_the_users_check_replaces_the_tolerances():
     def same_tokens(expected, actual):
         return torch.equal(expected.argmax(-1), actual.argmax(-1))

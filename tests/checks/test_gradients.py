@@ -43,6 +43,7 @@ def clearing_at_the_end(function):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [returning_nothing, returning_the_loss, clearing_at_the_end])
 def test_the_gradients_of_arguments_are_checked(step):
     right = compare(step(rms_norm), step(rms_norm_with()), draw_leaves)
@@ -155,6 +156,7 @@ def test_a_gradient_of_pure_rounding_error_is_no_mismatch_unless_it_is_far_large
     assert wrong.verdict == "mismatch"
 
 
+@pytest.mark.slow
 def test_an_output_or_a_check_of_the_users_decides_alone(measure):
     steps = [returning_the_loss(rms_norm_with(fault)) for fault in ("", "wrong scale")]
     assert compare(*steps, draw_leaves, check=torch.allclose).verdict != "mismatch"
@@ -166,6 +168,7 @@ def test_an_output_or_a_check_of_the_users_decides_alone(measure):
     assert list(run.table().status) == ["ok", "ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "is_mismatch"), [(1, False), (2, True)])
 def test_a_wrong_scale_shows_through_the_noise_of_relus_in_bfloat16(factor, is_mismatch):
     torch.manual_seed(0)  # the noise must not follow the weights that a usual seed gives

@@ -48,6 +48,7 @@ def test_other_weights_are_named():
     assert "weights" not in reason(model, nn.Sequential(copy.deepcopy(model), nn.ReLU()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 12])
 def test_no_case_gets_the_figures_of_another(count):
     sizes = range(40, 40 + count)

@@ -50,6 +50,7 @@ MODULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_agrees_with_itself_and_not_with_a_replay(name):
     build, shape = MODULES[name]

@@ -41,6 +41,7 @@ def prefetched(size):
     return iter(items.get, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_process", [False, True])
 @pytest.mark.parametrize("helper", ["process", "thread"])
 def test_a_loader_gains_nothing_from_the_other_variants_turns(helper, in_process):
@@ -67,6 +68,7 @@ def stream(kind, path):
     }[kind]()
 
 
+@pytest.mark.slow
 def test_a_stream_that_the_first_call_uses_up_is_an_error_unless_it_is_rewound(measure, tmp_path):
     def setup(kind, how):
         items, kept = stream(kind, tmp_path), []
@@ -89,6 +91,7 @@ class Generating(nn.Linear):
         return self(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("candidate", ["compiled.generate(x)", "torch.compile(model).generate(x)"])
 def test_a_method_that_stays_eager_is_not_timed_as_compiled(candidate):
     model = Generating(2, 2)
@@ -108,6 +111,7 @@ def test_a_method_beside_a_compiled_call_is_honest():
     assert compare_cell("rounds=1 seconds=0.001", cell, names).speedup is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("training", "is_named"), [(True, True), (False, False)])
 def test_train_mode_is_named(training, is_named):
     def network(layer):
@@ -158,6 +162,7 @@ def run_alone(library, code):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_jax_arrays_are_waited_for_and_checked():
     run_alone(
         "jax",
@@ -182,6 +187,7 @@ def test_jax_arrays_are_waited_for_and_checked():
     )
 
 
+@pytest.mark.slow
 def test_polars_frames_are_computed_and_checked():
     run_alone(
         "polars",
@@ -214,6 +220,7 @@ def test_an_output_that_the_set_up_has_computed_is_no_cache(measure):
     assert row.speedup > 1 and "cached" not in row.warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 @pytest.mark.parametrize(("change", "agrees"), [(1e-12, True), (1.0, False)])
 def test_arrays_in_a_tables_cells_are_compared_as_numbers(library, change, agrees):
@@ -234,6 +241,7 @@ print(benchlib.compare(lambda: table(0), lambda: table({change}), rounds=1, seco
     assert (verdict != "mismatch") == agrees
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("baseline", "candidate"),
     [(torch.relu, torch.relu_), (lambda x: x.pow(2).sum().sqrt(), torch.linalg.vector_norm)],

@@ -53,6 +53,7 @@ def test_run_from_elsewhere_then_show_export_and_resume(cli, project, tmp_path):
     assert text_of(folder / "report.html") == report
 
 
+@pytest.mark.slow
 def test_failed_cases_give_status_1_and_still_a_report(cli, project):
     (project / "params/tiny/all.yaml").write_text("n: 13")
     (project / "params/tiny/quick.yaml").write_text("n: [12, 13]")
@@ -72,6 +73,7 @@ def test_a_later_configs_mistake_stops_the_command_before_any_run(cli, project):
     assert not (project / "reports").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_kernel_is_a_failure(cli, project):
     path = project / "notebooks/tiny.ipynb"
     path.write_text(path.read_text().replace("notebook.table(run)", "import os; os._exit(1)"))
@@ -83,6 +85,7 @@ def test_a_killed_kernel_is_a_failure(cli, project):
     assert "os._exit" in str(marked["source"]) and marked is not cells[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

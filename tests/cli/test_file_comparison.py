@@ -29,6 +29,7 @@ def get_init_inputs():
 """
 
 
+@pytest.mark.slow
 def test_each_candidate_gets_a_row_and_standard_output_only_the_result(cli, tmp_path):
     bodies = {
         "right": "x @ self.layer.weight.T + self.layer.bias",
@@ -51,6 +52,7 @@ def test_each_candidate_gets_a_row_and_standard_output_only_the_result(cli, tmp_
     assert rows[1]["speedup"] > 0 and "defines no ModelNew" in rows[-1]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", ["draw", "DATA"])
 def test_functions_take_their_inputs_from_a_file(cli, tmp_path, inputs):
     code = "import torch\nold, new = torch.neg, lambda x: -x\ndraw = lambda: torch.randn(3)\n"
@@ -67,6 +69,7 @@ def test_a_missing_file_is_bad_input(cli, tmp_path):
     assert "Did you mean 'reference.py'" in done.stderr
 
 
+@pytest.mark.slow
 def test_each_folder_has_its_own_helper_and_a_bare_margin_is_in_percent(cli, tmp_path):
     for folder, seconds in (("old", 0.002), ("new", 0.02)):
         (tmp_path / folder).mkdir()
@@ -84,6 +87,7 @@ def test_each_folder_has_its_own_helper_and_a_bare_margin_is_in_percent(cli, tmp
     assert run.table().mean_s[1] >= 0.02
 
 
+@pytest.mark.slow
 def test_a_candidate_gets_the_references_weights_where_they_correspond(cli, tmp_path):
     model = """
 import torch

@@ -11,7 +11,10 @@ import nbformat
 import psutil
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"),
+]
 
 LOOK_AROUND = """
 import json, os, sys

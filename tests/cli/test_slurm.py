@@ -39,6 +39,7 @@ def facts_of(folder):
     return dict(re.findall(r"(\w+)=(\S+)", text))
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_jobs_on_one_node_never_overlap_and_a_cancelled_one_resumes(cli, project):
     (project / "params/tiny/a.yaml").write_text("n: 1\nrounds: 40\nseconds: 3")
@@ -75,6 +76,7 @@ def test_jobs_on_one_node_never_overlap_and_a_cancelled_one_resumes(cli, project
     assert (project / "o/index.html").read_text().count("<b>done</b>") == 3
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_slurms_refusal_is_one_message(cli, project):
     done = cli("run", "params", "--slurm", "--partition", "absent", cwd=project)

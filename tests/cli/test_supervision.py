@@ -1,6 +1,7 @@
 """Under `benchlib run`, a crash or a hang costs one row even where nothing is forked."""
 
 import nbformat
+import pytest
 
 import benchlib
 
@@ -16,6 +17,7 @@ run = benchlib.measure(setup, cases, rounds=2, seconds=0.004, timeout=5, out=out
 """
 
 
+@pytest.mark.slow
 def test_a_case_that_kills_the_kernel_costs_one_row(cli, tmp_path):
     new = nbformat.v4.new_code_cell
     cells = [new("out = None\nresume = False", metadata={"tags": ["parameters"]}), new(CODE)]

@@ -51,6 +51,7 @@ def test_a_second_run_waits_and_says_so():
     assert second.communicate()[0] == "in\n"
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_to_every_trial_once(cli, project):
     (project / "params/tiny/quick.yaml").write_text("n: 1,2,3\nrounds: 20\nseconds: 0.4")
     folder = project / "o/tiny/quick"
@@ -94,6 +95,7 @@ def test_slurms_options_need_slurm(cli, project):
     assert (done.returncode, "need --slurm" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_braces_in_the_output_folder_are_plain_text(cli, project):
     done = cli("run", "params/tiny/quick.yaml", "--out", "{a} {0} }", cwd=project)
     assert (project / "{a} {0} }/tiny/quick/report.html").exists(), done.stderr

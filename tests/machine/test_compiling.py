@@ -28,6 +28,7 @@ def traced(function):
     return torch.compile(function, backend="eager", dynamic=False)
 
 
+@pytest.mark.slow
 def test_twelve_shapes_each_get_a_graph_in_cases_of_their_own(measure):
     def setup(n):
         function, x = traced(lambda x: x + 1), torch.ones(n)
@@ -78,6 +79,7 @@ def test_a_compiled_function_can_be_compared():
     assert result.run.table().graphs.fillna(0).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_row_is_unsupported(measure):
     def setup():
         function = torch.compile(lambda x: x.sin() + 1)
@@ -112,6 +114,7 @@ def test_the_calls_that_repay_compiling_name_the_baseline_and_allow_for_its_own_
     assert title_of("break_even_calls", run) == "calls to break even with old"
 
 
+@pytest.mark.slow
 def test_a_helper_from_a_script_can_be_traced_through():
     script = (
         "import benchlib, torch\n"
@@ -141,6 +144,7 @@ def test_each_kind_of_graph_break_counts(measure):
     assert measure(setup, rounds=1).table().graph_breaks[0] == 2
 
 
+@pytest.mark.slow
 def test_code_that_the_caller_has_compiled_is_not_compiled_again_and_spoils_no_other(tmp_path):
     def backend(graph, inputs):
         with (tmp_path / "graphs").open("a") as file:

@@ -24,6 +24,7 @@ STARTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the meter")
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 def test_free_memory_in_the_heap_hides_no_peak(start):

@@ -68,6 +68,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("system", "place"), [("macOS", "caller"), ("gVisor", "fork")])
 def test_it_works_and_says_what_it_could_not_measure(tmp_path, system, place):
     command = [sys.executable, "-c", SCRIPT, system]

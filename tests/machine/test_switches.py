@@ -84,6 +84,7 @@ def test_a_callers_switch_is_carried_over_and_recorded(measure, name):
     assert seen_in_worker(measure, int)[1][name] == CHANGES[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_each_variant_has_its_own_switches(measure, name, place):
     before = switches.read_flags()

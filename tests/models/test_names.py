@@ -146,6 +146,7 @@ class EmptyHub(http.server.BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("offline", "words"), [("0", "has no model 'a/b'"), ("1", "be reached")])
 def test_an_unknown_name_and_no_network_are_told_apart(tmp_path, offline, words):
     code = "import benchlib\ntry: benchlib.models.known_name('a/b')\n"

@@ -33,6 +33,7 @@ def lab(root, tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_in_any_order_of_cells_the_command_has_the_measured_values(lab):
     rng, seen = random.Random(1), set()
     lab.edit([1])

@@ -25,6 +25,7 @@ def run_cell(tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_is_checked_without_its_cache(run_cell):
     pytest.importorskip("transformers")
     run_cell(
@@ -62,6 +63,7 @@ def test_data_loaders_and_a_word_on_their_random_augmentation(run_cell):
     assert "changes from call to call" in run_cell(f"{QUICK}\nlist(one)\nlist(two)")
 
 
+@pytest.mark.slow
 def test_progress_shows_during_a_long_first_call(run_cell):
     cell = "%%compare rounds=1 seconds=0.004\ntime.sleep(3) or 1 / 0\n1\n1"
     shown = run_cell(cell)

@@ -18,6 +18,7 @@ def compared(cell, line=QUICK):
     )
 
 
+@pytest.mark.slow
 def test_the_extension_loads_in_ipython_and_sees_its_variables():
     cell = f"get_ipython().run_cell_magic('compare', {QUICK!r}, 'n + 1\\nn + 2')"
     code = f"%load_ext benchlib\nn = 1\nprint({cell}.verdict)"
@@ -63,6 +64,7 @@ def test_a_bad_cell_is_explained(line, cell, words):
         compared(cell, line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "block",
     [
@@ -116,6 +118,7 @@ def test_one_statement_is_just_timed():
         compared("x[9]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -133,6 +136,7 @@ def test_a_statement_may_await():
     assert result.speedup and result.run.table().mean_s[0] >= 0.005
 
 
+@pytest.mark.slow
 def test_an_explanation_cites_the_cells_own_line():
     cell = "x.sum()\n---\n\ny = torch.ones(300, 300)\n(y @ y).sum() * 0 + 4"
     table = compared(cell, "explain=True rounds=4 seconds=0.02 threads=1").explanation()

@@ -53,6 +53,7 @@ def run(tmp_path_factory):
     return benchlib.load(folder)
 
 
+@pytest.mark.slow
 def test_the_first_row_names_the_operator_its_line_and_its_module(run):
     copy, python = (rows.iloc[0] for _, rows in run.explanation().groupby("cause"))
     assert (copy.operator, copy.baseline_calls, copy.candidate_calls) == ("aten::copy_", 0, 1)
@@ -75,6 +76,7 @@ def test_the_rows_add_up_and_reports_show_them(run):
         run.assert_no_slower("3%")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "note"),
     [
@@ -163,6 +165,7 @@ def test_a_clear_change_comes_before_the_larger_noise_of_another_operator():
     assert large.difference_s > small.difference_s
 
 
+@pytest.mark.slow
 def test_a_failure_under_the_profiler_costs_no_time(measure):
     def setup(n):
         def call():
@@ -206,6 +209,7 @@ class Interrupted(nn.Module):
         return x
 
 
+@pytest.mark.slow
 def test_a_layer_is_charged_with_its_backward_and_a_burst_blames_none(tmp_path):
     def setup(folder):
         model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(SlowBackward(), Interrupted()))
@@ -251,6 +255,7 @@ def test_on_a_gpu_kernels_count_for_the_operators_that_launched_them_in_any_thre
     assert call.operators["aten::mm", 0].parent.name == BACKWARD
 
 
+@pytest.mark.slow
 def test_without_variants_the_explanation_gives_each_cases_time_by_operator_and_line(measure):
     def setup(n):
         x = torch.randn(n, n)

@@ -78,6 +78,7 @@ def outcomes(text):
     return dict(re.findall(r"^\| test_(\w+) \| ([a-z ]+) \|", text, re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.both_places
 def test_each_side_runs_its_own_tests(repository, cli):
     tests = TESTS.replace("SIZE", "1").replace("NAME", "old")
@@ -113,6 +114,7 @@ def test_a_branch_may_add_a_function_with_its_benchmark(repository):
     assert "**Passed: no more than 100% slower, in 1 comparison. 1 benchmark is new.**" in summary()
 
 
+@pytest.mark.slow
 def test_a_close_call_is_decided_by_new_processes(repository, tmp_path):
     logged = (
         f"import mine, os\ndef test_it(benchmark):\n    with open({str(tmp_path / 'log')!r}, 'a') "
@@ -129,6 +131,7 @@ def test_a_close_call_is_decided_by_new_processes(repository, tmp_path):
     assert not any(map(psutil.pid_exists, processes))
 
 
+@pytest.mark.slow
 def test_a_python_that_a_test_starts_imports_its_own_side(repository):
     test = """
 import subprocess, sys
@@ -142,6 +145,7 @@ def test_it(benchmark):
     assert outcomes(summary()) == {"it": "mismatch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
@@ -158,6 +162,7 @@ def test_a_failing_test_fails_the_gate(repository, old, new, words):
     assert words in summary() and "Passed" not in summary()
 
 
+@pytest.mark.slow
 def test_each_obstacle_gets_one_error_and_replaces_an_earlier_summary(repository, tmp_path):
     def refused(revision, words, **variables):
         write({".benchmarks/summary.md": "Passed"})
@@ -180,6 +185,7 @@ def test_each_obstacle_gets_one_error_and_replaces_an_earlier_summary(repository
     refused("HEAD~1", "shallow clone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "status"), [(0.002, 0), (0.08, 1)])
 def test_the_ci_job_of_the_docs(repository, root, seconds, status):
     page = (root / "docs/revisions.md").read_text(encoding="utf-8")

@@ -61,6 +61,7 @@ def suite(tmp_path, monkeypatch):
     write({"test_suite.py": SUITE, "pytest.ini": ini, "conftest.py": hook})
 
 
+@pytest.mark.slow
 @pytest.mark.both_places
 def test_a_run_prints_its_times_and_is_stored(cli):
     done = run_pytest("--benchmark-out", "run", "-W", "error")
@@ -127,6 +128,7 @@ def test_either_installed_plugin_can_be_chosen(blocked, owner):
     assert done.returncode == 0 and f"fixture of {owner}." in done.stdout, done.stdout
 
 
+@pytest.mark.slow
 def test_xdist_leaves_benchmarks_untimed_unless_they_are_asked_for():
     options, plugins = ["-n", "1", "-k", "once"], ["benchlib", "xdist"]
     assert "Under xdist, benchmarks are not timed" in run_pytest(*options, plugins=plugins).stdout

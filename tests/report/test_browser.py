@@ -7,6 +7,8 @@ import shutil
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.slow
+
 WIDTHS = [390, 1440]
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CELLS = [

@@ -170,6 +170,7 @@ def test_code_that_leaves_tracemalloc_on_is_slower(measure):
     assert diff({"": old}, {"": new}).cases[0].change > 2
 
 
+@pytest.mark.slow
 def test_a_gate_fails_on_what_was_not_judged_unless_it_is_told_not_to(cli, tmp_path):
     old = invented(0, {1: 1.0}, rounds=1, folder=tmp_path / "old")
     new = invented(1, {1: 9.0}, rounds=1, folder=tmp_path / "new")
@@ -246,6 +247,7 @@ def test_the_commands_status_is_the_gate(cli, tmp_path):
     assert cli("diff", old, new, "--fail-over", "-1").returncode == 2
 
 
+@pytest.mark.slow
 def test_the_compare_notebook_shows_a_history(cli, root, tmp_path):
     for day, factor in enumerate((1.0, 1.0, 1.6)):
         invented(day, {1: 1.0, 2: factor}, folder=tmp_path / f"runs/<day {day}>")

@@ -9,6 +9,7 @@ import pytest
 SOURCE = "SCALE = 1\n\n\ndef work():\n    return 2 * SCALE\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "writes_bytecode"),
     [("2 *", "30 *", False), ("2 *", "30 *", True), ("= 1", "= 50", True), ("def", "df", False)],

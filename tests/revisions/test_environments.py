@@ -34,9 +34,7 @@ def test_each_environment_has_its_variables_from_the_start(measure):
 
 def test_an_interpreter_without_torch_is_named(measure, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    with pytest.raises(
-        InputError, match=r"'bare' can't run .*No module named '(torch|numpy)'"
-    ):
+    with pytest.raises(InputError, match=r"'bare' can't run .*No module named '(torch|numpy)'"):
         measure(lambda: int, environments=["current", tmp_path / "bare"])
 
 
@@ -72,6 +70,7 @@ def test_a_parameter_is_parted_at_commas_outside_quotes():
     assert convert("p", repr(expected), notebook.Environments) == expected
 
 
+@pytest.mark.slow
 def test_a_config_compares_another_configs_cases(cli, project, root):
     config = project / "upgrade.yaml"
     config.write_text(
@@ -85,6 +84,7 @@ def test_a_config_compares_another_configs_cases(cli, project, root):
     assert table[["n", "environment"]].values.tolist() == [[2, "current #1"], [2, "current #2"]]
 
 
+@pytest.mark.slow
 def test_without_forks_a_python_serves_one_round_of_all_the_cases(measure, no_fork, tmp_path):
     def setup(n):
         (tmp_path / f"{os.environ.get('SIDE')}-{n}-{os.getpid()}").touch()

@@ -99,6 +99,7 @@ LOAD = (
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "expression"),
     [
@@ -229,6 +230,7 @@ def test_a_benchmark_of_a_new_function_passes_the_gate_as_new(measure, repositor
     assert gate.has_passed == ("1 benchmark is new" in gate.headline()) == is_new
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["benchlib-demo", ".cache/project", "torchinductor_notes"])
 def test_the_name_of_the_projects_folder_does_not_matter(measure, repository, tmp_path, folder):
     commit({"n.json": "1"})
@@ -246,6 +248,7 @@ def test_the_name_of_the_projects_folder_does_not_matter(measure, repository, tm
         measure(setup, out=tmp_path / "run", resume=True)
 
 
+@pytest.mark.slow
 @pytest.mark.both_places
 def test_no_hook_runs_on_the_clock(measure, repository):
     commit({"hooks": ""})
@@ -370,6 +373,7 @@ class Net(torch.nn.Linear):
 """
 
 
+@pytest.mark.slow
 def test_each_side_runs_the_model_notebooks_factory(cli, repository, root):
     config = (
         "model: mine_net.py:Net\ninput_shape: '2'\nbatch: 1\nmodes: inference\nthreads: 1\n"

@@ -42,6 +42,7 @@ def importing(name="mine.core"):
     return Workload(int, details=lambda: {"core": importlib.import_module(name).VERSION})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"), [("mine", "mine"), ("src/mine",) * 2, ("mine", "src/mine")]
 )
@@ -88,6 +89,7 @@ def test_the_same_holds_for_a_folder_in_pythonpath(measure, repository, tmp_path
         measure(setup, environments=[f"PYTHONPATH={tmp_path / 'odl'}", "current"])
 
 
+@pytest.mark.slow
 def test_an_editable_installs_own_finder_is_redirected(measure, repository):
     commit(package("lib", "old"))
     write(package("lib", "new"))
@@ -107,6 +109,7 @@ def test_an_editable_installs_own_finder_is_redirected(measure, repository):
     assert measure(setup, environments=SIDES).table().core.tolist() == ["old", "new"]
 
 
+@pytest.mark.slow
 def test_namespace_packages_submodules_and_any_kind_of_revision(measure, repository, tmp_path):
     git("init", "-qb", "main", inner := tmp_path / "inner")
     (inner / "core.py").write_text("VERSION = 'old'")
@@ -120,6 +123,7 @@ def test_namespace_packages_submodules_and_any_kind_of_revision(measure, reposit
     assert table.core.tolist() == ["old", "old", "new"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "words"), [(importing, "no module of yours that"), (lambda: int, "same files")]
 )
@@ -129,6 +133,7 @@ def test_it_says_so_if_both_sides_ran_the_same_files(measure, repository, setup,
     assert words in measure(setup, environments=SIDES).table().warnings[1]
 
 
+@pytest.mark.slow
 def test_a_new_module_is_never_taken_from_the_working_tree(measure, repository):
     commit(package("mine", "old"))
     write({"mine/extra.py": "VERSION = 'new'"})
@@ -137,6 +142,7 @@ def test_a_new_module_is_never_taken_from_the_working_tree(measure, repository):
     assert "git:main has no module 'mine.extra'" in table.reason[0]
 
 
+@pytest.mark.slow
 def test_a_compiled_module_asks_for_a_build_even_if_there_is_a_fallback(measure, repository):
     fallback = "try:\n    from . import fast\nexcept ImportError:\n    pass\nVERSION = 1"
     commit(package("mine", "old") | {"mine/core.py": fallback})
@@ -182,6 +188,7 @@ def test_a_kill_leaves_neither_a_trace_nor_the_copy(repository, tmp_path):
     assert state(repository) == before
 
 
+@pytest.mark.slow
 def test_a_config_is_gated_as_the_docs_show(repository, root, project):
     page = (root / "docs/revisions.md").read_text(encoding="utf-8")
     commands = re.search(r"```sh\n(benchlib run .*?)```", page, re.DOTALL)[1].splitlines()

@@ -55,6 +55,7 @@ def test_answers_are_scored_against_the_truth_and_resumed(tmp_path):
     assert row.error_p90 == pytest.approx(0.028)
 
 
+@pytest.mark.slow
 def test_the_notebook_reports_rates(cli, root, tmp_path):
     options = ["-p", "workloads", "model", "-p", "rounds", "2", "-p", "seconds", "0.01"]
     done = cli("run", root / "params/calibration/quick.yaml", "--out", tmp_path, *options)

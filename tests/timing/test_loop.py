@@ -34,6 +34,7 @@ def times(result):
     return result.run.table().mean_s.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call_s", [20e-6, 0.3 * MS, 1 * MS, 8 * MS, 19.5 * MS])
 def test_a_time_is_that_of_the_loop_and_not_of_the_other_variants_wake(work, call_s):
     result = compare(
@@ -57,6 +58,7 @@ def test_the_order_of_the_turns_changes(work, monkeypatch):
     assert all(first != second for first, second in zip(order[::2], order[1::2], strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("usual_s", "slow_s", "period"),
     [

@@ -118,6 +118,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("way", ["variable", "data", "drawn"])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -78,6 +78,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("is_baseline", [False, True])
 def test_a_change_to_a_model_reaches_no_other_variant_and_is_undone(change, is_baseline):
@@ -205,6 +206,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DRAWS)
 def test_both_sides_may_draw_from_the_users_generator(kind):
     make, draw = DRAWS[kind]
@@ -301,6 +303,7 @@ def test_a_model_that_the_calls_do_not_change_is_copied_once(monkeypatch):
     assert sizes == [4 * 256 * 256]
 
 
+@pytest.mark.slow
 def test_a_variable_of_a_module_has_the_callers_value(measure, tmp_path, monkeypatch):
     (tmp_path / "my_sizes.py").write_text("SIZE = 10")
     monkeypatch.syspath_prepend(tmp_path)

@@ -26,6 +26,7 @@ def test_an_interval_that_was_sharpened_still_covers(scatter):
     assert 0.925 <= covered / runs <= 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("between", "within"), [(0.04, 0.001), (0.02, 0.02), (0.005, 0.04)])
 def test_a_change_right_at_the_margin_is_seldom_decided(between, within):
     """Time is up after 60 rounds of 1 to 8 turns."""

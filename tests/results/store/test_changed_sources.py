@@ -23,6 +23,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_process", [False, True])
 @pytest.mark.parametrize("kind", READERS)
 def test_a_change_behind_the_set_up_is_named(measure, tmp_path, monkeypatch, kind, in_process):

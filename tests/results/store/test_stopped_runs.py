@@ -18,6 +18,7 @@ def setup(v):
     return int
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("records", [0, 4])
 def test_an_interrupt_is_one_line_and_its_run_reads_as_partial(tmp_path, monkeypatch, records):
     def measure(name, **more):
@@ -61,6 +62,7 @@ def test_the_command_is_that_of_the_stored_run(tmp_path):
         assert "-p model a -p n 1" in repr(notebook.footer(shown, parameters))
 
 
+@pytest.mark.slow
 def test_the_index_keeps_the_reports_of_a_command_that_overlaps(cli, project):
     assert cli("run", "params/tiny", "--out", "done", cwd=project).returncode == 0
     folders = [project / "shared/tiny" / name for name in ("first", "second")]

@@ -77,6 +77,7 @@ def rows(measure):
     return measured
 
 
+@pytest.mark.slow
 def test_the_back_ends_agree_and_export_once(net, rows):
     for package in ("onnxruntime", "torchao"):
         pytest.importorskip(package)
@@ -94,6 +95,7 @@ def test_the_back_ends_agree_and_export_once(net, rows):
     assert exported.stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "error"),
     [("int8 + onnxruntime + allocator", 0.05), ("doubled_and_halved + int8", 0.05), ("fuse", 1e-5)],
@@ -107,6 +109,7 @@ def test_a_recipe_runs_when_pasted_and_takes_other_shapes(net, changes, error):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_hugging_face_decoder_with_its_cache_is_loaded_once(rows, tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("onnxruntime")
@@ -266,6 +269,7 @@ class Slow(nn.Module):
         return x * 2
 
 
+@pytest.mark.slow
 def test_the_fastest_within_the_budget_is_recommended_with_the_lossless_one_beside_it(tmp_path):
     def exact(model, _):
         return functools.partial(model, seconds=0.005)

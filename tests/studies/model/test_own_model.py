@@ -56,6 +56,7 @@ def folder(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_the_notebook_on_dict_inputs_and_tuple_outputs(cli, root, folder):
     given = {"model": "my_net.py:Net", "inputs": "my_net.py:examples", "batch": "1,2", "threads": 1}
     given |= {"modes": "training,inference", "changes": "channels_last,allocator", "rounds": 2}
@@ -154,6 +155,7 @@ def test_winners_are_combined_with_one_thread_count():
     assert winners(table) == ["threads=1", "compile"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("helps", [True, False])
 def test_only_fresh_rounds_can_confirm_a_winner(tmp_path, helps):
     def setup(changes):

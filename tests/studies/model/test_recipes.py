@@ -95,6 +95,7 @@ def ignores_keywords(model, example_inputs):
     return lambda x, **keywords: model(x)
 
 
+@pytest.mark.slow
 def test_the_printed_text_is_tried_in_a_new_python_with_other_keywords():
     search = Search(Subject(Net, shape="4"), [ignores_keywords], "inference", 2)
     assert "on temperature=3.0" in search.problem_when_pasted("ignores_keywords", True, 120)

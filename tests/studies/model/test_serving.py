@@ -58,6 +58,7 @@ def plain_rows(setup):
     return table.assign(threads=table["count"], mode="inference")
 
 
+@pytest.mark.slow
 def test_the_headline_sets_the_recipe_against_the_best_unchanged_setting(setup, settings):
     tuned = tune(setup, settings, ["fuse", "threads=1"])
     assert tuned.confirmed.changes.tolist() == ["threads=1", "fuse"]
@@ -80,6 +81,7 @@ def test_the_budget_applies_to_its_percentile(setup, settings, percentile, batch
     assert served.sentence().startswith(f"Within a p{percentile} latency of 10 ms, unchanged")
 
 
+@pytest.mark.slow
 def test_the_tuned_model_gets_its_own_batch_and_threads(setup, settings):
     winner = {"changes": "fuse + threads=1", "speedup": 5}
     served = serving.serve(

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_JUPYTER = ("IPython", "nbformat", "papermill", "matplotlib", "bs4")
 
 

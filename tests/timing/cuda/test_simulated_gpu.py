@@ -26,7 +26,10 @@ from benchlib.report import summary
 from benchlib.results.diff import diff
 from benchlib.timing import placement
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs forks")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs forks"),
+]
 
 MILLISECOND = 2_000_000  # in cycles
 

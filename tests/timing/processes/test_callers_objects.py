@@ -121,6 +121,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_ordinary_objects_compute_the_same(kind, place):
     function, x = ORDINARY[kind](), torch.randn(1, 1, 4, 4)
@@ -142,6 +143,7 @@ UNUSUAL_TENSORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", UNUSUAL_TENSORS)
 def test_an_unusual_tensor_can_be_held_and_has_a_fingerprint(kind, place):
     values = torch.arange(2.0 * LARGE).view(2, -1) % 100
@@ -250,6 +252,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(measure, place, change):
     own = types.SimpleNamespace(layer=nn.Linear(2, 2))
@@ -270,6 +273,7 @@ def test_a_set_up_that_changes_the_callers_objects_changes_no_other_variant(meas
     assert table.status.tolist() == ["ok", "ok"] and is_untouched()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.ones, np.ones])
 @pytest.mark.parametrize("shares", [True, False])
 def test_arrays_get_new_memory_or_the_interval_allows_for_their_luck(place, tmp_path, kind, shares):

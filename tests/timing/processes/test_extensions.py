@@ -14,6 +14,8 @@ from torch.utils.file_baton import FileBaton
 
 from benchlib.notebook.magic import compare_cell
 
+pytestmark = pytest.mark.slow
+
 CUSTOM_OPERATORS = """
 import torch
 

@@ -59,6 +59,7 @@ def living(processes):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status"),
     [
@@ -149,6 +150,7 @@ benchlib.measure(setup, benchlib.grid(variant=["a", "b"]), compare="variant", ap
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_caller_leaves_no_worker_and_loses_no_trial(tmp_path, stop):
     # A shell starts background jobs with Ctrl-C ignored.

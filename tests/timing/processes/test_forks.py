@@ -125,6 +125,7 @@ def loader(stack):
     return lambda: list(batches)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "make",
@@ -148,6 +149,7 @@ def test_only_work_that_needs_the_callers_threads_or_connections_runs_there(make
         function()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
@@ -237,6 +239,7 @@ def test_a_caller_that_ignores_its_children_can_measure():
     assert "1 ok" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+@pytest.mark.slow
 def test_a_long_comparison_shows_its_ratio_so_far(capsys, monkeypatch):
     monkeypatch.setenv("BENCHLIB_PROGRESS", "terminal")  # a log gets only the first line
     benchlib.compare(os.getuid, os.getuid, rounds=8, seconds=1.5)
@@ -309,6 +312,7 @@ print(run.table().status[0])
 """
 
 
+@pytest.mark.slow
 def test_a_backward_works_after_the_caller_has_compiled_and_trained():
     command = [sys.executable, "-c", COMPILES_AND_THEN_TRAINS]
     assert subprocess.check_output(command, text=True).split() == ["ok"]

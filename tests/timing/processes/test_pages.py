@@ -43,6 +43,7 @@ for is_cold in (False, True):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="that is glibc's habit")
 def test_a_cold_allocator_pays_a_new_scripts_faults_whatever_gaps_the_caller_has():
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT_WITH_GAPS], text=True)
