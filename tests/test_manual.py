@@ -37,6 +37,7 @@ def edit(path, step, code):
     nbformat.write(book, path)
 
 
+@pytest.mark.slow
 def test_the_tutorial(root, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # other tests share the cores

@@ -113,7 +113,7 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
     assert [th.text for th in main("th")] == ["case", "speed-up", "verdict", "time", "peak memory"]
     assert [td.text for td in main("tr")[2]("td")][::4] == ["n = 1, c ⚠ 1", "5.00 MiB"]
     assert main("tr")[4]("td")[1].text == "mismatch"
-    assert "dtype = float32" in page.select_one(".benchlib-caption").text
+    assert "dtype float32" in page.select_one(".benchlib-caption").text
     assert page.text.count("Mind it.") == 1
     assert whole.find_parent("details") and "added by a call" in whole.text
     saved = base64.b64decode(page.a["href"].partition(",")[2])
@@ -139,7 +139,9 @@ def test_verdicts_say_where_a_variant_wins():
     cases = grid(n=[1, 2], f=["sum", "mean"], v=["a", "b"])
     run = invented(cases, steady(1, 2, 1, 3, 4, 1, 2, 1), "v")
     answer, gain, loss = notebook.verdicts(run, "b", "a")
-    assert answer == "b is faster than a with n = 2, and slower with n = 1."
+    assert answer == (
+        "b is faster than a in both cases with n = 2, and slower in both cases with n = 1."
+    )
     assert '"n = 2, sum": 1.00 s against 4.00 s, which is 4.00x faster' in gain
     assert '"n = 1, mean": 3.00 s against 1.00 s, which is 3.00x slower' in loss
 

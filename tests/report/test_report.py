@@ -8,6 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given
 from hypothesis import strategies as st
+from invented_runs import invented
 from nbconvert.filters import markdown2html
 
 from benchlib import Workload, grid, notebook
@@ -68,7 +69,8 @@ def test_units(text, expected):
     assert text == expected
 
 
-def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path):
+def test_the_page_opens_with_findings_folds_code_and_loads_nothing(tmp_path):
+    calm = invented(benchlib.grid(n=[1]), [[1, 1.01, 1]], stored_warnings=[["Mind it."]])
     v4 = nbformat.v4
 
     def showing(markup):
@@ -83,7 +85,7 @@ def test_the_page_opens_with_findings_folds_code_and_loads_nothing(run, tmp_path
         v4.new_markdown_cell("## Later\n![far](https://example.org/a.png) ![near](local.png)"),
         showing('<script src="https://example.org/a.js"></script><link href="//example.org/a">'),
         v4.new_code_cell("1", outputs=[v4.new_output("stream", name="stderr", text=progress)]),
-        showing(notebook.findings(run, ["First."])._repr_html_()),
+        showing(notebook.findings(calm, ["First."])._repr_html_()),
     ]
     nbformat.write(v4.new_notebook(cells=cells), tmp_path / "n.ipynb")
     text = page.render(page.read_notebook(tmp_path / "n.ipynb"), tmp_path)

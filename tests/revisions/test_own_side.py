@@ -402,6 +402,7 @@ def solver(seconds):
     }
 
 
+@pytest.mark.slow
 def test_the_docs_find_the_slow_commit(repository, root):
     for number, seconds in enumerate([0.005, 0.005, 0.005, 0.05, 0.05]):
         commit(solver(seconds) | {"number": str(number)})

@@ -47,3 +47,12 @@ def test_the_next_batch_size_stays_below_one_that_has_failed():
 def test_the_pinning_setting_is_named_for_what_it_does(is_pinned, name):
     loaders = Loaders(DataLoader(torch.arange(10), pin_memory=is_pinned), [0], None, "cuda")
     assert loaders.settings[name] == {"pin_memory": not is_pinned}
+
+
+def test_a_single_round_gives_an_epoch_no_interval():
+    rows = [("loop", "unchanged", 2, 1), ("loop", "workers=2", 1, 2)]
+    rows += [("start", "unchanged", 2, 1), ("start", "workers=2", 1, 2)]
+    table = pd.DataFrame(rows, columns=["part", "setting", "mean_s", "speedup"])
+    ends = ["low_s", "high_s", "speedup_low", "speedup_high"]
+    epoch = epochs.predict(table.assign(**dict.fromkeys(ends, float("nan"))), "setting", 9).iloc[1]
+    assert epoch.speedup == 2 and pd.isna(epoch.speedup_low) and pd.isna(epoch.speedup_high)

@@ -24,8 +24,8 @@ def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
             "epoch_low_s": table["low_s"],
             "epoch_high_s": table["high_s"],
             # The variants were timed in turns, so their speed-ups give tighter bounds.
-            "least_s": unchanged_s / table["speedup_high"].fillna(table["speedup"]),
-            "most_s": unchanged_s / table["speedup_low"].fillna(table["speedup"]),
+            "least_s": unchanged_s / table["speedup_high"],
+            "most_s": unchanged_s / table["speedup_low"],
         }
     ).astype(float)
     sums = parts.mul(repeats, axis=0).groupby(table[axis], sort=False).sum(min_count=2)
@@ -55,6 +55,8 @@ def bottleneck_in_words(parts: pd.DataFrame) -> str:
         part = "data loading" if slow.name == "loader" else "the training step"
         is_sure = slow["low_s"] > quick["high_s"]
         limit = f"The bottleneck {'is' if is_sure else 'may be'} {part}."
+    if parts.loc["step", "verdict"] == "inconclusive":
+        return f"{limit} The times are too noisy to tell whether the model waits for its data."
     if (waiting := waiting_share(parts)) is None:
         return f"{limit} The model does not measurably wait for its data."
     return f"{limit} The model waits for its data {waiting:.0%} of the time."
