@@ -70,7 +70,7 @@ def test_units(text, expected):
 
 
 def test_the_page_opens_with_findings_folds_code_and_loads_nothing(tmp_path):
-    calm = invented(benchlib.grid(n=[1]), [[1, 1.01, 1]], stored_warnings=[["Mind it."]])
+    calm = invented(grid(n=[1]), [[1, 1.01, 1]], stored_warnings=[["Mind it."]])
     v4 = nbformat.v4
 
     def showing(markup):

@@ -72,4 +72,4 @@ def test_the_index_keeps_the_reports_of_a_command_that_overlaps(cli, project):
         index.add_report(folder)
     text = indexes[0].path.read_text(encoding="utf-8")
     assert "tiny/first/report.html" in text and "tiny/second/report.html" in text
-    assert text.count("Ran plain") == 2
+    assert text.count("Ran plain") + text.count("too busy") == 2

@@ -318,7 +318,9 @@ def test_a_users_own_columns_win(on_gpu):
     assert (run.samples().host_s == run.samples().time_s).all()
 
 
-def test_a_report_names_each_rows_device_and_no_threads(on_gpu):
+def test_a_report_names_each_rows_device_and_no_threads(on_gpu, monkeypatch):
+    monkeypatch.setattr("benchlib.report.phrases.was_too_busy", lambda runs: False)
+
     def setup(place, n):
         x = torch.ones(n, device=place)
         return Workload(x.sum, bytes=x.nbytes, flops=n)
