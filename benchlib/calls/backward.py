@@ -18,11 +18,13 @@ from benchlib.spec.workload import Statement, Workload
 from benchlib.values.named_tensors import is_float_tensor
 from benchlib.values.reach import reached_by_calls
 
-# For a shorter burst than this, an extra untimed call would add too much time.
+# A burst is a series of calls that run back to back. It begins with an untimed warm-up call only if
+# it has at least this many calls, because the warm-up would add too much time to a shorter one.
 _MIN_CALLS_FOR_WARM_UP = 4
 
 
 def with_both_passes(workload: Workload) -> Workload:
+    """Return the workload with two phases, "forward" and "backward", in place of its call."""
     if workload.call is None:
         raise InputError("backward=True makes its own phases, so it needs a single function.")
     phases = {"forward": workload.call, "backward": torch.autograd.backward}
@@ -37,18 +39,21 @@ class BackwardStopwatch(Stopwatch):
 
     def __init__(self, workload: Workload, *arguments: Any, **options: Any) -> None:
         super().__init__(workload, *arguments, **options)
-        self.written: list[WrittenGradient] = []  # the call's gradients, while `keep` runs
+        # The gradients that the current call has written. Only the `keep` function of `call` can
+        # read them, since they are dropped afterwards.
+        self.written: list[WrittenGradient] = []
         self._forward = workload.steps[0]
         self._upstream = UpstreamGradients()
         held = list(filter(is_float_tensor, reached_by_calls(workload)))
+        # The autograd nodes that the user's code has created before the first call.
         self._older_nodes = {tensor.grad_fn for tensor in held if not tensor.is_leaf}
         # The tensors that get gradients in every call.
         self._held = [tensor for tensor in held if tensor.is_leaf and tensor.requires_grad]
         if isinstance(workload, Statement):
             self._held += workload.differentiated
         # The first call determines these two flags.
-        self._copies_arguments = False
-        self._retains_graph = False
+        self._copies_arguments = False  # needed if the function changes an argument in place
+        self._retains_graph = False  # needed if the call's graph includes one of the older nodes
 
     def call(
         self, draw: Draw | None = None, keep: Callable[[Any], Any] | None = None
@@ -59,7 +64,10 @@ class BackwardStopwatch(Stopwatch):
             self.written = []
 
     def sample(self, loops: int) -> Sample:
-        """Time `loops` calls in bursts, since preparing each call would leave the caches cold."""
+        """Return the mean time of each pass over `loops` calls.
+
+        The calls run in bursts, since preparing each call separately would leave the caches cold.
+        """
         if self.prepares_every_call or not self._has_seen_results:
             return super().sample(loops)
         if self.before_sample:
@@ -67,7 +75,8 @@ class BackwardStopwatch(Stopwatch):
         self.calls += loops
         bursts: Iterable[list[Draw | None]] = self.bursts(loops, self._copies_arguments)
         if self.feed and self.feed.pool and not (self.feed.changed or self._copies_arguments):
-            bursts = [[draw for burst in bursts for draw in burst]]  # they are all in memory
+            # All inputs are in memory and no call changes them, so one burst is enough.
+            bursts = [[draw for burst in bursts for draw in burst]]
         calls = [sample for draws in bursts for sample in self._run_burst(draws)]
         return [sum(phase) / loops for phase in zip(*calls, strict=True)]
 
@@ -89,7 +98,8 @@ class BackwardStopwatch(Stopwatch):
         with self._lending([draw]) as lent:
             forward = self._bind(draw, lent)
             before = held_bytes()
-            # The nodes keep the graph alive. An output counts only if the graph has saved it.
+            # Keep the graph alive through its nodes, but drop the outputs. An output's memory is
+            # then counted only if the graph has saved that output for the backward pass.
             nodes = [output.grad_fn for output in self._upstream.of(forward())[0]]
             return max(0, held_bytes() - before) if any(nodes) else 0
 
@@ -113,7 +123,8 @@ class BackwardStopwatch(Stopwatch):
         return sample, output
 
     def _run_burst(self, draws: list[Draw | None]) -> list[Sample]:
-        # Drawing has left the code cold and the threads asleep, which only `forward` would pay for.
+        # While the inputs were created, the workload's code left the CPU's caches and its threads
+        # went to sleep. Without a warm-up call, that would add to the forward time only.
         warm_up: list[Draw | None] = []
         if self.feed and len(draws) >= _MIN_CALLS_FOR_WARM_UP:
             warm_up.append(self.feed.get(self.feed.first))
@@ -134,7 +145,7 @@ class BackwardStopwatch(Stopwatch):
     def _time_passes(self, forward: Callable[[], Any], lent: LentTensors) -> tuple[Sample, Any]:
         wait, clock = self.device.synchronize, self.clock
         self._upstream.refill_if_changed()
-        # Under the caller's autocast, the cache would keep every argument.
+        # If the caller has entered autocast, its cache would keep a copy of every call's arguments.
         torch.clear_autocast_cache()
         wait()
         start = clock()
@@ -153,6 +164,7 @@ class BackwardStopwatch(Stopwatch):
 
     @contextlib.contextmanager
     def _lending(self, draws: list[Draw | None]) -> Iterator[LentTensors]:
+        """Enable gradients for the held tensors and the inputs, and restore them afterwards."""
         with contextlib.closing(LentTensors(self._held, draws)) as lent, torch.enable_grad():
             yield lent
 
@@ -162,7 +174,10 @@ class BackwardStopwatch(Stopwatch):
         return draw.bind(self._forward, lent.arguments_of(draw, self._copies_arguments))
 
     def _examine_graph(self, outputs: Iterable[torch.Tensor], lent: LentTensors) -> None:
-        """Find parameters that only the graph refers to, and nodes of the user's own graphs."""
+        """Walk the first call's autograd graph, to complete `_held` and to set `_retains_graph`.
+
+        The graph may lead to parameters that could not be found from the workload's variables.
+        """
         waiting: list[Any] = [output.grad_fn for output in outputs]
         seen = set()
         while waiting:
@@ -173,6 +188,7 @@ class BackwardStopwatch(Stopwatch):
             waiting += [earlier for earlier, _ in node.next_functions]
             if node.name().endswith("AccumulateGrad") and lent.add(node.variable):
                 self._held.append(node.variable)
-        # A backward pass frees what the graph has saved, and the user's part must outlive it.
+        # A backward pass frees the tensors that the graph has saved. Nodes that existed before the
+        # call are not rebuilt by the next call, so a graph that includes them must be retained.
         self._retains_graph = not seen.isdisjoint(self._older_nodes)
         self._older_nodes = set()

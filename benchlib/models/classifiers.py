@@ -14,9 +14,8 @@ from benchlib.models.names import find_model
 from benchlib.models.sources import Source, TorchvisionModel
 from benchlib.values.leaves import leaves
 
-CLASSES = 1000  # those of ImageNet, which torchvision's classifiers default to
+CLASSES = 1000  # the number of classes in ImageNet, and torchvision's default
 _USUAL_SIZE = 224
-_PIXELS = "pixel_values"
 
 Size = int | str
 
@@ -66,17 +65,19 @@ def find_classifiers(
 
 
 def _examine(source: Source, sizes: Sequence[Size] | None) -> Classifier:
-    """Call the model once, to check the image size and to find its number of classes."""
+    """Call the model with each size until one works, and count the classes in its output.
+
+    Models from torchvision are not called, so the sizes are not checked for them.
+    """
     channels, height, width = source.image_shape() or (None, _USUAL_SIZE, _USUAL_SIZE)
     own_size = height if height == width else f"{height}x{width}"
     if isinstance(source, TorchvisionModel):
         return Classifier(source, own_size)
-    if isinstance(source, TransformersModel) and source.model_class().main_input_name != _PIXELS:
+    if isinstance(source, TransformersModel) and not _takes_images(source):
         raise InputError(f"{source.title} takes no images. Use notebooks/model.ipynb for it.")
     with as_input_error(f"{source.title} can't be built"):
         model = source.untrained().eval()
-    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    channels = channels or next((layer.in_channels for layer in convolutions), 0) or 3
+    channels = channels or _guess_channels(model)
     problems = []
     for size in sizes or [own_size]:
         what = f"{source.title} does not take images of size {size}. Set size to one that it takes"
@@ -90,6 +91,18 @@ def _examine(source: Source, sizes: Sequence[Size] | None) -> Classifier:
     raise problems[0]
 
 
+def _takes_images(source: TransformersModel) -> bool:
+    return bool(source.model_class().main_input_name == "pixel_values")
+
+
+def _guess_channels(model: nn.Module) -> int:
+    """Return the input channels of the first convolution, or 3 if they are not known."""
+    first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
+    # A lazy convolution has 0 input channels until its first call.
+    return first.in_channels if first is not None and first.in_channels else 3
+
+
 def _count_classes(output: Any) -> int:
-    tables = (leaf for _, leaf in leaves(output) if torch.is_tensor(leaf) and leaf.dim() == 2)
-    return next((table.shape[1] for table in tables), CLASSES)
+    """Return the width of the first 2-D tensor in the output, which is taken to be the logits."""
+    matrices = (leaf for _, leaf in leaves(output) if torch.is_tensor(leaf) and leaf.dim() == 2)
+    return next((matrix.shape[1] for matrix in matrices), CLASSES)

@@ -10,7 +10,8 @@ from benchlib.results.by_size import times_by_size
 from benchlib.results.leaders import Lead, find_leads
 from benchlib.results.run_data import RunData
 
-_MAX_NAMED = 4  # variants in a list, and sentences on a change of the winner
+# The limit for the variants that a sentence lists, and for the number of sentences of one kind.
+_MAX_NAMED = 4
 
 
 def fastest(run: RunData) -> list[str]:
@@ -22,7 +23,8 @@ def fastest(run: RunData) -> list[str]:
     if len(leads) == 1:
         return [_one_group(run, leads[0]), *_phases(run, leads[0]), *_winners_by_size(run)]
     changes = _changes_of_winner(run, leads)
-    if changes and len(_varying_axes(run, leads)) == 1:  # the count would only repeat it
+    if changes and len(_varying_axes(run, leads)) == 1:
+        # With one axis, the changes already say who wins where, so the count of wins is left out.
         return [*changes, *_largest_wins(run, leads)]
     return [_many_groups(run, leads), *changes, *_largest_wins(run, leads)]
 
@@ -47,10 +49,12 @@ def _time(run: RunData, case: int) -> str:
 
 
 def _gain(run: RunData, win: claims.Win) -> str:
+    """Return a text such as "1.31x faster than NumPy", with its confidence interval."""
     row = run.results[win.row]
     assert row.speedup is not None
     value, low, high = row.speedup, row.speedup_low, row.speedup_high
     if win.row == win.loser and low and high:
+        # The winner is the baseline, so the row has the loser's speed-up, which is the inverse.
         value, low, high = 1 / value, 1 / high, 1 / low
     return units.speedup(value, low, high, "faster", _variant(run, win.loser))
 
@@ -73,6 +77,7 @@ def _one_group(run: RunData, lead: Lead) -> str:
 
 def _phases(run: RunData, lead: Lead) -> list[str]:
     """Describe how each phase has changed, if there are two variants and several phases."""
+    # The baseline has no verdict, so this leaves the variants that were compared with it.
     compared = [case for case in (*lead.leaders, *lead.beaten) if run.results[case].verdict]
     if len(compared) != 1 or not (changes := phase_changes(run.results[compared[0]])):
         return []
@@ -94,6 +99,7 @@ def _winners_by_size(run: RunData) -> list[str]:
 
 
 def _many_groups(run: RunData, leads: list[Lead]) -> str:
+    """Say in how many of the comparisons each variant is clearly the fastest."""
     wins = Counter(_variant(run, lead.best) for lead in leads if not lead.tied)
     if not wins:
         return f"No variant is clearly the fastest in any of the {len(leads):,} comparisons."
@@ -111,6 +117,7 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
 
 
 def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
+    """Return the axes whose values differ between the comparisons."""
     cases, compared = run.manifest["cases"], run.manifest["settings"]["compare"]
     axes = [axis for axis in ("benchmark", *run.axes) if axis != compared]
     return [axis for axis in axes if len({cases[lead.best].get(axis) for lead in leads}) > 1]
@@ -120,6 +127,7 @@ def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
     """Describe each winner's clearest win, the one whose interval lies furthest from 1."""
 
     def least_gain(win: claims.Win) -> float:
+        """Return the lower end of the interval of the winner's speed-up over the loser."""
         row = run.results[win.row]
         return (row.speedup_low or 0) if win.row == win.winner else 1 / (row.speedup_high or 1)
 
@@ -129,8 +137,9 @@ def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
             wins[_variant(run, lead.best)].append(win)
     sentences = []
     axes = _varying_axes(run, leads)
-    for name, own in sorted(wins.items(), key=lambda item: -len(item[1]))[:_MAX_NAMED]:
-        win = max(own, key=least_gain)
+    most_wins_first = sorted(wins, key=lambda name: -len(wins[name]))
+    for name in most_wins_first[:_MAX_NAMED]:
+        win = max(wins[name], key=least_gain)
         sentences.append(
             f"With {case_name(run.manifest['cases'][win.winner], axes)}, {name} is "
             f"{_gain(run, win)}: {_time(run, win.winner)} against {_time(run, win.loser)}."
@@ -146,23 +155,28 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
     cases, varying = run.manifest["cases"], _varying_axes(run, leads)
     sentences = []
     for axis in varying:
-        lines: dict[str, list[Lead]] = defaultdict(list)
+        other_axes = [other for other in varying if other != axis]
+        leads_by_setting: dict[str, list[Lead]] = defaultdict(list)
         for lead in leads:
-            lines[case_name(cases[lead.best], [a for a in varying if a != axis])].append(lead)
-        courses: dict[str, list[str]] = defaultdict(list)
-        for name, own in lines.items():
-            if stretches := claims.course(run, own, axis):
-                courses[_course(run, stretches, axis)].append(name)
-        for course, names in sorted(courses.items(), key=lambda item: -len(item[1])):
-            more = f"; and {len(names) - 2:,} more" if len(names) > 2 else ""
-            where = "" if len(names) == len(lines) else f" ({'; '.join(names[:2])}{more})"
-            sentences.append(f"The winner changes with {axis}{where}: {course}.")
+            leads_by_setting[case_name(cases[lead.best], other_axes)].append(lead)
+        settings_by_pattern: dict[str, list[str]] = defaultdict(list)
+        for setting, leads_on_axis in leads_by_setting.items():
+            if stretches := claims.course(run, leads_on_axis, axis):
+                settings_by_pattern[_who_wins_where(run, stretches, axis)].append(setting)
+        most_common_first = sorted(settings_by_pattern.items(), key=lambda item: -len(item[1]))
+        for pattern, settings in most_common_first:
+            where = ""
+            if len(settings) < len(leads_by_setting):
+                more = f"; and {len(settings) - 2:,} more" if len(settings) > 2 else ""
+                where = f" ({'; '.join(settings[:2])}{more})"
+            sentences.append(f"The winner changes with {axis}{where}: {pattern}.")
     if len(sentences) > _MAX_NAMED:
         sentences[_MAX_NAMED:] = ["The winner changes in further places too, as the table shows."]
     return sentences
 
 
-def _course(run: RunData, stretches: list[claims.Stretch], axis: str) -> str:
+def _who_wins_where(run: RunData, stretches: list[claims.Stretch], axis: str) -> str:
+    """Return a text such as "a wins at n = 8, and b wins from n = 16 to n = 64"."""
     *parts, last = (
         f"{_variant(run, each.cases[0])} wins {_span(each.values, axis)}" for each in stretches
     )

@@ -13,7 +13,10 @@ from benchlib.results.run_data import RunData
 
 
 def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataFrame:
-    """Return the columns to show to a reader, as strings with units."""
+    """Return the columns to show to a reader, as strings with units.
+
+    `table` defaults to the run's own table. The reason and the warnings are moved to the end.
+    """
     if table is None:
         table = run.table() if run else pd.DataFrame()
     shown: dict[str, list[str]] = {}
@@ -30,6 +33,7 @@ def one_line(text: str) -> str:
 
 
 def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
+    """Return the header and then each row, as lists of escaped strings."""
     rows: Sequence[Sequence[Any]] = [frame.columns, *frame.to_numpy()]
     return [[escape(one_line(str(cell))) for cell in row] for row in rows]
 
@@ -41,7 +45,11 @@ def as_text(frame: pd.DataFrame) -> str:
 
 
 def markdown_text(text: str) -> str:
-    marks = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])"
+    """Escape the text, so that Markdown shows it unchanged and on one line."""
+    symbol = r"[\\`*\[\]|~$]"
+    letter_or_digit = r"[^\W_]"
+    # An underscore inside a word, as in batch_size, has no meaning in Markdown and is left alone.
+    marks = f"{symbol}|(?<!{letter_or_digit})_|_(?!{letter_or_digit})"
     return html.escape(re.sub(marks, r"\\\g<0>", one_line(text)), quote=False)
 
 
@@ -51,17 +59,18 @@ def as_markdown(frame: pd.DataFrame) -> str:
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    """Return the table as CSV. An apostrophe keeps spreadsheets from running text as formulas."""
+    """Return the table as CSV. Text that looks like a formula gets a leading apostrophe."""
 
-    def inert(value: Any) -> Any:
-        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-        return f"'{value}" if risky else value
+    def escape_formula(value: Any) -> Any:
+        looks_like_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if looks_like_formula else value
 
+    # `dtype=object` keeps pandas from converting the values, such as integers to floats.
     safe = frame.astype(object).apply(
-        lambda column: pd.Series(map(inert, column), column.index, dtype=object)
+        lambda column: pd.Series(map(escape_formula, column), column.index, dtype=object)
     )
-    # With this line end, a lone carriage return inside a cell is quoted too.
-    return str(safe.rename(columns=inert).to_csv(index=False, lineterminator="\r\n"))
+    # If lines end in "\r\n", the CSV writer also quotes a cell that contains "\r" without "\n".
+    return str(safe.rename(columns=escape_formula).to_csv(index=False, lineterminator="\r\n"))
 
 
 def as_json(frame: pd.DataFrame) -> str:

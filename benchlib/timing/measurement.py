@@ -1,4 +1,4 @@
-"""One measurement from start to end: the place, the pilots, and then the rounds."""
+"""Runs one measurement: chooses the place, runs the pilots, and then times the rounds."""
 
 import contextlib
 import functools
@@ -44,13 +44,15 @@ def run_measurement(
     for name, environment in request.environments.items():
         check_python_version(name, environment)
     if request.finds_device and out is not None and (out / store.MANIFEST).exists():
+        # A resumed run continues on the device that it used before.
         request = request.on_device(store.read_manifest(out)["settings"]["device"])
 
     with lock.holding(lock.MACHINE, lock.TIMING):
         try:
             return _measure(request, out, resume, progress, on_start, command, choose)
-        except UsesGpu as found:
-            request = request.on_device(found.device)
+        except UsesGpu as gpu_use:
+            request = request.on_device(gpu_use.device)
+        # A pilot has found that the workload uses a GPU, so start again on that device.
         return _measure(request, out, resume, progress, on_start, command, choose)
 
 
@@ -108,7 +110,11 @@ def _run_pilots(request: Request, place: Place, journal: store.Journal, progress
 def _run_rounds(
     groups: list[Group], request: Request, place: Place, journal: store.Journal, progress: Progress
 ) -> None:
-    """Interleave the groups' rounds, so that each confidence interval includes machine drift."""
+    """Run one round of each group in random order, and repeat until all groups have finished.
+
+    This spreads each group's rounds over the whole run, so that its confidence intervals include
+    slow changes in the machine's speed.
+    """
     unfinished = [group for group in groups if group.rounds_left()]
     if not unfinished:
         return
@@ -118,11 +124,11 @@ def _run_rounds(
     while unfinished:
         for group in rng.sample(unfinished, len(unfinished)):
             if not (group.has_sides or place.has_room()):
-                continue  # it starts when others have finished
+                continue  # this group must wait until others have finished and made room
             ceilings.measure_if_due()
-            left_s = group.time_left()
+            left_before_s = group.time_left()
             group.run_round()
-            progress.advance(left_s - group.time_left())
+            progress.advance(left_before_s - group.time_left())
             if len(groups) == 1:
                 trials = [dict(journal.history.good_trials(case)) for case in group.cases]
                 progress.report(functools.partial(_speedup_so_far, trials))
@@ -135,9 +141,10 @@ def _speedup_so_far(variants: Sequence[Trials]) -> str:
     texts = []
     for trials in variants[1:]:
         if ratio := estimate.speedup(costs(variants[0]), costs(trials)):
-            found = ratio.estimate()
-            text = f"{found.value:.2f}×"
-            if found.half_width < 1:  # after one or two rounds, the interval is too wide to show
-                text += f" ({found.low:.2f} to {found.high:.2f})"
+            speedup = ratio.estimate()
+            text = f"{speedup.value:.2f}×"
+            # After only one or two rounds, the interval is often too wide to be worth showing.
+            if speedup.half_width < 1:
+                text += f" ({speedup.low:.2f} to {speedup.high:.2f})"
             texts.append(text)
     return f"so far {', '.join(texts)}" if texts else ""

@@ -1,4 +1,7 @@
-"""Runs the pilots of a group, one after the other, and records them."""
+"""Runs the pilots of a group, one after the other, and records them.
+
+A pilot makes a case's first calls and checks its outputs, before the case is timed.
+"""
 
 import contextlib
 import sys
@@ -42,7 +45,7 @@ class PilotRunner:
         self._place, self._memory_place, self._journal = place, memory_place, journal
         self._reference_outputs = place.job.scratch / "reference-outputs"
         self._replayed_outputs = place.job.scratch / "replayed-outputs"
-        self._reference_repeats = False
+        self._reference_repeats = False  # whether the reference gives the same output on every call
         self._finds_gpu = request.finds_device and not journal.history.all_rounds
         self._libraries: dict[str, None] = {}  # those that the pilots imported, in order
         self._shown_lines: set[str] = set()
@@ -60,22 +63,29 @@ class PilotRunner:
         output_is_saved = False
         for case in cases:
             if not is_checked:
-                if self._needs_pilot(case, None):
-                    self._record(self._examine(case, None, is_variant))
+                if self._needs_pilot(case, reference=None):
+                    self._record(self._examine(case, reference=None, is_variant=is_variant))
             elif reference is None:
-                if self._needs_pilot(case, case):
-                    self._record(self._examine(case, case, is_variant))
+                # No variant has worked so far, so try this one as the reference.
+                if self._needs_pilot(case, reference=case):
+                    self._record(self._examine(case, reference=case, is_variant=True))
                     output_is_saved = pilots[case].status == "ok"
                 reference = case if pilots[case].status == "ok" else None
             elif self._needs_pilot(case, reference):
                 if not output_is_saved:
-                    # A resumed run has lost the reference's output. This pilot is not recorded,
-                    # because a failure here must not undo the reference's results.
-                    output_is_saved = self._examine(reference, reference, True).status == "ok"
-                self._record(self._examine(case, reference if output_is_saved else None, True))
+                    # A resumed run has lost the reference's output, so run its pilot again. Do not
+                    # record it, because a failure here must not undo the reference's results.
+                    repeated = self._examine(reference, reference, is_variant=True)
+                    output_is_saved = repeated.status == "ok"
+                usable_reference = reference if output_is_saved else None
+                self._record(self._examine(case, usable_reference, is_variant=True))
 
     def _needs_pilot(self, case: int, reference: int | None) -> bool:
-        """Return whether the pilot is missing, failed by chance or has a new reference."""
+        """Return whether the case's pilot must be run.
+
+        A recorded pilot is run again if it had another reference, or if it failed in a way that may
+        not happen again.
+        """
         pilot = self._journal.history.pilots.get(case)
         if pilot is None:
             return True
@@ -88,12 +98,17 @@ class PilotRunner:
         self._journal.add(pilot)
 
     def _examine(self, case: int, reference: int | None, is_variant: bool) -> Pilot:
-        """Run a case's pilot. The reference also saves its outputs for the later variants."""
+        """Run a case's pilot, and compare its outputs with those of the case `reference`.
+
+        If the case is the reference itself, it saves its outputs for the later variants instead. If
+        `reference` is None, the outputs are not checked.
+        """
         options = PilotOptions(self._settings.seconds, is_variant, self._finds_gpu)
         if reference is not None:
             exchange = Exchange(self._reference_outputs, is_reference=reference == case)
             options = options._replace(check=exchange, reference_repeats=self._reference_repeats)
         pilot = Pilot(case=case)
+        # The pilots whose calls may have changed the state from which a check starts.
         predecessors: list[Pilot] = []
         if reference is not None and reference != case and not self._reference_repeats:
             predecessors.append(self._journal.history.pilots[reference])
@@ -114,6 +129,7 @@ class PilotRunner:
         except CaseFailed as failed:
             pilot = replace(pilot, **failed.failure)
         # If earlier calls left changes that cannot be undone, a mismatch does not prove a fault.
+        # The pilot is then repeated without the check, so that the case can still be timed.
         if pilot.status == "mismatch" and any(p.process.leaves_changes for p in predecessors):
             pilot = self._examine(case, None, is_variant)
             pilot.check.reference = reference
@@ -122,12 +138,18 @@ class PilotRunner:
 
     def _save_gradient_noise(self, pilot: Pilot) -> None:
         feeding = Feeding(changed=pilot.signs.changed_inputs)
-        exchange = Exchange(self._reference_outputs, True, pilot.check.arithmetic)
+        exchange = Exchange(
+            self._reference_outputs, is_reference=True, arithmetic=pilot.check.arithmetic
+        )
         for precision in precisions_for(exchange.arithmetic):
             self._run(self._place, pilot.case, save_gradient_noise, feeding, exchange, precision)
 
     def _replay(self, pilot: Pilot, reference: int) -> None:
-        """Check a stateful workload on a new side, where its number of calls is known."""
+        """Check a stateful workload against the reference, after equal numbers of calls.
+
+        This needs a new side, which has made no calls yet. After a mismatch, the check is repeated
+        without the parts of the state that rounding alone changes, if the reference has any.
+        """
         file = self._replayed_outputs
         seconds = min(_MAX_REPLAY_S, self._settings.seconds)
         exchange = Exchange(file, reference == pilot.case, pilot.check.arithmetic)
@@ -155,7 +177,8 @@ class PilotRunner:
         except CaseFailed:
             if place is self._place:
                 raise
-            return MemoryUse(obstacle="no process")  # the new Python may lack what the caller has
+            # The case has worked in the caller, so the new interpreter probably lacks something.
+            return MemoryUse(obstacle="no process")
 
     def _run(self, place: Place, case: int, command: Callable[..., R], *arguments: Any) -> R:
         """Run one command on a new side, and show what the user's code printed there."""

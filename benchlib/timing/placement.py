@@ -74,7 +74,9 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
 def place_for_memory(request: Request, place: Place) -> Place | None:
     """Return the place in which to measure memory, or None if there is none.
 
-    CPU memory can be measured only on Linux, and only in a process that ends afterwards.
+    Usually this is `place` itself. On Linux, CPU memory can be measured only in a process that ends
+    afterwards, so new interpreters replace the caller. Other systems cannot measure CPU memory, and
+    a side in `place` reports that.
     """
     if place.name != "caller" or request.settings.device != "cpu" or sys.platform != "linux":
         return place
@@ -85,6 +87,7 @@ def place_for_memory(request: Request, place: Place) -> Place | None:
 
 
 def callers_surroundings(threads: int) -> Surroundings:
+    """Return the caller's state for a child process, which is told that the locks are held."""
     environ = os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"}
     return Surroundings(tuple(sys.path), str(Path.cwd()), environ, threads)
 
@@ -93,6 +96,7 @@ def job_for(request: Request, scratch: Path, out: Path | None) -> Job:
     settings = request.settings
     assert settings.threads is not None
     has_users_set_up = not all(isinstance(s, READY_SET_UPS) for s in request.setups.values())
+    has_given_workload = any(type(setup) is Given for setup in request.setups.values())
     return Job(
         scratch=scratch,
         surroundings=callers_surroundings(settings.threads),
@@ -106,7 +110,7 @@ def job_for(request: Request, scratch: Path, out: Path | None) -> Job:
         inputs_seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(request.environments),
-        meets_others=bool(settings.compare) and Given in map(type, request.setups.values()),
+        meets_others=bool(settings.compare) and has_given_workload,
         records_imports=bool(request.environments),
         records_sources=out is not None,
         resets_compiler=has_users_set_up or len(request.groups) > 1,
@@ -119,7 +123,9 @@ def _own_code(request: Request) -> OwnCode:
 
 
 def _caller(request: Request, job: Job, kind: HostKind, out: Path | None) -> Place:
-    # A cache in the caller outlasts a measurement, so the next one must draw other inputs.
+    """Return the place that runs the sides in this process."""
+    # The user's code may still have cached results from an earlier measurement in this process, so
+    # each measurement draws different inputs.
     job = dataclasses.replace(job, inputs_seed=random.SystemRandom().getrandbits(32))
     case_names = [json.dumps([str(out), labels]) for labels in request.labels]
     return Caller(HostState(job, _own_code(request), kind), case_names)
@@ -139,9 +145,14 @@ def _new_pythons(request: Request, job: Job) -> Place:
 
 
 def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
+    """Write the user's code to a file for new interpreters.
+
+    Return the job with the git checkouts and torch's flags added, and the code to load.
+    """
     environments = request.environments.values()
     checkouts = own_copies.check_out(request.environments, job.scratch)
     values = [request.own_check, *(value for case in request.arguments for value in case.values())]
+    # The code of these modules goes into the pickle, because the sides must not import them.
     by_value = {
         function.__module__
         for function in pickling.entry_points(request.setups.values(), values)
@@ -164,7 +175,8 @@ def _pickle_code(request: Request, job: Job) -> tuple[Job, PickledCode]:
         by_value,
         new_pickler,
     )
-    # Compared environments keep their own defaults, which are part of how two versions differ.
+    # Compared environments get only the caller's modes, such as inference mode. They keep their own
+    # defaults for torch's other flags, because those are part of the difference between versions.
     flags = cloudpickle.dumps(read_modes() if environments else read_flags())
     job = dataclasses.replace(job, checkouts=checkouts, flags=flags)
     variables = {} if environments else pickling.module_variables(_own_code(request))

@@ -1,4 +1,4 @@
-"""The model that generates, and its prompts."""
+"""Loads a language model for the `generation` notebook, and draws prompts for it."""
 
 import copy
 from collections.abc import Sequence
@@ -40,16 +40,17 @@ class LanguageModel:
         with as_input_error(f"{self.name} can't be loaded"):
             self.network, tokenizer = _load(source, getattr(torch, dtype), bool(texts))
             if callable(model):
-                self.network = deep_copy(self.network)  # it may be a variable of the notebook
+                # The factory may return the user's own object, which must not be changed.
+                self.network = deep_copy(self.network)
             if isinstance(source, Factory):
                 self.network.to(getattr(torch, dtype))
             self.network.eval().requires_grad_(False)
-            self._vocabulary = self.network.get_input_embeddings().num_embeddings
+            self._vocabulary_size = self.network.get_input_embeddings().num_embeddings
         # These settings could end some calls early, and the variants would then do unequal work.
         settings = self.network.generation_config
         settings.stop_strings = settings.max_time = settings.max_length = None
         if settings.pad_token_id is None:
-            settings.pad_token_id = 0  # or every call would log that it has chosen one
+            settings.pad_token_id = 0  # otherwise `generate` logs a warning on every call
         if texts and tokenizer is None:
             raise InputError("A file of prompts needs a model that comes with its tokenizer.")
         self._real_prompts: list[list[int]] = tokenizer(list(texts))["input_ids"] if texts else []
@@ -59,10 +60,14 @@ class LanguageModel:
         return bool(self.network.config.is_encoder_decoder)
 
     def on(self, device: str) -> Any:
-        """Return the unchanged model as a new object, since `generate` stores state on it."""
+        """Return a copy of the model on the device. On the CPU, the copy shares the weights.
+
+        A copy is needed because `generate` stores state on the model.
+        """
         return copy.copy(self.network) if device == "cpu" else self.copy_on(device)
 
     def copy_on(self, device: str) -> Any:
+        """Return a copy of the model with its own weights, which may be changed."""
         return deep_copy(self.network).to(device)
 
     def require_room(self, lengths: Sequence[int], new_tokens: int) -> None:
@@ -72,6 +77,8 @@ class LanguageModel:
                 "new_tokens must be at least 2, since the first token is timed separately."
             )
         longest = max(map(len, self._real_prompts)) if self._real_prompts else max(lengths)
+        # With an encoder, the prompt and the output have separate positions, and the output begins
+        # with a start token.
         needed = max(longest, new_tokens + 1) if self.has_encoder else longest + new_tokens
         limit = getattr(self.network.config, "max_position_embeddings", None)
         if limit and needed > limit:
@@ -81,18 +88,23 @@ class LanguageModel:
             )
 
     def draw_prompts(self, length: Any, batch: int) -> Prompts:
-        """Return a random batch of prompts. Real prompts ignore `length`, and are padded."""
+        """Return a random batch of prompts.
+
+        `length` applies only to random tokens. Real prompts are padded to the longest in the batch.
+        """
         if not self._real_prompts:
-            ids = torch.randint(self._vocabulary, (batch, length))
+            ids = torch.randint(self._vocabulary_size, (batch, length))
             return Prompts(ids, torch.ones_like(ids))
         chosen = torch.randint(len(self._real_prompts), (batch,)).tolist()
         rows = [self._real_prompts[index] for index in chosen]
-        ids, mask = torch.zeros(2, batch, max(map(len, rows)), dtype=torch.long)
+        ids = torch.zeros(batch, max(map(len, rows)), dtype=torch.long)
+        mask = torch.zeros_like(ids)
         for index, row in enumerate(rows):
-            # Without an encoder, the new tokens must follow each prompt directly.
+            # Without an encoder, pad on the left, so the new tokens directly follow the prompt.
             used = slice(len(row)) if self.has_encoder else slice(-len(row), None)
-            ids[index, used], mask[index, used] = torch.tensor(row), 1
-        return Prompts(ids.clone(), mask.clone())
+            ids[index, used] = torch.tensor(row)
+            mask[index, used] = 1
+        return Prompts(ids, mask)
 
     def step_bytes(self) -> int:
         """Return the bytes of weights that one decoding step reads.
@@ -115,6 +127,7 @@ def _small_llama() -> Any:
 
 
 def _load(source: Source, dtype: torch.dtype, needs_tokenizer: bool) -> tuple[Any, Any]:
+    """Return the model and its tokenizer, which may be None."""
     network = tokenizer = None
     if isinstance(source, TransformersModel):
         network = source.part(_generating_class(source), dtype=dtype)

@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-# Each library that is passed on slows down every fork, so GPU libraries are left out.
+# Forking takes longer with each library whose pages are inherited, so GPU libraries are left out.
+# This matches a path such as /lib/libm.so.6, unless it has "/nvidia/" or its file name has "cuda".
 _CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
-# Small libraries are left out too, since any read also maps the 64 KiB around it.
+# Small libraries are left out too. Linux maps 64 KiB around each page that is read, so a fork soon
+# has their pages anyway.
 _MIN_CONSTANTS_BYTES = 1 << 20
 
 
 class Mapping(NamedTuple):
+    """One line of /proc/self/maps."""
+
     start: int
     end: int
-    rights: str
+    rights: str  # the permissions, such as "r-xp"
     offset: int
     inode: int
     name: str
@@ -32,15 +36,21 @@ def mappings() -> Iterator[Mapping]:
 def pass_on_library_pages() -> None:
     """Make forks inherit the library pages that this process has mapped.
 
-    A fork usually maps a library's pages only when it reads them. A masked vector load may read
-    nothing, and is slow for as long as its page is not mapped. That makes `sigmoid` 25 times as
-    slow on AMD's Zen 5. Linux copies a file mapping's page table to a fork if one of its pages was
-    written to, so this function rewrites one byte in each mapping.
+    A fork usually maps a library's page only when it first reads from it. A masked vector load (a
+    SIMD instruction) is slow on a page that is not mapped. If its mask selects nothing, it reads
+    nothing, so the page stays unmapped and every such load is slow. That makes `sigmoid` 25 times
+    as slow on AMD's Zen 5.
+
+    Linux copies the page table of a mapped file to a fork only if one of its pages was written to.
+    This function therefore rewrites one byte, with the same value, in each large mapping that holds
+    a CPU library's constants.
     """
     with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", 0) as memory:  # noqa: PTH123
         for start, end, rights, offset, _, name in mappings():
-            # A library's first part has only symbols, unless it also has the code.
-            has_constants = rights == ("r--p" if offset else "r-xp")
+            # The constants are either in a read-only mapping after the first one, or in the first
+            # one together with the code. A first mapping that is not executable has only symbols.
+            has_constants = rights == ("r-xp" if offset == 0 else "r--p")
             is_large = end - start >= _MIN_CONSTANTS_BYTES
             if has_constants and is_large and _CPU_LIBRARY.match(name):
-                os.pwrite(memory.fileno(), os.pread(memory.fileno(), 1, start), start)
+                first_byte = os.pread(memory.fileno(), 1, start)
+                os.pwrite(memory.fileno(), first_byte, start)
