@@ -30,6 +30,8 @@ def images(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return random images and labels. `size` is a number, or "240x320" with the height first."""
     sides = [int(side) for side in str(size).lower().split("x")]
+    if len(sides) > 2:
+        raise InputError(f"The size {size} must be one number, or a height and a width: 240x320.")
     pixels = torch.randn(batch, channels, sides[0], sides[-1])
     return pixels.to(device), torch.randint(classes, (batch,)).to(device)
 
@@ -54,7 +56,8 @@ def find_classifiers(
     """Find the models, and return a dict of them by short name.
 
     Each has `build(device)`, `images(batch, size, device)` and its own image `size`. A model that
-    accepts none of the `sizes` raises InputError. By default, the model's own size is tried.
+    is not from torchvision is tried with the `sizes`, or else with its own. If it accepts none,
+    InputError is raised.
     """
     sources = [find_model(name) for name in names]
     titles = [source.title for source in sources]

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +22,10 @@ def readable(run: RunData | None, table: pd.DataFrame | None = None) -> pd.DataF
         table = run.table() if run else pd.DataFrame()
     shown: dict[str, list[str]] = {}
     for column in sorted(columns_of(run, table), key=lambda c: c.name in ("reason", "warnings")):
-        shown[column.title] = column.texts
+        title = f"{column.title} ({column.name})" if column.title in shown else column.title
+        shown[title] = column.texts
         if column.intervals and any(column.intervals):
-            shown[f"{column.title}, 95%"] = column.intervals
+            shown[f"{title}, 95%"] = column.intervals
     return pd.DataFrame(shown)
 
 
@@ -74,5 +76,6 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def as_json(frame: pd.DataFrame) -> str:
-    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    is_known = frame.notna() & ~frame.isin([math.inf, -math.inf])  # JSON has no infinity
+    records = frame.astype(object).where(is_known, None).to_dict("records")
     return json.dumps(records, indent=1)

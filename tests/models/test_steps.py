@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchlib import Unsupported, models
+from benchlib import InputError, Unsupported, models
 from benchlib.calls.stopwatch import Stopwatch
 from benchlib.machine.devices import Cpu
 
@@ -57,3 +57,8 @@ def test_resnet200_has_two_hundred_layers():
         model = models.build("ResNet-200", "meta")
     layers = [n for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
     assert sum("downsample" not in name for name in layers) == 200
+
+
+def test_a_size_with_channels_is_refused():
+    with pytest.raises(InputError, match="a height and a width"):
+        models.images(1, "3x224x224")

@@ -122,3 +122,9 @@ def test_prose_goes_with_its_output_and_files_are_named_after_the_report(tmp_pat
         fold.decompose()
     assert " ".join(soup.body.stripped_strings) == "My study plot of the plot Shown rows table"
     assert soup.a["download"] == "my-study-results.csv"
+
+
+def test_json_has_no_infinity_and_columns_with_one_title_are_both_shown():
+    frame = pd.DataFrame({"time": ["noon"], "mean_s": [0.5], "error": [float("inf")]})
+    assert json.loads(tables.as_json(frame))[0]["error"] is None
+    assert {"noon", "500 ms"} <= set(tables.readable(None, frame).iloc[0])

@@ -145,3 +145,17 @@ def test_one_case_does_not_enlarge_the_static_cache_of_the_next():
         prompts = subject.draw_prompts(length, 1)
         sizes.append(Generator(generate, subject.on("cpu"), prompts).cache_bytes(prompts))
     assert sizes[0] == sizes[2] < sizes[1]
+
+
+def test_a_step_reads_only_the_experts_that_it_uses():
+    transformers = pytest.importorskip("transformers")
+
+    def step_bytes(used):
+        sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.MixtralConfig(num_experts_per_tok=used, **sizes, **heads)
+        return LanguageModel(
+            lambda: transformers.MixtralForCausalLM(config), "float32"
+        ).step_bytes()
+
+    assert step_bytes(3) - step_bytes(2) == 3 * 8 * 16 * 4

@@ -101,7 +101,7 @@ class LanguageModel:
         mask = torch.zeros_like(ids)
         for index, row in enumerate(rows):
             # Without an encoder, pad on the left, so the new tokens directly follow the prompt.
-            used = slice(len(row)) if self.has_encoder else slice(-len(row), None)
+            used = slice(len(row)) if self.has_encoder else slice(ids.shape[1] - len(row), None)
             ids[index, used] = torch.tensor(row)
             mask[index, used] = 1
         return Prompts(ids, mask)
@@ -109,14 +109,22 @@ class LanguageModel:
     def step_bytes(self) -> int:
         """Return the bytes of weights that one decoding step reads.
 
-        The input embeddings are left out, because a step reads only one row of them.
+        Embedding tables are left out, because a step reads only one row of each. In a mixture of
+        experts, only the experts that one token uses are counted.
         """
         network = self.network
         decoder = network.get_decoder() if self.has_encoder else network
-        weights = set(decoder.parameters()) - {network.get_input_embeddings().weight}
+        tables = {each.weight for each in decoder.modules() if isinstance(each, torch.nn.Embedding)}
+        used_experts = getattr(network.config.get_text_config(), "num_experts_per_tok", None)
+        sizes = {}
+        for name, weight in decoder.named_parameters():
+            if used_experts and ".experts." in name and weight.ndim == 3:  # a stack of experts
+                sizes[weight] = weight.nbytes * used_experts // len(weight)
+            elif weight not in tables:
+                sizes[weight] = weight.nbytes
         if (head := network.get_output_embeddings()) is not None:
-            weights.add(head.weight)
-        return sum(weight.nbytes for weight in weights)
+            sizes[head.weight] = head.weight.nbytes
+        return sum(sizes.values())
 
 
 def _small_llama() -> Any:

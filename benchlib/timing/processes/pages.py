@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Forking takes longer with each library whose pages are inherited, so GPU libraries are left out.
-# This matches a path such as /lib/libm.so.6, unless it has "/nvidia/" or its file name has "cuda".
-_CPU_LIBRARY = re.compile(r"(?!.*/nvidia/).*/(?![^/]*cuda)[^/]*\.so[.\d]*$")
+_LIBRARY = re.compile(r"\.so[.\d]*$")
+_GPU_LIBRARY = re.compile(r"-packages/nvidia/|(cuda|libcu(dnn|blas|fft|solver|sparse))[^/]*$")
 # Small libraries are left out too. Linux maps 64 KiB around each page that is read, so a fork soon
 # has their pages anyway.
 _MIN_CONSTANTS_BYTES = 1 << 20
@@ -51,6 +51,8 @@ def pass_on_library_pages() -> None:
             # one together with the code. A first mapping that is not executable has only symbols.
             has_constants = rights == ("r-xp" if offset == 0 else "r--p")
             is_large = end - start >= _MIN_CONSTANTS_BYTES
-            if has_constants and is_large and _CPU_LIBRARY.match(name):
-                first_byte = os.pread(memory.fileno(), 1, start)
-                os.pwrite(memory.fileno(), first_byte, start)
+            is_cpu_library = _LIBRARY.search(name) and not _GPU_LIBRARY.search(name)
+            if has_constants and is_large and is_cpu_library:
+                with contextlib.suppress(OSError):
+                    first_byte = os.pread(memory.fileno(), 1, start)
+                    os.pwrite(memory.fileno(), first_byte, start)
