@@ -164,7 +164,10 @@ class Comparison:
             headline += f" (largest absolute difference {candidate.max_error:.1g})"
         if changes := passes.phase_changes(candidate):
             headline += f"\n{changes[0].upper()}{changes[1:]}."
-        calls = f"The times come from {baseline.calls:,} and {candidate.calls:,} calls."
+        calls = (
+            f"The baseline was timed in {baseline.calls:,} calls, and the candidate in "
+            f"{candidate.calls:,}."
+        )
         extent = f"{calls} {inputs.sentence(self.run)}".strip()
         warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
         return "\n".join(filter(None, [headline, *warnings, extent]))

@@ -8,7 +8,7 @@ calls.
 import bisect
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -60,11 +60,17 @@ class _Context(NamedTuple):
 class _CallTimes(NamedTuple):
     slot_s: dict[Slot, float]
     outside_s: float
+    overloads: set[Slot]  # such as the aten::sum that `x.sum()`'s aten::sum calls
 
     @classmethod
     def of(cls, call: ProfiledCall) -> "_CallTimes":
         slot_s = {slot: operator.own_s for slot, operator in call.operators.items()}
-        return cls(slot_s, call.seconds - sum(slot_s.values()))
+        overloads = {
+            slot
+            for slot, operator in call.operators.items()
+            if operator.parent and operator.parent.name == operator.name
+        }
+        return cls(slot_s, call.seconds - sum(slot_s.values()), overloads)
 
 
 class ProfileRecorder:
@@ -115,11 +121,12 @@ class ProfileRecorder:
         for call in kept:
             for slot, own_s in call.slot_s.items():
                 slot_s[slot].append(own_s)
+        overloads = Counter(slot for call in kept for slot in call.overloads)
         for slot, times in slot_s.items():
             context = contexts.get(slot) or _Context(slot[0])
             # With varying inputs, only some calls may have a slot. It is weighted by their share.
             seconds[context] += max(0.0, lower_quartile(times)) * len(times) / calls
-            counts[context] += len(times) / calls
+            counts[context] += (len(times) - overloads[slot]) / calls
         outside_s = max(0.0, lower_quartile([call.outside_s for call in kept]))
         for place, share in outside_shares.items():
             seconds[_Context(OUTSIDE_OPERATORS, place)] += share * outside_s

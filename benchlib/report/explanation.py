@@ -65,12 +65,11 @@ def sentence(explanation: Explanation) -> str:
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
     is_near = low <= profiled <= high or abs(profiled - measured) <= _MAX_DISTORTION * abs(measured)
-    if is_near:
-        return f"{cause} The profile accounts for {profiled:+.1%} of the measured {measured:+.1%}."
-    return (
-        f"{cause} These figures are rough: the profile shows a change of {profiled:+.1%}, and the "
-        f"measured one is {measured:+.1%}."
+    totals = (
+        f"The whole call's time changes by {profiled:+.1%} under the profiler, and by "
+        f"{measured:+.1%} without it"
     )
+    return f"{cause} {totals}." if is_near else f"{cause} {totals}, so these figures are rough."
 
 
 def sentences(run: RunData) -> list[str]:

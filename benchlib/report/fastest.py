@@ -102,7 +102,7 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
     """Say in how many of the comparisons each variant is clearly the fastest."""
     wins = Counter(_variant(run, lead.best) for lead in leads if not lead.tied)
     if not wins:
-        return f"No variant is clearly the fastest in any of the {len(leads):,} comparisons."
+        return _without_a_winner(run, leads)
     parts: list[str] = []
     for name, count in wins.most_common(_MAX_NAMED):
         share = f"in {units.part(count, len(leads), 'comparison')}"
@@ -114,6 +114,18 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
         return f"{units.listed(parts)}."
     others = "The other one has" if ties == 1 else f"The other {ties:,} have"
     return f"{units.listed(parts)}. {others} no clear winner."
+
+
+def _without_a_winner(run: RunData, leads: list[Lead]) -> str:
+    """Say that the leaders tie everywhere, and how often they still beat the baseline."""
+    tie = "No single variant is clearly the fastest"
+    gains = [lead for lead in leads if run.results[lead.best].verdict == "faster"]
+    if not gains:
+        return f"{tie} in any of the {len(leads):,} comparisons."
+    baseline = run.results[gains[0].best].baseline
+    assert baseline is not None
+    share = units.part(len(gains), len(leads), "comparison")
+    return f"The best variant is faster than {_variant(run, baseline)} in {share}. {tie}."
 
 
 def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:

@@ -23,7 +23,7 @@ def sentence(run: RunData) -> str:
     trials = (trial for case in timed for trial in run.history.good_trials(case).values())
     if not any(trial.inputs and trial.inputs.is_pooled for trial in trials):
         return f"Timed on {count} inputs, a new one for each call."
-    return f"Timed on {count} inputs, which were reused where drawing is slower than a call."
+    return f"Timed on {count} inputs, each of which was used for several calls."
 
 
 def _of_data(data: DataUse, fewest: int, count: str) -> str:

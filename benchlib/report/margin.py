@@ -170,4 +170,4 @@ def _change(found: Judgement) -> str:
     if low and high:
         ends = f"{1 / high - 1:+.1%}", f"{1 / low - 1:+.1%}"
         text = f"{ratio - 1:+.1%} {units.interval(*ends)}"
-    return f"{text}, to {ratio:.1f} times as long" if ratio >= 2 else text
+    return f"{text}, so it takes {ratio:.1f} times as long" if ratio >= 2 else text

@@ -35,7 +35,7 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         module = f"in {self.module}" if self.module else ""
         caller = f"through {self.called_by}" if self.called_by else ""
-        return ", ".join(filter(None, [self.line, module, caller]))
+        return ", ".join(filter(None, [self.line.rstrip(","), module, caller]))
 
 
 @dataclass(kw_only=True)

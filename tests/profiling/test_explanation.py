@@ -1,6 +1,5 @@
 """`explain=True`. The planted causes are large, so that no test depends on the machine's speed."""
 
-import re
 import time
 from types import SimpleNamespace
 
@@ -68,7 +67,7 @@ def test_the_rows_add_up_and_reports_show_them(run):
     rows = run.explanation().query("cause == 'python'")
     assert rows.difference_s.sum() == pytest.approx(rows.candidate_s.sum() - rows.baseline_s.sum())
     assert rows.difference_s.sum() >= 0.009
-    assert re.search(r"The profile (accounts for|shows a change of) \+", rows.attrs["sentences"][1])
+    assert "The whole call's time changes by +" in rows.attrs["sentences"][1]
     assert "Why copy is slower: aten::copy_ changes by +" in repr(notebook.findings(run, []))
     assert len(plots.waterfall(run).axes) == 2
     assert run._repr_html_().count("<img") == 2
@@ -128,8 +127,8 @@ def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_
 @pytest.mark.parametrize(
     ("least", "ending"),
     [
-        (1.02, "The profile accounts for +10.0% of the measured +50.0%."),
-        (1.3, "rough: the profile shows a change of +10.0%, and the measured one is +50.0%."),
+        (1.02, "+10.0% under the profiler, and by +50.0% without it."),
+        (1.3, "by +50.0% without it, so these figures are rough."),
     ],
 )
 def test_the_rows_are_rough_only_if_the_timings_noise_does_not_explain_the_gap(least, ending):
@@ -267,3 +266,13 @@ def test_without_variants_the_explanation_gives_each_cases_time_by_operator_and_
     products = rows[rows.operator == "aten::mm"]
     assert list(products.n) == [8, 64] and products["where"].str.contains("x @ x").all()
     assert "Of the time of n = 64" in str(run)
+
+
+def test_an_operator_that_calls_its_own_overload_counts_once():
+    def setup(sums):
+        x = torch.ones(300, 300)
+        return lambda: max(x.sum() for _ in range(sums))
+
+    rows = benchlib.measure(setup, grid(sums=[1, 3]), compare="sums", **QUICK).explanation()
+    (row,) = rows[rows.operator == "aten::sum"].itertuples()
+    assert (row.baseline_calls, row.candidate_calls) == (1, 3)

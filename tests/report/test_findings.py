@@ -48,7 +48,8 @@ def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
 def test_variants_that_tie_for_the_lead_everywhere_have_no_winner():
     run = invented(grid(n=[1, 2], v=list("abc")), steady(4, 1, 1) * 2, compare="v")
     assert notebook.fastest(run) == [
-        "No variant is clearly the fastest in any of the 2 comparisons."
+        "The best variant is faster than a in both comparisons. No single variant is clearly the "
+        "fastest."
     ]
 
 

@@ -80,8 +80,8 @@ def weak_check(subject: Subject) -> Iterator[Note]:
     if not check.tells_apart:
         yield Note(
             NOT_TOLD_APART,
-            "The outputs vary so little that a wrong answer would also pass the check. Use "
-            "inputs that change the outputs more, or a lower rtol.",
+            "A wrong answer would also pass the check, because the outputs vary by less than the "
+            "tolerance. Use a lower rtol, or inputs that change the outputs more.",
         )
     if check.loosened_for:
         yield Note(

@@ -90,8 +90,8 @@ def unequal_work(subject: Subject) -> Iterator[Note]:
         if own_s and old_s:
             yield Note(
                 "unequal work",
-                f"The results differ, so these times are not comparable: {_duration(own_s)} a "
-                f"call, and {_duration(old_s)} for the baseline.",
+                "The results differ, so these rough times from the warm-up are not comparable: "
+                f"{_duration(own_s)} a call, and {_duration(old_s)} for the baseline.",
             )
 
 

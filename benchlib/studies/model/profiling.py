@@ -50,9 +50,8 @@ class Profile:
         ]
         for rows, what in ((self.modules, "module"), (self.operators, "operator")):
             for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
-                parts.append(
-                    f"the most expensive {what} is {top[what]}, at {units.share(top['share'])}"
-                )
+                name = f"{top[what]} ({top['type']})" if what == "module" else top[what]
+                parts.append(f"the most expensive {what} is {name}, at {units.share(top['share'])}")
         for share in self._idle_rows()["share"]:
             parts.append(
                 f"the GPU is idle for {units.share(share)} of the time, waiting for kernel launches"
