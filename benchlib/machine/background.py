@@ -24,6 +24,8 @@ _CHANNELS = (
     *(threading.Thread, multiprocessing.process.BaseProcess, subprocess.Popen),
     *(queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue),
 )
+# Compiling starts threads of these modules, which wake now and then without doing any work.
+_HOUSEKEEPING_MODULES = ("tqdm.", "torch._inductor.")
 # The system updates other threads' CPU time only at its ticks, so a reading must span a tick.
 _READING_S = 0.02
 # No pool's threads spin for longer than this after their last work.
@@ -52,11 +54,11 @@ def spinning_s() -> float:
 def running_helpers() -> set[Helper]:
     """Return the other Python threads, and the threads of child processes.
 
-    The worker processes of torch.compile are left out.
+    Those that torch.compile leaves behind do none of a workload's work, and are left out.
     """
     own = psutil.Process()
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
-    helpers = {(own.pid, thread.native_id or 0) for thread in others}
+    helpers = {(own.pid, t.native_id or 0) for t in others if not _is_housekeeping(t)}
     for pid in child_processes():
         with contextlib.suppress(psutil.Error):
             child = psutil.Process(pid)
@@ -64,6 +66,11 @@ def running_helpers() -> set[Helper]:
                 threads = [t.id for t in child.threads()] if sys.platform == "linux" else [0]
                 helpers |= {(pid, thread) for thread in threads}
     return helpers
+
+
+def _is_housekeeping(thread: threading.Thread) -> bool:
+    code = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(code, "__module__", "")).startswith(_HOUSEKEEPING_MODULES)
 
 
 def runs_ahead(
