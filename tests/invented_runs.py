@@ -1,5 +1,6 @@
 """Runs whose figures are known, made without measuring."""
 
+import copy
 import dataclasses
 import itertools
 import random
@@ -9,6 +10,7 @@ from benchlib.results.records import Ceilings, Pilot, Round, Trial
 from benchlib.results.store import History
 from benchlib.results.store.migration import leave_out_disturbed_turns
 
+SYSTEM = {"hardware": {"cpu": "a CPU"}, "software": {"torch": "2.4"}, "flags": {}, "variables": {}}
 MACHINE = Ceilings(
     threads=1,
     call_s=1e-6,
@@ -34,7 +36,7 @@ def run_of(cases, records, **settings):
     manifest = {
         "cases": [{"benchmark": "b"} | case for case in cases],
         "settings": {"compare": None, "check": True, "threads": 1} | settings,
-        "environment": {"hardware": {}},
+        "environment": copy.deepcopy(SYSTEM),
         "warnings": [],
     }
     return Run(manifest, history, None)

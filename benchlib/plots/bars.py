@@ -67,6 +67,8 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
         return None
     subject = "Time per call by phase" if run.phases else "Time per call"
     title = f"{subject}, with 95% intervals{canvas.missing(run)}"
+    if len(canvas.split(table, canvas.check_columns(by, table))) > 1:
+        title += ". Each panel has its own scale"
     figure, panels = _bar_panels(run, table, by, title, "mean_s")
     for panel, rows in panels:
         time = rows["mean_s"]

@@ -37,9 +37,24 @@ def _range(values: list[int], noun: str) -> str:
     return f"{low:,} to {most}" if low < high else most
 
 
+def hardware(run: RunData) -> str:
+    """Return a short sentence on where the run was measured."""
+    if "imported_from" in run.manifest:
+        return ""
+    facts = conditions(run.manifest)
+    device = f"{facts['cpu']} with {_threads(run)}"
+    if run.is_on_gpu and facts.get("gpu"):
+        device = facts["gpu"]
+    return f"Measured on {device}, under PyTorch {facts['torch']}."
+
+
+def _threads(run: RunData) -> str:
+    usual, cases = conditions(run.manifest)["threads"], run.manifest["cases"]
+    return _range([int(float(str(case.get("threads", usual)))) for case in cases], "thread")
+
+
 def _machine(run: RunData) -> str:
-    facts, cases = conditions(run.manifest), run.manifest["cases"]
-    threads = [int(float(str(case.get("threads", facts["threads"])))) for case in cases]
+    facts = conditions(run.manifest)
     host = (
         f"{facts['cpu']} ({units.counted(facts['logical_cores'], 'logical core')}, "
         f"{facts['memory_gib']} GiB of memory)"
@@ -50,7 +65,7 @@ def _machine(run: RunData) -> str:
     versions = [f"{title} {facts[name]}" for name, title in names.items() if facts.get(name)]
     text = (
         f"Times were measured with benchlib {facts['benchlib']} on {host}, using "
-        f"{_range(threads, 'thread')}, under {facts['system']} with {units.listed(versions)}."
+        f"{_threads(run)}, under {facts['system']} with {units.listed(versions)}."
     )
     for environment, system in list(run.manifest.get("environments", {}).items())[1:]:
         software = system["software"]

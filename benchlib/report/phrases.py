@@ -86,10 +86,10 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
     ):
         row, rival = rows.loc[index], run.results[index].baseline
         if row["verdict"] == verdict and rival is not None:
-            times = map(units.duration, (row["mean_s"], run.results[rival].mean_s))
+            own, other = map(units.duration, (row["mean_s"], run.results[rival].mean_s))
             sentences.append(
-                f'The clearest {noun} is in the case "{case_name(row, axes)}": '
-                f"{' against '.join(times)}, which is {speedup(row)}."
+                f'Its largest clear {noun} is in the case "{case_name(row, axes)}". It takes {own} '
+                f"in place of {other}, so it is {speedup(row)}."
             )
     return sentences
 
@@ -113,6 +113,8 @@ def _wins_and_losses(rows: pd.DataFrame, axes: list[str], baseline: str) -> str:
     if split := claims.deciding_axis(rows, axes):
         for verdict, value in (("faster", split.best), ("slower", split.worst)):
             where = f" with {case_name({split.axis: value}, [split.axis])}"
+            if isinstance(value, str):
+                where = f" where the {split.axis} is {value}"
             add(verdict, rows[rows[split.axis] == value], where)
         return ", and ".join(parts)
     for verdict in _VERDICT_WORDS:
@@ -134,7 +136,7 @@ def limits(run: RunData) -> str:
         if any(ceilings.gpu_cache_bytes for ceilings in run.ceilings.values()):
             return "The data fits into the GPU's cache, for which no limit is known."
         return ""
-    rows = table[table["limit_share"] <= SUSPICIOUS_SHARE]
+    rows = table[table["limit_share"].notna()]
     if rows.empty or was_too_busy([run]):
         return ""
     owner = "this GPU's" if run.is_on_gpu else "this machine's"
@@ -146,11 +148,14 @@ def limits(run: RunData) -> str:
         is_arithmetic = pd.notna(best["flops"]) and best["bound"] != "memory"
         limit = "peak FLOP rate" if is_arithmetic else "memory bandwidth"
         share = units.share(min(1, best["limit_share"]))
-        if limit == last_limit:
+        if best["limit_share"] > SUSPICIOUS_SHARE:
+            parts.append(f"{name} exceeds what was measured as {owner} {limit}")
+            last_limit = ""
+        elif limit == last_limit:
             parts.append(f"{name} {share}")
         else:
             parts.append(f"{name} reaches {share} of {owner} {limit}")
-        last_limit = limit
+            last_limit = limit
     return f"In its best case, {', and '.join(parts)}."
 
 
@@ -158,7 +163,7 @@ def environment_differences(run: RunData) -> list[str]:
     """Describe the versions and switches in which each environment differs from the first."""
     (baseline, first), *others = run.manifest["environments"].items()
     return [
-        f"From {baseline} to {name}, this differs: {'; '.join(changes)}."
+        f"The environment {name} differs from {baseline} in {units.listed(changes)}."
         for name, other in others
         if (changes := describe_changes(flatten(first), flatten(other)))
     ]

@@ -14,7 +14,7 @@ from benchlib.report import explanation, summary, tables
 from benchlib.report.columns import with_derived_figures
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table
-from benchlib.report.method import method
+from benchlib.report.method import hardware, method
 from benchlib.results.run_data import RunData
 
 # The MIME type of a plot's second image, a narrow SVG for phones that is encoded in base64.
@@ -91,7 +91,8 @@ def findings(
     ranking = [] if sentences else fastest(run)
     busy = summary.TOO_BUSY if summary.was_too_busy(runs) else ""
     lines = list(dict.fromkeys([run.unfinished, busy, *sentences, *ranking, *why]))
-    return opening(lines, summary.outcome(runs), notes, subject)
+    tally = f"{hardware(run)} {summary.outcome(runs)}".strip()
+    return opening(lines, tally, notes, subject)
 
 
 def opening(
@@ -102,7 +103,7 @@ def opening(
     first, further = entries[:_FIRST_FINDINGS], entries[_FIRST_FINDINGS:]
     markup = (
         f'<div class="benchlib-findings" data-subject="{escape(subject)}">'
-        f"{_html_list(first, len(first))}<p><b>{escape(tally)}</b></p></div>"
+        f"{_html_list(first, len(first))}<p><small>{escape(tally)}</small></p></div>"
     )
     if further or notes:
         heading = "Further findings" if further else "Warnings"
@@ -185,5 +186,5 @@ def with_narrow_form(image: str, narrow_svg: str, title: str) -> str:
     return (
         f'<picture><source media="screen and (max-width: 820px)" srcset="{source}">{image}'
         f'</picture><a class="benchlib-save" download="{name}.svg" href="{source}">'
-        "Save as SVG, one column wide</a>"
+        "Save as SVG</a>"
     )

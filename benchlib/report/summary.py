@@ -21,6 +21,7 @@ _STATUS_WORDS = {
     "mismatch": "with a wrong output",
     "out_of_memory": "out of memory",
     "timeout": "timed out",
+    "unsupported": "not supported here",
 }
 TOO_BUSY = (
     "The machine was too busy with other work, so these times are too long and can't be trusted. "
@@ -64,18 +65,18 @@ def tally(table: pd.DataFrame) -> str:
 
 
 def outcome(runs: Sequence[RunData]) -> str:
-    """Says how many cases have a time, and how many have a warning."""
+    """Say how many cases have no time, and how many have a warning. It may be empty."""
     results = [result for run in runs for result in run.results]
     timed = [result for result in results if result.status == "ok"]
-    verb = "was" if len(timed) == 1 else "were"
-    text = f"{units.part(len(timed), len(results), 'case').capitalize()} {verb} timed."
-    statuses = Counter(result.status for result in results if result.status != "ok")
-    if statuses:
+    sentences = []
+    if statuses := Counter(result.status for result in results if result.status != "ok"):
         counts = (f"{count:,} {_STATUS_WORDS.get(name, name)}" for name, count in statuses.items())
-        text += f" Not timed: {units.listed(counts)}."
+        share = units.part(statuses.total(), len(results), "case").capitalize()
+        sentences.append(f"{share} could not be timed: {units.listed(counts)}.")
     if warned := sum(bool(result.notes) for result in timed):
-        text += f" {units.counted(warned, 'case')} {'has' if warned == 1 else 'have'} a warning."
-    return text
+        verb = "has" if warned == 1 else "have"
+        sentences.append(f"{units.counted(warned, 'case')} {verb} a warning.")
+    return " ".join([*sentences, "The details are below."]) if sentences else ""
 
 
 def was_too_busy(runs: Sequence[RunData]) -> bool:

@@ -107,7 +107,7 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
             sentences.append(f"For {name} ({subject}), {answer}")
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
-        sentences += [f"For {name}, no sparse variant could be timed." for name in untimed]
+        sentences += [f"For {name}, no sparse variant could be timed here." for name in untimed]
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 
@@ -126,11 +126,14 @@ def _best(run: RunData, rows: pd.DataFrame) -> str:
     if len(own) > 1:
         low, high = _find_crossover(_verdicts(own))
         assert high is not None
-        start = f"sparse wins with {_zeros(high)} or more"
-        start += "." if low is None else f", but not with {_zeros(low)}."
+        start = f"sparse already wins with {_zeros(high)}."
+        if low is not None:
+            start = f"sparse starts to win somewhere between {100 * low:.6g}% and {_zeros(high)}."
     text = f"{start} With {zeros}, {name} {against(best, 'dense torch')}."
     tied = [top["variant"][i] for i in top.index.drop(best.name) if not beats(run, best.name, i)]
-    return f"{text} It is not clearly faster than {listed(tied, 2, 'or')}." if tied else text
+    if tied:
+        text += f" The times are too noisy to rule out that {listed(tied, 2, 'or')} is as fast."
+    return text
 
 
 def _zeros(sparsity: float) -> str:

@@ -60,7 +60,7 @@ def test_failed_cases_give_status_1_and_still_a_report(cli, project):
     assert cli("run", "params", "--out", "o", cwd=project).returncode == 1
     assert "No case succeeded" in text_of(project / "o/tiny/all/report.html")
     some = text_of(project / "o/tiny/quick/report.html")
-    assert "1 of the 2 cases was timed" in some
+    assert "1 of the 2 cases could not be timed" in some
     assert "step = 1 / (n - 13)" in benchlib.load(project / "o/tiny/quick").table().traceback[1]
     assert text_of(project / "o/index.html").count("failed") == 2
 

@@ -91,7 +91,7 @@ def test_verdicts_read_well_for_one_case_and_for_several(times, expected):
 def test_a_case_beyond_the_limit_is_not_given_as_a_share_of_it():
     run = invented(grid(n=[1, 2]), steady(1, 1), flops=[5e10, 1.4e12], bytes=[1, 1])
     text = notebook.limits(run)
-    assert "reaches 50% of this machine's peak FLOP rate" in text
+    assert "exceeds what was measured as this machine's peak FLOP rate" in text
     assert "1400%" not in text + notebook.table(run).markup
 
 
@@ -143,8 +143,8 @@ def test_verdicts_say_where_a_variant_wins():
     assert answer == (
         "b is faster than a in both cases with n = 2, and slower in both cases with n = 1."
     )
-    assert '"n = 2, sum": 1.00 s against 4.00 s, which is 4.00x faster' in gain
-    assert '"n = 1, mean": 3.00 s against 1.00 s, which is 3.00x slower' in loss
+    assert '"n = 2, sum". It takes 1.00 s in place of 4.00 s, so it is 4.00x faster' in gain
+    assert '"n = 1, mean". It takes 3.00 s in place of 1.00 s, so it is 3.00x slower' in loss
 
 
 def test_a_rates_interval_and_a_slowdown_are_in_the_table_and_its_csv():
@@ -172,4 +172,4 @@ def test_a_sparse_variant_is_named_with_those_that_tie_with_it():
     cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=["torch dense", "csr", "coo", "bsr"])
     run = invented(cases, steady(4, 1, 1.001, 2), compare="variant")
     (sentence,) = crossover.findings(run, by="kernel", of="matrix")
-    assert "csr is 4.00x faster" in sentence and sentence.endswith("not clearly faster than coo.")
+    assert "csr is 4.00x faster" in sentence and sentence.endswith("rule out that coo is as fast.")

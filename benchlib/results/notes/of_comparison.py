@@ -219,9 +219,10 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
     if page_faults_explain(loser.result, winner.result):
         yield Note(
             "page faults",
-            f"Page faults can explain the difference: {loser.result.page_faults:,.0f} a call on "
-            f"the slower side, against {winner.result.page_faults:,.0f}. They depend on the "
-            "allocator's state, which may differ in your program.",
+            "Page faults can explain why one variant is slower: it has "
+            f"{loser.result.page_faults:,.0f} in each call, and the faster one has "
+            f"{winner.result.page_faults:,.0f}. Their number depends on the state of the memory "
+            "allocator, which may differ in your program.",
         )
 
 

@@ -194,20 +194,25 @@ class Tuning:
         rival = "the unchanged model"
         if name == UNCHANGED:
             name, rival = "the unchanged model", "it is with the default number of threads"
-        times = f"{self._time(row)} against {self._time(baseline)}"
-        text = f"{name} is {speedup(row, rival)}: {times}."
+        text = f"{name} is {speedup(row, rival)}. It takes {self._times(row, baseline)}."
         if not row["lossless"] and pd.notna(row["error"]):
             text += f" Its outputs have an error of {row['error']:.2g}."
         if pd.notna(first["compile_s"]):
             text += f" It needs a one-time preparation of {units.duration(first['one_off_s'])}."
         return text
 
-    def _time(self, row: pd.Series) -> str:
-        time = units.duration(row["mean_s"])
+    def _times(self, row: pd.Series, baseline: pd.Series) -> str:
+        new, old = (units.duration(each["mean_s"]) for each in (row, baseline))
         if self.trials.is_on_gpu:
-            return time
+            return f"{new} in place of {old}"
+        new_threads, old_threads = self._threads(row), self._threads(baseline)
+        if new_threads == old_threads:
+            return f"{new} in place of {old}, on {new_threads}"
+        return f"{new} on {new_threads}, in place of {old} on {old_threads}"
+
+    def _threads(self, row: pd.Series) -> str:
         count = threads_of(row["changes"]) or self.trials.manifest["settings"]["threads"] or 1
-        return f"{time} on {units.counted(count, 'thread')}"
+        return units.counted(count, "thread")
 
     def _accuracy(self, row: pd.Series) -> str:
         text = f"A second, independent measurement confirmed the gain of {row['changes']}"

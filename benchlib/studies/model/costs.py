@@ -49,7 +49,7 @@ def cost_sentences(run: RunData) -> list[str]:
     for mode, rows in with_tails(run).query("status == 'ok'").groupby("mode", sort=False):
         quickest = rows.loc[rows["mean_s"].idxmin()]
         case, time = case_in_words(quickest, run.is_on_gpu), with_interval(quickest, "mean_s")
-        sentences.append(f"Without any change, {mode} takes {time} at {case}.")
+        sentences.append(f"At {case}, {mode} with the unchanged model takes {time}.")
         sentences += _tails(quickest, case)
 
         first, *tied = claims.highest(rows, rows["items_per_s"])

@@ -45,13 +45,13 @@ class Profile:
         if self.failure:
             return [f"There is no profile of {case}. {self.failure}"]
         parts = [
-            f"{top['type']} modules take {units.share(top['share'])} of the time"
+            f"all {top['type']} modules together take {units.share(top['share'])} of the time"
             for top in self.module_types()[:1].to_dict("records")
         ]
         for rows, what in ((self.modules, "module"), (self.operators, "operator")):
             for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
                 name = f"{top[what]} ({top['type']})" if what == "module" else top[what]
-                parts.append(f"the most expensive {what} is {name}, at {units.share(top['share'])}")
+                parts.append(f"the slowest single {what} is {name}, at {units.share(top['share'])}")
         for share in self._idle_rows()["share"]:
             parts.append(
                 f"the GPU is idle for {units.share(share)} of the time, waiting for kernel launches"

@@ -105,7 +105,7 @@ class Serving:
         text = f"{opening}, {self.mode} with {self.tuned['changes']} reaches"
         text += f" {self._setting(self.tuned)}."
         if self.unchanged is None:
-            return f"{text} The unchanged model does not meet this budget in any setting."
+            return f"{text} The unchanged model is not clearly within this budget in any setting."
         scale = self.tuned["batch"] / self.unchanged["batch"]
         gain, low, high = (scale * self.tuned[f"speedup{end}"] for end in ("", "_low", "_high"))
         return (

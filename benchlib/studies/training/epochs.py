@@ -73,4 +73,4 @@ def slower_settings_in_words(epochs: pd.DataFrame) -> str:
     if slower.empty:
         return ""
     losses = [f"{1 / row.speedup - 1:.0%} longer with {row.setting}" for row in slower.itertuples()]
-    return f"Other settings of the DataLoader make an epoch {'; '.join(losses)}."
+    return f"Compared with the unchanged DataLoader, an epoch takes {'; '.join(losses)}."

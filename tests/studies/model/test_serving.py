@@ -64,12 +64,12 @@ def test_the_headline_sets_the_recipe_against_the_best_unchanged_setting(setup, 
     assert tuned.confirmed.changes.tolist() == ["threads=1", "fuse"]
     headline = tuned.sentences("it")[0]
     assert "fuse is 5.00x faster" in headline
-    assert "400 µs on 2 threads against 2.00 ms on 1 thread" in headline
+    assert "400 µs on 2 threads, in place of 2.00 ms on 1 thread" in headline
 
 
 def test_a_thread_count_alone_is_set_against_the_default(setup, settings):
     headline = tune(setup, settings, ["threads=1"]).sentences("it")[0]
-    assert "2.00 ms on 1 thread against 3.00 ms on 2 threads" in headline
+    assert "2.00 ms on 1 thread, in place of 3.00 ms on 2 threads" in headline
 
 
 @pytest.mark.parametrize(("percentile", "batch"), [(90, 4), (99, 1)])
