@@ -67,6 +67,7 @@ def test_no_module_reads_the_private_members_of_another(root):
             elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
                 used.add(str(getattr(node.args[1], "value", "")))
     private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
-    private -= {"_base", "_modules", "_name", "_namespace", "_values", "_version"}  # torch's too
+    # torch and the standard library have members with these names too.
+    private -= {"_base", "_modules", "_name", "_namespace", "_target", "_values", "_version"}
     found = {(path.name, name) for path in read for name in read[path] & private - defined[path]}
     assert found == set()

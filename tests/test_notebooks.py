@@ -183,7 +183,7 @@ def test_conv_backends_name_the_kernel_that_ran(smallest):
     # At this batch, NNPACK would take over if only oneDNN were off.
     assert table.kernels[:2].tolist() == ["mkldnn_convolution ×26", "slow_conv2d_forward ×26"]
     assert table.relative_error[3] > table.relative_error[1]
-    assert 'download="convolution-backends-speedups.csv"' in page
+    assert 'download="convolution-backends-results.csv"' in page
 
 
 @pytest.mark.slow
