@@ -13,21 +13,23 @@ from benchlib.errors import Unsupported
 from benchlib.replacing import replaced
 
 _COMPILER = "torch._dynamo.eval_frame"
+# Every call of a compiled function goes through one of these, depending on the version of torch.
+_ENTRY_POINTS = ("compile_wrapper", "_fn")
 
 
 def layer_in_train_mode(values: Sequence[Any]) -> str:
     """Return the class name of a layer that seems to run inference in train mode, or "".
 
-    Only layers that `eval()` would change count, and only if no parameter has a gradient. If any
-    such layer is in eval mode, nothing is reported, because the workload may not use the others.
+    This looks at dropout and batch norm layers, and assumes inference if no parameter has a
+    gradient. If one layer is in eval mode, it returns "", as the workload may not use the others.
     """
     modules = [value for value in values if issubclass(type(value), nn.Module)]
     parameters = [value for value in values if issubclass(type(value), nn.Parameter)]
     layers = list(filter(_depends_on_mode, modules))
     is_trained = any(parameter.grad is not None for parameter in parameters)
-    if not (layers and parameters) or is_trained or not all(layer.training for layer in layers):
-        return ""
-    return type(layers[0]).__name__
+    if layers and parameters and not is_trained and all(layer.training for layer in layers):
+        return type(layers[0]).__name__
+    return ""
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
@@ -39,9 +41,8 @@ def _depends_on_mode(module: nn.Module) -> bool:
 def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> None:
     """Raise Unsupported if the call uses a compiled model only through its eager methods.
 
-    `torch.compile(model)` passes any method but `forward` on to the eager model. This check is for
-    a workload that has compiled nothing in this process. `values` are all the objects that it
-    reaches.
+    `torch.compile(model)` compiles only `forward`, and other methods run on the eager model. Use
+    this check if the workload has compiled nothing. `values` are all objects that it can reach.
     """
     if (compiler := sys.modules.get(_COMPILER)) is None:
         return
@@ -54,23 +55,24 @@ def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> N
     )
     if not any(may_compile):
         return
-    methods: list[str] = []
+    eager_methods: list[str] = []
     original_getattr = wrapper.__getattr__
 
-    def noting_methods(module: Any, name: str) -> Any:
+    def recording_getattr(module: Any, name: str) -> Any:
         found = original_getattr(module, name)
         if inspect.ismethod(found):
-            methods.append(name)
+            eager_methods.append(name)
         return found
 
-    with replaced(wrapper, "__getattr__", noting_methods), cProfile.Profile() as profile:
+    # The profiler is used only to list the functions that run. It gives built-in ones as strings.
+    with replaced(wrapper, "__getattr__", recording_getattr), cProfile.Profile() as profile:
         call()
-    entered = (entry.code for entry in profile.getstats() if not isinstance(entry.code, str))
-    if methods and not any(
-        code.co_filename == compiler.__file__ and code.co_name in ("compile_wrapper", "_fn")
-        for code in entered
-    ):
-        raise Unsupported(nothing_compiled(methods[0]))
+    called = (entry.code for entry in profile.getstats() if not isinstance(entry.code, str))
+    ran_compiled_code = any(
+        code.co_filename == compiler.__file__ and code.co_name in _ENTRY_POINTS for code in called
+    )
+    if eager_methods and not ran_compiled_code:
+        raise Unsupported(nothing_compiled(eager_methods[0]))
 
 
 def nothing_compiled(method: str) -> str:

@@ -27,11 +27,11 @@ def use_private_cache(folder: Path) -> None:
 class Activity(NamedTuple):
     """Counts of what torch.compile has done."""
 
-    frames: int = 0  # rises with each function that it tries to compile
+    frames: int = 0  # rises with each attempt to compile a function, but is not an exact count
     graphs: int = 0
     # torch has three counts of graph breaks, and each of them leaves out some kinds.
     logged_breaks: int = 0
-    refusals: int = 0
+    unimplemented: int = 0
     break_reasons: int = 0
     limit_hits: int = 0  # how often it gave up at its recompilation limit
 
@@ -45,15 +45,15 @@ def activity() -> Activity:
         return Activity()
     counters = utilities.counters
     graphs = counters["stats"]["unique_graphs"]
-    refusals = counters["unimplemented"]
+    reasons = counters["unimplemented"]  # these include reaching the recompilation limit
     limit_hits = sum(
-        count for reason, count in refusals.items() if "limit" in reason.partition("\n")[0].lower()
+        count for reason, count in reasons.items() if "limit" in reason.partition("\n")[0].lower()
     )
     return Activity(
-        frames=counters["frames"]["total"] + graphs,  # fullgraph=True counts only as a graph
+        frames=counters["frames"]["total"] + graphs,  # torch counts no frame if fullgraph=True
         graphs=graphs,
         logged_breaks=sum(counters["graph_break"].values()),
-        refusals=sum(refusals.values()) - limit_hits,
+        unimplemented=sum(reasons.values()) - limit_hits,
         break_reasons=len(utilities.graph_break_reasons),
         limit_hits=limit_hits,
     )
@@ -88,6 +88,6 @@ def compilation(all_calls: Activity, first_call: Activity, first_extra_s: float)
     return Compilation(
         seconds=max(0.0, first_extra_s) if first_call.graphs else None,
         graphs=all_calls.graphs,
-        graph_breaks=max(all_calls.logged_breaks, all_calls.refusals, all_calls.break_reasons),
+        graph_breaks=max(all_calls.logged_breaks, all_calls.unimplemented, all_calls.break_reasons),
         reached_limit=bool(all_calls.limit_hits),
     )

@@ -15,26 +15,25 @@ import numpy as np
 if sys.platform != "win32":
     import resource
 
-# One block of random size below each limit moves the allocator's small, medium and large blocks.
+# Padding of a random size below each limit shifts later small, medium and large allocations.
 _PADDING_LIMITS = (512, 4096, 65536)
 # This many small blocks are allocated, and half of them freed, to shuffle the free lists.
 _SCRAMBLING_BLOCKS = 64
 _MAX_SCRAMBLING_BYTES = 2048
 # glibc takes new memory for each of a workload's first 7 to 15 large results, and only then reuses
-# the old memory. Those calls can be ten times as slow, yet their times look steady. The wait for
-# that to end has these limits, because a workload that leaks never stops growing.
+# the old memory. Those calls can be ten times as slow, yet their times look steady. benchlib waits
+# for this growth to end, but only up to these limits, because a workload may leak memory.
 _MAX_GROWING_SAMPLES = 32
 _MAX_GROWING_S = 0.25
 # Growth has ended after this many samples without it. One or two may reuse a block by chance.
 _STEADY_SAMPLES = 3
 # Touching new memory costs about a microsecond for each page of 4 KiB.
-_NEW_BYTE_S = 0.25e-9
+_SECONDS_PER_NEW_BYTE = 0.25e-9
 # Growth that takes less than this share of the time is not worth waiting for.
 _MIN_GROWTH_SHARE = 0.05
-# glibc raises its mmap and trim thresholds whenever a large block is freed, for blocks of up to
-# just under this size.
+# Freeing a large block makes glibc raise its mmap and trim thresholds, if it is smaller than this.
 LARGEST_HEAP_BLOCK = 32 << 20
-# Gaps in the heap are filled with blocks of this size, which glibc never maps on their own.
+# Gaps in the heap are filled with blocks of this size, which is below glibc's mmap threshold.
 _FILLING_BYTES = 64 << 10
 
 
@@ -56,24 +55,23 @@ def age_allocator() -> None:
     top is a matter of chance, and can triple its time. After this call, glibc returns memory only
     when 64 MiB or more are free.
 
-    `MALLOC_TRIM_THRESHOLD_` and related variables fix glibc's thresholds, so they keep their
-    effect.
+    If the user has set `MALLOC_TRIM_THRESHOLD_` or a related variable, this call changes nothing.
     """
-    bytes(LARGEST_HEAP_BLOCK - 4 * mmap.PAGESIZE)  # it is never touched, so it takes no memory
+    # Allocate a large block and free it at once. It is never touched, so it takes no memory.
+    bytes(LARGEST_HEAP_BLOCK - 4 * mmap.PAGESIZE)
 
 
 def fill_heap_gaps() -> list[Any]:
     """Fill the heap's gaps, so that memory is free only at its top, as in a new script.
 
     A fork inherits the gaps that its parent has left. Results would be placed there, and would
-    avoid the page faults that a script has. The caller must keep the returned blocks. They are
-    never touched.
+    avoid the page faults that a script has. The gaps stay filled while the returned blocks exist.
     """
-    read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
-    if read is None:
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo is None:
         return []
-    read.restype = _HeapFigures
-    figures = read()
+    mallinfo.restype = _HeapFigures
+    figures = mallinfo()
     count = (figures.free_bytes - figures.free_at_top_bytes) // _FILLING_BYTES
     return [np.empty(_FILLING_BYTES, np.uint8) for _ in range(count)]
 
@@ -100,13 +98,8 @@ def _resident_bytes() -> int:
     if sys.platform != "linux":
         return 0
     with open("/proc/self/statm", "rb", 0) as file:  # noqa: PTH123
-        resident, of_files = map(int, file.read().split()[1:3])
-    return (resident - of_files) * mmap.PAGESIZE
-
-
-def _slows(new_bytes: int, work_s: float) -> bool:
-    """Return whether touching this much new memory noticeably slows work of that duration."""
-    return new_bytes * _NEW_BYTE_S > _MIN_GROWTH_SHARE * work_s
+        resident_pages, file_pages = map(int, file.read().split()[1:3])
+    return (resident_pages - file_pages) * mmap.PAGESIZE
 
 
 class HeapGrowth:
@@ -116,10 +109,11 @@ class HeapGrowth:
         self._peak_bytes = _resident_bytes()
 
     def has_grown(self, during_s: float) -> bool:
-        """Return whether memory has passed its peak by enough to slow work of that duration."""
+        """Return whether peak memory has risen enough to slow work that took `during_s` seconds."""
         before = self._peak_bytes
         self._peak_bytes = max(before, _resident_bytes())
-        return _slows(self._peak_bytes - before, during_s)
+        page_fault_s = (self._peak_bytes - before) * _SECONDS_PER_NEW_BYTE
+        return page_fault_s > _MIN_GROWTH_SHARE * during_s
 
     def wait_until_over(self, sample: Callable[[], float]) -> float:
         """Take samples until the heap stops growing, and return the shortest sample's time."""

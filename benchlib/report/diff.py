@@ -18,11 +18,14 @@ _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
 _MAX_LISTED = 30
 # A large run has many inconclusive cases, and only those that moved most are worth a look.
 _MAX_LISTED_INCONCLUSIVE = 5
-_SHARED_SLOWDOWN = "a slowdown of up to 2x that the cases share is not reported as a regression"
+_DRIFT_CAVEAT = "a slowdown of up to 2x that the cases share is not reported as a regression"
 
 
 def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
-    """Return a case's sort key. Among inconclusive cases, likely regressions come first."""
+    """Return a sort key: by verdict, then unjudged cases first, then the largest change first.
+
+    Inconclusive cases use the mean of the change and its lower bound, so likely regressions lead.
+    """
     size = abs(case.change or 0)
     if case.verdict == "inconclusive":
         size = fmean(value for value in (case.change, case.change_low) if value is not None)
@@ -44,10 +47,11 @@ def table(diff: Diff) -> pd.DataFrame:
 
 def sentences(diff: Diff) -> list[str]:
     counts = Counter(case.verdict for case in diff.cases)
+    verdicts = [f"{counts[verdict]:,} {verdict}" for verdict in _BY_URGENCY if counts[verdict]]
     differences = "; ".join(diff.differences)
     return [
         _headline(diff, counts),
-        f"Verdicts: {', '.join(f'{counts[v]:,} {v}' for v in _BY_URGENCY if counts[v])}.",
+        f"Verdicts: {', '.join(verdicts)}.",
         *(f"The {side} run is partial: it was stopped before its end." for side in diff.partial),
         _drift_sentence(diff),
         f"The runs differ in: {differences}."
@@ -90,15 +94,13 @@ def _drift_sentence(diff: Diff) -> str:
             clocks = (
                 f"The GPU ran at {old:,.0f} and then {new:,.0f} MHz, and the bounds allow for that."
             )
-        return f"{clocks} Other changes in the GPU's speed are not measured, so {_SHARED_SLOWDOWN}."
+        return f"{clocks} Other changes in the GPU's speed are not measured, so {_DRIFT_CAVEAT}."
     if not diff.drifts or None in diff.drifts:
-        return (
-            f"The machine's own speed can't be compared between these runs, so {_SHARED_SLOWDOWN}."
-        )
-    pace = max((drift or 0.0 for drift in diff.drifts), key=abs)
+        return f"The machine's own speed can't be compared between these runs, so {_DRIFT_CAVEAT}."
+    largest_log_ratio = max((drift or 0.0 for drift in diff.drifts), key=abs)
     return (
         "The time of a fixed reference loop, which tracks the machine's own speed, changed by "
-        f"{_percent(math.expm1(pace))} between the runs. The verdicts allow for that."
+        f"{_percent(math.expm1(largest_log_ratio))} between the runs. The verdicts allow for that."
     )
 
 
@@ -108,20 +110,21 @@ def _what_could_hide(inconclusive: list[CaseDiff], percent: float) -> list[str]:
     A case is called slower only if its change exceeds the threshold plus its own uncertainty.
     """
     result = []
-    margins = [
+    # A case has a `reason` only if it had one round or ran on a busy machine.
+    noise_factors = [
         (1 + case.change) / (1 + case.change_low)
         for case in inconclusive
         if not case.reason and case.change is not None and case.change_low is not None
         if case.change_low > -1
     ]
-    if margins:
+    if noise_factors:
         result.append(
             "In a typical inconclusive case, timing noise could hide a slowdown of up to "
-            f"{median(margins) * (1 + percent / 100) - 1:.0%}. More rounds would reduce that."
+            f"{median(noise_factors) * (1 + percent / 100) - 1:.0%}. More rounds would reduce that."
         )
-    if unjudged := sum(bool(case.reason) for case in inconclusive):
+    if unreliable := sum(bool(case.reason) for case in inconclusive):
         result.append(
-            f"{units.counted(unjudged, 'case')} had only one round or ran on a busy machine, "
+            f"{units.counted(unreliable, 'case')} had only one round or ran on a busy machine, "
             "which could hide a slowdown of any size."
         )
     return result
@@ -138,7 +141,7 @@ def _advice(row: dict[Any, Any]) -> str:
 
 
 def unjudged_sentence(diff: Diff) -> str:
-    if not (diff.unjudged or diff.is_fully_judged):
+    if not diff.unjudged and all(case.change is None for case in diff.cases):
         return "No case has a time in both runs, so nothing was judged."
     return f"Unjudged: {len(diff.unjudged):,} of {units.counted(len(diff.cases), 'case')}."
 
@@ -170,7 +173,8 @@ def notable_cases(diff: Diff) -> pd.DataFrame:
         if rest := len(group) - len(listed):
             shown.append({"case": f"and {rest:,} more", "verdict": verdict})
     frame = pd.DataFrame(shown).fillna("")
-    return frame[[column for column in frame if frame[column].astype(bool).any()]]
+    filled_columns = [column for column in frame if frame[column].astype(bool).any()]
+    return frame[filled_columns]
 
 
 def render(diff: Diff, style: str) -> str:

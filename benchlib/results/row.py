@@ -13,7 +13,8 @@ from benchlib.spec.cases import Case
 
 # The kinds of note that other code looks for.
 BUSY_MACHINE = "busy machine"
-NOT_TOLD_APART = "not told apart"
+NOT_TOLD_APART = "not told apart"  # the check of the outputs would also accept a wrong answer
+
 FIXED_MEMORY_REMEDY = (
     "The interval includes an allowance for the memory placement of data that benchlib can't "
     "move between rounds. Make that data in `inputs` or in a set-up."
@@ -40,6 +41,7 @@ class PhaseResult:
     verdict: Verdict | None = None
 
 
+# `as_row` does not copy these fields directly. The comments in `CaseResult` say which get columns.
 _NO_COLUMNS = (
     "axes",
     "details",
@@ -79,18 +81,18 @@ class CaseResult:
     saved_bytes: int | None = None
     # These have no columns of their own.
     has_fixed_luck: bool = False  # whether the interval allows for memory that can't be moved
-    may_be_cached: bool = False  # if so, there is no speed-up
-    is_undecided: bool = False  # if the check could not judge the outputs, there is no speed-up
+    may_be_cached: bool = False  # a variant may return a cached result, so no speed-up is given
+    is_undecided: bool = False  # the check could not judge the outputs, so no speed-up is given
     is_absent: bool = False  # whether its revision does not have the benchmark
     notes: list[Note] = field(default_factory=list)
-    baseline: int | None = None  # the case that this one is compared with, if it is a candidate
+    baseline: int | None = None  # for a candidate, the index of the case that it is compared with
     costs: Costs = field(default_factory=dict)
 
     status: CaseStatus
     reason: str = ""
     traceback: str = ""
     rounds: int = 0
-    apart: str | None = None
+    apart: str | None = None  # why each variant had its own process; empty if they shared one
 
     mean_s: float | None = None
     low_s: float | None = None

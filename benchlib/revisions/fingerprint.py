@@ -29,7 +29,8 @@ _BOOKKEEPING = (
     *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__"),
     *("__slotnames__", "__annotations__", "_abc_impl"),
 )
-# A package with more files is hashed only as text. Following its objects would take minutes.
+# For a package with more Python files than this, only the source files are hashed. Walking through
+# its functions and classes would take minutes.
 _MAX_WALKED_FILES = 200
 # Imports are found by a pattern, because compiling a large package would take minutes too.
 _IMPORT = re.compile(rb"\b(?:from[ \t]+([\w.]+)[ \t]+import\b|import[ \t]+([\w., \t]+))")
@@ -48,8 +49,8 @@ def _hash(data: Any) -> str:
 
 
 def _names_used_by(code: types.CodeType, *operations: str) -> Iterator[str]:
-    """Yield the names that these instructions use. `co_names` would also include attributes."""
-    for instruction in dis.get_instructions(code):
+    """Yield the names that the code, and any code nested in it, uses with these opcodes."""
+    for instruction in dis.get_instructions(code):  # `co_names` would also include attributes
         if instruction.opname in operations:
             yield instruction.argval
     for constant in code.co_consts:
@@ -86,6 +87,7 @@ class _Walker:
         self._enclosing: list[int] = []  # the ids of the values that enclose the current one
 
     def add(self, name: str, value: Any) -> None:
+        """Add the value to the digest of this name. Several values may have the same name."""
         if (name, id(value)) not in self._seen_values:
             self._seen_values.add((name, id(value)))
             outer = self._enclosing
@@ -95,6 +97,7 @@ class _Walker:
             self.digests[name] = _hash((self.digests.get(name, "") + text).encode())
 
     def _text(self, value: Any) -> str:
+        """Return the description of a string, int or float, or else a hash of the description."""
         if id(value) in self._enclosing:
             return "cycle"
         if id(value) not in self._texts:
@@ -109,7 +112,7 @@ class _Walker:
     def _describe(self, value: Any) -> str:
         if isinstance(value, str | os.PathLike):
             self._add_file(f"the file {Path(value).name}", value)
-            if isinstance(value, str) and value in sys.modules:  # as for importlib.import_module
+            if isinstance(value, str) and value in sys.modules:  # it may be passed to import_module
                 self._add_source(value)
             return repr(os.fspath(value))
         if value is None or isinstance(value, int | float | complex | bytes | torch.dtype):
@@ -131,7 +134,7 @@ class _Walker:
             return self._module(value.__name__)
         if isinstance(value, types.CodeType):
             return self._text([value.co_code.hex(), value.co_names, value.co_consts])
-        if isinstance(value, types.FunctionType | type) and self._counts_by_name(value):
+        if isinstance(value, types.FunctionType | type) and self._is_identified_by_name(value):
             return f"{self._module(value.__module__)}.{value.__qualname__}"
         if isinstance(value, types.FunctionType):
             return self._function(value)
@@ -147,16 +150,16 @@ class _Walker:
         if isinstance(value, CustomOpDef):
             return self._text([value._qualname, value._init_fn, value._backward_fn])
         try:
-            parts = value.__reduce_ex__(4)
+            parts = value.__reduce_ex__(4)  # what pickle would store
         except Exception:
             if isinstance(value, torch.nn.Module):  # such as TorchScript's
                 return self._text([type(value).__name__, value.state_dict()])
             return type(value).__qualname__
         return self._text([list(part) if isinstance(part, Iterator) else part for part in parts])
 
-    def _counts_by_name(self, value: Any) -> bool:
+    def _is_identified_by_name(self, value: Any) -> bool:
         """Return whether a function or class is identified by its name instead of its code."""
-        is_named = "<" not in value.__qualname__
+        is_named = "<" not in value.__qualname__  # neither <lambda> nor <locals>
         return is_library(value.__module__) or (is_named and self._is_large(value.__module__))
 
     def _is_large(self, module: str | None) -> bool:
@@ -175,7 +178,7 @@ class _Walker:
             self.add(name, function.__globals__[name])
         captured = []
         for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
                 captured.append(cell.cell_contents)
         return self._text(
             [function.__code__, function.__defaults__, function.__kwdefaults__, captured]
@@ -231,14 +234,11 @@ class _Walker:
         data = plain.flatten().contiguous().view(torch.uint8).numpy()
         return f"{tensor.dtype}{tuple(tensor.shape)}{_hash(data)}"
 
-    def _add_file(self, name: str, text: Any) -> None:
-        """Add a file's content to the digest, if `text` is the path of a file.
-
-        Any string may be.
-        """
-        if os.fspath(text) in self._seen_files:
+    def _add_file(self, name: str, path: Any) -> None:
+        """Add a file's content to the digest. Do nothing if the string is not a file's path."""
+        if os.fspath(path) in self._seen_files:
             return
-        self._seen_files.add(os.fspath(text))
+        self._seen_files.add(os.fspath(path))
         with contextlib.suppress(OSError, ValueError):
-            if Path(text).is_file():
-                self.digests[name] = self.digests.get(name, "") + content_digest(Path(text))
+            if Path(path).is_file():
+                self.digests[name] = self.digests.get(name, "") + content_digest(Path(path))

@@ -1,6 +1,6 @@
-"""Lets each compared revision run a config's notebook for itself, up to its call of `measure`.
+"""Runs a config's notebook once in each compared revision, until the notebook calls `measure`.
 
-This keeps the models, values and functions of the working tree from reaching another revision.
+Each revision thus builds its own models, values and functions, and gets none from the working tree.
 """
 
 import dataclasses
@@ -26,17 +26,18 @@ def on_each_side(config: Config, benchmark: Benchmark) -> Benchmark:
 class _OwnSetup:
     """A set-up that, when it is unpickled, runs the notebook again to get the real set-up."""
 
-    def __init__(self, config: bytes, name: str, request: Request | None = None) -> None:
-        self._pickled_config, self._name = config, name
-        self._request = request or _own_request(config)
+    def __init__(self, pickled_config: bytes, name: str, request: Request | None = None) -> None:
+        self._pickled_config, self._name = pickled_config, name
+        self._request = request or _own_request(pickled_config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OwnSetup, (self._pickled_config, self._name)
+        return _OwnSetup, (self._pickled_config, self._name)  # the request is left out on purpose
 
     def for_fingerprint(self) -> Any:
         return self._request.setups[self._name], self._request.arguments
 
     def __call__(self, threads: Any = None, **labels: Any) -> Any:
+        # `measure` passes the `threads` axis only to a set-up that has a parameter of that name.
         case: dict[str, Any] = {"benchmark": self._name, **labels}
         if threads is not None:
             case["threads"] = threads
@@ -50,7 +51,7 @@ class _OwnSetup:
 def _own_request(pickled_config: bytes) -> Request:
     """Run this revision's copy of the notebook, and return what it asks to measure.
 
-    The result is cached, so a template process does this once for all its workers. If the revision
+    The result is cached, so a template process does this once for all its hosts. If the revision
     does not have the notebook, the working tree's is used.
     """
     config: Config = pickle.loads(pickled_config)

@@ -1,4 +1,4 @@
-"""Plots each comparison's answer against the true slowdown."""
+"""Plots the slowdown that each comparison measured against the true slowdown."""
 
 import pandas as pd
 from matplotlib import ticker
@@ -18,20 +18,17 @@ def planted(answers: pd.DataFrame) -> Plot | None:
     columns = answers["workload"].nunique()
     figure, panels = canvas.new_figure(title, len(parts), 2.9, columns, sharey=True)
     for panel, (name, rows) in zip(panels, parts, strict=True):
-        for percent, some in rows.groupby("percent"):
+        for percent, trials in rows.groupby("percent"):
             centre = percents.index(percent)
             truth = percent / 100
             panel.hlines(
                 truth, centre - 0.45, centre + 0.45, "black", linewidth=1, label="the true slowdown"
             )
-            for number, row in enumerate(some.itertuples()):
-                x = centre + 0.8 * ((number + 0.5) / len(some) - 0.5)
+            for number, row in enumerate(trials.itertuples()):
+                x = centre + 0.8 * ((number + 0.5) / len(trials) - 0.5)  # evenly around the centre
                 missed = row.low > 1 + truth or row.high < 1 + truth
-                colour, label = (
-                    (COLOURS[3], "a trial whose interval misses it")
-                    if missed
-                    else (COLOURS[0], "a trial")
-                )
+                colour = COLOURS[3] if missed else COLOURS[0]
+                label = "a trial whose interval misses it" if missed else "a trial"
                 panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
                 panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
         canvas.title_panel(panel, name)
@@ -39,10 +36,10 @@ def planted(answers: pd.DataFrame) -> Plot | None:
         panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
         panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         panel.yaxis.grid(True, color=canvas.GRID_COLOUR)
-    # A far wider interval runs off the plot, since it would flatten the others.
-    shown = pd.concat([answers["ratio"] - 1, answers["percent"] / 100])
-    room = max(0.02, 3 * (answers["high"] - answers["ratio"]).dropna().median())
+    # Limit the vertical axis, so that one very wide interval does not make the others unreadable.
+    slowdowns = pd.concat([answers["ratio"] - 1, answers["percent"] / 100])
+    padding = max(0.02, 3 * (answers["high"] - answers["ratio"]).dropna().median())
     low, high = panels[0].get_ylim()
-    panels[0].set_ylim(max(low, shown.min() - room), min(high, shown.max() + room))
+    panels[0].set_ylim(max(low, slowdowns.min() - padding), min(high, slowdowns.max() + padding))
     canvas.legend(figure)
     return figure

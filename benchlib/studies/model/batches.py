@@ -12,26 +12,27 @@ from benchlib.studies.model.steps import tensors
 def require_batch_sizes(draw: Callable[[int], Any], batches: Sequence[int]) -> None:
     """Raise InputError if `draw` ignores the batch size, which would make every rate wrong.
 
-    The batch may be any axis, the length of a list, or not visible at all, as in a batch of graphs.
-    Drawing one and two examples shows where it is.
+    The batch size may be the length of any axis or list, or be hidden, as in a batch of graphs.
+    To find it, this draws 1 and 2 examples, and looks for a length that goes from 1 to 2.
     """
     for batch in batches:
         drawn = draw(batch)
         if any(tensor.shape[:1] == (batch,) for tensor in tensors(drawn)):
             continue
         try:
-            one, two = _lengths(draw(1)), _lengths(draw(2))
+            at_1, at_2 = _lengths(draw(1)), _lengths(draw(2))
         except Exception:
             continue  # the function need not accept sizes that the user did not ask for
-        found = _lengths(drawn)
-        batch_paths = [path for path in found if (one.get(path), two.get(path)) == (1, 2)]
-        if batch_paths and batch not in map(found.get, batch_paths):
-            _refuse(batch, f"{found[batch_paths[0]]:,} examples")
-        is_constant = one == two == found
+        lengths = _lengths(drawn)
+        sizes = [lengths[path] for path in lengths if at_1.get(path) == 1 and at_2.get(path) == 2]
+        if sizes and batch not in sizes:
+            _refuse(batch, f"{sizes[0]:,} examples")
+        is_constant = at_1 == at_2 == lengths
         # With a single batch size, a constant input may be one example without a batch axis, or
         # have the batch as its second axis.
         second_axes = [tensor.shape[1] for tensor in tensors(drawn) if tensor.dim() > 2]
-        if is_constant and (len(batches) > 1 or batch not in (1, *second_axes)):
+        may_be_constant = len(batches) == 1 and (batch == 1 or batch in second_axes)
+        if is_constant and not may_be_constant:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(drawn))
             _refuse(batch, f"{shapes or 'the same input'}, as it does for every batch size")
 
@@ -52,7 +53,7 @@ def _lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], in
     elif isinstance(value, dict):
         found, parts = {}, value
     else:
-        # Another kind of object may hide its size, and must then not count as constant.
+        # An unknown object may hide its size. Its id is used, so that two such objects differ.
         return {} if isinstance(value, int | float | str | None) else {path: id(value)}
     for key, part in parts.items():
         found |= _lengths(part, (*path, key))

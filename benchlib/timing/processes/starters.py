@@ -1,4 +1,4 @@
-"""The two sources of processes for sides: forks of the caller, and new Pythons."""
+"""Starts the processes in which sides run, as forks of the caller or from new interpreters."""
 
 import dataclasses
 import itertools
@@ -55,12 +55,14 @@ class Starter(ABC):
         If an import starts CUDA, the templates are replaced by ones that preload nothing.
         """
         new = [name for name in modules if name not in self._preloaded]
-        if self._may_preload and new:
-            self._preloaded += new
-            if not all(each.call(Template.preload, new) for each in self._templates.values()):
-                self._may_preload = False
-                self._preloaded = []
-                self._close_templates()
+        if not self._may_preload or not new:
+            return
+        self._preloaded += new
+        can_use_gpu = all(each.call(Template.preload, new) for each in self._templates.values())
+        if not can_use_gpu:
+            self._may_preload = False
+            self._preloaded = []
+            self._close_templates()
 
     def stop_recording(self) -> None:
         """End the templates that record the files they open. Their replacements do not record."""
@@ -88,7 +90,8 @@ class Starter(ABC):
 
     def _close_templates(self) -> None:
         while self._templates:
-            self._templates.popitem()[1].close(descendants=True)
+            _, template = self._templates.popitem()
+            template.close(descendants=True)
 
     def _new_log(self) -> Path:
         return self._job.scratch / f"{os.getpid()}-{id(self):x}-{next(self._log_numbers)}.log"
@@ -96,7 +99,7 @@ class Starter(ABC):
     def _job_for(self, config: ProcessConfig) -> Job:
         job, environment = self._job, config.environment
         surroundings = job.surroundings._replace(threads=config.threads)
-        if environment.interpreter != Environment():
+        if environment.interpreter != Environment():  # another Python, or extra variables
             surroundings = surroundings._replace(
                 environ=surroundings.environ | dict(environment.variables),
                 sys_path=tuple(interpreters.users_folders()),
@@ -129,6 +132,7 @@ class CallerForks(Starter):
             raise
 
     def _start_template(self, config: ProcessConfig) -> TemplateProcess:
+        # The template is stored at once, so that `close` ends it even if it fails below.
         template = self._templates[config] = TemplateProcess.of_caller(self._code, self._new_log())
         usual_timeout = template.timeout
         template.timeout = _FIRST_ANSWER_S
@@ -141,7 +145,7 @@ class CallerForks(Starter):
 
 
 class NewPythons(Starter):
-    """Starts hosts that get the code as a pickle. If possible, they are forks of a new Python."""
+    """Starts hosts that receive pickled code. If possible, they are forks of a new interpreter."""
 
     place_name: PlaceName = "new"
 
@@ -192,7 +196,7 @@ class NewPythons(Starter):
     def _base(self, config: ProcessConfig) -> BaseTemplate:
         """Return the base template. Revisions share one, to get the same memory layout."""
         interpreter = config.environment.interpreter
-        if interpreter == Environment():
+        if interpreter == Environment():  # the caller's own Python and variables
             return shared_base_template()
         if interpreter not in self._bases:
             self._bases[interpreter] = BaseTemplate(interpreter)
