@@ -1,6 +1,7 @@
 """Watches torch.compile, which falls back to eager code without saying so."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,9 @@ import torch
 
 from benchlib.errors import Unsupported
 from benchlib.results.records import Compilation
+
+# The wording of this reason differs between versions of torch.
+_LIMIT_REASON = re.compile(r".*(recompile|cache.size).limit")
 
 
 def use_private_cache(folder: Path) -> None:
@@ -46,9 +50,7 @@ def activity() -> Activity:
     counters = utilities.counters
     graphs = counters["stats"]["unique_graphs"]
     reasons = counters["unimplemented"]  # these include reaching the recompilation limit
-    limit_hits = sum(
-        count for reason, count in reasons.items() if "limit" in reason.partition("\n")[0].lower()
-    )
+    limit_hits = sum(count for reason, count in reasons.items() if _LIMIT_REASON.match(reason))
     return Activity(
         frames=counters["frames"]["total"] + graphs,  # torch counts no frame if fullgraph=True
         graphs=graphs,

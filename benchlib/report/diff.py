@@ -14,6 +14,7 @@ from benchlib.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
 
 _BY_URGENCY: tuple[DiffVerdict, ...] = typing.get_args(DiffVerdict)
 _NUMBER_COLUMNS = ["old_s", "new_s", "change", "change_low", "change_high"]
+_COLUMNS = ["verdict", *_NUMBER_COLUMNS, "reason", "unjudged", "rounds_needed"]
 # This many cases of each verdict are listed, so that the text fits into a pull request's comment.
 _MAX_LISTED = 30
 # A large run has many inconclusive cases, and only those that moved most are worth a look.
@@ -32,15 +33,20 @@ def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
     return _BY_URGENCY.index(case.verdict), not case.unjudged, -size
 
 
+def _axis_columns(diff: Diff) -> dict[str, str]:
+    """Return each axis's column. An axis with the name of another column gets a prefix."""
+    return {axis: f"axis_{axis}" if axis in _COLUMNS else axis for axis in diff.axes}
+
+
 def table(diff: Diff) -> pd.DataFrame:
     """Return a table of all cases, the most urgent first."""
-    cases = sorted(diff.cases, key=_urgency)
-    last = ["reason", "unjudged", "rounds_needed"]
-    columns = list(dict.fromkeys([*diff.axes, "verdict", *_NUMBER_COLUMNS, *last]))
+    axes = _axis_columns(diff)
     rows = [
-        case.axes | {name: value for name, value in vars(case).items() if name != "axes"}
-        for case in cases
+        {axes[axis]: value for axis, value in case.axes.items() if axis in axes}
+        | {name: getattr(case, name) for name in _COLUMNS}
+        for case in sorted(diff.cases, key=_urgency)
     ]
+    columns = [*axes.values(), *_COLUMNS]
     frame = pd.DataFrame(rows, columns=columns, dtype=object)
     return frame.astype(dict.fromkeys(_NUMBER_COLUMNS, float))
 
@@ -149,7 +155,8 @@ def unjudged_sentence(diff: Diff) -> str:
 def notable_cases(diff: Diff) -> pd.DataFrame:
     """Return a table of the cases that need attention, formatted as text."""
     rows = table(diff)
-    axes = [axis for axis in diff.axes if rows[axis].nunique(dropna=False) > 1] or diff.axes
+    all_axes = list(_axis_columns(diff).values())
+    axes = [axis for axis in all_axes if rows[axis].nunique(dropna=False) > 1] or all_axes
     is_large = len(rows) > _MAX_LISTED
     shown: list[dict[str, Any]] = []
     for verdict, group in rows.groupby("verdict", sort=False):

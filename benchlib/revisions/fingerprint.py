@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping
-from importlib.machinery import ExtensionFileLoader
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,9 @@ def _names_used_by(code: types.CodeType, *operations: str) -> Iterator[str]:
             yield from _names_used_by(constant, *operations)
 
 
-def _python_files(folders: Iterable[str]) -> list[Path]:
-    return sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+def _files(folders: Iterable[str], endings: str | tuple[str, ...]) -> list[Path]:
+    found = (file for folder in folders for file in Path(folder).rglob("*"))
+    return sorted(file for file in found if file.name.endswith(endings))
 
 
 def _imported_by(source: bytes) -> Iterator[str]:
@@ -132,6 +133,8 @@ class _Walker:
             if is_compiled and not is_library(value.__name__):
                 self._add_file(f"the module {value.__name__}", value.__file__)
             return self._module(value.__name__)
+        if isinstance(value, types.BuiltinFunctionType) and value.__module__ in sys.modules:
+            return f"{self._text(sys.modules[value.__module__])}.{value.__qualname__}"
         if isinstance(value, types.CodeType):
             return self._text([value.co_code.hex(), value.co_names, value.co_consts])
         if isinstance(value, types.FunctionType | type) and self._is_identified_by_name(value):
@@ -167,7 +170,7 @@ class _Walker:
             return False
         if (top := module.partition(".")[0]) not in self._file_counts:
             folders = getattr(sys.modules.get(top), "__path__", ())
-            self._file_counts[top] = len(_python_files(folders))
+            self._file_counts[top] = len(_files(folders, ".py"))
         return self._file_counts[top] > _MAX_WALKED_FILES
 
     def _function(self, function: types.FunctionType) -> str:
@@ -203,7 +206,10 @@ class _Walker:
             spec = importlib.util.find_spec(top)
             if spec is None or (spec.origin or "").startswith(LIBRARY_FOLDERS):
                 return
-            files = _python_files(spec.submodule_search_locations or ())
+            folders = spec.submodule_search_locations or ()
+            for extension in _files(folders, tuple(EXTENSION_SUFFIXES)):
+                self._add_file(f"the module {top}", extension)
+            files = _files(folders, ".py")
             for file in files or [Path(spec.origin or "")]:
                 self._add_file(f"the module {top}", file)
                 for imported in _imported_by(file.read_bytes()):
@@ -231,7 +237,9 @@ class _Walker:
             coo = tensor.to_sparse_coo().coalesce()
             return self._text([str(tensor.layout), list(coo.shape), coo.indices(), coo.values()])
         plain = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
-        data = plain.flatten().contiguous().view(torch.uint8).numpy()
+        # `contiguous` keeps the stride of a single element, with which `view` would fail.
+        flat = plain.flatten().contiguous().as_strided([plain.numel()], [1])
+        data = flat.view(torch.uint8).numpy()
         return f"{tensor.dtype}{tuple(tensor.shape)}{_hash(data)}"
 
     def _add_file(self, name: str, path: Any) -> None:

@@ -287,3 +287,13 @@ def test_waiting_in_the_old_run_hides_no_slowdown():
     for trial in old[""].history.good_trials(0).values():
         trial.disturbed = {0: 0.08}
     assert diff(old, invented(1, {1: 1.09}, slow_share=0, rounds=40)).cases[0].unjudged
+
+
+def test_an_axis_with_the_name_of_a_column_keeps_its_values():
+    old, new = (invented(seed, {"fused": 1, "plain": 2}) for seed in (1, 2))
+    for runs in (old, new):
+        cases = [{"benchmark": "b", "change": case["n"]} for case in runs[""].manifest["cases"]]
+        runs[""] = benchlib.Run(runs[""].manifest | {"cases": cases}, runs[""].history, None)
+    rows = json.loads(render(diff(old, new), "json"))
+    assert {row["axis_change"] for row in rows} == {"fused", "plain"}
+    assert all(abs(row["change"]) < 1 for row in rows)

@@ -1,4 +1,5 @@
 import copy
+import importlib.machinery
 import io
 import json
 import re
@@ -254,3 +255,24 @@ def test_a_failure_does_not_store_the_home_folder(tmp_path, monkeypatch, place):
     row = benchlib.measure(setup, out=tmp_path).table().iloc[0]
     assert "'~/missing.txt'" in row.reason and '"~/test_store.py"' in row.traceback
     assert str(home) not in (tmp_path / "trials.jsonl").read_text().replace(str(tmp_path), "")
+
+
+def test_a_fingerprint_covers_a_packages_compiled_files(tmp_path, monkeypatch):
+    def setup():
+        import with_kernel
+
+        return with_kernel.run
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (package := tmp_path / "with_kernel").mkdir()
+    (package / "__init__.py").write_text("run = int")
+    kernel = package / f"kernel{importlib.machinery.EXTENSION_SUFFIXES[0]}"
+    kernel.write_text("old")
+    first = fingerprints({"setup": setup})
+    kernel.write_text("rebuilt")
+    assert fingerprints({"setup": setup}) != first
+
+
+def test_one_element_of_a_column_has_a_fingerprint():
+    values = torch.arange(12.0).reshape(3, 4)
+    assert fingerprints({"x": values[:1, 1]}) != fingerprints({"x": values[:1, 2]})
