@@ -103,7 +103,7 @@ def opening(
     first, further = entries[:_FIRST_FINDINGS], entries[_FIRST_FINDINGS:]
     markup = (
         f'<div class="benchlib-findings" data-subject="{escape(subject)}">'
-        f"{_html_list(first, len(first))}<p><small>{escape(tally)}</small></p></div>"
+        f"{_html_list(first, len(first))}<p>{escape(tally)}</p></div>"
     )
     if further or notes:
         heading = "Further findings" if further else "Warnings"

@@ -62,7 +62,7 @@ def slow_to_draw():
 @pytest.mark.slow
 def test_inputs_that_are_slow_to_draw_come_from_a_pool_that_is_stated():
     result = benchlib.compare(abs, abs, slow_to_draw, **CLEAR)
-    assert "were reused" in repr(result)
+    assert "used for several calls" in repr(result)
     assert 4 <= result.run.table().inputs[0] <= 8
 
 

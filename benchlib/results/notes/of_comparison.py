@@ -217,9 +217,10 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
     if faster.gpu.uses_tf32 and not slower.gpu.uses_tf32:
         yield Note("tf32", "Only the faster side is seen to round its products to TF32.")
     if page_faults_explain(loser.result, winner.result):
+        who = "this variant" if loser is subject else "the baseline"
         yield Note(
             "page faults",
-            "Page faults can explain why one variant is slower: it has "
+            f"Page faults can explain why {who} is slower: it has "
             f"{loser.result.page_faults:,.0f} in each call, and the faster one has "
             f"{winner.result.page_faults:,.0f}. Their number depends on the state of the memory "
             "allocator, which may differ in your program.",

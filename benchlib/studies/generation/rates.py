@@ -63,7 +63,12 @@ def changes_in_words(trials: pd.DataFrame) -> str:
     timed = trials[1:].query("status == 'ok'")["change"]
     if timed.empty:
         return "None of the changes could be timed."
-    return f"None of these changes makes generation clearly faster: {units.listed(timed)}."
+    text = f"None of these changes makes generation clearly faster: {units.listed(timed)}."
+    slower = trials[trials["verdict"] == "slower"]
+    if not slower.empty:
+        worst = slower.loc[slower["speedup"].idxmin()]
+        text += f" With {worst['change']}, it takes {1 / worst['speedup'] - 1:.0%} longer."
+    return text
 
 
 def batch_gain_in_words(results: pd.DataFrame) -> str:

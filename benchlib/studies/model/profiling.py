@@ -22,6 +22,11 @@ IDLE = "(launching, and an idle GPU)"
 # If the modules' times differ from a plain call by a larger share, the report calls them rough.
 _MAX_DISTORTION = 0.15
 
+_LEADER_WORDS = {
+    "module": "the slowest single module is",
+    "operator": "the operator with the most time over all its calls is",
+}
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -51,7 +56,7 @@ class Profile:
         for rows, what in ((self.modules, "module"), (self.operators, "operator")):
             for top in rows[rows[what] == self.leaders.get(what)].to_dict("records"):
                 name = f"{top[what]} ({top['type']})" if what == "module" else top[what]
-                parts.append(f"the slowest single {what} is {name}, at {units.share(top['share'])}")
+                parts.append(f"{_LEADER_WORDS[what]} {name}, at {units.share(top['share'])}")
         for share in self._idle_rows()["share"]:
             parts.append(
                 f"the GPU is idle for {units.share(share)} of the time, waiting for kernel launches"
