@@ -63,7 +63,7 @@ def test_the_notebook_reports_rates(cli, root, tmp_path):
     assert "found the 5% slowdown in" in done.stderr
     page = (tmp_path / "calibration/quick/report.html").read_text()
     assert "of 4 confidence intervals contain" in page and "too few for a firm answer" in page
-    assert "With new inputs (192×192), output differs" in page
+    assert "With new inputs (192×192), the output differs" in page
     stored = json.loads((tmp_path / "calibration/quick/calibration.json").read_text())
     assert {(t["load"], t["percent"]) for t in stored["trials"]} == {
         (load, percent) for load in ("idle", "loaded") for percent in (0, 5)

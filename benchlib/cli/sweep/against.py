@@ -67,7 +67,7 @@ class Command:
     revision: str
     margin: float | None
 
-    def command(self) -> str:
+    def command(self, cases: object = ()) -> str:
         words = ["benchlib", "run", Path(*self.config.path.parts[-3:]).as_posix()]
         for name, value in self.config.parameters.items():
             if self.own_values.get(name) != value:

@@ -89,7 +89,7 @@ def test_the_back_ends_agree_and_export_once(net, rows):
     assert (table.error[:2] < 1e-5).all() and table.error[2:].between(1e-4, 0.05).all()
     assert table.cosine.between(0.99, 1.0001).all()
     assert table.compile_s["int8 + onnxruntime"] > table.compile_s["onnxruntime"] > 0
-    (exported,) = search._cache._root.glob("*/model.onnx")
+    (exported,) = search._cache._root.rglob("model.onnx")
     written = exported.stat().st_mtime_ns
     assert rows(search, "onnxruntime").compile_s.iloc[1] == table.compile_s["onnxruntime"]
     assert exported.stat().st_mtime_ns == written
