@@ -97,7 +97,9 @@ def test_the_result_says_how_many_calls_it_saw(work):
     result = compare(lambda: work(MS), lambda: work(2 * MS))
     counted = result.run.samples().query("counted").groupby("variant").loops.sum()
     assert result.run.table().calls.tolist() == counted.tolist()
-    assert f"from {counted['baseline']} and {counted['candidate']} calls" in repr(result)
+    assert f"in {counted['baseline']} calls, and the candidate in {counted['candidate']}" in repr(
+        result
+    )
 
 
 def test_a_plateau_of_slow_calls_is_warmed_away_and_the_first_call_is_kept(work):
