@@ -91,6 +91,7 @@ class BackwardStopwatch(Stopwatch):
                 outputs, upstream = self._upstream.of(output)
                 with timer(1):
                     torch.autograd.backward(outputs, upstream, self._retains_graph)
+            self._tear_down()
 
     def saved_bytes(self, held_bytes: Callable[[], int]) -> int:
         """Return the memory that a forward pass keeps for the backward pass."""

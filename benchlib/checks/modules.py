@@ -44,7 +44,7 @@ def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> N
     `torch.compile(model)` compiles only `forward`, and other methods run on the eager model. Use
     this check if the workload has compiled nothing. `values` are all objects that it can reach.
     """
-    if (compiler := sys.modules.get(_COMPILER)) is None:
+    if (compiler := sys.modules.get(_COMPILER)) is None or _is_profiler_running():
         return
     wrapper = compiler.OptimizedModule
     may_compile = (
@@ -73,6 +73,13 @@ def require_compiled_method(call: Callable[[], Any], values: Sequence[Any]) -> N
     )
     if eager_methods and not ran_compiled_code:
         raise Unsupported(nothing_compiled(eager_methods[0]))
+
+
+def _is_profiler_running() -> bool:
+    """Return whether the user runs a profiler. Python allows only one at a time."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
+        return True
+    return sys.getprofile() is not None
 
 
 def nothing_compiled(method: str) -> str:

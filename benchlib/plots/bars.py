@@ -11,6 +11,7 @@ from benchlib.results.run_data import RunData
 
 _MAX_BARS = 48  # more would not fit on a screen
 _MAX_WHISKER = 1.6  # as a multiple of the longest bar
+_UNSPLIT, _UNSPLIT_COLOUR = "not split into phases", "#aab3be"
 
 
 def _bar_panels(
@@ -35,7 +36,7 @@ def _stack(panel: Axes, parts: pd.DataFrame) -> None:
     for number, name in enumerate(parts):
         if parts[name].notna().any():
             widths = parts[name].fillna(0)
-            colour = COLOURS[number % len(COLOURS)]
+            colour = _UNSPLIT_COLOUR if name == _UNSPLIT else COLOURS[number % len(COLOURS)]
             panel.barh(
                 range(len(parts)), widths, 0.7, left, color=colour, label=canvas.escape(name)
             )
@@ -73,7 +74,7 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
     for panel, rows in panels:
         time = rows["mean_s"]
         parts = rows[run.phase_columns].rename(columns=lambda name: name.removesuffix("_s"))
-        parts["whole call"] = time.where(parts.isna().all(axis=1))
+        parts[_UNSPLIT if run.phases else "whole call"] = time.where(parts.isna().all(axis=1))
         _stack(panel, parts)
         errors = canvas.whiskers(time, rows["low_s"], rows["high_s"])
         panel.errorbar(time, range(len(rows)), xerr=errors, fmt="none", color="black", capsize=2)

@@ -117,13 +117,6 @@ def missing(run: RunData, where: dict[str, Any] | None = None) -> str:
     return f". Not drawn: {units.listed(names, 3)}"
 
 
-def short_label(value: Any) -> str:
-    """Format an axis value for a tick. For example, 1000000 becomes "1 M"."""
-    if isinstance(value, int) and value >= 10_000:
-        return units.rate(value, trim=True)
-    return str(value)
-
-
 def split(table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
     """Return a title and the rows for each value of the `by` axes, in the grid's order."""
     if not by:

@@ -14,6 +14,7 @@ from benchlib.plots import canvas
 from benchlib.plots.canvas import Names, Plot
 from benchlib.plots.fitting import text_inches, wrapped
 from benchlib.plots.ratios import compared_rows
+from benchlib.report import units
 from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData
 
@@ -39,6 +40,8 @@ _X, _Y = " column", " row"  # the leading space avoids a clash with the user's a
 def _cell_text(value: float) -> str:
     if value >= 9.95:
         return f"{value:.0f}"
+    if 0.95 < value < 1.05:
+        return f"{value:.2f}"
     return f"{value:#.2g}" if value >= 0.1 else f"{value:.1g}"
 
 
@@ -60,6 +63,26 @@ def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
     cell = Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, linewidth=0, in_layout=False, **style)
     panel.add_artist(cell)  # add_patch is much slower, because it updates the axis limits
     panel.text(x, y, text, ha="center", va="center", size=8, color=text_colour, in_layout=False)
+
+
+def _legend_keys(table: pd.DataFrame) -> list[Patch]:
+    """Return a key for each kind of cell that the table has."""
+    keys = {
+        "faster": Patch(label="faster", facecolor=_COLOUR_SCALE.to_rgba(4.0)),
+        "slower": Patch(label="slower", facecolor=_COLOUR_SCALE.to_rgba(0.25)),
+        "same": Patch(label="= equally fast", **_UNDECIDED_STYLES["same"]),
+        "inconclusive": Patch(label="? no clear difference", **_UNDECIDED_STYLES["inconclusive"]),
+        "failed": Patch(label="× failed", **_FAILED_STYLE),
+    }
+    kinds = set(table["verdict"].where(table["speedup"].notna(), "failed"))
+    return [key for kind, key in keys.items() if kind in kinds]
+
+
+def _short_label(value: Any) -> str:
+    """Format an axis value for a tick. For example, 1000000 becomes "1 M"."""
+    if isinstance(value, int) and value >= 10_000:
+        return units.rate(value, trim=True)
+    return str(value)
 
 
 def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) -> None:
@@ -126,7 +149,11 @@ def heat_map(
         return None
     down, across = canvas.check_columns(rows, table), canvas.check_columns(columns, table)
     rest = canvas.distinguishing_axes(run, table, [*down, *across])
-    labels = [table[name].astype(object).map(canvas.short_label) for name in across]
+    *outer, inner = across
+    labels = [case_names(table, [name]) for name in outer]
+    # A few columns have room to repeat the name of their axis. Many share one label for it.
+    shares_label = len(table[across].drop_duplicates()) > _MAX_NARROW_COLUMNS
+    labels.append(list(map(_short_label, table[inner])) if shares_label else case_names(table, [inner]))
     table = table.assign(**{_Y: case_names(table, down), _X: list(zip(*labels, strict=True))})
     variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
     title = f"Speed-up of {variants} over {baseline}"
@@ -148,16 +175,10 @@ def heat_map(
         panel.set_title(heading or " ", loc="left", fontsize=10, pad=16)
         _name_columns(panel, block, inches)
         panel.set_xlim(-0.5, len(block) - 0.5)
-        panel.set_xlabel(canvas.escape(" / ".join(across)), size=9)
+        if shares_label:
+            panel.set_xlabel(canvas.escape(inner), size=9)
         canvas.name_rows(panel, ys)
         panel.spines[:].set_visible(False)
         panel.tick_params(length=0)
-    keys = [
-        Patch(label="faster", facecolor=_COLOUR_SCALE.to_rgba(4.0)),
-        Patch(label="slower", facecolor=_COLOUR_SCALE.to_rgba(0.25)),
-        Patch(label="= same", **_UNDECIDED_STYLES["same"]),
-        Patch(label="? inconclusive", **_UNDECIDED_STYLES["inconclusive"]),
-        Patch(label="× failed", **_FAILED_STYLE),
-    ]
-    canvas.legend(figure, keys=keys)
+    canvas.legend(figure, keys=_legend_keys(table))
     return figure

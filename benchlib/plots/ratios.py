@@ -41,7 +41,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     naming = canvas.distinguishing_axes(run, table, [*axes, axis]) or [axis]
     title = f"Speed-up over {baseline}, with 95% intervals"
     if not table["verdict"].isin(["faster", "slower"]).all():
-        title += ". A hollow point may be as fast as the baseline"
+        title += ". A hollow point shows no clear difference"
     if len(table) > _MAX_POINTS:
         title += f". These are the {_MAX_POINTS} largest changes of {len(table):,}"
         table = table.loc[np.log(table["speedup"]).abs().nlargest(_MAX_POINTS).index].sort_index()

@@ -122,8 +122,8 @@ def _footnotes(run: RunData | None, rows: pd.DataFrame) -> tuple[list[str], list
 def _caption(title: str, constant: list[Column], shown: list[Column], rows: int, total: int) -> str:
     sentences = []
     if constant:
-        facts = "; ".join(f"{column.title} {column.texts[0]}" for column in constant)
-        sentences.append(f"{'In every row' if rows > 1 else 'With'}: {facts}.")
+        facts = "; ".join(f"{column.title} = {column.texts[0]}" for column in constant)
+        sentences.append(f"{'Every row has' if rows > 1 else 'This row has'} {facts}.")
     if any(any(column.intervals or ()) for column in shown):
         sentences.append("The small figures are 95% confidence intervals.")
     if rows < total:

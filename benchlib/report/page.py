@@ -159,7 +159,10 @@ def _add_contents(body: BeautifulSoup) -> None:
         target, text = html.escape(str(heading["id"])), html.escape(heading.get_text())
         items += f'<li><a href="#{target}">{text}</a></li>'
     contents = BeautifulSoup(f"<nav><b>Contents</b><ul>{items}</ul></nav>", "html.parser")
-    (headings[0].find_parent(class_="benchlib-further") or headings[0]).insert_before(contents)
+    if plots := body.select(".main-plot"):
+        plots[-1].insert_after(contents)
+    else:
+        (headings[0].find_parent(class_="benchlib-further") or headings[0]).insert_before(contents)
 
 
 def _markdown(cell: NotebookNode) -> str:
@@ -197,7 +200,7 @@ def _output(output: NotebookNode) -> str:
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.text.split("\n")]
         text = "\n".join(line for line in lines if not _PROGRESS_BAR.fullmatch(line)).strip("\n")
         if text.strip() and output.name == "stderr":
-            return f"<details><summary>Messages</summary>{_pre(text)}</details>"
+            return f"<details><summary>Log messages</summary>{_pre(text)}</details>"
         return _pre(text) if text.strip() else ""
     content = _rich(output.data, output.metadata)
     return f'<div class="output">{content}</div>' if content.strip() else ""

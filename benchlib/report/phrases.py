@@ -7,7 +7,7 @@ import pandas as pd
 from benchlib.report import claims, units
 from benchlib.report.columns import interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes, was_too_busy
-from benchlib.results.manifest import describe_changes, flatten
+from benchlib.results.manifest import flatten
 from benchlib.results.roofline import SUSPICIOUS_SHARE
 from benchlib.results.run_data import RunData
 
@@ -19,6 +19,7 @@ _VERDICT_WORDS = {
 }
 # For the later parts of a sentence, which do not name the baseline again.
 _LATER_WORDS = {"same": "equally fast", "inconclusive": "not clearly different"}
+_FACT_WORDS = {"instructions": "torch's CPU instruction set"}
 
 
 def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = None) -> list[str]:
@@ -89,7 +90,7 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
             own, other = map(units.duration, (row["mean_s"], run.results[rival].mean_s))
             sentences.append(
                 f'Its largest clear {noun} is in the case "{case_name(row, axes)}". It takes {own} '
-                f"in place of {other}, so it is {speedup(row)}."
+                f"instead of {other}, so it is {speedup(row)}."
             )
     return sentences
 
@@ -161,9 +162,22 @@ def limits(run: RunData) -> str:
 
 def environment_differences(run: RunData) -> list[str]:
     """Describe the versions and switches in which each environment differs from the first."""
-    (baseline, first), *others = run.manifest["environments"].items()
-    return [
-        f"The environment {name} differs from {baseline} in {units.listed(changes)}."
-        for name, other in others
-        if (changes := describe_changes(flatten(first), flatten(other)))
-    ]
+    first, *others = run.manifest["environments"]
+    facts = {name: flatten(system) for name, system in run.manifest["environments"].items()}
+    sentences = []
+    for name in others:
+        old, new = facts[first], facts[name]
+        changes = [
+            f"{_FACT_WORDS.get(key, key)} is {_fact(new.get(key))} instead of {_fact(old.get(key))}"
+            for key in old | new
+            if old.get(key) != new.get(key) and f"{key}={new.get(key)}" not in name
+        ]
+        if changes:
+            sentences.append(f"In the environment {name}, {units.listed(changes)}.")
+    return sentences
+
+
+def _fact(value: object) -> str:
+    if value == "DEFAULT":  # torch's name for its kernels without vector instructions
+        return "DEFAULT (no vector instructions)"
+    return "not set" if value is None else str(value)

@@ -21,7 +21,12 @@ _STATUS_WORDS = {
     "mismatch": "with a wrong output",
     "out_of_memory": "out of memory",
     "timeout": "timed out",
-    "unsupported": "not supported here",
+}
+_STATUS_HEADINGS = {
+    "mismatch": "Wrong output",
+    "out_of_memory": "Out of memory",
+    "pending": "Not measured",
+    "unsupported": "Skipped",
 }
 TOO_BUSY = (
     "The machine was too busy with other work, so these times are too long and can't be trusted. "
@@ -42,8 +47,12 @@ def case_name(case: Mapping[Any, Any] | pd.Series, axes: list[str]) -> str:
 
 
 def _value_name(axis: str, value: object) -> str:
+    if axis == "axis" and value == "all":
+        return "all axes"
     if isinstance(value, str) and not _BARE.fullmatch(value):
         return value
+    if axis == "sparsity" and isinstance(value, float) and 0 <= value <= 1:
+        return f"{100 * value:.6g}% zeros"
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         if axis in _COUNTED_AXES:
             return units.counted(int(value), axis.removesuffix("s"))
@@ -68,8 +77,13 @@ def outcome(runs: Sequence[RunData]) -> str:
     """Say how many cases have no time, and how many have a warning. It may be empty."""
     results = [result for run in runs for result in run.results]
     timed = [result for result in results if result.status == "ok"]
+    statuses = Counter(result.status for result in results if result.status != "ok")
     sentences = []
-    if statuses := Counter(result.status for result in results if result.status != "ok"):
+    if skipped := statuses.pop("unsupported", 0):
+        share = units.part(skipped, len(results), "case").capitalize()
+        verb = "was" if skipped == 1 else "were"
+        sentences.append(f"{share} can't run on this machine, and {verb} skipped.")
+    if statuses:
         counts = (f"{count:,} {_STATUS_WORDS.get(name, name)}" for name, count in statuses.items())
         share = units.part(statuses.total(), len(results), "case").capitalize()
         sentences.append(f"{share} could not be timed: {units.listed(counts)}.")
@@ -104,8 +118,16 @@ def failing_variants(run: RunData) -> list[str]:
 def _first_few(names: list[str], total: int = 0) -> str:
     if len(names) == total > 1:
         return "every case"
-    more = f"; and {len(names) - _MAX_NAMED_CASES:,} more" if len(names) > _MAX_NAMED_CASES else ""
-    return "; ".join(names[:_MAX_NAMED_CASES]) + more
+    return units.listed([f"“{name}”" for name in names], _MAX_NAMED_CASES)
+
+
+def _with_cases(text: str, cases: str, similar_cases: list[str]) -> str:
+    """Add a sentence that names the cases to which a reason or a warning applies."""
+    ending = "" if text.endswith((".", "?", "!")) else "."
+    text = f"{text}{ending} This applies to {cases}"
+    if similar_cases:
+        return f"{text}, and with other figures to {_first_few(similar_cases)}."
+    return f"{text}."
 
 
 def without_numbers(text: str) -> str:
@@ -120,15 +142,14 @@ def problems(run: RunData) -> list[tuple[str, str]]:
     found = []
     for _, alike in bad.groupby([bad["status"], bad["reason"].map(without_numbers)], sort=False):
         groups = [rows for _, rows in alike.groupby("reason", sort=False)]
+        similar = []
         if len(groups) > _MAX_SIMILAR_REASONS:  # the table has the figures of each
-            further = pd.concat(groups[1:])["name"]
+            similar = list(pd.concat(groups[1:])["name"])
             groups = groups[:1]
-            likewise = f"; with other figures also {_first_few(list(further))}"
-        else:
-            likewise = ""
         for rows in groups:
             first, names = rows.iloc[0], _first_few(list(rows["name"]))
-            text = f"{first['status']}: {first['reason']} ({names}{likewise})"
+            heading = _STATUS_HEADINGS.get(first["status"], first["status"].capitalize())
+            text = _with_cases(f"{heading}: {first['reason']}", names, similar)
             found.append((text, first["traceback"]))
     return found
 
@@ -144,8 +165,7 @@ def warnings(run: RunData) -> list[str]:
     notes = []
     for (warning, cases), *others in (kind.items() for kind in kinds.values()):
         alike = [name for _, more in others for name in more]
-        likewise = f"; similar for {_first_few(alike)}" if alike else ""
-        notes.append(f"{warning} ({_first_few(cases, len(names))}{likewise})")
+        notes.append(_with_cases(warning, _first_few(cases, len(names)), alike))
     return notes
 
 

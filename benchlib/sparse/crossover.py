@@ -1,6 +1,7 @@
 """Tables and sentences for the sparse notebooks: when sparse is faster, and what libraries lack."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import pandas as pd
@@ -9,6 +10,7 @@ from benchlib.report.phrases import against
 from benchlib.report.units import duration, listed
 from benchlib.results.leaders import beats
 from benchlib.results.run_data import RunData
+from benchlib.sparse.workloads import variant_in_words
 
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
 
@@ -90,10 +92,12 @@ def support(run: RunData, by: str) -> pd.DataFrame:
     return cells.unstack(sort=False).reset_index().rename_axis(columns=None)
 
 
-def findings(run: RunData, by: str, of: str) -> list[str]:
+def findings(
+    run: RunData, by: str, of: str, descriptions: Mapping[str, str] | None = None
+) -> list[str]:
     """Return sentences on the best sparse variant for each value of `by`.
 
-    They cover the last few inputs on the axis `of`.
+    They cover the last few inputs on the axis `of`. `descriptions` has words for their names.
     """
     rows = run.table()
     rows = rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
@@ -104,7 +108,7 @@ def findings(run: RunData, by: str, of: str) -> list[str]:
         count = 1 if are_generated else _MAX_FILES
         for subject in group[of].unique()[-count:]:
             answer = _best(run, group[group[of] == subject])
-            sentences.append(f"For {name} ({subject}), {answer}")
+            sentences.append(f"For {name} on {(descriptions or {}).get(subject, subject)}, {answer}")
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
         sentences += [f"For {name}, no sparse variant could be timed here." for name in untimed]
@@ -115,24 +119,28 @@ def _best(run: RunData, rows: pd.DataFrame) -> str:
     """Say from which sparsity the best variant wins, and how fast it is at the highest one."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
     best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
-    name, zeros = best["variant"], _zeros(best["sparsity"])
+    name, zeros = variant_in_words(best["variant"]), _zeros(best["sparsity"])
+    versus_dense = against(best, "dense torch")
     if pd.notna(best.get("reference")):
         gain = f", and {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
         return f"the dense form does not fit. {name} takes {duration(best['mean_s'])}{gain}."
+    if best["verdict"] == "inconclusive":
+        return f"it is unclear whether sparse wins. With {zeros}, {name} {versus_dense}."
     if best["verdict"] != "faster":
-        return f"sparse does not win, even with {zeros}: {name} {against(best, 'dense torch')}."
+        return f"sparse does not win. Even with {zeros}, {name} {versus_dense}."
     start = "sparse wins."
-    own = rows[rows["variant"] == name]
+    own = rows[rows["variant"] == best["variant"]]
     if len(own) > 1:
         low, high = _find_crossover(_verdicts(own))
         assert high is not None
         start = f"sparse already wins with {_zeros(high)}."
         if low is not None:
             start = f"sparse starts to win somewhere between {100 * low:.6g}% and {_zeros(high)}."
-    text = f"{start} With {zeros}, {name} {against(best, 'dense torch')}."
-    tied = [top["variant"][i] for i in top.index.drop(best.name) if not beats(run, best.name, i)]
+    text = f"{start} With {zeros}, {name} {versus_dense}."
+    rivals = top.drop(best.name)["variant"]
+    tied = [variant_in_words(rivals[i]) for i in rivals.index if not beats(run, best.name, i)]
     if tied:
-        text += f" The times are too noisy to rule out that {listed(tied, 2, 'or')} is as fast."
+        text += f" It is not clearly faster than {listed(tied, 2, 'or')}."
     return text
 
 

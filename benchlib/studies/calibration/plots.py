@@ -16,8 +16,8 @@ def planted(answers: pd.DataFrame) -> Plot | None:
     parts = canvas.split(answers.sort_values(["load", "workload"]), ["load", "workload"])
     title = "Measured slowdown (vertical) against true slowdown (horizontal)"
     columns = answers["workload"].nunique()
-    figure, panels = canvas.new_figure(title, len(parts), 2.9, columns, sharey=True)
-    for panel, (name, rows) in zip(panels, parts, strict=True):
+    figure, panels = canvas.new_figure(title, len(parts), 2.0, columns, sharey=True)
+    for panel, (_, rows) in zip(panels, parts, strict=True):
         for percent, trials in rows.groupby("percent"):
             centre = percents.index(percent)
             truth = percent / 100
@@ -28,10 +28,11 @@ def planted(answers: pd.DataFrame) -> Plot | None:
                 x = centre + 0.8 * ((number + 0.5) / len(trials) - 0.5)  # evenly around the centre
                 missed = row.low > 1 + truth or row.high < 1 + truth
                 colour = COLOURS[3] if missed else COLOURS[0]
-                label = "a trial whose interval misses it" if missed else "a trial"
+                label = "a trial that misses it" if missed else "a trial, with its interval"
                 panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
                 panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
-        canvas.title_panel(panel, name)
+        machine = "idle" if rows["load"].iloc[0] == "idle" else "busy"
+        canvas.title_panel(panel, f"{rows['workload'].iloc[0]} workload, {machine} machine")
         panel.set_xticks(range(len(percents)), [f"{percent}%" for percent in percents])
         panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
         panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -41,5 +42,5 @@ def planted(answers: pd.DataFrame) -> Plot | None:
     padding = max(0.02, 3 * (answers["high"] - answers["ratio"]).dropna().median())
     low, high = panels[0].get_ylim()
     panels[0].set_ylim(max(low, slowdowns.min() - padding), min(high, slowdowns.max() + padding))
-    canvas.legend(figure)
+    canvas.legend(figure, may_go_above=True)
     return figure

@@ -85,6 +85,7 @@ class Tuning:
     tried: pd.Series | None
     lossless: pd.Series | None
     confirmed: pd.DataFrame | None  # the rows of the confirmation, from which the findings quote
+    _confirmation: Run | None
     _over_budget: Run | None
     _further_trials: list[Run]  # of combinations and of thread counts
     _search: Search
@@ -111,7 +112,7 @@ class Tuning:
             faster = rows[rows["verdict"] == "faster"]
             tried = (rows if faster.empty else faster).iloc[0]
             lossless = next((row for _, row in faster.iterrows() if row["lossless"]), None)
-        return cls(trials, tried, lossless, confirmed, over_budget, further_trials, search)
+        return cls(trials, tried, lossless, confirmed, confirmation, over_budget, further_trials, search)
 
     @property
     def winner(self) -> pd.Series | None:
@@ -184,6 +185,16 @@ class Tuning:
             rows.update(self._over_budget.table().set_index("changes")[_SPEEDUP_COLUMNS])
         return rows.reset_index().dropna(subset=["error", "speedup"])
 
+    def before_and_after(self) -> dict[str, pd.Series]:
+        """Return the confirmation's baseline and its faster rows, each under a name for a plot."""
+        assert self._confirmation is not None
+        rows = [self._confirmation.table().iloc[0], self.winner, self.lossless]
+        named = {}
+        for row in (row for row in rows if row is not None):
+            name = with_threads(row["changes"], None)
+            named[name if self.trials.is_on_gpu else f"{name}, {self._threads(row)}"] = row
+        return named
+
     def budget(self) -> float:
         return self._search.budget.limit(())
 
@@ -204,11 +215,11 @@ class Tuning:
     def _times(self, row: pd.Series, baseline: pd.Series) -> str:
         new, old = (units.duration(each["mean_s"]) for each in (row, baseline))
         if self.trials.is_on_gpu:
-            return f"{new} in place of {old}"
+            return f"{new} instead of {old}"
         new_threads, old_threads = self._threads(row), self._threads(baseline)
         if new_threads == old_threads:
-            return f"{new} in place of {old}, on {new_threads}"
-        return f"{new} on {new_threads}, in place of {old} on {old_threads}"
+            return f"{new} instead of {old}, on {new_threads}"
+        return f"{new} on {new_threads}, instead of {old} on {old_threads}"
 
     def _threads(self, row: pd.Series) -> str:
         count = threads_of(row["changes"]) or self.trials.manifest["settings"]["threads"] or 1

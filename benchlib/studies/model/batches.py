@@ -45,7 +45,12 @@ def _refuse(batch: int, given: str) -> None:
 
 
 def _lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int]:
-    """Return the length of every axis, list and tuple in the value, keyed by its path."""
+    """Return the length of every axis, list and tuple in the value, keyed by its path.
+
+    An integer counts as a length too, since a generative model may take only the batch size.
+    """
+    if isinstance(value, int):
+        return {path: value}
     if isinstance(value, torch.Tensor):
         return {(*path, "axis", axis): length for axis, length in enumerate(value.shape)}
     if isinstance(value, list | tuple):
@@ -54,7 +59,7 @@ def _lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], in
         found, parts = {}, value
     else:
         # An unknown object may hide its size. Its id is used, so that two such objects differ.
-        return {} if isinstance(value, int | float | str | None) else {path: id(value)}
+        return {} if isinstance(value, float | str | None) else {path: id(value)}
     for key, part in parts.items():
         found |= _lengths(part, (*path, key))
     return found

@@ -46,6 +46,23 @@ def shares(*tables: pd.DataFrame) -> Plot | None:
 
 
 @canvas.redrawable
+def before_and_after(tuned: Tuning) -> Plot:
+    """Plot the confirmed times of the unchanged and the tuned model. There must be a winner."""
+    rows = pd.DataFrame(tuned.before_and_after()).T
+    times, low, high = (rows[name].astype(float) for name in ("mean_s", "low_s", "high_s"))
+    title = "Time per call, with 95% intervals"
+    figure, (panel,) = canvas.new_figure(title, 1, 0.5 + 0.4 * len(rows))
+    colours = [COLOURS[7]] + [COLOURS[0]] * (len(rows) - 1)
+    errors = canvas.whiskers(times, low, high)
+    bars = panel.barh(range(len(rows)), times, 0.7, xerr=errors, capsize=2, color=colours)
+    panel.bar_label(bars, [units.duration(time) for time in times], padding=4, size=9)
+    panel.set_xlim(0, (1.5 if canvas.is_narrow() else 1.15) * high.fillna(times).max())
+    canvas.name_rows(panel, list(rows.index))
+    canvas.label_with_units(panel.xaxis, "mean_s")
+    return figure
+
+
+@canvas.redrawable
 def speed_against_error(tuned: Tuning) -> Plot | None:
     """Plot each trial's speed-up against its error, with a line for each error budget."""
     rows = tuned.points().sort_values("speedup", ascending=False)

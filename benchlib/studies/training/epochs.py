@@ -68,9 +68,10 @@ def gain_in_words(epoch: pd.Series) -> str:
 
 
 def slower_settings_in_words(epochs: pd.DataFrame) -> str:
-    """Describe the loader settings that clearly make an epoch longer."""
+    """Describe the loader setting that makes an epoch longest, if it clearly does."""
     slower = epochs[epochs["speedup_high"] < 1]
     if slower.empty:
         return ""
-    losses = [f"{1 / row.speedup - 1:.0%} longer with {row.setting}" for row in slower.itertuples()]
-    return f"Compared with the unchanged DataLoader, an epoch takes {'; '.join(losses)}."
+    worst = slower.loc[slower["speedup"].idxmin()]
+    loss = 1 / worst["speedup"] - 1
+    return f"The DataLoader setting “{worst['setting']}” makes an epoch {loss:.0%} longer."

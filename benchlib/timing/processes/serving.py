@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -71,6 +72,8 @@ def serve_as_host(
     limit_memory(caps_allocations=job.device == "cpu")
     set_numba_threads(job.surroundings.threads)
     mark_as_worker()
+    # A host is killed with its children, so a DataLoader's workers could not remove their folders.
+    multiprocessing.current_process()._config["tempdir"] = str(job.scratch)  # type: ignore[attr-defined]
     host = Host(HostState(job, code, kind))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -84,8 +84,12 @@ class Starter(ABC):
             if template is not None:
                 template.close()
             template = self._templates[config] = self._start_template(config)
-            if self._preloaded:
-                template.call(Template.preload, self._preloaded)
+            if self._preloaded and not template.call(Template.preload, self._preloaded):
+                # The other templates stay, because their forks may be in use.
+                self._may_preload = False
+                self._preloaded = []
+                template.close(descendants=True)
+                template = self._templates[config] = self._start_template(config)
         return template
 
     def _close_templates(self) -> None:
