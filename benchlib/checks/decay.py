@@ -33,10 +33,16 @@ def _reachable(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 
     The output is not enough, because an in-place workload may return none of its arrays.
     """
-    inner: list[tuple[str, Any]] = []
     if isinstance(value, torch.Tensor | np.ndarray):
         yield name, value
-    elif isinstance(value, torch.nn.Module):
+    elif depth:
+        for key, item in _named_parts(value, name):
+            yield from _reachable(item, key, depth - 1)
+
+
+def _named_parts(value: Any, name: str) -> list[tuple[str, Any]]:
+    inner: list[tuple[str, Any]] = []
+    if isinstance(value, torch.nn.Module):
         inner = [(f"{name}.{key}", parameter) for key, parameter in value.named_parameters()]
     elif isinstance(value, functools.partial):
         inner = [(name, value.func), *((f"input {i}", arg) for i, arg in enumerate(value.args))]
@@ -56,9 +62,7 @@ def _reachable(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         inner = [(f"{name}[{key!r}]", value[key]) for key in list(value)[:_MAX_ARRAYS]]
     elif not isinstance(value, types.ModuleType | type):
         inner = [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
-    if depth:
-        for key, item in inner:
-            yield from _reachable(item, key, depth - 1)
+    return inner
 
 
 def _special_values(array: Any) -> set[str]:

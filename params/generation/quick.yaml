@@ -3,4 +3,4 @@ prompt_length: [16, 128]
 batch: [1, 4]
 new_tokens: 8
 changes: [eager_attention, no_cache, static_cache, bfloat16]
-seconds: 0.4
+seconds: 0.25

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Function = Callable[..., Any]
+# The tricks test the checks, and not the width of an interval, so short comparisons are enough.
+_MAX_SECONDS = 0.15
 
 
 def _matrix() -> torch.Tensor:
@@ -133,6 +135,7 @@ def try_tricks(**settings: Any) -> "pd.DataFrame":
 
     from benchlib import api  # imported late, since the workers load this module too
 
+    settings["seconds"] = min(settings.get("seconds", _MAX_SECONDS), _MAX_SECONDS)
     rows = []
     for name, pair in pairs().items():
         result = api.compare(pair.baseline, pair.candidate, pair.inputs, progress=False, **settings)

@@ -13,6 +13,7 @@ _WORTH_PRELOADING = (
     "torch.utils.serialization",
     "torchvision",
     "torchao",
+    "onnx",
     "scipy.linalg",
     "scipy.sparse",
     "scipy.special",
