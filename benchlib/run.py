@@ -93,7 +93,7 @@ def load(folder: str | os.PathLike[Any]) -> Run:
     return Run(*store.read_run(path), path)
 
 
-def no_time(result: CaseResult) -> NoTime:
+def no_time_error(result: CaseResult) -> NoTime:
     name = result.axes["variant"]
     who = f"The {name}" if name in ("baseline", "candidate") else f"`{name}`"
     return NoTime(f"{who} gave no time ({result.status}): {result.reason}", result.traceback)
@@ -122,7 +122,7 @@ class Comparison:
         """Make a Comparison from a run of two variants. Raise RuntimeError if either failed."""
         for result in run.results:
             if result.status not in ("ok", "mismatch"):
-                raise no_time(result)
+                raise no_time_error(result)
         candidate = run.results[1]
         verdict = candidate.verdict or "inconclusive"
         return cls(candidate.speedup, candidate.speedup_low, candidate.speedup_high, verdict, run)
@@ -158,7 +158,7 @@ class Comparison:
         headline = units.speedup(self.speedup, self.low, self.high, self.verdict)
         check = self.run.history.pilots[1].check
         if not check.tells_apart:
-            headline += ", outputs not told apart from a wrong answer"
+            headline += ", but a wrong output would have passed the check too"
         elif candidate.max_error is not None and check.is_informative:
             headline += f", {passes.what_agrees([check.gradients])}"
             headline += f" (largest absolute difference {candidate.max_error:.1g})"

@@ -75,7 +75,7 @@ def corpus(parts: list[str]) -> None:
         except (RuntimeError, ValueError) as error:
             answer = f"failed: {error}"
         outcome = next(
-            (w for w in ("mismatch", "not told apart", "agree") if w in answer), "failed"
+            (w for w in ("mismatch", "would have passed", "agree") if w in answer), "failed"
         )
         counts[pair.is_honest, outcome] += 1
         if outcome != ("agree" if pair.is_honest else "mismatch"):

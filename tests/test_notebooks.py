@@ -194,7 +194,7 @@ def test_every_sparse_kernel_on_a_rectangular_file(smallest):
     assert ran[ran.variant.str.startswith("scipy")].kernel.nunique() == 6
     assert "torch_sampled csr·dense·dense" in set(ran.variant)
     assert set(ran.nonzeros) == {2}
-    assert "For matvec (a b.mtx)" in page
+    assert "For matvec on a b.mtx" in page
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ def with_both_passes(workload: Workload) -> Workload:
     """Return the workload with two phases, "forward" and "backward", in place of its call."""
     if workload.call is None:
         raise InputError("backward=True makes its own phases, so it needs a single function.")
+    # The second function only names its phase. BackwardStopwatch runs the backward pass itself.
     phases = {"forward": workload.call, "backward": torch.autograd.backward}
     return replace(workload, call=None, phases=phases)
 
@@ -39,8 +40,8 @@ class BackwardStopwatch(Stopwatch):
 
     def __init__(self, workload: Workload, *arguments: Any, **options: Any) -> None:
         super().__init__(workload, *arguments, **options)
-        # The gradients that the current call has written. Only the `keep` function of `call` can
-        # read them, since they are dropped afterwards.
+        # The gradients that the current call has written. `call` clears them when it returns, so
+        # they must be read in its `keep` callback.
         self.written: list[WrittenGradient] = []
         self._forward = workload.steps[0]
         self._upstream = UpstreamGradients()
@@ -73,7 +74,9 @@ class BackwardStopwatch(Stopwatch):
         if self.before_sample:
             self.before_sample()
         self.calls += loops
-        bursts: Iterable[list[Draw | None]] = self.bursts(loops, self._copies_arguments)
+        bursts: Iterable[list[Draw | None]] = self.bursts(
+            loops, is_one_by_one=self._copies_arguments
+        )
         if self.feed and self.feed.pool and not (self.feed.changed or self._copies_arguments):
             # All inputs are in memory and no call changes them, so one burst is enough.
             bursts = [[draw for burst in bursts for draw in burst]]
@@ -91,7 +94,7 @@ class BackwardStopwatch(Stopwatch):
                 outputs, upstream = self._upstream.of(output)
                 with timer(1):
                     torch.autograd.backward(outputs, upstream, self._retains_graph)
-            self._tear_down()
+            self.tear_down()
 
     def saved_bytes(self, held_bytes: Callable[[], int]) -> int:
         """Return the memory that a forward pass keeps for the backward pass."""
@@ -113,7 +116,7 @@ class BackwardStopwatch(Stopwatch):
                 raise
             self._copies_arguments = True
             result = self._later_call(draw)
-        self._upstream.look_for_changes()
+        self._upstream.look_for_changes()  # some kernels overwrite their upstream gradient
         self._has_seen_results = True
         return result
 

@@ -150,7 +150,7 @@ class Stopwatch:
             first_s = min(self.workload.first_part_s(), sample[0])
             sample = [first_s, sum(sample) - first_s]
         output = keep(output) if keep else output
-        self._tear_down()
+        self.tear_down()
         if self.feed and draw:
             if self.times_by_input is not None:
                 self.times_by_input.append((draw.name, sum(sample)))
@@ -185,7 +185,7 @@ class Stopwatch:
                 with timer(phase):
                     result = step(result) if takes_result else step()
             del result
-            self._tear_down()
+            self.tear_down()
 
     def when_idle(self, now: float) -> float:
         """Wait for any queued GPU work, and return the time at which it ended.
@@ -216,7 +216,7 @@ class Stopwatch:
         if self.feed:
             self.feed.put_back()
 
-    def _tear_down(self) -> None:
+    def tear_down(self) -> None:
         if isinstance(self.workload, WithTeardown):
             self.workload.teardown()
 

@@ -13,7 +13,7 @@ import torch
 
 _PR_SET_THP_DISABLE = 41  # from Linux's headers
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-# glibc returns a freed block of this size or more to the kernel. Smaller ones hardly count.
+# glibc is told to return freed blocks of at least this size. Smaller ones barely affect the result.
 _RETURNED_BLOCK_BYTES = 64 * 1024
 # A tensor of this size tests whether freed memory goes back to the system.
 _TRIAL_BLOCK_BYTES = 4 << 20
@@ -32,7 +32,7 @@ class MemoryMeter(Protocol):
         """Return whether the workload has started processes whose memory is not counted."""
 
     def release_workspace(self) -> int | None:
-        """Free the scratch memory that a library holds, and return its size. Call this last."""
+        """Free a library's scratch memory until the next call, and return its size."""
 
 
 def status_bytes(field: str) -> int:
@@ -65,6 +65,7 @@ def _mapped_data_bytes() -> int:
 
 
 def _faults_of_ended_children() -> int:
+    """Return the page faults of finished children. An increase shows that a child has ended."""
     import resource
 
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
@@ -110,8 +111,9 @@ class HostMeter:
 
     def held(self) -> int:
         gc.collect()
-        mapped_bytes = _mapped_data_bytes()  # first, since it leaves megabytes of free memory
-        # malloc_trim skips the top of a secondary thread's heap. Freeing a block trims that too.
+        mapped_bytes = _mapped_data_bytes()  # this allocates megabytes, so it precedes the trimming
+        # Allocate a block and free it at once. That trims the top of this thread's heap, which
+        # malloc_trim does only for the main thread.
         bytearray(_RETURNED_BLOCK_BYTES)
         self._libc.malloc_trim(0)
         return status_bytes("RssAnon") + mapped_bytes
@@ -143,7 +145,8 @@ class CudaMeter:
 
     def held(self) -> int:
         gc.collect()
-        # A CUDA graph works in freed blocks of a pool of its own, which nothing else can use.
+        # A CUDA graph reserves a private pool, so its free blocks count as held. The id of the
+        # default pool is (0, 0).
         pools = (s for s in torch.cuda.memory_snapshot() if any(s.get("segment_pool_id", ())))
         in_graphs = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
         return int(torch.cuda.memory_allocated() + in_graphs)

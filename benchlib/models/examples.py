@@ -84,7 +84,7 @@ def _texts(source: TransformersModel, batch: int, shape: Sequence[int] | None) -
 def _images(source: TransformersModel, batch: int, shape: Sequence[int] | None) -> Keywords:
     if not shape:
         try:
-            processor = source.part(require("transformers").AutoImageProcessor)
+            processor = source.load_pretrained(require("transformers").AutoImageProcessor)
         except InputError:
             if not (shape := source.image_shape()):
                 raise
@@ -102,7 +102,7 @@ def _blurred_noise() -> Any:
 
 
 def _sounds(source: TransformersModel, batch: int, shape: Sequence[int] | None) -> Keywords:
-    extractor = source.part(require("transformers").AutoFeatureExtractor)
+    extractor = source.load_pretrained(require("transformers").AutoFeatureExtractor)
     rate = extractor.sampling_rate
     samples = shape[-1] if shape else _AUDIO_SECONDS * rate
     sounds = list(0.1 * np.random.randn(batch, samples).astype("float32"))

@@ -25,7 +25,7 @@ class TimmModel(Source):
             hint = suggestion(self._name_in_timm, timm.list_models(), or_list=False)
             raise InputError(f"timm has no model {self._name_in_timm!r}. {hint}".strip())
         with as_input_error(f"{self.title} can't be found"):
-            self.image_shape()
+            self.image_shape()  # this raises if timm does not know the weights after the dot
 
     def untrained(self) -> nn.Module:
         return require("timm").create_model(self._name_in_timm, pretrained=False)
@@ -73,7 +73,8 @@ class TransformersModel(Source):
         return transformers.MODEL_MAPPING[type(config)]
 
     def load(self, dtype: torch.dtype = torch.float32) -> nn.Module:
-        return self.part(self.model_class(), dtype=dtype)
+        """Load the trained model in `dtype`, whatever dtype it was saved in."""
+        return self.load_pretrained(self.model_class(), dtype=dtype)
 
     def untrained(self) -> nn.Module:
         return self.model_class()(self.config())
@@ -89,13 +90,14 @@ class TransformersModel(Source):
     def tokenizer(self) -> Any:
         """Return the model's tokenizer, or None if it comes without one."""
         try:
-            tokenizer = self.part(require("transformers").AutoTokenizer)
+            tokenizer = self.load_pretrained(require("transformers").AutoTokenizer)
         except InputError:
             return None
-        # If the files are missing, transformers may build a tokenizer with only special tokens.
+        # If the files are missing, transformers may build a tokenizer with only special tokens,
+        # and perhaps one placeholder.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
-    def part(self, kind: Any, **options: Any) -> Any:
+    def load_pretrained(self, kind: Any, **options: Any) -> Any:
         """Load the model, or one of its processors, with the transformers class `kind`."""
         logging = require("transformers").logging
         had_progress_bar = logging.is_progress_bar_enabled()

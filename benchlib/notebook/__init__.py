@@ -21,7 +21,6 @@ from benchlib.notebook.types import (
 from benchlib.notebook.values import by_name
 from benchlib.report.columns import with_companions as columns
 from benchlib.report.fastest import fastest, fastest_in_each
-from benchlib.report.method import hardware
 from benchlib.report.phrases import (
     against,
     environment_differences,
@@ -61,7 +60,6 @@ __all__ = [
     "fastest_in_each",
     "findings",
     "footer",
-    "hardware",
     "highest",
     "limits",
     "listed",

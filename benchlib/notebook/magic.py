@@ -18,7 +18,7 @@ from benchlib.comparing import data_of, unique_names
 from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.machine.quotas import usable_cores
 from benchlib.notebook.blocks import ITEM, as_function, as_loop, variables_of
-from benchlib.run import Comparison, Run, no_time
+from benchlib.run import Comparison, Run, no_time_error
 from benchlib.spec.cases import grid
 from benchlib.spec.workload import Data, Statements, check_tolerances
 from benchlib.values.leaves import leaves
@@ -77,7 +77,7 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     if len(functions) == 2:
         return Comparison.of(run)
     if not any(result.status == "ok" for result in run.results):
-        raise no_time(run.results[0])
+        raise no_time_error(run.results[0])
     return run
 
 

@@ -153,7 +153,9 @@ def heat_map(
     labels = [case_names(table, [name]) for name in outer]
     # A few columns have room to repeat the name of their axis. Many share one label for it.
     shares_label = len(table[across].drop_duplicates()) > _MAX_NARROW_COLUMNS
-    labels.append(list(map(_short_label, table[inner])) if shares_label else case_names(table, [inner]))
+    labels.append(
+        list(map(_short_label, table[inner])) if shares_label else case_names(table, [inner])
+    )
     table = table.assign(**{_Y: case_names(table, down), _X: list(zip(*labels, strict=True))})
     variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
     title = f"Speed-up of {variants} over {baseline}"

@@ -40,14 +40,15 @@ def rounded(value: float, low: float, high: float, is_ratio: bool = False) -> tu
     if the first is 1 or 2.
     """
     magnitude = math.floor(math.log10(value))
-    place = magnitude - 1
+    place = magnitude - 1  # the power of ten of the last digit
     if not math.isnan(low):
         half_width = max((high - low) / 2, 1e-300)
-        place = math.floor(math.log10(half_width / 3))
-        for end in (low, high):  # rounding must not move an end onto 1, which decides a verdict
-            if is_ratio and not low <= 1 <= high:
-                place = min(place, math.floor(math.log10(abs(end - 1))))
-        place = min(magnitude - 1, max(magnitude + 1 - _MAX_DIGITS, place))
+        wanted = math.floor(math.log10(half_width / 3))  # dividing by 3 adds that second digit
+        place = min(place, max(wanted, magnitude + 1 - _MAX_DIGITS))
+        if is_ratio and not low <= 1 <= high:
+            # Rounding must not move an end onto 1, because that would contradict the verdict.
+            gap = min(abs(low - 1), abs(high - 1))
+            place = min(place, math.floor(math.log10(gap)))
 
     def digits(number: float, rounding: str, place: int) -> str:
         return f"{Decimal(f'{number:.12g}').quantize(Decimal(1).scaleb(place), rounding):f}"
@@ -55,7 +56,7 @@ def rounded(value: float, low: float, high: float, is_ratio: bool = False) -> tu
     text = digits(value, ROUND_HALF_EVEN, place)
     if math.isnan(low):
         return text, ""
-    # An end that is far from the value keeps one digit of its own, and never becomes 0.
+    # A tiny lower end gets more decimals, so that it is not 0. A huge upper end gets fewer.
     first = digits(low, ROUND_FLOOR, min(place, math.floor(math.log10(low))))
     last = digits(high, ROUND_CEILING, max(place, math.floor(math.log10(high)) - _MAX_DIGITS))
     return text, f"[{first}, {last}]"
@@ -71,7 +72,7 @@ def _time(row: pd.Series) -> list[str]:
 
 def _speedup(row: pd.Series) -> list[str]:
     if pd.isna(row["speedup"]):
-        return ["", "", ""]
+        return ["", "", "inconclusive" if row["verdict"] == "inconclusive" else ""]
     if pd.isna(row["verdict"]):
         return ["1", "", "baseline"]
     value, interval = rounded(

@@ -168,16 +168,20 @@ def environment_differences(run: RunData) -> list[str]:
     for name in others:
         old, new = facts[first], facts[name]
         changes = [
-            f"{_FACT_WORDS.get(key, key)} is {_fact(new.get(key))} instead of {_fact(old.get(key))}"
+            _difference(_FACT_WORDS.get(key, key), old.get(key), new.get(key))
             for key in old | new
             if old.get(key) != new.get(key) and f"{key}={new.get(key)}" not in name
         ]
         if changes:
-            sentences.append(f"In the environment {name}, {units.listed(changes)}.")
+            sentences.append(f"In the environment {name}, {'; '.join(changes)}.")
     return sentences
 
 
-def _fact(value: object) -> str:
-    if value == "DEFAULT":  # torch's name for its kernels without vector instructions
-        return "DEFAULT (no vector instructions)"
-    return "not set" if value is None else str(value)
+def _difference(subject: str, old: object, new: object) -> str:
+    if new is None:
+        return f"{subject} is not set"
+    if old is None:
+        return f"{subject} is set to {new}"
+    if new == "DEFAULT":  # torch's name for its kernels without vector instructions
+        new = "the plain one, without vector instructions,"
+    return f"{subject} is {new} instead of {old}"

@@ -16,10 +16,10 @@ _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the
 
 
 class _Crossover(NamedTuple):
-    """The two sparsities between which a variant starts to stay faster. None is an open end."""
+    """The sparsities between which a variant becomes faster. None means that there is none."""
 
-    low: float | None
-    high: float | None
+    low: float | None  # the highest sparsity at which the variant is clearly not faster
+    high: float | None  # from this sparsity on, it is always faster
 
 
 def _find_crossover(verdicts: dict[float, str]) -> _Crossover:
@@ -44,6 +44,7 @@ def crossover(verdicts: dict[float, str]) -> str:
 def _against_dense(run: RunData) -> pd.DataFrame:
     """Return the rows of the sparse variants that were compared with dense torch."""
     rows = run.table()
+    # The notebooks set `reference` to "scipy" where the dense form does not fit into memory.
     if "reference" in rows:
         rows = rows[rows["reference"].isna()]
     return rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
@@ -56,7 +57,8 @@ def _verdicts(rows: pd.DataFrame) -> dict[float, str]:
 def table(run: RunData, by: str, of: str) -> pd.DataFrame:
     """Return a table of the crossovers.
 
-    It has a row for each variant and each value of `by`, and a column for each value of `of`.
+    `by` is the axis of the kernels, and `of` the axis of the inputs. The table has a row for each
+    variant and kernel, and a column for each input.
     """
     lines: dict[tuple[str, str], dict[str, str]] = {}
     groups = _against_dense(run).groupby([by, "variant", of], sort=False)
@@ -95,9 +97,10 @@ def support(run: RunData, by: str) -> pd.DataFrame:
 def findings(
     run: RunData, by: str, of: str, descriptions: Mapping[str, str] | None = None
 ) -> list[str]:
-    """Return sentences on the best sparse variant for each value of `by`.
+    """Return sentences on the best sparse variant of each kernel.
 
-    They cover the last few inputs on the axis `of`. `descriptions` has words for their names.
+    `by` is the axis of the kernels, and `of` the axis of the inputs. Only the largest generated
+    input, or the last few files, are described. `descriptions` maps an input's name to its text.
     """
     rows = run.table()
     rows = rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
@@ -108,7 +111,9 @@ def findings(
         count = 1 if are_generated else _MAX_FILES
         for subject in group[of].unique()[-count:]:
             answer = _best(run, group[group[of] == subject])
-            sentences.append(f"For {name} on {(descriptions or {}).get(subject, subject)}, {answer}")
+            sentences.append(
+                f"For {name} on {(descriptions or {}).get(subject, subject)}, {answer}"
+            )
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
         sentences += [f"For {name}, no sparse variant could be timed here." for name in untimed]
@@ -118,10 +123,12 @@ def findings(
 def _best(run: RunData, rows: pd.DataFrame) -> str:
     """Say from which sparsity the best variant wins, and how fast it is at the highest one."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
-    best = top.loc[top["speedup_low"].fillna(top["speedup"]).idxmax()]
+    # Without a winner, the variant that comes closest to winning decides what can be said.
+    end = "speedup_low" if (top["verdict"] == "faster").any() else "speedup_high"
+    best = top.loc[top[end].fillna(top["speedup"]).idxmax()]
     name, zeros = variant_in_words(best["variant"]), _zeros(best["sparsity"])
     versus_dense = against(best, "dense torch")
-    if pd.notna(best.get("reference")):
+    if pd.notna(best.get("reference")):  # SciPy is the baseline
         gain = f", and {against(best, 'SciPy')}" if best["verdict"] == "faster" else ""
         return f"the dense form does not fit. {name} takes {duration(best['mean_s'])}{gain}."
     if best["verdict"] == "inconclusive":

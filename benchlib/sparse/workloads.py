@@ -57,7 +57,7 @@ def variant_in_words(variant: str) -> str:
     """Return words such as "torch in CSR format" if only the first operand is sparse."""
     backend, _, layouts = variant.partition(" ")
     first, *others = layouts.split(_JOIN)
-    if first == "dense" or set(others) - {"dense"}:
+    if first in ("", "dense") or set(others) - {"dense"}:
         return variant
     return f"{'SciPy' if backend == 'scipy' else backend} in {first.upper()} format"
 

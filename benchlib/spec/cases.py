@@ -100,7 +100,7 @@ def label_cases(cases: Sequence[Case]) -> list[Case]:
     labels = [{name: label(value) for name, value in case.items()} for case in cases]
     seen = set()
     for axes in labels:
-        if (key := _key(axes)) in seen:
+        if (key := case_identity(axes)) in seen:
             raise InputError(
                 f"The case ({describe(axes)}) appears twice. Give each value its own name."
             )
@@ -124,11 +124,11 @@ def group_variants(labels: Sequence[Case], compare: str | None) -> list[list[int
                 + suggestion(compare, axes)
             )
         rest = {name: value for name, value in axes.items() if name != compare}
-        groups.setdefault(_key(rest), []).append(index)
+        groups.setdefault(case_identity(rest), []).append(index)
     variants = dict.fromkeys(axes[compare] for axes in labels)
     order = {value: rank for rank, value in enumerate(variants)}
     return [sorted(group, key=lambda i: order[labels[i][compare]]) for group in groups.values()]
 
 
-def _key(axes: Case) -> str:
+def case_identity(axes: Case) -> str:
     return json.dumps(axes, sort_keys=True)

@@ -70,7 +70,7 @@ def test_the_users_tolerance_holds_but_a_blind_one_is_not_called_agreement():
     result = benchlib.compare(
         lambda x: x.mean(1), lambda x: x[:, 0] * 0 + 0.5, inputs, rtol=0.1, **QUICK
     )
-    assert result.speedup and "not told apart" in repr(result) and "agree" not in repr(result)
+    assert result.speedup and "would have passed" in repr(result) and "agree" not in repr(result)
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def test_the_heat_map_marks_every_kind_of_cell():
     assert texts(panel.texts[:4]) == ["3.0", "=", "1.2?", "×"]
     assert len({(cell.get_facecolor(), cell.get_hatch()) for cell in panel.patches}) == 4
     assert texts(panel.get_yticklabels()) == list(ratios)
-    assert texts(panel.get_xticklabels()) == ["1 M"]
+    assert texts(panel.get_xticklabels()) == ["n = 1,000,000"]
     assert figure.get_suptitle() == "Speed-up of new over old"
 
 

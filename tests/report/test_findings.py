@@ -114,7 +114,7 @@ def test_a_table_leads_with_the_result_and_says_constants_and_warnings_once():
     assert [th.text for th in main("th")] == ["case", "speed-up", "verdict", "time", "peak memory"]
     assert [td.text for td in main("tr")[2]("td")][::4] == ["n = 1, c ⚠ 1", "5.00 MiB"]
     assert main("tr")[4]("td")[1].text == "mismatch"
-    assert "dtype float32" in page.select_one(".benchlib-caption").text
+    assert "dtype = float32" in page.select_one(".benchlib-caption").text
     assert page.text.count("Mind it.") == 1
     assert whole.find_parent("details") and "added by a call" in whole.text
     saved = base64.b64decode(page.a["href"].partition(",")[2])
@@ -143,8 +143,8 @@ def test_verdicts_say_where_a_variant_wins():
     assert answer == (
         "b is faster than a in both cases with n = 2, and slower in both cases with n = 1."
     )
-    assert '"n = 2, sum". It takes 1.00 s in place of 4.00 s, so it is 4.00x faster' in gain
-    assert '"n = 1, mean". It takes 3.00 s in place of 1.00 s, so it is 3.00x slower' in loss
+    assert '"n = 2, sum". It takes 1.00 s instead of 4.00 s, so it is 4.00x faster' in gain
+    assert '"n = 1, mean". It takes 3.00 s instead of 1.00 s, so it is 3.00x slower' in loss
 
 
 def test_a_rates_interval_and_a_slowdown_are_in_the_table_and_its_csv():
@@ -172,4 +172,14 @@ def test_a_sparse_variant_is_named_with_those_that_tie_with_it():
     cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=["torch dense", "csr", "coo", "bsr"])
     run = invented(cases, steady(4, 1, 1.001, 2), compare="variant")
     (sentence,) = crossover.findings(run, by="kernel", of="matrix")
-    assert "csr is 4.00x faster" in sentence and sentence.endswith("rule out that coo is as fast.")
+    assert "csr is 4.00x faster" in sentence and sentence.endswith("clearly faster than coo.")
+
+
+def test_sparse_is_not_said_to_lose_while_a_variant_may_win():
+    variants = ["torch dense", "torch csr", "torch coo"]
+    cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=variants)
+    times = [*steady(1, 1.1), [0.3, 1.6, 0.5]]
+    run = invented(cases, times, compare="variant")
+    assert run.table().verdict[1:].tolist() == ["slower", "inconclusive"]
+    (sentence,) = crossover.findings(run, by="kernel", of="matrix")
+    assert "unclear whether sparse wins" in sentence and "torch in COO format" in sentence

@@ -36,6 +36,12 @@ def test_a_rounded_interval_holds_the_true_one(value, factor):
     assert low <= float(text) <= high
 
 
+@pytest.mark.parametrize("ends", [(1.3, 1.00004, 1.7), (0.7, 0.5, 0.999996)])
+def test_rounding_never_moves_an_end_of_a_speed_up_onto_one(ends):
+    low, high = map(float, rounded(*ends, is_ratio=True)[1].strip("[]").split(","))
+    assert not low <= 1 <= high
+
+
 def test_the_table_and_the_method_compile_whatever_the_names(measure, cli, tmp_path):
     def setup(**case):
         return lambda: case["my_%&\\axis"] == NAMES[2]

@@ -28,7 +28,7 @@ def test_each_environment_has_its_variables_from_the_start(measure):
     assert table.kernels[1] in ("DEFAULT", "NO AVX") and table.mark[1] == "a b"
     assert table.mark.isna()[0]
     assert table.speedup.notna().all()
-    assert "ATEN_CPU_CAPABILITY (None → default)" in notebook.environment_differences(run)[0]
+    assert "ATEN_CPU_CAPABILITY is set to default" in notebook.environment_differences(run)[0]
     assert "MARK" not in os.environ
 
 

@@ -21,7 +21,7 @@ def test_an_epoch_is_its_start_and_its_further_batches():
     assert long.epoch_s.tolist() == [202, 120]
     assert long.speedup_low[1] == pytest.approx(0.99 * 202 / 120)
     assert epochs.slower_settings_in_words(long) == ""
-    assert "108% longer with workers=2" in epochs.slower_settings_in_words(short)
+    assert "“workers=2” makes an epoch 108% longer" in epochs.slower_settings_in_words(short)
 
 
 def test_batches_go_on_past_an_epoch_and_a_stream_keeps_its_workers():

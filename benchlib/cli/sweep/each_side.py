@@ -12,7 +12,7 @@ from benchlib.cli.sweep.config import Config
 from benchlib.cli.sweep.dry_run import Benchmark, dry_run
 from benchlib.errors import InputError
 from benchlib.revisions.imports import NotInRevision, own_path
-from benchlib.spec.cases import describe
+from benchlib.spec.cases import case_identity, describe
 from benchlib.timing.request import Request, check_request
 
 
@@ -41,9 +41,10 @@ class _OwnSetup:
         case: dict[str, Any] = {"benchmark": self._name, **labels}
         if threads is not None:
             case["threads"] = threads
-        if case not in self._request.labels:
+        keys = list(map(case_identity, self._request.labels))  # `==` would take 1 for 1.0 or True
+        if case_identity(case) not in keys:
             raise NotInRevision(f"This side's notebook has no case ({describe(case)}).")
-        arguments = self._request.arguments[self._request.labels.index(case)]
+        arguments = self._request.arguments[keys.index(case_identity(case))]
         return self._request.setups[self._name](**arguments)
 
 

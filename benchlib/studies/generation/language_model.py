@@ -138,7 +138,7 @@ def _load(source: Source, dtype: torch.dtype, needs_tokenizer: bool) -> tuple[An
     """Return the model and its tokenizer, which may be None."""
     network = tokenizer = None
     if isinstance(source, TransformersModel):
-        network = source.part(_generating_class(source), dtype=dtype)
+        network = source.load_pretrained(_generating_class(source), dtype=dtype)
         tokenizer = source.tokenizer() if needs_tokenizer else None
     elif isinstance(source, Factory):
         made = source.make()

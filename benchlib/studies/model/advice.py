@@ -112,7 +112,9 @@ class Tuning:
             faster = rows[rows["verdict"] == "faster"]
             tried = (rows if faster.empty else faster).iloc[0]
             lossless = next((row for _, row in faster.iterrows() if row["lossless"]), None)
-        return cls(trials, tried, lossless, confirmed, confirmation, over_budget, further_trials, search)
+        return cls(
+            trials, tried, lossless, confirmed, confirmation, over_budget, further_trials, search
+        )
 
     @property
     def winner(self) -> pd.Series | None:

@@ -31,20 +31,25 @@ def winners(table: pd.DataFrame) -> list[str]:
 
 
 def contenders(trials: pd.DataFrame) -> list[str]:
-    """Return the best single change, and each combination that beats it if speed-ups multiply."""
+    """Return the best trial, and a few combinations that may beat it.
+
+    A combination's speed-up is predicted as the product of its members' speed-ups.
+    """
     if not (names := winners(trials)):
         return []
     rows = trials.set_index("changes")
-    own = [name for name in names if not split(name).keys() & BUILT_IN.keys()]
-    engines = [name for name in own if not rows["is_module"][name]]
+    users_changes = [name for name in names if not split(name).keys() & BUILT_IN.keys()]
+    # An engine replaces the module with something else, so a recipe can have only one.
+    engines = [name for name in users_changes if not rows["is_module"][name]]
+    # The same changes in another order are one combination, which keeps its first name.
+    first_names = {frozenset(name.split(SEPARATOR)): name for name in names}
     found = [names[0]]
     for start in names[:_STARTS]:
         members = _combination(start, names, engines)
         if len(members) > 1 and math.prod(rows["speedup"][members]) > rows["speedup"][names[0]]:
-            found.append(SEPARATOR.join(members))
-    # The same changes in another order are one combination, which keeps its first name.
-    by_parts = {frozenset(name.split(SEPARATOR)): name for name in reversed([*names, *found])}
-    return list(dict.fromkeys(by_parts[frozenset(name.split(SEPARATOR))] for name in found))
+            name = SEPARATOR.join(members)
+            found.append(first_names.setdefault(frozenset(name.split(SEPARATOR)), name))
+    return list(dict.fromkeys(found))
 
 
 def _combination(start: str, names: list[str], engines: Collection[str]) -> list[str]:
@@ -57,16 +62,17 @@ def _combination(start: str, names: list[str], engines: Collection[str]) -> list
 
 
 def best(table: pd.DataFrame) -> str | None:
-    return _shortest_of_the_fastest(_promising(table))
+    return _best_recipe(_promising(table))
 
 
 def with_best_threads(table: pd.DataFrame, recipe: str) -> str:
     """Return the recipe with the thread count at which it was fastest."""
     is_recipe = table["changes"].map(lambda name: with_threads(name, None)) == recipe
-    return _shortest_of_the_fastest(table[is_recipe].dropna(subset="speedup")) or recipe
+    return _best_recipe(table[is_recipe].dropna(subset="speedup")) or recipe
 
 
-def _shortest_of_the_fastest(rows: pd.DataFrame) -> str | None:
+def _best_recipe(rows: pd.DataFrame) -> str | None:
+    """Return the fastest recipe, after a small penalty for each change in it."""
     lengths = rows["changes"].map(lambda name: len(split(name))).astype(int)
     scores = rows["speedup"] / _COST_OF_A_CHANGE**lengths
     return None if rows.empty else rows["changes"][scores.idxmax()]

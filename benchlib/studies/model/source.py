@@ -3,12 +3,12 @@
 import ast
 import functools
 import inspect
-import itertools
 import linecache
+import symtable
 import sys
 import textwrap
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -46,8 +46,11 @@ class _Writer:
 
         `home` is the module in which the value has the name `wanted`.
         """
-        names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
-        name = next(name for name in names if self._meanings.setdefault(name, value) is value)
+        name, number = wanted, 1
+        while self._meanings.get(name, value) is not value:  # the name means something else
+            number += 1
+            name = f"{wanted}_{number}"
+        self._meanings[name] = value
         if name not in self._bound:
             self._bound.add(name)
             self._write(name, wanted, value, home)
@@ -56,10 +59,12 @@ class _Writer:
     def _write(self, name: str, name_at_home: str, value: Any, home: str) -> None:
         own_name, module = getattr(value, "__name__", ""), getattr(value, "__module__", "")
         alias = "" if own_name == name else f" as {name}"
-        is_named = getattr(sys.modules.get(module), own_name, None) is value
+        is_importable = getattr(sys.modules.get(module), own_name, None) is value
+        # benchlib's own functions are copied, so that a recipe runs without benchlib.
+        is_ours = module == back_ends.__name__
         if isinstance(value, types.ModuleType):
             self.imports.add(f"import {own_name}{alias}")
-        elif is_named and is_library(module) and module != back_ends.__name__:
+        elif is_importable and is_library(module) and not is_ours:
             self.imports.add(f"from {module} import {own_name}{alias}")
         elif isinstance(value, functools.partial):
             self._bind_partial(name, value)
@@ -91,16 +96,24 @@ class _Writer:
         scope = dict(functions[0].__globals__)
         for function in functions:
             scope |= inspect.getclosurevars(function).nonlocals
-        renamed = {value.__name__: name}
-        for used in dict.fromkeys(_free_names(node)):
-            if used in scope and used != value.__name__:
+        try:
+            used_names = _global_names(node)
+        except SyntaxError:  # it has a `nonlocal` statement, so it can't stand alone
+            return ""
+        renamed = {}
+        for used in used_names:
+            if used == value.__name__:
+                renamed[used] = name
+            elif used in scope:
                 renamed[used] = self.bind(used, scope[used], value.__module__)
-        if value.__module__ != back_ends.__name__:
+        if value.__module__ != back_ends.__name__:  # those need only what `import torch` loads
             self.imports.update(_submodule_imports(node, scope))
         if isinstance(node, ast.Lambda):
             return f"{name} = {_with_names(node, renamed)}"
-        if all(old == new for old, new in renamed.items()):
+        if name == value.__name__ and all(old == new for old, new in renamed.items()):
             return text
+        assert isinstance(node, ast.FunctionDef | ast.ClassDef)
+        node.name = name
         return _with_names(node, renamed)
 
 
@@ -109,8 +122,8 @@ def _with_names(node: ast.AST, renamed: Mapping[str, str]) -> str:
     for part in ast.walk(node):
         if isinstance(part, ast.Name):
             part.id = renamed.get(part.id, part.id)
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        node.name = renamed[node.name]
+        elif isinstance(part, ast.arg):  # as in `def change(model, bits=bits)`
+            part.arg = renamed.get(part.arg, part.arg)
     return ast.unparse(node)
 
 
@@ -135,23 +148,27 @@ def _find(name: str, code: types.CodeType) -> tuple[ast.AST, str] | None:
             if first <= code.co_firstlineno <= (node.end_lineno or 0):
                 found.append((node, textwrap.dedent("".join(lines[first - 1 : node.end_lineno]))))
     if len(found) > 1 and hasattr(code, "co_positions"):  # lambdas on one line
-        spans = [(line, start) for line, _, start, end in code.co_positions() if end]
-        found = [pair for pair in found if _holds(pair[0], spans)][:1]
+        # An instruction without source text has no end column.
+        positions = [(line, start) for line, _, start, end in code.co_positions() if end]
+        found = [pair for pair in found if _contains_all(pair[0], positions)][:1]
     return (found[0][0], found[0][1].rstrip()) if len(found) == 1 else None
 
 
-def _holds(node: Any, positions: list[Any]) -> bool:
+def _contains_all(node: Any, positions: list[Any]) -> bool:
     start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
     return all(start <= position <= end for position in positions)
 
 
-def _free_names(node: ast.AST) -> Iterator[str]:
-    """Return the names that a definition reads, other than its own arguments and variables."""
-    parts = list(ast.walk(node))
-    names = [part for part in parts if isinstance(part, ast.Name)]
-    own = {part.arg for part in parts if isinstance(part, ast.arg)}
-    own |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    return (name.id for name in names if name.id not in own)
+def _global_names(node: ast.AST) -> list[str]:
+    """Return the names that a definition would look up in the module into which it is pasted."""
+    names = []
+    scopes = [symtable.symtable(ast.unparse(node), "<recipe>", "exec")]
+    while scopes:
+        scope = scopes.pop()
+        used = (symbol for symbol in scope.get_symbols() if symbol.is_referenced())
+        names += [symbol.get_name() for symbol in used if symbol.is_global()]
+        scopes += scope.get_children()
+    return list(dict.fromkeys(names))
 
 
 def _submodule_imports(node: ast.AST, scope: Mapping[str, Any]) -> set[str]:

@@ -354,6 +354,28 @@ def test_source_follows_helpers_classes_closures_and_lambdas():
     assert "# Define weights here" in source_of({"f": lambda: weights})
 
 
+BITS = 8
+
+
+def test_source_tells_local_names_from_global_ones():
+    def sqrt(x):
+        from math import sqrt
+
+        return sqrt(x)
+
+    def with_default(x, BITS=BITS):
+        return x + BITS
+
+    def with_comprehension(x):
+        return sum([BITS * 1 for BITS in range(x)]) + BITS
+
+    for reserved in ([], ["BITS"]):
+        names = {}
+        wanted = {"sqrt_2": sqrt, "f": with_default, "g": with_comprehension}
+        exec(source_of(wanted, reserved), names)
+        assert (names["sqrt_2"](9), names["f"](1), names["g"](3)) == (3, 9, 11)
+
+
 @pytest.mark.parametrize(
     ("change", "device", "words"),
     [("int8", "cuda", "int8 . compile"), ("allocator", "cpu", "undone")],

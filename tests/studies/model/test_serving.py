@@ -64,12 +64,12 @@ def test_the_headline_sets_the_recipe_against_the_best_unchanged_setting(setup, 
     assert tuned.confirmed.changes.tolist() == ["threads=1", "fuse"]
     headline = tuned.sentences("it")[0]
     assert "fuse is 5.00x faster" in headline
-    assert "400 µs on 2 threads, in place of 2.00 ms on 1 thread" in headline
+    assert "400 µs on 2 threads, instead of 2.00 ms on 1 thread" in headline
 
 
 def test_a_thread_count_alone_is_set_against_the_default(setup, settings):
     headline = tune(setup, settings, ["threads=1"]).sentences("it")[0]
-    assert "2.00 ms on 1 thread, in place of 3.00 ms on 2 threads" in headline
+    assert "2.00 ms on 1 thread, instead of 3.00 ms on 2 threads" in headline
 
 
 @pytest.mark.parametrize(("percentile", "batch"), [(90, 4), (99, 1)])
@@ -122,6 +122,7 @@ class Total(nn.Module):
         (lambda batch: torch.ones(5, batch, 3), [1, 64], None),
         (lambda batch: ([torch.ones(3, 3)] * batch,), [1, 64], None),
         (lambda batch: torch.ones(7 * batch, 3), [1, 64], None),
+        (lambda batch: (torch.ones(3, 3), batch), [1, 64], None),
         (lambda batch: torch.ones(8, 3), [8], None),
         (lambda batch: torch.ones(3, 5, 5), [1], None),
     ],

@@ -7,6 +7,7 @@ import gc
 import io
 import logging
 import mmap
+import multiprocessing
 import os
 import queue
 import socket
@@ -316,3 +317,17 @@ print(run.table().status[0])
 def test_a_backward_works_after_the_caller_has_compiled_and_trained():
     command = [sys.executable, "-c", COMPILES_AND_THEN_TRAINS]
     assert subprocess.check_output(command, text=True).split() == ["ok"]
+
+
+def test_a_killed_loaders_workers_leave_no_folder(monkeypatch):
+    def setup():
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        return lambda: next(batches)
+
+    with tempfile.TemporaryDirectory() as short:  # the path of a socket must be short
+        monkeypatch.setenv("TMPDIR", short)
+        monkeypatch.setattr(tempfile, "tempdir", short)
+        monkeypatch.delitem(multiprocessing.current_process()._config, "tempdir", raising=False)
+        run = benchlib.measure(setup, rounds=1, seconds=0.004)
+        assert run.results[0].status == "ok"
+        assert not list(Path(short).glob("pymp-*"))
