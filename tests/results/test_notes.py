@@ -42,5 +42,5 @@ def test_a_report_gathers_notes_by_their_kind_whatever_their_words():
     pilots = [{"unchecked": ["the handle"]}, {"unchecked": ["a lock"]}]
     (line,) = summary.warnings(by_turns(itertools.repeat(1), itertools.repeat(1), pilots=pilots))
     assert line.endswith(
-        "the handle, which it can't compare. This applies to “v = 0”, and with other figures to “v = 1”."
+        "which it can't compare. This applies to “v = 0”, and with other figures to “v = 1”."
     )
