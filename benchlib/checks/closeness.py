@@ -27,15 +27,16 @@ DEFAULT_RTOL = {
 # In 16 bits, rounding errors grow with the square root of the number of operators. The default
 # tolerances allow for this many operators.
 _SHALLOW_OPERATORS = 32
-# The mean error that one operator causes, and the least mean error that is allowed, in epsilons.
+# The mean error that one operator causes, in epsilons.
 _EPSILONS_PER_OPERATOR = 0.25
+# A mean error of this many epsilons is always allowed.
 _MIN_EPSILONS = 0.5
 # In wider types, the order of a long sum can explain a mean error of this share of the tolerance.
 _WIDE_ROUNDING_SHARE = 0.1
 # The mean error of many values stays below this share of the tolerance for the worst one.
 _MEAN_SHARE = 0.3
-# An error must be below this share of a control's error. For comparison, the best constant output
-# has 0.7 of the error of the answer to another input.
+# An error must be below this share of a control's error. Even a constant output can reach 0.7 of
+# that error, so the share must be well below 0.7.
 CONTROL_SHARE = 0.4
 # With fewer values than this, a control may be close by chance.
 _MANY_VALUES = 32
@@ -51,9 +52,10 @@ _MAX_CANCELLATIONS = 256
 # its larger input. So in 16 bits, this share of the values may be off by this many times atol.
 _OUTLIER_SHARE = 0.01
 _OUTLIER_FACTOR = 8
-# Rounding errors have both signs. If this share of the errors has the same sign, the limit on the
-# mean error is much lower: the second share, of rtol.
+# Rounding errors go both ways. They are one-sided if this share of them points towards zero, or
+# this share points away from it.
 _ONE_SIDED_SHARE = 0.95
+# The mean of one-sided errors may be only this share of rtol.
 _ONE_SIDED_RTOL_SHARE = 0.1
 # Values are compared this many at a time, so that a huge output needs no huge temporary arrays.
 _CHUNK = 1 << 18
@@ -61,8 +63,8 @@ _CHUNK = 1 << 18
 _SAMPLE = 10_007
 # A value that fills more than this share of an array is taken to be a mask or padding.
 _PADDING_SHARE = 0.1
-# Rounding errors add up while a workload's state changes. So a value may also be off by this many
-# times rtol of the distance that it has moved. In float32, that is 1% of the distance.
+# Rounding errors add up while a workload's state changes. So a value may also be off by this
+# factor × rtol × the distance that it has moved. In float32, that is 1% of the distance.
 _RTOLS_PER_DISTANCE = 100
 
 
@@ -125,8 +127,9 @@ def compare_arrays(
     wrong = _find_wrong_values(expected, actual, rtol * tolerance.scale, atol, is_default, found)
     if tolerance.atol is None and _is_float(expected) and _is_float(actual):
         wrong = _without_cancellations(old.values, wrong, actual, rtol * tolerance.scale)
-        is_deep = precision.itemsize <= 2 and tolerance.arithmetic.operators > 1
-        if (is_deep or tolerance.arithmetic.tf32) and len(wrong) <= _OUTLIER_SHARE * found.values:
+        rounds_repeatedly = precision.itemsize <= 2 and tolerance.arithmetic.operators > 1
+        may_have_outliers = rounds_repeatedly or tolerance.arithmetic.tf32
+        if may_have_outliers and len(wrong) <= _OUTLIER_SHARE * found.values:
             error, _ = errors(expected[wrong], actual[wrong])
             wrong = wrong[error > _OUTLIER_FACTOR * atol]
     found.wrong_values = len(wrong)
@@ -166,8 +169,8 @@ def _default_rtol(dtype: torch.dtype) -> float:
 
 def _depth_factor(precision: torch.dtype, arithmetic: Arithmetic) -> float:
     """Return the factor by which a long computation in 16 bits widens the default rtol."""
-    is_short = precision.itemsize <= 2
-    return max(1.0, math.sqrt(arithmetic.operators / _SHALLOW_OPERATORS)) if is_short else 1.0
+    is_16_bit = precision.itemsize <= 2
+    return max(1.0, math.sqrt(arithmetic.operators / _SHALLOW_OPERATORS)) if is_16_bit else 1.0
 
 
 def _rounding(precision: torch.dtype, arithmetic: Arithmetic, values: int) -> float:
@@ -214,6 +217,7 @@ def _without_cancellations(
     """Return `wrong` without the indices whose error is rounding noise for their row or column.
 
     A small value in a row or a column of large values has the rounding error of the large ones.
+    `expected` has its original shape, and `actual` is flat.
     """
     if expected.dim() < 2 or expected.is_sparse or not 0 < len(wrong) <= _MAX_CANCELLATIONS:
         return wrong
@@ -262,6 +266,7 @@ def _judge_by_controls(
     if not (is_default and is_many) or old.is_complex() or actual.is_complex():
         return
     signs = ((widened(actual[indices]) - widened(old)) * old.sign()).sign()
+    # If a share p of the signs is +1 and the rest is -1, their mean is 2p - 1.
     is_one_sided = abs(float(signs.nansum())) > (2 * _ONE_SIDED_SHARE - 1) * len(signs)
     is_loose = rtol >= DEFAULT_RTOL[torch.float16]
     share = _MEAN_SHARE if is_loose else _ONE_SIDED_RTOL_SHARE
@@ -356,12 +361,12 @@ def typical_magnitude(values: torch.Tensor) -> float:
     is_data = counts[inverse] <= max(1, _PADDING_SHARE * len(parts))
     if is_data.any():
         parts = parts[is_data]
-    # An additive mask leaves large values that are not all equal. But they differ from each other
-    # no more than the unmasked values do, so those differences limit the magnitude.
+    # An additive mask gives values such as x - 1e4. They are large, but the gaps between them have
+    # the size of x. So the magnitude is at most a few times a small gap, or the smallest value.
     spread = (parts - parts[_shuffled(len(parts))]).abs()
     spread = spread[spread > 0]
-    near = float(spread.quantile(0.25)) if len(spread) >= _MANY_VALUES else math.inf
-    return min(overall_median, _median_size(parts), 4 * max(near, float(parts.abs().min())))
+    small_gap = float(spread.quantile(0.25)) if len(spread) >= _MANY_VALUES else math.inf
+    return min(overall_median, _median_size(parts), 4 * max(small_gap, float(parts.abs().min())))
 
 
 def _median_size(values: torch.Tensor) -> float:

@@ -30,7 +30,7 @@ def missing_backward_pass(
     if old and new:
         return ""
     unseen = [each for each in (*old, *new) if not (each.was_changed or _is_among(each, outputs))]
-    return _one_sided(unseen[0], is_baselines=bool(old)) if unseen else ""
+    return _one_sided(unseen[0], in_baseline=bool(old)) if unseen else ""
 
 
 def _is_among(gradient: Gradient, outputs: list[Numbers]) -> bool:
@@ -44,8 +44,8 @@ def _is_among(gradient: Gradient, outputs: list[Numbers]) -> bool:
     return any(values.equal(each.values.to_dense().to(values.dtype)) for each in outputs)
 
 
-def _one_sided(gradient: Gradient, is_baselines: bool) -> str:
-    who = "the baseline" if is_baselines else "this variant"
+def _one_sided(gradient: Gradient, in_baseline: bool) -> str:
+    who = "the baseline" if in_baseline else "this variant"
     return (
         f"only {who} computes the gradient of {gradient.of.label}. "
         "If it is not needed, detach that tensor there."
@@ -75,6 +75,7 @@ def compare_gradients(
     pairs, unpaired = pair_gradients(expected, actual)
     for label in dict.fromkeys(each.of.label for each in unpaired):
         into.unchecked.append(f"the gradient of {label} (only one variant has that tensor)")
+    # The outputs agree, but that counts only if they held more than zeros and NaN.
     into.has_equal_outputs = into.informative
     judge = _Judge(tolerance, noise, into)
     problems = [problem for old, new in pairs if (problem := judge.compare(old, new))]
@@ -97,7 +98,7 @@ class _Judge:
         if old.is_written != new.is_written:
             values = old.values or new.values
             is_zero = values is not None and not values.values.to_dense().any()
-            return "" if is_zero else _one_sided(old, is_baselines=old.is_written)
+            return "" if is_zero else _one_sided(old, in_baseline=old.is_written)
         if old.values is None or new.values is None:
             self._into.unchecked.append(f"{subject} (dropped during the backward pass)")
             return ""
@@ -105,8 +106,8 @@ class _Judge:
         found = compare_arrays(old.values, new.values, self._tolerance, None, None)
         if self._has_dropped_term(old.values, new, found.max_error):
             return (
-                f"{subject} is close to the baseline's, but its errors add up along an axis, "
-                "unlike rounding errors. A term may be missing."
+                f"{subject} differs from the baseline's, and its errors add up along an axis, "
+                "unlike rounding errors. A term may be missing or wrong."
             )
         noise_verdict = None
         if found.problem:
@@ -121,7 +122,7 @@ class _Judge:
         elif old.was_changed != new.was_changed:
             self._into.unchecked.append(f"{subject} (one variant changes it afterwards)")
         elif self._has_explained:
-            return subject
+            return subject  # this problem is only counted
         else:
             self._has_explained = True
             self._into.add(found)
@@ -131,9 +132,9 @@ class _Judge:
     def _has_dropped_term(self, old: Numbers, new: Gradient, max_error: float) -> bool:
         """Return whether the gradient seems to lack a term of a normalisation's backward pass.
 
-        Under a random upstream gradient, such a term is as small as a rounding error. But it makes
-        two sums along the normalised axis cancel: the sum of the gradient, and the sum of the
-        gradient times the input. Without the term, those sums are wrong by their whole size.
+        Under a random upstream gradient, such a term is as small as a rounding error. But with the
+        term, two sums along the normalised axis are each zero: that of the gradient, and that of
+        the gradient times the input. Without the term, they are far from zero.
         """
         is_default = self._tolerance.rtol is None and self._tolerance.atol is None
         if new.point is None or new.values is None or not (max_error and is_default):
@@ -144,10 +145,11 @@ class _Judge:
         error = new.values.values.to_dense().float() - expected
         allowed = CONTROL_SHARE + _ERRORS_IN_A_SUM * error.norm() / expected.norm()
         for weights in (1.0, new.point.to("cpu", torch.float32)):
-            terms, wrong = expected * weights, error * weights
+            terms, errors = expected * weights, error * weights
             for axis, length in enumerate(expected.shape):
                 if length >= _MIN_SUMMED_VALUES:
-                    usual = terms.norm() + terms.sum(axis).norm()
-                    if wrong.sum(axis).norm() > allowed * usual:
+                    # The first norm keeps the scale above zero when the sum cancels.
+                    scale = terms.norm() + terms.sum(axis).norm()
+                    if errors.sum(axis).norm() > allowed * scale:
                         return True
         return False

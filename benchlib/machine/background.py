@@ -30,9 +30,9 @@ _HOUSEKEEPING_MODULES = ("tqdm.", "torch._inductor.")
 _READING_S = 0.02
 # No pool's threads spin for longer than this after their last work.
 _MAX_SPINNING_S = 0.3
-# If a call has waited for a helper, that helper is asleep again after the first of these times, and
-# uses less CPU time than the second until then.
+# A helper that a call has waited for is asleep again within this time.
 _SETTLING_S = 0.002
+# Until then, it uses less than this much CPU time.
 _SETTLING_CPU_S = 0.0005
 # The helpers are watched for twice a call's time, within these limits.
 _PAUSE_LIMITS_S = (0.1, 1.0)
@@ -41,7 +41,7 @@ Helper = tuple[int, int]  # the id of a process, and of a thread in it
 
 
 def spinning_s() -> float:
-    """Return how long this process's other threads stay busy. OpenBLAS's spin for 0.1 s."""
+    """Return how long this process's other threads stay busy, as OpenBLAS's do for 0.1 s."""
     start = time.perf_counter()
     for busy_readings in range(round(_MAX_SPINNING_S / _READING_S)):
         before = time.process_time()
@@ -84,8 +84,10 @@ def runs_ahead(
     helpers = running_helpers()
     if not any(issubclass(type(value), _CHANNELS) for value in held):
         helpers -= older
-    if not (helpers and has_schedstat()):  # without schedstat, assume that helpers work
-        return bool(helpers)
+    if not helpers:
+        return False
+    if not has_schedstat():  # their activity can't be read, so assume that they work
+        return True
     call()
     at_return = _activity(helpers)
     time.sleep(_SETTLING_S)

@@ -30,8 +30,8 @@ _MIN_PANEL_INCHES = 3
 # More panels would take too long to draw, and to read.
 MAX_PANELS = 12
 _MAX_LEGEND_ENTRIES = 40
-# An interval may extend an axis by at most this factor beyond the estimates, so that they stay
-# readable.
+# An interval may extend an axis by this factor beyond the estimates. More would make them hard to
+# read.
 _MAX_STRETCH = 1.6
 # A title and tick labels take about this much of a panel's height.
 _MARGIN_INCHES = 0.7
@@ -71,14 +71,14 @@ def keep_in_view(axis: Axis, estimates: pd.Series) -> None:
     least, most = estimates.min(), estimates.max()
     stretch = _MAX_STRETCH
     if axis.get_scale() == "log":
-        stretch = max(stretch, (most / least) ** 0.25)
+        stretch = max(stretch, (most / least) ** 0.25)  # a quarter of their span, if that is more
         low = max(low, least / stretch)
     setter = axis.axes.set_xlim if axis is axis.axes.xaxis else axis.axes.set_ylim
     setter(low, min(high, most * stretch))
 
 
 def escape(text: object) -> str:
-    """Escape a label, since matplotlib reads `$` as mathematics and hides a leading `_` label."""
+    """Escape a label. matplotlib reads `$` as mathematics, and omits `_labels` from legends."""
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
@@ -231,8 +231,8 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
     """Label the ticks with the column's unit. For a log axis, give the `decades` that it spans."""
     text = tick_text(column)
     is_horizontal = axis is axis.axes.xaxis
-    # Below this span, there are also ticks at 2 and 5. Horizontal ticks are thinned out afterwards.
-    most_decades = 4 if is_horizontal else 2
+    # A horizontal axis may start with more ticks, because they are thinned out later.
+    max_decades_for_2_and_5 = 4 if is_horizontal else 2
     if decades is None:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif column.endswith("_bytes"):
@@ -243,7 +243,7 @@ def label_with_units(axis: Axis, column: str, decades: float | None = None) -> N
         axis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     else:
         axis.set_major_locator(
-            ticker.LogLocator(subs=(1, 2, 5) if decades < most_decades else (1,))
+            ticker.LogLocator(subs=(1, 2, 5) if decades < max_decades_for_2_and_5 else (1,))
         )
     if is_horizontal:
         axis.set_major_locator(Thinned(axis.get_major_locator(), text))

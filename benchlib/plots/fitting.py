@@ -63,8 +63,16 @@ class Thinned(ticker.Locator):
     def __call__(self) -> Sequence[float]:
         panel: Axes = self.axis.axes  # type: ignore[union-attr]
         low, high = sorted(panel.get_xlim())
+        ticks = [tick for tick in self._base() if low <= tick <= high]
+        if panel.get_xscale() == "linear":  # uneven gaps would look like another scale
+            for step in range(1, len(ticks)):
+                if self._fitting(panel, ticks[::step]) == ticks[::step]:
+                    return ticks[::step]
+        return self._fitting(panel, ticks)
+
+    def _fitting(self, panel: Axes, ticks: list[float]) -> list[float]:
         kept: dict[float, tuple[float, float]] = {}
-        for tick in sorted((t for t in self._base() if low <= t <= high), key=_rank):
+        for tick in sorted(ticks, key=_rank):
             middle = panel.get_xaxis_transform().transform((tick, 0))[0] / panel.figure.dpi
             half = text_inches(self._text(tick)) / 2 + 0.04
             if all(middle - half > right or middle + half < left for left, right in kept.values()):

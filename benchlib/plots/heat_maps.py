@@ -95,7 +95,7 @@ def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) ->
     start = 0
     for outer, block in itertools.groupby(columns, key=lambda column: column[:-1]):
         end = start + len(list(block))
-        name = wrapped(canvas.escape(", ".join(outer)), inches * (end - start) / len(columns), 9, 1)
+        name = wrapped(canvas.escape(", ".join(outer)), inches * (end - start) / len(columns), 9, 2)
         panel.text((start + end - 1) / 2, -0.6, name, ha="center", va="bottom", size=9)
         if start:
             panel.axvline(start - 0.5, color="#47525f", linewidth=0.8)
@@ -174,7 +174,9 @@ def heat_map(
         for row in part[[_X, _Y, "speedup", "verdict"]].to_dict("records"):
             if row[_X] in block:
                 _draw_cell(panel, block.index(row[_X]), ys.index(row[_Y]), row)
-        panel.set_title(heading or " ", loc="left", fontsize=10, pad=16)
+        panel.set_title(
+            heading or " ", loc="left", fontsize=10, pad=28 if canvas.is_narrow() else 16
+        )
         _name_columns(panel, block, inches)
         panel.set_xlim(-0.5, len(block) - 0.5)
         if shares_label:

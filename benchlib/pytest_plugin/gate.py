@@ -52,9 +52,10 @@ class GateSession(LockstepSession):
         self._removed: list[str] = []
         self._problem = ""
         self._lines: list[str] = []
+        self._is_folder_taken = (folder / "manifest.json").exists()
         with self._as_usage_error():
-            if not (folder / "manifest.json").exists():  # don't leave an earlier run's verdict
-                self._write_failure("pytest stopped before it could judge the benchmarks.")
+            # This replaces a stale summary, which might otherwise be read as this run's verdict.
+            self._write_failure("pytest stopped before it could judge the benchmarks.")
             super().__init__(git.find_repository(started.dir))
             self._commit = git.resolve(self.root, self._against)
             self._scratch = self._cleanup.enter_context(scratch_folder())
@@ -70,6 +71,7 @@ class GateSession(LockstepSession):
         return Recording(self.out, self.command, commits, self._margin)
 
     def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
+        """Time both sides. `only_call_s` is the time of a call that must not be repeated."""
         from benchlib.pytest_plugin import comparing, measuring, recording
 
         name = self.name_of(benchmark.node)
@@ -89,6 +91,7 @@ class GateSession(LockstepSession):
         benchmark.stats = recording.stats_of(measured, measuring.CANDIDATE)
 
     def end_benchmark(self, benchmark: Benchmark) -> None:
+        """Store the benchmark, unless it is a close call. Those stay in `self.measured`."""
         from benchlib.pytest_plugin.comparing import is_close_call
 
         measured = self.measured.get(benchmark)
@@ -146,6 +149,7 @@ class GateSession(LockstepSession):
         return copy_revision(self.root, self._against, self._commit, folder)
 
     def _start(self, checkout: Checkout | None, is_first: bool = False) -> OtherPytest:
+        """Start a pytest in the checkout, or in the working tree if `checkout` is None."""
         scratch = self._scratch / f"pytest-{next(self._numbers)}"
         process = OtherPytest(Orders(self._invocation, self.root, checkout, scratch), is_first)
         self._cleanup_of_processes.callback(process.close)
@@ -157,8 +161,7 @@ class GateSession(LockstepSession):
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Order the tests, and find the benchmarks that the working tree has removed.
 
-        Benchmarks that both sides have run first, so that the same tests precede each one on both
-        sides.
+        Benchmarks that exist on both sides go first, so that the same tests precede them on each.
         """
         with self._as_usage_error():
             theirs = self._revision.benchmarks
@@ -209,6 +212,8 @@ class GateSession(LockstepSession):
             raise pytest.UsageError(self._problem) from None
 
     def _write_failure(self, reason: str) -> None:
+        if self._is_folder_taken:  # the summary belongs to a stored run
+            return
         indented = "\n".join(f"    {line}" for line in reason.splitlines())
         text = f"### Benchmarks\n\n**Failed: nothing was judged.**\n\n{indented}\n"
         try:

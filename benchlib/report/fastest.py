@@ -68,10 +68,14 @@ def _one_group(run: RunData, lead: Lead) -> str:
         return f"{best} is {_gain(run, win)}. It takes {time} a call, against {rivals_time}."
     text = f"{best} is the fastest, at {time} a call."
     if lead.tied:
-        others = units.listed([_variant(run, case) for case in lead.tied], _MAX_NAMED, "or")
-        text = f"{best} takes {time} a call, and is not clearly faster than {others}."
+        leaders = [f"{best} ({time} a call)", *(_variant(run, case) for case in lead.tied)]
+        names = units.listed(leaders, _MAX_NAMED)
+        text = f"{names} are the fastest, with no clear difference between them."
+        if not lead.beaten:
+            text = f"{names} show no clear difference."
     if win:
-        text += f" It is {_gain(run, win)}, which takes {_time(run, win.loser)}."
+        subject = best if lead.tied else "It"
+        text += f" {subject} is {_gain(run, win)}, which takes {_time(run, win.loser)}."
     return text
 
 
@@ -112,7 +116,7 @@ def _many_groups(run: RunData, leads: list[Lead]) -> str:
     ties = len(leads) - wins.total()
     if not ties:
         return f"{units.listed(parts)}."
-    others = "The other one has" if ties == 1 else f"The other {ties:,} have"
+    others = "The other comparison has" if ties == 1 else f"The other {ties:,} have"
     return f"{units.listed(parts)}. {others} no clear winner."
 
 

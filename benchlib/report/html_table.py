@@ -121,8 +121,11 @@ def _footnotes(run: RunData | None, rows: pd.DataFrame) -> tuple[list[str], list
 
 def _caption(title: str, constant: list[Column], shown: list[Column], rows: int, total: int) -> str:
     sentences = []
-    if constant:
-        facts = "; ".join(f"{column.title} = {column.texts[0]}" for column in constant)
+    values = {column.title: column.texts[0] for column in constant}
+    if rounds := values.pop("rounds", ""):
+        sentences.append(f"Each case was timed in {rounds} round{'' if rounds == '1' else 's'}.")
+    if values:
+        facts = "; ".join(f"{title} = {text}" for title, text in values.items())
         sentences.append(f"{'Every row has' if rows > 1 else 'This row has'} {facts}.")
     if any(any(column.intervals or ()) for column in shown):
         sentences.append("The small figures are 95% confidence intervals.")

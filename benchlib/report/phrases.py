@@ -141,7 +141,7 @@ def limits(run: RunData) -> str:
     if rows.empty or was_too_busy([run]):
         return ""
     owner = "this GPU's" if run.is_on_gpu else "this machine's"
-    groups = rows.groupby("mode", sort=False) if "mode" in run.axes else [("this work", rows)]
+    groups = rows.groupby("mode", sort=False) if "mode" in run.axes else [("", rows)]
     parts: list[str] = []
     last_limit = ""
     for name, own in groups:
@@ -149,6 +149,7 @@ def limits(run: RunData) -> str:
         is_arithmetic = pd.notna(best["flops"]) and best["bound"] != "memory"
         limit = "peak FLOP rate" if is_arithmetic else "memory bandwidth"
         share = units.share(min(1, best["limit_share"]))
+        name = name or f"the case “{case_name(best, varying_axes(run, rows))}”"
         if best["limit_share"] > SUSPICIOUS_SHARE:
             parts.append(f"{name} exceeds what was measured as {owner} {limit}")
             last_limit = ""
@@ -157,7 +158,7 @@ def limits(run: RunData) -> str:
         else:
             parts.append(f"{name} reaches {share} of {owner} {limit}")
             last_limit = limit
-    return f"In its best case, {', and '.join(parts)}."
+    return f"At best, {', and '.join(parts)}."
 
 
 def environment_differences(run: RunData) -> list[str]:
@@ -173,7 +174,7 @@ def environment_differences(run: RunData) -> list[str]:
             if old.get(key) != new.get(key) and f"{key}={new.get(key)}" not in name
         ]
         if changes:
-            sentences.append(f"In the environment {name}, {'; '.join(changes)}.")
+            sentences.append(f"With {name}, {'; '.join(changes)}.")
     return sentences
 
 
@@ -183,5 +184,5 @@ def _difference(subject: str, old: object, new: object) -> str:
     if old is None:
         return f"{subject} is set to {new}"
     if new == "DEFAULT":  # torch's name for its kernels without vector instructions
-        new = "the plain one, without vector instructions,"
+        return f"torch does not use its {old} vector instructions"
     return f"{subject} is {new} instead of {old}"

@@ -66,7 +66,8 @@ def results(run: RunData) -> pd.DataFrame:
 def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
     def item(text: str, trace: str) -> str:
         folded = f"<details><summary>Traceback</summary><pre>{escape(trace)}</pre></details>"
-        return f"<li>{escape(text)}{folded if trace else ''}</li>"
+        markup = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+        return f"<li>{markup}{folded if trace else ''}</li>"
 
     items = [item(*entry) for entry in entries[:limit]]
     if len(entries) > limit:
@@ -91,7 +92,7 @@ def findings(
     ranking = [] if sentences else fastest(run)
     busy = summary.TOO_BUSY if summary.was_too_busy(runs) else ""
     lines = list(dict.fromkeys([run.unfinished, busy, *sentences, *ranking, *why]))
-    tally = f"{hardware(run)} {summary.outcome(runs)}".strip()
+    tally = f"{summary.outcome(runs)} {hardware(run)}".strip()
     return opening(lines, tally, notes, subject)
 
 

@@ -42,7 +42,7 @@ REPLAYED_ITEMS = 4
 # The approximate cost of a page fault, including the time to clear the page.
 PAGE_FAULT_S = 1e-6
 
-# A trial is "crowded" if other work has kept it waiting for this share of the time that counts.
+# A trial is "crowded" if other work has kept it waiting for this share of its time, without retakes.
 _CROWDED_SHARE = 0.1
 
 # In a profile, these stand in for the name of an operator and of a module.
@@ -64,10 +64,10 @@ class Outcome:
 
 @dataclass(kw_only=True)
 class HeldSampling:
-    """How to take a sample on the GPU's clock."""
+    """How to sample on the GPU's clock, with the GPU held back until all calls are launched."""
 
     loops: int
-    launch_s: list[float]  # the host's time for one call, in each phase
+    launch_s: list[float]  # the CPU's time to launch one call, in each phase
 
 
 @dataclass(kw_only=True)
@@ -82,7 +82,7 @@ class GpuState:
     power_limit_w: float | None = None
     # Processes that have a context on the GPU, other than benchlib and its caller.
     other_processes: int | None = None
-    delayed_share: float = 0.0  # the share of the empty test kernels that had to wait
+    delayed_share: float = 0.0  # the share of the empty probe kernels that other work delayed
     is_exclusive: bool = False  # whether only one process at a time may use the GPU
 
 
@@ -144,8 +144,8 @@ class Work:
     bytes: float | None = None
     items: float | None = None
     item_name: str | None = None
-    traffic: float | None = None
-    operators: float | None = None
+    traffic: float | None = None  # the bytes of the cache lines that a call touches
+    operators: float | None = None  # the number of operators that a call launches
     dtype: str = "float32"
     uncountable: dict[str, str] = field(default_factory=dict)  # why an amount can't be counted
     count_errors: dict[str, str] = field(default_factory=dict)  # the error from counting an amount
@@ -235,8 +235,8 @@ class Signs:
 class DataUse:
     """Which part of the user's data a case may be timed on."""
 
-    checked: int  # the number of items that the pilot used, from the start of the sample
-    read: int  # the number of items from which the sample was drawn
+    checked: int  # the number of selected items that the pilot used
+    read: int  # the number of items from which they were selected
     total: int | None  # None if the data has no length, and was not read to its end
     seconds: dict[str, float] = field(default_factory=dict)  # the pilot's times, by input name
 
@@ -298,7 +298,7 @@ class TimedInputs:
     """The inputs of one trial."""
 
     count: int  # the number of different inputs
-    are_new: bool  # whether no call could gain from having seen its input before
+    are_new: bool  # true if no timed call could reuse a result that was cached for its input
     is_pooled: bool = False  # whether inputs were used more than once
     recompilations: int = 0  # the number of turns that compiled, and so were repeated
     # The mean time of a call by the input's name, if they have different names.
@@ -359,7 +359,7 @@ class Round:
 
     number: int
     trials: list[Trial]
-    apart: str = ""  # why each variant had its own process; empty if they shared one
+    apart: str = ""  # a text for reports if each variant had its own process, or else empty
     reused_process: bool = False  # whether its process had served an earlier round
     place: PlaceName = "new"
     why_no_fork: str = ""

@@ -147,7 +147,7 @@ def _best(run: RunData, rows: pd.DataFrame) -> str:
     rivals = top.drop(best.name)["variant"]
     tied = [variant_in_words(rivals[i]) for i in rivals.index if not beats(run, best.name, i)]
     if tied:
-        text += f" It is not clearly faster than {listed(tied, 2, 'or')}."
+        text += f" Another variant may be just as fast: {listed(tied, 2, 'or')}."
     return text
 
 

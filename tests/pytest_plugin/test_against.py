@@ -163,6 +163,14 @@ def test_a_failing_test_fails_the_gate(repository, old, new, words):
 
 
 @pytest.mark.slow
+def test_a_mistyped_revision_leaves_a_stored_runs_summary(repository):
+    commit({"test_it.py": ONE_TEST, "mine.py": library()})
+    write({"r/manifest.json": "{}", "r/summary.md": "Passed"})
+    done = run_pytest("--benchmark-against", "mian", "--benchmark-out", "r")
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR and summary("r") == "Passed"
+
+
+@pytest.mark.slow
 def test_each_obstacle_gets_one_error_and_replaces_an_earlier_summary(repository, tmp_path):
     def refused(revision, words, **variables):
         write({".benchmarks/summary.md": "Passed"})

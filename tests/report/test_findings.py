@@ -29,9 +29,9 @@ def soup(section):
     [
         ((2, 1), f"b is 2.00x faster than a {TWICE}. It takes 1.00 s a call, against 2.00 s."),
         ((1, 2), f"a is 2.00x faster than b {TWICE}. It takes 1.00 s a call, against 2.00 s."),
-        ((1, 1), "a takes 1.00 s a call, and is not clearly faster than b."),
+        ((1, 1), "a (1.00 s a call) and b show no clear difference."),
         ((6, 3, 1), "c is the fastest, at 1.00 s a call. It is 6.00x faster than a (95% interval"),
-        ((4, 1, 1), "b takes 1.00 s a call, and is not clearly faster than c. It is 4.00x faster"),
+        ((4, 1, 1), "b (1.00 s a call) and c are the fastest, with no clear difference"),
     ],
 )
 def test_the_fastest_of_one_comparison(times, expected):
@@ -42,7 +42,7 @@ def test_the_fastest_of_one_comparison(times, expected):
 
 def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
     run = invented(grid(v=list("abcd")), [[9, 9, 9], [1, 2, 1], [2, 1, 2], []], compare="v")
-    assert notebook.fastest(run)[0].startswith("b takes 1.33 s a call, and is not clearly faster")
+    assert notebook.fastest(run)[0].startswith("b (1.33 s a call) and ")
 
 
 def test_variants_that_tie_for_the_lead_everywhere_have_no_winner():
@@ -57,8 +57,8 @@ def test_where_the_winner_changes():
     cases = grid(kernel=["mv", "mm"], density=[0.5, 0.1, 0.04, 0.01], v=["dense", "csr"])
     times = steady(1, 5, 1, 1, 2, 1, 9, 1, *[1, 2] * 4)
     assert notebook.fastest(invented(cases, times, compare="v")) == [
-        "dense is the fastest in 5 of the 8 comparisons and csr in 2. The other one has no clear "
-        "winner.",
+        "dense is the fastest in 5 of the 8 comparisons and csr in 2. "
+        "The other comparison has no clear winner.",
         "The winner changes with density (mv): csr wins from density 0.01 to density 0.04, and "
         "dense wins at density 0.5.",
         "With mv, density 0.5, dense is 5.00x faster than csr (95% interval: 5.00x to 5.00x): "
@@ -172,7 +172,9 @@ def test_a_sparse_variant_is_named_with_those_that_tie_with_it():
     cases = grid(kernel="k", matrix="m", sparsity=0.9, variant=["torch dense", "csr", "coo", "bsr"])
     run = invented(cases, steady(4, 1, 1.001, 2), compare="variant")
     (sentence,) = crossover.findings(run, by="kernel", of="matrix")
-    assert "csr is 4.00x faster" in sentence and sentence.endswith("clearly faster than coo.")
+    assert "csr is 4.00x faster" in sentence and sentence.endswith(
+        "Another variant may be just as fast: coo."
+    )
 
 
 def test_sparse_is_not_said_to_lose_while_a_variant_may_win():

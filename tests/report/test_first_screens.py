@@ -36,8 +36,7 @@ def test_wins_and_losses_are_counted_along_the_axis_that_decides_them():
 def test_the_limit_is_given_for_each_mode():
     run = invented(grid(mode=["inference", "training"]), steady(1, 1), flops=[9.2e10, 6.6e10])
     assert notebook.limits(run) == (
-        "In its best case, inference reaches 92% of this machine's peak FLOP rate, "
-        "and training 66%."
+        "At best, inference reaches 92% of this machine's peak FLOP rate, and training 66%."
     )
 
 

@@ -21,7 +21,7 @@ def test_an_epoch_is_its_start_and_its_further_batches():
     assert long.epoch_s.tolist() == [202, 120]
     assert long.speedup_low[1] == pytest.approx(0.99 * 202 / 120)
     assert epochs.slower_settings_in_words(long) == ""
-    assert "“workers=2” makes an epoch 108% longer" in epochs.slower_settings_in_words(short)
+    assert "workers=2, an epoch takes 108% longer" in epochs.slower_settings_in_words(short)
 
 
 def test_batches_go_on_past_an_epoch_and_a_stream_keeps_its_workers():
@@ -31,7 +31,7 @@ def test_batches_go_on_past_an_epoch_and_a_stream_keeps_its_workers():
         assert [len(next(batches)) for _ in range(4)] == [4, 4, 2, 4]
         epoch = loaders.shortest_epoch("unchanged")
         assert [len(list(epoch)), len(list(epoch))] == [1, 1]
-        assert ("workers=1" in loaders.settings) == (not loaders.is_stream)
+        assert ("num_workers=1" in loaders.settings) == (not loaders.is_stream)
 
 
 def test_the_next_batch_size_stays_below_one_that_has_failed():

@@ -37,7 +37,7 @@ def plan(configs: list[Config], root: Path, use_own_out: bool, resume: bool) -> 
     With `use_own_out`, a config's own `out` is used instead, if it has one.
     """
     runs = [ConfigRun(config, _folder(config, root, use_own_out), resume) for config in configs]
-    for folder, count in Counter(run.folder for run in runs).items():
+    for folder, count in Counter(run.folder.resolve() for run in runs).items():
         if count > 1:
             raise InputError(f"{count} configs would write to {folder}. Rename one.")
     for run in runs:
@@ -81,7 +81,7 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
 
 
 def _checked_cases(benchmark: Benchmark) -> list[Case]:
-    """Return the cases that `measure` would time, after all the checks that need no worker."""
+    """Return the cases that `measure` would time, after all the checks that run no set-up."""
     from benchlib.timing.request import check_request  # it loads torch, which is slow
 
     options = {
@@ -95,7 +95,7 @@ def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     if len(runs) > 1 and sys.platform == "linux":
         from benchlib.timing.processes.base_template import shared_base_template  # it loads torch
 
-        shared_base_template()  # kernels are forked from it, so let it start during the checks
+        shared_base_template()  # start it during the checks, to fork Jupyter kernels from it
     # The first config checks its values as it starts. Check the others before any long run.
     for run in runs[1:]:
         check_values(run.config)
@@ -104,7 +104,7 @@ def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
         try:
             execute(run, is_one_of_several=len(runs) > 1)
         except InputError as error:
-            if number == 1:
+            if number == 1:  # nothing has run yet, so refuse the whole sweep
                 raise
             yield ConfigResult(run, REFUSED, str(error))
         else:

@@ -20,7 +20,7 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
         subject = Subject(case, group, manifest, history)
         if result.status == "ok":
             found = [note for rule in _RULES for note in rule(subject)]
-            found += _of_settings(manifest, result.axes.get("threads"))
+            found += _of_manifest(manifest, result.axes.get("threads"))
             result.notes = list({note.text: note for note in found}.values())
         elif result.status == "mismatch":
             result.notes = [
@@ -33,15 +33,16 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
 
 def of_run(manifest: Manifest) -> list[Note]:
     """Return the notes that are known before any case has run."""
-    threads = max((case.get("threads") for case in manifest["cases"]), key=_count)
-    return list({note.text: note for note in _of_settings(manifest, threads)}.values())
+    threads = max((case.get("threads") for case in manifest["cases"]), key=_thread_count)
+    return list({note.text: note for note in _of_manifest(manifest, threads)}.values())
 
 
-def _count(threads: object) -> int:
+def _thread_count(threads: object) -> int:
+    """Convert a stored label, such as 4, "4.0" or None, to an integer."""
     return int(float(str(threads or 0)))
 
 
-def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
+def _of_manifest(manifest: Manifest, own_threads: object) -> Iterator[Note]:
     # Format 1 stores warnings about the calling process as text.
     yield from (Note(text, text) for text in manifest.get("warnings", ()))
     for name in manifest.get("edited_modules", ()):
@@ -51,7 +52,7 @@ def _of_settings(manifest: Manifest, own_threads: object) -> Iterator[Note]:
             "timed. Restart the kernel, or reload the module.",
         )
     cores = manifest["environment"]["hardware"].get("usable_cores")
-    threads = _count(own_threads or manifest["settings"]["threads"])
+    threads = _thread_count(own_threads or manifest["settings"]["threads"])
     if cores and threads > max(1, cores):
         yield Note(
             "too many threads",

@@ -108,12 +108,18 @@ def clock_cost(subject: Subject) -> Iterator[Note]:
 
 
 def unsettled(subject: Subject) -> Iterator[Note]:
-    if trend := subject.pilot.warmup.trend or trends.time_trend(subject.trials):
-        direction = "rising" if trend > 0 else "falling"
+    trend = subject.pilot.warmup.trend or trends.time_trend(subject.trials)
+    if trend and trend > 0:
         yield Note(
-            direction,
-            f"The time never settled: it kept {direction}. Reset any state that the calls change, "
-            "or raise `seconds`.",
+            "rising",
+            "The calls kept getting slower while they were measured. If they change any state, "
+            "reset it before each call.",
+        )
+    elif trend:
+        yield Note(
+            "falling",
+            "The calls kept getting faster while they were measured, so this time may be too long. "
+            "To measure for longer, increase the setting `seconds`.",
         )
 
 

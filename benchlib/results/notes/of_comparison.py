@@ -216,14 +216,17 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
         yield Note("gradients", "Only the slower side records gradients for its output.")
     if faster.gpu.uses_tf32 and not slower.gpu.uses_tf32:
         yield Note("tf32", "Only the faster side is seen to round its products to TF32.")
-    if page_faults_explain(loser.result, winner.result):
-        who = "this variant" if loser is subject else "the baseline"
+    # With `cold_allocator`, the user has asked for the page faults of a new script.
+    wants_faults = subject.settings.get("cold_allocator")
+    if page_faults_explain(loser.result, winner.result) and not wants_faults:
+        slow, fast = "This variant", "the baseline"
+        if winner is subject:
+            slow, fast = "The baseline", "this variant"
         yield Note(
             "page faults",
-            f"Page faults can explain why {who} is slower: it has "
-            f"{loser.result.page_faults:,.0f} in each call, and the faster one has "
-            f"{winner.result.page_faults:,.0f}. Their number depends on the state of the memory "
-            "allocator, which may differ in your program.",
+            f"{slow} has {loser.result.page_faults:,.0f} page faults in each call, and {fast} has "
+            f"{winner.result.page_faults:,.0f}. That can explain the difference in speed. Your "
+            "program may see another speed-up, since page faults depend on its memory allocator.",
         )
 
 

@@ -207,7 +207,7 @@ class Tuning:
         rival = "the unchanged model"
         if name == UNCHANGED:
             name, rival = "the unchanged model", "it is with the default number of threads"
-        text = f"{name} is {speedup(row, rival)}. It takes {self._times(row, baseline)}."
+        text = f"{name} is {speedup(row, rival)}. {self._times(row, baseline)}"
         if not row["lossless"] and pd.notna(row["error"]):
             text += f" Its outputs have an error of {row['error']:.2g}."
         if pd.notna(first["compile_s"]):
@@ -216,12 +216,18 @@ class Tuning:
 
     def _times(self, row: pd.Series, baseline: pd.Series) -> str:
         new, old = (units.duration(each["mean_s"]) for each in (row, baseline))
+        text = f"It takes {new} instead of {old}"
         if self.trials.is_on_gpu:
-            return f"{new} instead of {old}"
+            return f"{text}."
         new_threads, old_threads = self._threads(row), self._threads(baseline)
         if new_threads == old_threads:
-            return f"{new} instead of {old}, on {new_threads}"
-        return f"{new} on {new_threads}, instead of {old} on {old_threads}"
+            return f"{text}, on {new_threads}."
+        if with_threads(row["changes"], None) == UNCHANGED:
+            return f"It takes {new} on {new_threads}, instead of {old} on {old_threads}."
+        return (
+            f"{text}. Each time is for the fastest thread count: {new_threads} with the change, "
+            f"and {old_threads} without it."
+        )
 
     def _threads(self, row: pd.Series) -> str:
         count = threads_of(row["changes"]) or self.trials.manifest["settings"]["threads"] or 1

@@ -13,7 +13,7 @@ import torch
 from benchlib.errors import InputError
 from benchlib.models.factories import as_input_error
 
-# The usual keys for the weights. They take priority over a second set, such as a moving average.
+# The usual keys for the weights. They take priority over other weights, such as a moving average.
 _STATE_KEYS = (
     "state_dict",
     "model_state_dict",
@@ -41,7 +41,7 @@ class _Skipped:
 
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes on the returned object, so each one is a throwaway wrapper.
+        # A pickle can set attributes on the returned object, so never return the real one.
         if (module, name) == ("collections", "OrderedDict"):
             return partial(OrderedDict)
         if module == "torch._utils" and name in _TENSOR_BUILDERS:
@@ -63,13 +63,22 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
         )
     if not isinstance(state, Mapping):
         raise InputError(f"{path.name} holds a {type(state).__name__} instead of a state dict.")
-    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
+    state = next((state[key] for key in _STATE_KEYS if _holds_tensors(state.get(key))), state)
     state = {key.replace(_COMPILED, ""): value for key, value in _flattened(state)}
     names = {name.replace(_COMPILED, ""): name for name in model.state_dict()}
     prefix = _find_prefix(state, names, path)
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    weights: Any = OrderedDict((names.get(key, key), value) for key, value in own.items())
+    # Some modules, such as MNASNet, refuse weights without a version. An older checkpoint that
+    # lacks keys gets none, so that modules such as BatchNorm still fill those in.
+    if own.keys() >= names.keys():
+        weights._metadata = getattr(model.state_dict(), "_metadata", None)
     with as_input_error(f"The checkpoint {path.name} does not fit the model"):
-        model.load_state_dict({names.get(key, key): value for key, value in own.items()})
+        model.load_state_dict(weights)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(torch.is_tensor(v) for _, v in _flattened(value))
 
 
 def _flattened(state: Mapping[Any, Any], depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:

@@ -24,7 +24,7 @@ _MAX_DISTORTION = 0.15
 
 _LEADER_WORDS = {
     "module": "the slowest single module is",
-    "operator": "the operator with the most time over all its calls is",
+    "operator": "the most time-consuming operator is",
 }
 
 

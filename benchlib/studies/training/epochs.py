@@ -50,7 +50,8 @@ def waiting_share(parts: pd.DataFrame) -> float | None:
 
 def bottleneck_in_words(parts: pd.DataFrame) -> str:
     quick, slow = (row for _, row in parts.loc[["step", "loader"]].sort_values("mean_s").iterrows())
-    limit = "Loading a batch and the training step take about equally long."
+    loading, step = map(units.duration, parts["mean_s"][["loader", "step"]])
+    limit = f"Loading a batch takes {loading}, and the training step takes {step}."
     if slow["mean_s"] > _CLEARLY_LONGER * quick["mean_s"]:
         part = "data loading" if slow.name == "loader" else "the training step"
         is_sure = slow["low_s"] > quick["high_s"]
@@ -74,4 +75,6 @@ def slower_settings_in_words(epochs: pd.DataFrame) -> str:
         return ""
     worst = slower.loc[slower["speedup"].idxmin()]
     loss = 1 / worst["speedup"] - 1
-    return f"The DataLoader setting “{worst['setting']}” makes an epoch {loss:.0%} longer."
+    return (
+        f"With {worst['setting']}, an epoch takes {loss:.0%} longer than with the unchanged loader."
+    )

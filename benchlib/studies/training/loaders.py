@@ -43,11 +43,13 @@ class Loaders:
         counts = [] if self.is_stream else [n for n in workers if n <= (os.cpu_count() or 1)]
         for count in counts:
             if count != own.num_workers:
-                self._add(f"workers={count}", count, persistent_workers=False)
+                self._add(f"num_workers={count}", count, persistent_workers=False)
         if most := max([own.num_workers, *counts]):
             if prefetch:
-                self._add(f"workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch)
-            self._add(f"workers={most}, persistent", most, persistent_workers=True)
+                self._add(
+                    f"num_workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch
+                )
+            self._add(f"num_workers={most}, persistent", most, persistent_workers=True)
         if device.startswith("cuda"):
             name = "not pinned" if own.pin_memory else "pinned"
             self.settings[name] = {"pin_memory": not own.pin_memory}

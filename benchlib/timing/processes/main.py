@@ -53,7 +53,7 @@ def become_host(connection: Connection, job: Job, code: UserCode, kind: HostKind
 
 
 def _inherited_connection() -> Connection:
-    """Return the connection to the caller, which names the socket on standard input."""
+    """Return the connection to the caller. Standard input says which socket to use."""
     if sys.platform == "win32":
         end = socket.fromshare(sys.stdin.buffer.read())
     else:

@@ -45,6 +45,23 @@ def test_a_prefix_picks_the_model_unless_there_are_two(tmp_path):
         loaded(tmp_path, system.state_dict())
 
 
+def test_settings_under_a_usual_key_are_not_taken_for_the_weights(tmp_path):
+    trained = network()
+    content = {"model": {"depth": 18}, "params": {"lr": 0.1}, "weights": trained.state_dict()}
+    assert torch.equal(loaded(tmp_path, content), trained.body.weight)
+
+
+def test_a_module_that_needs_its_version_loads_and_so_does_an_old_batch_norm(tmp_path):
+    torchvision = pytest.importorskip("torchvision")
+    trained, model = torchvision.models.mnasnet0_5(), torchvision.models.mnasnet0_5()
+    torch.save(trained.state_dict(), tmp_path / "m.pt")
+    load_checkpoint(model, tmp_path / "m.pt")
+    assert torch.equal(model.layers[0].weight, trained.layers[0].weight)
+
+    old = {k: v for k, v in network().state_dict().items() if "num_batches" not in k}
+    assert torch.equal(loaded(tmp_path, old), old["body.weight"])
+
+
 class Options(dict):
     pass
 
