@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchlib.copying import deep_copy
-from benchlib.errors import MissingFigure
+from benchlib.errors import InputError, MissingFigure
 from benchlib.values.leaves import leaves
 
 __all__ = ["Work", "count"]
@@ -132,6 +132,8 @@ def count(
     the optimizer step do not. With `backward=True`, the count includes the backward pass for every
     tensor that requires a gradient.
     """
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"flops.count needs an nn.Module, and got a {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     arguments = (inputs, dict(keywords or {}))
     # On the meta device, an LSTM is decomposed into matrix products, which the counter knows.

@@ -140,7 +140,7 @@ def _advice(row: dict[Any, Any]) -> str:
     if row["verdict"] != "inconclusive":
         return ""
     if not row["unjudged"]:
-        return "Considered on its own, this case is not slower by more than the threshold."
+        return "This case passes: a slowdown beyond the threshold is unlikely."
     if row["rounds_needed"]:
         return f"Too noisy to judge. Each run would need about {row['rounds_needed']:,} rounds."
     return "More rounds would not decide this case. Compare both versions in one run."

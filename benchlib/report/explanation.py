@@ -21,6 +21,8 @@ def comparison_name(run: RunData, case: int) -> str:
     cases, axis = run.manifest["cases"], run.manifest["settings"]["compare"] or ""
     others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
     variant, comparison = (summary.case_name(cases[case], axes) for axes in ([axis], others))
+    if comparison and variant == "current" and len(run.manifest.get("environments", ())) == 2:
+        return comparison  # the working tree is the only candidate, so its name says nothing
     return f"{variant} ({comparison})" if comparison else variant
 
 

@@ -14,7 +14,7 @@ from benchlib.results.row import FIXED_MEMORY_REMEDY
 from benchlib.results.run_data import RunData
 
 _BY_URGENCY: tuple[Outcome, ...] = typing.get_args(Outcome)
-_WORDS = {"mismatch": "a mismatch", "within": "within the margin"}
+_WORDS = {"mismatch": "a mismatch"}
 _MAX_LISTED = 30  # so that the text fits into a pull request's comment
 
 
@@ -57,7 +57,7 @@ class Gate:
             return "Passed, but the two sides have no benchmark in common."
         if self.has_passed:
             return f"Passed: no more than {limit} slower, in {units.counted(total, 'comparison')}."
-        (first, count), *rest = counts.items()
+        (first, count), *rest = (item for item in counts.items() if item[0] not in PASSING)
         share = units.part(count, total, "comparison")
         parts = [f"{_WORDS.get(outcome, outcome)} in {n:,}" for outcome, n in rest]
         tally = units.listed([f"{_WORDS.get(first, first)} in {share}", *parts])

@@ -26,6 +26,7 @@ TEMPLATES = jinja2.Environment(
 )
 _PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left.*|Starting +\S+ (elapsed|gone))\s*")
 _MIN_SECTIONS_FOR_CONTENTS = 5
+_UNFINISHED = "This notebook has not run to its end, so some results are missing."
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
 
 
@@ -110,6 +111,8 @@ def render(notebook: NotebookNode, folder: Path) -> str:
         elif cell.cell_type == "code" and cell.source.strip():
             layout.add_code(cell)
     layout.finish()
+    if _has_stopped_silently(cells):
+        layout.lead.insert(0, f'<pre class="failure"><b>{_UNFINISHED}</b></pre>')
     opening = 1 if cells and cells[0].cell_type == "markdown" else 0
     parts = [*layout.blocks[:opening], *layout.lead, *layout.blocks[opening:]]
     body = _offline("\n".join(parts), folder)
@@ -127,6 +130,16 @@ def render(notebook: NotebookNode, folder: Path) -> str:
         body=str(body),
         extra_style="\n".join(HtmlFormatter().get_token_style_defs(".highlight")),
     )
+
+
+def _has_stopped_silently(cells: list[NotebookNode]) -> bool:
+    """Return whether papermill left cells unexecuted without an error, as when it is killed."""
+    code = [cell for cell in cells if cell.cell_type == "code"]
+    has_error = any(output.output_type == "error" for cell in code for output in cell.outputs)
+    statuses = [
+        c.metadata.get("papermill", {}).get("status") for c in code if not c.execution_count
+    ]
+    return "pending" in statuses and not has_error
 
 
 def title_and_headline(page: str) -> tuple[str, str]:

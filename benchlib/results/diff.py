@@ -253,7 +253,10 @@ def _match(
         else:
             case.verdict, case.reason = _verdict_without_times(before, after)
             if new is None:  # a sweep that was killed has no folder for its later configs
-                case.verdict, case.reason = "unfinished", "The new sweep lacks this report."
+                case.verdict, case.reason = (
+                    "unfinished",
+                    "The new folder has no results for this config.",
+                )
             was_stopped = after is not None and before is not None and before.status == "pending"
             case.unjudged = was_stopped or case.verdict in ("missing", "still failing")
             pairs.append((case, None))

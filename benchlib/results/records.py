@@ -42,7 +42,7 @@ REPLAYED_ITEMS = 4
 # The approximate cost of a page fault, including the time to clear the page.
 PAGE_FAULT_S = 1e-6
 
-# A trial is "crowded" if other work has kept it waiting for this share of its time, without retakes.
+# A trial is "crowded" if its counted turns have spent this share of their time waiting for a core.
 _CROWDED_SHARE = 0.1
 
 # In a profile, these stand in for the name of an operator and of a module.

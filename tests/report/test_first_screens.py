@@ -127,3 +127,11 @@ def test_a_long_report_has_a_list_of_contents(tmp_path):
     report = rendered(cells, tmp_path)
     targets = [report.find(id=link["href"][1:]).get_text() for link in report.select("nav a")]
     assert targets == names
+
+
+@pytest.mark.parametrize("status", ["pending", "completed"])
+def test_a_notebook_that_was_killed_says_so(status, tmp_path):
+    metadata = {"tags": [], "papermill": {"status": status}}
+    cell = nbformat.v4.new_code_cell("measure()", metadata=metadata)
+    markup = page.render(nbformat.v4.new_notebook(cells=[cell]), tmp_path)
+    assert ("has not run to its end" in markup) == (status == "pending")

@@ -37,9 +37,7 @@ def invented(*pairs, rounds=8, noise=0.002, slow_every=0):
 def test_cases_within_the_margin_pass(given):
     run = invented((1, 1.02), (1, 0.5), ("unsupported", "unsupported"))
     run.assert_no_slower(given)
-    with pytest.raises(
-        AssertionError, match="slower in 1 of the 2 comparisons and within the margin in 1"
-    ):
+    with pytest.raises(AssertionError, match="slower in 1 of the 2 comparisons"):
         run.assert_no_slower("1%")
 
 

@@ -16,7 +16,7 @@ def notes(old, new, **options):
 def test_a_difference_that_page_faults_explain_is_named(faults, kinds):
     found = notes(1.2, 0.2, faults=faults)
     assert [note.kind for note in found] == kinds
-    assert all("slower: it has 1,026 in each call" in note.text for note in found)
+    assert all("The baseline has 1,026 page faults in each call" in note.text for note in found)
 
 
 @pytest.mark.parametrize(

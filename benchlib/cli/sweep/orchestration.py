@@ -122,7 +122,7 @@ def run_sweep(runs: list[ConfigRun], root: Path, executor: Executor) -> int:
             print(f"{result.run.config.name}: {result.status}. {result.reason}", file=sys.stderr)
         else:
             entry = index.add_report(folder)
-            print(f"{entry.cases} {entry.headline}".strip(), file=sys.stderr)
+            print(f"{entry.headline} {entry.cases}".strip(), file=sys.stderr)
             print(folder / REPORT, flush=True)
         statuses.add(entry.status)
     print(index.path)

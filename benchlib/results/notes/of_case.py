@@ -81,7 +81,7 @@ def weak_check(subject: Subject) -> Iterator[Note]:
         yield Note(
             NOT_TOLD_APART,
             "A wrong answer would also pass the check, because the outputs vary by less than the "
-            "tolerance. Use a lower rtol, or inputs that change the outputs more.",
+            "tolerance. Lower rtol or atol, or use inputs that change the outputs more.",
         )
     if check.loosened_for:
         yield Note(

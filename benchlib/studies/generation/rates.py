@@ -64,6 +64,8 @@ def changes_in_words(trials: pd.DataFrame) -> str:
     if timed.empty:
         return "None of the changes could be timed."
     text = f"None of these changes makes generation clearly faster: {units.listed(timed)}."
+    if len(timed) == 1:
+        text = f"The change {timed.iloc[0]} does not make generation clearly faster."
     slower = trials[trials["verdict"] == "slower"]
     if not slower.empty:
         worst = slower.loc[slower["speedup"].idxmin()]

@@ -60,7 +60,7 @@ def bottleneck_in_words(parts: pd.DataFrame) -> str:
         return f"{limit} The times are too noisy to tell whether the model waits for its data."
     if (waiting := waiting_share(parts)) is None:
         return f"{limit} The model does not measurably wait for its data."
-    return f"{limit} The model waits for its data {waiting:.0%} of the time."
+    return f"{limit} Waiting for data takes {waiting:.0%} of the training loop's time."
 
 
 def gain_in_words(epoch: pd.Series) -> str:
