@@ -25,18 +25,19 @@ class Original(NamedTuple):
 class Draw:
     """The arguments of one call. They are indexed by position, with keyword arguments last."""
 
-    def __init__(self, arguments: Arguments, position: int | None = None) -> None:
-        """Store the arguments. `position` is the item's index in the user's data."""
+    def __init__(self, arguments: Arguments, data_index: int | None = None) -> None:
+        """Store the arguments. `data_index` is the item's index in the user's data."""
         self.values = [*arguments.positional, *arguments.keywords.values()]
         self.keywords = list(arguments.keywords)
         self.sizes = describe_sizes(self.values)
-        self.name = self.sizes if position is None else f"#{position} {self.sizes}".strip()
+        self.name = self.sizes if data_index is None else f"#{data_index} {self.sizes}".strip()
         self.originals: dict[int, Original] = {}  # by position
-        self._copies: dict[int, Contents] = {}  # a copy may be pickled unlike its original
-        self.keep_arrays(list(arrays_in(self.values)))
+        # A copy's pickle may differ from the original's, so copies have their own contents here.
+        self._copies: dict[int, Contents] = {}
+        self.set_own_arrays(list(arrays_in(self.values)))
 
-    def keep_arrays(self, arrays: list[Any]) -> None:
-        """Set the arrays that count as this input's own."""
+    def set_own_arrays(self, arrays: list[Any]) -> None:
+        """Set the arrays that this draw does not share with other draws."""
         self.arrays = arrays
         self.size_bytes = sum(map(size_in_bytes, arrays))
         self.host_bytes = sum(size_in_bytes(a) for a in arrays if getattr(a, "is_cpu", True))
@@ -90,7 +91,7 @@ class Draw:
         }
 
     def restore(self, positions: Collection[int]) -> bool:
-        """Restore the arrays' values, in new containers. Return False if that is impossible."""
+        """Restore the arrays in place, and rebuild their containers. Return False if that fails."""
         try:
             for position in self.originals.keys() & positions:
                 original = self.originals[position].contents

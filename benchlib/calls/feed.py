@@ -242,4 +242,4 @@ class Feed:
         if self._shared:
             for each in filter(None, (first, draw)):
                 if any(id(array) in self._shared for array in each.arrays):
-                    each.keep_arrays([a for a in each.arrays if id(a) not in self._shared])
+                    each.set_own_arrays([a for a in each.arrays if id(a) not in self._shared])

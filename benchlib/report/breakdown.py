@@ -51,7 +51,7 @@ def _operators(run: RunData, case: int) -> pd.DataFrame:
     profiles = [each[case] for each in run.history.profiles(case) if not each[case].failure]
     parts = pd.DataFrame(
         [
-            (part.operator, f"{part.line}: {part.code}".strip(": "), part.own_s, part.calls)
+            (part.operator, ": ".join(filter(None, (part.line, part.code))), part.own_s, part.calls)
             for part in mean_parts(profiles)
         ],
         columns=["operator", "where", "own_s", "calls"],

@@ -25,8 +25,8 @@ def fastest(run: RunData) -> list[str]:
     changes = _changes_of_winner(run, leads)
     if changes and len(_varying_axes(run, leads)) == 1:
         # With one axis, the changes already say who wins where, so the count of wins is left out.
-        return [*changes, *_largest_wins(run, leads)]
-    return [_many_groups(run, leads), *changes, *_largest_wins(run, leads)]
+        return [*changes, *_clearest_wins(run, leads)]
+    return [_many_groups(run, leads), *changes, *_clearest_wins(run, leads)]
 
 
 def fastest_in_each(run: RunData) -> list[str]:
@@ -68,11 +68,8 @@ def _one_group(run: RunData, lead: Lead) -> str:
         return f"{best} is {_gain(run, win)}. It takes {time} a call, against {rivals_time}."
     text = f"{best} is the fastest, at {time} a call."
     if lead.tied:
-        leaders = [f"{best} ({time} a call)", *(_variant(run, case) for case in lead.tied)]
-        names = units.listed(leaders, _MAX_NAMED)
-        text = f"{names} are the fastest, with no clear difference between them."
-        if not lead.beaten:
-            text = f"{names} show no clear difference."
+        others = units.listed([_variant(run, case) for case in lead.tied], _MAX_NAMED, "or")
+        text = f"{best} takes {time} a call, and the measurement can't tell it apart from {others}."
     if win:
         subject = best if lead.tied else "It"
         text += f" {subject} is {_gain(run, win)}, which takes {_time(run, win.loser)}."
@@ -103,7 +100,10 @@ def _winners_by_size(run: RunData) -> list[str]:
 
 
 def _many_groups(run: RunData, leads: list[Lead]) -> str:
-    """Say in how many of the comparisons each variant is clearly the fastest."""
+    """Say in how many of the comparisons each variant is clearly the fastest.
+
+    For example: "a is the fastest in 3 of the 5 comparisons and b in 2."
+    """
     wins = Counter(_variant(run, lead.best) for lead in leads if not lead.tied)
     if not wins:
         return _without_a_winner(run, leads)
@@ -139,7 +139,7 @@ def _varying_axes(run: RunData, leads: list[Lead]) -> list[str]:
     return [axis for axis in axes if len({cases[lead.best].get(axis) for lead in leads}) > 1]
 
 
-def _largest_wins(run: RunData, leads: list[Lead]) -> list[str]:
+def _clearest_wins(run: RunData, leads: list[Lead]) -> list[str]:
     """Describe each winner's clearest win, the one whose interval lies furthest from 1."""
 
     def least_gain(win: claims.Win) -> float:

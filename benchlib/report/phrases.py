@@ -82,15 +82,15 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
     axes = [each for each in varying_axes(run, rows) if each != axis]
     sentences = [f"{name} is {_wins_and_losses(rows, axes, baseline)}."]
     for verdict, noun, index in (
-        ("faster", "gain", rows["speedup_low"].fillna(0).idxmax()),
-        ("slower", "loss", rows["speedup_high"].fillna(math.inf).idxmin()),
+        ("faster", "speed-up", rows["speedup_low"].fillna(0).idxmax()),
+        ("slower", "slowdown", rows["speedup_high"].fillna(math.inf).idxmin()),
     ):
         row, rival = rows.loc[index], run.results[index].baseline
         if row["verdict"] == verdict and rival is not None:
             own, other = map(units.duration, (row["mean_s"], run.results[rival].mean_s))
             sentences.append(
-                f'Its largest clear {noun} is in the case "{case_name(row, axes)}". It takes {own} '
-                f"instead of {other}, so it is {speedup(row)}."
+                f'The largest clear {noun} is in the case "{case_name(row, axes)}". There, {name} '
+                f"takes {own} instead of {other}, so it is {speedup(row)}."
             )
     return sentences
 

@@ -24,10 +24,13 @@ from benchlib.revisions.source_code import running_frames
 from benchlib.spec.job import Checkout, Job
 
 _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
-# Reads by these modules don't count. They only build tracebacks or search folders.
+# These modules open files only to build tracebacks, which does not count as reading.
 _SOURCE_READERS = ("linecache",)
+# The folders that these modules list do not count either.
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
+# A file that is opened with the mode "r+", as `np.memmap` does, has none of these. It is an input.
+_OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*|benchlib-cache-.*")
 
 
@@ -73,13 +76,15 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "exec":
         _record.run.add(getattr(arguments[0], "co_filename", ""))
     elif event == "subprocess.Popen":
-        is_python = re.search(r"\bpython[\d.]*(\.exe)?(?![\w/\\.])", str(arguments[1]))
+        command = str(arguments[1])
+        is_python = re.search(r"\bpython[\d.]*(\.exe)?(?![\w/\\.-])", command)
         # torch.compile's helpers import nothing of the user's.
         _record.has_started_python |= bool(is_python) and not _comes_through(("torch",))
-    elif not isinstance(arguments[0], int):
+    elif not isinstance(arguments[0], int):  # an integer is a file descriptor
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
-            if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            flags = arguments[2] if event == "open" else 0
+            if flags & _OUTPUT_FLAGS:
                 _record.written.add(path)
             elif not _comes_through(_SOURCE_READERS if event == "open" else _SEARCHERS):
                 _record.read.add(path)
@@ -146,11 +151,12 @@ def _users_paths(names: set[str], job: Job) -> set[Path]:
     projects = [Path(job.surroundings.cwd).resolve()]
     for checkout in job.checkouts.values():
         projects = [checkout.folder, checkout.repository, *projects]
+    projects = [folder for folder in projects if folder != folder.parent]  # never the root
     paths = set()
     for name in filter(is_users_file, names - {""}):
         with contextlib.suppress(OSError, ValueError):
             path = Path(name).resolve()
-            project = next((p for p in projects if p.name and path.is_relative_to(p)), None)
+            project = next((p for p in projects if path.is_relative_to(p)), None)
             is_system_file = not project and f"{name}/".startswith(_SYSTEM_FOLDERS)
             parts = path.relative_to(project).parts if project else path.parts
             is_cached = any(map(_CACHE_FOLDER.fullmatch, parts))
@@ -170,9 +176,9 @@ def _with_patterns(paths: Iterable[Path], read: set[Path]) -> Iterator[str]:
 
 
 def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:
-    """Return a working-tree file that was used although the revision's differs, or "" if none was.
+    """Return a working-tree file that was used instead of the revision's different one, or "".
 
-    A data file that the revision does not have may be shared.
+    Data files that the revision lacks are allowed.
     """
     for path in sorted(code | data):
         is_in_copy = path.is_relative_to(checkout.folder)

@@ -76,9 +76,9 @@ class CaseFailed(Exception):
 
 
 def as_sentence(reason: str) -> str:
-    """Capitalise the reason and end it with a full stop.
+    """End the reason with a full stop, and capitalise it if it begins with a common word.
 
-    A reason that begins with a name from the user's code, such as `output[0]`, is not capitalised.
+    Any other first word may be a name from the user's code, such as `output[0]`.
     """
     if reason.startswith(("the ", "this ", "only ", "your ")):
         reason = reason[0].upper() + reason[1:]
@@ -134,4 +134,8 @@ def stack_with_source_lines(log: str) -> str:
         lines.append(line)
         if frame and (source := linecache.getline(frame[1], int(frame[2])).strip()):
             lines.append(f"    {source}")
-    return "\n".join(lines)[-_MAX_LOG_LENGTH:]
+    text = "\n".join(lines)
+    # The stack begins with its innermost frame, so keep its start and the output just before it.
+    stack = text.rfind("(most recent call first)")
+    end = len(text) if stack < 0 else min(len(text), stack + _MAX_LOG_LENGTH * 3 // 4)
+    return text[:end][-_MAX_LOG_LENGTH:]

@@ -52,7 +52,7 @@ class Job:
     cold_allocator: bool = False
     on_device_clock: bool = False
     compares_environments: bool = False
-    meets_others: bool = False  # whether the other variants run in another caller's process
+    has_peer_process: bool = False  # whether the other variants run in another caller's process
     records_imports: bool = False  # whether a process records the files it opens, from its start
     records_sources: bool = False  # whether pilots record the files they open, for a later resume
     resets_compiler: bool = False  # whether a shared process drops each case's compiled code

@@ -34,7 +34,7 @@ from benchlib.timing.watching import watch_calls
 from benchlib.values.belongings import Belongings, has_lost_parts
 from benchlib.values.compiled import runs_compiled_code
 from benchlib.values.leaves import leaves
-from benchlib.values.new_buffers import blocks_on, digest_of_places, movable_blocks, places_of
+from benchlib.values.new_buffers import addresses_of, blocks_on, digest_of_addresses, movable_blocks
 from benchlib.values.reach import reach, reached_by_calls
 
 # A pilot watches the calls for `seconds`, but a long run need not wait longer than this.
@@ -298,10 +298,10 @@ class _Examination:
         process.array_bytes = sum(block.size for block in held)
         process.has_own_luck = side.has_own_luck
         process.given_bytes = sum(block.size for block in given)
-        process.given_memory = digest_of_places({block.address for block in given})
+        process.given_memory = digest_of_addresses({block.address for block in given})
 
         movable = movable_blocks(values, process.writes, is_fork=not side.host.is_caller)
-        fixed = places_of(values) - {block.address for block in movable}
+        fixed = addresses_of(values) - {block.address for block in movable}
         # A new side gets new memory only for arrays that its set-up creates or that a fork writes
         # to.
         is_rewritten = process.writes.large_arrays and not side.host.is_caller

@@ -110,7 +110,7 @@ def job_for(request: Request, scratch: Path, out: Path | None) -> Job:
         inputs_seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(request.environments),
-        meets_others=bool(settings.compare) and has_given_workload,
+        has_peer_process=bool(settings.compare) and has_given_workload,
         records_imports=bool(request.environments),
         records_sources=out is not None,
         resets_compiler=has_users_set_up or len(request.groups) > 1,

@@ -4,7 +4,8 @@ Wherever a side runs, `group.py` and `rounds.py` send it these commands:
 
     set_up, and then for each round: begin_round, take_turn (many times), end_round, check_output
 
-A side's "luck" is the effect that its memory layout happens to have on its speed.
+A side's "luck" is the effect that its memory layout happens to have on its speed. "Given" objects
+are those that the set-up inherits from the caller.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ from benchlib.timing.plan import Plan
 from benchlib.timing.trial import TrialRecorder
 from benchlib.timing.user_code import CaseCode
 from benchlib.values.compiled import runs_compiled_code
-from benchlib.values.new_buffers import block_of, digest_of_places, in_new_buffers, places_of
+from benchlib.values.new_buffers import addresses_of, block_of, digest_of_addresses, in_new_buffers
 from benchlib.values.reach import reach
 
 
@@ -72,9 +73,13 @@ class Side:
     @property
     def has_own_luck(self) -> bool:
         """Whether a new side would get a different memory layout, apart from its new buffers."""
-        if self.job.meets_others:  # the caller determines nearly all of its memory layout
+        if self.job.has_peer_process:  # the caller has built the workload, so its layout stays
             return False
         return self.has_users_set_up or not self.host.is_shared
+
+    @property
+    def _is_in_first_round(self) -> bool:
+        return self._first_call_s is not None
 
     def protect_given_objects(self) -> None:
         """In a shared process, hide this side's changes from other sides and undo them later."""
@@ -87,7 +92,7 @@ class Side:
         job, pinner = self.job, self.host.pinner
         given = (found.value for found in reach(self.code.setup))
         # These addresses are the same on every side of this case.
-        self.given_addresses = set(filter(self.host.code.is_inherited, places_of(given)))
+        self.given_addresses = set(filter(self.host.code.is_inherited, addresses_of(given)))
         device = self.device  # this makes the GPU the current one before the set-up runs
         if not job.cold_allocator:
             age_allocator()
@@ -121,6 +126,7 @@ class Side:
         self._shift_memory(random.Random())
         self._plan = plan
         self._case = self.build(feeding)
+        # Only the reference's first output is kept, so the other sides need not compute theirs.
         self._case.is_checked = is_reference
         watches = is_reference and Checker(self._case).watches_gradients
         self._first_call_s, _ = self._case.call(self._note_first_output, watches_gradients=watches)
@@ -134,16 +140,18 @@ class Side:
         plan, case = self._plan, self._case
         rng = random.Random(seed)
         self._forget_inputs()
-        seed_everything(self.job.seed + 2 + number)  # a call's time may depend on random numbers
+        # A call's time may depend on random numbers. The set-up and the first call use the offsets
+        # 0 and 1.
+        seed_everything(self.job.seed + 2 + number)
         self._shift_memory(rng)
         self._fixed_memory = self._move_arrays(rng)
         if self.job.cold_allocator and not self.host.is_caller:
             self._padding += fill_heap_gaps()
         self._recorder = TrialRecorder(self.case, self.host, case.watch, plan, number, rng)
         self._until_round_ends.callback(self._recorder.close)
-        # The first call in new memory may grow the heap. Turns of long calls have no untimed part
-        # that would absorb this.
-        if self._first_call_s is not None or not plan.turns[self.case].settle_s:
+        # The first call in new memory may grow the heap. So warm up if the side is new, or if its
+        # turns have no untimed calls.
+        if self._is_in_first_round or not plan.turns[self.case].settle_s:
             self._recorder.warm_up()
 
     def take_turn(self, first_call: int, core: int | None) -> Turn:
@@ -154,10 +162,13 @@ class Side:
         return Turn(self.host.clock() - start, wait_share, self._end_turn())
 
     def end_round(self, retaken: list[int], looks_for_decay: bool) -> Trial:
-        """Return the round's samples. `retaken` lists the turns that do not count."""
+        """Return the round's samples. `retaken` lists the turns that do not count.
+
+        With `looks_for_decay`, also check whether the calls have turned the data into NaN or zeros.
+        """
         trial = self._recorder.finish(retaken)
         trial.fixed_memory = self._fixed_memory
-        trial.keeps_luck = self.has_own_luck and self._first_call_s is None
+        trial.keeps_luck = self.has_own_luck and not self._is_in_first_round
         if self._first_call_s is not None:
             trial.first_call_s = rounded(self._first_call_s)
             self._first_call_s = None
@@ -258,9 +269,9 @@ class Side:
         """
         plan, host = self._plan, self.host
         values = [found.value for found in reach(self._case.workload)]
-        addresses = places_of(values)
+        addresses = addresses_of(values)
         # Arrays that the set-up has just created are in new memory already.
-        to_move = addresses if self._first_call_s is None else addresses & self.given_addresses
+        to_move = addresses & self.given_addresses if self._is_in_first_round else addresses
         # Variants that share an array also share its new buffer.
         to_move = to_move - host.new_buffers
         if not plan.moves_given_memory:
@@ -276,15 +287,15 @@ class Side:
         host.new_buffers |= new_addresses
         self._until_round_ends.callback(host.new_buffers.difference_update, new_addresses)
         if new_addresses:
-            addresses = places_of(values)
-        return digest_of_places(self.given_addresses & addresses)
+            addresses = addresses_of(values)
+        return digest_of_addresses(self.given_addresses & addresses)
 
     def _begin_turn(self, core: int | None) -> None:
         """Move to the core on which the previous turn ended, because cores differ in speed."""
-        if self.host.pinner or self.job.meets_others:
+        if self.host.pinner or self.job.has_peer_process:
             spread_threads(core)
 
     def _end_turn(self) -> int | None:
         if self.host.pinner:
             self.host.pinner.after_turn()
-        return spread_threads() if self.host.pinner or self.job.meets_others else None
+        return spread_threads() if self.host.pinner or self.job.has_peer_process else None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from benchlib.spec.workload import Check, Setup
-from benchlib.values.new_buffers import places_of
+from benchlib.values.new_buffers import addresses_of
 from benchlib.values.reach import reach
 
 
@@ -60,7 +60,7 @@ class PickledCode:
     def preload(self) -> list[Any]:
         """Import what the code needs into a template, and return the objects that it reaches."""
         self._preloaded = [found.value for found in reach(self.load(0))]
-        self._inherited = places_of(self._preloaded)
+        self._inherited = addresses_of(self._preloaded)
         return self._preloaded
 
     def load(self, case: int) -> CaseCode:

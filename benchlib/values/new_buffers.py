@@ -66,19 +66,19 @@ def blocks_on(device_name: str, values: Iterable[Any]) -> set[Block]:
     return {block for block, value in blocks.items() if getattr(value, "is_cpu", True) == is_host}
 
 
-def places_of(values: Iterable[Any]) -> set[int]:
+def addresses_of(values: Iterable[Any]) -> set[int]:
     """Return the addresses of the large arrays, and of native objects that may contain arrays."""
-    places = set()
+    addresses = set()
     for value in values:
         if block := block_of(value):
-            places.add(block.address)
+            addresses.add(block.address)
         elif is_native(type(value)):
-            places.add(id(value))
-    return places
+            addresses.add(id(value))
+    return addresses
 
 
-def digest_of_places(places: set[int]) -> int | None:
-    return zlib.crc32(repr(sorted(places)).encode()) if places else None
+def digest_of_addresses(addresses: set[int]) -> int | None:
+    return zlib.crc32(repr(sorted(addresses)).encode()) if addresses else None
 
 
 @contextlib.contextmanager

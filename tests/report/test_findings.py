@@ -29,9 +29,9 @@ def soup(section):
     [
         ((2, 1), f"b is 2.00x faster than a {TWICE}. It takes 1.00 s a call, against 2.00 s."),
         ((1, 2), f"a is 2.00x faster than b {TWICE}. It takes 1.00 s a call, against 2.00 s."),
-        ((1, 1), "a (1.00 s a call) and b show no clear difference."),
+        ((1, 1), "a takes 1.00 s a call, and the measurement can't tell it apart from b."),
         ((6, 3, 1), "c is the fastest, at 1.00 s a call. It is 6.00x faster than a (95% interval"),
-        ((4, 1, 1), "b (1.00 s a call) and c are the fastest, with no clear difference"),
+        ((4, 1, 1), "b takes 1.00 s a call, and the measurement can't tell it apart from c. b is"),
     ],
 )
 def test_the_fastest_of_one_comparison(times, expected):
@@ -42,7 +42,7 @@ def test_the_fastest_of_one_comparison(times, expected):
 
 def test_a_lead_within_the_noise_is_no_win_and_a_mismatch_never_leads():
     run = invented(grid(v=list("abcd")), [[9, 9, 9], [1, 2, 1], [2, 1, 2], []], compare="v")
-    assert notebook.fastest(run)[0].startswith("b (1.33 s a call) and ")
+    assert notebook.fastest(run)[0].startswith("b takes 1.33 s a call, and the measurement")
 
 
 def test_variants_that_tie_for_the_lead_everywhere_have_no_winner():
@@ -143,8 +143,8 @@ def test_verdicts_say_where_a_variant_wins():
     assert answer == (
         "b is faster than a in both cases with n = 2, and slower in both cases with n = 1."
     )
-    assert '"n = 2, sum". It takes 1.00 s instead of 4.00 s, so it is 4.00x faster' in gain
-    assert '"n = 1, mean". It takes 3.00 s instead of 1.00 s, so it is 3.00x slower' in loss
+    assert '"n = 2, sum". There, b takes 1.00 s instead of 4.00 s, so it is 4.00x faster' in gain
+    assert '"n = 1, mean". There, b takes 3.00 s instead of 1.00 s, so it is 3.00x slower' in loss
 
 
 def test_a_rates_interval_and_a_slowdown_are_in_the_table_and_its_csv():

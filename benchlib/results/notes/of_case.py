@@ -118,8 +118,8 @@ def unsettled(subject: Subject) -> Iterator[Note]:
     elif trend:
         yield Note(
             "falling",
-            "The calls kept getting faster while they were measured, so this time may be too long. "
-            "To measure for longer, increase the setting `seconds`.",
+            "The calls kept getting faster during the timing, so the true time may be lower. "
+            "Increase the setting `seconds`.",
         )
 
 

@@ -15,8 +15,8 @@ def obstacles_to_resuming(old: Manifest, new: Manifest) -> list[str]:
     """Return a phrase for each difference that prevents resuming."""
     if old["format"] != new["format"]:
         return [f"the format of stored runs ({old['format']} → {new['format']})"]
-    # Timeouts may change, because raising one is the usual fix for a case that hung or was
-    # unjudged.
+    # Timeouts may change, because raising one is the usual fix for a case that hung, or that
+    # reached no verdict in time.
     ignored = ("timeout", "margin_timeout")
     changes = describe_changes(conditions(old), conditions(new), ignored)
     if old["cases"] != new["cases"]:
@@ -62,9 +62,14 @@ def _describe(path: Path) -> str:
 
 
 def _from_here(path: str) -> str:
-    """Return the path relative to the working folder, if it is near that folder."""
-    is_near = Path(path).is_relative_to(Path.cwd().resolve().parent.parent)
-    return os.path.relpath(path, Path.cwd().resolve()) if is_near else path
+    """Return a relative path for a file in the project, so that the project can be moved.
+
+    The project is taken to start at most two levels above the working folder, but not at the root.
+    """
+    here = Path.cwd().resolve()
+    folders = [folder for folder in (here, *here.parents[:2]) if folder != folder.parent]
+    is_near = any(map(Path(path).is_relative_to, folders))
+    return os.path.relpath(path, here) if is_near else path
 
 
 def _variable_digest(name: str) -> str:

@@ -28,7 +28,7 @@ def planted(answers: pd.DataFrame) -> Plot | None:
                 x = centre + 0.8 * ((number + 0.5) / len(trials) - 0.5)  # evenly around the centre
                 missed = row.low > 1 + truth or row.high < 1 + truth
                 colour = COLOURS[3] if missed else COLOURS[0]
-                label = "a trial that misses it" if missed else "a trial, with its interval"
+                label = "interval excludes the truth" if missed else "a trial, with its interval"
                 panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
                 panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
         machine = "idle" if rows["load"].iloc[0] == "idle" else "busy"

@@ -63,14 +63,14 @@ def changes_in_words(trials: pd.DataFrame) -> str:
     timed = trials[1:].query("status == 'ok'")["change"]
     if timed.empty:
         return "None of the changes could be timed."
-    text = f"None of these changes makes generation clearly faster: {units.listed(timed)}."
-    if len(timed) == 1:
-        text = f"The change {timed.iloc[0]} does not make generation clearly faster."
-    slower = trials[trials["verdict"] == "slower"]
-    if not slower.empty:
-        worst = slower.loc[slower["speedup"].idxmin()]
-        text += f" With {worst['change']}, it takes {1 / worst['speedup'] - 1:.0%} longer."
-    return text
+    slower = trials[trials["verdict"] == "slower"].sort_values("speedup")
+    losses = [f"{1 / row.speedup - 1:.0%} longer with {row.change}" for row in slower.itertuples()]
+    sentences = ["No change makes generation clearly faster."]
+    if losses:
+        sentences.append(f"A call takes {units.listed(losses)}.")
+    if others := [name for name in timed if name not in set(slower["change"])]:
+        sentences.append(f"There is no clear difference with {units.listed(others, last='or')}.")
+    return " ".join(sentences)
 
 
 def batch_gain_in_words(results: pd.DataFrame) -> str:

@@ -211,7 +211,7 @@ class Tuning:
         if not row["lossless"] and pd.notna(row["error"]):
             text += f" Its outputs have an error of {row['error']:.2g}."
         if pd.notna(first["compile_s"]):
-            text += f" It needs a one-time preparation of {units.duration(first['one_off_s'])}."
+            text += f" Setting up {name} takes {units.duration(first['one_off_s'])}, once."
         return text
 
     def _times(self, row: pd.Series, baseline: pd.Series) -> str:
@@ -225,8 +225,8 @@ class Tuning:
         if with_threads(row["changes"], None) == UNCHANGED:
             return f"It takes {new} on {new_threads}, instead of {old} on {old_threads}."
         return (
-            f"{text}. Each time is for the fastest thread count: {new_threads} with the change, "
-            f"and {old_threads} without it."
+            f"{text}. The changed model ran on {new_threads} and the unchanged one on "
+            f"{old_threads}, which is the fastest setting for each."
         )
 
     def _threads(self, row: pd.Series) -> str:

@@ -60,7 +60,10 @@ def bottleneck_in_words(parts: pd.DataFrame) -> str:
         return f"{limit} The times are too noisy to tell whether the model waits for its data."
     if (waiting := waiting_share(parts)) is None:
         return f"{limit} The model does not measurably wait for its data."
-    return f"{limit} Waiting for data takes {waiting:.0%} of the training loop's time."
+    return (
+        f"{limit} In the training loop, a batch takes {units.duration(parts['mean_s']['loop'])}, "
+        f"and the model waits for its data during {waiting:.0%} of that time."
+    )
 
 
 def gain_in_words(epoch: pd.Series) -> str:
@@ -68,13 +71,13 @@ def gain_in_words(epoch: pd.Series) -> str:
     return f"{units.duration(epoch['epoch_s'])}, which is {gain}"
 
 
-def slower_settings_in_words(epochs: pd.DataFrame) -> str:
+def slower_settings_in_words(epochs: pd.DataFrame, own_workers: int = 0) -> str:
     """Describe the loader setting that makes an epoch longest, if it clearly does."""
     slower = epochs[epochs["speedup_high"] < 1]
     if slower.empty:
         return ""
     worst = slower.loc[slower["speedup"].idxmin()]
-    loss = 1 / worst["speedup"] - 1
     return (
-        f"With {worst['setting']}, an epoch takes {loss:.0%} longer than with the unchanged loader."
+        f"With {worst['setting']}, an epoch takes {1 / worst['speedup'] - 1:.0%} longer than with "
+        f"the unchanged loader, which has num_workers={own_workers}."
     )

@@ -1,4 +1,4 @@
-"""Takes a round's samples on the compared clock, and reads the other clock and the GPU's state."""
+"""Takes a round's samples on the wall clock or the GPU's clock, and reads the GPU's state."""
 
 from statistics import fmean
 
@@ -21,7 +21,8 @@ class GpuSampler:
     ) -> None:
         """Create the sampler. With `on_device`, the GPU's clock is the compared one.
 
-        `held` is None if the GPU's clock cannot time the case.
+        `held` says how to queue calls behind a hold, which is a waiting kernel (see `clock.py`). It
+        is None if the GPU's clock cannot time the case.
         """
         self.on_device = on_device
         self._watch = watch

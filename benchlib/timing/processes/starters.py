@@ -85,7 +85,8 @@ class Starter(ABC):
                 template.close()
             template = self._templates[config] = self._start_template(config)
             if self._preloaded and not template.call(Template.preload, self._preloaded):
-                # The other templates stay, because their forks may be in use.
+                # An import has started CUDA, so replace this template. The others stay, because
+                # their forks may be in use.
                 self._may_preload = False
                 self._preloaded = []
                 template.close(descendants=True)
@@ -112,7 +113,7 @@ class Starter(ABC):
         return dataclasses.replace(
             job,
             surroundings=surroundings,
-            checkout=job.checkouts.get(environment.revision or ""),
+            checkout=job.checkouts.get(environment.revision) if environment.revision else None,
         )
 
 

@@ -64,7 +64,8 @@ def test_the_headline_sets_the_recipe_against_the_best_unchanged_setting(setup, 
     assert tuned.confirmed.changes.tolist() == ["threads=1", "fuse"]
     headline = tuned.sentences("it")[0]
     assert "fuse is 5.00x faster" in headline
-    assert "400 µs on 2 threads, instead of 2.00 ms on 1 thread" in headline
+    assert "400 µs instead of 2.00 ms" in headline
+    assert "on 2 threads and the unchanged one on 1 thread" in headline
 
 
 def test_a_thread_count_alone_is_set_against_the_default(setup, settings):
