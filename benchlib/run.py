@@ -162,6 +162,8 @@ class Comparison:
         elif candidate.max_error is not None and check.is_informative:
             headline += f", {passes.what_agrees([check.gradients])}"
             headline += f" (largest absolute difference {candidate.max_error:.1g})"
+        elif check.reference is not None and check.is_informative and not check.unchecked:
+            headline += ", outputs pass the check"  # such as the user's own, which gives no error
         if changes := passes.phase_changes(candidate):
             headline += f"\n{changes[0].upper()}{changes[1:]}."
         calls = (

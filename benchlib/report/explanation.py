@@ -67,11 +67,15 @@ def sentence(explanation: Explanation) -> str:
     profiled, measured = explanation.profiled_change, explanation.measured_change
     low, high = explanation.measured_interval or (measured, measured)
     is_near = low <= profiled <= high or abs(profiled - measured) <= _MAX_DISTORTION * abs(measured)
-    totals = (
-        f"The whole call's time changes by {profiled:+.1%} under the profiler, and by "
-        f"{measured:+.1%} without it"
+    if not is_near:
+        return (
+            f"{cause} The profiler distorts the times, so these figures are rough. Without it, the "
+            f"whole call's time changes by {measured:+.1%}."
+        )
+    return (
+        f"{cause} The whole call's time changes by {profiled:+.1%} under the profiler, and by "
+        f"{measured:+.1%} without it."
     )
-    return f"{cause} {totals}." if is_near else f"{cause} {totals}, so these figures are rough."
 
 
 def sentences(run: RunData) -> list[str]:

@@ -55,7 +55,7 @@ def convert(
 ) -> torch.Tensor:
     """Return the tensor in another layout.
 
-    By default, BSR's `block` size is chosen to fit the non-zeros.
+    `block` is the height and width of BSR's blocks. By default, it is chosen to fit the non-zeros.
     """
     if layout not in TORCH_LAYOUTS:
         raise InputError(f"There is no layout {layout!r}. {suggestion(layout, LAYOUTS)}")

@@ -1,6 +1,7 @@
 """What a mismatch says."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -68,3 +69,10 @@ def test_small_values_after_an_activation_may_keep_their_rounding_error(activati
     model = nn.Sequential(*(layer for block in blocks for layer in block))
     in_bfloat16 = torch.autocast("cpu", torch.bfloat16)(model)
     assert reason(model, in_bfloat16, lambda: torch.randn(128, 256)) == ""
+
+
+@pytest.mark.parametrize("check", [torch.allclose, False])
+def test_a_result_says_whether_the_users_own_check_has_passed(check):
+    inputs = functools.partial(torch.randn, 4)
+    result = benchlib.compare(torch.neg, torch.neg, inputs, check=check, rounds=2, seconds=0.004)
+    assert ("outputs pass the check" in repr(result)) == bool(check)

@@ -67,7 +67,7 @@ def test_the_rows_add_up_and_reports_show_them(run):
     rows = run.explanation().query("cause == 'python'")
     assert rows.difference_s.sum() == pytest.approx(rows.candidate_s.sum() - rows.baseline_s.sum())
     assert rows.difference_s.sum() >= 0.009
-    assert "The whole call's time changes by +" in rows.attrs["sentences"][1]
+    assert "whole call's time changes by +" in rows.attrs["sentences"][1]
     assert "Why copy is slower: aten::copy_ changes by +" in repr(notebook.findings(run, []))
     assert len(plots.waterfall(run).axes) == 2
     assert run._repr_html_().count("<img") == 2
@@ -128,7 +128,7 @@ def test_nothing_is_blamed_unless_the_timed_rounds_differ_or_the_profiles_leave_
     ("least", "ending"),
     [
         (1.02, "+10.0% under the profiler, and by +50.0% without it."),
-        (1.3, "by +50.0% without it, so these figures are rough."),
+        (1.3, "are rough. Without it, the whole call's time changes by +50.0%."),
     ],
 )
 def test_the_rows_are_rough_only_if_the_timings_noise_does_not_explain_the_gap(least, ending):
