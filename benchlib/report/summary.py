@@ -23,7 +23,6 @@ _STATUS_WORDS = {
     "timeout": "timed out",
 }
 _STATUS_HEADINGS = {
-    "mismatch": "Wrong output",
     "out_of_memory": "Out of memory",
     "pending": "Not measured",
     "unsupported": "Skipped",

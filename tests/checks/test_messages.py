@@ -55,11 +55,11 @@ def test_no_case_gets_the_figures_of_another(count):
     sizes = range(40, 40 + count)
     cases = benchlib.grid(n=sizes)
     run = benchlib.compare(torch.neg, torch.exp, lambda n: torch.randn(n), cases=cases, **QUICK)
-    lines = [line for line in str(run).splitlines() if line.startswith("mismatch:")]
+    lines = [line for line in str(run).splitlines() if line.startswith("Mismatch:")]
     assert len(lines) == (3 if count == 3 else 1)
     for n, line in zip(sizes, lines, strict=False):
         assert f"of {n} values" in line
-        assert line.partition("; with other figures")[0].rstrip(")").endswith(f"(n = {n}, exp")
+        assert f"This applies to “n = {n}, exp”" in line
 
 
 @pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.Mish])

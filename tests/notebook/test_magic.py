@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -41,7 +42,7 @@ def test_blocks_may_assign_the_notebooks_variables_and_show_as_a_table_and_a_plo
 def test_three_statements_give_a_run():
     run = compared("x + x\nx * 2\nx + x")
     assert run.table().variant.tolist() == ["x + x", "x * 2", "x + x #3"]
-    assert "<p><b>x " in run._repr_html_()
+    assert re.search(r"x [+*] \w( #3)? (takes|is the fastest)", run._repr_html_())
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_notebook_reports_rates(cli, root, tmp_path):
     options = ["-p", "workloads", "model", "-p", "rounds", "2", "-p", "seconds", "0.01"]
     done = cli("run", root / "params/calibration/quick.yaml", "--out", tmp_path, *options)
     assert done.returncode == 0, done.stderr
-    assert "found the 5% slowdown in" in done.stderr
+    assert "detected the 5% slowdown in" in done.stderr
     page = (tmp_path / "calibration/quick/report.html").read_text()
     assert "of 4 confidence intervals contain" in page and "too few for a firm answer" in page
     assert "With new inputs (192×192), the output differs" in page

@@ -328,7 +328,7 @@ def test_a_report_names_each_rows_device_and_no_threads(on_gpu, monkeypatch):
     run = on_gpu(setup, grid(place=["cpu", "cuda"], n=[1 << 20]), ceilings=True)
     assert run.table().device.tolist() == ["cpu", "cuda"]
     assert run.table().limit_share.notna().tolist() == [False, True]
-    assert "a time on the CPU. (cpu)" in "\n".join(summary.warnings(run))
+    assert "a time on the CPU. This applies to “cpu”" in "\n".join(summary.warnings(run))
     assert "of this GPU's" in notebook.limits(run) and "tf32" in summary.limits(run).to_string()
     labels = [text.get_text() for text in plots.bandwidth(run).legends[0].get_texts()]
     assert "limit of the GPU's memory" in labels
