@@ -152,7 +152,10 @@ def training(*names: str) -> None:
         )
         options = book["loaders"].settings[book["best_setting"]]
         lines = repr(book["tried"].recipe(book["best_change"]))
-        predicted, ratios = book["confirmed"].epoch_s, []
+        confirmed = book["epochs"].predict(
+            book["confirmation"].table(), "variant", book["epoch_length"]
+        )
+        predicted, ratios = confirmed.epoch_s, []
         for turn in range(3):
             if turn:
                 settings = book["settings"] | {"out": None, "compare": "variant"}
@@ -163,7 +166,7 @@ def training(*names: str) -> None:
             real = [real_epoch(shape, {}, ""), real_epoch(shape, options, lines)]
             ratios.append((predicted / real).round(2).tolist())
         before, after = zip(*ratios, strict=True)
-        gain = book["confirmed"].speedup.iloc[-1]
+        gain = confirmed.speedup.iloc[-1]
         print(f"{truth}: predicted over real {before}. {book['sentences'][0]}")
         print(f"  with {book['label']}, {gain:.2f}x: {after}", flush=True)
 
