@@ -109,7 +109,8 @@ def test_many_allocations_that_each_fit_are_stopped_by_the_cap(measure):
 
 
 def rounds_so_far(folder):
-    with (folder / "run/trials.jsonl").open("r+") as file:  # a file that is only read is an input
+    with (folder / "run/trials.jsonl").open("a+") as file:  # with "r", it would be an input
+        file.seek(0)
         return file.read().count('"round"')
 
 
@@ -139,7 +140,9 @@ folder = pathlib.Path(sys.argv[1])
 def setup(variant):
     trials = folder / "run/trials.jsonl"
     def call():
-        rounds = trials.open("r+").read().count('"round"') if trials.exists() else 0
+        with trials.open("a+") as file:  # with "r", it would be an input
+            file.seek(0)
+            rounds = file.read().count('"round"')
         if rounds == 2 and not (folder / "stuck").exists():
             (folder / "stuck").touch()
             time.sleep(60)
