@@ -39,9 +39,8 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
         return None
     axes = canvas.check_columns(by, table)
     naming = canvas.distinguishing_axes(run, table, [*axes, axis]) or [axis]
-    baseline = (
-        "the current environment" if (axis, baseline) == ("environment", "current") else baseline
-    )
+    if axis == "environment" and baseline == "current":
+        baseline = "the current environment"
     title = f"Speed-up over {baseline}, with 95% intervals"
     if not table["verdict"].isin(["faster", "slower"]).all():
         title += ". A hollow point shows no clear difference"

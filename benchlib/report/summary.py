@@ -81,7 +81,7 @@ def outcome(runs: Sequence[RunData]) -> str:
     if skipped := statuses.pop("unsupported", 0):
         share = units.part(skipped, len(results), "case").capitalize()
         verb = "was" if skipped == 1 else "were"
-        sentences.append(f"{share} can't run on this machine, and {verb} skipped.")
+        sentences.append(f"{share} {verb} skipped as unsupported.")
     if statuses:
         counts = (f"{count:,} {_STATUS_WORDS.get(name, name)}" for name, count in statuses.items())
         share = units.part(statuses.total(), len(results), "case").capitalize()

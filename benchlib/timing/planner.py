@@ -29,11 +29,11 @@ _MAX_ROUND_S = 0.05
 # With two rounds, Student's t makes an interval three times as wide as with three.
 MIN_ROUNDS = 3
 _MAX_ROUNDS = 100
-# Starting a round takes about as long as the longest round, so rounds become shorter only to reach
-# this number.
-_LEAST_USUAL_ROUNDS = 5
-# With `precision` or `margin`, the number of rounds is unknown. The plan then assumes this many.
-_ASSUMED_ROUNDS = 8
+# A small `seconds` is divided into this many rounds. More would mostly add the cost of their forks.
+_FEW_ROUNDS = 5
+# A comparison starts from this many instead on CUDA, where rounds need no new fork, and with
+# `precision` or `margin`.
+_COMPARISON_ROUNDS = 8
 # Cases without variants need no verdict and may number in the thousands, so they get less time.
 SINGLE_CASE_SECONDS = 0.25
 # Expensive cases get fewer rounds, so that a case takes at most this many times `seconds`.
@@ -55,7 +55,9 @@ def make_plan(
     """Return a group's plan. `must_renew` says that no side can be kept between rounds."""
     has_variants = len(pilots) > 1
     is_open_ended = settings.precision is not None or settings.margin is not None
-    usual_rounds = _ASSUMED_ROUNDS if is_open_ended and settings.compare else _LEAST_USUAL_ROUNDS
+    usual_rounds = _FEW_ROUNDS
+    if settings.compare and (is_open_ended or settings.on_cuda):
+        usual_rounds = _COMPARISON_ROUNDS
     if settings.rounds and not is_open_ended:
         round_s = settings.seconds / settings.rounds
     else:
