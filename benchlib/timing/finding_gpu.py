@@ -30,6 +30,7 @@ def allocation_counts() -> dict[str, int]:
 
 
 def gpu_used_since(counts: dict[str, int]) -> str:
+    """Return a GPU that has allocated memory since `allocation_counts` gave `counts`, or ""."""
     return next((name for name, n in allocation_counts().items() if n > counts.get(name, 0)), "")
 
 

@@ -77,6 +77,9 @@ def obstacle_to_forking(values: Iterable[Any]) -> str:
         return f"{FORK_VARIABLE} is 0" if is_switched_off else "this system has no safe fork"
     if has_started_cuda():
         return "the caller has opened CUDA"
+    # A collective operation can be hidden in any library, so `values` would not reveal it.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "the caller has a torch.distributed process group, whose threads a fork would lose"
     threads = thread_names()
     if "pt_autograd_0" in threads:  # torch.compile starts it, even on a machine without a GPU
         return "autograd has started its threads, after which torch refuses a backward in a fork"
@@ -93,6 +96,7 @@ def obstacle_to_forking(values: Iterable[Any]) -> str:
 
 
 def _library_with_threads(value: Any) -> str:
+    """Return a library that the value comes from or imports and that may have threads, or ""."""
     kind = type(value)
     if is_native(kind) and _package(kind.__module__) not in _LIBRARIES_WITHOUT_THREADS:
         return _package(kind.__module__)

@@ -34,7 +34,7 @@ _call_on_large_stack.__code__ = _call_on_large_stack.__code__.replace(co_stacksi
 class Host:
     def __init__(self, state: HostState) -> None:
         self._state = state
-        self._sides: dict[int, Side] = {}
+        self._sides: dict[int, Side] = {}  # by a key that the place has chosen
         self._settings: dict[int, OwnSettings] = {}
         self._collected_gpu_bytes = 0  # what was still in use after the last collection
 
@@ -79,7 +79,7 @@ class Host:
 
         A collection can take longer than a round, so it is skipped if there is little to gain.
         """
-        if not torch.cuda.is_initialized():
+        if not torch.cuda.is_initialized():  # as on MPS, where the gain is unknown
             gc.collect()
         elif torch.cuda.memory_allocated() > self._collected_gpu_bytes + _NEGLIGIBLE_BYTES:
             gc.collect()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from benchlib.errors import Unsupported
 from benchlib.machine.threads import ThreadPinner
@@ -27,14 +27,16 @@ class HostState:
         clock: Callable[[], float] = time.perf_counter,
         open_wait_meter: Callable[[], WaitMeter] = open_wait_meter,
     ) -> None:
-        self.job, self.code, self.clock, self.open_wait_meter = job, code, clock, open_wait_meter
+        self.job, self.code = job, code
+        self.clock, self.open_wait_meter = clock, open_wait_meter  # tests replace these
         self.is_shared = kind != "own"
         self.is_caller = kind in ("caller", "debugged")
         self.objects = SharedObjects() if kind in ("shared", "caller") else None
         self.pinner = None if self.is_caller else ThreadPinner()
         self.new_buffers: set[int] = set()  # the addresses to which arrays have moved for a round
         # The exceptions that become a case's result.
-        self.caught: Any = {
-            "caller": (Exception, SystemExit),
-            "debugged": (Unsupported, NotImplementedError, CaseFailed),
-        }.get(kind, BaseException)
+        self.caught: tuple[type[BaseException], ...] = (BaseException,)
+        if kind == "caller":  # Ctrl-C must still stop the measurement
+            self.caught = (Exception, SystemExit)
+        elif kind == "debugged":
+            self.caught = (Unsupported, NotImplementedError, CaseFailed)

@@ -1,8 +1,10 @@
 """Decides which inputs each round times.
 
-Input number i is the same for every variant, and all variants make the same calls in a turn. A
-drawn input is reused only if drawing it takes longer than a call. The user's data is timed in whole
-passes. If a variant may have a cache, no side is timed on the same input twice.
+Inputs are either "drawn" by calling the user's `inputs` function, or are items of the user's data.
+Input number i is the same for every variant, and all variants make the same calls in a turn.
+
+A drawn input is reused only if drawing it takes longer than a call. Data is timed in whole passes.
+If a variant may have a cache, no side is timed on the same input twice.
 """
 
 import math
@@ -33,15 +35,16 @@ class InputPlan(NamedTuple):
     calls: int  # the approximate number of calls in a turn
     changed: frozenset[int]  # the arguments that any variant changes; all variants restore them
     may_repeat: bool  # False if a variant may have a cache
-    vary: bool
+    vary: bool  # whether the inputs differ from each other
     items: int = 0  # the number of usable items in the user's data; 0 if inputs are drawn
     shares: int = 1  # the data is divided between this many rounds
     pool: int = 0  # the number of drawn inputs that a round reuses; 0 if each call gets a new one
-    least: int = 1  # the minimum number of drawn inputs in a round
+    min_inputs: int = 1  # the minimum number of drawn inputs in a round
     are_large: bool = False  # whether a drawn input fills the CPU's L2 cache
 
     @property
     def is_one_pass(self) -> bool:
+        """Whether a side may be timed on each item of the data only once."""
         return self.items > 1 and not self.may_repeat
 
     def of_round(self, number: int) -> RoundInputs:
@@ -53,8 +56,9 @@ class InputPlan(NamedTuple):
         start = (number + 1) * _NUMBERS_IN_A_ROUND
         if self.pool:
             return self._whole_passes(range(start, start + self.pool))
-        turns = max(1, round(self.least / self.calls))
-        return RoundInputs(range(start, start + _NUMBERS_IN_A_ROUND), False, self.calls, turns)
+        numbers = range(start, start + _NUMBERS_IN_A_ROUND)
+        turns = max(1, round(self.min_inputs / self.calls))
+        return RoundInputs(numbers, is_pool=False, calls=self.calls, turns=turns)
 
     def _whole_passes(self, pool: range) -> RoundInputs:
         """Plan turns of whole passes, or of equal parts of a pass, so all inputs count equally."""
@@ -63,11 +67,13 @@ class InputPlan(NamedTuple):
             # Repeating a large input keeps it in the CPU's caches, as a loop would. Small inputs
             # alternate, because the branch predictor could learn a repeated one.
             in_a_row = passes if self.are_large else 1
-            return RoundInputs(pool, True, len(pool) * passes, 1, in_a_row=in_a_row)
-        # Choose the count that overshoots a pass the least, and then the one closest to the plan.
+            calls = len(pool) * passes
+            return RoundInputs(pool, is_pool=True, calls=calls, turns=1, in_a_row=in_a_row)
+        # A pass takes several turns, and its last turn may run over into the next pass. Choose the
+        # number of calls that runs over the least, and then the one closest to the plan.
         candidates = range(math.ceil(self.calls / 2), 2 * self.calls)
         calls = min(candidates, key=lambda count: (-len(pool) % count, abs(count - self.calls)))
-        return RoundInputs(pool, True, calls, math.ceil(len(pool) / calls))
+        return RoundInputs(pool, is_pool=True, calls=calls, turns=math.ceil(len(pool) / calls))
 
     def _one_pass(self, share: range, spare: int) -> RoundInputs:
         """Plan a round that times each input once. All untimed calls use the `spare` input."""
@@ -76,7 +82,7 @@ class InputPlan(NamedTuple):
         # Choose the count that leaves the fewest inputs untimed, and then the largest one.
         candidates = range(math.ceil(most / 2), most + 1)
         calls = min(candidates, key=lambda count: (len(timed) % count, -count))
-        return RoundInputs(timed, True, calls, len(timed) // calls, spare)
+        return RoundInputs(timed, is_pool=True, calls=calls, turns=len(timed) // calls, first=spare)
 
 
 def plan_inputs(
@@ -96,6 +102,7 @@ def plan_inputs(
     is_reused = bool(data) or (may_repeat and draw_s > slowest_s)
 
     step_s = slowest_s + max(use.prepare_s for use in uses) + (0.0 if is_reused else draw_s)
+    # If every nth call is slow, a turn must have a multiple of n calls.
     cycle = max(1, *(pilot.warmup.cycle_calls for pilot in pilots))
     plan = InputPlan(
         calls=cycle * max(1, round(timed_s / step_s / cycle)),
@@ -103,24 +110,26 @@ def plan_inputs(
         may_repeat=may_repeat,
         vary=any(use.vary for use in uses),
     )
-    affordable = DATA_SECONDS_FACTOR * seconds / rounds / step_s  # calls in a round
+    max_calls_in_round = DATA_SECONDS_FACTOR * seconds / rounds / step_s
     if data:
         items = min(use.checked for use in data)
-        is_whole = all(use.total == items for use in data)
-        # Dividing the data would separate equal items, on which a cache gains legitimately.
-        fits_a_round = is_whole and (items <= affordable or not may_repeat)
-        least_share = 1 if may_repeat else 2  # one pass needs a spare input too
-        is_divided = not fits_a_round and items >= least_share * rounds
+        is_all_checked = all(use.total == items for use in data)
+        # With a cache, a round takes all the data however long that takes. Dividing it would
+        # separate equal items, on which a cache really does save time.
+        round_takes_all = is_all_checked and (items <= max_calls_in_round or not may_repeat)
+        min_share = 1 if may_repeat else 2  # one pass needs a spare input too
+        is_divided = not round_takes_all and items >= min_share * rounds
         return plan._replace(items=items, shares=rounds if is_divided else 1)
 
     if any(use.sizes_vary for use in uses):
-        plan = plan._replace(least=math.ceil(min(_FEWEST_INPUTS / rounds, affordable)))
+        min_inputs = min(_FEWEST_INPUTS / rounds, max_calls_in_round)
+        plan = plan._replace(min_inputs=math.ceil(min_inputs))
     if not is_reused:
         return plan
     size_bytes = max(use.size_bytes for use in uses)
-    size = pool_size(draw_s, size_bytes, plan.least)
+    size = pool_size(draw_s, size_bytes, plan.min_inputs)
     if size > plan.calls:
-        size -= size % plan.calls
+        size -= size % plan.calls  # a pass is then a whole number of turns
     return plan._replace(pool=size, are_large=size_bytes >= BURST_BYTES)
 
 

@@ -27,7 +27,8 @@ def describe_system(side: Side) -> SystemInfo | InputError:
     try:
         side.host.code.load(0)
     except Exception as error:
-        # If a revision only lacks a name that the benchmark imports, each pilot reports that.
+        # A compared environment is refused here only for a broken import. The pilots report its
+        # other errors, such as an old revision's lack of a name that the benchmark imports.
         is_new_benchmark = side.job.checkout and shows_new_benchmark(error, side.job.checkout)
         is_broken_import = isinstance(error, ImportError) and not is_new_benchmark
         if is_broken_import or not side.job.compares_environments:

@@ -18,8 +18,10 @@ from benchlib.timing.request import Request
 
 def build_manifest(request: Request, place: Place, resumable: bool, command: str) -> Manifest:
     systems = _describe_environments(request, place)
-    system = next(iter(systems.values()), None)
-    system = system or _describe_system(request, place, request.process_configs[0])
+    if systems:
+        system = next(iter(systems.values()))  # the baseline's
+    else:
+        system = _describe_system(request, place, request.process_configs[0])
     settings = cast(StoredSettings, request.settings.model_dump())
     manifest = store.new_manifest(settings, system, request.labels)
     manifest["git_commit"] = git.working_commit()
@@ -59,11 +61,10 @@ def _describe_system(request: Request, place: Place, config: ProcessConfig) -> S
 def _describe_environments(request: Request, place: Place) -> dict[str, SystemInfo]:
     systems = {}
     threads = request.process_configs[0].threads
-    configs = {name: ProcessConfig(threads, each) for name, each in request.environments.items()}
-    for name, config in configs.items():
+    for name, environment in request.environments.items():
         try:
-            systems[name] = _describe_system(request, place, config)
+            systems[name] = _describe_system(request, place, ProcessConfig(threads, environment))
         except (CaseFailed, InputError) as error:
-            cause = str(error).rpartition("\n")[2]
+            cause = str(error).rpartition("\n")[2]  # a traceback ends with its exception
             raise InputError(f"The environment {name!r} can't run the benchmark: {cause}") from None
     return systems

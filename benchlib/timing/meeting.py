@@ -1,7 +1,7 @@
 """A place for variants that live in different processes, such as two runs of pytest.
 
-Each process has a `Party`, which holds its workload and runs its sides. Workloads are never sent
-between processes.
+Each process has a `Party`, which holds its workload and runs its sides. One process directs the
+measurement, and sends commands to each party through a `Guest`. Workloads are never sent.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class Guest(Protocol):
         """Return `method(party, *arguments)`."""
 
 
-class _Seat(NamedTuple):
+class _ChosenPlace(NamedTuple):
     """Where a party runs its sides."""
 
     name: PlaceName
@@ -47,15 +47,16 @@ class Party:
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
         return method(self, *arguments)
 
-    def prepare(self, request: Request, scratch: Path, obstacle: str) -> _Seat:
+    def prepare(self, request: Request, scratch: Path, obstacle: str) -> _ChosenPlace:
+        """Choose a place for this party's sides. A nonempty `obstacle` forbids forking."""
         self.close()
-        own = replace(
+        own_request = replace(
             request,
             setups=dict.fromkeys(request.setups, Given(self._workload)),
             process_configs=[ProcessConfig(self._threads)] * len(request.labels),
         )
-        place = self._place = choose_place(own, scratch, None, obstacle)
-        return _Seat(place.name, place.why_no_fork)
+        place = self._place = choose_place(own_request, scratch, None, obstacle)
+        return _ChosenPlace(place.name, place.why_no_fork)
 
     def open_side(self, key: int, case: int, timeout: float) -> bool:
         """Open a side, and return whether it got a new process."""
@@ -86,19 +87,19 @@ class Party:
 
 def meet(guests: Sequence[Guest], request: Request, scratch: Path) -> Place:
     """Return a place with one guest for each case. If any guest cannot fork, none of them forks."""
-    seats = [guest.call(Party.prepare, request, scratch, "") for guest in guests]
-    if obstacle := max(seat.why_no_fork for seat in seats):
-        seats = [guest.call(Party.prepare, request, scratch, obstacle) for guest in guests]
-    return _Meeting(job_for(request, scratch, None), guests, seats[-1])
+    places = [guest.call(Party.prepare, request, scratch, "") for guest in guests]
+    if obstacles := [place.why_no_fork for place in places if place.why_no_fork]:
+        places = [guest.call(Party.prepare, request, scratch, obstacles[0]) for guest in guests]
+    return _Meeting(job_for(request, scratch, None), guests, places[-1])
 
 
 class _Meeting(Place):
     separates_sides = True
-    has_lasting_luck = True
+    has_lasting_luck = True  # each workload is built once, so its memory layout never changes
 
-    def __init__(self, job: Job, guests: Sequence[Guest], seat: _Seat) -> None:
+    def __init__(self, job: Job, guests: Sequence[Guest], chosen: _ChosenPlace) -> None:
         super().__init__(job)
-        self.name, self.why_no_fork = seat.name, seat.why_no_fork
+        self.name, self.why_no_fork = chosen.name, chosen.why_no_fork
         self._guests = guests
 
     def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle:
@@ -120,6 +121,8 @@ class _Meeting(Place):
 
 
 class RelayedSide(SideHandle):
+    """A handle to a side that a `Party` runs."""
+
     def __init__(
         self, place: Place, guest: Guest, key: int, on_close: Callable[[], None] | None = None
     ) -> None:

@@ -43,7 +43,6 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
     code = _own_code(request)
     if settings.in_process:
         return _caller(request, job, "debugged", out)
-    needing_processes = [name for name in _SETTINGS_THAT_NEED_PROCESSES if getattr(settings, name)]
     if request.environments:
         return _new_pythons(request, job)
 
@@ -57,6 +56,7 @@ def choose_place(request: Request, scratch: Path, out: Path | None, obstacle: st
             obstacle = str(error)
 
     place: Place
+    needing_processes = [name for name in _SETTINGS_THAT_NEED_PROCESSES if getattr(settings, name)]
     if needing_processes:
         try:
             place = _new_pythons(request, job)
@@ -87,7 +87,8 @@ def place_for_memory(request: Request, place: Place) -> Place | None:
 
 
 def callers_surroundings(threads: int) -> Surroundings:
-    """Return the caller's state for a child process, which is told that the locks are held."""
+    """Return the search path, working folder and variables for a child of this process."""
+    # Without this variable, a measurement in the child would wait for the caller's locks.
     environ = os.environ | {lock.HELD_VARIABLE: f"{lock.MACHINE} {lock.TIMING}"}
     return Surroundings(tuple(sys.path), str(Path.cwd()), environ, threads)
 
@@ -127,6 +128,7 @@ def _caller(request: Request, job: Job, kind: HostKind, out: Path | None) -> Pla
     # The user's code may still have cached results from an earlier measurement in this process, so
     # each measurement draws different inputs.
     job = dataclasses.replace(job, inputs_seed=random.SystemRandom().getrandbits(32))
+    # `benchlib run` recognises a case that has crashed the kernel by its name.
     case_names = [json.dumps([str(out), labels]) for labels in request.labels]
     return Caller(HostState(job, _own_code(request), kind), case_names)
 

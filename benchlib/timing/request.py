@@ -25,12 +25,7 @@ from benchlib.spec.cases import (
 from benchlib.spec.environments import ENVIRONMENT_AXIS, Environment, parse_environments
 from benchlib.spec.job import ProcessConfig
 from benchlib.spec.patterns import select_cases
-from benchlib.spec.settings import (
-    Settings,
-    Threads,
-    bad_value,
-    check_settings,
-)
+from benchlib.spec.settings import Settings, Threads, bad_value, check_settings
 from benchlib.spec.workload import Check, Setup
 from benchlib.timing.planner import SINGLE_CASE_SECONDS
 
@@ -61,6 +56,7 @@ class Request:
         return has_default_device and not self.settings.cold_allocator
 
     def on_device(self, device: str) -> "Request":
+        """Return this request for the device, with the default of `seconds` that suits it."""
         settings = self.settings.model_copy(update={"device": device})
         if "seconds" not in self.given_settings and (settings.on_cuda or not settings.compare):
             settings = settings.model_copy(update={"seconds": SINGLE_CASE_SECONDS})
@@ -75,8 +71,8 @@ def check_request(
     own_check = given_settings.pop("check") if callable(given_settings.get("check")) else None
     if own_check is not None:
         _require_two_arguments(own_check)
-    named = {} if environments is None else parse_environments(environments)
-    if named:
+    environments = {} if environments is None else parse_environments(environments)
+    if environments:
         compare = given_settings.get("compare")
         if given_settings.get("in_process") or compare not in (None, ENVIRONMENT_AXIS):
             raise InputError(
@@ -97,23 +93,22 @@ def check_request(
         )
     settings = settings.model_copy(update={"threads": settings.threads or default_threads(cores)})
 
-    checked = _check_cases(_in_each_environment(cases, named), setups)
+    checked = _check_cases(_in_each_environment(cases, environments), setups)
     if patterns := _patterns(only):
-        checked = [
-            checked[i] for i in select_cases(label_cases(checked), patterns, settings.compare)
-        ]
+        selected = select_cases(label_cases(checked), patterns, settings.compare)
+        checked = [checked[index] for index in selected]
     labels = label_cases(checked)
     signatures = {name: _signature(function) for name, function in setups.items()}
-    optional_axes = {"threads", ENVIRONMENT_AXIS} if named else {"threads"}
+    optional_axes = {"threads", ENVIRONMENT_AXIS} if environments else {"threads"}
     request = Request(
         setups=setups,
         own_check=own_check,
         settings=settings,
-        environments=named,
+        environments=environments,
         usable_cores=cores,
         labels=labels,
         groups=group_variants(labels, settings.compare),
-        process_configs=[_process_config(case, settings, named) for case in checked],
+        process_configs=[_process_config(case, settings, environments) for case in checked],
         arguments=[_arguments(c, signatures[c["benchmark"]], optional_axes) for c in checked],
         given_settings=frozenset(given_settings),
     )
@@ -153,7 +148,9 @@ def _in_each_environment(cases: Any, environments: Mapping[str, Environment]) ->
 
 def _check_cases(cases: Iterable[Any], setups: Mapping[str, Setup]) -> list[Case]:
     """Validate the cases, and give each a `benchmark` axis that names its set-up."""
-    for setup in setups.values():
+    for name, setup in setups.items():
+        if not isinstance(name, str):
+            raise InputError(f"The name of a set-up must be a string, not {name!r}.")
         if not callable(setup):
             raise InputError(f"The set-up must be a function, not {type(setup).__name__}.")
     checked = []
@@ -165,8 +162,12 @@ def _check_cases(cases: Iterable[Any], setups: Mapping[str, Setup]) -> list[Case
                 f"An axis can't be named {min(taken)!r}, because benchlib's results have a column "
                 "with that name. Rename the axis."
             )
-        default_name = next(iter(setups)) if len(setups) == 1 else ""
-        name = case.get("benchmark", default_name)
+        if len(setups) > 1 and "benchmark" not in case:
+            raise InputError(
+                "With several set-ups, each case needs a 'benchmark' axis that names one of them, "
+                f"as in cases=benchlib.grid(benchmark={list(setups)})."
+            )
+        name = case.get("benchmark", next(iter(setups), ""))
         if name not in setups:
             raise InputError(
                 f"The case ({describe(case)}) names no known benchmark. "
@@ -200,7 +201,7 @@ def _signature(setup: Setup) -> inspect.Signature | None:
 def _arguments(
     case: Case, signature: inspect.Signature | None, optional_axes: set[str]
 ) -> dict[str, Any]:
-    """Return the set-up's arguments. An optional axis is passed only if it has that parameter."""
+    """Return the set-up's arguments, with only those `optional_axes` that its signature names."""
     arguments = {name: value for name, value in case.items() if name != "benchmark"}
     if signature is None:
         return arguments

@@ -31,7 +31,7 @@ _TOO_LARGE = (
 
 class SharedObjects:
     def __init__(self) -> None:
-        self._originals: dict[Hashable, Saved] = {}
+        self._originals: dict[Hashable, Saved] = {}  # by `Saved.key`, as are the sets below
         self._changed_by: dict[int, set[Hashable]] = defaultdict(set)  # by case
         self._used_by: dict[int, set[Hashable]] = {}  # by case, for cases with an open side
         self._owners: dict[Hashable, int] = {}  # the case whose changed version is swapped in
@@ -60,21 +60,18 @@ class SharedObjects:
         """Swap in this case's version of the objects."""
         if case not in self._used_by:
             return
-        own = {
-            k
-            for k in self._changed_by[case] & self._originals.keys()
-            if self._owners.get(k) != case
-        }
-        others = {key for key, owner in self._owners.items() if owner != case}
-        displaced = others & (own | self._used_by[case])
+        changed = self._changed_by[case] & self._originals.keys()
+        to_swap_in = {key for key in changed if self._owners.get(key) != case}
+        owned_by_others = {key for key, owner in self._owners.items() if owner != case}
+        to_swap_out = owned_by_others & (changed | self._used_by[case])
         # All are saved before any is restored, since two arrays may overlap.
-        for key in displaced:
+        for key in to_swap_out:
             self._keep_version(self._owners[key], key)
-        for key in displaced:
+        for key in to_swap_out:
             del self._owners[key]
             if (case, key) not in self._versions:
                 self._originals[key].restore()
-        for key in own:
+        for key in to_swap_in:
             self._owners[key] = case
             if version := self._versions.get((case, key)):
                 version.restore()
@@ -91,7 +88,7 @@ class SharedObjects:
         """Raise InputError if a call has changed values of which there is no copy."""
         for piece in self._originals.values():
             if isinstance(piece, SavedValues) and piece.copy is None and piece.has_changed():
-                piece.only_watch()
+                piece.only_watch()  # so that later cases are not blamed for this change
                 raise InputError(_TOO_LARGE)
 
     def beyond_restoring(self, reached: Iterable[Reached]) -> list[Reached]:
@@ -105,13 +102,11 @@ class SharedObjects:
 
     def drop_large_copies(self) -> None:
         """Free the large copies before the rounds, unless some case has changed an object."""
-        values = {
-            k: piece for k, piece in self._originals.items() if isinstance(piece, SavedValues)
-        }
-        if not any(self._changed_by.values()):
-            small = set(map(id, _smallest(values.values(), _SMALL_COPIES_BYTES)))
-            for key in [key for key, piece in values.items() if id(piece) not in small]:
-                del self._originals[key]
+        if any(self._changed_by.values()):
+            return
+        values = [piece for piece in self._originals.values() if isinstance(piece, SavedValues)]
+        large = _not_fitting(values, _SMALL_COPIES_BYTES)
+        self._originals = {k: piece for k, piece in self._originals.items() if piece not in large}
 
     def take_back(self, case: int) -> None:
         """Undo the case's changes when its side is closed."""
@@ -162,21 +157,22 @@ def _save(pieces: list[Saved]) -> None:
     room = _SHARE_OF_FREE_MEMORY * usable_memory() if values else 0
     if sum(piece.size_bytes for piece in values) > room:
         room = min(room, _SMALL_COPIES_BYTES)
-    copied = set(map(id, _smallest(values, room)))
+    large = _not_fitting(values, room)
     for piece in pieces:
-        if isinstance(piece, SavedValues) and id(piece) not in copied:
+        if isinstance(piece, SavedValues) and piece in large:
             piece.only_watch()
         else:
             piece.save()
 
 
-def _smallest(values: Iterable[SavedValues], room: float) -> list[SavedValues]:
-    chosen = []
+def _not_fitting(values: Iterable[SavedValues], room: float) -> set[SavedValues]:
+    """Fill `room` bytes with the smallest values, and return the others."""
+    left_over = set()
     for piece in sorted(values, key=lambda piece: piece.size_bytes):
         room -= piece.size_bytes
-        if room >= 0:
-            chosen.append(piece)
-    return chosen
+        if room < 0:
+            left_over.add(piece)
+    return left_over
 
 
 def _used_by_other_threads() -> set[Hashable]:

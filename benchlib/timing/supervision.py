@@ -1,7 +1,7 @@
 """Limits a crash or a hang to one case when `benchlib run` runs cases in the notebook's kernel.
 
-The kernel writes to a file which case it is running. If the kernel dies, the command stores that
-file as the case's failure. It then resumes the notebook in a new kernel, which skips the case.
+The kernel writes to a file which case it is running. If the kernel dies, `benchlib run` keeps that
+file and resumes the notebook in a new kernel, which reports the case as failed without running it.
 """
 
 import contextlib

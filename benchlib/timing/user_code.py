@@ -24,7 +24,7 @@ class UserCode(Protocol):
     def load(self, case: int) -> CaseCode: ...
 
     def is_inherited(self, address: int) -> bool:
-        """Return whether the memory at that address is the same in every round."""
+        """Return whether an array at that address predates the side, so all sides inherit it."""
 
 
 class OwnCode:
@@ -40,9 +40,8 @@ class OwnCode:
         self.setups, self.arguments, self.own_check = setups, arguments, own_check
 
     def load(self, case: int) -> CaseCode:
-        return CaseCode(
-            functools.partial(self.setups[case], **self.arguments[case]), self.own_check
-        )
+        setup = functools.partial(self.setups[case], **self.arguments[case])
+        return CaseCode(setup, self.own_check)
 
     def is_inherited(self, address: int) -> bool:
         return True
@@ -54,7 +53,7 @@ class PickledCode:
     def __init__(self, path: Path, variables: Mapping[tuple[str, str], Any]) -> None:
         """Store the path, and the caller's `variables`, keyed by module name and variable name."""
         self._path, self._variables = path, variables
-        self._preloaded: list[Any] = []
+        self._preloaded: list[Any] = []  # kept alive, so that no new array gets their addresses
         self._inherited: set[int] = set()
 
     def preload(self) -> list[Any]:
@@ -66,14 +65,12 @@ class PickledCode:
     def load(self, case: int) -> CaseCode:
         with self._path.open("rb") as file:
             sources, cases = pickle.load(file)
-            linecache.cache.update(
-                {name: (0, None, lines, name) for name, lines in sources.items()}
-            )
+            for name, lines in sources.items():  # so that tracebacks can show a notebook's code
+                linecache.cache[name] = (0, None, lines, name)  # size, mtime, lines, full name
             setups, own_check = _Unpickler(file).load()
-        name, arguments = cases[case]
-        code = CaseCode(
-            functools.partial(setups[name], **_Unpickler(io.BytesIO(arguments)).load()), own_check
-        )
+        benchmark, pickled_arguments = cases[case]
+        arguments = _Unpickler(io.BytesIO(pickled_arguments)).load()
+        code = CaseCode(functools.partial(setups[benchmark], **arguments), own_check)
         for (module, variable), value in self._variables.items():
             if module in sys.modules:
                 setattr(sys.modules[module], variable, value)

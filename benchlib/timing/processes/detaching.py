@@ -33,10 +33,14 @@ def detach(keep: Collection[int], log: str | None) -> list[int]:
         _redirect_streams(log)
     _make_mappings_private()
     _forget_helper_processes()
-    files = [
-        descriptor for descriptor in _descriptors() if descriptor > 2 and descriptor not in keep
-    ]
-    files = [descriptor for descriptor in files if _is_file_or_else_closed(descriptor)]
+    files = []
+    for descriptor in set(_descriptors()) - {0, 1, 2, *keep}:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISREG(mode) and _can_reopen(descriptor):
+            files.append(descriptor)
+        elif not (stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
+            # This closes a socket or a pipe. Its number stays taken, so using it raises an error.
+            _point_at(descriptor, os.devnull, os.O_PATH)
     reopen(files)
     # Reusing the parent's free memory would copy its pages. The warm-up would not notice that,
     # because it only waits for the heap to stop growing.
@@ -48,8 +52,8 @@ def detach(keep: Collection[int], log: str | None) -> list[int]:
 def reopen(files: Collection[int]) -> None:
     """Reopen the files, so that this process has its own position in each of them.
 
-    Writes go to a temporary file, at the usual cost. A file that was open for both reading and
-    writing becomes read-only.
+    A write-only file is replaced by a temporary file, so that writing takes as long as before. A
+    file that was open for both reading and writing becomes read-only.
     """
     import fcntl  # Windows lacks it
 
@@ -80,7 +84,7 @@ def _redirect_streams(log: str) -> None:
     _point_at(0, os.devnull, os.O_RDONLY)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         _point_at(descriptor, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        new = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        new = open(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         new.reconfigure(write_through=True)
         # A logger may hold the old stream, which in a Jupyter kernel writes to the notebook.
         for old in (getattr(sys, name), getattr(sys, f"__{name}__")):
@@ -100,19 +104,11 @@ def _descriptors() -> Iterator[int]:
             yield int(name)
 
 
-def _is_file_or_else_closed(descriptor: int) -> bool:
-    """Return whether the descriptor is a regular file that can be reopened.
-
-    A socket or a pipe is closed, but its number stays taken, so that using it raises an error.
-    """
-    mode = os.fstat(descriptor).st_mode
-    if stat.S_ISREG(mode):
-        with contextlib.suppress(OSError):
-            os.lseek(descriptor, 0, os.SEEK_CUR)
-            os.close(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
-            return True
-    if not (stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
-        _point_at(descriptor, os.devnull, os.O_PATH)
+def _can_reopen(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.close(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
+        return True
     return False
 
 
@@ -128,7 +124,10 @@ def _make_mappings_private() -> None:
     A DataLoader's batches, for example, are in shared memory.
     """
     shared = [mapping for mapping in mappings() if mapping.rights == "rw-s"]
-    paths = {os.fstat(d).st_ino: f"/proc/self/fd/{d}" for d in _descriptors()} if shared else {}
+    if not shared:
+        return
+    # A deleted file can still be opened through its descriptor.
+    paths = {os.fstat(each).st_ino: f"/proc/self/fd/{each}" for each in _descriptors()}
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
     for start, end, _, offset, inode, name in shared:

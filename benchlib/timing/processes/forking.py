@@ -22,8 +22,8 @@ from benchlib.machine.global_state import thread_pools
 
 # A thread may be inside one long operator, or spin for a while after its last work.
 _MAX_WAIT_FOR_THREADS_S = 5.0
-_LOOK_INTERVAL_US = 500
-# For this long at a time, no other Python thread can ask for the GIL.
+_POLL_US = 500
+# Python's switch interval during that wait: another thread can take the GIL only after this time.
 _GIL_HOLD_S = 0.25
 _OMP_PAUSE_SOFT = 1
 
@@ -44,7 +44,7 @@ def fork_beside_threads(serve: Callable[[], None]) -> int:
             if (pid := plain_fork()) == 0:
                 _disown_parent()
     finally:
-        if os.getpid() != parent:
+        if os.getpid() != parent:  # even after an error, a fork must not return to the caller
             run_and_exit(serve)
     return pid
 
@@ -114,7 +114,7 @@ def _other_threads_asleep() -> Iterator[None]:
         while any(map(_is_running, others)):
             if time.monotonic() > deadline:
                 raise CannotFork("another thread of the caller keeps running")
-            _libc().usleep(_LOOK_INTERVAL_US)
+            _libc().usleep(_POLL_US)
         yield
     finally:
         sys.setswitchinterval(interval)

@@ -21,7 +21,8 @@ from benchlib.timing.processes.main import host_main, template_main
 from benchlib.timing.processes.process import Process
 from benchlib.timing.processes.template import TemplateProcess
 
-# Giving another environment our whole search path would give it our torch too.
+# This start-up code lets another environment import benchlib and a few helper packages from the
+# caller's environment. With the caller's whole search path, it would get the caller's torch too.
 _SHARE_PACKAGES = """
 import importlib.machinery
 class SharedPackageFinder:
@@ -40,9 +41,14 @@ def users_folders() -> list[str]:
     """Return the folders of the search path that hold the caller's own modules and no library."""
     return [
         folder
-        for folder in sys.path
+        for folder in _search_path()
         if not folder.startswith(LIBRARY_FOLDERS) and not Path(folder, "torch").is_dir()
     ]
+
+
+def _search_path() -> list[str]:
+    """Return `sys.path` without the entries that imports ignore, such as a `pathlib.Path`."""
+    return [folder for folder in sys.path if isinstance(folder, str)]
 
 
 def check_python_version(name: str, environment: Environment) -> None:
@@ -144,10 +150,11 @@ def _interpreters_pid(child: "subprocess.Popen[bytes]", pid_file: Path, log: Pat
 
 
 def _search_path_code(environment: Environment) -> str:
+    """Return the code that lets a new interpreter import benchlib."""
     if environment != Environment():
         return _SHARE_PACKAGES.format(folders={name: _folder_of(name) for name in SHARED_PACKAGES})
     # The working folder is left out, because a file there may have a library's name.
-    path = [folder for folder in sys.path if folder and Path(folder) != Path.cwd()]
+    path = [folder for folder in _search_path() if folder and Path(folder) != Path.cwd()]
     return f"sys.path[:] = {[*path, _folder_of('benchlib')]!r}"
 
 

@@ -36,7 +36,7 @@ def host_main() -> None:
         # If the caller dies while this host is suspended, the kernel then sends it SIGHUP.
         os.setpgid(0, 0)
     threading.Thread(target=_exit_with_parent, args=(int(sys.argv[1]),), daemon=True).start()
-    answer_command(connection, connection)
+    answer_command(connection, server=connection)  # the command is `become_host`
     os._exit(0)
 
 

@@ -14,7 +14,7 @@ _SHARE_OF_FREE_MEMORY = 0.95
 def _current_limit() -> int | None:
     """Return the size to which a host's data segment may grow, or None for no limit."""
     # GPU drivers map far more memory than they use, so a limit would stop them from starting.
-    if sys.platform != "linux" or os.access("/dev/nvidiactl", os.F_OK):
+    if os.access("/dev/nvidiactl", os.F_OK):
         return None
     with contextlib.suppress(OSError, ValueError):
         return status_bytes("VmData") + int(_SHARE_OF_FREE_MEMORY * usable_memory())

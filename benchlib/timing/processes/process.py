@@ -112,7 +112,8 @@ class Process(Generic[Server]):
 
     def kill(self) -> None:
         """Kill the process and its group without waiting. `close` must be called afterwards."""
-        locks = [] if self.is_idle or self.is_closed else _build_locks(self._process)
+        may_be_building = not (self.is_idle or self.is_closed)
+        locks = _build_locks(self._process) if may_be_building else []
         self._signal_group("SIGKILL", self._process.kill)
         for lock in locks:
             with contextlib.suppress(OSError):
@@ -146,14 +147,15 @@ class Process(Generic[Server]):
             if not ready and not self.is_alive():  # its own children can keep its socket open
                 raise EOFError
 
-    def _signal_group(self, name: str, without_groups: Callable[[], None]) -> None:
+    def _signal_group(self, name: str, fallback: Callable[[], None]) -> None:
+        """Send the named signal to the process's group, or call `fallback` if it has none."""
         if self._exit_code is not None:  # the id may belong to another process by now
             return
         try:
             os.killpg(self.pid, getattr(signal, name))
-        except (AttributeError, OSError):  # Windows; or it has no group of its own yet
+        except (AttributeError, OSError):  # on Windows, or before the process has made its group
             with contextlib.suppress(psutil.Error):
-                without_groups()
+                fallback()
 
     def _explain_timeout(self) -> CaseFailed:
         if self._log and hasattr(signal, "SIGUSR1"):

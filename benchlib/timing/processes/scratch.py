@@ -15,6 +15,7 @@ def scratch_folder(prefix: str = "benchlib-") -> Iterator[Path]:
         temporary = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
         folder = stack.enter_context(temporary)
         if sys.platform != "win32":
+            # `read` returns when the pipe closes, which happens when this process dies.
             remover = subprocess.Popen(
                 ["/bin/sh", "-c", 'read line; rm -rf "$0"', folder],
                 stdin=subprocess.PIPE,

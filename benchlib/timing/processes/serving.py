@@ -31,6 +31,7 @@ from benchlib.timing.user_code import UserCode
 
 
 def enter(surroundings: Surroundings) -> None:
+    """Set this process's working folder, search path and environment variables."""
     os.chdir(surroundings.cwd)
     own_path = sys.path if surroundings.keeps_own_path else []
     sys.path[:] = [*own_path, *surroundings.sys_path]
@@ -41,7 +42,7 @@ def enter(surroundings: Surroundings) -> None:
 
 
 def apply_job(job: Job) -> None:
-    """Give this process the caller's working folder, search path, variables and torch settings."""
+    """Give this process the job's surroundings, git revision, seed and torch settings."""
     enter(job.surroundings)
     if job.checkouts:
         sys.dont_write_bytecode = True  # write no files into the working tree

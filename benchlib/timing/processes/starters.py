@@ -31,7 +31,7 @@ class Starter(ABC):
     """Starts hosts by forking them from one template for each thread count and environment."""
 
     place_name: PlaceName
-    forks = True
+    forks = True  # False if each host is a new interpreter, which takes seconds to start
 
     def __init__(self, job: Job, code: UserCode) -> None:
         self._job, self._code = job, code
@@ -58,8 +58,9 @@ class Starter(ABC):
         if not self._may_preload or not new:
             return
         self._preloaded += new
-        can_use_gpu = all(each.call(Template.preload, new) for each in self._templates.values())
-        if not can_use_gpu:
+        templates = self._templates.values()
+        forks_can_use_gpu = all(template.call(Template.preload, new) for template in templates)
+        if not forks_can_use_gpu:
             self._may_preload = False
             self._preloaded = []
             self._close_templates()

@@ -70,12 +70,14 @@ class TemplateProcess(Process["Template"]):
     def _fork(
         self, command: Callable[..., int], *arguments: Any
     ) -> tuple[int, Connection, Callable[[], int]]:
+        """Run a command that forks, and return the `pid`, `connection` and `reap` of a Process."""
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             pid = self.call(command, *arguments, descriptor=theirs.fileno())
         return pid, ours, partial(self._reap_fork, pid)
 
     def _reap_fork(self, pid: int) -> int:
+        """Return the fork's exit code. If the template cannot answer, assume that it was killed."""
         if self.is_idle:
             with contextlib.suppress(CaseFailed):
                 return self.call(Template.reap, pid)
@@ -109,10 +111,11 @@ class Template:
     def apply_job(self, job: Job, code: UserCode | None = None) -> None:
         """Apply the job to this process. Without `code`, keep the inherited code."""
         self._job, self._code = job, code or self._code
-        # If this hangs, it cannot notice the parent's death.
+        # A new fork may hang here on an inherited lock, so Linux must kill it if its parent dies.
+        # Afterwards `serve` watches the parent instead, because it also ends the descendants.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         serving.apply_job(job)
-        _prctl(_PR_SET_PDEATHSIG, 0)  # from here on, it must end its descendants before it exits
+        _prctl(_PR_SET_PDEATHSIG, 0)
 
     def preload_code(self) -> bool:
         """Import what the pickled code needs, and return whether forks can still run it."""
@@ -123,16 +126,15 @@ class Template:
         with contextlib.suppress(BaseException):
             values = self._code.preload()
         tempfile.tempdir = None
-        return self.preload([]) and not obstacle_to_forking(values)
+        _prepare_for_forks()
+        return not obstacle_to_forking(values)
 
     def preload(self, modules: list[str]) -> bool:
         """Import these modules, and return whether forks can still use a GPU."""
         for name in modules:
             with contextlib.suppress(BaseException):
                 importlib.import_module(name)
-        gc.freeze()  # otherwise a fork's first garbage collection would touch and copy every page
-        forking.end_openmp_threads()
-        pass_on_library_pages()
+        _prepare_for_forks()
         return not has_started_cuda()
 
     def fork_template(self) -> int:
@@ -146,7 +148,7 @@ class Template:
             if (pid := forking.plain_fork()) == 0:
                 forking.run_and_exit(partial(self._serve_as_host, connection, kind, log))
         with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)
+            os.setpgid(pid, pid)  # the fork does this too, but the caller may signal it earlier
         return pid
 
     def reap(self, pid: int) -> int:
@@ -171,6 +173,12 @@ class Template:
         if self._job.device != "cpu" or torch.__version__ >= "2.14":
             torch.set_num_threads(torch.get_num_threads())
         serving.serve_as_host(connection, self._job, self._code, kind, log)
+
+
+def _prepare_for_forks() -> None:
+    gc.freeze()  # otherwise a fork's first garbage collection would touch and copy every page
+    forking.end_openmp_threads()
+    pass_on_library_pages()
 
 
 def _fork_as_template(connection: Connection, code: UserCode | None, log: str | None) -> int:
