@@ -103,7 +103,7 @@ def _warn(manifest: "Manifest") -> None:
     from benchlib.results import notes
 
     for note in notes.of_run(manifest):
-        warnings.warn(note.text, stacklevel=5)
+        warnings.warn(note.text, stacklevel=5)  # point at the caller of `measure`
 
 
 def compare(

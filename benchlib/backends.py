@@ -1,7 +1,9 @@
 """Selects torch's backend for convolutions, and reports which kernels really ran."""
 
 import dataclasses
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +25,7 @@ ALL = tuple(dict.fromkeys(name for names in _BY_DEVICE.values() for name in name
 DEFAULTS = ("onednn", "cudnn", "plain")  # torch's own choice on each device
 
 # These operators only choose a kernel, and compute nothing themselves.
-_DISPATCHERS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "thnn_conv2d")
+_DISPATCHER = re.compile(r"(thnn_)?conv(_transpose)?[123]d|_?convolution(_mode)?")
 
 
 def available(device: str) -> tuple[str, ...]:
@@ -104,17 +106,17 @@ def kernels(call: Callable[[], Any]) -> str:
 
     def is_kernel(event: Any) -> bool:
         space, _, name = event.name.partition("::")
-        is_convolution = "conv" in name.replace("convert", "") and name not in _DISPATCHERS
+        is_convolution = "conv" in name.replace("convert", "") and not _DISPATCHER.fullmatch(name)
         return space in ("aten", "mkldnn") and is_convolution
 
-    def is_nested(event: Any) -> bool:
+    def is_inside_kernel(event: Any) -> bool:
         parent = event.cpu_parent
-        return parent is not None and (is_kernel(parent) or is_nested(parent))
+        return parent is not None and (is_kernel(parent) or is_inside_kernel(parent))
 
-    names = [e.name for e in profile.events() if is_kernel(e) and not is_nested(e)]
+    names = sorted(e.name for e in profile.events() if is_kernel(e) and not is_inside_kernel(e))
     return ", ".join(
-        f"{name.removeprefix('aten::').lstrip('_')} ×{names.count(name)}"
-        for name in sorted(set(names), key=lambda name: (-names.count(name), name))
+        f"{name.removeprefix('aten::').lstrip('_')} ×{count}"
+        for name, count in Counter(names).most_common()
     )
 
 

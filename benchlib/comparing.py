@@ -19,6 +19,7 @@ Function = Callable[..., Any]
 def plan_comparison(
     baseline: Any, candidate: Any, inputs: Any, cases: Any, settings: Mapping[str, Any]
 ) -> tuple[dict[str, Function], Function | Data | None, list[Case]]:
+    """Return the functions by name, the source of their inputs, and every case to measure."""
     if callable(candidate) and cases is None:
         functions = {"baseline": baseline, "candidate": candidate}
     else:
@@ -54,6 +55,7 @@ def data_of(
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
+    """Return the names, with each repeated one followed by its position, as in "f #2"."""
     found: list[str] = []
     for number, name in enumerate(names, 1):
         found.append(f"{name} #{number}" if name in found else name)
@@ -92,12 +94,13 @@ def _check_case(case: Case, inputs: Any) -> None:
     if taken := case.keys() & {"variant", "benchmark"}:
         raise InputError(f"An axis can't be named {min(taken)!r}, because benchlib uses that name.")
     axes = {name: value for name, value in case.items() if name != "threads"}
-    example = f"`lambda {', '.join(axes)}: (torch.randn({next(iter(axes), 64)}),)`"
-    if axes and not callable(inputs):
-        raise InputError(f"With cases, inputs must be a function of their axes: {example}.")
+    if not callable(inputs):
+        if axes:
+            example = f"`lambda {', '.join(axes)}: (torch.randn({next(iter(axes))}),)`"
+            raise InputError(f"With cases, inputs must be a function of their axes: {example}.")
+        return
     try:
-        if callable(inputs):
-            inspect.signature(inputs).bind(**axes)
+        inspect.signature(inputs).bind(**axes)
     except TypeError as error:
         shown = describe({name: label(value) for name, value in axes.items()})
         where = f"the case ({shown})" if axes else "no arguments, and there are no cases"

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 _MAX_LISTED_CHOICES = 30  # a longer list would bury the message
+# One frame of a formatted traceback. The groups are its file and its line of code.
+_FRAME = re.compile(r'File "(.*)", line \d+.*\n +(?! |File ")(.+)')
+_INSTALLED_FILE = re.compile(r"(site|dist)-packages")
 
 
 class WithoutTraceback:
@@ -27,9 +30,8 @@ class NoTime(WithoutTraceback, RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         cause, _, details = str(self).partition("\n")
-        frames = re.findall(r'File "(.*)", line \d+.*\n +(.+)', details)
-        own = [code for file, code in frames if "site-packages" not in file and "File " not in code]
-        return [cause, *(f"    in: {code}" for code in own[-1:])]
+        own = [code for file, code in _FRAME.findall(details) if not _INSTALLED_FILE.search(file)]
+        return [cause, f"    in: {own[-1]}"] if own else [cause]
 
 
 @contextlib.contextmanager

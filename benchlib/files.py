@@ -110,7 +110,10 @@ def content_digest(path: Path) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _file_digest(path: Path, *version: int) -> str:
-    """Return a digest of the file. It is cached, because many cases may read one large file."""
+    """Return a digest of the file. It is cached, because many cases may read one large file.
+
+    `version` serves only as part of the cache's key, so that a changed file is read again.
+    """
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -83,13 +83,14 @@ def _convolution_backward_flops(
     grad_output: Sequence[int], image: Sequence[int], weight: Sequence[int], *rest: Any, **_: Any
 ) -> int:
     """Count each gradient as one forward pass. torch's own formula ignores groups."""
-    transposed, wanted = rest[4], rest[7]
+    transposed, _output_padding, _groups, output_mask = rest[4:8]
+    gradients = output_mask[:2].count(True)  # of the image and the weight; the third is the bias's
     positions = (image if transposed else grad_output)[2:]
-    return 2 * image[0] * math.prod(positions) * math.prod(weight) * sum(wanted[:2])
+    return 2 * image[0] * math.prod(positions) * math.prod(weight) * gradients
 
 
 class _Operands(TorchDispatchMode):
-    """Count operators, and collects the storage that products read and write."""
+    """Counts operators, and collects the storage that products read and write."""
 
     def __init__(self, counted: Container[Any]) -> None:
         super().__init__()
@@ -119,6 +120,11 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
 
 
+def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy only the tensor's elements. A deep copy of a slice would include its whole storage."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 @torch.inference_mode(False)
 def count(
     model: torch.nn.Module,
@@ -136,20 +142,30 @@ def count(
         raise InputError(f"flops.count needs an nn.Module, and got a {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     arguments = (inputs, dict(keywords or {}))
+    with torch.random.fork_rng(devices=[]):
+        # The meta device fails in many ways, such as when a model reads its tensors' values.
+        with contextlib.suppress(Exception):
+            return _count_on_meta(model, arguments, backward)
+        return _count_on_copy(model, arguments, backward)
+
+
+def _count_on_meta(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
     # On the meta device, an LSTM is decomposed into matrix products, which the counter knows.
     on_meta_by_id = {id(buffer): _on_meta(buffer) for buffer in model.buffers()}
     on_meta_by_id |= {
         id(p): torch.nn.Parameter(_on_meta(p), p.requires_grad) for p in model.parameters()
     }
-    try:
-        on_meta = tree_map_only(torch.Tensor, _on_meta, arguments)
-        return _counted(deep_copy(model, on_meta_by_id), on_meta, backward)
-    except (RuntimeError, NotImplementedError):
-        # The model depends on tensor values, so run a real copy, on kernels that the counter knows.
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with torch.backends.mkldnn.flags(enabled=False):
-                return _counted(*deep_copy((model, arguments)), backward)
+    arguments = tree_map_only(torch.Tensor, _on_meta, arguments)
+    return _counted(deep_copy(model, on_meta_by_id), arguments, backward)
+
+
+def _count_on_copy(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
+    """Run a real copy of the model, without the fused kernels that the counter does not know."""
+    model, arguments = deep_copy((model, tree_map_only(torch.Tensor, _compact_copy, arguments)))
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.backends.mkldnn.flags(enabled=False):
+            return _counted(model, arguments, backward)
 
 
 def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
@@ -157,8 +173,9 @@ def _counted(model: torch.nn.Module, arguments: Any, backward: bool) -> Work:
     mapping[_aten.convolution_backward] = _convolution_backward_flops
     counter = FlopCounterMode(display=False, custom_mapping=mapping)
     operands = _Operands(counter.flop_registry)
+    inputs, keywords = arguments
     with torch.enable_grad(), _without_fused_attention(), operands, counter:
-        output = model(*arguments[0], **arguments[1])
+        output = model(*inputs, **keywords)
         if backward:
             results = [leaf for _, leaf in leaves(output) if getattr(leaf, "requires_grad", False)]
             torch.autograd.backward(results, [torch.ones_like(result) for result in results])

@@ -62,6 +62,7 @@ class _NotebookLine:
 
 
 def own_outlet() -> str:
+    """Return what this process's stderr is, as a value for OUTLET_VARIABLE."""
     return "terminal" if sys.stderr and sys.stderr.isatty() else "log"
 
 
@@ -86,7 +87,7 @@ class Progress:
         self._outlet = _outlet()
         self._delay_s = math.inf  # tqdm draws nothing until the thread sets this to 0
         self._bar = _Bar(disable=True)
-        self._report: Callable[[], str] = str
+        self._report: Callable[[], str] = lambda: ""
         self._has_ended = threading.Event()
         self._drawer = threading.Thread(target=self._draw, daemon=True)
 
@@ -105,7 +106,7 @@ class Progress:
     def begin(self, stage: str, total: float | None = None) -> None:
         with _Bar._lock:
             self._bar.close()
-            self._report = str
+            self._report = lambda: ""
             self._bar = _Bar(
                 desc=stage,
                 total=total,

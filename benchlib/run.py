@@ -141,7 +141,7 @@ class Comparison:
         self.run.assert_no_slower(margin)
 
     def _repr_html_(self) -> str:
-        return self.run._repr_html_(self._summary().partition("\n")[0])
+        return self.run._repr_html_(self._headline())
 
     def __repr__(self) -> str:
         if not self.run.explanations:
@@ -150,8 +150,8 @@ class Comparison:
 
         return "\n".join([self._summary(), explanation.sentence(self.run.explanations[0])])
 
-    def _summary(self) -> str:
-        baseline, candidate = self.run.results
+    def _headline(self) -> str:
+        candidate = self.run.results[1]
         if self.speedup is None:
             reason = f"{candidate.reason.rstrip('.')}." if candidate.reason else ""
             return f"{self.verdict}: {' '.join([reason, *candidate.warnings]).strip()}"
@@ -163,13 +163,20 @@ class Comparison:
             headline += f", {passes.what_agrees([check.gradients])}"
             headline += f" (largest absolute difference {candidate.max_error:.1g})"
         elif check.reference is not None and check.is_informative and not check.unchecked:
-            headline += ", outputs pass the check"  # such as the user's own, which gives no error
+            headline += ", outputs pass the check"  # a user's own check gives no `max_error`
+        return headline
+
+    def _summary(self) -> str:
+        if self.speedup is None:
+            return self._headline()
+        baseline, candidate = self.run.results
+        lines = [self._headline()]
         if changes := passes.phase_changes(candidate):
-            headline += f"\n{changes[0].upper()}{changes[1:]}."
+            lines.append(f"{changes[0].upper()}{changes[1:]}.")
+        lines += dict.fromkeys([*baseline.warnings, *candidate.warnings])
         calls = (
             f"The baseline was timed in {baseline.calls:,} calls, and the candidate in "
             f"{candidate.calls:,}."
         )
-        extent = f"{calls} {inputs.sentence(self.run)}".strip()
-        warnings = dict.fromkeys([*baseline.warnings, *candidate.warnings])
-        return "\n".join(filter(None, [headline, *warnings, extent]))
+        lines.append(f"{calls} {inputs.sentence(self.run)}".strip())
+        return "\n".join(lines)

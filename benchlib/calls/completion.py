@@ -36,7 +36,8 @@ Completer = Callable[..., Any]
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     """Return this process's event loop for finishing awaitable results.
 
-    All calls share one loop, because creating a loop takes longer than many calls do.
+    All calls share one loop, because creating a loop takes longer than many calls do. `process` is
+    the cache's key, so that a fork gets a loop of its own.
     """
     return asyncio.new_event_loop()
 
@@ -117,6 +118,7 @@ def require_finished(result: Any) -> None:
         )
     for path, leaf in leaves(result):
         is_iterator = isinstance(leaf, Iterator | AsyncIterator) and not isinstance(leaf, io.IOBase)
+        # A lazy query without `collect`, such as a DuckDB relation.
         is_query = hasattr(type(leaf), "explain") and hasattr(type(leaf), "__arrow_c_stream__")
         if is_iterator or is_query or completer_for(leaf) or _is_lazy_tensor(leaf):
             raise TypeError(

@@ -32,7 +32,8 @@ class Draw:
         self.sizes = describe_sizes(self.values)
         self.name = self.sizes if data_index is None else f"#{data_index} {self.sizes}".strip()
         self.originals: dict[int, Original] = {}  # by position
-        # A copy's pickle may differ from the original's, so copies have their own contents here.
+        # The contents of the copies that `replace_by_copies` has made, by position. A copy can't
+        # be compared with its original, because their pickles may differ.
         self._copies: dict[int, Contents] = {}
         self.set_own_arrays(list(arrays_in(self.values)))
 
@@ -58,7 +59,7 @@ class Draw:
             views = map(_cache_lines, self.arrays)
             self._cache_lines = [view for view in views if view is not None]
         for view in self._cache_lines:
-            view.max()
+            view.max()  # this reads every cache line
 
     def remember(
         self, positions: Collection[int], known: Mapping[int, Original], restorable: bool = True
@@ -83,12 +84,12 @@ class Draw:
 
     def changed(self) -> set[int]:
         """Return the positions of saved arguments that a call has changed or may have consumed."""
-        return {
-            position
-            for position, (_, original) in self.originals.items()
-            if original.has_hidden_iterator
-            or not self._copies.get(position, original).equals(Contents(self.values[position]))
-        }
+        positions = set()
+        for position, (_, original) in self.originals.items():
+            before = self._copies.get(position, original)
+            if original.has_hidden_iterator or not before.equals(Contents(self.values[position])):
+                positions.add(position)
+        return positions
 
     def restore(self, positions: Collection[int]) -> bool:
         """Restore the arrays in place, and rebuild their containers. Return False if that fails."""

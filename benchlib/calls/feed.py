@@ -16,7 +16,8 @@ from benchlib.calls.seeding import SeededFunction
 from benchlib.spec.workload import Arguments, Data
 from benchlib.values.contents import HUGE_BYTES, copy_of, is_array, is_dense
 
-# Calls run back to back on inputs of up to this total size, which stay in the CPU's L2 cache.
+# A burst is a series of calls that run back to back. Its inputs have at most this total size, so
+# that they stay in the CPU's L2 cache.
 BURST_BYTES = 1 << 18
 # On a GPU, only the memory use limits the size of a burst.
 _GPU_BURST_BYTES = 64 << 20
@@ -68,10 +69,10 @@ class Feed:
         self.draw_times: list[float] = []
         self.prepare_s = 0.0  # the time spent in `take`, apart from drawing
         self.prepared_count = 0  # the number of inputs that `take` has returned
-        self._kept: dict[int, Draw] = {}
+        self._kept: dict[int, Draw] = {}  # by number
         self._known: dict[int, Original] = {}  # the user's objects that a call has changed, by id
         self._shared: dict[int, Any] = {}  # the arrays that several inputs hold, by id
-        self._handed: list[Draw] = []
+        self._lent: list[Draw] = []  # the inputs that `put_back` must restore
         self._to_keep = {first}
         self._numbers: Iterator[int] = itertools.repeat(first)
         self._waiting_number: int | None = None  # an input that did not fit into the last burst
@@ -151,20 +152,23 @@ class Feed:
         while len(draws) < most:
             number = self._next_number()
             is_full = host_bytes >= BURST_BYTES or all_bytes >= _GPU_BURST_BYTES
+            # Repeating the last input needs no more room, so that does not end the burst.
             if is_full and self._kept.get(number) is not draws[-1]:
                 self._waiting_number = number
                 break
             was_kept = number in self._kept
             draw = self.get(number)
+            is_repeat = len(self.pool) == 1 or (bool(draws) and draw is draws[-1])
             draws.append(draw)
-            if self.changed:  # two draws may share an array
+            if self.changed:  # restore it before the next call, whose input may share an array
                 break
-            if len(self.pool) != 1 and (len(draws) == 1 or draw is not draws[-2]):
+            if not is_repeat:
                 host_bytes += draw.host_bytes
                 all_bytes += draw.size_bytes
+                # The inputs of a large pool push each other out of the caches.
                 if was_kept and self.largest_bytes * len(self.pool) > BURST_BYTES:
                     draw.touch()
-        self._handed = draws.copy()
+        self._lent = draws.copy()
         self.prepare_s += time.perf_counter() - start - sum(self.draw_times[drawn:])
         self.prepared_count += len(draws)
         return draws
@@ -172,22 +176,21 @@ class Feed:
     def lend(self, draw: Draw) -> None:
         """Register the input of the next call, so that `put_back` restores it."""
         self.put_back()
-        self._handed = [draw]
+        self._lent = [draw]
 
     def put_back(self) -> None:
         """Undo the changes that the last calls made to their inputs."""
-        handed, self._handed = self._handed, []
+        lent, self._lent = self._lent, []
         if self.changed:
-            self._restore(handed)
+            self._restore(lent)
 
     def watch(self, draw: Draw) -> None:
         """Save all the input's arguments, so that `find_changes` can compare them."""
         is_new = not draw.originals
         # Copying a huge input is slow, so it is drawn again instead if a call changes it.
-        is_copied = draw.size_bytes <= HUGE_BYTES or any(
-            map(self.is_users, [*draw.values, *draw.arrays])
-        )
-        draw.remember(range(len(draw.values)), self._known, is_copied)
+        is_huge = draw.size_bytes > HUGE_BYTES
+        restorable = not is_huge or any(map(self.is_users, [*draw.values, *draw.arrays]))
+        draw.remember(range(len(draw.values)), self._known, restorable)
         if is_new:  # a call may change the user's own objects in a way that can't be undone
             draw.replace_by_copies([i for i, v in enumerate(draw.values) if self.is_users(v)])
 
@@ -196,17 +199,17 @@ class Feed:
         return self.data is not None or _identity(value) in self._held
 
     def find_changes(self, draws: Iterable[Draw] | None = None) -> None:
-        """Add to `changed` the arguments that calls changed in `draws`, or in any kept input."""
+        """Add to `changed` the arguments that calls have changed in `draws`.
+
+        Without `draws`, examine all kept inputs, and also restore them.
+        """
         for draw in list(self._kept.values() if draws is None else draws):
             changed = draw.changed()
             originals = (draw.originals[position] for position in changed)
             self._known |= {id(each.value): each for each in originals if self.is_users(each.value)}
-            if changed - self.changed:  # inputs whose arguments were not saved cannot be restored
-                self._kept = {
-                    n: kept
-                    for n, kept in self._kept.items()
-                    if kept.originals.keys() >= changed or self.data
-                }
+            if changed - self.changed and self.data is None:
+                # An input whose arguments were not saved can't be restored, so it is drawn again.
+                self._kept = {n: d for n, d in self._kept.items() if d.originals.keys() >= changed}
             self.changed |= changed
             if changed and draws is None:
                 self._restore([draw])
@@ -216,10 +219,11 @@ class Feed:
         return next(self._numbers) if waiting is None else waiting
 
     def _ready(self, draw: Draw) -> Draw:
+        """Save the arguments that a call may change, and return the draw."""
         draw.remember(self.changed, self._known)
         if self.watches_data:
             self.watch(draw)
-        draw.restore(self.changed)  # the call must not get a container that others share
+        draw.restore(self.changed)  # this gives the call new containers, which it may change
         return draw
 
     def _restore(self, draws: Iterable[Draw]) -> None:

@@ -22,8 +22,7 @@ class _State(NamedTuple):
     version: int | None
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_State":
-        gradient = tensor.grad
+    def of(cls, gradient: torch.Tensor | None) -> "_State":
         return cls(gradient, None if gradient is None else version_of(gradient))
 
     def equals(self, other: "_State") -> bool:
@@ -41,7 +40,7 @@ class GradientWatch:
         """
         self._tensors = {id(t): t for t in tensors if t.is_leaf and not t.is_inference()}
         self._replays_graphs = replays_graphs
-        self._before = {key: _State.of(tensor) for key, tensor in self._tensors.items()}
+        self._before = {key: _State.of(tensor.grad) for key, tensor in self._tensors.items()}
         self._computed: set[int] = set()
         self._after_backward: dict[int, _State] = {}
 
@@ -58,12 +57,12 @@ class GradientWatch:
         for key, tensor in self._tensors.items():
             if not tensor.is_leaf:
                 continue
-            now = _State.of(tensor)
+            now = _State.of(tensor.grad)
             computed = self._after_backward.get(key)
             if computed:
                 gradient = computed.gradient if now.gradient is None else now.gradient
-                final = _State(gradient, None if gradient is None else version_of(gradient))
-                found.append(WrittenGradient(tensor, gradient, not final.equals(computed)))
+                was_changed = not _State.of(gradient).equals(computed)
+                found.append(WrittenGradient(tensor, gradient, was_changed))
             elif now.gradient is not None:  # the call may have written it without autograd
                 before = self._before[key]
                 if self._replays_graphs or now.gradient is not before.gradient:
@@ -82,11 +81,11 @@ class GradientWatch:
             self._computed.add(key)
             if tensor.grad is not None:
                 tensor.grad.detach().zero_()
-                self._before[key] = _State.of(tensor)
+                self._before[key] = _State.of(tensor.grad)
 
         def after_adding(_: torch.Tensor) -> None:
             if key in self._computed:
-                self._after_backward[key] = _State.of(tensor)
+                self._after_backward[key] = _State.of(tensor.grad)
 
         # Removing a hook leaves an empty table of hooks, which each later backward pass would read.
         for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -19,7 +19,9 @@ class LentTensors:
         self._arguments = {
             draw: [tensor for _, tensor in tensors_in(draw.values)] for draw in set(draws) if draw
         }
-        self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with its stand-in
+        # By id: each tensor, and the leaf that gets its gradient, which may be the tensor itself.
+        self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # By id: each leaf, with the `requires_grad` and `.grad` to restore.
         self._states: dict[int, tuple[torch.Tensor, bool, torch.Tensor | None]] = {}
         for tensor in itertools.chain(*self._arguments.values(), held):
             self.add(tensor)
@@ -40,6 +42,7 @@ class LentTensors:
         return [*self._held, *map(self._stand_in, self._arguments[draw])] if draw else self._held
 
     def arguments_of(self, draw: Draw, as_copies: bool) -> list[Any]:
+        """Return the values to call with. With `as_copies`, the call may change them in place."""
         if not as_copies and all(tensor.is_leaf for tensor in self._arguments[draw]):
             return draw.values
 

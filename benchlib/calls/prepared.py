@@ -18,7 +18,7 @@ from benchlib.calls.stopwatch import Clock, Stopwatch
 from benchlib.calls.user_data import read_data
 from benchlib.machine import compiling
 from benchlib.machine.global_state import seed_everything
-from benchlib.spec.workload import Check, Workload, as_workload
+from benchlib.spec.workload import Check, Data, Workload, as_workload
 from benchlib.values.contents import Contents, is_array
 from benchlib.values.named_tensors import (
     NamedTensor,
@@ -33,7 +33,7 @@ class Feeding(NamedTuple):
     """How a case that has `inputs` gets them."""
 
     first: int = 0  # the input of the first call, and of the checks
-    changed: Collection[int] = ()  # the arguments that any variant changes; all restore them
+    changed: Collection[int] = ()  # the positions of the arguments that any variant changes
 
 
 class PreparedCase:
@@ -65,8 +65,8 @@ class PreparedCase:
         workload = as_workload(setup())
         if isinstance(workload.inputs, list):
             workload = replace(workload, inputs=read_data(workload.inputs, seed))
-        if workload.inputs is not None and not isinstance(workload.inputs, list):
-            self.feed = Feed(workload.inputs, inputs_seed, *feeding)
+        if isinstance(workload.inputs, Data) or callable(workload.inputs):
+            self.feed = Feed(workload.inputs, inputs_seed, feeding.first, feeding.changed)
         self.watch = new_stopwatch(workload, self.feed)
         # Set-ups use different amounts of random numbers, but all variants must get the same
         # dropout masks.
@@ -140,7 +140,7 @@ class PreparedCase:
         reached = reached_by_calls(self.workload)
         tensors = [*filter(is_float_tensor, reached)]
         tensors += [each.tensor for each in self.argument_tensors(draw)]
-        return GradientWatch(tensors, torch.cuda.CUDAGraph in map(type, reached))
+        return GradientWatch(tensors, replays_graphs=torch.cuda.CUDAGraph in map(type, reached))
 
     def _note_gradients(self, gradients: GradientWatch | None, draw: Draw | None) -> None:
         if isinstance(self.watch, BackwardStopwatch):
@@ -153,8 +153,8 @@ class PreparedCase:
     def _checked_part(self, result: Any, draw: Draw | None) -> Any:
         """Return the output to check.
 
-        For a function that returns nothing, such as `kernel(out, x)`, that is the arguments that it
-        has changed.
+        If the function returns nothing, as `kernel(out, x)` does, the arguments that it has changed
+        count as its output.
         """
         if self.workload.output and self.is_checked:
             return self.workload.output()

@@ -15,7 +15,8 @@ from benchlib.values.saved_state import GENERATORS, generator_state, set_generat
 class SeededFunction:
     """Calls a function with seeded random generators.
 
-    The function's own generators are seeded too, because every fork would repeat their values.
+    Generators that the function holds are seeded too. Otherwise each new fork would start from
+    the same state, and draw the same inputs again.
     """
 
     def __init__(self, function: Callable[[], Any]) -> None:

@@ -16,8 +16,8 @@ from benchlib.calls.feed import Feed
 from benchlib.machine.devices import Device
 from benchlib.spec.workload import Statement, TwoPartCall, WithTeardown, Workload
 
-# A sample that leaves more young objects than this collects them on its own clock. Otherwise the
-# next variant would pay for the collection.
+# If a sample leaves more new objects than this, their garbage collection is timed with the sample.
+# Otherwise the next variant would pay for it.
 _MAX_UNCOLLECTED = 100
 
 Clock = Callable[[], float]
@@ -107,8 +107,8 @@ class Stopwatch:
         # While this is a list, it gets the name of each call's input, with the call's time.
         self.times_by_input: list[tuple[str, float]] | None = None
         self._timeout = timeout  # for finishing the first result
-        self._queues_work = device.cache_bytes() is not None
-        self._has_seen_results = False
+        self._is_gpu = device.cache_bytes() is not None
+        self._has_seen_results = False  # whether `_first_call` has run
         self.before_sample = before_sample
         self._wait = device.synchronize
         self._preparations = [workload.reset] if workload.reset else []
@@ -121,7 +121,8 @@ class Stopwatch:
         self.times_every_call = bool(self._preparations or workload.phases)
         self.prepares_every_call = bool(self._preparations)
         self._own_loop = workload.loop if isinstance(workload, Statement) and not feed else None
-        # Python specialises a call site for one callee, so each workload gets its own loop.
+        # Python optimises a call site for the function that it calls. So that variants don't
+        # affect each other in that way, each stopwatch gets its own copy of the loops' code.
         self._repeat = types.FunctionType(_repeat.__code__.replace(), globals())
         self._each = types.FunctionType(_each.__code__.replace(), globals())
 
@@ -222,12 +223,13 @@ class Stopwatch:
 
     def _time_burst(self, draws: list[Draw]) -> float:
         calls = [draw.bind(self._steps[0][0]) for draw in draws]
-        # On a GPU, a call returns before its work is done.
-        is_itemized = self.times_by_input is not None and not self._queues_work and len(calls) > 1
+        # The calls of a burst can't be timed separately on a GPU, where a call only queues work.
+        is_itemized = self.times_by_input is not None and not self._is_gpu and len(calls) > 1
         ends: list[float] = []
         _collect_young_objects()  # the garbage from drawing the inputs must not be timed
         seconds: float = self._each(calls, ends if is_itemized else None, self._wait, self.clock)
         if self.times_by_input is not None:
+            # If the calls were not timed separately, `ends` is empty and nothing is added.
             times = [seconds] if len(calls) == 1 else [b - a for a, b in itertools.pairwise(ends)]
             self.times_by_input += zip((draw.name for draw in draws), times, strict=False)
         return seconds

@@ -26,7 +26,7 @@ class UpstreamGradients:
 
     def __init__(self) -> None:
         self._by_path: dict[str, torch.Tensor] = {}
-        self._forms: dict[str, tuple[Any, ...]] = {}
+        self._forms: dict[str, tuple[Any, ...]] = {}  # shape, strides, dtype and device, by path
         self._are_overwritten = False  # some backward kernels overwrite their upstream gradient
 
     def of(self, returned: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -49,6 +49,7 @@ class UpstreamGradients:
         return outputs, gradients
 
     def look_for_changes(self) -> None:
+        """Note whether a backward pass has overwritten any of the gradients."""
         kept = self._by_path.items()
         self._are_overwritten = not all(each.equal(_random_like(each, path)) for path, each in kept)
 

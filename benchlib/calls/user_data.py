@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from benchlib.errors import InputError
 from benchlib.machine.global_state import GlobalState, seed_everything
 from benchlib.spec.workload import Arguments, Data
+from benchlib.values.contents import version_of
 from benchlib.values.item_copies import ItemKeeper
 from benchlib.values.sizes import arrays_in, size_in_bytes
 
@@ -36,7 +35,7 @@ def as_one_argument(item: Any) -> Arguments:
 
 
 def read_data(source: Any, seed: int, convert: Callable[[Any], Arguments] = as_arguments) -> Data:
-    """Return a sample of a sequence, dataset or iterable, and keep the global random state."""
+    """Return a sample of a sequence, dataset or iterable. The global random state is restored."""
     if type(source) is list:  # it is in memory already, and every process must get the same sample
         positions = random.Random(seed).sample(range(len(source)), min(len(source), _MAX_ITEMS))
         return _data(_first_that_fit((i, source[i]) for i in positions), len(source), convert)
@@ -73,19 +72,15 @@ def _read(source: Any, rng: random.Random, convert: Callable[[Any], Arguments]) 
             heapq.heappush(kept, (rank, read - 1, item_size, keeper.save(item)))
             size += item_size
         while len(kept) > _MAX_ITEMS or (size > _MAX_BYTES and len(kept) > _MIN_ITEMS):
-            lowest_rank, _, dropped, _ = heapq.heappop(kept)
-            size -= dropped
+            lowest_rank, _, dropped_size, _ = heapq.heappop(kept)
+            size -= dropped_size
         is_late = read >= _MIN_ITEMS and time.monotonic() > deadline
         if is_late or (total is None and read >= _MAX_ENDLESS_ITEMS):
             break
     else:
         total = read
-    return _data(
-        [(position, keeper.resolve(item)) for _, position, _, item in sorted(kept)],
-        total,
-        convert,
-        read,
-    )
+    sample = [(position, keeper.resolve(item)) for _, position, _, item in sorted(kept)]
+    return _data(sample, total, convert, read)
 
 
 def _until(deadline: float, entries: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
@@ -127,21 +122,11 @@ class _Sizes:
     """Measures the sizes of items. An array that they all hold, such as a weight, counts once."""
 
     def __init__(self) -> None:
-        self._first: dict[int, tuple[Any, Any]] | None = (
-            None  # the first item's arrays and versions
-        )
+        # The first item's arrays, by id and version. A buffer that was refilled counts again.
+        self._first: dict[tuple[int, int | None], Any] = {}
 
     def of(self, item: Any) -> int:
-        arrays = {id(a): (a, _version(a)) for a in arrays_in(item)}
-        known = self._first or {}
-        if not known:
-            self._first = arrays
-        return sum(
-            size_in_bytes(array)
-            for key, (array, version) in arrays.items()
-            if key not in known or known[key][1] != version
-        )
-
-
-def _version(array: Any) -> int | None:
-    return array._version if torch.is_tensor(array) and not array.is_inference() else None
+        arrays = {(id(array), version_of(array)): array for array in arrays_in(item)}
+        size = sum(size_in_bytes(array) for key, array in arrays.items() if key not in self._first)
+        self._first = self._first or arrays
+        return size

@@ -32,7 +32,7 @@ _READING_S = 0.02
 _MAX_SPINNING_S = 0.3
 # A helper that a call has waited for is asleep again within this time.
 _SETTLING_S = 0.002
-# Until then, it uses less than this much CPU time.
+# Until it is asleep, it uses less than this much CPU time.
 _SETTLING_CPU_S = 0.0005
 # The helpers are watched for twice a call's time, within these limits.
 _PAUSE_LIMITS_S = (0.1, 1.0)
@@ -54,7 +54,7 @@ def spinning_s() -> float:
 def running_helpers() -> set[Helper]:
     """Return the other Python threads, and the threads of child processes.
 
-    Those that torch.compile leaves behind do none of a workload's work, and are left out.
+    torch.compile's own threads and processes are left out, because they do not run the workload.
     """
     own = psutil.Process()
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
@@ -89,12 +89,12 @@ def runs_ahead(
     if not has_schedstat():  # their activity can't be read, so assume that they work
         return True
     call()
-    at_return = _activity(helpers)
+    cpu_at_return_s, _ = _activity(helpers)
     time.sleep(_SETTLING_S)
-    settled = _activity(helpers)
+    cpu_s, starts = _activity(helpers)
     shortest_s, longest_s = _PAUSE_LIMITS_S
     time.sleep(min(max(2 * call_s, shortest_s), longest_s))
-    return _activity(helpers) != settled or settled[0] - at_return[0] > _SETTLING_CPU_S
+    return _activity(helpers) != (cpu_s, starts) or cpu_s - cpu_at_return_s > _SETTLING_CPU_S
 
 
 def _activity(helpers: Iterable[Helper]) -> tuple[float, int]:

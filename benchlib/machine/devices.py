@@ -131,7 +131,7 @@ class Cuda(Device):
         self._index = index
         try:
             torch.cuda.set_device(index)
-            torch.cuda.synchronize(index)  # this needs a context
+            torch.cuda.synchronize(index)  # this creates the context, so a busy GPU fails here
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
             if "busy or unavailable" in cause or self.sensors.is_exclusive():
@@ -146,7 +146,7 @@ class Cuda(Device):
         wait_for_every_gpu()
 
     def hold(self, seconds: float) -> None:
-        """Queue a kernel that does nothing but wait for at least that long."""
+        """Queue a kernel that keeps the GPU waiting for at least `seconds`."""
         torch.cuda._sleep(int(seconds * _MAX_CYCLES_PER_S))
 
     def mark(self, stream: torch.cuda.Stream | None = None) -> torch.cuda.Event:

@@ -14,7 +14,8 @@ import torch
 
 from benchlib.machine.switches import Flags, apply_flags, read_settings, restore_flags
 
-_WORKER_VARIABLE = "BENCHLIB_WORKER"  # a worker's process id
+# It holds the worker's process id, so that a worker's own children are not mistaken for workers.
+_WORKER_VARIABLE = "BENCHLIB_WORKER"
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS"),
@@ -60,7 +61,7 @@ def thread_variables(count: int) -> dict[str, str]:
 def set_numba_threads(count: int) -> int | None:
     """Set numba's thread count. Return the previous count, or None if nothing changed.
 
-    Setting the count starts numba's threads, so a template process must not call this.
+    Setting the count starts numba's threads, so a process that forks workers must not call this.
     """
     if (numba := sys.modules.get("numba")) is None:
         return None
@@ -128,11 +129,11 @@ class GlobalState:
 
 
 class OwnSettings:
-    """The thread counts and torch switches of one side, in a process that it shares with others."""
+    """The thread counts and torch switches of one variant, in a shared process."""
 
     def __init__(self, threads: int) -> None:
         self._requested_threads = self._torch_threads = threads
-        self._pool_threads: dict[str, int] = {}  # by library, if the set-up has changed them
+        self._pool_threads: dict[str, int] = {}  # by library; empty until the set-up has run
         self._usual_flags = read_settings()
         self._own_flags: Flags = {}
 
@@ -145,7 +146,7 @@ class OwnSettings:
         of kernels.
         """
         self._set_threads()
-        numba_threads = set_numba_threads(self._requested_threads)
+        previous_numba_threads = set_numba_threads(self._requested_threads)
         if self._own_flags:
             apply_flags(self._own_flags)
         try:
@@ -155,8 +156,8 @@ class OwnSettings:
                 self._note_changes()
             if self._own_flags:
                 restore_flags(self._usual_flags)
-            if numba_threads:
-                set_numba_threads(numba_threads)
+            if previous_numba_threads:
+                set_numba_threads(previous_numba_threads)
 
     def _set_threads(self) -> None:
         for pool in thread_pools().lib_controllers:

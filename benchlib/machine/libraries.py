@@ -43,5 +43,8 @@ def require(package: str, needed_by: str = "This notebook") -> ModuleType:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, without ipywidgets
             return importlib.import_module(package)
-    except ImportError:
-        raise InputError(f"{needed_by} needs {package}. Run: pip install {package}") from None
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise InputError(f"{needed_by} needs {package}. Run: pip install {package}") from None
+        message = f"{needed_by} needs {package}, which is installed but can't be imported: {error}"
+        raise InputError(message) from error

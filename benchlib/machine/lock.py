@@ -44,9 +44,10 @@ def _locked(path: Path) -> Iterator[None]:
         except filelock.Timeout:
             _say_waiting()
             lock.acquire()
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
+        try:
             yield
+        finally:
+            lock.release()
         return
     import fcntl
 

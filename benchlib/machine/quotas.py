@@ -56,11 +56,13 @@ def usable_cores(root: Path = Path("/")) -> float:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = float(len(given_cores()) if has_affinity else os.cpu_count() or 1)
     for folder in _cgroup_folders("cpu", root):
-        quota = _numbers(folder, "cpu.max") or _numbers(
+        limit = _numbers(folder, "cpu.max") or _numbers(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
         )
-        if quota and quota[0] > 0:
-            cores = min(cores, quota[0] / quota[1])
+        if limit:
+            quota_us, period_us = limit
+            if quota_us > 0:  # -1 means that there is no quota
+                cores = min(cores, quota_us / period_us)
     return cores
 
 
@@ -78,7 +80,7 @@ def default_threads(cores: float) -> int:
 def _performance_cores() -> int | None:
     """Return the number of physical cores, without Apple's efficiency cores.
 
-    The other cores would have to wait for those slower ones.
+    Threads on the fast cores would have to wait for threads on those slower ones.
     """
     if sys.platform == "darwin":
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
@@ -88,6 +90,7 @@ def _performance_cores() -> int | None:
 
 
 def _memory_limit(folder: Path) -> list[int]:
+    """Return a list that holds the control group's limit, or is empty if it has none."""
     return _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
 
 

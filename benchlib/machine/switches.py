@@ -30,7 +30,7 @@ def _backend_switch(path: str) -> _Switch:
 
 
 def _split_k_switch(kind: str) -> _Switch:
-    """Return a split-K switch, which torch reads alone but sets only along with another one."""
+    """Return a split-K switch. torch sets it only as a pair with the reduced-precision switch."""
     matmul, name = torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction"
     return _Switch(
         lambda: getattr(matmul, f"{name}_split_k"),
@@ -70,6 +70,11 @@ def _dtype_name(dtype: torch.dtype) -> str:
 _entered_modes = contextlib.ExitStack()  # inference mode ends as soon as its guard is freed
 
 
+def _set_default_device(name: str) -> None:
+    # For "cpu" too, torch would install a function mode, which slows down every later operator.
+    torch.set_default_device(None if name == "cpu" else name)
+
+
 def _set_deterministic(value: bool | str) -> None:
     torch.use_deterministic_algorithms(bool(value), warn_only=value == "warn only")
 
@@ -98,7 +103,7 @@ _COMMON_SWITCHES = {
         lambda: _dtype_name(torch.get_default_dtype()),
         lambda name: torch.set_default_dtype(getattr(torch, name)),
     ),
-    "default_device": _Switch(lambda: str(torch.get_default_device()), torch.set_default_device),
+    "default_device": _Switch(lambda: str(torch.get_default_device()), _set_default_device),
     "deterministic": _Switch(_deterministic, _set_deterministic),
     "float32_matmul_precision": _Switch(
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
@@ -123,6 +128,7 @@ _RARE_SWITCHES = {
     "mha.fastpath": _Switch(
         torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled
     ),
+    # torch has no getter for this, so it is read by computing a denormal number.
     "flush_denormal": _Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     "jit.onednn_fusion": _Switch(  # it is deprecated, so it is looked up late
         lambda: torch.jit.onednn_fusion_enabled(), lambda on: torch.jit.enable_onednn_fusion(on)
@@ -176,6 +182,7 @@ def _enumerated_switch(name: str) -> _Switch:
 
 
 def _enumerated_switches() -> dict[str, _Switch]:
+    """Return a switch for each remaining pair of `torch._C._get_NAME` and `_set_NAME`."""
     names = [name.removeprefix("_get_") for name in dir(torch._C) if name.startswith("_get_")]
     return {
         name: _enumerated_switch(name)
@@ -244,11 +251,12 @@ _AT_START = _read_switches()
 
 
 def read_flags() -> Flags:
+    """Return all modes and switches, and the config settings that differ from their defaults."""
     return _read_switches() | _changed_configs()
 
 
 def read_settings() -> Flags:
-    """Return the flags that a user may change."""
+    """Return the flags without the undocumented ones, which torch may set for itself."""
     return {name: value for name, value in read_flags().items() if name not in _UNDOCUMENTED}
 
 

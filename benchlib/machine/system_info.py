@@ -33,10 +33,11 @@ _RECORDED_VARIABLES = (
     *("CUDA_LAUNCH_BLOCKING", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"),
     "PYTORCH_ALLOC_CONF",
 )
-_MISSING_DEFENCES = {
+# What benchlib can't do about other programs' load on a system without `schedstat`.
+_LIMITATIONS = {
     "darwin": "it sees only the main thread wait for a core, and can't pin threads to cores",
     "win32": "it can't see a thread wait for a core, or pin threads to cores",
-    "linux": "it can't see each thread wait for a core",  # only without `schedstat`
+    "linux": "it can't see each thread wait for a core",
 }
 
 
@@ -98,7 +99,7 @@ def system_info(device_name: str) -> SystemInfo:
         **{name: _version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
         **_blas(),
     }
-    if not has_schedstat() and (lacking := _MISSING_DEFENCES.get(sys.platform)):
+    if not has_schedstat() and (lacking := _LIMITATIONS.get(sys.platform)):
         software["lacks"] = lacking
     return {
         "hardware": hardware | device.hardware(),

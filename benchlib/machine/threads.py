@@ -16,8 +16,8 @@ _STATE_FIELD = 0
 _CORE_FIELD = 36
 # torch processes this many elements (twice its grain size) in parallel, which starts its pool.
 PARALLEL_ELEMENTS = 1 << 16
-# The load is checked at this interval. A check costs a tenth of a sample, and threads that share a
-# core lose this much time anyway.
+# The load is checked only at this interval, because a check takes time. Threads that share a core
+# lose about this much time in one wait anyway.
 _CHECK_INTERVAL_S = 0.004
 # Threads are crowded if they have waited for a core for this share of the time that they have run.
 _CROWDED_SHARE = 0.25
@@ -77,6 +77,7 @@ def spread_threads(start_on: int | None = None) -> int | None:
 def _is_oversubscribed(extra_threads: int) -> bool:
     """Return whether the host has more runnable threads, with the extra ones, than cores."""
     with contextlib.suppress(OSError), open("/proc/loadavg", "rb", 0) as file:  # noqa: PTH123
+        # The fourth field is "runnable/total".
         runnable = int(file.read().split()[3].partition(b"/")[0])
         return runnable + extra_threads > (os.cpu_count() or 1)
     return False
@@ -113,13 +114,13 @@ class ThreadPinner:
             os.sched_setaffinity(0, self._cores)
 
     def after_set_up(self) -> None:
-        """Move this thread back to its core. The set-up may have left it on a pinned thread's."""
+        """Move this thread back to its core, since it may now share one with a pinned thread."""
         self._check_due_at = 0.0
         if self._own_core is not None:
             _move(threading.get_native_id(), self._own_core)
 
     def before_sample(self) -> None:
-        """Pin the threads if the cores are crowded, unless this is the first sign of that."""
+        """Pin the threads if the cores are crowded. The first pinning needs two checks in a row."""
         may_pin = not self._this_thread_is_pinned and len(self._cores) > 1
         if may_pin and (now := time.perf_counter()) >= self._check_due_at:
             is_crowded = self._is_crowded()
@@ -167,7 +168,7 @@ class ThreadPinner:
                 self._this_thread_is_pinned = True
                 threading.settrace(self._unpin_new_thread)
                 os.register_at_fork(after_in_child=self._unpin_new_thread)
-                # Cores differ in speed, so every variant gives its threads the same order.
+                # Cores differ in speed, so every variant puts this thread on the lowest core.
                 self._own_core = min(cores.values())
                 this_thread = threading.get_native_id()
                 threads = sorted(cores, key=lambda thread: (thread != this_thread, thread))

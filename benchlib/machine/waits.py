@@ -35,7 +35,11 @@ class ThreadTimes(NamedTuple):
     starts: int = 0  # how often it was given a core
 
     def since(self, earlier: "ThreadTimes") -> "ThreadTimes":
-        return ThreadTimes(self[0] - earlier[0], self[1] - earlier[1], self[2] - earlier[2])
+        return ThreadTimes(
+            self.running_s - earlier.running_s,
+            self.waiting_s - earlier.waiting_s,
+            self.starts - earlier.starts,
+        )
 
 
 def wait_for_other_work(threads: Sequence[ThreadTimes], own_cpu_s: float, cores: int) -> float:
@@ -131,7 +135,7 @@ class _SchedulerMeter(WaitMeter):
         self._threads: list[int] = []  # their ids
         self._cores: set[int] = set()
         self._open_threads_of(os.getpid())
-        self._own_count = len(self._files)
+        self._own_count = len(self._files)  # the children's threads follow in the lists
         self._this_thread = self._threads.index(threading.get_native_id())
         for child in child_processes():
             self._open_threads_of(child)
@@ -169,7 +173,8 @@ class _SchedulerMeter(WaitMeter):
             for thread in os.listdir(f"/proc/{process}/task"):  # noqa: PTH208  (pathlib costs page faults)
                 with contextlib.suppress(OSError):
                     self._cores |= os.sched_getaffinity(int(thread))
-                    self._files.append(os.open(f"/proc/{process}/task/{thread}/schedstat", 0))
+                    path = f"/proc/{process}/task/{thread}/schedstat"
+                    self._files.append(os.open(path, os.O_RDONLY))
                     self._threads.append(int(thread))
 
     def _read(self) -> list[ThreadTimes]:

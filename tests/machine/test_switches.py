@@ -174,3 +174,10 @@ def test_what_torch_sets_once_for_itself_is_not_undone(measure, no_fork):
         return 1 / (torch._C._get_sdp_priority_order() == before[::-1])
 
     assert measure(lambda: attention).table().status[0] == "ok" and attention()
+
+
+def test_restoring_the_default_device_leaves_no_function_mode_behind():
+    before = switches.read_settings()
+    torch.set_default_device("meta")
+    switches.restore_flags(before)
+    assert torch.ones(1).is_cpu and not torch.overrides._get_current_function_mode_stack()
