@@ -70,5 +70,6 @@ def _is_ahead(own: dict[int, float], rival: dict[int, float]) -> bool:
 
 
 def _order(size: Size) -> tuple[int, str]:
+    """Return a key that sorts sizes by their total number of elements."""
     shapes = re.findall(r"\d+(?:×\d+)*", size.name)
     return sum(math.prod(map(int, shape.split("×"))) for shape in shapes), size.name

@@ -5,7 +5,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from benchlib.results import gpu, inputs, notes, roofline
-from benchlib.results.manifest import Manifest
+from benchlib.results.manifest import Manifest, thread_count
 from benchlib.results.records import Pilot
 from benchlib.results.row import CaseResult, PhaseResult
 from benchlib.results.stats import estimate
@@ -38,15 +38,14 @@ def case_results(manifest: Manifest, history: History, baseline: Any = None) -> 
             if pilot.gpu.use:
                 rounds = [stored for stored in history.rounds(case) if stored.number in trials]
                 result.gpu = gpu.figures(pilot, trials, rounds, gpu.is_on_device(settings))
-            threads: Any = result.axes.get("threads", settings["threads"])
-            own_ceilings = ceilings.get(int(threads)) if ceilings else None
+            own_ceilings = ceilings.get(thread_count(result.axes, settings))
             if own_ceilings and result.mean_s:
                 position = roofline.position(pilot, result.mean_s, own_ceilings)
                 result.limit_share, result.bound = position or (None, None)
 
-        baselines = [
-            case for case in group if baseline is None or cases[case][axis or ""] == baseline
-        ]
+        baselines = group
+        if axis and baseline is not None:
+            baselines = [case for case in group if cases[case][axis] == baseline]
         if len(group) > 1 and baselines:
             _compare_group(results, group, baselines[0], history, settings["check"])
         notes.add_notes({case: results[case] for case in group}, manifest, history)
@@ -83,15 +82,14 @@ def _add_times(result: CaseResult, trials: Trials) -> None:
         phase = estimate.time(costs(trials, [name])).estimate()
         result.phases[name] = PhaseResult(phase.value, phase.low, phase.high)
 
-    by_round = [trials[n].counted(trials[n].seconds) for n in result.costs]
+    used = [trials[number] for number in result.costs]
+    by_round = [trial.counted(trial.seconds) for trial in used]
     result.median_s = geometric_mean(map(median, by_round))
     if (count := sum(map(len, by_round))) > 1:
         # statistics.stdev computes with exact fractions, which is too slow for a large run.
         squares = sum((seconds - time.value) ** 2 for samples in by_round for seconds in samples)
         result.std_s = math.sqrt(squares / (count - 1))
-    result.calls = sum(
-        trials[n].loops * len(trials[n].counted(trials[n].turns)) for n in result.costs
-    )
+    result.calls = sum(trial.loops * len(trial.counted(trial.turns)) for trial in used)
     result.first_call_s = _median_of_known([trial.first_call_s for trial in trials.values()])
     result.page_faults = _median_of_known([trial.page_faults for trial in trials.values()])
 
@@ -132,7 +130,7 @@ def _compare_group(
         new.baseline = baseline
         if new.status == "mismatch":
             new.verdict = "mismatch"
-        if not new.status == old.status == "ok":
+        if new.status != "ok" or old.status != "ok":
             continue
         references = {history.pilots[side].check.reference for side in (baseline, case)}
         if check and (None in references or len(references) > 1):

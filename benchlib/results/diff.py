@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -64,7 +64,11 @@ class StoredCase(NamedTuple):
         return Timing(self.result.costs, paces)
 
 
-_Pair = tuple[StoredCase, StoredCase]  # the case in the old run and in the new run
+class _Pair(NamedTuple):
+    """A case that both runs have timed."""
+
+    old: StoredCase
+    new: StoredCase
 
 
 @dataclass
@@ -118,10 +122,11 @@ def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     path = expand_user(folder)
     if path.is_file() and path.name in (store.MANIFEST, store.TRIALS, "report.html", "index.html"):
         path = path.parent
-    below = [] if (path / store.MANIFEST).exists() else sorted(path.glob(f"*/*/{store.MANIFEST}"))
-    folders = {file.parent.relative_to(path).as_posix(): file.parent for file in below}
-    if not folders:
-        folders = {"": path}
+    folders = {"": path}
+    if not (path / store.MANIFEST).exists():
+        below = [file.parent for file in sorted(path.glob(f"*/*/{store.MANIFEST}"))]
+        if below:
+            folders = {found.relative_to(path).as_posix(): found for found in below}
     return {name: RunData(*store.read_run(found), found) for name, found in folders.items()}
 
 
@@ -155,7 +160,7 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
     if not any(_share_a_case(old[name], new[name]) for name in old.keys() & new.keys()):
         raise InputError("The two runs have no measured case in common: names or axes differ.")
 
-    total_timed = sum(pair is not None for pairs in matched.values() for _, pair in pairs)
+    all_pairs = [pair for pairs in matched.values() for _, pair in pairs if pair]
     differences: list[str] = []
     drifts = []
     all_on_same_machine = True
@@ -175,36 +180,33 @@ def diff(old: Sweep, new: Sweep, percent: float = DEFAULT_PERCENT) -> Diff:
             old[name].manifest["format"] == new[name].manifest["format"]
         )
         timed = [(case, pair) for case, pair in matched[name] if pair]
-        timings = [(pair[0].timing, pair[1].timing) for _, pair in timed]
+        timings = [(pair.old.timing, pair.new.timing) for _, pair in timed]
         has_pace = same_machine and same_loop and after.get("device") == "cpu"
         drift = measure_drift(timings) if has_pace else None
         drifts.append(drift)
         changes = estimate_changes(timings, drift, same_machine) if timed else []
         for (case, pair), change in zip(timed, changes, strict=True):
             widened = _allow_for_gpu_clock(change, pair) if same_machine else change
-            _judge(case, _allow_for_waiting(widened, pair), pair, percent / 100, total_timed)
+            _judge(case, _allow_for_waiting(widened, pair), pair, percent / 100, len(all_pairs))
 
-    differences = list(dict.fromkeys(differences))
-    on_gpu = any(run.is_on_gpu for run in new.values())
-    mhz = _gpu_mhz([pair for pairs in matched.values() for _, pair in pairs if pair])
     sweeps = {"old": old, "new": new}
     partial = tuple(side for side in sweeps if any(r.unfinished for r in sweeps[side].values()))
     return Diff(
         cases=cases,
         axes=_axes(old, new),
         percent=percent,
-        differences=differences,
+        differences=list(dict.fromkeys(differences)),
         drifts=drifts,
         same_machine=all_on_same_machine,
-        on_gpu=on_gpu,
-        gpu_mhz=mhz,
+        on_gpu=any(run.is_on_gpu for run in new.values()),
+        gpu_mhz=_gpu_mhz(all_pairs),
         partial=partial,
     )
 
 
 def _gpu_mhz(pairs: list[_Pair]) -> tuple[float, float] | None:
-    old = typical_sm_mhz([trial for case, _ in pairs for trial in case.trials.values()])
-    new = typical_sm_mhz([trial for _, case in pairs for trial in case.trials.values()])
+    old = typical_sm_mhz([trial for pair in pairs for trial in pair.old.trials.values()])
+    new = typical_sm_mhz([trial for pair in pairs for trial in pair.new.trials.values()])
     return (old, new) if old and new else None
 
 
@@ -212,9 +214,9 @@ def _allow_for_gpu_clock(change: Change, pair: _Pair) -> Change:
     """Widen the bounds by as much as a change of the GPU's clock frequency could explain."""
     if (mhz := _gpu_mhz([pair])) is None:
         return change
-    slowdown = math.log(mhz[0] / mhz[1])
-    below, above = change.allowance
-    return replace(change, allowance=(below + max(0.0, slowdown), above + max(0.0, -slowdown)))
+    old_mhz, new_mhz = mhz
+    slowdown = math.log(old_mhz / new_mhz)
+    return change.allowing(slowdown=slowdown, speedup=-slowdown)
 
 
 def _allow_for_waiting(change: Change, pair: _Pair) -> Change:
@@ -224,9 +226,7 @@ def _allow_for_waiting(change: Change, pair: _Pair) -> Change:
         trials = side.trials.values()
         return fmean(t.disturbed.get(turn, 0) for t in trials for turn in t.counted(t.turns))
 
-    below, above = change.allowance
-    in_old, in_new = map(waiting, pair)
-    return replace(change, allowance=(below + in_new, above + in_old))
+    return change.allowing(slowdown=waiting(pair.new), speedup=waiting(pair.old))
 
 
 def _share_a_case(old: RunData, new: RunData) -> bool:
@@ -249,14 +249,12 @@ def _match(
             new_s=after.mean_s if after else None,
         )
         if before and after and before.status == after.status == "ok":
-            pairs.append((case, (old_cases[key], new_cases[key])))
+            pairs.append((case, _Pair(old_cases[key], new_cases[key])))
         else:
             case.verdict, case.reason = _verdict_without_times(before, after)
             if new is None:  # a sweep that was killed has no folder for its later configs
-                case.verdict, case.reason = (
-                    "unfinished",
-                    "The new folder has no results for this config.",
-                )
+                case.verdict = "unfinished"
+                case.reason = "The new folder has no results for this config."
             was_stopped = after is not None and before is not None and before.status == "pending"
             case.unjudged = was_stopped or case.verdict in ("missing", "still failing")
             pairs.append((case, None))
@@ -312,4 +310,5 @@ def _judge(case: CaseDiff, change: Change, pair: _Pair, margin: float, cases: in
 def _axes(old: Sweep, new: Sweep) -> list[str]:
     runs = [*old.values(), *new.values()]
     names = dict.fromkeys(name for run in runs for case in run.manifest["cases"] for name in case)
-    return ["report", *names] if any(old | new) else list(names)
+    is_sweep = any(folder != "" for folder in old | new)
+    return ["report", *names] if is_sweep else list(names)

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
-
-from scipy.special import stdtrit
 
 from benchlib.results.notes.of_comparison import page_faults_explain
 from benchlib.results.records import OUTSIDE_OPERATORS, ROOT_MODULE, CallProfile, ProfilePart
 from benchlib.results.row import CaseResult
+from benchlib.results.stats.estimate import MISS_RATE, t_quantile
 
 # An operator is blamed only for at least this share of the whole difference.
 _SMALLEST_BLAMED_SHARE = 0.1
@@ -90,7 +90,7 @@ def explain(
     `pairs` holds the baseline's and the candidate's profile for each round.
     """
     failures = [profile.failure for pair in pairs for profile in pair if profile.failure]
-    pairs = [pair for pair in pairs if not (pair[0].failure or pair[1].failure)]
+    pairs = [(old, new) for old, new in pairs if not (old.failure or new.failure)]
     if not pairs:
         failure = failures[0] if failures else "The run stopped before the profiling."
         return Explanation(case, baseline, [], failure=failure)
@@ -115,7 +115,7 @@ def explain(
         change.where = _where(more, less, abs(change.difference_s))
         change.note = _changed_inputs(before, after, old_dtypes, new_dtypes)
         changes.append(change)
-    # The noise of a large operator can exceed the whole change of a small one.
+    # Clear changes come first, since a large operator's noise can exceed a small one's change.
     least_s = _SMALLEST_BLAMED_SHARE * max(abs(change.difference_s) for change in changes)
     changes.sort(key=lambda change: (not _is_clear(change, least_s), -abs(change.difference_s)))
 
@@ -152,7 +152,7 @@ def _operator_change(
     count = len(differences)
     margin = None
     if count > 1:
-        margin = float(stdtrit(count - 1, 0.975)) * stdev(differences) / math.sqrt(count)
+        margin = t_quantile(count - 1, MISS_RATE) * stdev(differences) / math.sqrt(count)
     return OperatorChange(
         operator=operator,
         baseline_s=sum(part.own_s for part in before),
@@ -177,9 +177,10 @@ def _is_beyond_doubt(change: OperatorChange, rounds: int, call_s: float) -> bool
     """
     if change.difference_high_s is None or abs(change.difference_s) < _SMALLEST_CHANGE * call_s:
         return False
-    error_s = (change.difference_high_s - change.difference_s) / stdtrit(rounds - 1, 0.975)
-    critical_t = stdtrit(rounds - 1, 1 - _SIGNIFICANCE_LEVEL / 2)
-    return bool(abs(change.difference_s) > critical_t * error_s)
+    margin_s = change.difference_high_s - change.difference_s
+    standard_error_s = margin_s / t_quantile(rounds - 1, MISS_RATE)
+    critical_t = t_quantile(rounds - 1, _SIGNIFICANCE_LEVEL / 2)
+    return abs(change.difference_s) > critical_t * standard_error_s
 
 
 def _blame(changes: list[OperatorChange], total_s: float) -> None:
@@ -200,7 +201,11 @@ def _largest_gain(
 
 
 def _where(more: list[ProfilePart], less: list[ProfilePart], change_s: float) -> Location:
-    """Return the line and the module with most of the change. Lines are matched by text."""
+    """Return the line and the module with most of an operator's change.
+
+    `more` and `less` are the operator's parts in the variants that spend more and less time on it.
+    Lines are matched by their text.
+    """
     more = [part for part in more if part.module or part.line or part.called_by]
     if not more:
         return Location()
@@ -222,21 +227,25 @@ def _changed_inputs(
 ) -> str:
     """Return a sentence on the most expensive inputs that only one variant has."""
 
-    def heaviest_own(parts: list[ProfilePart], others: list[ProfilePart]) -> tuple[str, str] | None:
-        known = {(part.dtypes, part.shapes) for part in others}
-        totals = _totals([p for p in parts if p.shapes], lambda part: (part.dtypes, part.shapes))
-        return max(totals.keys() - known, key=totals.__getitem__, default=None)
-
-    old, new = heaviest_own(before, after), heaviest_own(after, before)
-    if old and new and old[0] != new[0]:
-        return f"Its dtype changes from {old[0]} to {new[0]}."
+    old, new = _costliest_own_input(before, after), _costliest_own_input(after, before)
+    if old and new and old.dtypes != new.dtypes:
+        return f"Its dtype changes from {old.dtypes} to {new.dtypes}."
     if old and new:
-        return f"Its shapes change from {old[1]} to {new[1]}."
-    if new and new[0] not in old_dtypes:
-        return f"It works on {new[0]}, which the baseline does not use."
-    if old and old[0] not in new_dtypes:
-        return f"The baseline runs it on {old[0]}, which the candidate does not use."
+        return f"Its shapes change from {old.shapes} to {new.shapes}."
+    if new and new.dtypes not in old_dtypes:
+        return f"It works on {new.dtypes}, which the baseline does not use."
+    if old and old.dtypes not in new_dtypes:
+        return f"The baseline runs it on {old.dtypes}, which the candidate does not use."
     return ""
+
+
+def _costliest_own_input(parts: list[ProfilePart], others: list[ProfilePart]) -> ProfilePart | None:
+    """Return a part with the dtypes and shapes that take most time, of those that `others` lack."""
+    inputs_of = attrgetter("dtypes", "shapes")
+    known = set(map(inputs_of, others))
+    own = [part for part in parts if part.shapes and inputs_of(part) not in known]
+    totals = _totals(own, inputs_of)
+    return max(own, key=lambda part: totals[inputs_of(part)], default=None)
 
 
 def _note_page_faults(

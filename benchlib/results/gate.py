@@ -64,6 +64,6 @@ def _judge(case: int, old: CaseResult, new: CaseResult, margin: float) -> Judgem
         return Judgement(case, "unjudged", reason=reason)
     if is_no_slower(speedup, margin):
         return Judgement(case, "within", speedup)
-    return Judgement(
-        case, "slower" if verdict(speedup, margin) == "slower" else "unjudged", speedup
-    )
+    if verdict(speedup, margin) == "slower":
+        return Judgement(case, "slower", speedup)
+    return Judgement(case, "unjudged", speedup)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from benchlib.results.records import PARTIAL_CACHE_FACTOR, Pilot, Signs
 from benchlib.results.stats.costs import Trials
 
-# A candidate loses on an input if each of its n timings is slower by this share divided by n.
-# Single calls are noisy, so a few timings need a wide margin.
+# A candidate loses on an input if each of its n timings is slower by _LOSING_SHARE / n, and by at
+# least _SMALLEST_LOSS. Single calls are noisy, so a few timings need a wide margin.
 _LOSING_SHARE = 0.5
 _SMALLEST_LOSS = 0.05
 # Branch prediction can make a call a few times faster on repeated values. A larger gain points to
@@ -50,6 +50,7 @@ def by_input(baseline: tuple[Pilot, Trials], candidate: tuple[Pilot, Trials]) ->
     results = []
     for name, timings in pairs.items():
         baseline_s, candidate_s = map(fmean, zip(*timings, strict=True))
+        # One timing proves nothing, so the pilot's timing is added to it.
         evidence = timings
         if len(timings) == 1 and name in old_pilot_s and name in new_pilot_s:
             evidence = [*timings, (old_pilot_s[name], new_pilot_s[name])]
@@ -68,7 +69,7 @@ def has_cache(signs: Signs) -> bool:
 
 
 def has_filled_its_cache(pilot: Pilot) -> bool:
-    """Return whether the pilot has left the user's data in a cache, so that rounds time hits."""
+    """Return whether the pilot has cached the user's data, so that later calls hit the cache."""
     has_data = bool(pilot.inputs and pilot.inputs.data)
     gains = pilot.signs.gain_from_repeats >= PARTIAL_CACHE_FACTOR
     return has_data and gains and pilot.process.leaves_changes
@@ -78,8 +79,9 @@ def may_be_won_by_a_cache(winner: tuple[Pilot, Trials], loser: Pilot, speedup: f
     """Return whether only the faster side has a cache, and was timed on inputs it had seen."""
     pilot, trials = winner
     if all(trial.inputs and trial.inputs.are_new for trial in trials.values()):
-        # The user's data may have been in the cache even before the pilot ran.
-        is_shown = pilot.signs.gain_from_repeats > _MAX_GAIN_WITHOUT_CACHE
-        if is_shown or not (pilot.inputs and pilot.inputs.data):
+        # New inputs can't be in a cache, unless they are the user's data and were cached before the
+        # run. If the pilot was much slower on its first use of an item, they were not.
+        has_data = bool(pilot.inputs and pilot.inputs.data)
+        if not has_data or pilot.signs.gain_from_repeats > _MAX_GAIN_WITHOUT_CACHE:
             return False
     return has_cache(pilot.signs) and not has_cache(loser.signs) and speedup >= _CACHED_SPEEDUP

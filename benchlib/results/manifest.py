@@ -61,6 +61,11 @@ class NotebookFolder(str):
     command_for: Callable[[Sequence[Mapping[str, Any]]], str]  # takes the measured cases
 
 
+def thread_count(axes: Case, settings: StoredSettings) -> int:
+    """Return the number of threads that a case may use, or 0 if an imported run does not say."""
+    return int(float(axes.get("threads") or settings["threads"] or 0))  # an axis may hold "4.0"
+
+
 def flatten(system: SystemInfo) -> dict[str, Any]:
     return system["hardware"] | system["software"] | system["flags"] | system["variables"]
 

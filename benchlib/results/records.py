@@ -66,7 +66,7 @@ class Outcome:
 class HeldSampling:
     """How to sample on the GPU's clock, with the GPU held back until all calls are launched."""
 
-    loops: int
+    loops: int  # the number of calls in each sample
     launch_s: list[float]  # the CPU's time to launch one call, in each phase
 
 
@@ -219,7 +219,7 @@ class Signs:
     records_gradients: bool = False  # whether its output is part of an autograd graph
     new_values_s: float | None = None  # the time of a call on values that it has never seen
     repeated_values_s: float | None = None  # the time of the next call on the same values
-    # The kind of a layer that is in train mode, if no gradient is computed.
+    # The class name of a layer that is in train mode, although no gradient is computed.
     layer_in_train_mode: str = ""
 
     @property

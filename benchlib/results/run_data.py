@@ -16,12 +16,12 @@ from benchlib.results.records import Ceilings, Trial
 from benchlib.results.roofline import best_ceilings
 from benchlib.results.row import CaseResult
 from benchlib.results.store import History
-from benchlib.spec.cases import group_variants
+from benchlib.spec.cases import group_variants, label
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# The fields of a CaseResult, in the order of the table's columns.
+# The table's columns, in their order.
 _STATUS_COLUMNS = ("status", "reason", "warnings")
 _TIME_COLUMNS = ("mean_s", "low_s", "high_s", "median_s", "std_s")
 _COMPARISON_COLUMNS = (
@@ -75,19 +75,17 @@ class RunData:
         settings = self.manifest["settings"]
         if not settings.get("explain"):
             return []
+        is_finished = self.manifest.get("finished_rounds") is not None
         found = []
         for baseline, *others in group_variants(self.manifest["cases"], settings["compare"]):
             for case in others:
-                is_left_out = not (self.history.profiles(case) or self._is_cut_short)
-                if self.results[case].speedup is not None and not is_left_out:
-                    rounds = (each for each in self.history.profiles(case) if baseline in each)
-                    pairs = [(each[baseline], each[case]) for each in rounds]
-                    found.append(explain(case, baseline, pairs, self.results))
+                profiles = self.history.profiles(case)
+                # A finished run has no profiles for a case that it chose not to profile.
+                if self.results[case].speedup is None or (is_finished and not profiles):
+                    continue
+                pairs = [(each[baseline], each[case]) for each in profiles if baseline in each]
+                found.append(explain(case, baseline, pairs, self.results))
         return found
-
-    @property
-    def _is_cut_short(self) -> bool:
-        return self.manifest.get("finished_rounds") is None
 
     @cached_property
     def phases(self) -> list[str]:
@@ -101,6 +99,7 @@ class RunData:
 
     @cached_property
     def users_columns(self) -> set[str]:
+        """The columns whose names the user has chosen: axes, phases and details."""
         details = (name for pilot in self.history.pilots.values() for name in pilot.details)
         return {*self.axes, *self.phase_columns, *details}
 
@@ -135,6 +134,7 @@ class RunData:
         """
         if baseline is None:
             return self._table.copy()
+        baseline = label(baseline)  # the user may pass an object, such as torch.float64
         axis = self.manifest["settings"]["compare"]
         if axis is None or not any(case[axis] == baseline for case in self.manifest["cases"]):
             values = [str(case[axis]) for case in self.manifest["cases"]] if axis else []
@@ -153,7 +153,7 @@ class RunData:
         if self.manifest["settings"].get("memory"):  # this column must exist if it was requested
             filled.add("held_bytes")
         on_gpu = [field.name for field in dataclasses.fields(GpuFigures)]
-        fields = (*_PHASE_INTERVAL, *(() if axis is None else _PHASE_COMPARISON))
+        fields = _PHASE_INTERVAL if axis is None else _PHASE_INTERVAL + _PHASE_COMPARISON
         of_phases = [f"{phase}_{name}" for phase in self.phases for name in fields]
         of_phases = [name for name in of_phases if name not in self.users_columns]
         figures = [
@@ -168,10 +168,10 @@ class RunData:
             *(name for name in _YIELDING_COLUMNS if name in filled - self.users_columns),
         ]
         details = [name for pilot in self.history.pilots.values() for name in pilot.details]
-        notes = ["traceback"] if axis is None else ["apart", "traceback"]
-        table = self._frame(rows, [*_STATUS_COLUMNS, *figures, *details, *notes])
-        words = {*_NOT_FLOATS, *(f"{phase}_verdict" for phase in self.phases)}
-        return table.astype({name: float for name in figures if name not in words})
+        last = ["traceback"] if axis is None else ["apart", "traceback"]
+        table = self._frame(rows, [*_STATUS_COLUMNS, *figures, *details, *last])
+        not_floats = {*_NOT_FLOATS, *(f"{phase}_verdict" for phase in self.phases)}
+        return table.astype({name: float for name in figures if name not in not_floats})
 
     def samples(self) -> "pd.DataFrame":
         """Return a DataFrame with one row for each raw sample.
@@ -209,6 +209,7 @@ class RunData:
         position and sizes, and drawn inputs are grouped by their sizes. The rows have no confidence
         intervals. `loses` is true only if the candidate was clearly slower in every timing.
         """
+        column = "input_" if "input" in self.axes else "input"
         rows: list[dict[str, Any]] = []
         for case, result in enumerate(self.results):
             if not result.gain or result.baseline is None:
@@ -216,20 +217,19 @@ class RunData:
             old = self.history.pilots[result.baseline], self.history.good_trials(result.baseline)
             new = self.history.pilots[case], self.history.good_trials(case)
             for found in by_input(old, new):
-                speedup = found.baseline_s / found.candidate_s
-                rows.append(
-                    {**result.axes, "input": found.name, **found._asdict(), "speedup": speedup}
-                )
+                row = found._asdict()
+                row[column] = row.pop("name")
+                row["speedup"] = found.baseline_s / found.candidate_s
+                rows.append(result.axes | row)
         return self._frame(
-            rows, ["input", "baseline_s", "candidate_s", "speedup", "timings", "loses"]
+            rows, [column, "baseline_s", "candidate_s", "speedup", "timings", "loses"]
         )
 
     def _further_columns(self, result: CaseResult) -> dict[str, Any]:
-        further = {name: getattr(result, name) for name in _YIELDING_COLUMNS} | {
-            f"{name}_{field}": value
-            for name, phase in result.phases.items()
-            for field, value in vars(phase).items()
-        }
+        """Return the known values of the columns that a user's column would replace."""
+        further = {name: getattr(result, name) for name in _YIELDING_COLUMNS}
+        for name, phase in result.phases.items():
+            further |= {f"{name}_{field}": value for field, value in vars(phase).items()}
         known = {k: v for k, v in further.items() if v is not None and k not in self.users_columns}
         return known | self._unclaimed(result.gpu)
 
@@ -254,8 +254,8 @@ class RunData:
         table = pd.DataFrame(rows, columns=list(dict.fromkeys(["benchmark", *self.axes, *columns])))
         # pandas turns an integer axis into floats if some cases lack it.
         for name in self.axes:
-            values = [row.get(name) for row in rows] if table[name].dtype == float else []
-            if values and all(type(value) in (int, type(None)) for value in values):
+            types = (type(row.get(name)) for row in rows)
+            if table[name].dtype == float and set(types) <= {int, type(None)}:
                 table[name] = table[name].astype("Int64")
         return table
 

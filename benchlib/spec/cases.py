@@ -125,6 +125,7 @@ def group_variants(labels: Sequence[Case], compare: str | None) -> list[list[int
             )
         rest = {name: value for name, value in axes.items() if name != compare}
         groups.setdefault(case_identity(rest), []).append(index)
+    # Every group lists its variants in the order in which they first appear in any case.
     variants = dict.fromkeys(axes[compare] for axes in labels)
     order = {value: rank for rank, value in enumerate(variants)}
     return [sorted(group, key=lambda i: order[labels[i][compare]]) for group in groups.values()]

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from benchlib.errors import InputError
-from benchlib.files import expand_user
 
 ENVIRONMENT_AXIS = "environment"
 CURRENT = "current"
@@ -73,39 +72,53 @@ def _parse(given: Any) -> Environment:
     if not isinstance(given, str | None):
         raise InputError(f"An environment must be a string such as 'NAME=1 venv', not {given!r}.")
     try:
-        words = shlex.split(given or "", posix=os.name == "posix")
+        words = split_words(given or "", on_windows=os.name == "nt")
     except ValueError as error:
         raise InputError(f"Can't read the environment {given!r}: {error}.") from None
-    words = [os.path.expandvars(word) for word in words]
     variables: dict[str, str] = {}
-    for word in words:
+    revisions, interpreters = [], []
+    for word in map(os.path.expandvars, words):
         if assignment := _ASSIGNMENT.fullmatch(word):
             name, value = assignment.groups()
-            parts = [os.path.expanduser(part) for part in value.split(":")]  # noqa: PTH111
-            variables[name] = ":".join(parts)
-    # The loader ignores a missing library, and both sides would then run the same code.
-    for library in re.split(r"[: ]", variables.get("LD_PRELOAD", "")):
-        if "/" in library and not os.path.isfile(library):  # noqa: PTH113
-            raise InputError(f"LD_PRELOAD names {library}, which is not a file.")
-    if "PYTHONPATH" in variables:
-        variables["PYTHONPATH"] = _checked_search_path(variables["PYTHONPATH"])
-    rest = [w for w in words if not _ASSIGNMENT.fullmatch(w) and w.lower() != CURRENT]
-    revisions = [word[len(_GIT) :] for word in rest if word.lower().startswith(_GIT)]
+            variables[name] = _checked_variable(name, value)
+        elif word.lower().startswith(_GIT):
+            revisions.append(word[len(_GIT) :])
+        elif word.lower() != CURRENT:
+            interpreters.append(word)
     if len(revisions) > 1 or "" in revisions:
         raise InputError(f"The environment {given!r} must name one revision, such as git:main.")
-    rest = [word for word in rest if not word.lower().startswith(_GIT)]
-    if len(rest) > 1:
+    if len(interpreters) > 1:
         raise InputError(
-            f"The environment {given!r} names more than one interpreter. "
-            "Write NAME=VALUE without spaces, and put quotes around a path that contains spaces."
+            f"The environment {given!r} names more than one interpreter. Write NAME=VALUE without "
+            "spaces, and put double quotes around a path that contains spaces."
         )
-    for name in variables:
-        if name.endswith("_NUM_THREADS"):
-            raise InputError(
-                f"benchlib sets {name} itself. To compare thread counts, use an axis named threads."
-            )
-    python = _find_interpreter(rest[0]) if rest else None
-    return Environment(python, tuple(variables.items()), next(iter(revisions), None))
+    python = _find_interpreter(interpreters[0]) if interpreters else None
+    return Environment(python, tuple(variables.items()), revisions[0] if revisions else None)
+
+
+def split_words(text: str, on_windows: bool) -> list[str]:
+    """Split a text as a shell does. On Windows, backslashes and apostrophes belong to paths."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if on_windows:
+        lexer.escape, lexer.quotes = "", '"'
+    return list(lexer)
+
+
+def _checked_variable(name: str, value: str) -> str:
+    """Return a variable's value with each `~` expanded, or raise InputError."""
+    if name.endswith("_NUM_THREADS"):
+        raise InputError(
+            f"benchlib sets {name} itself. To compare thread counts, use an axis named threads."
+        )
+    value = ":".join(map(os.path.expanduser, value.split(":")))
+    if name == "LD_PRELOAD":
+        # The loader ignores a missing library, and both sides would then run the same code.
+        for library in re.split(r"[: ]", value):
+            if "/" in library and not os.path.isfile(library):  # noqa: PTH113
+                raise InputError(f"LD_PRELOAD names {library}, which is not a file.")
+    return _checked_search_path(value) if name == "PYTHONPATH" else value
 
 
 def _is_a_path(text: str) -> bool:
@@ -133,9 +146,11 @@ def _checked_search_path(text: str) -> str:
 
 
 def _find_interpreter(text: str) -> str:
-    path = expand_user(text)
-    for candidate in (path / "bin/python", path / "Scripts/python.exe", path / "python.exe", path):
-        if found := shutil.which(str(candidate)):
+    # A Path would drop the "./" of "./python", and `which` would then search PATH.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    in_folder = [f"{path}/{name}" for name in ("bin/python", "Scripts/python.exe", "python.exe")]
+    for candidate in (*in_folder, path):
+        if found := shutil.which(candidate):
             # Links are not resolved, because a virtual environment's python is a link out of it.
             return os.path.abspath(found)  # noqa: PTH100
     raise InputError(

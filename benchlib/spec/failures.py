@@ -16,7 +16,7 @@ Status = Literal["ok", "unsupported", "mismatch", "error", "out_of_memory", "tim
 
 # A failed CPU allocation is a plain RuntimeError, so only its message identifies it.
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
-# A longer first line is mostly data, so the reason is cut. The traceback has all of it.
+# A longer reason is mostly data, so it is cut. The traceback has the whole message.
 _MAX_REASON_LENGTH = 400
 # Endless recursion must not fill the stored run.
 _MAX_TRACEBACK_LENGTH = 20_000
@@ -99,10 +99,14 @@ def describe_failure(error: BaseException) -> Failure:
         if shutil.disk_usage(folder).free < _FULL_BYTES:
             raise ScratchFull.of(folder, error)
     text = str(error).strip()
-    first_line = text.partition("\n")[0][:_MAX_REASON_LENGTH]
-    reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    summary, _, rest = text.partition("\n")
+    if summary.rstrip().endswith(":"):  # the cause is on the next line
+        next_line = rest.strip().partition("\n")[0]
+        summary = f"{summary.rstrip()} {next_line}".rstrip()
+    summary = summary[:_MAX_REASON_LENGTH]
+    reason = f"{type(error).__name__}: {summary}".removesuffix(": ")
     if isinstance(error, Unsupported | NotImplementedError):
-        return Failure(status="unsupported", reason=first_line or reason, traceback="")
+        return Failure(status="unsupported", reason=summary or reason, traceback="")
     if "No working C++ compiler" in text:
         reason = "torch.compile needs a C++ compiler, and none was found."
         return Failure(status="unsupported", reason=reason, traceback="")

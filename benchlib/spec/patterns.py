@@ -21,8 +21,14 @@ class _Term(NamedTuple):
     value: str  # may hold wildcards
 
     def fits(self, case: Case) -> bool:
-        texts = (str(v).lower() for name, v in case.items() if self.axis in ("", name.lower()))
+        values = [value for name, value in case.items() if self.axis in ("", name.lower())]
+        texts = map(_normalized, values)
         return any(text == self.value or fnmatchcase(text, self.value) for text in texts)
+
+
+def _normalized(value: object) -> str:
+    """Return a value as text, without capitals and without the spaces after commas."""
+    return re.sub(r", +", ",", str(value).lower())
 
 
 def select_cases(labels: Sequence[Case], patterns: Sequence[str], compare: str | None) -> list[int]:
@@ -53,7 +59,7 @@ def select_cases(labels: Sequence[Case], patterns: Sequence[str], compare: str |
 def _parse(pattern: str) -> list[_Term]:
     terms = []
     # A comma inside brackets belongs to a value such as (3, 4).
-    for part in re.findall(r"(?:\([^()]*\)|[^,])+", str(pattern).lower()):
+    for part in re.findall(r"(?:\([^()]*\)|[^,])+", _normalized(pattern)):
         axis, value = part.split("=", 1) if "=" in part else ("", part)
         if value.strip():
             terms.append(_Term(axis.strip(), value.strip()))

@@ -57,8 +57,8 @@ Precision = (
 
 def _read_margin(value: Any) -> Any:
     share = _read_percentage(value)
-    lacks_percent_sign = share is value and isinstance(value, str | int | float)
-    if lacks_percent_sign and float(value) >= 1:  # 3 may mean 3% or 300%
+    is_bare_number = isinstance(value, str | int | float) and "%" not in str(value)
+    if is_bare_number and float(value) >= 1:  # 3 may mean 3% or 300%
         raise ValueError("Input should have a percent sign, as in '3%', or be a share such as 0.03")
     return share
 
@@ -124,9 +124,9 @@ def read_margin(value: Any) -> float:
 
 
 def check_settings(**given: Any) -> Settings:
-    for name in given.keys() - Settings.model_fields.keys():
+    if unknown := [name for name in given if name not in Settings.model_fields]:
         known = [*Settings.model_fields, "out", "resume", "progress", "environments", "only"]
-        raise InputError(f"There is no setting {name!r}. {suggestion(name, known)}")
+        raise InputError(f"There is no setting {unknown[0]!r}. {suggestion(unknown[0], known)}")
     try:
         settings = Settings(**given)
     except ValidationError as error:

@@ -84,7 +84,8 @@ class Workload:
     item_name: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.call is None) == (not self.phases):
+        has_call, has_phases = self.call is not None, bool(self.phases)
+        if has_call == has_phases:
             raise TypeError("A Workload takes either a callable or phases={name: callable}.")
         if self.phases is not None and not isinstance(self.phases, Mapping):
             raise TypeError("A Workload's phases must be a dict of names and callables.")
@@ -138,7 +139,7 @@ class Statements:
 
     functions: Mapping[str, Callable[..., Any]]
     loops: Mapping[str, Callable[[Iterable[None]], None] | None]
-    named: Mapping[str, set[str]]  # the variables that each one reads
+    named: Mapping[str, set[str]]  # the variables that each statement reads
     inputs: Data | None
     tolerances: Mapping[str, Any]
     differentiated: Sequence[Any] = ()
@@ -165,7 +166,7 @@ class Statements:
 class WithTeardown(Workload):
     """A workload with a step that runs untimed after every call. It must have a `reset` too."""
 
-    teardown: Callable[[], Any] = int
+    teardown: Callable[[], Any] = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,8 @@ class TwoPartCall(Workload):
     The first step makes the whole call, and the second step does nothing.
     """
 
-    first_part_s: Callable[[], float] = float  # returns the first phase's time in the last call
+    # Returns the first phase's time in the last call.
+    first_part_s: Callable[[], float] = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,8 @@ class NetworkStep(Workload):
     """A step of a deep network. Its `rtol` is for float32, so TF32 gets a looser one."""
 
     tf32_rtol: float = 0.0
-    # Replaces the usual Agreement. It takes the two snapshots, that Agreement and whether this is
-    # the first call, and returns the Agreement to use.
+    # Overrides the usual check of the outputs. It takes the snapshots of the two outputs, the usual
+    # check's result (an Agreement) and whether this is the first call. It returns a new Agreement.
     judge: Callable[[Any, Any, Any, bool], Any] | None = None
 
 

@@ -44,3 +44,14 @@ def test_a_report_gathers_notes_by_their_kind_whatever_their_words():
     assert line.endswith(
         "which it can't compare. This applies to “v = 0”, and with other figures to “v = 1”."
     )
+
+
+def test_more_rounds_are_not_advised_if_waiting_for_a_core_limits_the_precision():
+    found = notes(2, (1, 0.05), precision=0.01)
+    (text,) = (note.text for note in found if note.kind == "imprecise")
+    assert "More rounds can't narrow it" in text and "waiting for a core" in text
+
+
+def test_a_baseline_that_has_a_time_is_not_said_to_have_no_result():
+    (note,) = notes(2, 1, pilots=({}, {"reference": 1}))
+    assert "not checked against the baseline" in note.text

@@ -5,7 +5,7 @@ A rule is a generator function that yields notes. To add one, list it in its mod
 
 from collections.abc import Iterator, Mapping
 
-from benchlib.results.manifest import Manifest
+from benchlib.results.manifest import Manifest, thread_count
 from benchlib.results.notes import of_case, of_comparison, of_gpu
 from benchlib.results.notes.subject import Subject
 from benchlib.results.row import CaseResult, Note
@@ -20,8 +20,8 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
         subject = Subject(case, group, manifest, history)
         if result.status == "ok":
             found = [note for rule in _RULES for note in rule(subject)]
-            found += _of_manifest(manifest, result.axes.get("threads"))
-            result.notes = list({note.text: note for note in found}.values())
+            found += _of_manifest(manifest, thread_count(result.axes, manifest["settings"]))
+            result.notes = list({note.text: note for note in found}.values())  # without repeats
         elif result.status == "mismatch":
             result.notes = [
                 *of_comparison.one_sided_change(subject),
@@ -33,16 +33,11 @@ def add_notes(group: Mapping[int, CaseResult], manifest: Manifest, history: Hist
 
 def of_run(manifest: Manifest) -> list[Note]:
     """Return the notes that are known before any case has run."""
-    threads = max((case.get("threads") for case in manifest["cases"]), key=_thread_count)
-    return list({note.text: note for note in _of_manifest(manifest, threads)}.values())
+    threads = max(thread_count(axes, manifest["settings"]) for axes in manifest["cases"])
+    return list(_of_manifest(manifest, threads))
 
 
-def _thread_count(threads: object) -> int:
-    """Convert a stored label, such as 4, "4.0" or None, to an integer."""
-    return int(float(str(threads or 0)))
-
-
-def _of_manifest(manifest: Manifest, own_threads: object) -> Iterator[Note]:
+def _of_manifest(manifest: Manifest, threads: int) -> Iterator[Note]:
     # Format 1 stores warnings about the calling process as text.
     yield from (Note(text, text) for text in manifest.get("warnings", ()))
     for name in manifest.get("edited_modules", ()):
@@ -52,7 +47,6 @@ def _of_manifest(manifest: Manifest, own_threads: object) -> Iterator[Note]:
             "timed. Restart the kernel, or reload the module.",
         )
     cores = manifest["environment"]["hardware"].get("usable_cores")
-    threads = _thread_count(own_threads or manifest["settings"]["threads"])
     if cores and threads > max(1, cores):
         yield Note(
             "too many threads",

@@ -10,7 +10,7 @@ from benchlib.results.row import (
     NOT_TOLD_APART,
     Note,
 )
-from benchlib.results.stats import trends
+from benchlib.results.stats import estimate, trends
 from benchlib.results.stats.stopping import PRECISION_TIMEOUT_S
 
 # An interval that extends further than this share to either side gets a warning.
@@ -109,13 +109,13 @@ def clock_cost(subject: Subject) -> Iterator[Note]:
 
 def unsettled(subject: Subject) -> Iterator[Note]:
     trend = subject.pilot.warmup.trend or trends.time_trend(subject.trials)
-    if trend and trend > 0:
+    if trend > 0:
         yield Note(
             "rising",
             "The calls kept getting slower while they were measured. If they change any state, "
             "reset it before each call.",
         )
-    elif trend:
+    elif trend < 0:
         yield Note(
             "falling",
             "The calls kept getting faster during the timing, so the true time may be lower. "
@@ -143,7 +143,7 @@ def wide_interval(subject: Subject) -> Iterator[Note]:
         return
     if gain := result.gain:
         is_unclear = result.verdict == "inconclusive" and gain.half_width > _WIDE_INTERVAL
-    else:
+    else:  # a baseline gets no warning of its own, since its candidates' speed-ups are judged
         is_unclear = not any(other.gain for other in subject.group.values())
     if is_unclear and result.time.half_width > _WIDE_INTERVAL:
         yield Note(
@@ -160,20 +160,35 @@ def imprecise(subject: Subject) -> Iterator[Note]:
         return
     if not (found and found.low) or found.half_width <= precision:
         return
-    remedy = "Raise rounds."
-    if result.has_fixed_luck:
-        remedy = FIXED_MEMORY_REMEDY
-    elif subject.settings.get("margin") is not None:
-        remedy = "Raise margin_timeout, or raise `rounds` if you have set it."
-    elif not subject.settings.get("rounds"):
-        remedy = (
-            f"Adding rounds stops after {PRECISION_TIMEOUT_S:g} s. Set `rounds` to measure for "
-            "longer."
-        )
     yield Note(
         "imprecise",
         f"The interval is wider than the precision of {100 * precision:g}%: it reached "
-        f"±{found.half_width:.2%} in {result.rounds:,} rounds. {remedy}",
+        f"±{found.half_width:.2%} in {result.rounds:,} rounds. {_remedy(subject, precision)}",
+    )
+
+
+def _remedy(subject: Subject, precision: float) -> str:
+    """Return advice on how to reach the precision."""
+    result, baseline = subject.result, subject.baseline
+    if result.has_fixed_luck:
+        return FIXED_MEMORY_REMEDY
+    if result.gain and baseline:
+        ratio = estimate.speedup(baseline.result.costs, result.costs)
+    else:
+        ratio = estimate.time(result.costs)
+    if ratio and ratio.least_half_width > precision:
+        if estimate.keeps_luck(result.costs):
+            return "More rounds can't narrow it, because they all have the same memory layout."
+        return (
+            "More rounds can't narrow it, because it allows for the time spent waiting for a core. "
+            "Lower `threads`, or stop other programs."
+        )
+    if subject.settings.get("margin") is not None:
+        return "Raise margin_timeout, or raise `rounds` if you have set it."
+    if subject.settings.get("rounds"):
+        return "Raise rounds."
+    return (
+        f"Adding rounds stops after {PRECISION_TIMEOUT_S:g} s. Set `rounds` to measure for longer."
     )
 
 

@@ -1,9 +1,9 @@
 """Notes on comparisons whose speed-up may have a different cause than the user expects."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from benchlib.results import inputs
+from benchlib.results.manifest import thread_count
 from benchlib.results.notes.subject import Subject
 from benchlib.results.records import PAGE_FAULT_S
 from benchlib.results.row import CaseResult, Note
@@ -27,11 +27,11 @@ def restored_inputs(subject: Subject) -> Iterator[Note]:
         if variant.result.baseline is not None:
             by_candidates.update(variant.pilot.signs.changed_inputs)
     restored = "so both sides get their inputs restored, untimed."
-    skipped = by_all - by_candidates
-    if len(subject.group) > 1 and skipped:
+    by_baseline_only = by_all - by_candidates
+    if len(subject.group) > 1 and by_baseline_only:
         yield Note(
             "only the baseline changes inputs",
-            f"Only the baseline changes {_arguments(skipped)}, {restored} "
+            f"Only the baseline changes {_arguments(by_baseline_only)}, {restored} "
             "If that change is part of the work, the candidate leaves it out.",
         )
     elif by_candidates:
@@ -115,19 +115,24 @@ def train_mode(subject: Subject) -> Iterator[Note]:
     if (baseline := subject.baseline) is None:
         return
     sides = {"baseline": baseline.pilot.signs, "candidate": subject.pilot.signs}
-    found = {
+    layers = {
         side: signs.layer_in_train_mode
         for side, signs in sides.items()
         if signs.layer_in_train_mode
     }
-    is_inference = not any(signs.records_gradients for signs in sides.values())
-    if len(found) == 1 or (found and (is_inference or subject.result.status == "mismatch")):
-        who = "Both sides have" if len(found) > 1 else f"Only the {min(found)} has"
-        yield Note(
-            "train mode",
-            f"{who} a model in train mode, which changes its {min(found.values())}. "
-            "For inference, call .eval() on it.",
-        )
+    if not layers:
+        return
+    on_both_sides = len(layers) == 2
+    records_gradients = any(signs.records_gradients for signs in sides.values())
+    if on_both_sides and records_gradients and subject.result.status != "mismatch":
+        return
+    side, layer = next(iter(layers.items()))
+    who = "Both sides have" if on_both_sides else f"Only the {side} has"
+    yield Note(
+        "train mode",
+        f"{who} a model in train mode, which changes its {layer}. "
+        "For inference, call .eval() on it.",
+    )
 
 
 def one_sided_change(subject: Subject) -> Iterator[Note]:
@@ -145,10 +150,10 @@ def one_sided_change(subject: Subject) -> Iterator[Note]:
 
 def no_comparison(subject: Subject) -> Iterator[Note]:
     result = subject.result
-    baseline_pilot = (
-        None if result.baseline is None else subject.history.pilots.get(result.baseline)
-    )
-    is_new = baseline_pilot is not None and baseline_pilot.is_absent
+    if result.baseline is None:
+        return
+    baseline_pilot = subject.history.pilots.get(result.baseline)
+    is_new_benchmark = baseline_pilot is not None and baseline_pilot.is_absent
     if result.is_undecided:
         yield Note(
             "undecided",
@@ -157,11 +162,11 @@ def no_comparison(subject: Subject) -> Iterator[Note]:
             "an iterator or a cache. Create that object in `inputs` or in a set-up, or pass "
             "check=False.",
         )
-    elif result.baseline is not None and not (result.gain or result.may_be_cached or is_new):
-        yield Note(
-            "no baseline",
-            "There is no speed-up, because the baseline has no result to compare with.",
-        )
+    elif not (result.gain or result.may_be_cached or is_new_benchmark):
+        cause = "the baseline has no result to compare with"
+        if subject.baseline:
+            cause = "it was not checked against the baseline, or shares no round with it"
+        yield Note("no baseline", f"There is no speed-up, because {cause}.")
     if result.gain and not subject.settings["check"]:
         yield Note("unchecked", "The outputs were not checked.")
 
@@ -180,12 +185,15 @@ def same_code(subject: Subject) -> Iterator[Note]:
     """Warn if two environments that should run different code ran the same files."""
     if (baseline := subject.baseline) is None:
         return
-    sides = {side.result.axes.get(ENVIRONMENT_AXIS) for side in (subject, baseline)}
-    digest = subject.pilot.sources.digest
+    names = {side.result.axes.get(ENVIRONMENT_AXIS) for side in (subject, baseline)}
+    if names.isdisjoint(subject.manifest.get("own_code", ())):
+        return
     systems = subject.manifest.get("environments", {})
-    software = [systems[side]["software"] | {"commit": ""} for side in sides if side in systems]
-    is_same = digest == baseline.pilot.sources.digest and software[:1] == software[-1:]
-    if is_same and sides & set(subject.manifest.get("own_code", ())):
+    # Two different commits can still have the same files.
+    software = [systems[name]["software"] | {"commit": ""} for name in names if name in systems]
+    has_same_software = all(each == software[0] for each in software)
+    digest = subject.pilot.sources.digest
+    if has_same_software and digest == baseline.pilot.sources.digest:
         if digest:
             cause = "no module of yours that they imported differs"
         else:
@@ -203,15 +211,11 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
         return
     winner, loser = (subject, baseline) if speedup > 1 else (baseline, subject)
     faster, slower = winner.pilot, loser.pilot
-    allowed: Any = winner.result.axes.get("threads", subject.settings["threads"] or 1)
+    allowed = thread_count(winner.result.axes, subject.settings) or 1
     threads = faster.process.active_threads or 0
-    if (
-        threads > max(int(allowed), slower.process.active_threads or 0)
-        and not faster.warmup.runs_ahead
-    ):
-        yield Note(
-            "more threads", f"The faster side works on {threads} threads, not {int(allowed)}."
-        )
+    has_more_threads = threads > max(allowed, slower.process.active_threads or 0)
+    if has_more_threads and not faster.warmup.runs_ahead:
+        yield Note("more threads", f"The faster side works on {threads} threads, not {allowed}.")
     if slower.signs.records_gradients and not faster.signs.records_gradients:
         yield Note("gradients", "Only the slower side records gradients for its output.")
     if faster.gpu.uses_tf32 and not slower.gpu.uses_tf32:
@@ -231,6 +235,7 @@ def unequal_terms(subject: Subject) -> Iterator[Note]:
 
 
 def page_faults_explain(slower: CaseResult, faster: CaseResult) -> bool:
+    """Return whether the slower side's extra page faults can explain much of the difference."""
     if slower.page_faults is None or faster.page_faults is None:
         return False
     saved_s = abs((slower.mean_s or 0) - (faster.mean_s or 0))

@@ -14,9 +14,9 @@ class Cost(NamedTuple):
 
     call_s: float  # the mean time of a call
     weight: float  # the number of turns that count, or the number of different inputs
-    fixed_memory: int | None = None  # as in its Trial
-    keeps_luck: bool = False  # as in its Trial
-    waiting_share: float = 0.0  # as in its Trial
+    fixed_memory: int | None = None  # identifies any memory that could not be moved
+    keeps_luck: bool = False  # whether it has the same process and memory layout as other rounds
+    waiting_share: float = 0.0  # the share of its time spent waiting for a core
 
 
 Costs = Mapping[int, Cost]  # the costs of one case, by round number

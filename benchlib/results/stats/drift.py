@@ -47,8 +47,18 @@ class Change:
     variance: float  # the part that more rounds would shrink; infinite if a run has one round
     rounds: int  # in the run that has fewer
     degrees_of_freedom: int
-    slope: float = 0.0
-    allowance: tuple[float, float] = (0.0, 0.0)  # how far drift widens the low and the high bound
+    slope: float = 0.0  # how closely the case's time follows the pace, from 0 to 1
+    # How much of a slowdown and of a speed-up may be due to the machine, and not to the code.
+    slowdown_allowance: float = 0.0
+    speedup_allowance: float = 0.0
+
+    def allowing(self, slowdown: float, speedup: float) -> "Change":
+        """Return this change with larger allowances. A negative amount adds nothing."""
+        return replace(
+            self,
+            slowdown_allowance=self.slowdown_allowance + max(0.0, slowdown),
+            speedup_allowance=self.speedup_allowance + max(0.0, speedup),
+        )
 
     def speedup(self, cases: int) -> Estimate:
         """Return the old time divided by the new, with bounds that hold for `cases` at once."""
@@ -56,8 +66,8 @@ class Change:
             return Estimate(math.exp(-self.value))
         t = t_quantile(self.degrees_of_freedom, _ERROR_RATE / cases)  # Bonferroni's correction
         margin = min(t * math.sqrt(self.variance + _SD_BETWEEN_RUNS**2), estimate.MAX_LOG_MARGIN)
-        low = self.value - margin - self.allowance[0]
-        high = self.value + margin + self.allowance[1]
+        low = self.value - margin - self.slowdown_allowance
+        high = self.value + margin + self.speedup_allowance
         return Estimate(math.exp(-self.value), math.exp(-high), math.exp(-low))
 
     def with_more_rounds(self) -> Iterator["Change"]:
@@ -74,7 +84,8 @@ def measure_drift(cases: Sequence[tuple[Timing, Timing]]) -> float | None:
 
     The result is None if a round has no pace, or if the ratio is too large to be drift.
     """
-    if not cases or any(side.costs.keys() - side.paces.keys() for case in cases for side in case):
+    timings = [timing for pair in cases for timing in pair]
+    if not timings or any(timing.costs.keys() - timing.paces.keys() for timing in timings):
         return None
     drift = fmean(_mean_log_pace(new) - _mean_log_pace(old) for old, new in cases)
     return drift if abs(drift) <= _MAX_DRIFT else None
@@ -85,21 +96,19 @@ def estimate_changes(
 ) -> list[Change]:
     """Return each case's change from its old timing to its new one."""
     changes = [_change(old, new, use_pace=drift is not None) for old, new in cases]
-    shared = median(change.value for change in changes)
+    common = median(change.value for change in changes)
 
-    def unexplained(change: Change, direction: int) -> float:
-        """Return how much of the cases' common change may be drift, up (+1) or down (−1).
+    def allow_for_drift(change: Change) -> Change:
+        """Allow for the part of the cases' common change that may still be drift."""
+        if drift is not None:
+            # A round has only a few readings of the pace. Their noise makes the estimated slope
+            # too low, so the scaling removes only a part of the drift.
+            left = drift * (1 - change.slope)
+            return change.allowing(slowdown=min(common, left), speedup=min(-common, -left))
+        most = _MAX_DRIFT if same_machine else 0.0
+        return change.allowing(slowdown=min(common, most), speedup=min(-common, most))
 
-        A round has only a few readings of the pace. Their noise makes the estimated slope too low,
-        so the scaling removes only a part of the drift.
-        """
-        if drift is None:
-            most = _MAX_DRIFT if same_machine else 0.0
-        else:
-            most = direction * drift * (1 - change.slope)
-        return max(0.0, min(direction * shared, most))
-
-    return [replace(c, allowance=(unexplained(c, 1), unexplained(c, -1))) for c in changes]
+    return [allow_for_drift(change) for change in changes]
 
 
 def _change(old: Timing, new: Timing, use_pace: bool) -> Change:

@@ -62,9 +62,14 @@ class Ratio(NamedTuple):
         if not self.degrees_of_freedom:
             return Estimate(self.value)
         margin = t_quantile(self.degrees_of_freedom, miss_rate) * math.sqrt(self.variance)
-        margin = math.hypot(margin, -float(ndtri(miss_rate)) * self.fixed_luck)
+        margin = math.hypot(margin, _normal_quantile(miss_rate) * self.fixed_luck)
         factor = math.exp(min(margin, MAX_LOG_MARGIN))
         return Estimate(self.value, self.value / factor, self.value * factor)
+
+    @property
+    def least_half_width(self) -> float:
+        """The half-width from `fixed_luck` alone, which more rounds can't reduce."""
+        return self._replace(variance=0).estimate().half_width
 
 
 @cache
@@ -72,9 +77,14 @@ def t_quantile(degrees_of_freedom: int, miss_rate: float) -> float:
     return float(stdtrit(degrees_of_freedom, 1 - miss_rate))
 
 
+def _normal_quantile(miss_rate: float) -> float:
+    return -float(ndtri(miss_rate))
+
+
 def time(costs: Costs) -> Ratio:
     """Return the mean time of a call, in seconds."""
     ratio = ratio_of_totals([(cost.call_s * cost.weight, cost.weight) for cost in costs.values()])
+    # SIDE_LUCK is for a ratio of two sides. One side has half of that variance.
     return ratio._replace(fixed_luck=SIDE_LUCK / math.sqrt(2) if keeps_luck(costs) else 0.0)
 
 
@@ -83,12 +93,16 @@ def speedup(baseline: Costs, candidate: Costs) -> Ratio | None:
     pairs = [(baseline[n], candidate[n]) for n in sorted(baseline.keys() & candidate.keys())]
     if not pairs:
         return None
+    # Both sides get the baseline's weights, so that each round counts equally in both totals.
     totals = [(old.call_s * old.weight, new.call_s * old.weight) for old, new in pairs]
     luck = SIDE_LUCK if keeps_luck(candidate) else 0.0
     if differ_in_fixed_memory(baseline, candidate):
         luck = FIXED_LUCK
-    waiting = max(map(_effect_of_waiting, zip(*pairs, strict=True))) / -float(ndtri(MISS_RATE))
-    return ratio_of_totals(totals)._replace(fixed_luck=math.hypot(luck, waiting))
+    old_rounds, new_rounds = zip(*pairs, strict=True)
+    waiting = max(_effect_of_waiting(old_rounds), _effect_of_waiting(new_rounds))
+    # With this standard deviation, a 95% interval covers the whole effect of waiting.
+    waiting_sd = waiting / _normal_quantile(MISS_RATE)
+    return ratio_of_totals(totals)._replace(fixed_luck=math.hypot(luck, waiting_sd))
 
 
 def _effect_of_waiting(rounds: Sequence[Cost]) -> float:
@@ -103,6 +117,7 @@ def _effect_of_waiting(rounds: Sequence[Cost]) -> float:
 
 
 def keeps_luck(costs: Costs) -> bool:
+    """Return whether the rounds share a process and a memory layout. See SIDE_LUCK."""
     return any(cost.keeps_luck for cost in costs.values())
 
 

@@ -36,6 +36,7 @@ def cases_with_enough(
     """
 
     def is_due(case: int) -> bool:
+        """Return whether to look at the case's results after this round."""
         rounds = len(trials[case])
         if margin is not None:
             return rounds in MARGIN_LOOKS or (baseline is None and rounds > MARGIN_LOOKS[0])
@@ -68,7 +69,7 @@ def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bo
         if ratio is None:
             return float("inf")
         # More rounds can't narrow the allowance for luck. Ignore it if it alone exceeds the target.
-        if ratio._replace(variance=0).estimate().half_width > precision:
+        if ratio.least_half_width > precision:
             ratio = ratio._replace(fixed_luck=0)
         return ratio.estimate().half_width
 
@@ -78,6 +79,7 @@ def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bo
 
 
 def is_decided(baseline: Costs, candidate: Costs, margin: float) -> bool:
+    """Return whether a slowdown beyond the margin is either ruled out or certain."""
     if (ratio := estimate.speedup(baseline, candidate)) is None:
         return False
     speedup = ratio.estimate(_LOOK_MISS_RATE)

@@ -134,7 +134,7 @@ def check_vacant(folder: Path) -> None:
 
 @contextlib.contextmanager
 def open_run(folder: Path, manifest: Manifest, resume: bool) -> Iterator[tuple[Manifest, Journal]]:
-    """Start a run in the folder, or with `resume` continues the one that is there."""
+    """Start a run in the folder, or with `resume` continue the one that is there."""
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Converts records from older formats to the current format as they are read."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,17 +44,22 @@ def leave_out_disturbed_turns(rounds: Sequence[Round]) -> None:
 
     This is for formats 1 and 2, which did not repeat disturbed turns.
     """
-    rounds_of_case: dict[int, list[bool]] = defaultdict(list)  # whether each has a turn left
     disturbed = [{turn for trial in stored.trials for turn in trial.disturbed} for stored in rounds]
+    total_rounds: Counter[int] = Counter()  # by case
+    usable_rounds: Counter[int] = Counter()  # those that have an undisturbed turn
     for stored, turns in zip(rounds, disturbed, strict=True):
         for trial in stored.trials:
             if trial.status == "ok":
-                rounds_of_case[trial.case].append(not turns.issuperset(trial.turns))
-    short = {
-        case for case, left in rounds_of_case.items() if sum(left) < min(_MIN_ROUNDS, len(left))
+                total_rounds[trial.case] += 1
+                if not turns.issuperset(trial.turns):
+                    usable_rounds[trial.case] += 1
+    needs_all_turns = {
+        case
+        for case, total in total_rounds.items()
+        if usable_rounds[case] < min(_MIN_ROUNDS, total)
     }
     for stored, turns in zip(rounds, disturbed, strict=True):
-        if not any(trial.case in short for trial in stored.trials):
+        if not any(trial.case in needs_all_turns for trial in stored.trials):
             for trial in stored.trials:
                 trial.retaken = sorted(turns)
 
