@@ -21,8 +21,8 @@ class Belongings:
         reached = reach(*roots)
         candidates = (_as_array(found.value) for found in reached)
         arrays = [array for array in candidates if array is not None]
-        is_quick = _is_quick_to_read(arrays)
-        self._arrays = [_WatchedArray(array, is_quick) for array in arrays]
+        reads_large_ones = _is_quick_to_read(arrays)
+        self._arrays = [_WatchedArray(array, reads_large_ones) for array in arrays]
         # Reading a tensor subclass may have filled its caches, so the parts are listed again.
         self._reached = [found._replace(parts=parts_of(found.value)) for found in reached]
 
@@ -85,6 +85,8 @@ def _has_other_parts(found: Reached) -> bool:
 
 
 class _WatchedArray:
+    """Detects writes to one array. A large array's values are read only with `reads_large_ones`."""
+
     def __init__(self, array: Array, reads_large_ones: bool) -> None:
         self.array = array
         self.block = block_of(array)

@@ -1,4 +1,7 @@
-"""Detects a workload that uses torch.compile, which would also compile code that watches it."""
+"""Detects a workload that uses torch.compile.
+
+Watching the operators of such a workload would make torch compile it again.
+"""
 
 import types
 from typing import Any
@@ -8,11 +11,12 @@ from benchlib.values.reach import reach
 
 
 def runs_compiled_code(workload: Any, before_set_up: compiling.Activity) -> bool:
-    """Return whether the workload uses code compiled since its set-up began, or earlier."""
+    """Return whether the workload uses compiled code."""
     if compiling.activity().since(before_set_up).frames:
         return True
     if not before_set_up.frames:
         return False
+    # Something was compiled before the set-up, so look for a compiled function in the workload.
     values = (found.value for found in reach(workload))
     functions = (value for value in values if type(value) is types.FunctionType)
     return any("_torchdynamo_orig_callable" in vars(function) for function in functions)

@@ -22,6 +22,7 @@ COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torc
 _KEPT_AS_THEY_ARE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 # An input or an output above this size is copied as rarely as possible.
 HUGE_BYTES = 512 << 20
+# Smaller data gets a plain CRC.
 _MIN_SUMMED_BYTES = 1 << 22
 # The width of the table in `_checksum`. It is odd, so that flipping every sign changes the sums,
 # and prime, so that it is unlikely to match the length of a tensor's rows.
@@ -85,7 +86,7 @@ def digest(array: Array) -> tuple[Any, ...]:
     """Return the array's layout, and checksums of its values and of its gradient."""
     if isinstance(array, np.ndarray):
         return _layout(array), _checksum(array.ravel("K").view(np.uint8))
-    tensor, gradient = array.detach(), _gradient(array)
+    tensor, gradient = _without_subclass(array.detach()), _gradient(array)
     if is_dense(tensor):
         # With their axes in memory order, most tensors can be flattened without a copy.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
@@ -102,6 +103,20 @@ def digest(array: Array) -> tuple[Any, ...]:
     else:
         values = version_of(tensor)
     return _layout(array), values, None if gradient is None else digest(gradient)
+
+
+def _without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a plain tensor, if the subclass stores its values as one does. torchvision's do."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return tensor
+    return tensor.as_subclass(torch.Tensor) if tensor.layout == torch.strided else tensor
+
+
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    """Return whether `digest` may have only the tensor's version, and not its values."""
+    is_wrapper = type(_without_subclass(tensor.detach())) is not torch.Tensor
+    return is_wrapper or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized
 
 
 def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -146,6 +161,8 @@ def _reduce(value: Any) -> Any:
 
 
 class _Walker(pickle.Pickler):
+    """Pickles a value, but puts its arrays and its unpicklable parts into `left_out`."""
+
     def __init__(self, file: io.BytesIO, take_apart: Callable[[Any], Any] = _reduce) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._take_apart = take_apart
@@ -203,17 +220,18 @@ class _SavedArray:
                 array.data = self._view
             if array.is_leaf:
                 array.grad = None if self._gradient is None else self._gradient.clone()
-            if (
-                is_dense(array)
-                and 0 in array.stride()
-                and torch.equal(array.cpu(), self._values.cpu())
-            ):
+            is_expanded = is_dense(array) and 0 in array.stride()
+            if is_expanded and torch.equal(array.cpu(), self._values.cpu()):
                 return  # an expanded tensor can't be written to
         overwrite(array, self._values)
 
 
 class Contents:
-    """A record of what a value held at one moment. With `restorable`, it copies the arrays too."""
+    """A record of what a value held at one moment.
+
+    With `restorable`, it copies the arrays too. Without `with_values`, it records only their
+    layouts. `take_apart` replaces an object's `__reduce_ex__`.
+    """
 
     def __init__(
         self,
@@ -226,15 +244,15 @@ class Contents:
         walker = _Walker(file, take_apart)
         try:
             walker.dump(value)
+            self._structure: bytes | int = file.getvalue()
+            self._left_out = walker.left_out
         except (RecursionError, pickle.PicklingError):  # then only the value's identity is known
-            file = io.BytesIO()
-            walker = _Walker(file)
-            walker.dump(_Unknown(value))
+            self._structure, self._left_out = id(value), []
+            restorable = False
         self.is_restorable = restorable
-        self._structure = file.getvalue()
-        self._left_out = walker.left_out
         self.arrays = [part for part in self._left_out if is_array(part)]
-        self._digests = [digest(a) if with_values else (_layout(a),) for a in self.arrays]
+        self._layouts = [_layout(array) for array in self.arrays]
+        self._digests = [digest(array) for array in self.arrays if with_values]
         self._saved = {id(array): _SavedArray(array) for array in self.arrays if restorable}
         self._public = public_arrays(value) if restorable else set()
 
@@ -246,20 +264,15 @@ class Contents:
     @property
     def hides_values(self) -> bool:
         """Whether some values could not be read, so that equal records may hide a difference."""
-        is_opaque = (
-            torch.is_tensor(a) and (a.is_nested or a.is_mkldnn or a.is_quantized)
-            for a in self.arrays
-        )
-        return self.has_hidden_iterator or any(is_opaque)
+        tensors = filter(torch.is_tensor, self.arrays)
+        return self.has_hidden_iterator or any(map(_is_opaque, tensors))
 
     def equals(self, other: "Contents") -> bool:
-        return (self._structure, self._digests) == (other._structure, other._digests)
+        return self.differs_only_in_values(other) and self._digests == other._digests
 
     def differs_only_in_values(self, other: "Contents") -> bool:
         """Return whether writing the other's arrays into this one's would make the two equal."""
-        own_layouts = [each[0] for each in self._digests]
-        other_layouts = [each[0] for each in other._digests]
-        return self._structure == other._structure and own_layouts == other_layouts
+        return self._structure == other._structure and self._layouts == other._layouts
 
     def restore(self) -> Any:
         """Write the saved values back into the arrays, and return new containers around them."""
@@ -272,6 +285,8 @@ class Contents:
 
         Arrays inside another library's object are replaced with copies of their saved values.
         """
+        if not isinstance(self._structure, bytes):
+            raise pickle.UnpicklingError("The value could not be pickled.")
         private = self._saved.keys() - self._public
         parts = [self._saved[id(p)].new_copy() if id(p) in private else p for p in self._left_out]
         return _Rebuilder(self._structure, parts).load()
@@ -284,10 +299,3 @@ def public_arrays(value: Any) -> set[int]:
     return {
         id(each.value) for each in reach(value) if not each.is_internal and is_array(each.value)
     }
-
-
-class _Unknown:
-    """Wraps a value that pickle can't walk."""
-
-    def __init__(self, value: Any) -> None:
-        self.identity = id(value)

@@ -5,18 +5,17 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from benchlib.values.contents import Array, digest, is_array
+from benchlib.values.contents import Array, copy_of, digest, is_array
 
 
 class _SavedArray:
     def __init__(self, array: Array) -> None:
         self.original = array
         self.digest = digest(array)
-        self.copy = _copy(array)
+        self.copy = copy_of(array)
 
     def is_unchanged(self) -> bool:
         return digest(self.original) == self.digest
@@ -42,13 +41,9 @@ class ItemKeeper:
     def _save_leaf(self, leaf: Any) -> Any:
         if not is_array(leaf) or getattr(leaf, "requires_grad", False):
             return leaf
-        if (
-            torch.is_tensor(leaf)
-            and leaf.is_cpu
-            and leaf.layout == torch.strided
-            and leaf.is_shared()
-        ):
-            return _copy(leaf)  # each shared tensor from a DataLoader keeps a file open
+        is_host_tensor = torch.is_tensor(leaf) and leaf.is_cpu and leaf.layout == torch.strided
+        if is_host_tensor and leaf.is_shared():
+            return copy_of(leaf)  # each shared tensor from a DataLoader keeps a file open
         saved = self._saved.get(id(leaf))
         if saved is None or not saved.is_unchanged():
             saved = self._saved[id(leaf)] = _SavedArray(leaf)
@@ -63,16 +58,16 @@ class ItemKeeper:
         return self._resolved[id(leaf)][1]
 
 
-def _copy(array: Array) -> Array:
-    return array.copy("K") if isinstance(array, np.ndarray) else array.clone()
-
-
 def _map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if not isinstance(leaf, MutableMapping):
             return function(leaf)
         # pytree does not know every mapping. A tokenizer's output is an example.
         mapping = copy.copy(leaf)
+        # The copy must not store its items in the same inner dict as the user's mapping.
+        for name, part in getattr(mapping, "__dict__", {}).items():
+            if isinstance(part, dict):
+                vars(mapping)[name] = copy.copy(part)
         mapping.update(tree_map(visit, dict(leaf)))
         return mapping
 

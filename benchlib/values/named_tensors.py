@@ -94,7 +94,8 @@ def _positional_parameters(function: Callable[..., Any]) -> list[str]:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # a built-in with no signature
         return []
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [each.name for each in parameters if each.kind in positional]
 
 
 def _variable_names(values: list[Any]) -> dict[int, str]:

@@ -19,7 +19,7 @@ import torch
 from benchlib.machine.heap import LARGEST_HEAP_BLOCK
 from benchlib.machine.quotas import usable_memory
 from benchlib.results.records import Writes
-from benchlib.values.contents import Array, is_array, overwrite
+from benchlib.values.contents import Array, is_array, overwrite, version_of
 from benchlib.values.reach import is_native
 
 # Smaller blocks stay in the CPU's fastest caches, whatever their address.
@@ -85,7 +85,7 @@ def digest_of_addresses(addresses: set[int]) -> int | None:
 def in_new_buffers(
     values: Iterable[Any], writes: Writes, is_fork: bool, rng: random.Random
 ) -> Iterator[set[int]]:
-    """Move the large arrays to new memory within the block, and yield the new addresses.
+    """Move the large arrays to new memory for a `with` statement, and yield the new addresses.
 
     Only arrays that are safe to move are moved. The old memory is kept, so a raw pointer or an
     unknown view can still read it. Such a reader would miss writes to the new memory, so fewer
@@ -123,12 +123,14 @@ def _can_move(views: list[Array], writes: Writes, is_fork: bool) -> bool:
         return False
     if writes.large_arrays and tensors:
         # An unknown view would miss the writes, so every user of the storage must be known.
+        # The variable `storage` is one more user.
         storage = tensors[0].untyped_storage()
         return torch._C._storage_Use_Count(storage._cdata) == len(tensors) + 1
     return True
 
 
 def _is_ordinary(array: Array) -> bool:
+    """Return whether the array's values are one plain block of the host's memory."""
     if isinstance(array, np.ndarray):
         while type(array.base) is np.ndarray:
             array = array.base
@@ -165,18 +167,15 @@ def _move(block: Block, views: list[Array], moves: contextlib.ExitStack, rng: ra
 
 @contextlib.contextmanager
 def _tensor_moved(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Iterator[None]:
-    def version() -> int:
-        return 0 if tensor.is_inference() else tensor._version
-
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         old = tensor.data
         new = tensor.new_empty(0)
         tensor.data = new.set_(storage, old.storage_offset(), old.shape, old.stride())
-    at_start = version()
+    at_start = version_of(tensor)
     try:
         yield
     finally:
-        if version() != at_start:  # another thread or a late call has written to it
+        if version_of(tensor) != at_start:  # another thread or a late call has written to it
             overwrite(old, new)
         if tensor.data_ptr() == new.data_ptr():
             with torch.inference_mode(tensor.is_inference()):

@@ -37,9 +37,9 @@ HOLDS_STATE = (
 MAX_SEARCHED_ITEMS = 10_000
 # If this many items of one type hold only plain data, the other items of that type are skipped.
 _SAMPLED_ITEMS = 128
-_SAMPLED_DEPTH = 6
+_SAMPLED_DEPTH = 6  # the levels of those items that are looked at
 # After this many objects in a row without an array, the search goes no deeper into a tree or a
-# graph of such objects.
+# graph of such objects. It still searches the first few levels below the roots.
 _MAX_PLAIN_STRETCH = 5_000
 _ALWAYS_SEARCHED_DEPTH = 6
 
@@ -77,7 +77,7 @@ def reach(*roots: Any) -> list[Reached]:
         known = found.get(id(value))
         if type(value) in ATOMS or (known and (is_internal or not known.is_internal)):
             continue
-        if not known and stretch.is_bulk(type(value)) and depth > _ALWAYS_SEARCHED_DEPTH:
+        if not known and stretch.count_and_is_bulk(type(value)) and depth > _ALWAYS_SEARCHED_DEPTH:
             continue
         parts = parts_of(value)
         found[id(value)] = Reached(value, parts, is_internal)
@@ -98,7 +98,7 @@ class _PlainStretch:
         self._counts: collections.Counter[type] = collections.Counter()
         self._total = 0
 
-    def is_bulk(self, kind: type) -> bool:
+    def count_and_is_bulk(self, kind: type) -> bool:
         """Count an object of this type, and return whether it is one of very many plain ones."""
         if issubclass(kind, (torch.Tensor, np.ndarray, *HOLDS_STATE)) or is_native(kind):
             self._counts.clear()
@@ -153,7 +153,7 @@ def parts_of(value: Any) -> list[Any]:
         return [*members, *value.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | np.ndarray) or _is_machinery(kind):
         return []
-    if kind is dict and "__builtins__" in value:
+    if kind is dict and "__builtins__" in value:  # a module's namespace
         return []
     if kind in _LONG_CONTAINERS and len(value) > MAX_SEARCHED_ITEMS:
         return _ends_of(value) + (_ends_of(value.values()) if isinstance(value, dict) else [])
@@ -184,6 +184,7 @@ def globals_of(function: types.FunctionType) -> Iterator[Place]:
         return
     variables, all_names, _ = names_in(function.__code__)
     yield from ((function.__globals__, name) for name in variables)
+    # `sys.modules` gives the modules that the function imports in its own body.
     named = [*map(function.__globals__.get, variables), *map(sys.modules.get, all_names)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it has no value yet

@@ -7,6 +7,7 @@ from typing import Any
 
 # In a longer container, the first items are assumed to be typical of the rest.
 _MAX_ITEMS = 64
+# A container with up to this many items is described by their sizes, and not by its length.
 _MAX_NAMED_PARTS = 4
 
 
@@ -36,7 +37,7 @@ def size_in_bytes(array: Any) -> int:
 def describe_size(value: Any) -> str:
     """Return a size such as "8×128" or "300 items".
 
-    An int stands for itself. For a value without a size, the result is empty.
+    An int is taken to be a size. For a value without a size, the result is empty.
     """
     # A nested tensor has no shape.
     with contextlib.suppress(AttributeError, RuntimeError, TypeError):
