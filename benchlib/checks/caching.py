@@ -48,7 +48,7 @@ def time_new_values(
     start = time.perf_counter()
     for number in itertools.islice(unseen, _MAX_PAIRS):
         pairs.append(_time_twice(case, number, call_s))
-        best = ValueTimes(*map(min, zip(*pairs, strict=True)))
+        best = ValueTimes(min(p.new_s for p in pairs), min(p.repeated_s for p in pairs))
         has_enough = len(pairs) > 1 or time.perf_counter() - start > _SLOW_PAIR_S
         if has_enough and best.new_s < factor * best.repeated_s:
             break
@@ -98,6 +98,8 @@ def existing_tensors() -> set[int]:
 
 
 class _OperatorLog(TorchFunctionMode):
+    """Records which tensors a call computes, and which ones it only copies."""
+
     def __init__(self) -> None:
         super().__init__()
         self.computed: list[Array] = []
@@ -110,7 +112,8 @@ class _OperatorLog(TorchFunctionMode):
             self._copies.append(result)  # keeping the copy alive keeps its id unique
             self.sources[id(result)] = self.sources.get(id(args[0]), args[0])
         else:
-            self.computed += _arrays(args[0] if result is None and args else result)
+            is_in_place = result is None and args  # such as `x[i] = y`
+            self.computed += _arrays(args[0] if is_in_place else result)
         return result
 
 
@@ -168,10 +171,10 @@ def _is_still_returned(case: PreparedCase, old: list[Array]) -> bool:
 
     It does not if they were temporary tensors that an earlier call has copied.
     """
-    returned = _arrays(_output_of(case))
-    return any(
-        Contents(a).equals(Contents(copy_of(b))) for a in map(copy_of, returned) for b in old
-    )
+    # Copies are compared, because they have no gradients and no gaps in their memory.
+    returned = [Contents(copy_of(array)) for array in _arrays(_output_of(case))]
+    old_contents = [Contents(copy_of(array)) for array in old]
+    return any(one.equals(other) for one in returned for other in old_contents)
 
 
 @contextlib.contextmanager
@@ -184,9 +187,9 @@ def _overwritten(arrays: list[Array]) -> Iterator[Contents]:
             # may hold indices, so they are filled with 0.
             ramp = -0.5 - np.arange(int(np.prod(array.shape))).reshape(array.shape)
             if isinstance(array, np.ndarray):
-                overwrite(array, (ramp * (array.dtype.kind == "f")).astype(array.dtype))
+                np.copyto(array, ramp if array.dtype.kind == "f" else 0, casting="unsafe")
             else:
-                overwrite(array, torch.as_tensor(ramp * array.is_floating_point()))
+                overwrite(array, torch.as_tensor(ramp if array.is_floating_point() else 0))
         yield Contents(arrays)
     finally:
         for array, original in zip(arrays, originals, strict=True):

@@ -50,9 +50,6 @@ def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbe
     """Describe the pattern in the difference, or return an empty string if there is none."""
     expected, actual = (widened(each) for each in aligned(old.values, new.values))
 
-    def explains(changed: torch.Tensor) -> bool:
-        return bool(errors(changed, actual)[0].sum() < _EXPLAINED_SHARE * error.sum())
-
     if not actual.any():
         return "It holds only zeros."
     if count := int((~actual.isfinite() & expected.isfinite()).sum()):
@@ -60,38 +57,50 @@ def _cause(old: Numbers, new: Numbers, error: torch.Tensor, siblings: list[Numbe
     is_integer = not (old.values.is_floating_point() or old.values.is_complex())
     if is_integer and any(_are_ties(old.values, new.values, each.values) for each in siblings):
         return (
-            "The values that belong to these indices agree, so they are ties, taken in another "
-            "order. To allow that, pass your own function as `check`."
+            "If these are indices, as from `sort` or `topk`, they may be ties that were taken in "
+            "another order. To allow that, pass your own function as `check`."
         )
-    if (
-        1 < len(expected) <= _MAX_SORTED_VALUES
-        and not expected.is_complex()
-        and not actual.is_complex()
-    ):
-        gaps, sizes = errors(expected.sort().values, actual.sort().values)
-        # Any two samples of one distribution are close once they are sorted. So the sorted values
-        # count as equal only if they differ by no more than rounding.
-        epsilon = max(
-            torch.finfo(p).eps if p.is_floating_point else 0 for p in (old.precision, new.precision)
-        )
-        epsilon = min(epsilon, torch.finfo(torch.float32).eps)  # 16 bits would hide too much
-        is_equal = bool((gaps <= _ORDER_EPSILONS * epsilon * (sizes + sizes.mean())).all())
-        if is_equal and gaps.sum() < _EXPLAINED_SHARE * error.sum():
+    is_real = not (expected.is_complex() or actual.is_complex())
+    if is_real and 1 < len(expected) <= _MAX_SORTED_VALUES:
+        if _is_reordered(expected, actual, error, (old.precision, new.precision)):
             ties = " For indices, ties can cause that." if is_integer else ""
             return f"The values are the same, in another order.{ties}"
-        is_finite = expected.isfinite() & actual.isfinite()
-        a, b = expected[is_finite], actual[is_finite]
-        if len(a) > 2:
-            factor = float(a @ b / (a @ a))  # the least-squares fit
-            if factor and explains(expected * factor):
-                return f"It is the baseline's times {factor:.6g}."
-            shift = float((b - a).mean())
-            if explains(expected + shift):
-                return f"It is the baseline's plus {shift:.4g}."
+        if cause := _factor_or_shift(expected, actual, error):
+            return cause
     if old.precision.is_floating_point != new.precision.is_floating_point:
         new_dtype, old_dtype = (str(each.precision).removeprefix("torch.") for each in (new, old))
         return f"Its dtype is {new_dtype}, and the baseline's is {old_dtype}."
     return ""
+
+
+def _is_reordered(
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    error: torch.Tensor,
+    precisions: tuple[torch.dtype, torch.dtype],
+) -> bool:
+    gaps, sizes = errors(expected.sort().values, actual.sort().values)
+    # Any two samples of one distribution are close once they are sorted. So the sorted values
+    # count as equal only if they differ by no more than rounding.
+    epsilon = max(torch.finfo(p).eps if p.is_floating_point else 0 for p in precisions)
+    epsilon = min(epsilon, torch.finfo(torch.float32).eps)  # 16 bits would hide too much
+    is_equal = (gaps <= _ORDER_EPSILONS * epsilon * (sizes + sizes.mean())).all()
+    return bool(is_equal and gaps.sum() < _EXPLAINED_SHARE * error.sum())
+
+
+def _factor_or_shift(expected: torch.Tensor, actual: torch.Tensor, error: torch.Tensor) -> str:
+    def explains(changed: torch.Tensor) -> bool:
+        return bool(errors(changed, actual)[0].sum() < _EXPLAINED_SHARE * error.sum())
+
+    is_finite = expected.isfinite() & actual.isfinite()
+    a, b = expected[is_finite], actual[is_finite]
+    if len(a) <= 2:  # so few values may fit by chance
+        return ""
+    factor = float(a @ b / (a @ a))  # the least-squares fit
+    if factor and explains(expected * factor):
+        return f"It is the baseline's times {factor:.6g}."
+    shift = float((b - a).mean())
+    return f"It is the baseline's plus {shift:.4g}." if explains(expected + shift) else ""
 
 
 def _are_ties(expected: torch.Tensor, actual: torch.Tensor, values: torch.Tensor) -> bool:
@@ -120,6 +129,7 @@ def _rounding(old: Numbers, new: Numbers, found: Closeness) -> str:
         return ""
     if mean_error(*aligned(old.values, new.values), found.magnitude) > _MAX_MEAN_ROUNDING:
         return ""
+    # Round the error up to one significant digit.
     step = 10 ** math.floor(math.log10(found.relative_error))
     rtol = math.floor(found.relative_error / step + 1) * step
     dtype = str(new.precision).removeprefix("torch.")

@@ -40,7 +40,11 @@ _MEAN_SHARE = 0.3
 CONTROL_SHARE = 0.4
 # With fewer values than this, a control may be close by chance.
 _MANY_VALUES = 32
+# The mean error of fewer values varies more, so it may be this many times as large.
+_FEW_VALUES_ROUNDING_FACTOR = 3
+# A row or column is judged on its own if it has this many values, and this share is not zero.
 _MIN_SLICE_VALUES = 4
+_MIN_FILLED_SHARE = 0.9
 # A correct row or column may have errors of up to this share of the whole tensor's rounding error,
 # however small its own values are.
 _SLICE_ROUNDING_SHARE = 1 / 3
@@ -78,7 +82,7 @@ class Tolerance(NamedTuple):
 
     rtol: float | None = None
     atol: float | None = None
-    scale: float = 1.0
+    scale: float = 1.0  # larger for later calls, and smaller to test whether a call repeats itself
     arithmetic: Arithmetic = Arithmetic()
 
 
@@ -179,7 +183,9 @@ def _rounding(precision: torch.dtype, arithmetic: Arithmetic, values: int) -> fl
         share = _WIDE_ROUNDING_SHARE if values >= _MANY_VALUES and not arithmetic.tf32 else 1
         return share * _default_rtol(precision)
     epsilons = max(_MIN_EPSILONS, _EPSILONS_PER_OPERATOR * math.sqrt(arithmetic.operators))
-    return epsilons * torch.finfo(precision).eps * (1 if values >= _MANY_VALUES else 3)
+    if values < _MANY_VALUES:
+        epsilons *= _FEW_VALUES_ROUNDING_FACTOR
+    return epsilons * torch.finfo(precision).eps
 
 
 def _find_wrong_values(
@@ -192,12 +198,9 @@ def _find_wrong_values(
 ) -> torch.Tensor:
     """Return the indices of the wrong values, and record the largest errors in `into`."""
     indices = [torch.zeros(0, dtype=torch.int64, device="cpu")]
-    for chunk, (old, new) in enumerate(
-        zip(expected.split(_CHUNK), actual.split(_CHUNK), strict=True)
-    ):
+    for start in range(0, len(expected), _CHUNK):
+        old, new = expected[start : start + _CHUNK], actual[start : start + _CHUNK]
         error, size = errors(old, new)
-        if not len(size):
-            continue
         into.max_error = max(into.max_error, float(error.max()))
         relative = float((error / (size + (into.magnitude or 1.0))).max())
         into.relative_error = max(into.relative_error, relative)
@@ -207,7 +210,7 @@ def _find_wrong_values(
             # differ only as far as the float type can't represent the integer.
             integers, floats = (new, old) if _is_float(old) else (old, new)
             allowed = allowed.clamp(max=0.49) + errors(integers, integers.to(floats.dtype))[0]
-        indices.append((error > allowed).nonzero()[:, 0] + chunk * _CHUNK)
+        indices.append((error > allowed).nonzero()[:, 0] + start)
     return torch.cat(indices)
 
 
@@ -249,11 +252,12 @@ def _judge_by_controls(
     old = expected[indices]
     is_many = len(expected) >= _MANY_VALUES
     error = mean_error(old, actual[indices], into.magnitude)
-    controls = {"the answer to another input": control} if control is not None else {}
+    controls = {}
+    if control is not None:
+        controls["the answer to another input"] = control[indices]
     if is_many and is_default:
-        controls["the right values in another order"] = expected
-    for name, values in controls.items():
-        wrong = old[_shuffled(len(old))] if values is expected else values[indices]
+        controls["the right values in another order"] = old[_shuffled(len(old))]
+    for name, wrong in controls.items():
         control_error = mean_error(old, wrong, into.magnitude)
         # If the correct output is constant, the control has no error and proves nothing.
         if control_error and error > CONTROL_SHARE * control_error:
@@ -262,9 +266,11 @@ def _judge_by_controls(
                     f"is hardly closer to the baseline's than a wrong answer, such as {name}"
                 )
                 return
-            into.tells_apart &= not (is_many and control_error > rounding)
+            if is_many and control_error > rounding:
+                into.tells_apart = False
     if not (is_default and is_many) or old.is_complex() or actual.is_complex():
         return
+    # The sign is +1 where an error points away from zero, and -1 where it points towards zero.
     signs = ((widened(actual[indices]) - widened(old)) * old.sign()).sign()
     # If a share p of the signs is +1 and the rest is -1, their mean is 2p - 1.
     is_one_sided = abs(float(signs.nansum())) > (2 * _ONE_SIDED_SHARE - 1) * len(signs)
@@ -295,7 +301,7 @@ def _wrong_slice(
         if length > 1 and expected.numel() // length >= _MIN_SLICE_VALUES:
             others = [each for each in range(expected.dim()) if each != axis]
             mean, content = error.mean(others), size.mean(others)
-            is_filled = size.count_nonzero(others) * length > expected.numel() * 0.9
+            is_filled = size.count_nonzero(others) * length > expected.numel() * _MIN_FILLED_SHARE
             if expected.numel() // length < _MANY_VALUES:  # a few values may all be small by chance
                 is_filled &= mean > _FEW_VALUES_FACTOR * mean.median()
             is_wrong = is_filled & (mean > noise) & (mean > CONTROL_SHARE * content)

@@ -100,7 +100,7 @@ def _reference_probes(
     if prepared.feed and pilot.inputs and pilot.inputs.vary:
         for number in new_inputs.numbers_to_check(prepared.feed, seconds):
             yield Probe("new input", number=number)
-        yield from checker.further_inputs()[1:]
+        yield from (probe for probe in checker.further_inputs() if probe.kind == "new in place")
 
 
 def _are_seeded(feed: Feed) -> bool:

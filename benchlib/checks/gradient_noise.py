@@ -59,7 +59,8 @@ class Difference(NamedTuple):
         error, size = errors(expected, actual)
         if not len(error):
             return cls(0.0, 0.0, 0.0, 0.0)
-        norm, error_norm, new_norm = map(_norm, (size, error, errors(actual, actual)[1]))
+        _, new_size = errors(actual, actual)
+        norm, error_norm, new_norm = map(_norm, (size, error, new_size))
         scaling = abs(new_norm / norm - 1) if norm else 0.0
         root = math.sqrt(len(error))
         return cls(norm / root, error_norm / root, float(error.max()), scaling)
@@ -123,10 +124,12 @@ def judge_by_noise(
     # A later call has other inputs, so other values are near a kink than when the noise was
     # measured. It is therefore allowed the noise of the lowest precision.
     is_first_call = tolerance.scale == 1
-    fitting = [dtype for dtype in known if DEFAULT_RTOL[dtype] >= rtol and is_first_call]
-    noise = all_noise[fitting[0] if fitting else known[-1]][key]
+    fitting = [dtype for dtype in known if DEFAULT_RTOL[dtype] >= rtol]
+    noise = all_noise[fitting[0] if fitting and is_first_call else known[-1]][key]
     slack = math.sqrt(tolerance.scale)
+    # A gradient that is larger than when its noise was measured has more noise too.
     growth = slack * (max(1.0, error.size / noise.size) if noise.size else 1.0)
+    # Random errors of a share s change a gradient's norm by up to about s².
     kink_scaling = min(error.share, noise.share) ** 2
     is_explained = (
         error.mean <= _MEAN_FACTOR * growth * noise.mean

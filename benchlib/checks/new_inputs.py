@@ -35,7 +35,8 @@ def begin_watching(case: PreparedCase, feed: Feed) -> InputUse:
         second = feed.make(1)
         pool = feed.keep(range(pool_size(feed.draw_times[-1], feed.largest_bytes)))
         # Two draws may be equal by chance, so a third is made even if the pool has no room for it.
-        draws = itertools.chain([second], pool[2:_MAX_COMPARED_DRAWS] or map(feed.make, [2]))
+        further = pool[2:_MAX_COMPARED_DRAWS] or map(feed.make, [2])
+        draws = itertools.chain([second], further)
         use.vary = contents.hides_values or not all(
             contents.equals(Contents(draw.values)) for draw in draws
         )
@@ -79,12 +80,13 @@ def sum_up(use: InputUse, case: PreparedCase, feed: Feed, seconds: float) -> Non
     if use.vary and not case.new_inputs:
         for number in numbers_to_check(feed, seconds):
             case.call_on_new_input(number)
-    times = {name: rounded(s) for name, s in case.new_inputs.values() if s is not None}
-    use.call_s = fmean([s for _, s in case.new_inputs.values() if s is not None] or [0])
+    timed = [(name, call_s) for name, call_s in case.new_inputs.values() if call_s is not None]
+    use.call_s = fmean(call_s for _, call_s in timed) if timed else 0.0
     use.sizes_vary = len(feed.sizes) > 1
     use.size_bytes = feed.largest_bytes
     use.draw_s = median(feed.draw_times)
     use.prepare_s = feed.prepare_s / max(1, feed.prepared_count)
     if data := feed.data:
+        times = {name: rounded(call_s) for name, call_s in timed}
         checked = max(1, len(case.new_inputs))
         use.data = DataUse(checked=checked, read=data.read, total=data.total, seconds=times)

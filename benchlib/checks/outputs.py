@@ -69,7 +69,7 @@ def compare_outputs(
         if not (isinstance(leaf, Numbers) and isinstance(new[path], Numbers)):
             result.informative |= leaf is not None and not isinstance(leaf, Labels)
             if type(leaf) is not type(new[path]) or not bool(leaf == new[path]):
-                problems[path] = f"is {_shown(new[path])}, and the baseline's is {_shown(leaf)}"
+                problems[path] = _describe_unequal(leaf, new[path])
         elif leaf.values.shape != new[path].values.shape:
             new_shape, old_shape = tuple(new[path].values.shape), tuple(leaf.values.shape)
             problems[path] = f"has shape {new_shape}, and the baseline's has {old_shape}"
@@ -136,6 +136,18 @@ def _describe_unmatched(expected: Snapshot, actual: Snapshot, path: str, is_base
     if expected.form != actual.form:
         return f"this variant returns {actual.form}, and the baseline {expected.form}"
     return f"only {'the baseline' if is_baselines else 'this variant'} has {path}"
+
+
+def _describe_unequal(old: Any, new: Any) -> str:
+    """Describe two unequal parts. If long ones begin alike, show them from where they differ."""
+    old, new = (leaf.names if isinstance(leaf, Labels) else leaf for leaf in (old, new))
+    where = ""
+    if isinstance(old, str | bytes | list) and _shown(old) == _shown(new):
+        length = min(len(old), len(new))
+        start = next((index for index in range(length) if old[index] != new[index]), length)
+        old, new = old[start:], new[start:]
+        where = f"differs from the baseline's at [{start}]. From there on, it "
+    return f"{where}is {_shown(new)}, and the baseline's is {_shown(old)}"
 
 
 def _shown(leaf: Any) -> str:

@@ -18,6 +18,11 @@ def ask_own_check(check: Check, expected: Any, actual: Any) -> Agreement:
     except AssertionError as error:
         reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH]
         return Agreement(reason or "your check function raised an AssertionError", informative=True)
+    if agrees is None:
+        raise TypeError(
+            "The check function must return True or False, not None. If it only makes assertions, "
+            "as torch.testing.assert_close does, return True after them."
+        )
     is_scalar = isinstance(agrees, torch.Tensor | np.ndarray) and agrees.ndim == 0
     if not isinstance(agrees.item() if is_scalar else agrees, bool | np.bool_):
         raise TypeError(f"The check function must return True or False, not {agrees!r:.60}.")

@@ -71,7 +71,7 @@ class _Header(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """The file through which variants compare outputs, and one variant's part in that."""
+    """The file through which variants compare outputs, and how one variant uses it."""
 
     file: Path
     is_reference: bool  # the reference writes the file, and the others read it
@@ -80,9 +80,15 @@ class Exchange(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """One untimed call. "same" repeats the first call, and "reseeded" uses another seed for it."""
+
     kind: Literal["same", "reseeded", "new in place", "new input", "call"]
     calls: int = 0  # for "call": how many calls the workload has had, this one included
     number: int = 0  # for new inputs: which input to use
+
+    @property
+    def has_new_values(self) -> bool:
+        return self.kind in ("new in place", "new input")
 
     def describe(self) -> str:
         return {
@@ -182,7 +188,7 @@ class Checker:
             try:
                 actual = self._run(probe)
             except Exception as error:
-                if not probe.kind.startswith("new") or describe_failure(error)["status"] != "error":
+                if not probe.has_new_values or describe_failure(error)["status"] != "error":
                     raise
                 raised = describe_failure(error)["reason"]
                 return f"{self._describe(probe)}, only this variant raised {raised}"
@@ -192,7 +198,7 @@ class Checker:
                     actual,
                     tolerance,
                     file,
-                    other if probe.kind.startswith("new") else None,
+                    other if probe.has_new_values else None,
                     start if is_replay else None,
                 )
                 other = expected
@@ -284,12 +290,11 @@ class Checker:
         tolerance = self._tolerance._replace(scale=_REPEAT_TOLERANCE_SCALE)
         if self._case.own_check:
             old, new = (Contents(pickle.loads(each.returned)) for each in (first, later))
-            agreement = Agreement("" if old.equals(new) else "differs")
+            is_equal = old.equals(new)
         else:
             agreement = compare_outputs(first.returned, later.returned, tolerance, explains=False)
-        return not agreement.problem and gradients_repeat(
-            first.gradients, later.gradients, tolerance
-        )
+            is_equal = not agreement.problem
+        return is_equal and gradients_repeat(first.gradients, later.gradients, tolerance)
 
     def _repeated_outputs(self) -> Iterator[Output]:
         deadline = time.perf_counter() + _REPEAT_BUDGET_S

@@ -128,6 +128,13 @@ def _form(output: Any) -> str:
 
 def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield the labels and the values of a table or a column. Yield any other leaf unchanged."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.names:
+        for name in leaf.dtype.names:
+            yield from _split_table(leaf[name], f"{path}[{name!r}]")
+        return
+    if type(leaf) is np.ndarray and leaf.dtype == object:
+        yield from _split_objects(leaf, path)
+        return
     if hasattr(type(leaf), "__arrow_c_stream__") and not hasattr(leaf, "axes"):
         yield from _split_arrow_table(leaf, path)
         return
@@ -140,10 +147,8 @@ def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
     for name, axis in zip(("index", "columns"), leaf.axes, strict=False):
         yield f"{path}.{name}", Labels(list(map(str, axis)))
     values = leaf.to_numpy()
-    if values.dtype != object:
-        yield path, values
-    elif leaf.ndim == 1:
-        yield from _split_objects(values, path)
+    if values.dtype != object or leaf.ndim == 1:
+        yield from _split_table(values, path)
     else:
         for position in range(leaf.shape[1]):
             _, *parts = _split_table(leaf.iloc[:, position], f"{path}.iloc[:, {position}]")
@@ -151,12 +156,12 @@ def _split_table(leaf: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _split_objects(cells: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yield a column of objects as text, and then the arrays in it, joined into one.
+    """Yield an array of objects as text, and then the arrays in it, joined into one.
 
     As text, two missing values are equal.
     """
     texts, arrays = [], []
-    for cell in cells:
+    for cell in cells.flat:
         if isinstance(cell, list) and cell and all(isinstance(item, float) for item in cell):
             cell = np.array(cell)
         if isinstance(cell, np.ndarray):
@@ -165,7 +170,7 @@ def _split_objects(cells: Any, path: str) -> Iterator[tuple[str, Any]]:
             arrays.append(cell.detach().flatten())
             cell = f"an array of shape {tuple(cell.shape)}"
         texts.append(str(cell))
-    yield path, np.array(texts)
+    yield path, np.array(texts).reshape(cells.shape)
     if arrays:
         yield f"{path}, with its arrays joined,", torch.cat(arrays)
 
@@ -177,11 +182,7 @@ def _split_arrow_table(table: Any, path: str) -> Iterator[tuple[str, Any]]:
     """
     names = getattr(table, "column_names", None) or getattr(table, "columns", None)
     if names is None:
-        values = np.asarray(table)
-        if values.dtype == object:
-            yield from _split_objects(values, path)
-        else:
-            yield path, values
+        yield from _split_table(np.asarray(table), path)
         return
     yield f"{path}.columns", Labels(list(map(str, names)))
     parts = [
@@ -230,6 +231,7 @@ def _copy(leaf: Any) -> Any:
         array = np.asarray(leaf)
         if array.dtype.kind not in "biufc":
             return array.tolist()
+        # `.str` and the view turn aliases such as ulonglong into types that torch knows.
         dtype = np.dtype(_NARROWER.get(array.dtype.type, array.dtype.type)).str
         copied = _numbers(torch.from_numpy(np.array(array, order="C", dtype=dtype).view(dtype)))
         # A Python float often comes from `.item()`, and nothing tells which precision it had.

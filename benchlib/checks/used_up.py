@@ -31,8 +31,10 @@ def _is_at_its_end(stream: Any) -> bool | None:
             return stream.tell() >= os.fstat(stream.fileno()).st_size
     except (OSError, ValueError):
         return None
-    left = operator.length_hint(stream, -1) if type(stream).__module__ == "builtins" else -1
-    return None if left < 0 else not left
+    if type(stream).__module__ != "builtins":
+        return None
+    left = operator.length_hint(stream, -1)
+    return None if left < 0 else left == 0
 
 
 class FirstCall(NamedTuple):

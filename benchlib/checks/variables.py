@@ -38,6 +38,7 @@ class WatchedVariable:
         return Contents(self._value, take_apart=self._take_apart, with_values=False)
 
     def _take_apart(self, value: Any) -> Any:
+        """Return what `__reduce_ex__` does, but without the attributes that calls have added."""
         reduced: Any
         if isinstance(value, torch.nn.Module):
             reduced = type(value), (), vars(value)

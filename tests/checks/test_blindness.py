@@ -123,7 +123,7 @@ VALUES = torch.tensor([3.0, 1, 1, 2])
         (
             (VALUES.sort()[0], torch.tensor([1, 2, 3, 0])),
             (VALUES.sort()[0], torch.tensor([2, 1, 3, 0])),
-            "are ties",
+            "may be ties",
         ),
         (VALUES, VALUES.flip(0), "in another order"),
         (VALUES, VALUES * 2, "times 2"),
@@ -144,7 +144,7 @@ def test_the_form_of_a_difference_names_its_cause(expected, actual, words):
 
 def test_indices_that_differ_beside_unequal_values_are_no_ties():
     values = torch.arange(4.0)
-    assert "ties, taken" not in problem(
+    assert "may be ties" not in problem(
         (values, torch.arange(4)), (values, torch.tensor([1, 0, 2, 3]))
     )
 

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from benchlib.checks.closeness import Tolerance
 from benchlib.checks.outputs import compare_outputs
+from benchlib.checks.own_check import ask_own_check
 from benchlib.checks.snapshots import snapshot
 
 
@@ -65,11 +67,33 @@ def test_another_order_of_summation_agrees():
         ((1, 2), (1,), "returns a tuple of 1 item, and the baseline a tuple of 2 items"),
         (torch.ones(1), None, "None"),
         ("a", "b", "'b'"),
+        ("a" * 99 + "b", "a" * 99 + "c", "at [99]. From there on, it is 'c', and"),
+        (pd.Series(1, range(99)), pd.Series(1, [*range(98), 7]), "it is ['7'], and"),
         (torch.tensor([1j]), torch.tensor([-1j]), "0+1j"),
     ],
 )
 def test_differences_are_found_and_named(expected, actual, words):
     assert words in judge(expected, actual).problem
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: np.array([np.ones(2), np.full(3, x)], dtype=object),
+        lambda x: np.array([["a", math.nan], ["b", x]], dtype=object),
+        lambda x: np.array([(1, math.nan), (2, x)], dtype="i4,f8"),
+    ],
+    ids=["ragged", "objects", "records"],
+)
+def test_arrays_of_objects_and_of_records_are_compared(make):
+    expected = pickle.loads(pickle.dumps(snapshot(make(1.0))))
+    assert not compare_outputs(expected, snapshot(make(1.0)), Tolerance()).problem
+    assert compare_outputs(expected, snapshot(make(2.0)), Tolerance()).problem
+
+
+def test_a_check_that_only_asserts_is_told_to_return_true():
+    with pytest.raises(TypeError, match="return True after"):
+        ask_own_check(torch.testing.assert_close, 1.0, 1.0)
 
 
 def test_a_python_float_may_be_an_item_of_float32():
