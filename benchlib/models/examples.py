@@ -14,6 +14,7 @@ from benchlib.models.hub import TransformersModel
 
 _TOKENS = 64
 _DECODER_TOKENS = 16
+_TOKENS_PER_SENTENCE = 12
 _AUDIO_SECONDS = 5
 _PHOTO_SIZE = (480, 640)
 # Real words give the activations their usual outliers, on which the error of int8 depends.
@@ -40,18 +41,19 @@ def example_inputs(source: TransformersModel, batch: int, shape: Sequence[int] |
     """
     model_class, config = source.model_class(), source.config()
     taken = inspect.signature(model_class.forward).parameters
-    drawers = {
+    makers = {
         "input_ids": _texts,
         "pixel_values": _images,
         "input_values": _sounds,
         "input_features": _sounds,
     }
     # A generative model takes other kinds of input only if its prompt has placeholders for them.
-    wanted = [model_class.main_input_name] if model_class.can_generate() else list(drawers)
+    wanted = [model_class.main_input_name] if model_class.can_generate() else list(makers)
     made: Keywords = {}
     for name in wanted:
-        if name in taken and name in drawers:
-            made |= drawers[name](source, batch, None if made else shape)
+        if name in taken and name in makers:
+            made |= makers[name](source, batch, shape)
+            shape = None  # it describes only the first kind of input
     if not made:
         raise InputError(
             f"{source.title} takes no text, image or audio. Give a function as inputs."
@@ -75,7 +77,8 @@ def _texts(source: TransformersModel, batch: int, shape: Sequence[int] | None) -
         ids = torch.randint(config.vocab_size, (batch, length))
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    counts = [length, *(random.randint(1, 1 + length // 12) for _ in range(batch - 1))]
+    most = 1 + length // _TOKENS_PER_SENTENCE
+    counts = [length, *(random.randint(1, most) for _ in range(batch - 1))]  # of sentences
     texts = [" ".join(random.choices(_SENTENCES, k=count)) for count in counts]
     options = {"max_length": length, "padding": "max_length", "truncation": True}
     return dict(tokenizer(texts, return_tensors="pt", **options))

@@ -16,7 +16,7 @@ from benchlib.revisions.imports import own_path
 
 _MAX_CAUSE_LENGTH = 300  # a state dict's error lists every key, and would fill the screen
 
-_imported_sources: dict[Path, bytes] = {}
+_imported_sources: dict[Path, bytes] = {}  # each file's content when it was last imported
 
 
 @contextlib.contextmanager
@@ -65,7 +65,10 @@ def _from_file(path: Path) -> ModuleType:
     while (root / "__init__.py").exists():
         names.insert(0, root.name)
         root = root.parent
-    sys.path[:0] = [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
+    # The root must come first, or net/net.py would hide its own package.
+    folders = list(dict.fromkeys([str(root), str(path.parent)]))
+    if not set(folders) <= set(sys.path):
+        sys.path[:0] = folders
     importlib.invalidate_caches()
     name = ".".join(names)
     known = sys.modules.get(name)

@@ -36,10 +36,15 @@ def find_model(model: Any) -> Source:
     text = os.fspath(model).strip()
     if known := _torchvision_name(text):
         return TorchvisionModel(known, known)
-    if text and os.path.isdir(folder := expand_user(text)):  # noqa: PTH112  (it never raises)
+    if text and os.path.isdir(folder := expand_user(text)):  # noqa: PTH112  (is_dir may raise)
         return _folder(folder.absolute())
     if text.lower().endswith(".py") or re.search(r":[^/\\]*$", text):
         return _factory(text, Path(text).name, resolve(text))
+    if os.path.isfile(expand_user(text)):  # noqa: PTH113
+        raise InputError(
+            f"{text} is a file, and benchlib can't build a model from it. "
+            "Give a function that builds the model, as file.py:function."
+        )
     if not _HUB_NAME.fullmatch(text):
         raise InputError(f"There is no folder {text!r}, and it is not a valid model name.")
     return _on_the_hub(text if "/" in text else _full_name(text))

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from benchlib import flops
 from benchlib.errors import Unsupported
 from benchlib.spec.workload import Workload
+
+# Its keys are the first parameters of the models that `sgd_step` has trained in this process.
+_trained = WeakIdKeyDictionary()
 
 
 def classification_loss(output: Any, labels: torch.Tensor) -> torch.Tensor:
@@ -90,16 +94,18 @@ def sgd_step(
 
     @torch.no_grad()
     def undo_step() -> None:
-        # Stepping back needs no second copy of the weights, which would count as memory.
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.add_(parameter.grad, alpha=lr)
+        # Before the first step, any gradients are left over from the user's own training.
+        if not _is_first_step(parameters[0]):
+            # Stepping back needs no second copy of the weights, which would count as memory.
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.add_(parameter.grad, alpha=lr)
         optimizer.zero_grad()
         for tensor in inputs:
             tensor.grad = None
 
     def output() -> dict[str, torch.Tensor]:
-        # Single entries can't be compared: rounding flips a few ReLUs, which changes them fully.
+        # Only norms are compared, because rounding can flip a ReLU and so change single entries.
         gradients = [t.grad for t in (*parameters, *inputs) if t.grad is not None]
         return last | {"gradient_norms": torch.stack([g.to_dense().norm() for g in gradients])}
 
@@ -108,6 +114,13 @@ def sgd_step(
         reset=undo_step,
         output=output,
     )
+
+
+def _is_first_step(parameter: nn.Parameter) -> bool:
+    """Return True only the first time for each parameter, since workloads may share a model."""
+    is_first = parameter not in _trained
+    _trained[parameter] = None
+    return is_first
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ _PHASE = "benchlib phase"
 _MARK = "benchlib mark "
 BACKWARD = "autograd::engine::evaluate_function"
 
-Slot = tuple[str, int]  # an operator's name, and the number of its earlier calls in this call
+# Identifies an operator across calls: its name, and how often it ran earlier in the same call.
+Slot = tuple[str, int]
 
 
 @dataclass
@@ -124,7 +125,9 @@ def _is_overhead(event: Any) -> bool:
 
     Such an event carries the id of the operator during which it happened.
     """
-    return str(getattr(event, "activity_type", str)()).lower().endswith("overhead")
+    if not hasattr(event, "activity_type"):  # older versions of torch
+        return False
+    return str(event.activity_type()).lower().endswith("overhead")
 
 
 def _is_annotation(event: Any) -> bool:
@@ -149,6 +152,7 @@ def _one_call(
             continue
         own_ns = end - start if kernel_ns is None else kernel_ns.get(event.correlation_id(), 0)
         if name == _PHASE:
+            # A kernel that no operator launched is linked to the phase.
             if kernel_ns is None or not own_ns:
                 continue
             name = "(kernels from outside torch)"

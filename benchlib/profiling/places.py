@@ -35,11 +35,14 @@ class Place(NamedTuple):
 
 
 class PlaceTracer:
+    """Uses `sys.settrace` to put a mark in the profile whenever the current `Place` changes."""
+
     def __init__(self) -> None:
         self.places: dict[Place, int] = {Place(): 0}  # maps each place to the number of its mark
         self.module_calls: Counter[str] = Counter()
         self._stack = [Place()]
         self._names: dict[int, str] = {}  # of the modules, by id
+        self._models: list[nn.Module] = []  # kept alive, so that their ids are not reused
         self._marks = 0
         self._marked: Place | None = None
         self._describe_line = functools.cache(_describe_line)
@@ -63,8 +66,10 @@ class PlaceTracer:
         module = frame.f_locals.get("self") if code.co_name == "forward" else None
         frame.f_trace_lines = is_users_file(code.co_filename)
         if isinstance(module, nn.Module):
-            place = place._replace(module=self._name(module), module_type=type(module).__name__)
-            self.module_calls[place.module] += 1
+            name = self._name(module)
+            if name != place.module:  # super().forward() is part of the same call
+                self.module_calls[name] += 1
+            place = place._replace(module=name, module_type=type(module).__name__)
         elif not frame.f_trace_lines:
             return None
         self._stack.append(place)
@@ -76,13 +81,14 @@ class PlaceTracer:
             self._stack.pop()
         elif event == "line":
             line, code = self._describe_line(frame.f_code.co_filename, frame.f_lineno)
-            self._stack[-1] = Place(*self._stack[-1][:2], line, code)
+            self._stack[-1] = self._stack[-1]._replace(line=line, code=code)
         self._mark()
         return self._on_step
 
     def _name(self, module: nn.Module) -> str:
         if id(module) not in self._names:
-            # Only the first model has no prefix.
+            self._models.append(module)
+            # The names in a second model, or in a loss, start with its class.
             prefix = type(module).__name__ if self._names else ""
             for name, member in module.named_modules(prefix=prefix):
                 self._names.setdefault(id(member), name or ROOT_MODULE)
@@ -99,7 +105,7 @@ class PlaceTracer:
 
 def _describe_line(file: str, number: int) -> tuple[str, str]:
     """Return the `line` and `code` fields of a `Place`."""
-    is_cell = file.startswith("<") or Path(file).stem.isdigit()
+    is_cell = file.startswith("<") or Path(file).stem.isdigit()  # ipykernel numbers its files
     line = f"line {number}" if is_cell else f"{Path(file).name}:{number}"
     code = linecache.getline(file, number).strip()
     return line, code if len(code) <= _MAX_CODE_LENGTH else f"{code[:_MAX_CODE_LENGTH]}…"

@@ -50,6 +50,8 @@ _DTYPES = {
 
 
 class _Context(NamedTuple):
+    """An operator, with where it was called and on which inputs. Times are summed by context."""
+
     operator: str
     place: Place = Place()
     called_by: str = ""
@@ -60,7 +62,7 @@ class _Context(NamedTuple):
 class _CallTimes(NamedTuple):
     slot_s: dict[Slot, float]
     outside_s: float
-    overloads: set[Slot]  # such as the aten::sum that `x.sum()`'s aten::sum calls
+    overloads: set[Slot]  # called by an operator of the same name, so not counted as a call
 
     @classmethod
     def of(cls, call: ProfiledCall) -> "_CallTimes":
@@ -146,8 +148,9 @@ class ProfileRecorder:
         calls = profile_calls(self._watch, count, self._on_gpu, around_phase=around)
         places = list(tracer.places)
         self._module_calls = {name: n // count for name, n in tracer.module_calls.items()}
-        between = [_time_outside_operators(call) for call in calls]
-        least = {places[n]: min(times.get(n, 0) for times in between) for n in between[0]}
+        outside_ns = [_time_outside_operators(call) for call in calls]
+        # Noise only adds time, so each place gets its shortest time in any call.
+        least = {places[n]: min(times.get(n, 0) for times in outside_ns) for n in outside_ns[0]}
         total = sum(least.values())
         if self._on_gpu or not total:  # a GPU's idle time can't be attributed to a line
             least = {Place(): 1}
@@ -190,6 +193,7 @@ def _time_outside_operators(call: ProfiledCall) -> dict[int, int]:
     busy = [0, *itertools.accumulate(operator.end - operator.start for operator in outermost)]
 
     def outside_until(time: int) -> int:
+        """Return `time` minus all the time that operators have taken before it."""
         begun = bisect.bisect(starts, time)
         still_to_run = max(0, outermost[begun - 1].end - time) if begun else 0
         return time - busy[begun] + still_to_run

@@ -53,10 +53,13 @@ def test_a_text_model_gets_padded_texts_from_its_tokenizer(tmp_path):
     given = subject.inputs(16).keywords
     assert given["input_ids"].max() < len(words) and not given["attention_mask"].all()
     assert (subject.name, subject.logits) == ("my bert", 0)
+    assert subject.inputs_in_words(2) == "example texts"
 
 
 def test_without_a_tokenizer_or_processor_the_config_gives_the_inputs(tmp_path):
-    text = shapes(Subject(saved(tmp_path / "t5", small_models.t5()), shape="9"))
+    subject = Subject(saved(tmp_path / "t5", small_models.t5()), shape="9")
+    assert subject.inputs_in_words(2) == "random inputs"
+    text = shapes(subject)
     assert text == {"input_ids": [2, 9], "attention_mask": [2, 9], "decoder_input_ids": [2, 16]}
     image = Subject(saved(tmp_path / "vit", small_models.vit()), dtype="bfloat16")
     assert shapes(image) == {"pixel_values": [2, 3, 32, 32]}

@@ -62,3 +62,14 @@ def test_resnet200_has_two_hundred_layers():
 def test_a_size_with_channels_is_refused():
     with pytest.raises(InputError, match="a height and a width"):
         models.images(1, "3x224x224")
+
+
+def test_only_the_benchmarks_own_steps_are_undone():
+    model, batch = small(), models.images(2, 4)
+    models.classification_loss(model(batch[0]), batch[1]).backward()  # the user's own training
+    start = model[3].weight.detach().clone()
+    for _ in range(2):  # the second workload must undo the last step of the first
+        workload = models.training(model, *batch)
+        workload.reset()
+        torch.testing.assert_close(model[3].weight, start)
+        Stopwatch(workload, Cpu()).call()

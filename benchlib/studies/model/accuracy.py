@@ -20,7 +20,8 @@ DEFAULT_BUDGET = 0.05
 # This budget corresponds to a cosine similarity of 0.98.
 INT8_BUDGET = 0.2
 BFLOAT16_TOLERANCE = 0.1
-# The budget applies to the given inputs. On other inputs, the error may be this many times larger.
+# The budget applies to the first call on the given inputs. In other calls, the error may be this
+# many times larger.
 _SLACK_ELSEWHERE = 4
 
 # The limit for a lossless change on other inputs. Those may have larger rounding errors, but a
@@ -28,11 +29,14 @@ _SLACK_ELSEWHERE = 4
 LOSSLESS_ELSEWHERE = 0.01
 # A negative value that is this many times the typical magnitude counts as masked out.
 _MASK_FACTOR = 1000
+# Two outputs whose relative error is above this differ by more than rounding could hide.
+_CLEAR_DIFFERENCE = 0.01
 
 Tensors = Sequence[torch.Tensor]
 
 
 def limit_elsewhere(limit: float) -> float:
+    """Return the relative error that is allowed on other inputs, for a budget of `limit`."""
     return _SLACK_ELSEWHERE * max(limit, DEFAULT_BUDGET)
 
 
@@ -52,17 +56,17 @@ def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> f
             continue
         error, size = (widened(each) for each in errors(old.flatten(), new.flatten()))
         magnitude = typical_magnitude(old.flatten())
-        is_fixed = old.flatten().real < -_MASK_FACTOR * magnitude
+        is_left_out = old.flatten().real < -_MASK_FACTOR * magnitude
         if (
             index < len(other)
             and other[index].shape == old.shape
             and not torch.equal(other[index], old)
         ):
-            is_fixed |= (old == other[index]).flatten() & (size > magnitude)
-        error = error.where(~is_fixed | (size == 0), error / size * magnitude)
+            is_left_out |= (old == other[index]).flatten() & (size > magnitude)
+        error = error.where(~is_left_out | (size == 0), error / size * magnitude)
         if distance := float(error.norm()):
-            whole = float(size[~is_fixed].norm())
-            found.append(distance / whole if whole and math.isfinite(distance) else math.inf)
+            norm = float(size[~is_left_out].norm())
+            found.append(distance / norm if norm and math.isfinite(distance) else math.inf)
     return max(found)
 
 
@@ -118,7 +122,7 @@ class Judge:
     limit: float
     batch: int
     rounds_numbers: bool  # if so, the change is never called lossless, however small its error
-    must_pass_usual_check: bool
+    must_pass_usual_check: bool  # if so, an error within the budget can't override that check
     logits: int | None = None  # the position of a classifier's scores among the output's tensors
 
     def __call__(
@@ -132,18 +136,18 @@ class Judge:
         error = self.error(old, new) if self.error else relative
         is_lossless = not (self.rounds_numbers or usual.problem)
         # The output for the other inputs is a known wrong answer. Its error must be clearly larger.
-        control = (
-            relative_error(old, other_old, other_old) if _have_same_shapes(old, other_old) else 0
-        )
-        is_blind = not self.error and not is_lossless and relative > CONTROL_SHARE * control > 0
+        control = 0.0
+        if _have_same_shapes(old, other_old):
+            control = relative_error(old, other_old, other_old)
+        tells_apart = True
+        if control > 0 and not self.error and not is_lossless:
+            tells_apart = relative <= CONTROL_SHARE * control
         figures: dict[str, Any] = {"error": error, "cosine": lowest_cosine(old, new, self.batch)}
         figures |= {"lossless": is_lossless, "budget": None if is_lossless else self.limit}
         if self.logits is not None:
-            both = (
-                torch.cat([part[self.logits] for part in parts if part])
-                for parts in ((old, other_old), (new, other_new))
-            )
-            figures["top_agreement"] = top_agreement(*both)
+            old_logits = torch.cat([part[self.logits] for part in (old, other_old) if part])
+            new_logits = torch.cat([part[self.logits] for part in (new, other_new) if part])
+            figures["top_agreement"] = top_agreement(old_logits, new_logits)
         problem = ""
         if other_old and _are_equal(new, other_new) and _differ_clearly(old, other_old):
             problem = "its output stays the same when the inputs change"
@@ -151,14 +155,14 @@ class Judge:
             problem = usual.problem
         elif not error <= self.limit * (1 if is_first else _SLACK_ELSEWHERE):
             problem = f"its error is {error:.3g}, and the budget is {self.limit:g}"
-        elif is_blind and not (self.rounds_numbers or usual.rounds_to_16_bits):
+        elif not (tells_apart or self.rounds_numbers or usual.rounds_to_16_bits):
             problem = (
                 f"its error of {error:.3g} is too close to that of a wrong answer "
                 f"(the output for other inputs has an error of {control:.3g})"
             )
         elif other_old:
             problem = self._problem_elsewhere(other_old, other_new)
-        return replace(usual, problem=problem, figures=figures, tells_apart=not is_blind)
+        return replace(usual, problem=problem, figures=figures, tells_apart=tells_apart)
 
     def _problem_elsewhere(self, expected: Tensors, actual: Tensors) -> str:
         """Check the outputs for the other inputs, and return the problem or an empty string.
@@ -188,7 +192,9 @@ def _differ_clearly(some: Tensors, others: Tensors) -> bool:
 
     An untrained model may give almost the same output for all inputs.
     """
-    return not _have_same_shapes(some, others) or relative_error(some, others, others) > 0.01
+    if not _have_same_shapes(some, others):
+        return True
+    return relative_error(some, others, others) > _CLEAR_DIFFERENCE
 
 
 def _have_same_shapes(some: Tensors, others: Tensors) -> bool:

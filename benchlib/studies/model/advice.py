@@ -51,6 +51,8 @@ def outcomes(run: Run) -> pd.DataFrame:
     table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
     table["is_module"] = flags["is_module"].ne(False)
     table["is_over_budget"] = table["error"] > table["budget"]
+    # Without a compile time, the one-off cost is what the change adds to a slow first call.
+    # Row 0 is the baseline.
     first_call_extra = table["first_call_s"] - table["mean_s"]
     one_off = table["compile_s"].fillna((first_call_extra - first_call_extra[0]).clip(lower=0))
     table["one_off_s"] = one_off + table["apply_s"].fillna(0)
@@ -60,8 +62,8 @@ def outcomes(run: Run) -> pd.DataFrame:
         case not in pilots or pilots[case].check.tells_apart for case in table.index
     ]
     for case, pilot in pilots.items():
-        is_users = bool(split(table["changes"][case]).keys() - BUILT_IN.keys())
-        if is_users and pilot.signs.returns_old_result and not pilots[0].signs.returns_old_result:
+        is_own = any(name not in BUILT_IN for name in split(table["changes"][case]))
+        if is_own and pilot.signs.returns_old_result and not pilots[0].signs.returns_old_result:
             _reject(table, case, _CACHED)
     return table
 
@@ -86,7 +88,7 @@ class Tuning:
     lossless: pd.Series | None
     confirmed: pd.DataFrame | None  # the rows of the confirmation, from which the findings quote
     _confirmation: Run | None
-    _over_budget: Run | None
+    _over_budget: Run | None  # times the changes that exceed their error budget, for the plot
     _further_trials: list[Run]  # of combinations and of thread counts
     _search: Search
 
@@ -155,7 +157,8 @@ class Tuning:
         names = [row["changes"] for row in (self.winner, self.lossless) if row is not None]
         if not names:
             return None
-        names = [as_served if as_served and name == names[0] else name for name in names]
+        if as_served:
+            names = [as_served if name == names[0] else name for name in names]
         codes = {name: self._search.code(name) for name in names}
         markup = ""
         for number, (name, code) in enumerate(codes.items()):
@@ -168,8 +171,9 @@ class Tuning:
             if mode == "inference":
                 lead += " Then call the model under <code>torch.no_grad()</code>."
             block = f"<p>{lead}</p>{_code_block(code)}"
-            folded = f"<details><summary>The lossless recipe</summary>{block}</details>"
-            markup += folded if number else block
+            if number > 0:
+                block = f"<details><summary>The lossless recipe</summary>{block}</details>"
+            markup += block
         return Section(markup, codes[names[0]])
 
     def _rows(self) -> pd.DataFrame:
@@ -192,9 +196,10 @@ class Tuning:
         assert self._confirmation is not None
         rows = [self._confirmation.table().iloc[0], self.winner, self.lossless]
         named = {}
-        for row in (row for row in rows if row is not None):
-            name = with_threads(row["changes"], None)
-            named[name if self.trials.is_on_gpu else f"{name}, {self._threads(row)}"] = row
+        for row in rows:
+            if row is not None:
+                name = with_threads(row["changes"], None)
+                named[name if self.trials.is_on_gpu else f"{name}, {self._threads(row)}"] = row
         return named
 
     def budget(self) -> float:
@@ -279,8 +284,8 @@ class Tuning:
                 f"The timing noise could hide a speed-up of up to {highest:.2f}x. "
                 "Increase trial_rounds to find out."
             )
-        with_int8 = [name for name in rows["changes"] if "int8" in split(name)]
-        if with_int8 == ["int8"] and "int8" in set(timed["changes"]):
+        has_partner = rows["changes"].isin(["compile", "onnxruntime"]).any()
+        if "int8" in set(timed["changes"]) and not has_partner:
             sentences.append(
                 "int8 is seldom faster on its own. Add compile or onnxruntime to changes."
             )
@@ -288,7 +293,7 @@ class Tuning:
 
 
 def _code_block(code: str) -> str:
-    """Return a recipe as HTML. A long one is folded whole, since no part of it runs alone."""
+    """Return a recipe as HTML. A long recipe is hidden until the reader clicks on it."""
     whole, lines = sections.recipe(code), code.count("\n") + 1
     if lines <= _MAX_UNFOLDED_LINES:
         return whole
@@ -301,6 +306,7 @@ def _cosine(row: pd.Series) -> str:
 
 
 def _left_out(rows: pd.DataFrame) -> list[str]:
+    """Describe the changes that gave wrong outputs or failed."""
     sentences = [
         f"{row['changes']} is a mismatch, and is not recommended: {row['reason'].rstrip('.')}."
         for row in rows[rows["status"] == "mismatch"].to_dict("records")

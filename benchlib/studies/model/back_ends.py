@@ -45,7 +45,7 @@ def difference(expected: Any, actual: Any) -> float:
     for old, new in zip(tensors_in(expected), actual, strict=True):
         if old.shape != new.shape:
             return float("inf")
-        is_unmasked = (old.double() > -1e4) & old.isfinite()
+        is_unmasked = (old.double() > -1e4) & old.isfinite()  # masks add -1e4 or less
         old, new = old[is_unmasked].double(), new[is_unmasked].double()
         if not torch.equal(old, new):
             error = (new - old).norm() / old.norm()
@@ -79,9 +79,13 @@ def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., 
         given = arguments_of(signature, args, keywords)
         for path in given.keys() | frozen.keys():
             old, new = frozen.get(path), given.get(path)
-            if torch.is_tensor(old) != torch.is_tensor(new) or not (
-                path in paths or new is old or (not torch.is_tensor(new) and new == old)
-            ):
+            if path in paths:
+                is_allowed = torch.is_tensor(new)
+            elif torch.is_tensor(old) or torch.is_tensor(new):
+                is_allowed = new is old
+            else:
+                is_allowed = new is old or new == old
+            if not is_allowed:
                 raise ValueError(
                     f"This recipe has frozen the argument {path}. "
                     "Run the recipe again, with the new value in example_inputs."
@@ -107,13 +111,16 @@ def like_model(run_flat: Any, model: Any, example_inputs: Any) -> Callable[..., 
 def export_to_onnx(model: Any, example_inputs: Any, file: str) -> None:
     """Export the model with a dynamic batch size and, for tokens, a dynamic sequence length."""
     tensors, auto = tensors_in(example_inputs), torch.export.Dim.AUTO
-    free = [range(min(t.dim(), 1 if t.is_floating_point() else 2)) for t in tensors]
+    dynamic_axes = []
+    for tensor in tensors:
+        axes = [0] if tensor.is_floating_point() else [0, 1]
+        dynamic_axes.append({axis: auto for axis in axes if axis < tensor.dim()})
     torch.onnx.export(
         Flat(model, example_inputs).eval(),
         tensors,
         file,
         input_names=[f"input_{i}" for i in range(len(tensors))],
-        dynamic_shapes=(tuple(dict.fromkeys(axes, auto) for axes in free),),
+        dynamic_shapes=(tuple(dynamic_axes),),
         dynamo=True,
         verbose=False,
     )
@@ -147,20 +154,19 @@ def gpu_session(file: str, options: Any, index: int) -> Any:
 
 
 def run_in_place(
-    session: Any, inputs: dict[str, torch.Tensor], device: torch.device, forms: dict[Any, Any]
+    session: Any, inputs: dict[str, torch.Tensor], device: torch.device, specs: dict[Any, Any]
 ) -> list[torch.Tensor]:
     """Run the session directly on torch's buffers, so that nothing is copied through the host.
 
-    `forms` caches the outputs' shapes and dtypes, which one ordinary run finds for each input
-    shape.
+    `specs` caches the outputs' shapes and dtypes. One ordinary run finds them for each input shape.
     """
     inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
     key = tuple(tensor.shape for tensor in inputs.values())
-    if key not in forms:
+    if key not in specs:
         arrays = session.run(None, {name: t.numpy(force=True) for name, t in inputs.items()})
-        forms[key] = [(array.shape, torch.from_numpy(array).dtype) for array in arrays]
+        specs[key] = [(array.shape, torch.from_numpy(array).dtype) for array in arrays]
     names = [output.name for output in session.get_outputs()]
-    outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in forms[key]]
+    outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs[key]]
     binding = session.io_binding()
     for bind, pairs in (
         (binding.bind_input, inputs.items()),
@@ -182,7 +188,7 @@ def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]
     import onnx
     import onnxruntime
 
-    file = os.path.abspath(file)  # noqa: PTH100  (the second session opens it later)
+    file = os.path.abspath(file)  # noqa: PTH100  (a session may open it much later)
     shapes = [tensor.shape for tensor in tensors_in(example_inputs)]
     inputs = onnx.load(file, load_external_data=False).graph.input
     positions = {given.name: int(given.name.split("_")[-1]) for given in inputs}
@@ -200,17 +206,17 @@ def load_onnx(file: str, example_inputs: Any, device: str) -> Callable[..., Any]
             return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         return gpu_session(file, options, torch.device(device).index or 0)
 
-    forms: dict[Any, Any] = {}
+    specs: dict[Any, Any] = {}
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         named = {name: tensors[i] for name, i in positions.items()}
         chosen = session([tensor.shape for tensor in tensors] == shapes)
         if device != "cpu":
-            return run_in_place(chosen, named, torch.device(device), forms)
+            return run_in_place(chosen, named, torch.device(device), specs)
         arrays = {name: tensor.numpy(force=True) for name, tensor in named.items()}
         return [torch.from_numpy(array) for array in chosen.run(None, arrays)]
 
-    session(True)
+    session(True)  # load it now, so that the first call does not wait
     return run
 
 
@@ -226,8 +232,8 @@ def quantize_linear_layers(model: torch.nn.Module) -> None:
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
     from torchao.utils import should_reduce_range
 
-    narrow = should_reduce_range(next(model.parameters()).device)
-    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False, reduce_range=narrow)
+    reduced = should_reduce_range(next(model.parameters()).device)
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False, reduce_range=reduced)
     quantize_(model, config)
 
 
@@ -253,5 +259,6 @@ def capture_cuda_graph(model: Any, example_inputs: Any) -> Callable[..., Any]:
         graph.replay()
         return [output.clone() for output in outputs]
 
-    run.weights = flat  # type: ignore[attr-defined]  # the graph holds only their addresses
+    # Keep the weights alive, because the graph holds only their addresses.
+    run.weights = flat  # type: ignore[attr-defined]
     return run

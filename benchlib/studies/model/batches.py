@@ -12,8 +12,9 @@ from benchlib.studies.model.steps import tensors
 def require_batch_sizes(draw: Callable[[int], Any], batches: Sequence[int]) -> None:
     """Raise InputError if `draw` ignores the batch size, which would make every rate wrong.
 
-    The batch size may be the length of any axis or list, or be hidden, as in a batch of graphs.
-    To find it, this draws 1 and 2 examples, and looks for a length that goes from 1 to 2.
+    The batch size may be the length of any axis or list. To find which, this draws 1 and 2
+    examples, and looks for a length that goes from 1 to 2. A batch of graphs has no such length,
+    and is accepted as long as its shapes depend on the batch size.
     """
     for batch in batches:
         drawn = draw(batch)
@@ -31,7 +32,7 @@ def require_batch_sizes(draw: Callable[[int], Any], batches: Sequence[int]) -> N
         # With a single batch size, a constant input may be one example without a batch axis, or
         # have the batch as its second axis.
         second_axes = [tensor.shape[1] for tensor in tensors(drawn) if tensor.dim() > 2]
-        may_be_constant = len(batches) == 1 and (batch == 1 or batch in second_axes)
+        may_be_constant = len(set(batches)) == 1 and (batch == 1 or batch in second_axes)
         if is_constant and not may_be_constant:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(drawn))
             _refuse(batch, f"{shapes or 'the same input'}, as it does for every batch size")

@@ -15,7 +15,7 @@ PRECISION, ENGINE, OPTIMIZER = "precision", "engine", "optimizer"
 
 @dataclass(frozen=True)
 class Step:
-    """Lines of code that use `model` and `example_inputs`. Fields in braces are filled in first."""
+    """Code that uses `model` and `example_inputs`. In a built-in change, it is a format string."""
 
     code: str
     uses: Mapping[str, Any] = field(default_factory=dict)  # other names that the code needs
@@ -32,20 +32,20 @@ class Change:
     packages: tuple[str, ...] = ()
     require: Callable[[Any, Any], None] | None = None  # raises if the model is unsuitable
     hint: str = ""  # advice if a step fails. With it, the status is "unsupported", not "error"
-    alters_model: bool = True  # False if it only sets something for the whole process
+    alters_model: bool = True  # False if it leaves `model` alone, so exported files stay valid
 
 
 def _step(code: str, *uses: Any, is_one_off: bool = False) -> Step:
     return Step(code, {used.__name__: used for used in uses}, is_one_off)
 
 
-def _setting(code: str, *uses: Any, **facts: Any) -> Change:
-    return Change((_step(code, *uses),), alters_model=False, **facts)
+def _setting(code: str, *uses: Any, **fields: Any) -> Change:
+    return Change((_step(code, *uses),), alters_model=False, **fields)
 
 
-def _autocast(dtype: str, **facts: Any) -> Change:
-    code = f'model.forward = torch.autocast("{{kind}}", torch.{dtype})(model.forward)'
-    return Change((Step(code),), PRECISION, **facts)
+def _autocast(dtype: str, **fields: Any) -> Change:
+    code = f'model.forward = torch.autocast("{{device_type}}", torch.{dtype})(model.forward)'
+    return Change((Step(code),), PRECISION, **fields)
 
 
 def _optimizer(option: str) -> Change:

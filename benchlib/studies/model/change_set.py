@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from benchlib.errors import InputError, suggestion
 from benchlib.studies.model import catalogue
 from benchlib.studies.model.cache import Cache
 from benchlib.studies.model.catalogue import Change, Step
-from benchlib.studies.model.changes import UNCHANGED, Recipe, add_own_change, refuse_slow_int8
+from benchlib.studies.model.changes import (
+    ALL,
+    UNCHANGED,
+    Recipe,
+    add_own_change,
+    read_name,
+    refuse_slow_int8,
+)
 
 if TYPE_CHECKING:
     from benchlib.report.sections import Section
@@ -16,7 +22,7 @@ if TYPE_CHECKING:
 class ChangeSet:
     """The changes to try in a notebook.
 
-    `names` lists those that the user has selected. A name such as "a + b" stands for a combination.
+    `names` lists those that the user has selected. The methods also take combinations: "a + b".
 
     Args:
         wanted: The notebook's parameter: "all", names, functions `(model, example_inputs)` that
@@ -40,17 +46,16 @@ class ChangeSet:
         self._mode, self._device, self._cache = mode, device, Cache()
         known = [*offered, *built_in]
         names = []
-        self._named: set[str] = set()
+        self._named: set[str] = set()  # those asked for by name, and not through "all"
         for change in wanted or ():
-            if not isinstance(change, str) or ":" in change or change.endswith(".py"):
+            name = read_name(change, known)
+            if name is None:
                 names.append(add_own_change(change, self._own))
-            elif (name := change.strip().lower().replace("-", "_")) in ("all", *known):
-                names += known if name == "all" else [name]
-                self._named.add(name)
+            elif name == ALL:
+                names += known
             else:
-                raise InputError(
-                    f"There is no change {change!r}. {suggestion(name, ['all', *known])}"
-                )
+                names.append(name)
+                self._named.add(name)
         self.names = list(dict.fromkeys(names))
 
     def apply(self, name: str, model: Any, example_inputs: Any, **more: Any) -> dict[str, Any]:

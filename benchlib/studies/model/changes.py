@@ -10,7 +10,7 @@ import platform
 import time
 import timeit
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,21 @@ from benchlib.studies.model.cache import Cache
 from benchlib.studies.model.catalogue import Change, Step
 from benchlib.studies.model.source import source_of
 
+ALL = "all"
 UNCHANGED = "unchanged"
 SEPARATOR = " + "  # between the changes of a combination
+# If an int8 product is this many times slower than a float32 one, torch is emulating it.
 _EMULATED_INT8_SLOWDOWN = 4
+
+
+def read_name(change: Any, known: Collection[str]) -> str | None:
+    """Return the name in one entry of a notebook's `changes`, or None if it gives a function."""
+    if not isinstance(change, str) or ":" in change or change.endswith(".py"):
+        return None
+    name = change.strip().lower().replace("-", "_")
+    if name != ALL and name not in known:
+        raise InputError(f"There is no change {change!r}. {suggestion(name, [ALL, *known])}")
+    return name
 
 
 def candidates(wanted: Sequence[str], threads: int, device: str) -> list[str]:
@@ -61,7 +73,8 @@ def threads_of(changes: str) -> int | None:
 
 def with_threads(changes: str, count: int | None) -> str:
     """Return the same changes with that thread count, or without one if `count` is None."""
-    parts = [part for part in changes.split(SEPARATOR) if split(part).keys() - {"threads"}]
+    parts = [part for part in changes.split(SEPARATOR) if part != UNCHANGED]
+    parts = [part for part in parts if "threads" not in split(part)]
     if count:
         parts.append(f"threads={count}")
     return SEPARATOR.join(parts) or UNCHANGED
@@ -104,7 +117,8 @@ def as_function(value: Any, what: str, arguments: str) -> Callable[..., Any]:
 def add_own_change(change: Any, own: dict[str, Change]) -> str:
     """Add the user's function to `own` under an unused name, and return that name."""
     function = as_function(change, "A change", "model, example_inputs")
-    own_name = getattr(getattr(function, "func", function), "__name__", "")
+    inner = getattr(function, "func", function)  # a functools.partial has no name
+    own_name = getattr(inner, "__name__", "")
     stem = own_name if own_name.isidentifier() else "own_change"
     taken = {*catalogue.BUILT_IN, *own, *catalogue.NAMES_IN_RECIPES, UNCHANGED}
     numbered = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
@@ -115,6 +129,8 @@ def add_own_change(change: Any, own: dict[str, Change]) -> str:
 
 @dataclass
 class Applied:
+    """The result of running a recipe."""
+
     model: Any
     optimizer: torch.optim.Optimizer | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # all variables after the code ran
@@ -124,10 +140,12 @@ class Applied:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A change or a combination of changes, which can be applied or printed as code."""
+
     changes: str
     mode: str
     device: str
-    own: Mapping[str, Change] = field(default_factory=dict)
+    own: Mapping[str, Change] = field(default_factory=dict)  # these override built-in changes
 
     def code(self, *first_lines: str) -> str:
         steps = [step for change in self._parts().values() for step in change.steps]
@@ -163,7 +181,7 @@ class Recipe:
                 elif step.is_one_off:
                     result.one_off_s += _run_once(step, names, name, change, folder, cache)
                 else:
-                    with _as_back_end(name, change, folder):
+                    with _running_built_in(name, change, folder):
                         result.apply_s += _run(step, names)
             if change.alters_model:
                 earlier.append(name)
@@ -175,8 +193,9 @@ class Recipe:
         """Return the changes in the order in which they are applied, with their code filled in."""
         known = {**catalogue.BEFORE_OWN, **self.own, **catalogue.AFTER_OWN}
         arguments = split(self.changes)
-        for name in arguments.keys() - known.keys():
-            raise InputError(f"There is no change {name!r}. {suggestion(name, known)}")
+        for name in arguments:
+            if name not in known:
+                raise InputError(f"There is no change {name!r}. {suggestion(name, known)}")
         parts = {name: change for name, change in known.items() if name in arguments}
         if {"int8", "onnxruntime"} <= parts.keys():
             del parts["int8"]
@@ -188,13 +207,16 @@ class Recipe:
         fields = {
             "count": arguments.get("threads"),
             "device": self.device,
-            "kind": self.device.partition(":")[0],
+            "device_type": self.device.partition(":")[0],
             # Dropout must use the eager model's random numbers, or outputs can't be compared.
             "options": ', options={"fallback_random": True}' if self.mode == "training" else "",
             "signed": "onnxruntime" in parts and (not is_x86 or has_vnni),
         }
         filled = {}
         for name, change in parts.items():
+            if name in self.own:
+                filled[name] = self.own[name]
+                continue
             steps = tuple(replace(step, code=step.code.format(**fields)) for step in change.steps)
             filled[name] = replace(change, steps=steps)
         return filled
@@ -221,7 +243,7 @@ class Recipe:
         ):
             raise Unsupported(
                 "On CUDA, torchao's int8 waits for the GPU in every layer unless it is compiled. "
-                "Try: int8 + compile"
+                "The model notebook tries int8 + compile if changes has both."
             )
         if name == "channels_last" and not any(p.dim() == 4 for p in model.parameters()):
             raise Unsupported("The model has no 2-D convolution.")
@@ -266,7 +288,7 @@ def _run_once(
 
     def attempt() -> float | Unsupported:
         try:
-            with _as_back_end(name, change, folder):
+            with _running_built_in(name, change, folder):
                 return _run(step, names)
         except Unsupported as refusal:
             return refusal
@@ -277,7 +299,7 @@ def _run_once(
 
 
 @contextlib.contextmanager
-def _as_back_end(name: str, change: Change, folder: Path) -> Iterator[None]:
+def _running_built_in(name: str, change: Change, folder: Path) -> Iterator[None]:
     """Run a block in `folder`, with logging and warnings silenced.
 
     If the change has a hint, a failure other than running out of memory becomes Unsupported.

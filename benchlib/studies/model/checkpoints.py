@@ -24,7 +24,7 @@ _STATE_KEYS = (
     "weights",
     "module",
 )
-# Other keys are searched this deep.
+# Nested dicts are searched for weights to this depth.
 _MAX_DEPTH = 3
 _COMPILED = "_orig_mod."  # torch.compile adds this to the name of whatever it wraps
 _TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
@@ -69,8 +69,8 @@ def load_checkpoint(model: torch.nn.Module, path: Path) -> None:
     prefix = _find_prefix(state, names, path)
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     weights: Any = OrderedDict((names.get(key, key), value) for key, value in own.items())
-    # Some modules, such as MNASNet, refuse weights without a version. An older checkpoint that
-    # lacks keys gets none, so that modules such as BatchNorm still fill those in.
+    # Some modules, such as MNASNet, refuse weights without version metadata. It is added only to a
+    # complete checkpoint, because BatchNorm fills in missing keys only if there is no version.
     if own.keys() >= names.keys():
         weights._metadata = getattr(model.state_dict(), "_metadata", None)
     with as_input_error(f"The checkpoint {path.name} does not fit the model"):

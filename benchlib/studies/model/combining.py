@@ -11,7 +11,7 @@ from benchlib.studies.model.search import can_combine
 
 # An inconclusive speed-up of this size is still worth more rounds.
 PROMISING_SPEEDUP = 1.05
-# Combinations are built from each of this many best changes, since the best may exclude the rest.
+# A combination is started from each of this many top changes, since the best may exclude the rest.
 _STARTS = 3
 # Each additional change in a recipe must give this speed-up, or the shorter recipe wins.
 _COST_OF_A_CHANGE = 1.01
@@ -39,7 +39,7 @@ def contenders(trials: pd.DataFrame) -> list[str]:
         return []
     rows = trials.set_index("changes")
     users_changes = [name for name in names if not split(name).keys() & BUILT_IN.keys()]
-    # An engine replaces the module with something else, so a recipe can have only one.
+    # Like compile and onnxruntime, these replace the module, so a recipe can have only one.
     engines = [name for name in users_changes if not rows["is_module"][name]]
     # The same changes in another order are one combination, which keeps its first name.
     first_names = {frozenset(name.split(SEPARATOR)): name for name in names}
@@ -53,6 +53,7 @@ def contenders(trials: pd.DataFrame) -> list[str]:
 
 
 def _combination(start: str, names: list[str], engines: Collection[str]) -> list[str]:
+    """Return `start` and each of the `names` that can be combined with those before it."""
     members = [start]
     for name in names:
         parts, new = split(SEPARATOR.join(members)), split(name)

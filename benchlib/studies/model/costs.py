@@ -21,9 +21,9 @@ def usual_threads(device: str) -> list[int]:
     return [most, 1] if device == "cpu" and most > 1 else [most]
 
 
-def time_of(results: pd.DataFrame, mode: str, batch: int) -> float:
+def time_of(rows: pd.DataFrame, mode: str, batch: int) -> float:
     """Return the shortest mean time for that mode and batch size, or 0 if there is none."""
-    times = results["mean_s"][(results["mode"] == mode) & (results["batch"] == batch)]
+    times = rows["mean_s"][(rows["mode"] == mode) & (rows["batch"] == batch)]
     return float(times.min()) if len(times) else 0.0
 
 

@@ -71,7 +71,8 @@ class Profile:
             return ""
         ratio = self.modules["own_s"].sum() / self.unprofiled_s
         trace = f"To see a timeline, open profile/{TRACE_FILE} from the run's folder in Perfetto."
-        for idle_s in self._idle_rows()["own_s"]:
+        if not (idle := self._idle_rows()).empty:
+            idle_s = idle["own_s"].sum()
             return (
                 f"The modules' kernels take {ratio - idle_s / self.unprofiled_s:.0%} of an "
                 f"unprofiled call ({units.duration(self.unprofiled_s)}). For the rest of the "
@@ -107,10 +108,9 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
     if not (profiles := [profile for profile in rounds if not profile.failure]):
         return Profile(pd.DataFrame(), pd.DataFrame(), failure=rounds[0].failure)
     parts = pd.DataFrame(map(vars, mean_parts(profiles))).rename(columns={"module_type": "type"})
-    is_outside = parts["operator"] == OUTSIDE_OPERATORS
     parts["module"] = parts["module"].replace("", OUTSIDE)
     if options.get("device", "cpu").startswith("cuda"):
-        parts.loc[is_outside, "module"] = IDLE
+        parts.loc[parts["operator"] == OUTSIDE_OPERATORS, "module"] = IDLE
 
     def totals(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         table = rows.groupby(keys, as_index=False)[["calls", "own_s"]].sum().round({"calls": 1})
@@ -125,6 +125,7 @@ def take_profile(setup: Callable[[Path], Any], settings: Mapping[str, Any]) -> P
 
 
 def _leaders(profiles: list[CallProfile]) -> dict[str, str]:
+    """Return the value of `Profile.leaders`, given one profile for each round."""
     rounds = [pd.DataFrame(map(vars, mean_parts([profile]))) for profile in profiles]
     leaders = {}
     for what, outside in (("module", ""), ("operator", OUTSIDE_OPERATORS)):

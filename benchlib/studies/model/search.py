@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchlib.copying import deep_copy
-from benchlib.errors import InputError, suggestion
+from benchlib.errors import Unsupported
 from benchlib.models.factories import as_input_error
 from benchlib.spec.workload import Workload
 from benchlib.studies.model import accuracy, catalogue, steps
@@ -18,12 +18,14 @@ from benchlib.studies.model.accuracy import Budget, Judge, Tensors
 from benchlib.studies.model.cache import Cache
 from benchlib.studies.model.catalogue import BUILT_IN, PRECISION, Change
 from benchlib.studies.model.changes import (
+    ALL,
     SEPARATOR,
     Applied,
     Recipe,
     add_own_change,
     as_function,
     candidates,
+    read_name,
     refuse_slow_int8,
     split,
 )
@@ -31,7 +33,6 @@ from benchlib.studies.model.rehearsal import Rehearsal
 from benchlib.studies.model.steps import Inputs
 from benchlib.studies.model.subject import Subject
 
-ALL = "all"
 # In each pair, one change helps only together with the other, so single trials would miss it.
 _INT8_PAIRS = (("int8", "onnxruntime"), ("int8", "compile"))
 _CONVOLUTION_PAIRS = (("channels_last", "fuse"),)
@@ -65,7 +66,7 @@ class Search:
             error = as_function(error, "error", "expected, actual")
         self.budget = Budget(error, error_budget, bfloat16_tolerance)
         self._own: dict[str, Change] = {}
-        self._named: set[str] = set()
+        self._named: set[str] = set()  # those asked for by name, and not through "all"
         self._wanted = list(dict.fromkeys(n for each in changes or () for n in self._add(each)))
         self._cache = Cache()
 
@@ -103,26 +104,28 @@ class Search:
         network = applied.model
         if not _is_plain_module(network):
             network = _Wrapped(network, model)
+        if applied.optimizer:
+            _require_same_weights(applied.optimizer, network)
         step = steps.network_step(network, inputs, self._mode, tolerance, applied.optimizer)
         assert step.output is not None
-        given = step.output
+        step_output = step.output
 
         def output() -> dict[str, Any]:
             # A copy, because the next call may write into the same memory.
-            checked = {accuracy.GIVEN: [t.clone() for t in steps.tensors(given())]}
+            checked = {accuracy.GIVEN: [t.clone() for t in steps.tensors(step_output())]}
             if self._mode == "inference" and other is not None:
                 with torch.no_grad():
                     checked[accuracy.OTHER] = steps.tensors(other.call(network))
             return checked
 
         rounds_numbers = is_lossy(changes)
-        may_lose = rounds_numbers or bool(parts.keys() & self._own.keys())
+        may_lose_accuracy = rounds_numbers or bool(parts.keys() & self._own.keys())
         judge = Judge(
             self._error_function(inputs),
             self.budget.limit(parts),
             self._batch,
             rounds_numbers,
-            must_pass_usual_check=tolerance is not None or not may_lose,
+            must_pass_usual_check=tolerance is not None or not may_lose_accuracy,
             logits=self._subject.logits if self._mode == "inference" else None,
         )
         return replace(
@@ -158,20 +161,18 @@ class Search:
 
     def _add(self, change: Any) -> list[str]:
         """Register one entry of `changes`, and return the names that it stands for."""
-        if isinstance(change, str) and ":" not in change and not change.endswith(".py"):
-            if (name := change.strip().lower().replace("-", "_")) in BUILT_IN:
-                self._named.add(name)
-                return [name]
-            if name != ALL:
-                hint = suggestion(name, [ALL, *BUILT_IN])
-                raise InputError(f"There is no change {change!r}. {hint}")
-            device = self._subject.device.partition(":")[0]
-            return [
-                name
-                for name, known in BUILT_IN.items()
-                if known.device in ("", device) and known.mode in ("", self._mode)
-            ]
-        return [add_own_change(change, self._own)]
+        name = read_name(change, BUILT_IN)
+        if name is None:
+            return [add_own_change(change, self._own)]
+        if name != ALL:
+            self._named.add(name)
+            return [name]
+        device = self._subject.device.partition(":")[0]
+        return [
+            name
+            for name, known in BUILT_IN.items()
+            if known.device in ("", device) and known.mode in ("", self._mode)
+        ]
 
     def _error_function(self, inputs: Inputs) -> Callable[[Tensors, Tensors], float] | None:
         """Wrap the user's error function, if there is one, so that it takes lists of tensors.
@@ -188,13 +189,14 @@ class Search:
             with torch.no_grad():
                 return inputs.call(self._subject.build().eval())
 
-        def in_form(values: Tensors, like: Tensors) -> Any:
+        def structured(values: Tensors, like: Tensors) -> Any:
+            """Return the template with `values` as its tensors, cast to the dtypes of `like`."""
             triples = zip(steps.tensors(template()), values, like, strict=True)
             return deep_copy(template(), {id(old): new.to(t.dtype) for old, new, t in triples})
 
         def error(expected: Tensors, actual: Tensors) -> float:
             with as_input_error("Your error function fails"):
-                return float(own(in_form(expected, expected), in_form(actual, expected)))
+                return float(own(structured(expected, expected), structured(actual, expected)))
 
         return error
 
@@ -214,6 +216,16 @@ def can_combine(names: Collection[str], engines: Collection[str] = ()) -> bool:
     kinds += [catalogue.ENGINE for name in names if name in engines]
     is_excluded = any(other in names for change in known.values() for other in change.excludes)
     return len(kinds) == len(set(kinds)) and not is_excluded
+
+
+def _require_same_weights(optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
+    """Raise Unsupported if a user's change, which runs after the optimizer's, made new weights."""
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    if any(weight.requires_grad and id(weight) not in held for weight in network.parameters()):
+        raise Unsupported(
+            "Your change makes new weights after the optimizer is created, so the optimizer "
+            "would not train them."
+        )
 
 
 def _is_plain_module(value: Any) -> bool:

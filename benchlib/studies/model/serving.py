@@ -22,10 +22,11 @@ from benchlib.timing.fork_safety import system_can_fork
 # A set-up function with the keyword arguments `changes`, `batch` and `mode`.
 Setup = Callable[..., Any]
 
+# For measuring a percentile.
 _MIN_SECONDS = 0.8
 _ROUNDS = 6
 # A batch size is skipped if the recipe's expected latency is over this many times the budget.
-_HOPELESS = 2
+_SKIP_FACTOR = 2
 _SHOWN = (
     "mode",
     "changes",
@@ -77,7 +78,8 @@ class Budget:
         """Return whether the percentile's whole confidence interval lies within the budget."""
         if row["status"] != "ok":
             return False
-        return not self.latency_s or row[interval_ends(self.column)[1]] <= self.latency_s
+        _, upper_end = interval_ends(self.column)
+        return not self.latency_s or row[upper_end] <= self.latency_s
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Serving:
     tuned: pd.Series | None
     attempts: pd.DataFrame
     on_gpu: bool
+    lacks_memory_figures: bool = False
 
     @property
     def recipe(self) -> str | None:
@@ -97,6 +100,11 @@ class Serving:
         return None if self.tuned is None else self.tuned["setting_changes"]
 
     def sentence(self) -> str:
+        if self.lacks_memory_figures:
+            return (
+                f"The memory budget for {self.mode} can't be checked, because peak memory was not "
+                "measured. It is measured only on Linux and on CUDA."
+            )
         opening = f"Within {self.budget.in_words()}"
         if self.tuned is None:
             if self.unchanged is None:
@@ -148,6 +156,11 @@ def serve(
     the percentile. A setting that misses the budget is replaced by the next, until both meet it.
     """
     mode, most_threads = plain["mode"].iloc[0], settings["threads"]
+    on_gpu = settings.get("device", "cpu") != "cpu"
+    if budget.memory and plain["peak_bytes"].isna().all():
+        return Serving(mode, budget, None, None, pd.DataFrame(), on_gpu, lacks_memory_figures=True)
+
+    # The remaining settings of each kind, the highest throughput first.
     queues = {"unchanged": budget.may_fit(plain.assign(changes=UNCHANGED))}
     if winner is not None and (recipe := with_threads(winner["changes"], None)) != UNCHANGED:
         tuned = _measure_recipe(setup, plain, budget, settings, recipe, winner["speedup"])
@@ -173,7 +186,6 @@ def serve(
                 queues[kind] = queues[kind][1:]
 
     table = pd.concat(measured, ignore_index=True) if measured else pd.DataFrame()
-    on_gpu = settings.get("device", "cpu") != "cpu"
     return Serving(mode, budget, best.get("unchanged"), best.get("tuned"), table, on_gpu)
 
 
@@ -187,7 +199,7 @@ def _measure_recipe(
 ) -> pd.DataFrame:
     """Time the recipe, and check its outputs, at each batch size and thread count."""
     expected_s = plain.groupby("batch")["mean_s"].min() / speedup
-    batches = expected_s.index[expected_s <= _HOPELESS * (budget.latency_s or math.inf)].tolist()
+    batches = expected_s.index[expected_s <= _SKIP_FACTOR * (budget.latency_s or math.inf)].tolist()
     if not batches:
         return pd.DataFrame()
     most = settings["threads"]
@@ -217,8 +229,8 @@ def _measure_tails(
 
     seconds = _MIN_SECONDS
     if budget.latency_s:
-        # With only the minimum number of calls, one slow call would decide the percentile.
-        # Short calls need twice the time, because about half of them are not timed.
+        # Time 2.5 times the minimum number of calls, or one slow call would decide the percentile.
+        # Short calls need twice that time, because about half of them are not timed.
         slowest_s = chosen["mean_s"].max()
         reserve = 2.5 if slowest_s >= 2 * LONG_CALL_S else 5
         seconds = max(seconds, reserve * calls_needed(budget.percentile / 100) * slowest_s)

@@ -17,7 +17,7 @@ from benchlib.machine.libraries import is_library
 from benchlib.studies.model import back_ends
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
-_RESERVED = object()
+_RESERVED = object()  # the meaning of a name that no value may get
 
 
 def source_of(values: Mapping[str, Any], reserved: Iterable[str] = ()) -> str:
@@ -68,7 +68,7 @@ class _Writer:
             self.imports.add(f"from {module} import {own_name}{alias}")
         elif isinstance(value, functools.partial):
             self._bind_partial(name, value)
-        elif text := self._definition(name, value) or _assignment(name, value):
+        elif text := (self._definition(name, value) or _assignment(name, value)):
             self.definitions.append(text)
         elif home != "__main__" and getattr(sys.modules.get(home), name_at_home, None) is value:
             alias = "" if name_at_home == name else f" as {name}"

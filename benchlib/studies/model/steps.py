@@ -105,10 +105,10 @@ def workload(model: nn.Module, inputs: Inputs, mode: str, rtol: float | None = N
         return counted.known_flops() or None
 
     # The count splits a recurrent layer into operators that a real call never launches.
-    is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     return replace(
         network_step(model, inputs, mode, rtol),
         flops=known_flops,
         bytes=lambda: getattr(work(), "bytes", None) or None,
-        operators=None if is_fused else lambda: getattr(work(), "operators", None),
+        operators=None if is_recurrent else lambda: getattr(work(), "operators", None),
     )

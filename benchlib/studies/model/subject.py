@@ -66,11 +66,11 @@ class Subject:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._checkpoint = expand_user(checkpoint).absolute() if checkpoint else None
         self.device = device
-        self._tokens = 2
-        self._modules: list[Any] = []
+        self._tokens = 2  # random integer inputs lie below this
+        self._python_modules: list[Any] = []
         self._cache: Cache | None = None
         self._seed = 0
-        self.convolution_share = 0.0  # of the weights, without embeddings
+        self.convolution_share = 0.0  # the filters' share of all weights other than embeddings
         self.parameters = self.weight_bytes = 0
         self.logits: int | None = None  # the position of the logits among the output's tensors
 
@@ -85,6 +85,7 @@ class Subject:
         return self._as_inputs(self._once(batch, lambda: self._draw(batch)), batch)
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Return `make()`, or after `load_once` a copy of its first result for this key."""
         if self._cache is None:
             return make()
         return self._cache.get(key, lambda: _seeded(self._seed, make))
@@ -118,7 +119,9 @@ class Subject:
         return Inputs((), moved, batch) if isinstance(moved, dict) else Inputs(moved, {}, batch)
 
     def _second_draw(self, batch: int) -> Any:
-        return self._once((batch, 2), lambda: _seeded(self._seed + 1, lambda: self._draw(batch)))
+        return self._once(
+            (batch, "second"), lambda: _seeded(self._seed + 1, lambda: self._draw(batch))
+        )
 
     def other_inputs(self, batch: int) -> Inputs | None:
         """Return inputs with the same shapes and different values, or None if there are none.
@@ -130,15 +133,19 @@ class Subject:
             tree_map_only(torch.Tensor, functools.partial(_rolled, axis=axis), first)
             for axis in (0, -1)
         )
+        shapes = [tensor.shape for tensor in tensors(first)]
         for other in (self._second_draw(batch), by_example, within_example):
-            shapes = [[tensor.shape for tensor in tensors(each)] for each in (first, other)]
-            if shapes[0] == shapes[1] and _differ(first, other):
+            if [tensor.shape for tensor in tensors(other)] == shapes and _differ(first, other):
                 return self._as_inputs(other, batch)
         return None
 
     def inputs_in_words(self, batch: int) -> str:
         if self._inputs is None:
-            has_text = "input_ids" in self.inputs(batch).keywords
+            has_text = (
+                isinstance(self._source, TransformersModel)
+                and "input_ids" in self.inputs(batch).keywords
+                and self._source.tokenizer() is not None
+            )
             return "example texts" if has_text else "random inputs"
         is_random = _differ(self.inputs(batch).example, self._second_draw(batch))
         return "inputs that your function draws at random" if is_random else "your inputs"
@@ -148,8 +155,9 @@ class Subject:
         open_device(self.device)
         with as_input_error(f"{self.name} can't be built"):
             model = self.build().eval()
-        tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-        self._tokens = min([*tables, _MAX_TOKEN] if tables else [2])
+        embeddings = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
+        if embeddings:
+            self._tokens = min(_MAX_TOKEN, *(layer.num_embeddings for layer in embeddings))
         with as_input_error("The inputs can't be made"):
             inputs = self.inputs(min(batches))
             if self._inputs is not None:
@@ -167,12 +175,12 @@ class Subject:
         self.logits = _position_of_logits(output)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        tables_size = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Embedding))
+        embeddings_size = sum(layer.weight.numel() for layer in embeddings)
         filters_size = sum(weight.numel() for weight in model.parameters() if weight.dim() > 2)
-        self.convolution_share = filters_size / max(1, self.parameters - tables_size)
-        # Holding these modules makes a new process import them once, and not in every round.
+        self.convolution_share = filters_size / max(1, self.parameters - embeddings_size)
+        # A new process imports these when it unpickles this object, instead of in every round.
         names = sorted({type(layer).__module__ for layer in model.modules()} - {"__main__"})
-        self._modules = [sys.modules[name] for name in names if name in sys.modules]
+        self._python_modules = [sys.modules[name] for name in names if name in sys.modules]
 
 
 def _position_of_logits(output: Any) -> int | None:

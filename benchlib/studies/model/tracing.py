@@ -39,7 +39,7 @@ _OF_SHAPE = {
     "new_zeros",
     "new_ones",
 }
-# The shapes of their results depend on values.
+# These return a tensor whose shape depends on the values of their arguments.
 _SELECTING = {"nonzero", "masked_select", "unique", "unique_consecutive", "argwhere", "bincount"}
 
 
@@ -75,8 +75,13 @@ class _ValueWatch(TorchFunctionMode):
 
 
 def _users_line() -> str:
-    frames = (f for f in traceback.extract_stack() if f.filename != __file__)
-    frame = [f for f in frames if Path(torch.__file__).parent not in Path(f.filename).parents][-1]
+    """Return the innermost line on the stack that is neither in torch nor in this file."""
+    torch_folder = Path(torch.__file__).parent
+    frame = next(
+        frame
+        for frame in reversed(traceback.extract_stack())
+        if frame.filename != __file__ and torch_folder not in Path(frame.filename).parents
+    )
     return f"{Path(frame.filename).name}, line {frame.lineno}"
 
 

@@ -1,5 +1,6 @@
 """Changes to a model: their recipes, their accuracy, and what gets recommended."""
 
+import copy
 import functools
 import importlib.util
 import math
@@ -18,6 +19,7 @@ from torch.nn import functional as F
 import benchlib
 from benchlib import InputError, grid
 from benchlib.studies.model import ChangeSet, Search, Subject, accuracy, combining, tuning
+from benchlib.studies.model.advice import Tuning
 from benchlib.studies.model.catalogue import BUILT_IN
 from benchlib.studies.model.plots import speed_against_error
 from benchlib.studies.model.search import can_combine
@@ -394,3 +396,29 @@ def test_all_does_not_wait_for_emulated_int8_but_its_name_does(monkeypatch):
     with pytest.raises(benchlib.Unsupported, match="name int8 in changes"):
         Search(subject, ["all"], "inference", 1).workload("int8")
     assert Search(subject, ["all", "int8"], "inference", 1).workload("int8").phases
+
+
+@pytest.mark.parametrize("name", ["mine", "compile"])
+def test_a_notebooks_own_change_runs_as_it_is_written(name):
+    code = 'model.options = {"level": 2}'
+    changes = ChangeSet([name], {name: code})
+    assert changes.recipe(name).text.endswith(code)
+    assert changes.apply(name, nn.Linear(2, 2), ())["model"].options == {"level": 2}
+
+
+def test_an_optimizer_must_hold_the_weights_of_the_changed_model():
+    def copied(model, _):
+        return copy.deepcopy(model)
+
+    search = Search(Subject(lambda: nn.Linear(2, 2), shape="2"), [copied], "training", 2)
+    assert search.workload("copied").phases
+    with pytest.raises(benchlib.Unsupported, match="would not train them"):
+        search.workload("copied + fused_optimizer")
+
+
+@pytest.mark.parametrize(("others", "has_hint"), [([], True), (["compile", "onnxruntime"], False)])
+def test_the_hint_for_int8_names_no_change_that_was_tried(others, has_hint):
+    rows = pd.DataFrame({"changes": ["unchanged", "int8", *others]})
+    rows = rows.assign(speedup=1.0, speedup_high=1.0)
+    tuned = Tuning(None, None, None, None, None, None, [], None)
+    assert ("Add compile" in tuned._without_winner(rows, "it")[-1]) == has_hint

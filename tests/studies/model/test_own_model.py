@@ -222,3 +222,48 @@ def test_profiling_leaves_a_fused_layer_fused():
     with torch.no_grad(), PlaceTracer().tracing(), torch.profiler.profile() as found:
         layer(torch.ones(1, 2, 8))
     assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in found.events()}
+
+
+def test_a_module_that_calls_its_parents_forward_is_counted_once():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, tracer = nn.Sequential(Doubled(2, 2)), PlaceTracer()
+    with tracer.tracing():
+        model(torch.ones(2))
+    assert tracer.module_calls["0"] == 1
+
+
+def test_modules_that_are_made_during_a_call_keep_their_own_names():
+    class Inline(nn.Module):
+        def forward(self, x):
+            x = nn.Tanh()(x)
+            x = nn.Sigmoid()(x)
+            x = nn.ReLU()(x)
+            return nn.Softmax(0)(x)
+
+    model, tracer = Inline(), PlaceTracer()
+    for _ in range(3):
+        with tracer.tracing():
+            model(torch.ones(2))
+    assert [tracer.module_calls[name] for name in ("Tanh", "Sigmoid", "ReLU", "Softmax")] == [3] * 4
+
+
+def test_a_file_may_have_the_name_of_its_package(folder):
+    (folder / "twin").mkdir()
+    (folder / "twin/__init__.py").touch()
+    (folder / "twin/twin.py").write_text("from torch.nn import ReLU")
+    sys.path.insert(0, str(folder))
+    try:
+        Subject("twin/twin.py:ReLU", shape="2").check(1)
+    finally:
+        for name in ("twin", "twin.twin"):
+            sys.modules.pop(name, None)
+
+
+def test_a_file_of_weights_is_not_taken_for_a_name_on_the_hub(folder, monkeypatch):
+    monkeypatch.setattr("benchlib.models.names._on_the_hub", pytest.fail)
+    (folder / "trained.pt").touch()
+    with pytest.raises(InputError, match=r"trained\.pt is a file.*file\.py:function"):
+        Subject("trained.pt", shape="2")

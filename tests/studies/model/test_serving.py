@@ -101,6 +101,12 @@ def test_a_budget_that_nothing_keeps(setup, settings):
     assert serving.serve(setup, plain, serving.Budget(None, 95, 20), settings).unchanged.batch == 1
 
 
+def test_memory_that_was_not_measured_is_not_said_to_exceed_the_budget(setup, settings):
+    plain = plain_rows(setup).assign(peak_bytes=float("nan"))
+    served = serving.serve(setup, plain, serving.Budget(None, 95, 20), settings)
+    assert "can't be checked" in served.sentence()
+
+
 def test_a_percentile_as_people_write_it():
     assert {convert("p", text, notebook.Percentile) for text in (99, "P99", "99%")} == {99}
     with pytest.raises(InputError, match="50"):
@@ -126,6 +132,8 @@ class Total(nn.Module):
         (lambda batch: (torch.ones(3, 3), batch), [1, 64], None),
         (lambda batch: torch.ones(8, 3), [8], None),
         (lambda batch: torch.ones(3, 5, 5), [1], None),
+        (lambda batch: torch.ones(3, 5, 5), [1, 1], None),  # the notebook adds its focus_batch
+        (lambda batch: torch.ones(5, 8, 3), [8, 8], None),
     ],
 )
 def test_inputs_must_give_the_batch_that_is_asked_for(inputs, batches, words):
