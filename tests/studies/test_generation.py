@@ -1,5 +1,6 @@
 import functools
 import time
+import types
 
 import pandas as pd
 import pytest
@@ -159,3 +160,14 @@ def test_a_step_reads_only_the_experts_that_it_uses():
         ).step_bytes()
 
     assert step_bytes(3) - step_bytes(2) == 3 * 8 * 16 * 4
+
+
+def test_an_option_of_decoding_may_have_an_exponent():
+    options = read_decoding(["epsilon_cutoff=3e-4", "cache_implementation=static"])
+    assert options == {"epsilon_cutoff": 3e-4, "cache_implementation": "static"}
+
+
+def test_a_run_without_memory_or_ceilings_gets_no_shares():
+    table = pd.DataFrame([{"next_tokens_s": 2, "cache_bytes": 8, "peak_bytes": None}])
+    run = types.SimpleNamespace(ceilings={})
+    assert rates.with_memory_shares(table, run, 100, TOKENS).equals(table)

@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from benchlib.studies.training import Loaders, batch_size, epochs
+from benchlib import InputError
+from benchlib.studies.training import Loaders, Loop, batch_size, epochs
 
 
 class Stream(IterableDataset):
@@ -56,3 +57,50 @@ def test_a_single_round_gives_an_epoch_no_interval():
     ends = ["low_s", "high_s", "speedup_low", "speedup_high"]
     epoch = epochs.predict(table.assign(**dict.fromkeys(ends, float("nan"))), "setting", 9).iloc[1]
     assert epoch.speedup == 2 and pd.isna(epoch.speedup_low) and pd.isna(epoch.speedup_high)
+
+
+def test_a_sampler_with_its_own_generator_gives_every_variant_the_same_examples():
+    own = DataLoader(torch.arange(1000), 4, shuffle=True, generator=torch.Generator())
+    loaders = Loaders(own, [0], None, "cpu")
+    first = loaders.first_examples("unchanged")
+    next(loaders.endless("unchanged"))
+    assert loaders.first_examples("unchanged") == first
+
+
+def test_a_batch_sampler_needs_no_length():
+    class Uneven:
+        def __iter__(self):
+            return iter([[0], [1, 2]])
+
+    for options in ({"batch_sampler": Uneven()}, {"sampler": Uneven(), "batch_size": 1}):
+        loaders = Loaders(DataLoader(torch.arange(3), **options), [0], None, "cpu")
+        batches = loaders.endless("unchanged")
+        assert loaders.batches_in_epoch is None
+        assert [next(batches).numel() for _ in range(3)] == [1, 2, 1]
+
+
+def test_a_stream_still_drops_its_last_batch():
+    batches = Loaders(DataLoader(Stream(), 4, drop_last=True), [0], None, "cpu").endless(
+        "unchanged"
+    )
+    assert [len(next(batches)) for _ in range(3)] == [4, 4, 4]
+
+
+def test_unmeasured_memory_is_not_said_to_exceed_the_budget():
+    table = pd.DataFrame({"batch": [1, 4], "total_bytes": float("nan")})
+    assert "could not be measured" in batch_size.in_words(table, 1 << 30)
+
+
+def test_a_batch_without_a_target_is_explained():
+    def parts():
+        model = torch.nn.Linear(3, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return {
+            "model": model,
+            "data": torch.ones(8, 3),
+            "optimizer": optimizer,
+            "loss": torch.dist,
+        }
+
+    with pytest.raises(InputError, match="single tensor"):
+        Loop(parts, None, batch=2, workers=[0], prefetch=None, device="cpu", seed=0)

@@ -74,7 +74,7 @@ def _case(result: _Result) -> Case:
     stem = PurePosixPath(options.model_t7.strip().replace("\\", "/")).stem.lower()
     model = re.sub(r"^resnet-", "resnet", stem).replace("googlenet-v1", "googlenet")
     machine = result.gpu_name.strip()
-    if version.isdigit():
+    if version.isdigit():  # 5105 stands for cuDNN 5.1
         machine += f", cuDNN {int(version) // 1000}.{int(version) % 1000 // 100}"
     elif machine.lower() != "cpu":
         machine += ", no cuDNN" if version in ("none", "") else f", cuDNN {version}"
@@ -88,10 +88,11 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     # Hidden files are skipped: macOS adds one for each file, and editors leave some behind.
-    visible = (
-        p for p in path.rglob("*") if not any(n[0] == "." for n in p.relative_to(path).parts)
-    )
-    files = sorted(p for p in visible if p.suffix.lower() == ".json" and p.is_file())
+    files = []
+    for file in sorted(path.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.suffix.lower() == ".json" and file.is_file() and not is_hidden:
+            files.append(file)
     if not 0 < len(files) <= MAX_FILES:
         raise InputError(
             f"{path} holds {len(files):,} .json files, but must hold 1 to {MAX_FILES:,}."

@@ -54,6 +54,7 @@ def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
     is_parent = len(folders) == 1 and not (folders[0] / MANIFEST).exists()
     if is_parent:
         parent = folders[0]
+        # A child is either one run, or a sweep, whose runs are two levels further down.
         manifests = [*parent.glob(f"*/{MANIFEST}"), *parent.glob(f"*/*/*/{MANIFEST}")]
         folders = sorted({parent / path.relative_to(parent).parts[0] for path in manifests})
     if len(folders) > MAX_RUNS:
@@ -61,9 +62,13 @@ def load_sweeps(folders: list[Path]) -> dict[Path, Sweep]:
     sweeps = {folder: load_sweep(folder) for folder in folders}
     if not (is_parent and sweeps):
         return sweeps
-    by_age = sorted(sweeps, key=lambda f: min(r.manifest["created"] for r in sweeps[f].values()))
+    by_age = sorted(sweeps, key=lambda folder: _created(sweeps[folder]))
     newest_cases = set(_case_keys(sweeps[by_age[-1]]))
     return {f: sweeps[f] for f in by_age if not newest_cases.isdisjoint(_case_keys(sweeps[f]))}
+
+
+def _created(sweep: Sweep) -> str:
+    return min(run.manifest["created"] for run in sweep.values())
 
 
 def _case_keys(sweep: Sweep) -> list[CaseKey]:
@@ -76,19 +81,22 @@ def matched_times(sources: dict[str, Sweep]) -> list[SourceTime]:
     If the user's own runs have any times, one of those sources must be such a run.
     """
     with_published = any(map(is_published, sources.values()))
-    # Two configs of one sweep may have the same cases, say on two devices.
+    # Two configs of one sweep may have the same cases, say on two devices. The name of the report
+    # then tells them apart.
     all_keys = map(_case_keys, sources.values())
-    by_report = not with_published and any(len(set(keys)) < len(keys) for keys in all_keys)
+    has_repeats = any(len(set(keys)) < len(keys) for keys in all_keys)
     times: dict[tuple[CaseKey, str], SourceTime] = {}
     for name, sweep in sources.items():
         for report, run in sweep.items():
             for time in _times_of(name, run, with_published):
-                if by_report:
+                if has_repeats and not with_published:
                     time.axes = {"report": report} | time.axes
                 times.setdefault((case_key(time.axes), time.source), time)
     source_counts = Counter(case for case, _ in times)
-    own_cases = {case for (case, _), time in times.items() if time.created} or set(source_counts)
-    return [t for (case, _), t in times.items() if source_counts[case] > 1 and case in own_cases]
+    wanted = {case for case, count in source_counts.items() if count > 1}
+    if own_cases := {case for (case, _), time in times.items() if time.created}:
+        wanted &= own_cases
+    return [time for (case, _), time in times.items() if case in wanted]
 
 
 def _times_of(name: str, run: RunData, with_published: bool) -> Iterator[SourceTime]:

@@ -9,11 +9,12 @@ from benchlib.studies.compare.matching import PASSES
 
 _MAX_CASES = 12  # each case takes a panel
 _MAX_SOURCES = 20  # more runs are easier to read as a history
+_MAX_TICKS = 9
 _MAX_WHISKER = 1.6  # relative to the longest time. A wider interval runs off the plot
 
 
 def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
-    """Return the rows of the cases that vary most, and a title note if others are left out."""
+    """Return a table for each of the cases that vary most, and a note for the plot's title."""
     totals = times.groupby("case", sort=False)["total_s"]
     kept = (totals.max() / totals.min()).nlargest(_MAX_CASES).index
     parts = [rows for case, rows in times.groupby("case", sort=False) if case in kept]
@@ -24,17 +25,19 @@ def _most_varied(times: pd.DataFrame) -> tuple[list[pd.DataFrame], str]:
 @canvas.redrawable
 def by_source(times: pd.DataFrame) -> Plot | None:
     """Plot a panel for each case, with a row for each source. `times` is from `compare_runs`."""
-    if times["source"].nunique() > _MAX_SOURCES and times["created"].notna().all():
+    has_published = times["created"].isna().any()
+    if times["source"].nunique() > _MAX_SOURCES and not has_published:
         return None
     parts, note = _most_varied(times)
     heights = [0.9 + 0.24 * len(rows) for rows in parts]
     figure, panels = canvas.new_figure(f"Time per call{note}", len(parts), heights)
     for panel, rows in zip(panels, parts, strict=True):
-        if rows["created"].isna().any():
+        if rows["created"].isna().any():  # published machines have no order in time
             rows = rows.sort_values("total_s")
         positions, total = range(len(rows)), rows["total_s"]
         errors = canvas.whiskers(total, rows["low_s"], rows["high_s"])
         panel.errorbar(total, positions, xerr=errors, fmt="o", color="black", label="total, 95%")
+        # A label follows its interval, or its point if the interval runs off the panel.
         ends = rows["high_s"].where(rows["high_s"] <= _MAX_WHISKER * total.max(), total)
         shown = [total, ends]
         for number, name in enumerate(PASSES if rows["backward_s"].any() else ()):
@@ -72,7 +75,7 @@ def history(times: pd.DataFrame) -> Plot | None:
     parts, note = _most_varied(times)
     title = f"Time per call from run to run, with 95% intervals{note}"
     figure, panels = canvas.new_figure(title, len(parts), 2.5, columns=3)
-    ticks = range(0, len(sources), len(sources) // 9 + 1)
+    ticks = range(0, len(sources), len(sources) // _MAX_TICKS + 1)
     for panel, rows in zip(panels, parts, strict=True):
         rows = rows.assign(position=rows["source"].map(sources.index)).sort_values("position")
         errors = canvas.whiskers(rows["total_s"], rows["low_s"], rows["high_s"])

@@ -68,9 +68,11 @@ class RunComparison:
         totals = self.times.pivot_table("total_s", "case", "source", sort=False)
         first = next((name for name in self._own if name in totals), totals.columns[0])
         ratios = totals.drop(columns=first).div(totals[first], axis=0).dropna(axis=1, how="all")
+        if ratios.empty:
+            return []
         means = ratios.apply(lambda column: geometric_mean(column.dropna()))
         sentences = []
-        for name in dict.fromkeys([means.idxmin(), means.idxmax()] if len(means) else []):
+        for name in dict.fromkeys([means.idxmin(), means.idxmax()]):
             ratio, cases = means[name], ratios[name].count()
             basis = f"the geometric mean of {cases:,} cases, " if cases > 1 else ""
             sentences.append(
@@ -138,7 +140,7 @@ def _as_table(times: list[SourceTime]) -> pd.DataFrame:
 def _short_names(folders: list[Path]) -> list[str]:
     """Return each path without the leading and trailing parts that all the paths share."""
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
-    parts = [folder.relative_to(shared).parts for folder in folders]
-    while all(len(some) > 1 and some[-1] == parts[0][-1] for some in parts):
-        parts = [some[:-1] for some in parts]
-    return ["/".join(some) for some in parts]
+    paths = [folder.relative_to(shared) for folder in folders]
+    while all(len(path.parts) > 1 and path.name == paths[0].name for path in paths):
+        paths = [path.parent for path in paths]
+    return [path.as_posix() for path in paths]

@@ -37,7 +37,8 @@ class Reference:
         """Return the variant's workload, with an output that `same_logits` can check."""
 
         def output() -> dict[str, Any]:
-            # The last input picks the example, so that another input gives another output.
+            # benchlib checks that the output depends on the input, so the input of the last timed
+            # call selects the example.
             prompts, tokens, _ = self._examples[variant.last_input_sum() % len(self._examples)]
             logits = variant.forced_logits(prompts, tokens)
             return {"logits": logits, "budget": budget, "strategy": variant.strategy}
@@ -58,7 +59,10 @@ class Reference:
 
 
 def logit_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """Return the distance between the logits, relative to their spread, at the worst step."""
+    """Return the distance between the logits, relative to their spread, at the worst step.
+
+    Both have the shape (batch, step, vocabulary).
+    """
     expected, actual = (logits - logits.mean(-1, keepdim=True) for logits in (expected, actual))
     return float(((actual - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))).max())
 
@@ -70,7 +74,7 @@ def same_logits(expected: dict[str, Any], actual: dict[str, Any]) -> bool:
             f"it decodes by {actual['strategy']}, and the unchanged model by {expected['strategy']}"
         )
     error, budget = logit_error(expected["logits"], actual["logits"]), actual["budget"]
-    if not error <= budget:
+    if not error <= budget:  # NaN fails too
         raise AssertionError(
             f"its logits have an error of {error:.2g}, and error_budget is {budget:g}"
         )

@@ -1,5 +1,6 @@
 """Parses and describes the options that decide how `generate` chooses its tokens."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,12 +27,20 @@ def read_decoding(entries: Sequence[str] | None) -> dict[str, Any]:
             hint = suggestion(name, known, or_list=False)
             raise InputError(f"generate has no option {name!r}. {hint}".strip())
         try:
-            options[name] = yaml.safe_load(text)
+            options[name] = _read_value(text)
         except yaml.YAMLError:
             text = ""
         if not text:
             raise InputError(f"Write each entry of decoding like num_beams=4, and not {entry!r}.")
     return options
+
+
+def _read_value(text: str) -> Any:
+    value = yaml.safe_load(text)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)  # YAML reads a number such as 3e-4 as a string
+    return value
 
 
 def strategy_in_words(config: Any) -> str:

@@ -17,6 +17,8 @@ Generate = Callable[..., Any]
 
 
 class Generator:
+    """One network with its decoding settings, which a trial call on `example` resolves."""
+
     def __init__(self, generate: Generate, network: Any, example: Prompts) -> None:
         if hasattr(network, "_orig_mod"):
             raise Unsupported(
@@ -34,7 +36,10 @@ class Generator:
         details: Callable[[], dict[str, Any]] = dict,
         **options: Any,
     ) -> TwoPartCall:
-        """Return a workload that calls `generate` on each draw. The first token is one phase."""
+        """Return a workload that calls `generate` on prompts from `draw`.
+
+        The whole call runs as the first phase. Its time is then split at the first token.
+        """
         device = self._network.device
         return TwoPartCall(
             phases={"first_token": self._timed_call, "next_tokens": lambda: None},
@@ -65,9 +70,11 @@ class Generator:
         """Return the size of the key-value cache at the end of a call."""
         output = self._call(prompts, return_dict_in_generate=True)
         names = ("cache", "past_key_values")  # the name depends on the version of transformers
-        cache = next((value for name, value in output.items() if name in names), None)
-        parts = [getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross")]
-        layers = [layer for each in (cache, *parts) for layer in getattr(each, "layers", ())]
+        cache: Any = next((value for name, value in output.items() if name in names), None)
+        caches = [cache]
+        if hasattr(cache, "cross_attention_cache"):  # an encoder-decoder has two
+            caches = [cache.self_attention_cache, cache.cross_attention_cache]
+        layers = [layer for each in caches for layer in getattr(each, "layers", ())]
         held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, torch.Tensor))
 
@@ -135,6 +142,7 @@ class _FirstToken:
         self._start = time.perf_counter()
 
     def put(self, tokens: torch.Tensor) -> None:
+        """As a streamer, receive first the prompt and then the tokens of each step."""
         if self._has_seen_prompt and not self.seconds:
             self.seconds = time.perf_counter() - self._start
             self.has_speculated = tokens.dim() > 1  # a step can then give several tokens
@@ -144,6 +152,7 @@ class _FirstToken:
         pass
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        """As a stopping criterion, run after each step, and stop no sequence."""
         if not self.seconds:
             input_ids[0, -1].item()  # this waits for a GPU
             self.seconds = time.perf_counter() - self._start
@@ -160,6 +169,7 @@ class _Forcing:
         # Speculation may look one step past the end.
         step = min(input_ids.shape[1] - self._start, self._tokens.shape[1] - 1)
         wanted = self._tokens[:, step].repeat_interleave(len(scores) // len(self._tokens))
-        # Beam sampling draws several different tokens, so the others can't be impossible.
+        # The other tokens get a tiny probability. With zero, beam sampling would fail, because it
+        # draws several different tokens.
         forced = torch.full_like(scores, -80.0)
         return forced.scatter(1, wanted[:, None].to(scores.device), 0.0)

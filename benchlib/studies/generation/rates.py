@@ -13,15 +13,18 @@ def with_rates(table: pd.DataFrame, batch: pd.Series | int, new_tokens: int) -> 
     With speculative decoding, the first step gives an unknown number of tokens. If any row uses it,
     all rates in the table are those of whole calls.
     """
-    times = ["next_tokens_s", "next_tokens_high_s", "next_tokens_low_s"]
+    mean, low, high = "next_tokens_s", "next_tokens_low_s", "next_tokens_high_s"
     tokens = new_tokens - 1
     if _speculates(table):
-        times = ["mean_s", "high_s", "low_s"]
+        mean, low, high = "mean_s", "low_s", "high_s"
         tokens = new_tokens
-    known = table.reindex(columns=[*times, "texts_per_prompt"]).astype(float)
+    known = table.reindex(columns=[mean, low, high, "texts_per_prompt"]).astype(float)
     count = tokens * batch * known["texts_per_prompt"]
-    ends = zip(("", "_low", "_high"), times, strict=True)
-    return table.assign(**{f"tokens_per_second{end}": count / known[time] for end, time in ends})
+    return table.assign(
+        tokens_per_second=count / known[mean],
+        tokens_per_second_low=count / known[high],
+        tokens_per_second_high=count / known[low],
+    )
 
 
 def _speculates(table: pd.DataFrame) -> bool:
@@ -31,11 +34,14 @@ def _speculates(table: pd.DataFrame) -> bool:
 def with_memory_shares(
     table: pd.DataFrame, run: RunData, step_bytes: int, new_tokens: int
 ) -> pd.DataFrame:
-    """Add `cache_share`, and `bandwidth_share` if each step gives one token."""
-    table = table.assign(
-        cache_share=table["cache_bytes"] / (table["held_bytes"] + table["peak_bytes"])
-    )
-    if _speculates(table):
+    """Add the cache's share of the memory, and the share of the bandwidth that decoding uses.
+
+    A column is left out if it can't be computed. Speculation hides the number of steps.
+    """
+    if "held_bytes" in table:  # memory is measured only on Linux and on CUDA
+        total_bytes = table["held_bytes"] + table["peak_bytes"]
+        table = table.assign(cache_share=table["cache_bytes"] / total_bytes)
+    if _speculates(table) or not run.ceilings:
         return table
     (ceilings,) = run.ceilings.values()
     step_s = table["next_tokens_s"] / (new_tokens - 1)

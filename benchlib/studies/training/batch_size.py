@@ -19,6 +19,9 @@ from benchlib.studies.training.loop import Loop
 from benchlib.studies.training.step import as_plain
 
 _MAX_GUESSES = 4
+_BUDGET_MARGIN = 0.98  # aim slightly below the predicted size, so that the guess usually fits
+_BACK_OFF = 0.9  # a guess is at most this fraction of any size that was too large
+_MIN_GROWTH = 1.05  # a guess is measured only if it exceeds the best size by this factor
 _MEMORY_COLUMNS = ["held_bytes", "peak_bytes", "loader_bytes"]
 
 
@@ -59,14 +62,17 @@ def next_size(table: pd.DataFrame, budget: int, examples: int) -> int | None:
     if len(known) < 2:
         return None
     slope, base = np.polyfit(known["batch"], known["total_bytes"], 1)
-    predicted = 0.98 * (budget - base) / max(slope, 1)
-    size = int(min(predicted, examples, *(0.9 * table["batch"][~fits])))
-    return size if size > 1.05 * max(table["batch"][fits], default=0) else None
+    predicted = _BUDGET_MARGIN * (budget - base) / max(slope, 1)
+    size = int(min(predicted, examples, *(_BACK_OFF * table["batch"][~fits])))
+    largest_fitting = max(table["batch"][fits], default=0)
+    return size if size > _MIN_GROWTH * largest_fitting else None
 
 
 def in_words(table: pd.DataFrame | None, budget: int) -> str:
     if table is None:
         return ""
+    if table["total_bytes"].isna().all():
+        return "The largest batch is unknown, because the memory of a step could not be measured."
     fitting = table["batch"][table["total_bytes"] <= budget]
     if fitting.empty:
         return f"None of the batch sizes that were tried fits within {units.size(budget)}."

@@ -23,17 +23,19 @@ def predict(table: pd.DataFrame, axis: str, batches: int) -> pd.DataFrame:
             "epoch_s": table["mean_s"],
             "epoch_low_s": table["low_s"],
             "epoch_high_s": table["high_s"],
-            # The variants were timed in turns, so their speed-ups give tighter bounds.
-            "least_s": unchanged_s / table["speedup_high"],
-            "most_s": unchanged_s / table["speedup_low"],
+            # The speed-ups bound a time relative to the baseline's. That is tighter than the
+            # times' own intervals, because the variants were timed in turns.
+            "relative_low_s": unchanged_s / table["speedup_high"],
+            "relative_high_s": unchanged_s / table["speedup_low"],
         }
     ).astype(float)
+    # An epoch's time is unknown unless both of its parts have a time.
     sums = parts.mul(repeats, axis=0).groupby(table[axis], sort=False).sum(min_count=2)
-    before = sums["epoch_s"].iloc[0]
+    baseline_s = sums["epoch_s"].iloc[0]
     epochs = sums[["epoch_s", "epoch_low_s", "epoch_high_s"]].assign(
-        speedup=before / sums["epoch_s"],
-        speedup_low=before / sums["most_s"],
-        speedup_high=before / sums["least_s"],
+        speedup=baseline_s / sums["epoch_s"],
+        speedup_low=baseline_s / sums["relative_high_s"],
+        speedup_high=baseline_s / sums["relative_low_s"],
     )
     epochs.loc[epochs.index[0], ["speedup_low", "speedup_high"]] = None
     return epochs.reset_index()
@@ -49,7 +51,8 @@ def waiting_share(parts: pd.DataFrame) -> float | None:
 
 
 def bottleneck_in_words(parts: pd.DataFrame) -> str:
-    quick, slow = (row for _, row in parts.loc[["step", "loader"]].sort_values("mean_s").iterrows())
+    by_time = parts.loc[["step", "loader"]].sort_values("mean_s")
+    quick, slow = by_time.iloc[0], by_time.iloc[1]
     loading, step = map(units.duration, parts["mean_s"][["loader", "step"]])
     limit = f"Loading a batch takes {loading}, and the training step takes {step}."
     if slow["mean_s"] > _CLEARLY_LONGER * quick["mean_s"]:

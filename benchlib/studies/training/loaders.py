@@ -36,8 +36,14 @@ class Loaders:
     ) -> None:
         self.own = own
         self.is_stream = isinstance(own.dataset, IterableDataset)
-        self.batches_in_epoch = len(own) if hasattr(own.dataset, "__len__") else None
-        self.batches_for_all_workers = 2 * max(1, *workers)
+        self.batches_in_epoch = _length(own)
+        # Loading this many batches makes every worker deliver at least two.
+        self.batches_for_all_workers = 2 * max([1, *workers])
+        # These are drawn only once, because a sampler may have random state that no seed resets.
+        self._checked_indices = []
+        if not self.is_stream:
+            first = itertools.islice(self._index_batches(), self.batches_for_all_workers)
+            self._checked_indices = list(first)
         self.settings: dict[str, dict[str, Any]] = {UNCHANGED: {}}
         # Each worker would repeat an IterableDataset's items, unless it was written for workers.
         counts = [] if self.is_stream else [n for n in workers if n <= (os.cpu_count() or 1)]
@@ -61,13 +67,16 @@ class Loaders:
     def new(
         self, setting: str, batches: Iterable[Any], dataset: Dataset[Any] | None = None
     ) -> DataLoader[Any]:
-        """Return a loader with that setting. `batches` are indices, unused for a stream."""
+        """Return a loader with that setting.
+
+        `batches` yields the indices of each batch. It is ignored for an IterableDataset.
+        """
         own = self.own
         options = {name: getattr(own, name) for name in _KEPT_OPTIONS} | self.settings[setting]
         if options["num_workers"]:
             options["multiprocessing_context"] = own.multiprocessing_context
         if self.is_stream:
-            return DataLoader(own.dataset, own.batch_size, **options)
+            return DataLoader(own.dataset, own.batch_size, drop_last=own.drop_last, **options)
         dataset = own.dataset if dataset is None else dataset
         if own.batch_sampler is None:
             return DataLoader(dataset, None, sampler=batches, **options)
@@ -84,13 +93,11 @@ class Loaders:
             return _FirstBatch(self.new(setting, ()))
         return self.new(setting, [next(self._index_batches())])
 
-    def first_examples(self, setting: str, seed: int) -> list[Any] | None:
+    def first_examples(self, setting: str) -> list[Any] | None:
         """Return checksums of the first batches, to verify that a setting gives the same data."""
         if self.is_stream:
             return None
-        torch.manual_seed(seed)
-        indices = list(itertools.islice(self._index_batches(), self.batches_for_all_workers))
-        delivered = self.new(setting, indices, _SeededByIndex(self.own.dataset))
+        delivered = self.new(setting, self._checked_indices, _SeededByIndex(self.own.dataset))
         leaves = tree_leaves([as_plain(batch) for batch in delivered])
         return [leaf.double().sum().item() if torch.is_tensor(leaf) else leaf for leaf in leaves]
 
@@ -100,8 +107,16 @@ class Loaders:
         return f"# Give your DataLoader: {options}" if options else ""
 
     def _index_batches(self) -> Iterator[Any]:
+        own = self.own
         while True:
-            yield from self.own.batch_sampler or self.own.sampler
+            yield from own.sampler if own.batch_sampler is None else own.batch_sampler
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # its dataset or its sampler has no length
+        return None
 
 
 class _FirstBatch:

@@ -52,6 +52,10 @@ class Loop:
                 loader = DataLoader(loader, batch, shuffle=not isinstance(loader, IterableDataset))
             self._first_batch = deep_copy(next(iter(loader)))
             self.loaders = Loaders(loader, workers, prefetch, device)
+        if torch.is_tensor(self._first_batch):
+            raise InputError(
+                f"A batch of {self.name} is a single tensor. It must be (inputs, target) or a dict."
+            )
         with as_input_error(f"{self.name} can't take a step"):
             # Only the forward pass runs: a backward pass would initialize CUDA and rule out forks.
             self.step(device="cpu").forward(self._first_batch)
@@ -69,7 +73,7 @@ class Loop:
 
         @functools.cache
         def computed() -> dict[str, Any]:
-            examples = self.loaders.first_examples(setting, self._seed)
+            examples = self.loaders.first_examples(setting)
             return {"step": self.step(change).first_result(self._seed), "examples": examples}
 
         return lambda: dict(computed())

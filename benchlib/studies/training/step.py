@@ -19,6 +19,8 @@ def as_plain(batch: Any) -> Any:
 
 
 class Step:
+    """Call it with a batch, which is a dict or a sequence of the model's inputs and the target."""
+
     def __init__(
         self, parts: Mapping[str, Any], first_batch: Any, device: str, change: ApplyChange
     ) -> None:
