@@ -16,7 +16,7 @@ _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the
 
 
 class _Crossover(NamedTuple):
-    """The sparsities between which a variant becomes faster. None means that there is none."""
+    """The sparsities between which a variant becomes faster. An end is None if it was not seen."""
 
     low: float | None  # the highest sparsity at which the variant is clearly not faster
     high: float | None  # from this sparsity on, it is always faster
@@ -41,13 +41,19 @@ def crossover(verdicts: dict[float, str]) -> str:
     return f"at or below {high:g}" if low is None else f"{low:g} to {high:g}"
 
 
+def _sparse_rows(run: RunData) -> pd.DataFrame:
+    """Return the rows of the sparse variants that have a speed-up."""
+    rows = run.table()
+    return rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
+
+
 def _against_dense(run: RunData) -> pd.DataFrame:
     """Return the rows of the sparse variants that were compared with dense torch."""
-    rows = run.table()
+    rows = _sparse_rows(run)
     # The notebooks set `reference` to "scipy" where the dense form does not fit into memory.
     if "reference" in rows:
         rows = rows[rows["reference"].isna()]
-    return rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
+    return rows
 
 
 def _verdicts(rows: pd.DataFrame) -> dict[float, str]:
@@ -102,8 +108,7 @@ def findings(
     `by` is the axis of the kernels, and `of` the axis of the inputs. Only the largest generated
     input, or the last few files, are described. `descriptions` maps an input's name to its text.
     """
-    rows = run.table()
-    rows = rows[rows["speedup"].notna() & ~rows["variant"].str.endswith(" dense")]
+    rows = _sparse_rows(run)
     sentences = []
     for name, group in rows[rows[by] != "nop"].groupby(by, sort=False):
         # Generated inputs have several sparsities each, and only the largest input is described.
@@ -123,7 +128,7 @@ def findings(
 def _best(run: RunData, rows: pd.DataFrame) -> str:
     """Say from which sparsity the best variant wins, and how fast it is at the highest one."""
     top = rows[rows["sparsity"] == rows["sparsity"].max()]
-    # Without a winner, the variant that comes closest to winning decides what can be said.
+    # Pick the variant that is most surely faster. If none is, pick the one that might be fastest.
     end = "speedup_low" if (top["verdict"] == "faster").any() else "speedup_high"
     best = top.loc[top[end].fillna(top["speedup"]).idxmax()]
     name, zeros = variant_in_words(best["variant"]), _zeros(best["sparsity"])

@@ -23,15 +23,14 @@ _BADLY_SPLIT = re.compile(r"|[-+]?\d+[.,]\d+|\d+[\s,;:]+\d+([\s,;].*)?|[(\[{]+\d
 _INTEGER = re.compile(r"[-+]?\d{1,30}(\.0{1,2})?")
 _NUMERIC = re.compile(r"[-+−]?[\d.,' ]*\d([eE][-+]?\d+)?")
 
+# A comment, Excel's "sep=" line, or a line with nothing but separators.
 _NO_EDGE = re.compile(r"""(?im)^(?:[ \t"]*(?:#|%|//|sep=).*|[,;|"\t ]+$)""")
+# The dict that networkx writes after an edge, such as {'weight': 2.5}. The group is the weight.
 _ATTRIBUTES = re.compile(r"""(?m)"?\{(?:.*?['"]weight['"]+: *(?:[\w.]+\()?([^,})]+))?.*\}"? *$""")
 
 
 def _without_comments(text: str) -> str:
-    """Blank out comments, keeping the line numbers.
-
-    Replace networkx's attributes by their weight.
-    """
+    """Blank out comments, and replace networkx's attributes by their weight. No line is removed."""
     if error := re.search(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", text):
         line_number = text.count("\n", 0, error.start()) + 1
         raise Malformed(f"line {line_number} holds the spreadsheet error {error[0]}")
@@ -52,11 +51,13 @@ def _separator(text: str) -> str:
 def _table(text: str, separator: str) -> pd.DataFrame:
     """Return the fields as strings, indexed by line number."""
     first = text.lstrip()[:9999].partition("\n")[0]
-    width = 2 + max(line.count(separator) for line in (first, text[text.rfind("\n") + 1 :]))
+    last = text[text.rfind("\n") + 1 :]
+    # There is one field more than there are separators. Two spare columns allow for longer lines.
+    width = max(first.count(separator), last.count(separator)) + 1 + 2
     try:
         table = pd.read_csv(
             io.BytesIO(text.encode()), sep=r"\s+" if separator == " " else separator, header=None,
-            names=range(width + 1), dtype=object, keep_default_na=False, na_values=[""],
+            names=range(width), dtype=object, keep_default_na=False, na_values=[""],
             skip_blank_lines=False, skipinitialspace=True,
         )  # fmt: skip
     except pd.errors.ParserError as error:
@@ -81,8 +82,9 @@ def _has_header(table: pd.DataFrame) -> bool:
     rest = table[1:]
     if any(map(_NUMERIC.fullmatch, first)) or rest.isin(first).any(axis=None):
         return False
-    names = (_SOURCES, _TARGETS, _NUMBERED)
-    if sum(any(name.fullmatch(word) for name in names) for word in _words(first)) >= 2:
+    patterns = (_SOURCES, _TARGETS, _NUMBERED)
+    node_columns = [word for word in _words(first) if any(p.fullmatch(word) for p in patterns)]
+    if len(node_columns) >= 2:
         return True
     if rest.empty:
         return False
@@ -108,7 +110,9 @@ def _header_and_edges(table: pd.DataFrame, separator: str) -> tuple[list[str] | 
     words = zip(table, _words(first), strict=True)
     kept = [column for column, word in words if not _ROW_NUMBERS.fullmatch(word)]
     header = [name for name, column in zip(first, table, strict=True) if column in kept]
-    if len(kept) > 1 and kept[0] != table.columns[0]:
+    has_row_numbers = len(kept) > 1 and kept[0] != table.columns[0]
+    if has_row_numbers:
+        # pandas and R write these default names, which say nothing about the columns.
         if header == ["0", "1", "2"][: len(header)] or _words(header)[:2] == ["v1", "v2"]:
             return None, rest[kept]
         if any(map(_NUMERIC.fullmatch, header)):
@@ -127,13 +131,15 @@ def _header_and_edges(table: pd.DataFrame, separator: str) -> tuple[list[str] | 
 
 
 def _refuse_doubtful_first_line(table: pd.DataFrame, separator: str) -> None:
+    """Raise an error if the first line looks like an edge, but may well be something else."""
     first = _fields(table, 0)
-    ends = table.iloc[1:, :2]
+    ends = table.iloc[1:, :2]  # the source and target on each later line
+    edge_counts = (str(len(ends)), f"{len(ends) / 2:.12g}")  # an edge may be listed both ways
     what = ""
     if first == ["0", "1", "2"][: len(first)]:
         if separator == "," or not ends.isin(["0", "1"]).any(axis=None):
             what = "the header that pandas writes"
-    elif first[0].isdigit() and first[-1] in (str(len(ends)), f"{len(ends) / 2:.12g}"):
+    elif first[0].isdigit() and first[-1] in edge_counts:
         nodes = len(set().union(*(ends[column].unique() for column in ends)))
         if len(ends) > 1 and int(first[0][:30]) >= nodes:
             what = "the numbers of nodes and edges"
@@ -150,15 +156,17 @@ def _columns(header: list[str] | None, edge: list[str]) -> tuple[int, int, int |
     if header is None:
         if width > 3:
             raise Malformed(f"it has {width} columns. Add a header that names source and target")
-        return 0, 1, 2 if width == 3 else None
-    source, target, weight = (
-        next((i for i, word in enumerate(_words(header)) if name.fullmatch(word)), None)
-        for name in (_SOURCES, _TARGETS, _WEIGHTS)
-    )
+        return (0, 1, 2) if width == 3 else (0, 1, None)
+    words = _words(header)
+
+    def find(pattern: re.Pattern[str]) -> int | None:
+        return next((i for i, word in enumerate(words) if pattern.fullmatch(word)), None)
+
+    source, target, weight = find(_SOURCES), find(_TARGETS), find(_WEIGHTS)
     if source is not None and target is not None:
         others = [i for i in range(width) if i not in (source, target)]
         numeric = [i for i in others if _NUMERIC.fullmatch(edge[i])]
-        unknown = [i for i in numeric if not _IGNORED.fullmatch(_words(header)[i])]
+        unknown = [i for i in numeric if not _IGNORED.fullmatch(words[i])]
         if weight is None and len(unknown) > 1:
             raise Malformed(
                 f"it is unclear which of its columns {', '.join(header)} is the weight. "
@@ -184,7 +192,10 @@ def _integer(name: str) -> int | None:
     if _INTEGER.fullmatch(name):
         return int(name.partition(".")[0])
     if re.fullmatch(r"-?\d\.?\d*[eE]\+?\d\d?", name) and (value := float(name)).is_integer():
-        return int(value) if abs(value) < (1e15 if len(name) > 19 else 1e11) else None
+        # savetxt writes all the digits of a double. Excel rounds numbers from 1e11 on.
+        has_all_digits = len(name) > 19
+        limit = 1e15 if has_all_digits else 1e11
+        return int(value) if abs(value) < limit else None
     return None
 
 
@@ -192,7 +203,7 @@ def _distinct(column: pd.Series) -> tuple[Any, list[str], Any]:
     """Return each field's index among the distinct texts, those texts, and their first lines."""
     codes, names = column.factorize()
     lines = np.empty(len(names), np.int64)
-    lines[codes[::-1]] = column.index[::-1]
+    lines[codes[::-1]] = column.index[::-1]  # in reverse, so that the first line is written last
     return codes, [name.strip() for name in names.tolist()], lines
 
 
@@ -202,18 +213,17 @@ def _numbering(ids: dict[str, int]) -> dict[str, int]:
     The ids are in numerical order if all are integers, and otherwise in alphabetical order. `ids`
     maps each id to a line on which it occurs.
     """
-    values = {name: _integer(name) for name in ids}
-    non_integers = [name for name, value in values.items() if value is None]
+    integers = {name: value for name in ids if (value := _integer(name)) is not None}
+    non_integers = [name for name in ids if name not in integers]
     if not non_integers:
-        distinct = sorted({value or 0 for value in values.values()})
-        ranks = {value: rank for rank, value in enumerate(distinct)}
-        return {name: ranks[value or 0] for name, value in values.items()}
+        ranks = {value: rank for rank, value in enumerate(sorted(set(integers.values())))}
+        return {name: ranks[value] for name, value in integers.items()}
     # Among numbers, a stray word or a fraction is more likely damage than a name.
-    mostly_numbers = len(non_integers) < len(values) / 2
+    mostly_numbers = len(non_integers) < len(integers)
     for name in non_integers:
         if mostly_numbers or _BADLY_SPLIT.fullmatch(name):
             raise Malformed(f"line {ids[name]}: {name[:40]!r} is not a node id")
-    return {name: rank for rank, name in enumerate(sorted(values))}
+    return {name: rank for rank, name in enumerate(sorted(ids))}
 
 
 def _require_fields(edges: pd.DataFrame, needed: list[int]) -> None:

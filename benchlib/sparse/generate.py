@@ -26,6 +26,7 @@ def _banded(rng: Rng, rows: int, columns: int, count: int) -> Positions:
     """Draw positions inside the narrowest band around the diagonal that can hold them."""
     width = -(-count // rows)
     row, offset = np.divmod(_uniform(rng, rows, width, count), width)
+    # Each row's part of the band is centred on the diagonal, and shifted to stay in the matrix.
     first = np.clip((2 * row + 1) * columns // (2 * rows) - width // 2, 0, columns - width)
     return row * columns + first + offset
 
@@ -54,9 +55,10 @@ def _power_law(rng: Rng, rows: int, columns: int, count: int) -> Positions:
         else:
             high = middle
     degrees = np.minimum(low // ranks, columns)
-    degrees[np.flatnonzero(degrees < columns)[: count - degrees.sum()]] += 1
+    left_over = count - degrees.sum()
+    degrees[np.flatnonzero(degrees < columns)[:left_over]] += 1
     rank, index = _spread(degrees, count)
-    # A row is cut into one stretch for each entry, so the columns drawn from them are distinct.
+    # Each entry of a row draws its column from a separate range, so the columns are distinct.
     column = rng.integers(index * columns // degrees[rank], (index + 1) * columns // degrees[rank])
     return rng.choice(rows, len(ranks), replace=False)[rank] * columns + column
 

@@ -36,7 +36,7 @@ def without_beta_notice() -> Iterator[None]:
 def fits_dense(shape: Sequence[int], itemsize: int = 8) -> bool:
     """Return whether a dense tensor fits into 1/16 of all memory and 1/4 of the free memory."""
     size = math.prod(shape) * itemsize
-    # The first limit is the same in every process, so it is the one that usually decides.
+    # The limit on total memory is usually the stricter one, so that all processes agree.
     return (
         size * _DENSE_COPIES <= total_memory() and size * _COPIES_IN_FREE_MEMORY <= usable_memory()
     )
@@ -65,6 +65,10 @@ def convert(
     if layout != "coo" and tensor.ndim != 2:
         raise Unsupported(f"{layout.upper()} needs a matrix, but this has {tensor.ndim} axes.")
     with without_beta_notice():
+        # Conversions to and from BSR go through SciPy, which has no 16-bit floats.
+        involves_bsr = layout == "bsr" or tensor.layout == torch.sparse_bsr
+        if involves_bsr and tensor.dtype in (torch.float16, torch.bfloat16):
+            return convert(tensor.float(), layout, block).to(tensor.dtype)
         if tensor.layout == torch.sparse_bsr:
             tensor = from_scipy(to_scipy(tensor).tocsr()).to(tensor.device)
         if layout == "coo":
@@ -78,8 +82,6 @@ def _to_bsr(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
     """Convert to BSR through SciPy. torch 2.4 would visit every block, even the empty ones."""
     if any(size < 1 or side % size for side, size in zip(matrix.shape, block, strict=True)):
         raise InputError(f"A block of {block} does not divide the shape {tuple(matrix.shape)}.")
-    if matrix.dtype in (torch.float16, torch.bfloat16):  # SciPy has neither
-        return _to_bsr(matrix.float(), block).to(matrix.dtype)
     bsr = to_scipy(convert(matrix, "csr")).tobsr(block)
     bsr.sort_indices()
     starts, columns = (torch.from_numpy(part).long() for part in (bsr.indptr, bsr.indices))
@@ -96,20 +98,21 @@ def fitting_block(matrix: torch.Tensor) -> tuple[int, int]:
     """
     rows, columns = convert(matrix, "coo").indices().cpu().numpy()
 
-    def dividing(size: int) -> tuple[int, int]:
-        height, width = (
-            max(n for n in range(1, size + 1) if side % n == 0) for side in matrix.shape
-        )
-        return height, width
+    def block_up_to(limit: int) -> tuple[int, int]:
+        return _largest_divisor(matrix.shape[0], limit), _largest_divisor(matrix.shape[1], limit)
 
-    best = dividing(2)
-    for height, width in map(dividing, (4, 8, 16)):
+    best = block_up_to(2)
+    for height, width in map(block_up_to, (4, 8, 16)):
         blocks = np.sort(rows // height * matrix.shape[1] + columns // width)
         stored_blocks = np.count_nonzero(np.diff(blocks)) + 1
         if stored_blocks * height * width > 2 * len(rows):
             break
         best = height, width
     return best
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(n for n in range(1, limit + 1) if number % n == 0)
 
 
 def from_scipy(matrix: Any) -> torch.Tensor:
@@ -137,7 +140,7 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def to_scipy(tensor: torch.Tensor) -> Any:
     """Return the SciPy array of the same layout, or the NumPy array for a dense tensor."""
-    values, *indices = (part.cpu().numpy() for part in _parts(tensor))
+    values, *indices = (part.numpy(force=True) for part in _parts(tensor))
     if tensor.layout == torch.strided:
         return values
     # SciPy's own constructors pick 32-bit indices wherever they suffice.

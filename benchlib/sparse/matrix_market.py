@@ -32,6 +32,7 @@ def _split(line: str, expected: int) -> list[str]:
 
 
 def _content(lines: io.StringIO, start: int, expected: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the fields of each line that is neither empty nor a comment."""
     for line_number, line in enumerate(lines, start):
         if not line.lstrip(' \t"').startswith(("%", "#")) and (fields := _split(line, expected)):
             yield line_number, fields
@@ -56,7 +57,7 @@ def parse(text: str) -> Any:
     if not size_line:
         raise Malformed("it ends before its sizes")
     if len(sizes) != size_count or not all(re.fullmatch(r"\d{1,18}", s) for s in sizes):
-        wanted = "rows, columns and entries" if index_fields else "rows and columns"
+        wanted = "rows, columns and entries" if form == "coordinate" else "rows and columns"
         raise Malformed(f"line {size_line} must give the {wanted}")
     rows, columns, *declared = map(int, sizes)
     check_shape(rows, columns)
@@ -74,12 +75,12 @@ def parse(text: str) -> Any:
     if len(table) != expected:
         cut = ": it is truncated" if len(table) < expected else ""
         raise Malformed(f"it declares {expected:,} entries and holds {len(table):,}{cut}")
-    if index_fields:
+    if form == "coordinate":
         row, column = _positions(table, rows, columns)
-    elif symmetry == "general":
+    elif symmetry == "general":  # an array is stored column by column
         column, row = np.divmod(np.arange(expected), max(rows, 1))
     else:
-        column, row = np.triu_indices(rows, skew)
+        column, row = np.triu_indices(rows, k=1 if skew else 0)
     values = _values(table, index_fields, field)
     if symmetry != "general":
         row, column, values = _mirrored(row, column, values, symmetry, rows)
@@ -140,18 +141,17 @@ def _values(table: Table, index_fields: int, field: str) -> Table:
 def _mirrored(
     row: Table, column: Table, values: Table, symmetry: str, side: int
 ) -> tuple[Table, Table, Table]:
+    """Return the rows, columns and values with the other triangle added."""
     upper, lower = row < column, row > column
-    if (
-        upper.any()
-        and np.isin(column[upper] * side + row[upper], (row * side + column)[lower]).any()
-    ):
+    upper_transposed = column[upper] * side + row[upper]  # as flat indices
+    if upper.any() and np.isin(upper_transposed, row[lower] * side + column[lower]).any():
         raise Malformed(f"it is {symmetry}, yet gives an entry on both sides of the diagonal")
-    off = upper | lower
-    if symmetry == "skew-symmetric" and values[~off].any():
+    off_diagonal = upper | lower
+    if symmetry == "skew-symmetric" and values[~off_diagonal].any():
         raise Malformed("it is skew-symmetric, yet has a non-zero on the diagonal")
-    mirror = -values[off] if symmetry == "skew-symmetric" else values[off]
+    mirror = -values[off_diagonal] if symmetry == "skew-symmetric" else values[off_diagonal]
     return (
-        np.concatenate([row, column[off]]),
-        np.concatenate([column, row[off]]),
+        np.concatenate([row, column[off_diagonal]]),
+        np.concatenate([column, row[off_diagonal]]),
         np.concatenate([values, mirror.conj() if symmetry == "hermitian" else mirror]),
     )

@@ -23,7 +23,7 @@ def looks_like_smtx(text: str) -> bool:
     if not header or len(lines) < 2:
         return False
     offsets = lines[1].translate(_SEPARATORS).split()
-    # With three or fewer, the line could be an edge.
+    # A line of three or fewer numbers could also belong to an edge list.
     return len(offsets) > 3 and len(offsets) == int(header[1]) + 1 and offsets[0] == "0"
 
 

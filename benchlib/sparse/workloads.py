@@ -33,15 +33,18 @@ def variants(
     """Return the names of the variants, such as "torch csr·dense".
 
     A name has a backend, and a layout for each of the first `matrices` operands. `operands` says
-    which of those are sparse: only the "first", the first and also "all", or "each" combination.
+    which of those are sparse. With "first", only the first is. "all" adds variants in which all
+    are sparse, and "each" gives every combination.
 
     Dense eager torch comes first. SciPy with the most sparse operands comes next, because it is the
     baseline if the dense form does not fit into memory.
     """
     # A mask says for each matrix whether it is sparse.
     masks = [mask for mask in itertools.product((True, False), repeat=matrices) if any(mask)]
-    if operands != "each":
-        masks = [m for m in masks if not any(m[1:]) or (operands == "all" and all(m))]
+    if operands == "all":
+        masks = [mask for mask in masks if all(mask) or not any(mask[1:])]
+    elif operands != "each":
+        masks = [mask for mask in masks if not any(mask[1:])]
     names = [BASELINE]
     for backend in sorted(backends, key=lambda name: not name.startswith("scipy")):
         if backend in ("compile", "mpact"):
@@ -77,7 +80,7 @@ def workload(
     and the layout of the `result`.
     """
     backend, _, named = variant.partition(" ")
-    library = backend.partition("_")[0]
+    library = backend.partition("_")[0]  # a backend such as "torch_sampled" runs in torch
     layouts = named.split(_JOIN)[: len(operands)]
     layouts += ["dense"] * (len(operands) - len(layouts))
     if library == "mpact":
@@ -167,7 +170,9 @@ def _conversion_time(tensors: list[torch.Tensor], by_scipy: bool, device: str) -
         layout, dense = sparse_layouts.layout_name(tensor), tensor.to_dense()
         block = {"blocksize": tuple(tensor.values().shape[1:])} if layout == "bsr" else {}
         if by_scipy:
-            conversion = partial(sparse_layouts.scipy_class(layout), dense.numpy(), **block)
+            conversion = partial(
+                sparse_layouts.scipy_class(layout), dense.numpy(force=True), **block
+            )
         else:
             conversion = partial(dense.to_sparse, layout=tensor.layout, **block)
         watch = Stopwatch(Workload(conversion), open_device(device))

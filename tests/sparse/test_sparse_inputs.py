@@ -87,3 +87,17 @@ def test_a_range_around_zero_still_gives_the_count():
 def test_bad_requests(options):
     with pytest.raises(InputError):
         sparse.random((3, 3), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", sparse.LAYOUTS)
+def test_a_layers_weight_converts_to_bsr_and_back(dtype, layout):
+    weight = torch.nn.Parameter(torch.eye(4, dtype=dtype))
+    converted = sparse.convert(sparse.convert(weight, "bsr"), layout)
+    assert converted.dtype == dtype and torch.equal(converted.to_dense(), weight)
+    assert layout != "coo" or converted.is_coalesced()
+
+
+def test_scipy_takes_a_layers_weight():
+    operands = [torch.nn.Parameter(torch.eye(4)), torch.ones(4)]
+    assert sparse.workload(lambda a, x: a @ x, "scipy csr", operands).details()["convert_s"] > 0
