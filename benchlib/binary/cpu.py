@@ -82,10 +82,10 @@ def _pool_owner() -> int:
     return os.getpid()
 
 
-def _run(serial: Any, threaded: Any, shares: int, *arguments: Any) -> None:
-    """Run the serial loop, or its threaded version on up to `shares` threads."""
-    threads = min(shares, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    # The pool does not survive an ordinary fork.
+def _run(serial: Any, threaded: Any, max_threads: int, *arguments: Any) -> None:
+    """Run the serial loop, or its threaded version on up to `max_threads` threads."""
+    threads = min(max_threads, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    # numba's pool does not survive an ordinary fork, so such a child runs the serial loop.
     if threads < 2 or not (_pool_owner() == os.getpid() or is_worker()):
         serial(0, 1, *arguments)
         return
@@ -119,15 +119,15 @@ def pack(x: torch.Tensor, words: torch.Tensor) -> None:
     else:
         serial, threaded = loops.pack_across, loops.pack_across_threaded
         stride = strides[1]
-    shares = x.numel() // _MIN_FLOATS_PER_THREAD
-    _run(serial, threaded, shares, flat, stride, (lines, depth), _unsigned(words))
+    max_threads = x.numel() // _MIN_FLOATS_PER_THREAD
+    _run(serial, threaded, max_threads, flat, stride, (lines, depth), _unsigned(words))
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, depth: int, out: torch.Tensor) -> None:
-    shares = max(len(out), 8) * b.numel() // _MIN_WORD_PAIRS_PER_THREAD
+    max_threads = max(len(out), 8) * b.numel() // _MIN_WORD_PAIRS_PER_THREAD
     arguments = (_unsigned(a), _unsigned(b), depth, out.numpy())
     if kernel() == "avx2":
-        _run(loops.multiply_by_lookup, loops.lookup_threaded, shares, *arguments, _TABLES)
+        _run(loops.multiply_by_lookup, loops.lookup_threaded, max_threads, *arguments, _TABLES)
     else:
         wide = kernel() == "avx512"
-        _run(loops.multiply_by_popcount, loops.popcount_threaded, shares, *arguments, wide)
+        _run(loops.multiply_by_popcount, loops.popcount_threaded, max_threads, *arguments, wide)

@@ -1,4 +1,8 @@
-"""The interface that every kernel of the XNOR product implements."""
+"""The interface that every kernel of the XNOR product implements.
+
+A *line* is a row of the left operand or a column of the right one, and the *depth* is its length.
+A *word* holds 32 signs of one line. A *panel* is a group of adjacent lines, stored together.
+"""
 
 from types import ModuleType
 from typing import Protocol
@@ -14,7 +18,7 @@ Bits = tuple[torch.Tensor, ...]  # a packed matrix, in the layout of the kernel 
 
 class Kernel(Protocol):
     name: str
-    parts: int  # the number of tensors in its `Bits`, which tells the two layouts apart
+    parts: int  # the number of tensors in its `Bits`; kernels with equal counts share a layout
 
     def pack(self, x: torch.Tensor) -> Bits:
         """Return the packed signs of each row."""

@@ -50,14 +50,15 @@ class Linear(nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias)
         self.xnor = xnor
-        self._kept: tuple[Any, Packed | torch.Tensor] | None = None
+        # The state of the weight, and the signs that were computed from it.
+        self._cache: tuple[Any, Packed | torch.Tensor] | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise InputError(f"The layer takes {self.in_features} features, not {tuple(x.shape)}.")
         bias, scale = self.bias, self.in_features**-0.5
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
-            self._kept = None  # a fused optimiser changes the weight without raising its version
+            self._cache = None  # a fused optimiser changes the weight without raising its version
             sums = sign(x) @ sign(self.weight).T
         elif isinstance(signs := self.signs(), Packed):
             rows = x.reshape(-1, self.in_features)
@@ -76,26 +77,27 @@ class Linear(nn.Linear):
         weight = self.weight
         version = None if weight.is_inference() else weight._version
         state = (id(weight), weight.data_ptr(), version, weight.dtype, self.xnor)
-        if self._kept is None or self._kept[0] != state:
-            self._kept = state, pack(weight, 1) if self.xnor else sign(weight.detach())
-        return self._kept[1]
+        if self._cache is None or self._cache[0] != state:
+            signs = pack(weight, 1) if self.xnor else sign(weight.detach())
+            self._cache = (state, signs)
+        return self._cache[1]
 
     def train(self, mode: bool = True) -> "Linear":
-        self._kept = None
+        self._cache = None
         return super().train(mode)
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        self._kept = None
+        self._cache = None
         super()._load_from_state_dict(*arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None}
+        return super().__getstate__() | {"_cache": None}
 
 
 class MLP(nn.Module):
     """A multilayer perceptron with binary hidden layers and hardtanh activations.
 
-    The first and last layers use floats. A binary layer joins each two consecutive hidden sizes.
+    The first and last layers use floats. The layers between the hidden sizes are binary.
     """
 
     def __init__(
@@ -114,9 +116,10 @@ class MLP(nn.Module):
         has_gradient = torch.is_grad_enabled()
         for layer, following in itertools.pairwise(self.layers):
             x = layer(x)
-            if has_gradient or not isinstance(following, Linear):  # hardtanh changes no sign
+            # A binary layer reads only signs, so before one, hardtanh affects only the gradient.
+            if has_gradient or not isinstance(following, Linear):
                 x = nn.functional.hardtanh(x, inplace=not has_gradient)
-        return following(x)
+        return self.layers[-1](x)
 
     def use_xnor(self, on: bool) -> "MLP":
         """Switch between the XNOR form and the dense one, which share their weights."""

@@ -1,7 +1,10 @@
 """The compiled loops around the tiles: packing, cache blocking and threads.
 
-Packed words have the shape (panels, words, 64). Each loop does share number `first` out of `step`
-shares of the work. Its threaded version runs one share on each thread.
+Packed words have the shape (panels, words, 64); `kernels.py` defines these terms. A *tile* is the
+block of results that one call of `tiles.py` computes. A name that ends in `_at` is an address.
+
+Each loop does the share of the work that belongs to `thread`, out of `threads` in all. Its threaded
+version runs all the shares at once.
 """
 
 from collections.abc import Callable
@@ -55,15 +58,15 @@ def _address(array: Array) -> Any:
 
 
 @_serial
-def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+def pack_along(thread: int, threads: int, x: Array, stride: int, shape: Any, words: Array) -> None:
     """Pack floats whose packed axis is contiguous. `shape` is (lines, depth)."""
     lines, depth = shape
     source, target, width = _address(x), _address(words), words.shape[1]
-    for start in range(first * 16, len(words) * PANEL, step * 16):  # a cache line of words each
-        panel, place = divmod(start, PANEL)
+    for start in range(thread * 16, len(words) * PANEL, threads * 16):  # a cache line of words each
+        panel, lane = divmod(start, PANEL)
         count = max(0, min(16, lines - start))
-        words[panel, :, place + count : place + 16] = 0
-        into = target + 4 * (panel * width * PANEL + place)
+        words[panel, :, lane + count : lane + 16] = 0
+        into = target + 4 * (panel * width * PANEL + lane)
         for word in range(depth // 32):
             for i in range(count):  # reading several streams in turn is faster than reading one
                 floats = source + 4 * ((start + i) * stride + 32 * word)
@@ -72,33 +75,33 @@ def pack_along(first: int, step: int, x: Array, stride: int, shape: Any, words: 
             bits = 0
             for k in range(depth // 32 * 32, depth):
                 bits |= (x[(start + i) * stride + k] < 0) << (k % 32)
-            words[panel, width - 1, place + i] = bits
+            words[panel, width - 1, lane + i] = bits
 
 
 @_serial
-def pack_across(first: int, step: int, x: Array, stride: int, shape: Any, words: Array) -> None:
+def pack_across(thread: int, threads: int, x: Array, stride: int, shape: Any, words: Array) -> None:
     """Pack floats whose packed axis is strided, and whose other axis is contiguous."""
     lines, depth = shape
     width, bits = words.shape[1], np.empty(_PACKED_COLUMNS, np.uint32)
     target = _address(bits)
-    for task in range(first, width * -(-lines // _PACKED_COLUMNS), step):
+    for task in range(thread, width * -(-lines // _PACKED_COLUMNS), threads):
         start, word = task // width * _PACKED_COLUMNS, task % width
         count = min(_PACKED_COLUMNS, lines - start)
         bits[:] = 0
         for top in range(32 * word, min(32 * word + 32, depth), STREAMS):
-            done = count // PANEL * PANEL if top + STREAMS <= depth else 0
+            vectorised = count // PANEL * PANEL if top + STREAMS <= depth else 0
             source = _address(x) + 4 * (top * stride + start)
-            for i in range(0, done, PANEL):
+            for i in range(0, vectorised, PANEL):
                 _sign_rows((source + 4 * i, 4 * stride, target + 4 * i, top % 32))
-            for k in range(top, min(top + STREAMS, depth) if done < count else top):
-                values, rest = x[k * stride + start + done :], bits[done:]
+            for k in range(top, min(top + STREAMS, depth) if vectorised < count else top):
+                values, rest = x[k * stride + start + vectorised :], bits[vectorised:]
                 bit = np.uint32(1 << (k % 32))
-                for i in range(count - done):
+                for i in range(count - vectorised):
                     rest[i] |= bit if values[i] < 0 else np.uint32(0)
         for offset in range(0, count, PANEL):
-            into, some = words[(start + offset) // PANEL, word], bits[offset:]
+            into, panel_bits = words[(start + offset) // PANEL, word], bits[offset:]
             for i in range(PANEL):
-                into[i] = some[i]
+                into[i] = panel_bits[i]
 
 
 @njit(inline="always")
@@ -117,27 +120,31 @@ def _write(into: Array, counts: Array, terms: Array, base: int, is_first: bool) 
 
 @_serial
 def multiply_by_popcount(
-    first: int, step: int, a: Array, b: Array, depth: int, out: Array, wide: bool
+    thread: int, threads: int, a: Array, b: Array, depth: int, out: Array, wide: bool
 ) -> None:
+    """Multiply on any CPU but AVX2. `wide` selects the AVX-512 tile.
+
+    `tiles._popcount_tile` explains the formula, with its p, r and g.
+    """
     width, most_tiles = a.shape[1], min(len(a), _BLOCK_PANELS) * PANEL // TILE_ROWS
     counts = _aligned(4 * TILE_ROWS * PANEL).view(np.int32).reshape(TILE_ROWS, PANEL)
     columns = _aligned(4 * _POPCOUNT_WORDS * PANEL).view(np.uint32).reshape(-1, PANEL)
     by_tile = columns.view(np.complex128)  # this type moves the words of a tile's rows at once
     rows = np.empty((most_tiles, _POPCOUNT_WORDS), np.complex128)
     row_terms, column_terms = np.empty(most_tiles * TILE_ROWS, np.int32), np.empty(PANEL, np.int32)
-    into, all_rows, theirs = _address(counts), _address(rows), _address(columns)
-    upper, lower, left, right = _share(first, step, len(a), len(b), 1)
+    counts_at, all_rows, columns_at = _address(counts), _address(rows), _address(columns)
+    upper, lower, left, right = _share(thread, threads, len(a), len(b), 1)
     for top in range(upper, lower, _BLOCK_PANELS):
         bottom = min(top + _BLOCK_PANELS, lower)
         tile_count = -(-(min(bottom * PANEL, len(out)) - top * PANEL) // TILE_ROWS)
         for start in range(0, width, _POPCOUNT_WORDS):
             pairs = (min(_POPCOUNT_WORDS, width - start) + 1) // 2
             for panel in range(top, bottom):
-                place = (panel - top) * PANEL
-                _pair_words(a[panel, start:], pairs, False, columns, row_terms[place:])
-                for tile in range(min(PANEL // TILE_ROWS, tile_count - place // TILE_ROWS)):
+                first_row = (panel - top) * PANEL
+                _pair_words(a[panel, start:], pairs, False, columns, row_terms[first_row:])
+                for tile in range(min(PANEL // TILE_ROWS, tile_count - first_row // TILE_ROWS)):
                     for word in range(2 * pairs):
-                        rows[place // TILE_ROWS + tile, word] = by_tile[word, tile]
+                        rows[first_row // TILE_ROWS + tile, word] = by_tile[word, tile]
             for panel in range(left, right):
                 _pair_words(b[panel, start:], pairs, True, columns, column_terms)
                 column, count = panel * PANEL, min(PANEL, out.shape[1] - panel * PANEL)
@@ -147,18 +154,18 @@ def multiply_by_popcount(
                         _prefetch((_address(out) + (row + i) * out.strides[0] + 4 * column,))
                         for j in range(PANEL):
                             counts[i, j] = 0
-                    own = all_rows + tile * rows.strides[0]
+                    rows_at = all_rows + tile * rows.strides[0]
                     if wide:
-                        _wide_tile((own, theirs, into, pairs))
+                        _wide_tile((rows_at, columns_at, counts_at, pairs))
                     else:
-                        _narrow_tiles(own, theirs, into, pairs)
+                        _narrow_tiles(rows_at, columns_at, counts_at, pairs)
                     for i in range(min(TILE_ROWS, len(out) - row)):
                         # The columns' terms count the bits of ~r, so the count of r is the number
                         # of all bits minus those terms.
                         base = 2 * (row_terms[tile * TILE_ROWS + i] - 32 * pairs)
                         base += depth if start == 0 else 0
                         target = _address(out) + (row + i) * out.strides[0] + 4 * column
-                        sources = (into + 4 * PANEL * i, _address(column_terms))
+                        sources = (counts_at + 4 * PANEL * i, _address(column_terms))
                         _write_row((*sources, target, base, count, np.int64(start > 0)))
     _keep_alive(counts, rows)
     _keep_alive(columns, column_terms)
@@ -166,7 +173,7 @@ def multiply_by_popcount(
 
 @_serial
 def _pair_words(words: Array, pairs: int, are_columns: bool, into: Array, terms: Array) -> None:
-    """Rearrange a panel's words into the pairs that `tiles.wide_tile` takes.
+    """Rearrange a panel's words into the pairs that `tiles._popcount_tile` takes.
 
     `terms` receives the number of set bits in each line's p (for rows) or ~r (for columns).
     """
@@ -185,21 +192,24 @@ def _pair_words(words: Array, pairs: int, are_columns: bool, into: Array, terms:
 @_serial
 def _narrow_tiles(rows: int, columns: int, counts: int, pairs: int) -> None:
     for pair in range(0, pairs, BYTE_STEPS):
-        own, theirs = rows + 8 * TILE_ROWS * pair, columns + 8 * PANEL * pair
+        rows_at, columns_at = rows + 8 * TILE_ROWS * pair, columns + 8 * PANEL * pair
         for offset in range(0, 4 * PANEL, 64):
-            _narrow_tile((own, theirs + offset, counts + offset, min(BYTE_STEPS, pairs - pair)))
+            _narrow_tile(
+                (rows_at, columns_at + offset, counts + offset, min(BYTE_STEPS, pairs - pair))
+            )
 
 
 @_serial
 def multiply_by_lookup(
-    first: int, step: int, a: Array, b: Array, depth: int, out: Array, tables: Array
+    thread: int, threads: int, a: Array, b: Array, depth: int, out: Array, tables: Array
 ) -> None:
+    """Multiply on AVX2, two rows by two panels at a time. See `tiles.lookup_tile`."""
     width, half = a.shape[1], PANEL // 2
     counts = _aligned(4 * min(len(a), _BLOCK_PANELS) * PANEL * PANEL).view(np.uint16)
     counts = counts.reshape(-1, 2 * PANEL)
     nibbles = _aligned((8 * _LOOKUP_WORDS + LOOKUPS) * 2 * PANEL)
-    into, columns, lookups = _address(counts), _address(nibbles), _address(tables)
-    upper, lower, left, right = _share(first, step, len(a), len(b), 2)
+    counts_at, columns, lookups = _address(counts), _address(nibbles), _address(tables)
+    upper, lower, left, right = _share(thread, threads, len(a), len(b), 2)
     for top in range(upper, lower, _BLOCK_PANELS):
         bottom = min(top + _BLOCK_PANELS, lower)
         height = min(bottom * PANEL, len(out)) - top * PANEL
@@ -218,15 +228,18 @@ def multiply_by_lookup(
                     steps = -(-8 * words // LOOKUPS)
                     _spread(b, panel, start, words, nibbles)
                     for pair in range(-(-height // 2)):
-                        finished = 2 * (start == outer)
-                        for i in range(2 * pair, 2 * pair + finished):
-                            place = _address(out) + (top * PANEL + i) * out.strides[0]
-                            _prefetch((place + 4 * PANEL * panel,))
-                            _prefetch((place + 4 * PANEL * (panel + 1),))
-                        own = all_pairs + pair // half * pairs.strides[0] + 2 * (pair % half)
-                        own += 8 * (start - outer) * PANEL
-                        _lookup_tile((own, columns, lookups, into + 8 * PANEL * pair, steps))
-                        for i in range(2 * pair, min(2 * pair + finished, height)):
+                        # The pair's two rows are complete only in the last piece.
+                        done_rows = 2 * (start == outer)
+                        for i in range(2 * pair, 2 * pair + done_rows):
+                            out_at = _address(out) + (top * PANEL + i) * out.strides[0]
+                            _prefetch((out_at + 4 * PANEL * panel,))
+                            _prefetch((out_at + 4 * PANEL * (panel + 1),))
+                        pair_at = all_pairs + pair // half * pairs.strides[0] + 2 * (pair % half)
+                        pair_at += 8 * (start - outer) * PANEL
+                        _lookup_tile(
+                            (pair_at, columns, lookups, counts_at + 8 * PANEL * pair, steps)
+                        )
+                        for i in range(2 * pair, min(2 * pair + done_rows, height)):
                             target = out[top * PANEL + i, panel * PANEL : (panel + 2) * PANEL]
                             base = 2 * row_terms[i] + depth * is_first
                             _write(target, counts[i], column_terms, base, is_first)
@@ -256,18 +269,18 @@ def _table_offsets(a: Array, start: int, end: int) -> Array:
 @_serial
 def _count_odd_nibbles(panels: Array, start: int, end: int) -> Array:
     """Return, for each line, how many of its nibbles hold an odd number of set bits."""
-    totals, some = np.zeros(len(panels) * PANEL, np.int32), np.empty(PANEL, np.uint32)
+    totals, sums = np.zeros(len(panels) * PANEL, np.int32), np.empty(PANEL, np.uint32)
     for panel in range(len(panels)):
         into = totals[panel * PANEL :]
         for first in range(start, end, 15):  # each nibble of `some` can count up to 15
-            some[:] = 0
+            sums[:] = 0
             for word in range(first, min(first + 15, end)):
                 words = panels[panel, word]
                 for i in range(PANEL):
                     halves = np.uint32(words[i] ^ words[i] >> 2)
-                    some[i] += (halves ^ halves >> 1) & 0x11111111
+                    sums[i] += (halves ^ halves >> 1) & 0x11111111
             for i in range(PANEL):
-                in_bytes = (some[i] & 0x0F0F0F0F) + (some[i] >> 4 & 0x0F0F0F0F)
+                in_bytes = (sums[i] & 0x0F0F0F0F) + (sums[i] >> 4 & 0x0F0F0F0F)
                 into[i] += np.uint32(in_bytes * 0x01010101) >> 24
     return totals
 
@@ -277,14 +290,16 @@ def _spread(b: Array, panel: int, start: int, words: int, nibbles: Array) -> Non
     source, target = _address(b), _address(nibbles)
     for side in range(2):
         # A last panel with no partner is taken twice; the second result is never written.
-        own = source + 4 * PANEL * (min(panel + side, len(b) - 1) * b.shape[1] + start)
+        panel_at = source + 4 * PANEL * (min(panel + side, len(b) - 1) * b.shape[1] + start)
         for word in range(words):
-            _spread_nibbles((own + 4 * PANEL * word, target + 16 * PANEL * word + PANEL * side))
+            _spread_nibbles(
+                (panel_at + 4 * PANEL * word, target + 16 * PANEL * word + PANEL * side)
+            )
     nibbles[16 * PANEL * words : 16 * PANEL * words + 2 * PANEL * LOOKUPS] = 0
 
 
 @_serial
-def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
+def _share(thread: int, threads: int, rows: int, columns: int, unit: int) -> Any:
     """Return this thread's rectangle of panels as (top, bottom, left, right).
 
     The longer side is split between the threads. Columns are split in multiples of `unit`.
@@ -292,9 +307,12 @@ def _share(first: int, step: int, rows: int, columns: int, unit: int) -> Any:
     top, bottom, left, right = 0, rows, 0, columns
     units = (columns + unit - 1) // unit
     if columns > rows:
-        left, right = first * units // step * unit, min(columns, (first + 1) * units // step * unit)
+        left, right = (
+            thread * units // threads * unit,
+            min(columns, (thread + 1) * units // threads * unit),
+        )
     else:
-        top, bottom = first * rows // step, (first + 1) * rows // step
+        top, bottom = thread * rows // threads, (thread + 1) * rows // threads
     return top, bottom if left < right else top, left, right
 
 

@@ -114,17 +114,17 @@ def _pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Labell
 
 
 def _read(path: Path, item: tuple[int, ...]) -> torch.Tensor:
-    """Read an IDX file of bytes, which may be gzipped.
+    """Read an IDX file of bytes, in which each item has the shape `item`.
 
-    The content decides that, because a browser may unpack a file and keep its name.
+    Gzip is detected from the content, because a browser may unpack a file and keep its name.
     """
     try:
         with path.open("rb") as file:
             is_gzip = file.read(2) == b"\x1f\x8b"
         with gzip.open(path) if is_gzip else path.open("rb") as stream:
-            magic, count, *sides = struct.unpack(
-                f">{len(item) + 2}I", stream.read(8 + 4 * len(item))
-            )
+            header = struct.Struct(f">{len(item) + 2}I")
+            magic, count, *sides = header.unpack(stream.read(header.size))
+            # The magic number is 0x800 for unsigned bytes, plus the number of axes.
             if (magic, tuple(sides)) != (0x801 + len(item), item):
                 raise ValueError(f"it is not an IDX file of {'28×28 images' if item else 'labels'}")
             if not 0 < count <= MAX_IMAGES:

@@ -61,10 +61,12 @@ def pack(x: torch.Tensor, dim: int) -> Packed:
     _check("x", x)
     if dim not in (0, 1, -1, -2):
         raise InputError(f"dim must be 1 for a left operand or 0 for a right one, not {dim!r}.")
-    lines = x.detach().resolve_neg() if dim % 2 else x.detach().resolve_neg().T
+    dim %= 2
+    plain = x.detach().resolve_neg()
+    lines = plain if dim == 1 else plain.T
     if (depth := lines.shape[1]) > MAX_DEPTH:
         raise InputError(f"Sums of {depth:,} signs exceed the limit of {MAX_DEPTH:,} in float32.")
-    return Packed((x.shape[0], x.shape[1]), dim % 2, kernel_for(x.device).pack(lines))
+    return Packed((x.shape[0], x.shape[1]), dim, kernel_for(x.device).pack(lines))
 
 
 def matmul(

@@ -1,5 +1,6 @@
 """Reuses the memory of the CPU product's results. Page faults could cost a sixth of a call."""
 
+import contextlib
 import weakref
 from collections import deque
 from typing import Any
@@ -31,8 +32,7 @@ def _block(size: int) -> Any:
 
     A new block comes from NumPy, whose huge pages cause fewer page faults.
     """
-    try:
-        block = _spare.pop()
-    except IndexError:
-        block = ()
-    return block if len(block) == size else np.empty(size, np.uint8)
+    with contextlib.suppress(IndexError):
+        if len(block := _spare.pop()) == size:
+            return block
+    return np.empty(size, np.uint8)

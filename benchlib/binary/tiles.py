@@ -41,8 +41,8 @@ def _filled(like: Value, number: int) -> Value:
     return like.type([number] * like.type.count)
 
 
-def _pick(builder: Any, vector: Value, places: list[int]) -> Value:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(places))(places))
+def _pick(builder: Any, vector: Value, indices: list[int]) -> Value:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(indices))(indices))
 
 
 def _repeated(builder: Any, value: Value) -> Value:
@@ -53,7 +53,10 @@ def _repeated(builder: Any, value: Value) -> Value:
 
 
 def _in_this_order(builder: Any, value: Value) -> Value:
-    """Hide a sum from LLVM, which would regroup the additions and run out of x86 registers."""
+    """Return `value` through empty assembly code, which hides from LLVM that it is a sum.
+
+    LLVM would regroup the additions and run out of x86 registers.
+    """
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], False)
 
 
@@ -108,8 +111,10 @@ def _popcount_tile(
 ) -> None:
     """Multiply 4 rows by 4 vectors of columns in 16 registers, with one popcount for two words.
 
-    With p = a1 ^ a2 and r = b1 ^ b2, the differing bits (a1 ^ b1) + (a2 ^ b2) are 2g - p + r, where
-    g is ~r if a2 ^ b1, and else p. This adds the count of g to `counts`, from (a2, p) and (b1, ~r).
+    Let a1 and a2 be two words of a row, b1 and b2 those of a column, p = a1 ^ a2 and r = b1 ^ b2.
+    At each bit position, (a1 ^ b1) + (a2 ^ b2) = 2g - p + r, where g is ~r if a2 ^ b1, and else p.
+    Only g depends on both the row and the column, so only its bits are counted into `counts`.
+    `a` points to pairs of words (a2, p), and `b` to pairs (b1, ~r).
     """
     vector = ir.VectorType(I32, lanes)
     counted = ir.VectorType(I8, 4 * lanes) if bytewise else vector
@@ -123,8 +128,8 @@ def _popcount_tile(
             for i in range(4)
         ]
         for row in range(TILE_ROWS):
-            places = (4 * row, 4 * (TILE_ROWS + row))
-            words = (_load(builder, a_pair, place, ir.VectorType(I32, 1)) for place in places)
+            offsets = (4 * row, 4 * (TILE_ROWS + row))
+            words = (_load(builder, a_pair, place, ir.VectorType(I32, 1)) for place in offsets)
             a2, p = (_pick(builder, word, [0] * lanes) for word in words)
             for i, (b1, not_r) in enumerate(columns):
                 g = builder.xor(p, builder.and_(builder.xor(a2, b1), builder.xor(p, not_r)))
@@ -154,23 +159,23 @@ def write_row(
 
     If `adds` is set, add them to the target instead.
     """
-    whole, floats = ir.VectorType(I32, PANEL), ir.VectorType(ir.FloatType(), PANEL)
+    integers, floats = ir.VectorType(I32, PANEL), ir.VectorType(ir.FloatType(), PANEL)
     repeated = partial(_repeated, builder)
-    g, not_r = (_load(builder, source, 0, whole) for source in (counts, terms))
+    g, not_r = (_load(builder, source, 0, integers) for source in (counts, terms))
     half = builder.sub(not_r, builder.add(g, g))
     values = builder.sitofp(builder.add(repeated(base), builder.add(half, half)), floats)
-    inside = builder.icmp_signed("<", whole(list(range(PANEL))), repeated(count))
-    old = builder.and_(inside, builder.icmp_signed("!=", repeated(adds), whole(None)))
-    place = _at(builder, target, 0, floats)
-    load = ir.FunctionType(floats, [place.type, I32, old.type, floats])
-    store = ir.FunctionType(ir.VoidType(), [floats, place.type, I32, old.type])
+    inside = builder.icmp_signed("<", integers(list(range(PANEL))), repeated(count))
+    read_mask = builder.and_(inside, builder.icmp_signed("!=", repeated(adds), integers(None)))
+    pointer = _at(builder, target, 0, floats)
+    load = ir.FunctionType(floats, [pointer.type, I32, read_mask.type, floats])
+    store = ir.FunctionType(ir.VoidType(), [floats, pointer.type, I32, read_mask.type])
     get = partial(cgutils.get_or_insert_function, builder.module)
     before = builder.call(
-        get(load, f"llvm.masked.load.v{PANEL}f32.p0"), [place, I32(4), old, floats(None)]
+        get(load, f"llvm.masked.load.v{PANEL}f32.p0"), [pointer, I32(4), read_mask, floats(None)]
     )
     builder.call(
         get(store, f"llvm.masked.store.v{PANEL}f32.p0"),
-        [builder.fadd(before, values), place, I32(4), inside],
+        [builder.fadd(before, values), pointer, I32(4), inside],
     )
 
 
@@ -194,10 +199,12 @@ def lookup_tile(
     """Multiply two rows by 128 columns on AVX2, which has no vector popcount.
 
     A nibble of each row picks a table, and one byte shuffle looks 32 columns' nibbles up in it.
-    That does the XOR and the count for both rows, one in each half of a byte. As in the other tile,
-    the differing bits are 2g - p + r, with p and r the nibbles' parities, and only g is looked up.
-    So the halves are separated only after every seventh lookup: 16 instructions for 1,792 bits.
-    A byte can hold the sum of 18 such `steps`.
+    That does the XOR and the count for both rows, one in each half of a byte. As in
+    `_popcount_tile`, the differing bits are 2g - p + r, and only g is looked up. Here, p and r are
+    the parities of the nibbles.
+
+    g is at most 2, so a step can add up seven lookups before half a byte overflows. `steps` may be
+    at most 18, or a whole byte could overflow.
     """
     bytes_, shorts = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
     plain, shifted = (
@@ -212,8 +219,8 @@ def lookup_tile(
             table = _load(builder, builder.add(tables, offset), 0, ir.VectorType(I8, 16))
             table = _pick(builder, table, [*range(16)] * 2)
             for column in range(4):
-                places = _load(builder, columns, 128 * i + 32 * column, bytes_)
-                entries = _call(builder, "llvm.x86.avx2.pshuf.b", table, places)
+                indices = _load(builder, columns, 128 * i + 32 * column, bytes_)
+                entries = _call(builder, "llvm.x86.avx2.pshuf.b", table, indices)
                 sums[column] = _in_this_order(builder, builder.add(sums[column], entries))
         for column, found in enumerate(sums):
             moved = builder.lshr(builder.bitcast(found, shorts), shorts([4] * 16))

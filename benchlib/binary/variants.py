@@ -80,7 +80,7 @@ def _float8(a: torch.Tensor, b: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor], str]:
     columns = b.T.contiguous().to(torch.int8)
-    has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
+    has_vnni = hasattr(torch.cpu, "_is_vnni_supported") and torch.cpu._is_vnni_supported()
     try:
         if not a.is_cpu or has_vnni:
             call = partial(torch._int_mm, a.to(torch.int8), columns.T)
@@ -88,11 +88,12 @@ def _int8(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[[], torch.Tensor],
         else:
             # Without VNNI, torch._int_mm is a scalar loop that anything would beat.
             weights = torch.ops.onednn.qlinear_prepack(columns, None)
-            unit = (torch.ones(1), torch.zeros(1, dtype=torch.long))
+            scale_and_zero = (torch.ones(1), torch.zeros(1, dtype=torch.long))
+            # No bias, an unscaled float32 result, and no activation after it.
             output: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
-            shifted = (a + 1).to(torch.uint8)
+            shifted = (a + 1).to(torch.uint8)  # the input must be unsigned, so its zero point is 1
             linear = torch.ops.onednn.qlinear_pointwise
-            call = partial(linear, shifted, 1.0, 1, weights, *unit, *output)
+            call = partial(linear, shifted, 1.0, 1, weights, *scale_and_zero, *output)
             name = "oneDNN qlinear"
         call()
     except (AttributeError, RuntimeError) as error:

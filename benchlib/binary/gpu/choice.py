@@ -16,8 +16,8 @@ from benchlib.spec.workload import Workload
 KERNEL_VARIABLE = "BENCHLIB_XNOR_KERNEL"
 KERNELS = ("wgmma", "mma", "triton")
 
-# Rows, depth and columns of the check: two panels each way, an odd edge, and enough steps to use
-# each stage of shared memory twice.
+# The rows, depth and columns of the check. They give two panels in each direction, of which the
+# second is partly filled, and enough depth to use each stage of shared memory twice.
 _CHECK_SHAPE = (130, 7000, 131)
 # The other dtypes use the same product kernel, so a small shape is enough to check their packing.
 _PACKING_CHECK_SHAPE = (3, 200, 2)
@@ -31,7 +31,8 @@ _RACE_CALLS = 3
 def kernel_for(device: torch.device) -> Kernel:
     failures: list[str] = []
     working = _working_kernels(device, failures)
-    if torch.cuda.get_device_capability(device)[0] > 9:  # Blackwell emulates the instruction
+    # Blackwell only emulates the one-bit instructions, so the Triton kernel may be faster there.
+    if torch.cuda.get_device_capability(device)[0] > 9:
         chosen = min(working, key=lambda kernel: _race_time(kernel, device), default=None)
     else:
         chosen = next(working, None)

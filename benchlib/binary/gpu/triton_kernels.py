@@ -39,15 +39,15 @@ def _multiply(a, b, out, rows, columns, depth, width, panels):
     Each program keeps the 64 × 64 counts of two panels in registers.
     """
     task = tl.program_id(0).to(tl.int64)
-    top, left, place = task // panels, task % panels, tl.arange(0, 64)
-    a += top * width * 64 + place
-    b += left * width * 64 + place
+    top, left, lane = task // panels, task % panels, tl.arange(0, 64)
+    a += top * width * 64 + lane
+    b += left * width * 64 + lane
     counts = tl.zeros((64, 64), tl.uint32)
     for word in range(width):
-        ours = tl.load(a + word * 64).to(tl.uint32, bitcast=True)
-        theirs = tl.load(b + word * 64).to(tl.uint32, bitcast=True)
-        counts += _popcount(ours[:, None] ^ theirs[None, :])
-    row, column = (top * 64 + place)[:, None], (left * 64 + place)[None, :]
+        a_words = tl.load(a + word * 64).to(tl.uint32, bitcast=True)
+        b_words = tl.load(b + word * 64).to(tl.uint32, bitcast=True)
+        counts += _popcount(a_words[:, None] ^ b_words[None, :])
+    row, column = (top * 64 + lane)[:, None], (left * 64 + lane)[None, :]
     sums = (depth - 2 * counts.to(tl.int32)).to(tl.float32)
     tl.store(out + row * columns + column, sums, (row < rows) & (column < columns))
 

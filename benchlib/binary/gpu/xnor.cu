@@ -1,7 +1,8 @@
 // The product of two sign matrices on one-bit tensor cores. nvrtc.py puts instructions.cuh first.
 //
-// Packed layout: [panel of 128 lines][chunk of 128 signs][line] of 16 bytes, a set bit for -1.
-// One step of one operand is then 16 KB in a row, and is the tensor cores' own unswizzled layout.
+// A line is a row of a or a column of b. A chunk is 128 signs of one line in 16 bytes, with a set
+// bit for -1. The packed layout is [panel of 128 lines][chunk][line]. A step of the product reads 8
+// chunks of one panel. Those are 16 contiguous KB, in the tensor cores' own unswizzled layout.
 // Hopper has AND but no XOR, so: dot = depth - 2 * ones(a) - 2 * ones(b) + 4 * ones(a & b).
 //
 // Every block has 256 threads, and every argument 8 bytes.
@@ -84,7 +85,7 @@ struct Tile {
   }
 };
 
-// Writes (dot + sign(bias[column])) * scale, which spares a layer six launches. bias may be null.
+// Writes (dot + sign(bias[column])) * scale, which saves a layer six launches. bias may be null.
 struct Output {
   float* out;
   const int *ones_a, *ones_b;
