@@ -1,10 +1,12 @@
 """Compiles a block of a cell into a function that keeps the cell's line numbers."""
 
 import ast
+import builtins
 import copy
+import dis
 import linecache
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 from benchlib.errors import InputError
@@ -13,6 +15,10 @@ ITEM = "_item"  # the parameter that takes the item of a loop
 _LAST_VALUE = "_last_value"
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 _FUNCTION_ONLY = (ast.Return, ast.Yield, ast.YieldFrom)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = (*_COMPREHENSIONS, ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef)
+# Python evaluates these fields of a node before its targets, which come first in the source.
+_EVALUATED_FIRST = ("generators", "iter", "value")
 
 
 class Variables(NamedTuple):
@@ -21,27 +27,44 @@ class Variables(NamedTuple):
 
 
 def variables_of(block: list[ast.stmt]) -> Variables:
-    read: set[str] = set()
-    written: set[str] = set()
+    """Return the variables that a block uses, without those of its functions and comprehensions."""
+    found = Variables(read=set(), written=set())
 
-    def visit(node: ast.AST) -> None:
-        if isinstance(node, ast.Name):
+    def visit(node: ast.AST, assigned: set[str]) -> None:
+        if isinstance(node, _SCOPES):
+            assigned = assigned.copy()  # what is assigned inside is not visible outside
+        if isinstance(node, ast.arg):
+            assigned.add(node.arg)
+        elif isinstance(node, ast.Name):
             if isinstance(node.ctx, ast.Store):
-                written.add(node.id)
-            elif node.id not in written:
-                read.add(node.id)
+                assigned.add(node.id)
+            elif node.id not in assigned:
+                found.read.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            visit(ast.Name(node.target.id, ast.Load()))
-        # Python evaluates these fields before the targets, although they come later in the source.
-        first = ("value", "iter", "generators")
-        for _, field in sorted(ast.iter_fields(node), key=lambda item: item[0] not in first):
+            visit(ast.Name(node.target.id, ast.Load()), assigned)
+        fields = dict(ast.iter_fields(node))
+        first = [fields.pop(name) for name in _EVALUATED_FIRST if name in fields]
+        for field in [*first, *fields.values()]:
             for child in field if isinstance(field, list) else [field]:
                 if isinstance(child, ast.AST):
-                    visit(child)
+                    visit(child, assigned)
 
     for line in block:
-        visit(line)
-    return Variables(read, written)
+        visit(line, found.written)
+    return found
+
+
+def undefined_names(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[str]:
+    """Yield the global names that the code reads and that do not exist."""
+    for instruction in dis.get_instructions(code):
+        name = instruction.argval
+        if instruction.opname == "LOAD_GLOBAL" and not (
+            name in namespace or name in vars(builtins)
+        ):
+            yield name
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):  # such as a lambda's
+            yield from undefined_names(constant, namespace)
 
 
 def as_function(
@@ -49,15 +72,16 @@ def as_function(
     source: str,
     namespace: dict[str, Any],
     takes_item: bool,
-    own: dict[str, Any],
+    overrides: dict[str, Any],
 ) -> Callable[..., Any]:
     """Compile a block of `source` into a function that returns the block's last value.
 
     A variable that the block both reads and assigns starts each call with the notebook's value.
-    `own` has values that the block gets instead of the notebook's.
+    `overrides` has values that the block gets instead of the notebook's.
     """
-    assigned = sorted({*_reassigned(block, namespace), *(own.keys() & variables_of(block).read)})
-    parameters = [f"{name}={name}" for name in assigned]
+    overridden = overrides.keys() & variables_of(block).read
+    local_names = sorted({*_reassigned(block, namespace), *overridden})
+    parameters = [f"{name}={name}" for name in local_names]
     if takes_item:
         parameters.insert(0, ITEM)
     keyword = "async def" if _awaits(block) else "def"
@@ -74,7 +98,7 @@ def as_function(
     elif isinstance(last, ast.Expr):
         body.pop()
     definition.body = [*body, ast.copy_location(ast.Return(value), last)]
-    return _compile(module, source, namespace, own)
+    return _compile(module, source, namespace, overrides)
 
 
 def as_loop(
@@ -105,11 +129,11 @@ def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
 
 
 def _compile(
-    module: ast.Module, source: str, namespace: dict[str, Any], own: dict[str, Any]
+    module: ast.Module, source: str, namespace: dict[str, Any], overrides: dict[str, Any]
 ) -> types.FunctionType:
     file = f"<compare-{abs(hash(source))}>"
     linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
-    made = dict(own)  # the function's default values are looked up here first
+    made = dict(overrides)  # the function's default values are looked up here first
     try:
         exec(compile(ast.fix_missing_locations(module), file, "exec"), namespace, made)
     except SyntaxError as error:  # such as a `break` outside a loop

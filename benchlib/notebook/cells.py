@@ -68,9 +68,11 @@ def uses_latest_value(history: Sequence[str], name: str) -> bool:
             nodes = list(ast.walk(statement))
             mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
             if mentions and any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes):
-                if name not in {node.arg for node in nodes if isinstance(node, ast.arg)}:
+                arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+                if name not in arguments:
                     return True
             elif mentions:
+                # A statement that starts with the name changes it, as in `n = 2` or `n.append(2)`.
                 is_used = not re.match(rf"{name}\b", ast.unparse(statement))
     return is_used
 

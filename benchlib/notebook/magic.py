@@ -17,7 +17,7 @@ from benchlib.calls.user_data import as_one_argument
 from benchlib.comparing import data_of, unique_names
 from benchlib.errors import InputError, NoTime, suggestion
 from benchlib.machine.quotas import usable_cores
-from benchlib.notebook.blocks import ITEM, as_function, as_loop, variables_of
+from benchlib.notebook.blocks import ITEM, as_function, as_loop, undefined_names, variables_of
 from benchlib.run import Comparison, Run, no_time_error
 from benchlib.spec.cases import grid
 from benchlib.spec.workload import Data, Statements, check_tolerances
@@ -25,6 +25,7 @@ from benchlib.values.leaves import leaves
 from benchlib.values.named_tensors import is_float_tensor
 
 _USAGE = "%%compare needs a statement to time, or several to compare."
+# A token of the first line is a quoted text, the `name=` of a setting, a word or one character.
 _TOKEN = r"""'[^']*'|"[^"]*"|\w+\s*=(?!=)|\w+|."""
 _MAX_NAME_LENGTH = 60  # a variant is named by its code, which must fit into a table's cell
 
@@ -46,8 +47,8 @@ def register(shell: Any) -> None:
 
 
 def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison | Run:
-    loop, written = _parse_first_line(line)
-    settings = {name: _setting_value(name, text, namespace) for name, text in written.items()}
+    loop, setting_texts = _parse_first_line(line)
+    settings = {name: _setting_value(name, text, namespace) for name, text in setting_texts.items()}
     tolerances = {name: settings.pop(name, None) for name in ("rtol", "atol")}
     check_tolerances(**tolerances)
     texts = _split_at_rules(cell)
@@ -71,9 +72,11 @@ def compare_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison 
     differentiated = [leaf for _, leaf in leaves(inputs) if is_float_tensor(leaf) and leaf.is_leaf]
     setups = {"compare": Statements(functions, loops, reads, data, tolerances, differentiated)}
     run = api.measure(setups, cases, **settings)
-    for result in run.results:
-        if unknown := re.fullmatch(r"NameError: name '(\w+)' is not defined", result.reason):
-            raise NoTime(_not_defined(unknown[1], namespace))
+    # Only failed statements are searched, because an undefined name may be in an unused branch.
+    failed = [str(result.axes["variant"]) for result in run.results if result.status == "error"]
+    for name in failed:
+        if undefined := list(undefined_names(functions[name].__code__, namespace)):
+            raise NoTime(_not_defined(undefined[0], namespace))
     if len(functions) == 2:
         return Comparison.of(run)
     if not any(result.status == "ok" for result in run.results):
@@ -149,6 +152,7 @@ def _name(block: list[ast.stmt]) -> str:
 
 
 def _unpacking(loop: ast.For | None) -> list[ast.stmt]:
+    """Return the statement that assigns an item of the data to the loop's variables."""
     return ast.parse(f"{ast.unparse(loop.target)} = {ITEM}").body if loop else []
 
 

@@ -61,10 +61,10 @@ class NotebookParameters:
         self._history: list[str] = namespace.get("In", [])
         self._readings: list[dict[str, Any]] = namespace.setdefault(_READINGS, [])
         self._read_declarations()
-        known = [*self._kinds, *self._setting_names, "out", "resume"]
+        known = [*self._types, *self._setting_names, "out", "resume"]
         for given, meant in cells.respelled_names(self._history, known).items():
             namespace[meant] = namespace[given]
-        self._values = {parameter: self._present_value(parameter) for parameter in self._kinds}
+        self._values = {parameter: self._present_value(parameter) for parameter in self._types}
         self._readings.append(self._values)
         namespace.update({name: _copied(value) for name, value in self._values.items()})
         namespace.update(self._checked_settings())
@@ -98,7 +98,7 @@ class NotebookParameters:
     def command(self, cases: Cases = ()) -> str:
         """Return the shell command that measures these cases again."""
         words = ["papermill", f"notebooks/{self._name}.ipynb", "out.ipynb"]
-        values = {name: self._measured_value(name, cases) for name in self._kinds}
+        values = {name: self._measured_value(name, cases) for name in self._types}
         for name in self._setting_names:
             value = self._namespace.get(name)
             if name == "threads" and name in self._namespace and means_none(value):
@@ -107,7 +107,7 @@ class NotebookParameters:
                 values[name] = value
         for name, value in values.items():
             words += ["-p", name, without_home(from_project(as_argument(_absolute(value))))]
-        variables = "PYTHONPATH=notebooks " if _has_imported_a_neighbour() else ""
+        variables = "PYTHONPATH=notebooks " if _has_imported_from_notebooks() else ""
         if patterns := os.environ.get(ONLY_VARIABLE):
             variables += f"{ONLY_VARIABLE}={shlex.quote(patterns)} "
         return variables + shlex.join(words)
@@ -120,17 +120,14 @@ class NotebookParameters:
         else:
             cells.refuse_unknown_names(declared, _ALL_SETTINGS)
             self._forget_removed_parameters(declared)
-        self._kinds = {
+        self._types = {
             parameter: _evaluate(parameter, annotation, self._namespace)
             for parameter, annotation in declared.items()
             if annotation is not None
         }
-        self._setting_names = [
-            name
-            for name in _MEASURE_SETTINGS
-            if name in _COMMON_SETTINGS
-            or (name in declared and (name in _DECLARED_SETTINGS or name not in self._kinds))
-        ]
+        untyped = declared.keys() - self._types.keys()
+        passed = {*_COMMON_SETTINGS, *(declared.keys() & _DECLARED_SETTINGS), *untyped}
+        self._setting_names = [name for name in _MEASURE_SETTINGS if name in passed]
 
     def _forget_removed_parameters(self, declared: cells.Declarations) -> None:
         """Delete the variables of parameters that were removed from the cell, and raise an error.
@@ -153,7 +150,7 @@ class NotebookParameters:
     def _present_value(self, name: str) -> Any:
         if name not in self._namespace:
             raise InputError(f"The parameter {name!r} has no value. Give it one in its cell.")
-        return convert(name, self._namespace[name], self._kinds[name])
+        return convert(name, self._namespace[name], self._types[name])
 
     def _measured_value(self, name: str, cases: Cases) -> Any:
         """Return the value of a parameter that `measure` has used.
@@ -181,7 +178,7 @@ class NotebookParameters:
 
     def _checked_settings(self) -> dict[str, Any]:
         given = {n: self._namespace[n] for n in self._setting_names if n in self._namespace}
-        if "threads" in self._kinds and isinstance(given.get("threads"), list):
+        if "threads" in self._types and isinstance(given.get("threads"), list):
             del given["threads"]  # the notebook makes it an axis
         checked = check_settings(**{k: v for k, v in given.items() if not means_none(v)})
         return {name: getattr(checked, name) for name in given}
@@ -191,7 +188,7 @@ def _copied(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
 
 
-def _has_imported_a_neighbour() -> bool:
+def _has_imported_from_notebooks() -> bool:
     """Return whether a module from the notebooks' folder has been imported.
 
     JupyterLab finds such modules by itself, but papermill needs PYTHONPATH.

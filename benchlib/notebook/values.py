@@ -38,7 +38,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         )
     except ValidationError as error:
         raise bad_value(name, error) from None
-    return list(dict.fromkeys(converted)) if is_list else converted
+    if not is_list:
+        return converted
+    # A set could not hold items that are lists or dicts.
+    return [item for index, item in enumerate(converted) if item not in converted[:index]]
 
 
 def _split_values(name: str, value: Any) -> list[Any]:
@@ -55,6 +58,7 @@ def _split_values(name: str, value: Any) -> list[Any]:
         text = text[1:-1]
     text = re.sub(r"(?<=\d)\s+([x×])\s+(?=\d)", r"\1", text)  # 240 x 320 is one value
     values: list[str] = []
+    # An unquoted part ends at a comma, a semicolon or the next quoted value.
     pattern = r"""'([^']*)'|"([^"]*)"|([^\s,;][^,;]*?(?=\s+['"]|[,;]|$))"""
     for single, double, unquoted in re.findall(pattern, text):
         values += _split_at_blanks(unquoted.strip()) if unquoted else [single or double]
@@ -65,7 +69,8 @@ def _split_at_blanks(text: str) -> list[str]:
     """Split the text at spaces, unless it is one path such as "my models/net.py:build"."""
     words = text.split()
     if len(words) > 1 and text.count(".py:") == 1 and ".py:" in words[-1]:
-        is_one_path = _exists(text.rpartition(":")[0]) or not _exists(words[-1].rpartition(":")[0])
+        long_path, short_path = text.rpartition(":")[0], words[-1].rpartition(":")[0]
+        is_one_path = _exists(long_path) or not _exists(short_path)
     else:
         is_one_path = len(words) > 1 and _exists(text)
     return [text] if is_one_path else words

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchlib import InputError
+from benchlib.notebook import magic
 from benchlib.notebook.magic import compare_cell
 
 pytestmark = pytest.mark.both_places
@@ -179,3 +180,21 @@ def test_a_setting_may_be_an_expression(check, verdict_is_mismatch):
     result = compared("x + 1\nx + 2", f"check={check} {QUICK}, threads=x.dim()")
     assert (result.verdict == "mismatch") == verdict_is_mismatch
     assert result.run.manifest["settings"]["threads"] == 1
+
+
+@pytest.mark.parametrize("second", ["list(map(lambda t: t * 2, x))", "[x[0] * 2] * 4"])
+@pytest.mark.parametrize("first", ["[t * 2 for t in x]", "[x * 2 for x in torch.ones(4)]"])
+def test_the_variable_of_a_comprehension_or_a_lambda_is_not_the_notebooks(first, second):
+    assert len(magic._parse_blocks([f"{first}\n{second}"])) == 2
+
+
+def test_a_name_that_a_library_lacks_is_not_blamed_on_the_notebook():
+    namespace = {"__name__": "__main__", "broken": eval("lambda: missing", {})}
+    with pytest.raises(RuntimeError, match=r"`broken\(\)` gave no time \(error\): NameError"):
+        compare_cell(QUICK, "broken()", namespace)
+
+
+def test_an_undefined_name_matters_only_if_the_statement_fails():
+    assert compared("x + 1 if len(x) else missing").table().status.tolist() == ["ok"]
+    with pytest.raises(RuntimeError, match="'missing' is not defined in this notebook"):
+        compared("[abs(missing) for t in x]")

@@ -190,3 +190,8 @@ def test_the_command_does_not_show_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     namespace = after_running(f"model: str = '{tmp_path}/net.py:build'\nout = None")
     assert "-p model '~/net.py:build'" in read_parameters("x", namespace).command()
+
+
+def test_a_list_may_hold_lists_or_dicts():
+    assert convert("shapes", [[1, 2], [3], [1, 2]], list[list[int]]) == [[1, 2], [3]]
+    assert convert("options", [{"a": 1}], list[dict[str, int]]) == [{"a": 1}]
