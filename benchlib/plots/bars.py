@@ -15,13 +15,14 @@ _UNSPLIT, _UNSPLIT_COLOUR = "not split into phases", "#aab3be"
 
 
 def _bar_panels(
-    run: RunData, table: pd.DataFrame, by: Names, title: str, size: str
+    run: RunData, table: pd.DataFrame, by: Names, title: str, lengths: pd.Series
 ) -> tuple[Plot, list[tuple[Axes, pd.DataFrame]]]:
+    """Return an empty figure, and each panel with its rows. Short bars may be left out."""
     axes = canvas.check_columns(by, table)
     naming = canvas.distinguishing_axes(run, table, axes) or run.axes[:1] or ["benchmark"]
     if len(table) > _MAX_BARS:
         title += f": the {_MAX_BARS} largest of {len(table):,} cases"
-        table = table.nlargest(_MAX_BARS, size).sort_index()
+        table = table.loc[lengths.nlargest(_MAX_BARS).index].sort_index()
     parts, title = canvas.first_panels(canvas.split(table, axes), title)
     height = [0.8 + 0.26 * len(rows) for _, rows in parts]
     figure, panels = canvas.new_figure(title, len(parts), height)
@@ -70,7 +71,7 @@ def phases(run: RunData, by: Names = None) -> Plot | None:
     title = f"{subject}, with 95% intervals{canvas.missing(run)}"
     if len(canvas.split(table, canvas.check_columns(by, table))) > 1:
         title += ". Each panel has its own scale"
-    figure, panels = _bar_panels(run, table, by, title, "mean_s")
+    figure, panels = _bar_panels(run, table, by, title, table["mean_s"])
     for panel, rows in panels:
         time = rows["mean_s"]
         parts = rows[run.phase_columns].rename(columns=lambda name: name.removesuffix("_s"))
@@ -98,8 +99,8 @@ def memory(run: RunData, by: Names = None) -> Plot | None:
     table = table[table["peak_bytes"].notna()]
     if table.empty:
         return None
-    figure, panels = _bar_panels(run, table, by, "Peak memory", "peak_bytes")
     names = {"held_bytes": "held between calls", "peak_bytes": "added by a call, at its peak"}
+    figure, panels = _bar_panels(run, table, by, "Peak memory", table[list(names)].sum(axis=1))
     for panel, rows in panels:
         parts = rows[list(names)].rename(columns=names)
         total = parts.sum(axis=1)

@@ -56,10 +56,12 @@ def style_numbers(run: RunData, axes: Sequence[str]) -> Callable[[pd.DataFrame],
 
 
 def is_narrow() -> bool:
+    """Return whether the figure that is being drawn has no room for two panels side by side."""
     return width_inches.get() < 2 * _MIN_PANEL_INCHES
 
 
 def first_panels(parts: list[Any], title: str) -> tuple[list[Any], str]:
+    """Return the parts that get a panel, and the title with a note if some are left out."""
     if len(parts) > MAX_PANELS:
         title += f" (the first {MAX_PANELS} of {len(parts):,} panels)"
     return parts[:MAX_PANELS], title
@@ -73,8 +75,8 @@ def keep_in_view(axis: Axis, estimates: pd.Series) -> None:
     if axis.get_scale() == "log":
         stretch = max(stretch, (most / least) ** 0.25)  # a quarter of their span, if that is more
         low = max(low, least / stretch)
-    setter = axis.axes.set_xlim if axis is axis.axes.xaxis else axis.axes.set_ylim
-    setter(low, min(high, most * stretch))
+    set_limits = axis.axes.set_xlim if axis is axis.axes.xaxis else axis.axes.set_ylim
+    set_limits(low, min(high, most * stretch))
 
 
 def escape(text: object) -> str:
@@ -96,7 +98,8 @@ def filter_rows(table: pd.DataFrame, where: dict[str, Any] | None) -> pd.DataFra
     """Return the rows that match `where`, which maps a column to a value or a list of values."""
     for name, wanted in (where or {}).items():
         check_columns(name, table)
-        table = table[table[name].isin(wanted if isinstance(wanted, list) else [wanted])]
+        values = wanted if pd.api.types.is_list_like(wanted) else [wanted]
+        table = table[table[name].isin(values)]
     return table
 
 
@@ -216,7 +219,7 @@ def legend(
         )  # fmt: skip
 
 
-def tick_text(column: str) -> Callable[[float], str]:
+def _tick_text(column: str) -> Callable[[float], str]:
     if column.endswith("_bytes"):
         return lambda value: units.size(value, trim=True)
     if column.endswith("_s") and not column.endswith("_per_s"):
@@ -229,7 +232,7 @@ def tick_text(column: str) -> Callable[[float], str]:
 
 def label_with_units(axis: Axis, column: str, decades: float | None = None) -> None:
     """Label the ticks with the column's unit. For a log axis, give the `decades` that it spans."""
-    text = tick_text(column)
+    text = _tick_text(column)
     is_horizontal = axis is axis.axes.xaxis
     # A horizontal axis may start with more ticks, because they are thinned out later.
     max_decades_for_2_and_5 = 4 if is_horizontal else 2

@@ -13,12 +13,13 @@ from benchlib.results.run_data import RunData
 # With more points than this, error bars and large markers would hide each other.
 _MANY_POINTS = 100
 _MAX_VECTOR_POINTS = 1000  # more would make an SVG file large
+_X = " x"  # the leading space avoids a clash with the user's axes
 
 
 def _scatter(
     run: RunData, panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str
 ) -> None:
-    """Plot the rate `y` against the column "x", with colours and markers for the given axes."""
+    """Plot the rate `y` against the column `_X`, with colours and markers for the given axes."""
     shapes = canvas.split(table, canvas.check_columns(marker, table))
     has_room = len(table) < _MANY_POINTS
     size = 6 if has_room else 4
@@ -33,18 +34,13 @@ def _scatter(
             work = points[y] * points["mean_s"]
             errors = canvas.whiskers(points[y], work / points["high_s"], work / points["low_s"])
             panel.errorbar(
-                points["x"], points[y], errors if has_room else None, color=rgb, alpha=0.75,
+                points[_X], points[y], errors if has_room else None, color=rgb, alpha=0.75,
                 fmt=MARKERS[index % len(MARKERS)], markersize=size, elinewidth=0.8,
                 rasterized=len(table) > _MAX_VECTOR_POINTS,
             )  # fmt: skip
     for index, (name, _) in enumerate(shapes):
         panel.plot([], [], MARKERS[index % len(MARKERS)], color="#47525f", label=name)
     panel.set(xscale="log", yscale="log")
-
-
-def _keep_in_view(panel: Axes, rates: pd.Series) -> None:
-    limits = [line.get_ydata() for line in panel.lines if str(line.get_label()).startswith("limit")]
-    canvas.keep_in_view(panel.yaxis, pd.concat([rates, *map(pd.Series, limits)]))
 
 
 def _label_axes(panel: Axes, x: str, y: str) -> None:
@@ -70,19 +66,22 @@ def roofline(run: RunData, colour: Names = None, marker: Names = None) -> Plot |
     """
     if (table := _rows_with(run, "flops_per_s", "bytes")).empty:
         return None
-    table = table.assign(x=table["flops"] / table["bytes"])
+    table = table.assign(**{_X: table["flops"] / table["bytes"]})
     figure, (panel,) = canvas.new_figure("Roofline", 1, 4)
     _scatter(run, panel, table, colour, marker, "flops_per_s")
     ceilings = run.ceilings[max(run.ceilings)]
     size, rate = ceilings.bytes_per_s[-1]
+    in_view = list(table["flops_per_s"])
     for number, (dtype, peak) in enumerate(ceilings.flops_per_s.items()):
         ridge = peak / rate
-        x = np.array([min(table["x"].min(), ridge) / 2, ridge, max(table["x"].max(), ridge) * 2])
+        x = np.array([min(table[_X].min(), ridge) / 2, ridge, max(table[_X].max(), ridge) * 2])
         label = f"limit: {units.rate(peak, 'FLOP/s')} in {dtype}"
-        panel.plot(x, np.minimum(peak, x * rate), ["k-", "k--", "k:"][number % 3], label=label)
+        roof = np.minimum(peak, x * rate)
+        panel.plot(x, roof, ["k-", "k--", "k:"][number % 3], label=label)
+        in_view += list(roof)
     slope = f"{units.rate(rate, 'B/s')}, the limit for {units.size(size, trim=True)} of data"
     panel.set_xlabel(f"FLOPs per byte. The slope is {slope}.", size=9)
-    _keep_in_view(panel, table["flops_per_s"])
+    canvas.keep_in_view(panel.yaxis, pd.Series(in_view))
     _label_axes(panel, "intensity", "flops_per_s")
     canvas.legend(figure, columns=4)
     return figure
@@ -101,8 +100,8 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     ceilings = run.ceilings[max(run.ceilings)]
     if ceilings.gpu_cache_bytes:  # a GPU transfers smaller pieces than a CPU's cache lines
         moved = moved.clip(upper=table["bytes"])
-    table = table.assign(x=moved, moved_per_s=moved / table["mean_s"])[moved > 0]
-    moved = table["x"]
+    table = table.assign(**{_X: moved, "moved_per_s": moved / table["mean_s"]})[moved > 0]
+    moved = table[_X]
     if moved.empty:
         return None
     figure, (panel,) = canvas.new_figure("Memory traffic against the machine's limit", 1, 4)
@@ -119,7 +118,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
     rates = [ceilings.bandwidth(size) for size in sizes]
     panel.step(sizes, rates, "k-", where="post", label=label)
     panel.set_xlabel(touched, size=9)
-    _keep_in_view(panel, table["moved_per_s"])
+    canvas.keep_in_view(panel.yaxis, pd.Series([*table["moved_per_s"], *rates]))
     _label_axes(panel, "moved_bytes", "bytes_per_s")
     canvas.legend(figure, columns=7)
     return figure

@@ -133,6 +133,7 @@ class Plot(Figure):
             return self._at_width(COLUMN_INCHES)._encoded("svg")
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        # matplotlib marks a figure as stale when it is edited, but drawing it does that too.
         is_unchanged = not self.stale
         kind, image = self.wide_image()
         data = {"text/plain": self.get_suptitle().replace("\n", " ")}

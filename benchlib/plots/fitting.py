@@ -9,6 +9,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchlib.report.units import QUANTITY
+
 # A typical character of DejaVu Sans is this many inches wide for each point of its size.
 _INCHES_PER_POINT = 0.6 / 72
 _LINE_INCHES = 0.16
@@ -33,9 +35,11 @@ def wrapped(text: str, inches: float, points: float = 9, max_lines: int = 6) -> 
         return text
     width = max(4, int(len(text) * inches / text_inches(text.replace("\n", " "), points)))
     plain = text.replace(r"\$", "$")  # a line break must not split an escaped dollar sign
-    parts = plain.split("\n")
-    loose = (line for part in parts for line in textwrap.wrap(part, width, break_long_words=False))
-    lines = [piece for line in loose for piece in textwrap.wrap(line, width + _OVERHANG)]
+    plain = QUANTITY.sub(lambda match: match[0].replace(" ", "\N{NO-BREAK SPACE}"), plain)
+    lines = []
+    for part in plain.split("\n"):
+        for line in textwrap.wrap(part, width, break_long_words=False):
+            lines += textwrap.wrap(line, width + _OVERHANG)  # this breaks only very long words
     if len(lines) > max_lines:
         lines[max_lines - 1 :] = [f"…{plain[1 - width :]}"]
     return "\n".join(lines).replace("$", r"\$")
@@ -71,7 +75,7 @@ class Thinned(ticker.Locator):
         return self._fitting(panel, ticks)
 
     def _fitting(self, panel: Axes, ticks: list[float]) -> list[float]:
-        kept: dict[float, tuple[float, float]] = {}
+        kept: dict[float, tuple[float, float]] = {}  # each label's left and right edge, in inches
         for tick in sorted(ticks, key=_rank):
             middle = panel.get_xaxis_transform().transform((tick, 0))[0] / panel.figure.dpi
             half = text_inches(self._text(tick)) / 2 + 0.04

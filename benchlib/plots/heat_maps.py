@@ -38,6 +38,8 @@ _X, _Y = " column", " row"  # the leading space avoids a clash with the user's a
 
 
 def _cell_text(value: float) -> str:
+    if pd.isna(value):
+        return ""
     if value >= 9.95:
         return f"{value:.0f}"
     if 0.95 < value < 1.05:
@@ -48,13 +50,13 @@ def _cell_text(value: float) -> str:
 def _draw_cell(panel: Axes, x: int, y: int, row: dict[str, Any]) -> None:
     value = row["speedup"]
     text_colour = "black"
-    if pd.isna(value):
-        style = _FAILED_STYLE
-        text = "×"
-    elif row["verdict"] in _UNDECIDED_STYLES:
+    if row["verdict"] in _UNDECIDED_STYLES:
         style = _UNDECIDED_STYLES[row["verdict"]]
         text_colour = "#47525f"
         text = "=" if row["verdict"] == "same" else f"{_cell_text(value)}?"
+    elif pd.isna(value):
+        style = _FAILED_STYLE
+        text = "×"
     else:
         shade = value * _LEAST_SHADE if value > 1 else value / _LEAST_SHADE
         style = {"facecolor": _COLOUR_SCALE.to_rgba(shade)}
@@ -74,7 +76,7 @@ def _legend_keys(table: pd.DataFrame) -> list[Patch]:
         "inconclusive": Patch(label="? no clear difference", **_UNDECIDED_STYLES["inconclusive"]),
         "failed": Patch(label="× failed", **_FAILED_STYLE),
     }
-    kinds = set(table["verdict"].where(table["speedup"].notna(), "failed"))
+    kinds = set(table["verdict"].where(table["status"] == "ok", "failed"))
     return [key for kind, key in keys.items() if kind in kinds]
 
 
@@ -86,11 +88,15 @@ def _short_label(value: Any) -> str:
 
 
 def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) -> None:
-    """Label each column with its last axis below, and each block with the other axes above."""
+    """Label each column with its last axis below, and each block with the other axes above.
+
+    A block is a group of neighbouring columns that differ only in the last axis.
+    """
     labels = [canvas.escape(column[-1].replace("_", "\n")) for column in columns]
-    fit = max(text_inches(label, 8) for label in labels) < inches / len(columns)
-    slant: Any = {} if fit else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    labels = labels if fit else [wrapped(label.replace("\n", " "), 1.3, 8, 1) for label in labels]
+    slant: dict[str, Any] = {}
+    if max(text_inches(label, 8) for label in labels) >= inches / len(columns):
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        labels = [wrapped(label.replace("\n", " "), 1.3, points=8, max_lines=1) for label in labels]
     panel.set_xticks(range(len(columns)), labels, size=8, **slant)
     start = 0
     for outer, block in itertools.groupby(columns, key=lambda column: column[:-1]):
@@ -102,7 +108,7 @@ def _name_columns(panel: Axes, columns: list[tuple[str, ...]], inches: float) ->
         start = end
 
 
-def _within_limits(table: pd.DataFrame, rest: list[str]) -> pd.DataFrame:
+def _within_limits(table: pd.DataFrame, panel_axes: list[str]) -> pd.DataFrame:
     """Return the first rows, columns and panels of the table, as many as can be drawn."""
     limit = _MAX_CELLS if len(table) <= _MAX_CELLS else _EXCERPT_CELLS
     xs, ys = (pd.factorize(table[name])[0] for name in (_X, _Y))
@@ -110,30 +116,30 @@ def _within_limits(table: pd.DataFrame, rest: list[str]) -> pd.DataFrame:
     if len(table) > limit:
         rows = limit // table[_X].nunique()
         table = table[pd.factorize(table[_Y])[0] < rows]
-    if rest:
-        panels = table.groupby(rest, sort=False, dropna=False).ngroup()
+    if panel_axes:
+        panels = table.groupby(panel_axes, sort=False, dropna=False).ngroup()
         fitting = (panels.value_counts().sort_index().cumsum() <= limit).sum()
         table = table[panels < min(canvas.MAX_PANELS, max(1, fitting))]
     return table
 
 
-def _blocks(columns: list[tuple[str, ...]]) -> list[list[tuple[str, ...]]]:
+def _panel_columns(columns: list[tuple[str, ...]]) -> list[list[tuple[str, ...]]]:
     """Return the columns of each panel.
 
     A narrow figure spreads the columns over several panels, and keeps blocks together where it can.
     """
     if not canvas.is_narrow():
         return [columns]
-    blocks: list[list[tuple[str, ...]]] = [[]]
+    panels: list[list[tuple[str, ...]]] = [[]]
     for _, grouped in itertools.groupby(columns, key=lambda column: column[:-1]):
         block = list(grouped)
-        if blocks[-1] and len(blocks[-1]) + len(block) > _MAX_NARROW_COLUMNS:
-            blocks.append([])
+        if panels[-1] and len(panels[-1]) + len(block) > _MAX_NARROW_COLUMNS:
+            panels.append([])
         for column in block:
-            if len(blocks[-1]) == _MAX_NARROW_COLUMNS:
-                blocks.append([])
-            blocks[-1].append(column)
-    return blocks
+            if len(panels[-1]) == _MAX_NARROW_COLUMNS:
+                panels.append([])
+            panels[-1].append(column)
+    return panels
 
 
 @canvas.redrawable
@@ -148,7 +154,7 @@ def heat_map(
     if table.empty:
         return None
     down, across = canvas.check_columns(rows, table), canvas.check_columns(columns, table)
-    rest = canvas.distinguishing_axes(run, table, [*down, *across])
+    panel_axes = canvas.distinguishing_axes(run, table, [*down, *across])
     *outer, inner = across
     labels = [case_names(table, [name]) for name in outer]
     # A few columns have room to repeat the name of their axis. Many share one label for it.
@@ -160,15 +166,16 @@ def heat_map(
     variants = str(table[axis].iloc[0]) if table[axis].nunique() == 1 else f"each {axis}"
     title = f"Speed-up of {variants} over {baseline}"
     total = len(table)
-    table = _within_limits(table, rest)
+    table = _within_limits(table, panel_axes)
     if len(table) < total:
         title += f" (the first {len(table):,} of {total:,} cases; choose others with where)"
     ys, xs = list(table[_Y].unique()), list(dict.fromkeys(table[_X]))
-    parts = [(*part, block) for part in canvas.split(table, rest) for block in _blocks(xs)]
+    groups = canvas.split(table, panel_axes)
+    parts = [(heading, part, block) for heading, part in groups for block in _panel_columns(xs)]
     height = 0.9 + 0.17 * len(across) + 0.25 * len(ys)
-    abreast = 1 if len(xs) > 6 or len(parts) == 1 or canvas.is_narrow() else 2
-    figure, panels = canvas.new_figure(title, len(parts), height, abreast)
-    inches = figure.get_figwidth() / abreast
+    panels_across = 1 if len(xs) > 6 or len(parts) == 1 or canvas.is_narrow() else 2
+    figure, panels = canvas.new_figure(title, len(parts), height, panels_across)
+    inches = figure.get_figwidth() / panels_across
     inches -= min(0.4 * inches, max(map(text_inches, ys))) + 0.2
     for panel, (heading, part, block) in zip(panels, parts, strict=True):
         for row in part[[_X, _Y, "speedup", "verdict"]].to_dict("records"):

@@ -1,5 +1,7 @@
 """Each variant's time against the size of the input, for a comparison on varied inputs."""
 
+import math
+
 import pandas as pd
 
 from benchlib.plots import canvas
@@ -30,7 +32,7 @@ def by_input_size(run: RunData) -> Plot | None:
     panel.set_yscale("log")
     canvas.label_with_units(panel.yaxis, "mean_s", canvas.decades_spanned(drawn))
     canvas.keep_in_view(panel.yaxis, drawn)
-    ticks = range(0, len(sizes), (len(sizes) - 1) // _MAX_LABELS + 1)
+    ticks = range(0, len(sizes), math.ceil(len(sizes) / _MAX_LABELS))
     names = [canvas.escape(sizes[tick].name) for tick in ticks]
     panel.set_xticks(ticks, names, rotation=30, ha="right")
     panel.set_ylabel("time per call", size=9)

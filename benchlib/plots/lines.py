@@ -1,5 +1,6 @@
 """A time or a rate against a numeric axis."""
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -19,11 +20,15 @@ _MAX_LINES = 30  # in a panel
 
 
 def _interval(run: RunData, rows: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
+    """Return the ends of a column's intervals. They are NaN if the column has none."""
     if column.endswith("_per_s"):
         work = rows[column] * rows["mean_s"]
         return work / rows["high_s"], work / rows["low_s"]
-    low, high = intervals_of(run).get(column, (column, column))
-    return rows[low], rows[high]
+    ends = intervals_of(run).get(column)
+    if ends and set(ends) <= set(rows):
+        return rows[ends[0]], rows[ends[1]]
+    unknown = pd.Series(math.nan, rows.index)
+    return unknown, unknown
 
 
 def _tick_text(value: float) -> str:
@@ -59,11 +64,11 @@ def scaling(
     table = with_derived_figures(canvas.timed_rows(run, where))
     if y not in table:
         return None
-    table = table[table[y].notna()]
+    table = table.dropna(subset=[*canvas.check_columns(x, table), y])
     if table.empty:
         return None
     axes = canvas.check_columns(by, table)
-    series = canvas.distinguishing_axes(run, table, [*axes, *canvas.check_columns(x, table)])
+    series = canvas.distinguishing_axes(run, table, [*axes, x])
     if not lone_points:
         if series:
             points = table.groupby(series, dropna=False)[x].transform("nunique")
@@ -80,7 +85,8 @@ def scaling(
     colour = canvas.style_numbers(run, coloured)
     marker = canvas.style_numbers(run, marked)
     title = title or title_of(y, run)
-    intervals = "" if y.endswith("_bytes") else ", with 95% intervals"
+    low, _ = _interval(run, table, y)
+    intervals = ", with 95% intervals" if low.notna().any() else ""
     heading = f"{title[0].upper()}{title[1:]} against {x}{intervals}{canvas.missing(run, where)}"
     parts, heading = canvas.first_panels(canvas.split(table, axes), heading)
     if any(rows.groupby(series).ngroups > _MAX_LINES for _, rows in parts if series):

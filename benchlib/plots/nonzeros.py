@@ -23,7 +23,7 @@ def matrices(named: Mapping[str, Any]) -> Plot | None:
     figure, panels = canvas.new_figure("Non-zeros", len(named), 3.3, 3)
     for panel, (name, matrix) in zip(panels, named.items(), strict=True):
         rows, columns = matrix.shape
-        indices = matrix.to_sparse_coo().coalesce().indices().numpy()
+        indices = matrix.to_sparse_coo().coalesce().indices().cpu().numpy()
         bins = (min(rows, _PIXELS), min(columns, _PIXELS))
         counts = np.histogram2d(indices[0], indices[1], bins, [[0, rows], [0, columns]])[0]
         panel.imshow(

@@ -11,7 +11,7 @@ from benchlib.plots.raw import samples
 from benchlib.plots.waterfalls import waterfall
 from benchlib.report import explanation, inputs, passes, summary, units
 from benchlib.report.fastest import fastest
-from benchlib.report.html_table import html_table
+from benchlib.report.html_table import html_table, html_text
 from benchlib.report.sections import Section, with_narrow_form
 from benchlib.results.run_data import RunData
 
@@ -33,7 +33,7 @@ def overview(run: RunData, heading: str = "") -> str:
     lines += [run.unfinished, *explanation.sentences(run), inputs.sentence(run), _conditions(run)]
     if len(rows) > _MAX_ROWS:
         lines.append(f"The first {_MAX_ROWS} cases follow. Call .table() to get all of them.")
-    first, *notes = map(escape, filter(None, lines))
+    first, *notes = map(html_text, filter(None, lines))
     markup = "<p>" + "<br>".join([f"<b>{first}</b>", *notes]) + "</p>"
     if heading and rows["speedup"].isna().any():  # the heading holds the candidate's reason
         rows.loc[1, ["reason", "warnings"]] = ""

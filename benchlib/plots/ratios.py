@@ -11,18 +11,24 @@ from benchlib.plots.canvas import Names, Plot
 from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData
 
-_MAX_POINTS = 48  # more would not fit on a screen. The heat map is for many
+_MAX_POINTS = 48  # more would not fit on a screen
 
 
 def compared_rows(run: RunData, where: dict[str, Any] | None) -> tuple[pd.DataFrame, str, str]:
-    """Return the rows that have a baseline, the compared axis, and the baseline's name."""
+    """Return the rows with a verdict or a failure, the compared axis, and the baseline's name."""
     table = canvas.filter_rows(run.table(), where)
     axis = run.manifest["settings"]["compare"]
     if axis is None or "verdict" not in table or table["verdict"].isna().all():
         return table[:0], "", ""
-    baselines = table[table["verdict"].isna() & (table["speedup"] == 1)][axis].unique()
-    failed = ~table["status"].isin(["ok", "unsupported"]) & ~table[axis].isin(baselines)
-    return table[table["verdict"].notna() | failed], axis, " or ".join(map(str, baselines))
+    baselines = {
+        case: run.manifest["cases"][baseline][axis]
+        for case in table.index
+        if (baseline := run.results[case].baseline) is not None
+    }
+    table = table.loc[list(baselines)]
+    has_failed = ~table["status"].isin(["ok", "unsupported", "pending"])
+    name = " or ".join(dict.fromkeys(map(str, baselines.values())))
+    return table[table["verdict"].notna() | has_failed], axis, name
 
 
 @canvas.redrawable
@@ -48,19 +54,20 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
         title += f". These are the {_MAX_POINTS} largest changes of {len(table):,}"
         table = table.loc[np.log(table["speedup"]).abs().nlargest(_MAX_POINTS).index].sort_index()
     title += canvas.missing(run, where)
-    table = table.assign(name=case_names(table, naming))
     parts, title = canvas.first_panels(canvas.split(table, axes), title)
     rows_are_variants = naming == [axis]  # they then need no legend
     variants = list(table[axis].unique())
     number_of = canvas.style_numbers(run, [axis])
-    slots = 1 if rows_are_variants else len(variants)
-    heights = [0.9 + rows["name"].nunique() * (0.16 + 0.11 * slots) for _, rows in parts]
+    slots = 1 if rows_are_variants else len(variants)  # the points that share a row
+    row_inches = 0.16 + 0.11 * slots
+    heights = [0.9 + row_inches * len(set(case_names(rows, naming))) for _, rows in parts]
     figure, panels = canvas.new_figure(title, len(parts), heights, sharex=True)
     for panel, (heading, rows) in zip(panels, parts, strict=True):
-        names = list(rows["name"].unique())
-        for index, row in zip(rows.index, rows.to_dict("records"), strict=True):
+        row_names = case_names(rows, naming)
+        names = list(dict.fromkeys(row_names))
+        for index, name, row in zip(rows.index, row_names, rows.to_dict("records"), strict=True):
             slot = 0 if rows_are_variants else variants.index(row[axis])
-            y = names.index(row["name"]) + 0.7 * ((slot + 0.5) / slots - 0.5)
+            y = names.index(name) + 0.7 * ((slot + 0.5) / slots - 0.5)
             style = canvas.style(number_of(rows.loc[[index]]))
             face = style["color"] if row["verdict"] in ("faster", "slower") else "white"
             panel.plot([row["speedup_low"], row["speedup_high"]], [y, y], color=style["color"])

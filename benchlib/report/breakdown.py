@@ -3,6 +3,7 @@
 import pandas as pd
 
 from benchlib.report import summary, units
+from benchlib.report.columns import axis_columns
 from benchlib.results.explanation import mean_parts
 from benchlib.results.records import OUTSIDE_OPERATORS
 from benchlib.results.run_data import RunData
@@ -13,11 +14,8 @@ _MAX_DESCRIBED_CASES = 8
 
 
 def table(run: RunData) -> pd.DataFrame:
-    """Return a row for each case, operator and source line.
-
-    An axis that has the name of one of the columns gets the prefix `axis_`.
-    """
-    names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
+    """Return a row for each case, operator and source line."""
+    names = axis_columns(["benchmark", *run.axes], _COLUMNS)
     rows = [
         {names[axis]: value for axis, value in axes.items()} | row
         for case, axes in enumerate(run.manifest["cases"])
@@ -39,7 +37,7 @@ def sentences(run: RunData) -> list[str]:
             what = "code outside operators" if row.operator == OUTSIDE_OPERATORS else row.operator
             where = f" at {row.where}" if row.where else ""
             parts.append(f"{units.share(row.share)} goes to {what}{where}")
-        failures = [each[case].failure for each in run.history.profiles(case)]
+        failures = [each[case].failure for each in run.history.profiles(case) if each[case].failure]
         if parts:
             lines.append(f"Of the time of {name}, {'; '.join(parts)}.")
         elif failures:

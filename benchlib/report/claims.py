@@ -8,6 +8,8 @@ import pandas as pd
 from benchlib.results.leaders import Lead
 from benchlib.results.run_data import RunData
 
+_NO_WINNER = object()  # None can't mean that, because a variant may be called None
+
 
 class Win(NamedTuple):
     """One case is faster than another. `row` is the case whose table row has that speed-up."""
@@ -25,7 +27,7 @@ class Stretch(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A variant mostly wins at one value of an axis, and mostly loses at another."""
+    """A variant mostly wins at the value `best` of an axis, and mostly loses at `worst`."""
 
     axis: str
     best: Any
@@ -68,12 +70,15 @@ def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
         A variant that failed here does not count as beaten.
         """
         has_met_all = winners <= {variant(case) for case in (lead.best, *lead.beaten)}
-        return (variant(lead.best),) if has_met_all and not lead.tied else None
+        return variant(lead.best) if has_met_all and not lead.tied else _NO_WINNER
 
-    groups = [(who, list(own)) for who, own in itertools.groupby(ordered, winner) if who]
-    if len({who for who, _ in groups}) < 2:
-        return []
-    return [Stretch([lead.best for lead in own], list(map(value, own))) for _, own in groups]
+    stretches = []
+    for who, group in itertools.groupby(ordered, winner):
+        if who is not _NO_WINNER:
+            wins = list(group)
+            stretches.append(Stretch([lead.best for lead in wins], list(map(value, wins))))
+    has_changed = len({variant(stretch.cases[0]) for stretch in stretches}) > 1
+    return stretches if has_changed else []
 
 
 def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
@@ -84,10 +89,10 @@ def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
     for axis in axes:
         means = score.groupby(rows[axis], sort=False).mean()
         if means.max() > 0 > means.min():
-            # An axis with many values would explain the verdicts just by naming each case.
+            # Without the divisor, an axis with a value for each case would always be chosen.
             explained = score.groupby(rows[axis]).transform("mean").var() / (len(means) - 1)
-            is_size = pd.api.types.is_numeric_dtype(rows[axis])
-            splits.append(((explained, is_size), Split(axis, means.idxmax(), means.idxmin())))
+            is_numeric = pd.api.types.is_numeric_dtype(rows[axis])  # this breaks a tie
+            splits.append(((explained, is_numeric), Split(axis, means.idxmax(), means.idxmin())))
     return max(splits, key=lambda pair: pair[0])[1] if splits else None
 
 

@@ -1,6 +1,6 @@
 """Gives a table's columns their titles, units and intervals. A column's name decides these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ INTERVAL_COLUMNS = {
 RATE_UNITS = {"flops_per_s": "FLOP/s", "bytes_per_s": "B/s", "flops": "FLOP"}
 TOTAL_MEMORY = "peak memory"  # what is held between calls, plus what a call adds
 # A case that reaches less than this share of a hardware limit has some other bottleneck.
-NEAR_SHARE = 0.5
+_NEAR_SHARE = 0.5
 _TITLES = {
     "mean_s": "time",
     "flops_per_s": "FLOP rate",
@@ -89,14 +89,19 @@ def title_of(name: str, run: RunData | None = None) -> str:
     return title.replace("_", " ")
 
 
+def axis_columns(axes: Iterable[str], taken: Collection[str]) -> dict[str, str]:
+    """Map each axis to its column's name, which gets the prefix `axis_` if the name is taken."""
+    return {axis: f"axis_{axis}" if axis in taken else axis for axis in axes}
+
+
 def intervals_of(run: RunData | None) -> dict[str, tuple[str, str]]:
     """Map each figure's column to the two columns that hold its confidence interval."""
     found = dict(INTERVAL_COLUMNS)
     for phase in run.phases if run else ():
         found[f"{phase}_s"] = f"{phase}_low_s", f"{phase}_high_s"
         found[f"{phase}_speedup"] = f"{phase}_speedup_low", f"{phase}_speedup_high"
-    users = run.users_columns if run else set()
-    return {name: ends for name, ends in found.items() if users.isdisjoint(ends)}
+    users_columns = run.users_columns if run else set()
+    return {name: ends for name, ends in found.items() if users_columns.isdisjoint(ends)}
 
 
 def interval_ends(name: str) -> tuple[str, str]:
@@ -121,9 +126,10 @@ def with_derived_figures(table: pd.DataFrame) -> pd.DataFrame:
         derived["items_per_s_low"] = table["items"] / table["high_s"]
         derived["items_per_s_high"] = table["items"] / table["low_s"]
     if {"verdict", "speedup", "speedup_low", "speedup_high"} <= known:
-        for end, of_speedup in (("", ""), ("_low", "_high"), ("_high", "_low")):
-            inverse = 1 / table[f"speedup{of_speedup}"].astype(float)
-            derived[f"slowdown{end}"] = inverse.where(table["verdict"] == "slower")
+        is_slower = table["verdict"] == "slower"
+        derived["slowdown"] = 1 / table["speedup"].astype(float).where(is_slower)
+        derived["slowdown_low"] = 1 / table["speedup_high"].astype(float).where(is_slower)
+        derived["slowdown_high"] = 1 / table["speedup_low"].astype(float).where(is_slower)
     return table.assign(**{name: derived[name] for name in derived if name not in known})
 
 
@@ -131,9 +137,9 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
     """Return the columns to show to a reader, formatted, and without the empty ones."""
     axes = ["benchmark", *run.axes] if run else []
     intervals = intervals_of(run)
-    users = run.users_columns if run else set()
+    users_columns = run.users_columns if run else set()
     for name in table:
-        if set(interval_ends(name)) <= set(table) - users:
+        if set(interval_ends(name)) <= set(table) - users_columns:
             intervals[name] = interval_ends(name)
     left_out = {*_LEFT_OUT, *(end for ends in intervals.values() for end in ends)}
     if run and "item_name" in run.users_columns:
@@ -147,17 +153,15 @@ def columns_of(run: RunData | None, table: pd.DataFrame) -> list[Column]:
             continue
         title = title_of(name, run)
         is_taken = title in columns or (title in axes and name not in axes)
-        column = Column(
-            name, name if is_taken else title, _texts(table[name], name in axes, name in users)
-        )
-        column.is_axis = name in axes
+        texts = _texts(table[name], plain=name in axes, is_users=name in users_columns)
+        column = Column(name, name if is_taken else title, texts, is_axis=name in axes)
         if (ends := intervals.get(name)) and set(ends) <= set(table):
             pairs = zip(*(_texts(table[end]) for end in ends), strict=True)
             column.intervals = [f"{low} – {high}" if low else "" for low, high in pairs]
         if name == "items_per_s" and run and len(_declared_item_names(run)) > 1:
             _name_each_rate(column, table)
-        if name == "bound" and "limit_share" in table and name not in users:
-            is_far = (table["limit_share"] < NEAR_SHARE) & (table["bound"] != "overhead")
+        if name == "bound" and "limit_share" in table and name not in users_columns:
+            is_far = (table["limit_share"] < _NEAR_SHARE) & (table["bound"] != "overhead")
             column.texts = ["" if far else t for t, far in zip(column.texts, is_far, strict=True)]
         if name == "peak_bytes" and "held_bytes" in table:
             total = with_derived_figures(table)["peak_memory_bytes"].rename("total_bytes")
@@ -171,6 +175,7 @@ def _declared_item_names(run: RunData) -> list[str]:
 
 
 def _name_each_rate(column: Column, table: pd.DataFrame) -> None:
+    """Put the unit into each cell, as in "5 tokens/s", for rows that count different items."""
     names = table.reindex(columns=["item_name"])["item_name"].astype(object).fillna("items")
     column.title = "throughput"
     column.texts = [

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from benchlib.report import tables, units
+from benchlib.report.columns import axis_columns
 from benchlib.report.summary import case_names
 from benchlib.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict
 
@@ -33,14 +34,9 @@ def _urgency(case: CaseDiff) -> tuple[int, bool, float]:
     return _BY_URGENCY.index(case.verdict), not case.unjudged, -size
 
 
-def _axis_columns(diff: Diff) -> dict[str, str]:
-    """Return each axis's column. An axis with the name of another column gets a prefix."""
-    return {axis: f"axis_{axis}" if axis in _COLUMNS else axis for axis in diff.axes}
-
-
 def table(diff: Diff) -> pd.DataFrame:
     """Return a table of all cases, the most urgent first."""
-    axes = _axis_columns(diff)
+    axes = axis_columns(diff.axes, _COLUMNS)
     rows = [
         {axes[axis]: value for axis, value in case.axes.items() if axis in axes}
         | {name: getattr(case, name) for name in _COLUMNS}
@@ -155,7 +151,7 @@ def unjudged_sentence(diff: Diff) -> str:
 def notable_cases(diff: Diff) -> pd.DataFrame:
     """Return a table of the cases that need attention, formatted as text."""
     rows = table(diff)
-    all_axes = list(_axis_columns(diff).values())
+    all_axes = list(axis_columns(diff.axes, _COLUMNS).values())
     axes = [axis for axis in all_axes if rows[axis].nunique(dropna=False) > 1] or all_axes
     is_large = len(rows) > _MAX_LISTED
     shown: list[dict[str, Any]] = []

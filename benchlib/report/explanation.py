@@ -5,6 +5,7 @@ import dataclasses
 import pandas as pd
 
 from benchlib.report import breakdown, summary, units
+from benchlib.report.columns import axis_columns
 from benchlib.results.explanation import Explanation, Location, OperatorChange
 from benchlib.results.records import OUTSIDE_OPERATORS
 from benchlib.results.run_data import RunData
@@ -20,7 +21,8 @@ def comparison_name(run: RunData, case: int) -> str:
     """Return the variant's name, followed by the axes that identify its comparison."""
     cases, axis = run.manifest["cases"], run.manifest["settings"]["compare"] or ""
     others = [a for a in summary.varying_axes(run, pd.DataFrame(cases, dtype=object)) if a != axis]
-    variant, comparison = (summary.case_name(cases[case], axes) for axes in ([axis], others))
+    variant = summary.case_name(cases[case], [axis])
+    comparison = summary.case_name(cases[case], others)
     if comparison and variant == "current" and len(run.manifest.get("environments", ())) == 2:
         return comparison  # the working tree is the only candidate, so its name says nothing
     return f"{variant} ({comparison})" if comparison else variant
@@ -34,6 +36,7 @@ def signed(seconds: float) -> str:
 
 
 def _phrase(change: OperatorChange, previous: Location) -> str:
+    """Describe an operator's change. `previous` is the place that the sentence before has named."""
     is_outside = change.operator == OUTSIDE_OPERATORS
     name = "Time outside operators" if is_outside else change.operator
     text = f"{name} changes by {signed(change.difference_s)}"
@@ -43,10 +46,8 @@ def _phrase(change: OperatorChange, previous: Location) -> str:
     if change.baseline_calls != change.candidate_calls:
         text += f", from {change.baseline_calls:,g} to {change.candidate_calls:,g} calls"
     where = change.where
-    if (where.line or where.module) and (where.line, where.module) == (
-        previous.line,
-        previous.module,
-    ):
+    is_same_place = where.line == previous.line and where.module == previous.module
+    if is_same_place and (where.line or where.module):
         text += ", in the same place"
         where = Location(called_by=where.called_by)
     if where.line:
@@ -79,7 +80,7 @@ def sentence(explanation: Explanation) -> str:
 
 
 def sentences(run: RunData) -> list[str]:
-    """Return a sentence for each variant that clearly differs or could not be profiled."""
+    """Return a sentence for each variant that clearly differs from its baseline."""
     settings = run.manifest["settings"]
     if settings.get("explain") and not settings["compare"]:
         return breakdown.sentences(run)
@@ -94,11 +95,8 @@ def sentences(run: RunData) -> list[str]:
 
 
 def table(run: RunData) -> pd.DataFrame:
-    """Return a row for each operator change of each explained case.
-
-    An axis that has the name of one of the columns gets the prefix `axis_`.
-    """
-    names = {a: f"axis_{a}" if a in _COLUMNS else a for a in ("benchmark", *run.axes)}
+    """Return a row for each operator change of each explained case."""
+    names = axis_columns(["benchmark", *run.axes], _COLUMNS)
     rows = [
         {names[axis]: value for axis, value in run.manifest["cases"][found.case].items()}
         | vars(change)

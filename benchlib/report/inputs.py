@@ -27,8 +27,10 @@ def sentence(run: RunData) -> str:
 
 
 def _of_data(data: DataUse, fewest: int, count: str) -> str:
+    """Say which part of the user's data was timed. `fewest` is the lowest count of any case."""
     if fewest == data.total:
         return "Timed on the one input." if fewest == 1 else f"Timed on all {count} inputs."
-    source = f"the {data.read:,}" if data.total == data.read else f"the first {data.read:,}"
-    total = f", of {data.total:,} in all" if data.total not in (None, data.read) else ""
-    return f"Timed on a random {count} of {source} inputs{total}."
+    if data.total == data.read:
+        return f"Timed on a random {count} of the {data.read:,} inputs."
+    total = "" if data.total is None else f", of {data.total:,} in all"
+    return f"Timed on a random {count} of the first {data.read:,} inputs{total}."

@@ -109,6 +109,6 @@ def as_latex(run: RunData) -> str:
         ]
         for case, (_, row) in zip(run.manifest["cases"], table.iterrows(), strict=True)
     ]
-    first, *rest = (rf"{' & '.join(cells)} \\" for cells in [header, *rows])
-    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", first, r"\midrule", *rest]
+    head, *body = (" & ".join(cells) + r" \\" for cells in [header, *rows])
+    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *body]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, r"\bottomrule", r"\end{tabular}"])

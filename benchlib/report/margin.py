@@ -57,18 +57,19 @@ class Gate:
             return "Passed, but the two sides have no benchmark in common."
         if self.has_passed:
             return f"Passed: no more than {limit} slower, in {units.counted(total, 'comparison')}."
-        (first, count), *rest = (item for item in counts.items() if item[0] not in PASSING)
-        share = units.part(count, total, "comparison")
-        parts = [f"{_WORDS.get(outcome, outcome)} in {n:,}" for outcome, n in rest]
-        tally = units.listed([f"{_WORDS.get(first, first)} in {share}", *parts])
-        return f"Failed at a margin of {limit}: {tally}."
+        parts: list[str] = []
+        for outcome, count in counts.items():
+            if outcome not in PASSING:
+                how_many = f"{count:,}" if parts else units.part(count, total, "comparison")
+                parts.append(f"{_WORDS.get(outcome, outcome)} in {how_many}")
+        return f"Failed at a margin of {limit}: {units.listed(parts)}."
 
     def objections(self, with_causes: bool = True) -> list[str]:
         """Return a line for each case that does not pass, with its explanation if it has one."""
         failed = [found for found in self.judgements if found.outcome not in PASSING]
         why = self._causes() if with_causes else {}
         lines = [
-            f"{self._name(found)} {self._words(found)} {why.get(found.case, '')}".strip()
+            f"{self._name(found)} {self._objection(found)} {why.get(found.case, '')}".strip()
             for found in failed[:_MAX_LISTED]
         ]
         if len(failed) > _MAX_LISTED:
@@ -100,7 +101,7 @@ class Gate:
         notes = []
         for found in self.judgements[:_MAX_LISTED]:
             if found.outcome not in (*PASSING, "slower"):
-                notes.append(f"{self._name(found)} {self._words(found)}")
+                notes.append(f"{self._name(found)} {self._objection(found)}")
             if found.outcome not in PASSING and found.case in why:
                 notes.append(f"Why, for {self._name(found)}: {why[found.case]}")
         return notes
@@ -126,18 +127,20 @@ class Gate:
     def _causes(self) -> dict[int, str]:
         return {e.case: explanation.sentence(e) for e in self.run.explanations if e.has_difference}
 
-    def _words(self, found: Judgement) -> str:
+    def _objection(self, found: Judgement) -> str:
+        """Say why a case does not pass, in words that follow its name."""
         if found.outcome == "mismatch":
-            return f"gives other outputs: {found.reason}."
+            return f"gives other outputs: {found.reason.rstrip('.')}."
         if found.outcome == "newly failing":
             return f"newly fails ({found.reason})."
         if found.speedup is None:
             return f"could not be judged. {found.reason}"
         if found.outcome == "slower":
             return f"is slower: its time changed by {_change(found)}."
+        remedy = self._remedy(found.case) + self._thread_advice(found.case)
         return (
             f"could not be judged: its time changed by {_change(found)}, which may lie on "
-            f"either side of the margin. {self._remedy(found.case)}{self._crowding(found.case)}"
+            f"either side of the margin. {remedy}"
         )
 
     def _remedy(self, case: int) -> str:
@@ -150,7 +153,7 @@ class Gate:
             return "Raise rounds."
         return f"Raise {self.timeout_option} for more rounds."
 
-    def _crowding(self, case: int) -> str:
+    def _thread_advice(self, case: int) -> str:
         """Return advice to use fewer threads, if they had to wait for cores in most rounds.
 
         A turn needs a free core for every thread, so fewer threads help more than a longer run.

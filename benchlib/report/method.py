@@ -23,7 +23,7 @@ def method(run: RunData, *further: RunData) -> str:
         _machine(run),
         _rounds(run, [result for each in runs for result in each.results]),
         inputs.sentence(run),
-        max(map(_comparison, runs), key=len),
+        max(map(_comparison, runs), key=len),  # a longer text includes the shorter ones
         _other_work(runs),
         _checks(runs),
         *dict.fromkeys(each.unfinished for each in runs),
@@ -49,8 +49,9 @@ def hardware(run: RunData) -> str:
 
 
 def _threads(run: RunData) -> str:
-    usual, cases = conditions(run.manifest)["threads"], run.manifest["cases"]
-    return _range([int(float(str(case.get("threads", usual)))) for case in cases], "thread")
+    default = conditions(run.manifest)["threads"]
+    counts = [str(case.get("threads", default)) for case in run.manifest["cases"]]
+    return _range([int(float(count)) for count in counts], "thread")
 
 
 def _machine(run: RunData) -> str:
@@ -69,8 +70,8 @@ def _machine(run: RunData) -> str:
     )
     for environment, system in list(run.manifest.get("environments", {}).items())[1:]:
         software = system["software"]
-        own = [name for name in names if software.get(name) not in (None, facts.get(name))]
-        if versions := [f"{names[name]} {software[name]}" for name in own]:
+        changed = [name for name in names if software.get(name) not in (None, facts.get(name))]
+        if versions := [f"{names[name]} {software[name]}" for name in changed]:
             text += f" The environment {environment} had {units.listed(versions)}."
     return text
 
@@ -90,8 +91,10 @@ def _rounds(run: RunData, results: Sequence[CaseResult]) -> str:
     if facts["backward"]:
         text += " A call is a forward pass, and a backward pass from a random upstream gradient."
     if run.is_on_gpu:
-        wall = "The wall clock was read while the device was idle."
-        text += f" {wall if facts['clock'] == 'wall' else 'Times are those of the device alone.'}"
+        if facts["clock"] == "wall":
+            text += " The wall clock was read while the device was idle."
+        else:
+            text += " Times are those of the device alone."
     if max(counts) == 1:
         return (
             f"{text} A time is the mean for a call in that round, and has no confidence interval."
@@ -139,6 +142,7 @@ def _other_work(runs: Sequence[RunData]) -> str:
     rounds = [stored for run in runs for stored in run.history.all_rounds]
     trials = [trial for stored in rounds for trial in stored.trials]
     if any(trial.retaken for trial in trials):
+        # Before format 3, a run dropped such turns.
         fate = "taken again" if runs[0].manifest["format"] >= 3 else "left out"
         text = f"Turns in which other work kept a thread waiting for a core were {fate}."
     if any(trial.disturbed.keys() - set(trial.retaken) for trial in trials):
@@ -160,8 +164,9 @@ def _checks(runs: Sequence[RunData]) -> str:
     agreed = [r.relative_error for r in runs[0].results if r.status == "ok"]
     if errors := [error for error in agreed if error is not None]:
         text += f", and the largest relative error of those that passed was {max(errors):.1g}"
-    if blind := sum(note.kind == NOT_TOLD_APART for r in results for note in r.notes):
-        text += f". In {units.counted(blind, 'case')}, the check could not tell it from a wrong one"
+    if too_loose := sum(note.kind == NOT_TOLD_APART for r in results for note in r.notes):
+        cases = units.counted(too_loose, "case")
+        text += f". In {cases}, the check could not tell it from a wrong one"
     if wrong := sum(result.status == "mismatch" for result in results):
         text += f". The check failed in {units.counted(wrong, 'case')}, for which no time is given"
     return f"{text}."

@@ -18,13 +18,15 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from benchlib.errors import InputError
+from benchlib.report.html_table import html_text
 from benchlib.report.parameters import with_values_in_effect
 from benchlib.report.sections import NARROW_IMAGE, file_stem, with_narrow_form
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
 )
-_PROGRESS_BAR = re.compile(r"(.* (elapsed|gone), \S+ left.*|Starting +\S+ (elapsed|gone))\s*")
+TEMPLATES.filters["html_text"] = html_text
+_PROGRESS_BAR = re.compile(r"(.* elapsed, \S+ left.*|Starting +\S+ elapsed)\s*")
 _MIN_SECTIONS_FOR_CONTENTS = 5
 _UNFINISHED = "This notebook has not run to its end, so some results are missing."
 _ACTIVE_TAGS = ["script", "link", "iframe", "object", "embed", "video", "audio", "base", "meta"]
@@ -44,26 +46,24 @@ def read_notebook(path: Path) -> NotebookNode:
 
 
 class _Layout:
-    """Sorts a notebook's cells into the opening and the rest."""
+    """Sorts a notebook's cells into the blocks of a page, and folds their code away."""
 
     def __init__(self) -> None:
         self.lead: list[str] = []  # the blocks that move up to just below the title
         self.blocks: list[str] = []
         self._folded: list[NotebookNode] = []  # neighbouring code cells share one fold
-        # Prose with the tag `about-output` waits here until an output follows.
+        # Prose with the tag `about-output` waits here, and is dropped unless an output follows.
         self._heading = self._prose = ""
 
     def add_markdown(self, cell: NotebookNode) -> None:
         if "about-code" in cell.metadata.tags:
             self._folded.append(cell)
             return
-        heading, prose = "", _markdown(cell)
-        if found := re.match(r"\s*<h2.*?</h2>", prose, re.DOTALL):
-            self._heading = ""
-            heading, prose = found[0], prose[found.end() :]
-        self._heading, self._prose = heading or self._heading, prose
+        self._prose = _markdown(cell)
+        if heading := re.match(r"\s*<h2.*?</h2>", self._prose, re.DOTALL):
+            self._heading, self._prose = heading[0], self._prose[heading.end() :]
         if "about-output" not in cell.metadata.tags:
-            self._add("")
+            self._flush()
 
     def add_code(self, cell: NotebookNode) -> None:
         shown = []
@@ -81,18 +81,19 @@ class _Layout:
             if 'class="benchlib-footer"' in markup:  # drop the prose that awaits an output
                 self._heading = self._prose = ""
         if shown and (self._heading or self._prose):
-            self._add("")
+            self._flush()
         self._folded.append(cell)
         for markup in shown:
-            self._add(markup)
+            self._flush(markup)
 
     def finish(self) -> None:
         self._heading = self._prose = ""
-        self._add("")
+        self._flush()
 
-    def _add(self, shown: str) -> None:
+    def _flush(self, output: str = "") -> None:
+        """Add the waiting code and prose to the page, followed by `output`."""
         fold = _fold(self._folded) if self._folded else ""
-        self.blocks += filter(None, [fold, self._heading + self._prose, shown])
+        self.blocks += filter(None, [fold, self._heading + self._prose, output])
         self._folded, self._heading, self._prose = [], "", ""
 
 
@@ -113,15 +114,15 @@ def render(notebook: NotebookNode, folder: Path) -> str:
     layout.finish()
     if _has_stopped_silently(cells):
         layout.lead.insert(0, f'<pre class="failure"><b>{_UNFINISHED}</b></pre>')
-    opening = 1 if cells and cells[0].cell_type == "markdown" else 0
-    parts = [*layout.blocks[:opening], *layout.lead, *layout.blocks[opening:]]
+    title_blocks = 1 if cells and cells[0].cell_type == "markdown" else 0
+    parts = [*layout.blocks[:title_blocks], *layout.lead, *layout.blocks[title_blocks:]]
     body = _offline("\n".join(parts), folder)
     if (plots := body.select(".main-plot")) and (further := body.select_one(".benchlib-further")):
         plots[-1].insert_after(further)
     _add_contents(body)
-    name = file_stem(body.h1.get_text() if body.h1 else "")
-    for link in body.select("a.benchlib-save") if name else ():
-        link["download"] = f"{name}-{link['download']}"
+    if body.h1 and (name := file_stem(body.h1.get_text())):
+        for link in body.select("a.benchlib-save"):
+            link["download"] = f"{name}-{link['download']}"
     findings = body.select_one(".benchlib-findings")
     if body.h1 and findings and findings.get("data-subject"):
         body.h1.append(f": {findings['data-subject']}")
@@ -210,6 +211,7 @@ def _output(output: NotebookNode) -> str:
             f"<details><summary>Traceback</summary>{frames}</details>"
         )
     if output.output_type == "stream":
+        # As in a terminal, the text after a carriage return replaces the line.
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.text.split("\n")]
         text = "\n".join(line for line in lines if not _PROGRESS_BAR.fullmatch(line)).strip("\n")
         if text.strip() and output.name == "stderr":

@@ -24,7 +24,9 @@ def _with_values(source: str, values: dict[str, str]) -> str:
     """Return the cell's source with these values assigned, keeping its comments."""
     lines = source.encode().split(b"\n")  # ast gives column offsets in bytes
     own = _assignments(source)
-    for name, statement in sorted(own.items(), key=lambda item: -item[1].lineno):
+    # Replacing from the end keeps the positions of the earlier values valid.
+    in_order = sorted(own.items(), key=lambda item: (item[1].lineno, item[1].col_offset))
+    for name, statement in reversed(in_order):
         if name in values and (old := statement.value) and old.end_lineno:
             before = lines[old.lineno - 1][: old.col_offset]
             after = lines[old.end_lineno - 1][old.end_col_offset :]

@@ -26,8 +26,9 @@ def names(run: RunData, rows: pd.DataFrame, without: str | list[str] | None = No
     """Return a short name for each row, from the axes that vary."""
     left_out = [without] if isinstance(without, str) else without or []
     axes = [axis for axis in varying_axes(run, rows) if axis not in left_out]
-    if not axes or run.axes[0] not in [*axes, *left_out]:
-        axes = [*run.axes[:1], *axes]
+    first = run.axes[:1]  # it usually says what is measured, so it is named even if it is constant
+    if not axes or not set(first) <= {*axes, *left_out}:
+        axes = [*first, *axes]
     return case_names(rows, axes)
 
 
@@ -85,9 +86,10 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
         ("faster", "speed-up", rows["speedup_low"].fillna(0).idxmax()),
         ("slower", "slowdown", rows["speedup_high"].fillna(math.inf).idxmin()),
     ):
-        row, rival = rows.loc[index], run.results[index].baseline
-        if row["verdict"] == verdict and rival is not None:
-            own, other = map(units.duration, (row["mean_s"], run.results[rival].mean_s))
+        row, baseline_case = rows.loc[index], run.results[index].baseline
+        if row["verdict"] == verdict and baseline_case is not None:
+            own = units.duration(row["mean_s"])
+            other = units.duration(run.results[baseline_case].mean_s)
             sentences.append(
                 f'The largest clear {noun} is in the case "{case_name(row, axes)}". There, {name} '
                 f"takes {own} instead of {other}, so it is {speedup(row)}."
@@ -101,9 +103,10 @@ def _wins_and_losses(rows: pd.DataFrame, axes: list[str], baseline: str) -> str:
 
     def add(verdict: str, among: pd.DataFrame, where: str = "") -> None:
         count = int((among["verdict"] == verdict).sum())
-        words = f"{_VERDICT_WORDS[verdict]} {baseline}"
         if parts:
             words = _LATER_WORDS.get(verdict, verdict)
+        else:
+            words = f"{_VERDICT_WORDS[verdict]} {baseline}"
         if where and len(among) == 1:
             parts.append(f"{words}{where}")
         elif where or not parts:
@@ -168,6 +171,7 @@ def environment_differences(run: RunData) -> list[str]:
     sentences = []
     for name in others:
         old, new = facts[first], facts[name]
+        # A switch that the environment's name already gives, such as A=1, is not repeated.
         changes = [
             _difference(_FACT_WORDS.get(key, key), old.get(key), new.get(key))
             for key in old | new

@@ -13,7 +13,7 @@ from benchlib.errors import NoTime
 from benchlib.report import explanation, summary, tables
 from benchlib.report.columns import with_derived_figures
 from benchlib.report.fastest import fastest
-from benchlib.report.html_table import html_table
+from benchlib.report.html_table import html_table, html_text
 from benchlib.report.method import hardware, method
 from benchlib.results.run_data import RunData
 
@@ -28,7 +28,7 @@ _MAX_TEXT_ROWS = 60
 
 
 class Repeatable(Protocol):
-    """A notebook's parameters, as far as a footer needs them."""
+    """An object that knows the command that repeats a run, such as a notebook's parameters."""
 
     def command(self) -> str: ...
 
@@ -64,9 +64,11 @@ def results(run: RunData) -> pd.DataFrame:
 
 
 def _html_list(entries: Sequence[tuple[str, str]], limit: int) -> str:
+    """Render the first entries as a list. Each is a text and a traceback, which may be empty."""
+
     def item(text: str, trace: str) -> str:
         folded = f"<details><summary>Traceback</summary><pre>{escape(trace)}</pre></details>"
-        markup = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+        markup = re.sub(r"`([^`]+)`", r"<code>\1</code>", html_text(text))
         return f"<li>{markup}{folded if trace else ''}</li>"
 
     items = [item(*entry) for entry in entries[:limit]]
@@ -107,9 +109,10 @@ def opening(
         f"{_html_list(first, len(first))}<p>{escape(tally)}</p></div>"
     )
     if further or notes:
-        heading = "Further findings" if further else "Warnings"
         if further and notes:
             heading = "Further findings and warnings"
+        else:
+            heading = "Further findings" if further else "Warnings"
         markup += (
             f'<div class="benchlib-further"><h2>{heading}</h2>'
             f"{_html_list(further, len(further))}"
@@ -128,11 +131,11 @@ def table(
     full = with_derived_figures(rows)
     csv = tables.as_csv(full.drop(columns="traceback", errors="ignore"))
     data = csv.encode("utf-8-sig")  # or Excel would guess a code page
-    markup = html_table(run, full, caption) + save_link(f"{name}.csv", "csv", data, "Save as CSV")
+    markup = html_table(run, full, caption) + _save_link(f"{name}.csv", "csv", data, "Save as CSV")
     return Section(markup, tables.as_text(tables.readable(run, rows.head(_MAX_TEXT_ROWS))))
 
 
-def save_link(name: str, kind: str, data: bytes, label: str) -> str:
+def _save_link(name: str, kind: str, data: bytes, label: str) -> str:
     return (
         f'<a class="benchlib-save" download="{escape(name)}" '
         f'href="data:text/{kind};base64,{base64.b64encode(data).decode()}">{label}</a>'
@@ -141,7 +144,7 @@ def save_link(name: str, kind: str, data: bytes, label: str) -> str:
 
 def recipe(code: str) -> str:
     """Return code to paste as HTML, with a link that saves it."""
-    link = save_link("recipe.py", "plain", code.encode(), "Save the recipe")
+    link = _save_link("recipe.py", "plain", code.encode(), "Save the recipe")
     return f'<pre class="benchlib-recipe">{escape(code)}</pre>{link}'
 
 
@@ -171,7 +174,7 @@ def machine_and_command(run: RunData, parameters: Repeatable) -> Section:
 def closing(facts: dict[str, str], command: str, paragraph: str = "") -> Section:
     """Return a footer like `footer`, for a report that has no single run."""
     rows = "".join(f"<p><b>{escape(k)}:</b> {escape(v)}</p>" for k, v in facts.items())
-    method_html = f"<h2>Method</h2><p>{escape(paragraph)}</p>" if paragraph else ""
+    method_html = f"<h2>Method</h2><p>{html_text(paragraph)}</p>" if paragraph else ""
     markup = (
         f'<footer class="benchlib-footer">{method_html}'
         f'<p>To repeat it:</p><pre style="white-space:pre-wrap">{escape(command)}</pre>'

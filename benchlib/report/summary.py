@@ -14,7 +14,8 @@ from benchlib.results.row import BUSY_MACHINE
 from benchlib.results.run_data import RunData
 
 _MAX_NAMED_CASES = 3  # a note names this many of its cases, and counts the rest
-_MAX_SIMILAR_REASONS = 8  # that differ only in their figures, and are each given in full
+# If more reasons than this differ only in their figures, only the first one is given.
+_MAX_SIMILAR_REASONS = 8
 _COUNTED_AXES = ("elements", "threads", "rows", "columns", "tokens", "workers", "layers")
 _STATUS_WORDS = {
     "error": "with an error",
@@ -31,24 +32,25 @@ TOO_BUSY = (
     "The machine was too busy with other work, so these times are too long and can't be trusted. "
     "Measure again when it is idle, or with fewer threads."
 )
-_BARE = re.compile(r"all|[\d.x]+")
+# A text value such as "all" or "8x8" would mean nothing without the name of its axis.
+_NEEDS_AXIS_NAME = re.compile(r"all|[\d.x]+")
 
 
 def varying_axes(run: RunData, table: pd.DataFrame) -> list[str]:
-    """The axes that tell these rows apart; all of them if there is one row."""
+    """Return the axes whose values differ between these rows, or all axes if none does."""
     axes = ["benchmark", *run.axes]
     return [a for a in axes if table[a].nunique(dropna=False) > 1] or run.axes or axes
 
 
 def case_name(case: Mapping[Any, Any] | pd.Series, axes: list[str]) -> str:
-    """Such as "resnet18, batch 8, 2 threads". A number or a yes/no is given with its axis."""
+    """Return a name such as "resnet18, batch 8, 2 threads", from the case's values on `axes`."""
     return ", ".join(_value_name(axis, case[axis]) for axis in axes if not pd.isna(case.get(axis)))
 
 
 def _value_name(axis: str, value: object) -> str:
     if axis == "axis" and value == "all":
         return "all axes"
-    if isinstance(value, str) and not _BARE.fullmatch(value):
+    if isinstance(value, str) and not _NEEDS_AXIS_NAME.fullmatch(value):
         return value
     if axis == "sparsity" and isinstance(value, float) and 0 <= value <= 1:
         return f"{100 * value:.6g}% zeros"
@@ -103,7 +105,7 @@ def was_too_busy(runs: Sequence[RunData]) -> bool:
 
 
 def failing_variants(run: RunData) -> list[str]:
-    """A sentence for each compared variant that lacks a time somewhere, and so is in no plot."""
+    """Return a sentence for each compared variant that has no time in at least one case."""
     if (axis := run.manifest["settings"]["compare"]) is None:
         return []
     sentences = []
@@ -115,6 +117,7 @@ def failing_variants(run: RunData) -> list[str]:
 
 
 def _first_few(names: list[str], total: int = 0) -> str:
+    """List the first few cases by name, or say "every case" if there are `total` of them."""
     if len(names) == total > 1:
         return "every case"
     return units.listed([f"“{name}”" for name in names], _MAX_NAMED_CASES)
@@ -134,7 +137,7 @@ def without_numbers(text: str) -> str:
 
 
 def problems(run: RunData) -> list[tuple[str, str]]:
-    """A sentence and a traceback for each distinct way in which cases gave no time."""
+    """Return a sentence and a traceback for each distinct reason why cases have no time."""
     table = run.table()
     table["name"] = case_names(table, varying_axes(run, table))
     bad = table[table["status"] != "ok"]
@@ -154,7 +157,7 @@ def problems(run: RunData) -> list[tuple[str, str]]:
 
 
 def warnings(run: RunData) -> list[str]:
-    """Each kind of warning, with the cases that have it. Figures are given for the first only."""
+    """Return a text for each kind of warning, with its cases and the first case's figures."""
     table = run.table()
     names = case_names(table, varying_axes(run, table))
     kinds: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -162,7 +165,8 @@ def warnings(run: RunData) -> list[str]:
         for note in result.notes:
             kinds[note.kind][note.text].append(name)
     notes = []
-    for (warning, cases), *others in (kind.items() for kind in kinds.values()):
+    for cases_by_text in kinds.values():
+        (warning, cases), *others = cases_by_text.items()
         alike = [name for _, more in others for name in more]
         notes.append(_with_cases(warning, _first_few(cases, len(names)), alike))
     return notes

@@ -1,7 +1,11 @@
 """Numbers as people read them: three digits and a unit."""
 
 import math
+import re
 from collections.abc import Iterable
+
+# A number with a unit of time, size or rate. A line should not break between the two.
+QUANTITY = re.compile(r"\d[\d.,]* (?:\w+/s|[nµm]?s|[KMG]iB|[kMGT]?(?:B|FLOP)|MHz)\b")
 
 
 def _digits(value: float) -> str:
@@ -49,7 +53,8 @@ def counted(count: int, noun: str) -> str:
 def part(count: int, total: int, noun: str) -> str:
     """Such as "both cases", "all 6 cases" or "2 of the 6 cases"."""
     if count < total:
-        return f"{f'{count:,}' if count else 'none'} of the {counted(total, noun)}"
+        how_many = f"{count:,}" if count else "none"
+        return f"{how_many} of the {counted(total, noun)}"
     return {1: f"the only {noun}", 2: f"both {noun}s"}.get(total, f"all {counted(total, noun)}")
 
 

@@ -293,3 +293,49 @@ def test_an_interval_that_runs_off_the_axis_ends_in_an_arrow():
     (panel,) = plots.speedups(run).axes
     arrows = [each for each in panel.collections if not each.get_clip_on()]
     assert [each.get_offsets()[0][0] for each in arrows] == pytest.approx(panel.get_xlim())
+
+
+def test_the_baseline_is_named_although_where_leaves_it_out():
+    run = invented(grid(n=[1, 2], v=list("abc")), [[2, 2], [1, 1], [4, 4]] * 2, compare="v")
+    assert plots.speedups(run, where={"v": "b"}).get_suptitle().startswith("Speed-up over a,")
+    assert plots.heat_map(run, "v", "n", {"v": "b"}).get_suptitle() == "Speed-up of b over a"
+
+
+def test_where_takes_a_tuple_of_values():
+    run = invented(grid(n=[1, 2, 3]), [[1, 1]] * 3)
+    (panel,) = plots.scaling(run, "n", where={"n": (1, 3)}).axes
+    assert points(panel.lines[0])[:, 0].tolist() == [1, 3]
+
+
+def test_an_axis_may_be_called_name_or_x():
+    run = invented(grid(name=["p", "q"], v=["a", "b"]), [[2, 2], [1, 1]] * 2, compare="v")
+    assert [panel.get_title("left") for panel in plots.speedups(run, by="name").axes] == ["p", "q"]
+    run = invented(grid(x=["p", "q"]), [[1, 1]] * 2, flops=[1e9] * 2, bytes=[1e6] * 2)
+    for draw in (plots.roofline, plots.bandwidth):
+        assert legend(draw(run, colour="x"))[:2] == ["p", "q"]
+
+
+def test_the_heat_map_does_not_call_a_withheld_speedup_a_failure():
+    cases = grid(n=[1], v=["a", "b"])
+    run = invented(cases, [[2, 2], [1, 1]], compare="v", is_undecided=[False, True])
+    figure = plots.heat_map(run, "v", "n")
+    assert legend(figure) == ["? no clear difference"] and "?" in texts(figure.axes[0].texts)
+
+
+@pytest.mark.parametrize("column", ["median_s", "p95_s"])
+def test_scaling_promises_no_intervals_for_a_column_that_has_none(column):
+    run = invented(grid(n=[1, 2]), [[1, 2]] * 2, details=[{"p95_s": 3.0}] * 2)
+    assert "intervals" not in plots.scaling(run, "n", column).get_suptitle()
+
+
+def test_scaling_leaves_out_the_cases_that_lack_its_axis():
+    cases = [*grid(n=[1, 2], v=["a", "b"]), *grid(v=["a", "b"])]
+    run = invented(cases, [[2, 2], [1, 1]] * 3, compare="v")
+    (panel,) = plots.scaling(run, "n").axes
+    assert points(panel.lines[0]).tolist() == [[1, 2], [2, 2]]
+
+
+def test_the_largest_cases_by_memory_are_those_with_the_longest_bars():
+    memory = {"peak_bytes": [2] * 49 + [1], "held_bytes": [0] * 49 + [2**20]}
+    (panel,) = plots.memory(invented(grid(n=range(50)), [[1, 1]] * 50, **memory)).axes
+    assert texts(panel.get_yticklabels())[-1] == "n = 49"

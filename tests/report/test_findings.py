@@ -185,3 +185,19 @@ def test_sparse_is_not_said_to_lose_while_a_variant_may_win():
     assert run.table().verdict[1:].tolist() == ["slower", "inconclusive"]
     (sentence,) = crossover.findings(run, by="kernel", of="matrix")
     assert "unclear whether sparse wins" in sentence and "torch in COO format" in sentence
+
+
+def test_a_run_without_axes_has_its_interval_in_the_table_and_names_for_its_rows():
+    run = invented([{}], [[1, 1.1, 1]])
+    assert "–" in soup(notebook.table(run)).td.small.text
+    assert notebook.names(run, run.table()) == ["b"]
+
+
+def test_a_number_stays_on_one_line_with_its_unit():
+    run = invented(grid(n=[1]), steady(1), stored_warnings=[["It holds 3.00 MiB."]])
+    sentence = "It takes 12.3 ms for 2 samples, at 1,200 images/s and 1.20 GFLOP/s."
+    page = soup(notebook.findings(run, [sentence]))
+    unbroken = [span.text for span in page.select("span[style*=nowrap]")]
+    assert unbroken == ["12.3 ms", "1,200 images/s", "1.20 GFLOP/s", "3.00 MiB"]
+    assert sentence in page.text
+    assert soup(notebook.table(run)).select_one(".benchlib-notes span").text == "3.00 MiB"

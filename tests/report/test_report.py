@@ -12,6 +12,7 @@ from invented_runs import invented
 from nbconvert.filters import markdown2html
 
 from benchlib import Workload, grid, notebook
+from benchlib.plots.fitting import wrapped
 from benchlib.report import page, tables, units
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"$\bad{$", "_a|*b*"]
@@ -128,3 +129,17 @@ def test_json_has_no_infinity_and_columns_with_one_title_are_both_shown():
     frame = pd.DataFrame({"time": ["noon"], "mean_s": [0.5], "error": [float("inf")]})
     assert json.loads(tables.as_json(frame))[0]["error"] is None
     assert {"noon", "500 ms"} <= set(tables.readable(None, frame).iloc[0])
+
+
+def test_a_wrapped_label_keeps_a_number_with_its_unit():
+    assert wrapped("The slope is 10 GB/s here", 1.3).split("\n")[1].startswith("10")
+
+
+def test_the_values_in_effect_replace_two_assignments_on_one_line(tmp_path):
+    code = nbformat.v4.new_code_cell
+    cells = [
+        code("rows = 1; width = 2", metadata={"tags": ["parameters"]}),
+        code("rows = 1024\nwidth = 64", metadata={"tags": ["injected-parameters"]}),
+    ]
+    markup = page.render(nbformat.v4.new_notebook(cells=cells), tmp_path)
+    assert "rows = 1024; width = 64" in BeautifulSoup(markup, "html.parser").text
