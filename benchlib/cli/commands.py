@@ -31,7 +31,7 @@ def _percentage(text: str) -> float:
 
 
 def _as_percent(text: str) -> str:
-    """Return the number with a percent sign. Without one, a setting would read 0.5 as 50%."""
+    """Return the number with a percent sign. Without one, `measure` would read 0.5 as 50%."""
     return f"{_percentage(text)}%"
 
 
@@ -117,7 +117,8 @@ def run(
         raise InputError("--margin-timeout needs --fail-over.")
     limit = None if time_limit is None else parse_minutes(time_limit)
     loaded = [load_config(path, notebook, list(overrides)) for path in find_configs(list(configs))]
-    if resume and out is None and not all(config.parameters.get("out") for config in loaded):
+    have_own_folders = all(config.parameters.get("out") for config in loaded)
+    if resume and out is None and not have_own_folders:
         raise InputError("--resume needs --out, the folder of the runs to continue.")
     if only:
         # An empty pattern becomes a space, so that it is still a line of the variable.
@@ -141,7 +142,8 @@ def run(
     try:
         status = orchestration.run_sweep(runs, root, executor)
     except KeyboardInterrupt:
-        flags = shlex.join(["--out", str(root), "--resume"])
+        # --out would override the configs' own folders.
+        flags = "--resume" if have_own_folders else shlex.join(["--out", str(root), "--resume"])
         click.echo(f"\nStopped. Finished trials are kept; to continue, add: {flags}", err=True)
         sys.exit(130)
     if against is not None:
@@ -335,7 +337,8 @@ def diff(old: Path, new: Path, fail_over: float | None, strict: bool | None, sty
     if style in ("csv", "json"):
         click.echo(unjudged_sentence(result), err=True)
     is_gate = strict or fail_over is not None
-    has_failed = result.failed or (strict is not False and not result.is_fully_judged)
+    allows_unjudged = strict is False  # None means that neither flag was given
+    has_failed = result.failed or not (result.is_fully_judged or allows_unjudged)
     sys.exit(1 if is_gate and has_failed else 0)
 
 

@@ -37,6 +37,8 @@ from benchlib.values.contents import is_array
 
 
 class Source(NamedTuple):
+    """A command-line argument of the form `file.py:name` or `file.py`."""
+
     path: Path
     name: str  # empty under KernelBench's convention
 
@@ -71,9 +73,13 @@ def _import(path: Path) -> ModuleType:
         assert spec is not None
         sys.path.insert(0, str(path.parent))  # as Python does for a script
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        # Bypass the bytecode cache. It records the file's modification time in whole seconds, and
-        # an automated kernel search can rewrite the file more often than that.
-        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+        try:
+            # Bypass the bytecode cache. It records the file's modification time in whole seconds,
+            # and an automated kernel search can rewrite the file more often than that.
+            exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+        except BaseException:
+            del sys.modules[name]  # or the next variant would use a half-imported module
+            raise
     return sys.modules[name]
 
 
@@ -163,9 +169,10 @@ def _error(expected: Snapshot, actual: Snapshot) -> float:
 
 
 def _differing_weights(reference: Any, model: Any) -> dict[str, torch.Tensor]:
-    """Return copies of the reference's weights that differ from the model's, by the model's names.
+    """Return copies of the reference's weights that differ from the model's.
 
-    Weights are paired by name and shape. The rest are paired in order, if all their shapes match.
+    The keys are the model's names for the weights. Weights are paired by name and shape. The rest
+    are paired in order, if all their shapes match.
     """
     theirs, own = (
         {name: value for name, value in each.state_dict().items() if is_array(value)}

@@ -20,7 +20,7 @@ from benchlib.spec.workload import Given, Workload
 from benchlib.timing.meeting import Guest, Party, meet
 from benchlib.timing.request import Request, check_request
 
-_FIRST_MEETING_ROUNDS = 12
+_FIRST_ROUNDS = 12  # in the first pair of processes
 # Two processes that run the same code differ in speed by less than this fraction.
 _MAX_PROCESS_NOISE = 0.05
 
@@ -30,7 +30,7 @@ class GateSettings(NamedTuple):
     timeout_s: float  # for each benchmark
 
 
-def meet_once(
+def in_running_processes(
     revision: Guest,
     workload: Workload,
     gate: GateSettings,
@@ -44,7 +44,7 @@ def meet_once(
     """
 
     def take_turns(check: bool) -> tuple[Manifest, History]:
-        request = _request(1, gate, check=check, rounds=_FIRST_MEETING_ROUNDS)
+        request = _request(1, gate, check=check, rounds=_FIRST_ROUNDS)
         request = replace(request, explains_over=gate.margin + _MAX_PROCESS_NOISE)
         with contextlib.closing(Party(workload)) as own:
             return run(request, lambda request, scratch, _: meet([revision, own], request, scratch))
@@ -89,7 +89,7 @@ def in_new_processes(
     """
     names = list(first)
     pilots = [list(measured.history().pilots.values()) for measured in first.values()]
-    unchecked = [
+    unchecked = [  # the new request has two consecutive cases for each benchmark
         replace(pilot, case=2 * number + pilot.case, check=OutputCheck())
         for number, pair in enumerate(pilots)
         for pilot in pair
@@ -97,17 +97,18 @@ def in_new_processes(
     request = _request(len(names), gate, check=False)
     request = replace(request, explains_over=gate.margin, known_pilots=unchecked)
     if manifests := [each.manifest for each in first.values() if each.manifest]:
-        request = request.on_device(max(each["settings"]["device"] for each in manifests))
+        devices = [manifest["settings"]["device"] for manifest in manifests]
+        request = request.on_device(max(devices))  # any GPU's name sorts after "cpu"
     _, history = run(request, lambda request, scratch, _: NewPairs(names, start, request, scratch))
 
     results = []
     for cases, measured, pair in zip(request.groups, first.values(), pilots, strict=True):
-        later = [*history.rounds(cases[0]), *history.rounds(cases[1])]
         if {history.status(case) for case in cases} != {"ok"}:
             results.append(measured)  # it stays a close call
             continue
         # Both cases share their rounds, so drop the duplicates.
-        records: list[Record] = list({id(each): each for each in later}.values())
+        rounds = {id(each): each for case in cases for each in history.rounds(case)}
+        records: list[Record] = list(rounds.values())
         records += [Profiles(profiles=list(each.values())) for each in history.profiles(cases[0])]
         own = [shifted(record, -cases[0]) for record in records]
         results.append(measured._replace(records=[*pair, *own]))
@@ -115,6 +116,7 @@ def in_new_processes(
 
 
 def outputs_agree(first: Guest, second: Guest) -> bool:
+    """Return whether two processes that wait in the same benchmark give the same outputs."""
     request = _request(1, None, rounds=1, seconds=0.05)
     _, history = run(request, lambda request, scratch, _: meet([first, second], request, scratch))
     return history.status(CANDIDATE) == "ok" and not history.pilots[CANDIDATE].check.is_undecided

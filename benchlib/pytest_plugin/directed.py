@@ -62,6 +62,7 @@ class Arrival(NamedTuple):
 
 
 def run_pytest(connection: Connection, inherited_end: Connection | None, orders: Orders) -> None:
+    """Run pytest in this new process. `inherited_end` is the parent's end of a forked pipe."""
     if inherited_end is not None:
         inherited_end.close()
     elif hasattr(os, "setpgid"):
@@ -111,12 +112,21 @@ def _own_argument(argument: str, folder: Path) -> str:
 
     A path below the working directory needs no change, because that directory is in the copy.
     """
-    text, separator, selector = argument.partition("::")
-    path = Path(text)
-    may_leave_folder = path.is_absolute() or ".." in path.parts
-    if not (may_leave_folder and (folder / path).exists()):
+    option = ""
+    if argument.startswith("--") and "=" in argument:
+        option = argument[: argument.index("=") + 1]
+    text, separator, selector = argument.removeprefix(option).partition("::")
+    may_leave_folder = Path(text).is_absolute() or ".." in Path(text).parts
+    if not (may_leave_folder and (folder / text).exists()):
         return argument
-    return f"{imports.own_path((folder / path).resolve())}{separator}{selector}"
+    path = (folder / text).resolve()
+    own = imports.own_path(path)
+    # An option may name data that git does not track. A separate word may be a new test file, which
+    # must stay missing in the revision.
+    is_shared_data = option != "" and not own.exists()
+    if is_shared_data or own == path:
+        return argument if Path(text).is_absolute() else f"{option}{path}{separator}{selector}"
+    return f"{option}{own}{separator}{selector}"
 
 
 class _Leave(Exception):
@@ -143,12 +153,12 @@ class DirectedSession(LockstepSession):
     def begin_test(self, name: str) -> Arrival:
         """Run a test, and return how it ended.
 
-        If the test reaches the fixture, `time` replies to this command. The value that is returned
-        here is then the reply to `leave`.
+        If the test reaches the fixture, `time` sends the reply to this command and waits there. The
+        value that is returned here is then sent as the reply to `leave`.
         """
         item = self._items[name]
         self._failure = ""
-        # The next test is not known yet, so wider fixtures are torn down only when it begins.
+        # Tear down the previous test's class and module fixtures, unless this test needs them.
         item.session._setupstate.teardown_exact(item)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
         return Arrival("failed", self._failure) if self._failure else Arrival("no benchmark")
@@ -164,10 +174,10 @@ class DirectedSession(LockstepSession):
 
         with contextlib.closing(Party(workload)) as self._party, contextlib.suppress(_Leave):
             self._connection.send(Arrival("arrived", form=frozenset(form_of_test(benchmark.node))))
-            self._obey()
+            self._answer_commands()
         self._party = None
 
-    def _obey(self) -> None:
+    def _answer_commands(self) -> None:
         from benchlib.timing.processes.process import answer_command
 
         try:
@@ -204,11 +214,12 @@ class DirectedSession(LockstepSession):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         self._items = {self.name_of(item): item for item in session.items if is_benchmark(item)}
-        self._obey()
+        self._answer_commands()
 
     def _note_failure(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         if report.failed and not self._failure:
             lines = report.longreprtext.splitlines()
+            # pytest marks the lines of an exception's message with "E".
             errors = [line[1:].strip() for line in lines if line.startswith("E ")]
             cause = errors[0] if errors else lines[-1]
             self._failure = f"{report.nodeid}: {cause}"

@@ -35,7 +35,7 @@ class GateSession(LockstepSession):
     def __init__(self, config: pytest.Config) -> None:
         """Start the revision's pytest, before this one imports anything from the working tree."""
         option = config.known_args_namespace
-        started = config.invocation_params
+        params = config.invocation_params
         self._against: str = option.benchmark_against
         self._may_fail = option.benchmark_fail_over is not None
         self._margin: float = option.benchmark_fail_over if self._may_fail else DEFAULT_MARGIN
@@ -43,20 +43,20 @@ class GateSession(LockstepSession):
         folder = expand_user(option.benchmark_out or _DEFAULT_FOLDER).absolute()
         self._summary_file = folder / "summary.md"
         self._invocation = Invocation(
-            list(map(str, started.args)), started.dir, sys.path.copy(), dict(os.environ)
+            list(map(str, params.args)), params.dir, sys.path.copy(), dict(os.environ)
         )
         self._cleanup = contextlib.ExitStack()
         config.add_cleanup(self._cleanup.close)
         self._deselected: list[pytest.Item] = []
         self._numbers = itertools.count()  # for the names of scratch files
-        self._removed: list[str] = []
-        self._problem = ""
+        self._removed: list[str] = []  # the benchmarks that only the revision has
+        self._problem = ""  # why nothing could be judged
         self._lines: list[str] = []
         self._is_folder_taken = (folder / "manifest.json").exists()
         with self._as_usage_error():
             # This replaces a stale summary, which might otherwise be read as this run's verdict.
             self._write_failure("pytest stopped before it could judge the benchmarks.")
-            super().__init__(git.find_repository(started.dir))
+            super().__init__(git.find_repository(params.dir))
             self._commit = git.resolve(self.root, self._against)
             self._scratch = self._cleanup.enter_context(scratch_folder())
             self._cleanup_of_processes = self._cleanup.enter_context(contextlib.ExitStack())
@@ -82,7 +82,9 @@ class GateSession(LockstepSession):
                 gate = comparing.GateSettings(self._margin, self._timeout)
                 has_changed = arrival.form != form_of_test(benchmark.node)
                 is_repeatable = functools.partial(self._is_repeatable, name)
-                measured = comparing.meet_once(revision, workload, gate, has_changed, is_repeatable)
+                measured = comparing.in_running_processes(
+                    revision, workload, gate, has_changed, is_repeatable
+                )
             else:
                 measured = measuring.without_baseline(workload, arrival.reason, only_call_s)
         finally:
@@ -91,7 +93,7 @@ class GateSession(LockstepSession):
         benchmark.stats = recording.stats_of(measured, measuring.CANDIDATE)
 
     def end_benchmark(self, benchmark: Benchmark) -> None:
-        """Store the benchmark, unless it is a close call. Those stay in `self.measured`."""
+        """Store the benchmark, or leave it in `self.measured` if it must be measured again."""
         from benchlib.pytest_plugin.comparing import is_close_call
 
         measured = self.measured.get(benchmark)

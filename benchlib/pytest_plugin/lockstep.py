@@ -22,7 +22,7 @@ class LockstepSession(Session):
     def name_of(self, item: pytest.Item) -> str:
         """Return a test's name relative to `root`.
 
-        Unlike pytest's own id, the name does not depend on which folder has the configuration.
+        Unlike pytest's own id, the name does not depend on pytest's rootdir.
         """
         name = f"{item.path.resolve().as_posix()}::{item.nodeid.partition('::')[2]}"
         return name.replace(f"{self.root.as_posix()}/", "")

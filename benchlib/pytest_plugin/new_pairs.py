@@ -39,20 +39,21 @@ class NewPairs(Place):
         self.name = "new"
         self._names, self._start, self._request = names, start, request
         self._pair: Sequence[OtherPytest] = ()
-        self._served: set[int] = set()
+        self._served: set[int] = set()  # the cases that this pair of processes has run
         self._is_profiling = False
 
     def begin_profiling(self) -> None:
         self._is_profiling = True
 
     def _open(self, key: int, case: int, config: ProcessConfig, timeout: float) -> SideHandle:
-        if not self._pair or (case in self._served and not self._is_profiling):
+        is_new_round = case in self._served and not self._is_profiling
+        if is_new_round or not self._pair:
             self._close_pair()
             self._pair = self._start()
         self._served.add(case)
-        name = self._names[case // 2]
-        process = self._pair[case % 2]
-        arrival = process.run_until_fixture(name)
+        benchmark, position = divmod(case, 2)
+        process = self._pair[position]
+        arrival = process.run_until_fixture(self._names[benchmark])
         if arrival.outcome != "arrived":
             reason = f"Its test could not be run again. {arrival.reason}".strip()
             raise CaseFailed(Failure(status="error", reason=reason, traceback=""))

@@ -29,14 +29,14 @@ class OtherPytest:
     """A handle to another pytest process, which starts in the background."""
 
     def __init__(self, orders: Orders, is_first: bool = False) -> None:
-        """`is_first` means that this process has not imported any test yet."""
+        """`is_first` means that the calling process has not imported any test yet."""
         self._orders = orders
         context: Any = multiprocessing.get_context(_start_method(orders.checkout, is_first))
         self._connection, theirs = context.Pipe()
         inherited_end = self._connection if context.get_start_method() == "fork" else None
         self._child = context.Process(target=run_pytest, args=(theirs, inherited_end, orders))
         self._child.start()
-        # Suspending it keeps its threads from spinning while the other side is being timed.
+        # Suspending the process keeps its threads from spinning while the other side is timed.
         self.is_suspended_when_idle = False
         theirs.close()
         self._is_in_test = False
@@ -142,7 +142,8 @@ def _is_fit_to_fork(checkout: Checkout) -> bool:
     It can't if a plug-in has started threads, or imported torch or the working tree's modules.
     """
     finder = RevisionFinder(checkout)
-    modules = (module for name, module in sys.modules.copy().items() if not name.endswith("main__"))
+    scripts = ("__main__", "__mp_main__")
+    modules = (module for name, module in sys.modules.copy().items() if name not in scripts)
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     has_users_modules = any(finder.redirected(Path(file)) for file in files if file)
     return not (has_users_modules or "torch" in sys.modules or threading.active_count() > 1)

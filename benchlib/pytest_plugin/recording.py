@@ -51,11 +51,12 @@ class Recording:
     def store(self, benchmark: Benchmark, measured: Measured) -> None:
         threads = torch.get_num_threads()
         if measured.manifest:
-            threads = measured.manifest["settings"]["threads"] or threads
-        if measured.manifest and self._manifest["settings"]["device"] == "cpu":
             settings = measured.manifest["settings"]
-            self._manifest["environment"] = measured.manifest["environment"]
-            self._manifest["settings"]["device"] = settings["device"]
+            threads = settings["threads"] or threads
+            # A run records one device, which is the first GPU that any benchmark uses.
+            if self._manifest["settings"]["device"] == "cpu":
+                self._manifest["environment"] = measured.manifest["environment"]
+                self._manifest["settings"]["device"] = settings["device"]
         for record in measured.records:
             if isinstance(record, Pilot):
                 record.details = _details(benchmark.extra_info)
@@ -94,7 +95,7 @@ class Recording:
             system = copy.deepcopy(manifest["environment"])
             system["software"]["commit"] = commit
             manifest.setdefault("environments", {})[side] = system
-        if self._out and not offset:
+        if self._out and offset == 0:  # the first benchmark creates the stored run
             opened = store.open_run(self._out, manifest, resume=False)
             _, self._journal = self._open_run.enter_context(opened)
         elif self._out:

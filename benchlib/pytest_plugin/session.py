@@ -1,4 +1,4 @@
-"""A plain pytest run, which times each benchmark alone. The other two sessions extend it.
+"""A plain pytest run, which times each benchmark alone. A comparison's sessions extend it.
 
 Nothing here imports torch before a benchmark is timed.
 """
@@ -38,6 +38,10 @@ class Session:
         from benchlib.pytest_plugin.recording import Recording
 
         return Recording(self.out, self.command, {})
+
+    @property
+    def _has_recording(self) -> bool:
+        return "recording" in vars(self)  # reading the property would create it, and import torch
 
     def time(self, benchmark: Benchmark, workload: Workload, only_call_s: float | None) -> None:
         from benchlib.pytest_plugin import measuring, recording
@@ -79,6 +83,7 @@ class Session:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Iterator[None]:
+        """Mark an xdist worker's reports, so that the main process knows what was not timed."""
         outcome: Any = yield
         if is_benchmark(item) and _is_xdist_worker(item.config):
             outcome.get_result().is_untimed = not options.is_disabled(item.config.option)
@@ -88,7 +93,7 @@ class Session:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if "recording" in vars(self):
+        if self._has_recording:
             self.recording.finish(is_complete=session.exitstatus != pytest.ExitCode.INTERRUPTED)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -100,7 +105,7 @@ class Session:
     def summary_lines(self) -> list[str]:
         if self._was_left_untimed:
             return ["Under xdist, benchmarks are not timed. Add -n 0 or --benchmark-only."]
-        if "recording" not in vars(self):
+        if not self._has_recording:
             return []
         from benchlib.pytest_plugin.summary import times_as_text
 

@@ -23,8 +23,10 @@ def times_as_text(run: RunData) -> list[str]:
     for group, cases in sorted(groups.items()):
         if group:
             cases.sort(key=lambda case: run.results[case].mean_s or float("inf"))
-        rows = [{group or "benchmark": names[case], **_times(run.results[case])} for case in cases]
-        lines += [*tables.as_text(pd.DataFrame(rows).fillna("")).splitlines(), ""]
+        table = pd.DataFrame([_times(run.results[case]) for case in cases]).fillna("")
+        first_column = [names[case] for case in cases]
+        table.insert(0, group or "benchmark", first_column, allow_duplicates=True)
+        lines += [*tables.as_text(table).splitlines(), ""]
     for name, result in zip(names, run.results, strict=True):
         if result.status != "ok":
             lines.append(f"{name} could not be timed: {result.reason}")
@@ -35,24 +37,28 @@ def short_names(run: RunData) -> list[str]:
     """Return the tests' ids, each without its file unless another file has a test of that name."""
     ids = [str(case["benchmark"]) for case in run.manifest["cases"]]
     files: dict[str, set[str]] = defaultdict(set)
-    for file, _, name in (each.partition("::") for each in ids):
+    names = []
+    for each in ids:
+        file, _, name = each.partition("::")
         files[name].add(file)
-    names = (each.partition("::")[2] for each in ids)
+        names.append(name)
     return [name if len(files[name]) == 1 else each for name, each in zip(names, ids, strict=True)]
 
 
 def _times(result: CaseResult) -> dict[str, str]:
     interval = f"{units.duration(result.low_s)} to {units.duration(result.high_s)}"
-    return {
+    row = {
         "time": units.duration(result.mean_s) if result.status == "ok" else result.status,
         "95% interval": interval if result.low_s else "",
         "calls": f"{result.calls:,}" if result.calls else "",
-        **{name: str(value) for name, value in result.details.items()},
     }
+    for name, value in result.details.items():  # the test's `extra_info`
+        row[f"extra_{name}" if name in row else name] = str(value)
+    return row
 
 
 def _warnings(run: RunData, names: list[str]) -> list[str]:
-    benchmarks: dict[str, dict[str, None]] = defaultdict(dict)  # by a warning's text
+    benchmarks: dict[str, dict[str, None]] = defaultdict(dict)  # ordered sets, by warning text
     for name, result in zip(names, run.results, strict=True):
         for note in result.notes:
             text = _IN_PYTESTS_TERMS.get(note.kind, note.text)
@@ -98,7 +104,7 @@ class Verdict:
             return self._gate.headline()
         if self._gate.judgements and not self._gate.has_passed:
             return f"Failed: {self._problem} {self._gate.headline()}".strip()
-        return f"Failed: {self._problem}".strip()
+        return f"Failed: {self._problem}"
 
     def _notes(self) -> list[str]:
         return [*self._gate.notes(), *_warnings(self._gate.run, self._names)]

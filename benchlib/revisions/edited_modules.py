@@ -14,7 +14,7 @@ import psutil
 from benchlib.machine.libraries import is_users_file
 
 _BYTECODE_HEADER = 16  # bytes, as in PEP 552
-# For each module name: its import spec, which a reload replaces, and its source at that time.
+# The import spec and source of each module that was found unedited. A reload replaces the spec.
 _imported: dict[str, tuple[Any, bytes]] = {}
 
 
@@ -40,11 +40,13 @@ def _is_edited(name: str, module: ModuleType, path: Path) -> bool:
         return source != known_source
     if type(module.__loader__) is SourceFileLoader:  # other loaders, like pytest's, rewrite code
         try:
-            present = compile(source, str(module.__file__), "exec", dont_inherit=True)
+            file_code = compile(source, str(module.__file__), "exec", dont_inherit=True)
         except (SyntaxError, ValueError):
             return True
+        if _cached_code(module, path) not in (None, file_code):
+            return True
         # Also check the loaded functions, because another process may have rewritten the bytecode.
-        if _cached_code(module, path) not in (None, present) or _lacks_live_code(present, module):
+        if _has_stale_function(module, file_code):
             return True
     _imported[name] = module.__spec__, source
     return False
@@ -62,13 +64,13 @@ def _cached_code(module: ModuleType, path: Path) -> CodeType | None:
         return None
 
 
-def _lacks_live_code(present: CodeType, module: ModuleType) -> bool:
+def _has_stale_function(module: ModuleType, file_code: CodeType) -> bool:
     """Return whether a loaded function of the module is missing from the file's present code."""
-    known = [present]
-    for code in known:
+    known = [file_code]
+    for code in known:  # the list grows, so the loop also visits nested code
         known += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     values = list(vars(module).values())
     classes = [value for value in values if issubclass(type(value), type)]
     values += [member for each in classes for member in vars(each).values()]
-    live = [value.__code__ for value in values if type(value) is FunctionType]
-    return any(code.co_filename == module.__file__ and code not in known for code in live)
+    loaded = [value.__code__ for value in values if type(value) is FunctionType]
+    return any(code.co_filename == module.__file__ and code not in known for code in loaded)

@@ -10,7 +10,7 @@ from benchlib.revisions import git
 
 _SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
-# These git features would write files beside the real index, or leave files out of the copy.
+# Turn off features that would write files beside the real index, or leave files out of the copy.
 _PLAIN_INDEX = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
 _WITHOUT_LFS = ("filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false")
 
@@ -20,8 +20,8 @@ Missing = dict[str, str]  # the reason for each path that is not in the copy
 def export(repository: Path, commit: str, folder: Path) -> Missing:
     """Write the commit's files into `folder`, and return the paths that could not be written."""
     try:
-        store = repository / git.run(repository, "rev-parse", "--git-common-dir")
-        return _Export(store, repository, commit, folder).write()
+        git_dir = repository / git.run(repository, "rev-parse", "--git-common-dir")
+        return _Export(git_dir, repository, commit, folder).write()
     except subprocess.CalledProcessError as error:
         raise InputError(f"Can't copy {commit[:12]} of {repository}: {git.cause(error)}") from None
     except OSError as error:
@@ -36,9 +36,8 @@ class _Export:
     `git archive` is not used, because it leaves out the files that are marked export-ignore.
     """
 
-    def __init__(self, store: Path, working_tree: Path, commit: str, folder: Path) -> None:
-        """`store` is the git directory that holds the commit, such as `.git`."""
-        self._store = store
+    def __init__(self, git_dir: Path, working_tree: Path, commit: str, folder: Path) -> None:
+        self._git_dir = git_dir
         self._working_tree = working_tree
         self._commit = commit
         self._folder = folder
@@ -54,13 +53,13 @@ class _Export:
             if details.startswith(_SUBMODULE_MODE):
                 missing |= self._write_submodule(path, details.split()[1])
             elif details.startswith(_LINK_MODE):
-                self._mend_link(path)
+                self._redirect_link(path)
         self._index.unlink(missing_ok=True)
         return missing
 
     def _git(self, *arguments: str, settings: tuple[str, ...] = ()) -> str:
         options = [word for setting in (*_PLAIN_INDEX, *settings) for word in ("-c", setting)]
-        folders = [f"--git-dir={self._store}", f"--work-tree={self._folder}"]
+        folders = [f"--git-dir={self._git_dir}", f"--work-tree={self._folder}"]
         return git.run(self._folder, *folders, *options, *arguments, index=self._index)
 
     def _write_large_files(self) -> Missing:
@@ -69,7 +68,7 @@ class _Export:
         Link those that the working tree has unchanged, and fetch the rest.
         """
         paths = set(self._git("ls-files", "-z", ":(attr:filter=lfs)").split("\0")) - {""}
-        changed = paths
+        changed = paths  # unless git can show otherwise
         missing: Missing = {}
         if paths and (self._working_tree / ".git").exists():
             with contextlib.suppress(subprocess.CalledProcessError):
@@ -96,26 +95,26 @@ class _Export:
         git directory.
         """
         working_tree = self._working_tree / path
-        stores: list[Path] = []
+        git_dirs: list[Path] = []
         with contextlib.suppress(subprocess.CalledProcessError):
             listed = self._git("config", "-z", "--file=.gitmodules", "--get-regexp", r"\.path$")
             for entry in listed.split("\0"):
                 key, _, submodule_path = entry.partition("\n")
                 if submodule_path == path:
                     name = key[len("submodule.") : -len(".path")]
-                    stores.append(self._store / "modules" / name)
+                    git_dirs.append(self._git_dir / "modules" / name)
         if (working_tree / ".git").exists():
-            stores.append(Path(git.run(working_tree, "rev-parse", "--absolute-git-dir")))
-        for store in stores:
+            git_dirs.append(Path(git.run(working_tree, "rev-parse", "--absolute-git-dir")))
+        for git_dir in git_dirs:
             with contextlib.suppress(subprocess.CalledProcessError):
-                inner = _Export(store, working_tree, commit, self._folder / path).write()
+                inner = _Export(git_dir, working_tree, commit, self._folder / path).write()
                 return {f"{path}/{name}": why for name, why in inner.items()}
         return {
             path: f"this submodule's commit {commit[:12]} is not available locally. "
             "Run `git submodule update --init` in that revision, or fetch it."
         }
 
-    def _mend_link(self, path: str) -> None:
+    def _redirect_link(self, path: str) -> None:
         """Point a link that leads outside the commit to the target it has in the working tree."""
         if (link := self._folder / path).is_symlink():
             target = link.readlink()

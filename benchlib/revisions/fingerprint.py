@@ -111,6 +111,7 @@ class _Walker:
         return self._texts[id(value)][1]
 
     def _describe(self, value: Any) -> str:
+        """Return the value's canonical text, and add digests for the files and globals it uses."""
         if isinstance(value, str | os.PathLike):
             self._add_file(f"the file {Path(value).name}", value)
             if isinstance(value, str) and value in sys.modules:  # it may be passed to import_module
@@ -125,7 +126,7 @@ class _Walker:
         if isinstance(value, Mapping) and not self._is_large(type(value).__module__):
             return self._text(list(value.items()))
         if isinstance(value, torch.Tensor):
-            return self._tensor_kind(value) + self._tensor(value)
+            return self._tensor_layout(value) + self._tensor_values(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return f"{value.dtype}{value.shape}{value.strides}{_hash(value.tobytes())}"
         if isinstance(value, types.ModuleType):
@@ -215,13 +216,13 @@ class _Walker:
                 for imported in _imported_by(file.read_bytes()):
                     self._add_source(imported)
 
-    def _tensor_kind(self, tensor: torch.Tensor) -> str:
+    def _tensor_layout(self, tensor: torch.Tensor) -> str:
         """Describe what affects the speed of work on a tensor, other than its shape and values."""
         has_strides = tensor.layout == torch.strided and not tensor.is_nested
         strides = tensor.stride() if has_strides and not torch.nn.parameter.is_lazy(tensor) else ()
         return f"{tensor.layout} {tensor.device} {tensor.requires_grad} {strides}"
 
-    def _tensor(self, tensor: torch.Tensor) -> str:
+    def _tensor_values(self, tensor: torch.Tensor) -> str:
         if torch.nn.parameter.is_lazy(tensor):
             return f"lazy {tensor.dtype}"
         tensor = tensor.detach()

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchlib.errors import InputError
 
 # A run's commit is recorded only for information, so a huge repository must not delay the run.
-_NOTE_TIMEOUT_S = 5
+_COMMIT_TIMEOUT_S = 5
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
 
 
 def cause(error: subprocess.CalledProcessError) -> str:
-    """Return git's whole error message as one line. Its advice comes after the first line."""
+    """Return git's whole error message, including any advice in it, as one line."""
     return " ".join(os.fsdecode(error.stderr).split()).removeprefix("fatal: ")
 
 
@@ -49,8 +49,8 @@ def working_commit() -> str | None:
     `git describe --dirty` is not used, because it rewrites the index.
     """
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        commit = run(Path.cwd(), "rev-parse", "--short=12", "HEAD", timeout=_NOTE_TIMEOUT_S)
-        changes = run(Path.cwd(), "status", "--porcelain", "-uno", timeout=_NOTE_TIMEOUT_S)
+        commit = run(Path.cwd(), "rev-parse", "--short=12", "HEAD", timeout=_COMMIT_TIMEOUT_S)
+        changes = run(Path.cwd(), "status", "--porcelain", "-uno", timeout=_COMMIT_TIMEOUT_S)
         return f"{commit}-dirty" if changes else commit
     return None
 
@@ -83,8 +83,8 @@ def resolve(repository: Path, revision: str) -> str:
 
 def _find_commit(repository: Path, revision: str) -> str | None:
     with contextlib.suppress(subprocess.CalledProcessError):
-        # In two steps, because a revision such as ":/fix" would swallow the suffix.
+        # This takes two steps, because in ":/fix^{commit}" the suffix would be part of the search.
         found = run(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", revision)
-        if not found.startswith("^"):
+        if not found.startswith("^"):  # "^main" excludes commits, and names none
             return run(repository, "rev-parse", "--verify", "--quiet", f"{found}^{{commit}}")
     return None

@@ -69,27 +69,27 @@ class RevisionFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        # `usual` is what Python would import, `own` is the revision's module, and `twin` is the
-        # working tree's.
+        # `usual` is what Python would import without this finder. `own` is the revision's version
+        # of the module, and `working` is the working tree's.
         specs = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
         usual = next(filter(None, specs), None)
         if usual and not self.redirected(_location(usual)):
             if not _is_inside(_location(usual), self._checkout.folder):
                 self._refuse_installed_copy(name, usual)
-                return usual
+                return usual  # it is a library, or outside the repository
             own: ModuleSpec | None = usual
-            twin = PathFinder.find_spec(name, self._in_working_tree(path))
+            working = PathFinder.find_spec(name, self._in_working_tree(path))
         else:
             own = self._find_in_revision(name, path, usual)
-            twin = usual or PathFinder.find_spec(name, self._in_working_tree(path))
-        if _is_compiled(twin) and not _is_compiled(own):
+            working = usual or PathFinder.find_spec(name, self._in_working_tree(path))
+        if _is_compiled(working) and not _is_compiled(own):
             # Don't raise ImportError, because the user's code might catch it and use a slower
             # fallback.
             raise InputError(
                 f"{name} is a compiled module, so {self._checkout.name} needs a build step. Build "
                 "each revision in an environment of its own, and compare those."
             )
-        file = _location(twin) if twin else None
+        file = _location(working) if working else None
         for missing, why in self._checkout.missing.items():
             if _is_inside(file, self._checkout.repository / missing):
                 raise InputError(f"{self._checkout.name} lacks {missing}: {why}")
@@ -97,7 +97,7 @@ class RevisionFinder:
             return own
         if git.is_ignored(file):
             if file.stem in VERSION_MODULES:
-                return twin
+                return working
             raise InputError(
                 f"git ignores {name}, so {self._checkout.name} has no version of it. Commit it, "
                 "or build each revision in an environment of its own."
@@ -144,6 +144,7 @@ class RevisionFinder:
         return checkout.folder / path.resolve().relative_to(checkout.repository)
 
     def _in_working_tree(self, path: Sequence[str] | None) -> list[str]:
+        """Return the working tree's folders that correspond to the revision's folders in `path`."""
         folder, repository = self._checkout.folder, self._checkout.repository
         inside = (Path(entry) for entry in path or () if _is_inside(Path(entry), folder))
         return [str(repository / entry.resolve().relative_to(folder)) for entry in inside]

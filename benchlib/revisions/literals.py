@@ -53,7 +53,7 @@ def _assigned_nodes(statement: ast.AST, name: str) -> list[ast.AST]:
     elif isinstance(statement, ast.Assign | ast.AnnAssign):
         values = [statement.value]
     pairs = [(target, value) for target in targets_of(statement) for value in values]
-    for target, value in pairs.copy():
+    for target, value in pairs.copy():  # unpack tuples, as in `a, b = 1, 2`
         pairs += zip(getattr(target, "elts", ()), getattr(value, "elts", ()), strict=False)
     assigned = [value for target, value in pairs if getattr(target, "id", "") == name]
     return assigned or [statement]

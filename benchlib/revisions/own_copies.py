@@ -1,6 +1,5 @@
 """Gives each compared environment its own copy of the user's modules."""
 
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -42,17 +41,17 @@ def can_travel_by_name(
         return False
     spec: Any = module.__spec__
     name = getattr(function, "__qualname__", type(function).__qualname__).partition(".")[0]
-    is_named = "<" not in getattr(function, "__qualname__", "")
+    is_named = "<" not in getattr(function, "__qualname__", "")  # neither <lambda> nor <locals>
     # Another interpreter may have its own copy of a package. It should not import a plain script,
     # whose own imports it may lack.
     is_in_package = bool(spec.parent) and is_named
     if not any(e.has_own_code or (e.python and is_in_package) for e in environments):
         return False
     for checkout in checkouts:
-        if copy := copy_of(Path(spec.origin), checkout):
-            pattern = re.escape(name).encode() if is_named else b""
-            if not (copy.is_file() and re.search(pattern, copy.read_bytes())):
-                return False
+        if (copy := copy_of(Path(spec.origin), checkout)) is None:
+            continue
+        if not copy.is_file() or (is_named and name.encode() not in copy.read_bytes()):
+            return False  # the function is newer than this revision
     return True
 
 

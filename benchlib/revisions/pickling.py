@@ -114,12 +114,12 @@ def module_variables(root: Any) -> dict[tuple[str, str], Any]:
     variables: dict[tuple[str, str], Any] = {}
     functions = (found.value for found in reach(root) if type(found.value) is types.FunctionType)
     for function in functions:
-        for names, name in globals_of(function):
-            if name not in names or type(names[name]) not in ATOMS or name.startswith("__"):
+        for namespace, name in globals_of(function):
+            if name not in namespace or type(namespace[name]) not in ATOMS or name.startswith("__"):
                 continue
-            module = names.get("__name__", "")
-            if getattr(sys.modules.get(module), "__dict__", None) is names:
-                variables[module, name] = names[name]
+            module = namespace.get("__name__", "")
+            if getattr(sys.modules.get(module), "__dict__", None) is namespace:
+                variables[module, name] = namespace[name]
     return variables
 
 

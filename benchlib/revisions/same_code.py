@@ -61,15 +61,14 @@ def _differs(
     # innermost one.
     running = {"__main__", *(frame.f_globals.get("__name__") for frame in running_frames())}
     node = around[-1] if function.__globals__.get("__name__") in running else around[0]
-    namesakes = [part for part in walk(old) if _label(part) == _label(node)]
-    outermost = [line for line in old if _label(line) == _label(around[0])]
-    is_in_new_definition = isinstance(around[0], ast.FunctionDef | ast.ClassDef) and not outermost
-    if not namesakes or is_in_new_definition:
-        return False
-    return ast.dump(node) not in map(ast.dump, namesakes)
+    is_named = isinstance(around[0], ast.FunctionDef | ast.ClassDef)
+    if is_named and _type_and_name(around[0]) not in map(_type_and_name, old):
+        return False  # the outermost definition is new, so there is only one version
+    old_versions = [part for part in walk(old) if _type_and_name(part) == _type_and_name(node)]
+    return bool(old_versions) and ast.dump(node) not in map(ast.dump, old_versions)
 
 
-def _label(node: ast.AST) -> tuple[type, str]:
+def _type_and_name(node: ast.AST) -> tuple[type, str]:
     return type(node), getattr(node, "name", "")
 
 

@@ -1,4 +1,4 @@
-"""Pickles a set-up for sides that have their own code, and refuses what they can't share.
+"""Pickles a set-up for compared revisions or environments, and refuses values they can't share.
 
 A set-up may use what it imports, functions and classes, constants that are written as literals, and
 its case's values. Any other value may have been computed by the working tree's code.
@@ -60,16 +60,17 @@ class ComparedModules:
             is_on_path = PathFinder.find_spec(name.partition(".")[0], list(folders)) is not None
             if is_on_path or any(copy_of(Path(module.__file__ or ""), each) for each in checkouts):
                 self.modules[name] = module
-        self.names: dict[int, list[Name]] = defaultdict(list)  # by an object's id
+        # The names under which these modules hold an object, by the object's id.
+        self.names: dict[int, list[Name]] = defaultdict(list)
         for name, module in self.modules.items():
             for member, value in vars(module).items():
-                if not member.startswith("__") and _has_an_owner(value):
+                if not member.startswith("__") and _has_own_identity(value):
                     self.names[id(value)].append((name, member))
 
     def is_code(self, value: Any) -> bool:
-        """Return whether the value is a function or a class.
+        """Return whether the value is a function, a class, or a compared module's callable.
 
-        A bound method is not, because it holds its object.
+        A bound method does not count as a function, because it holds its object.
         """
         is_function = inspect.isroutine(value) or isinstance(value, type)
         is_unbound = isinstance(getattr(value, "__self__", None), types.ModuleType | type | None)
@@ -102,10 +103,10 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-def _has_an_owner(value: Any) -> bool:
-    """Return whether the caller must have got this object from a module that holds it.
+def _has_own_identity(value: Any) -> bool:
+    """Return whether this object's id shows that it came from the module that holds it.
 
-    That is not so for values such as small integers, which unrelated modules share.
+    It does not for values such as small integers, because unrelated modules share those objects.
     """
     if isinstance(value, types.FunctionType | type):
         return not is_library(value.__module__)
@@ -115,12 +116,12 @@ def _has_an_owner(value: Any) -> bool:
         isinstance(value, kinds)
         or is_array(value)
         or is_instance
-        or hasattr(type(value), "cache_info")
+        or hasattr(type(value), "cache_info")  # a function under `functools.cache`
     )
 
 
 class _Imported:
-    """A stand-in that unpickles as each side's own object of these names."""
+    """A placeholder that each side replaces, on unpickling, by importing one of these names."""
 
     def __init__(self, *names: Name) -> None:
         self._names = names
@@ -130,7 +131,7 @@ class _Imported:
 
 
 def _own_object(*names: Name) -> Any:
-    """Import this side's object of these names, which all refer to one object in the caller.
+    """Import the object with these names. In the caller, they all refer to the same object.
 
     They must be one object here too, because it is unknown which name the set-up meant.
     """
@@ -158,7 +159,7 @@ class _SidePickler(Pickler):
         self._compared = compared
 
     def persistent_id(self, value: Any) -> Any:
-        """Replace an object of a compared module by a stand-in for each side's own.
+        """Replace an object of a compared module by a placeholder, which each side imports.
 
         Unlike `reducer_override`, this hook also sees plain dicts and lists.
         """
@@ -175,34 +176,36 @@ class _SidePickler(Pickler):
         if reduced is NotImplemented:  # the value is pickled by name
             return reduced
         if kind is types.FunctionType and not is_library(value.__globals__.get("__name__")):
-            self._send_own_variables(value, reduced[2][1])
+            _, state = reduced[2]  # the function's `__dict__`, and its other attributes
+            self._check_function(value, state)
         elif isinstance(value, type) and not is_library(value.__module__):
             self._check_class(value)
         return reduced
 
-    def _send_own_variables(self, function: types.FunctionType, state: dict[str, Any]) -> None:
-        """Check a pickled function's variables, and replace imported ones by stand-ins.
+    def _check_function(self, function: types.FunctionType, state: dict[str, Any]) -> None:
+        """Check a pickled function's variables, and replace imported ones by placeholders.
 
         `state` is cloudpickle's state for the function. It is changed in place.
         """
-        code, names = function.__code__, function.__globals__
+        code, namespace = function.__code__, function.__globals__
         around = definitions_around(code)
         if not around and function.__name__.startswith("__"):  # as generated for a dataclass
             return
-        programs = _programs(names, code.co_filename)
+        programs = _programs(namespace, code.co_filename)
 
-        def own(name: str, value: Any) -> Any:
-            return self._own(name, value, _find_bindings(name, around[:-1], programs), names)
+        def to_send(name: str, value: Any) -> Any:
+            found = _find_bindings(name, around[:-1], programs)
+            return self._value_to_send(name, value, found, namespace)
 
         variables = state["__globals__"]
-        state["__globals__"] = {name: own(name, value) for name, value in variables.items()}
+        state["__globals__"] = {name: to_send(name, value) for name, value in variables.items()}
         cells = list(function.__closure__ or ())
         for index, name in enumerate(code.co_freevars):
             try:
                 value = cells[index].cell_contents
             except ValueError:  # it has no value yet
                 continue
-            if (imported := own(name, value)) is not value:
+            if (imported := to_send(name, value)) is not value:
                 cells[index] = types.CellType(imported)
         state["__closure__"] = tuple(cells) or None
 
@@ -211,7 +214,7 @@ class _SidePickler(Pickler):
         written = [*arguments.defaults, *filter(None, arguments.kw_defaults)] if arguments else []
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for value, node in zip(defaults, written, strict=False):
-            is_constant = isinstance(node, ast.Name) and own(node.id, value) is value
+            is_constant = isinstance(node, ast.Name) and to_send(node.id, value) is value
             is_code = self._compared.is_code(value)
             if not (is_constant or is_code or literals.is_written_as(node, value)):
                 _refuse(f"the default `{ast.unparse(node)}`")
@@ -220,20 +223,23 @@ class _SidePickler(Pickler):
 
     def _check_class(self, kind: type) -> None:
         """Check the class's attributes, which are pickled with it."""
-        names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        files = [names.get("__file__") or "", *self.sources]
-        lines = (line for file in files for program in _programs(names, file) for line in program)
-        classes = (node for node in walk(lines) if isinstance(node, ast.ClassDef))
+        namespace = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        files = [namespace.get("__file__") or "", *self.sources]
+        programs = (program for file in files for program in _programs(namespace, file))
+        nodes = (node for program in programs for node in walk(program))
+        classes = (node for node in nodes if isinstance(node, ast.ClassDef))
         body = next((node.body for node in classes if node.name == kind.__name__), [])
         for name, value in vars(kind).items():
             found = bindings(body, name)
             is_generated = name.startswith("_") and not found
             is_descriptor = hasattr(type(value), "__get__")
             if not (is_generated or is_descriptor or isinstance(value, enum.Enum)):
-                self._own(name, value, found, names)
+                self._value_to_send(name, value, found, namespace)
 
-    def _own(self, name: str, value: Any, found: list[Binding], names: dict[str, Any]) -> Any:
-        """Return the variable's value, or a stand-in for each side's own.
+    def _value_to_send(
+        self, name: str, value: Any, found: list[Binding], namespace: dict[str, Any]
+    ) -> Any:
+        """Return the variable's value, or a placeholder if each side should import it.
 
         Raise an error if the value can't be shared.
         """
@@ -248,7 +254,7 @@ class _SidePickler(Pickler):
             if is_changed and value.__name__ in self._compared.modules:
                 _refuse(f"`{name}`")
             return value
-        for module, member in _imports(name, statements, names.get("__package__")):
+        for module, member in _imports(name, statements, namespace.get("__package__")):
             is_imported = getattr(sys.modules.get(module), member, _ABSENT) is value
             if is_imported and not is_changed:
                 return _Imported((module, member))
@@ -259,9 +265,9 @@ class _SidePickler(Pickler):
         return value
 
 
-def _programs(names: dict[str, Any], file: str) -> list[list[ast.stmt]]:
+def _programs(namespace: dict[str, Any], file: str) -> list[list[ast.stmt]]:
     """Return the statements of a module, or those of each cell of a notebook, the latest first."""
-    cells = names.get("In")
+    cells = namespace.get("In")  # IPython's history of inputs
     return list(map(parse, reversed(cells))) if isinstance(cells, list) else [parse_file(file)]
 
 
@@ -275,10 +281,10 @@ def _find_bindings(
     for function in reversed(around):
         if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             if name in (getattr(node, "arg", "") for node in ast.walk(function.args)):
-                return []
+                return []  # it is a parameter
             if isinstance(function.body, list) and (found := bindings(function.body, name)):
                 return found
-    for bound in (name, "*"):
+    for bound in (name, "*"):  # "*" finds `from module import *`
         for program in programs:
             if found := bindings(program, bound):
                 return found

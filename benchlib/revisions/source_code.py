@@ -52,7 +52,7 @@ def running_files() -> list[str]:
 
 
 def definitions_around(code: types.CodeType) -> list[ast.AST]:
-    """Return the functions and classes that enclose the code, from the outermost to its own."""
+    """Return the functions and classes that enclose the code, and last its own definition."""
     found: list[ast.AST] = []
     for node in walk(parse_file(code.co_filename)):
         if isinstance(node, (*DEFINITIONS, ast.Lambda)):
@@ -94,8 +94,8 @@ def written_form(code: types.CodeType) -> set[str]:
     """
     if not (around := definitions_around(code)):
         return set()
-    classes = [node.body for node in around if isinstance(node, ast.ClassDef)]
-    scopes = [parse_file(code.co_filename), *classes]
+    class_bodies = [node.body for node in around if isinstance(node, ast.ClassDef)]
+    scopes = [parse_file(code.co_filename), *class_bodies]
     form: set[str] = set()
     seen_names: set[str] = set()
     waiting = [around[-1]]

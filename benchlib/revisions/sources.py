@@ -19,6 +19,7 @@ from typing import Any
 from benchlib.files import content_digest
 from benchlib.machine.libraries import is_library, is_users_file
 from benchlib.results.records import Pilot
+from benchlib.revisions.command_lines import starts_python
 from benchlib.revisions.imports import VERSION_MODULES
 from benchlib.revisions.source_code import running_frames
 from benchlib.spec.job import Checkout, Job
@@ -26,10 +27,10 @@ from benchlib.spec.job import Checkout, Job
 _EVENTS = frozenset({"open", "exec", "os.listdir", "os.scandir", "subprocess.Popen"})
 # These modules open files only to build tracebacks, which does not count as reading.
 _SOURCE_READERS = ("linecache",)
-# The folders that these modules list do not count either.
+# These modules list folders only to search or clean them, which does not count either.
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "tempfile", "shutil")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/usr/include/")
-# A file that is opened with the mode "r+", as `np.memmap` does, has none of these. It is an input.
+# The mode "r+", which `np.memmap` uses, sets none of these flags, so such a file is an input.
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*|benchlib-cache-.*")
 
@@ -37,9 +38,9 @@ _CACHE_FOLDER = re.compile(r"__pycache__|\.cache|\.triton|torchinductor_.*|bench
 @dataclass
 class Record:
     read: set[str] = field(default_factory=set)  # files and folders
-    run: set[str] = field(default_factory=set)  # files of code
+    run: set[str] = field(default_factory=set)  # files whose code was executed
     written: set[str] = field(default_factory=set)
-    variables: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)  # environment variables
     has_started_python: bool = False
 
 
@@ -76,10 +77,9 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "exec":
         _record.run.add(getattr(arguments[0], "co_filename", ""))
     elif event == "subprocess.Popen":
-        command = str(arguments[1])
-        is_python = re.search(r"\bpython[\d.]*(\.exe)?(?![\w/\\.-])", command)
-        # torch.compile's helpers import nothing of the user's.
-        _record.has_started_python |= bool(is_python) and not _comes_through(("torch",))
+        # torch.compile's worker processes import none of the user's modules.
+        if starts_python(arguments[1]) and not _comes_through(("torch",)):
+            _record.has_started_python = True
     elif not isinstance(arguments[0], int):  # an integer is a file descriptor
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
@@ -118,27 +118,35 @@ def note_sources(pilot: Pilot, record: Record, job: Job) -> None:
     """Store what the pilot has read. Fail a revision's pilot if it used the working tree."""
     code = _users_paths(record.run, job)
     data = _users_paths(record.read - record.written, job)
-    data = {path for path in data if path.parent != job.scratch.resolve()}
+    scratch = job.scratch.resolve()
+    data = {path for path in data if path.parent != scratch}
     if job.records_sources:  # the caller adds the digests
-        lasting = (path for path in code | data if not path.is_relative_to(job.scratch.resolve()))
-        pilot.sources.files = dict.fromkeys(sorted(_with_patterns(lasting, data)), "")
+        permanent = (path for path in code | data if not path.is_relative_to(scratch))
+        pilot.sources.files = dict.fromkeys(sorted(_with_patterns(permanent, data)), "")
         pilot.sources.variables = dict.fromkeys(sorted(record.variables), "")
     if job.compares_environments:
         _note_own_files(pilot, job, data)
-    if (checkout := job.checkout) and pilot.status != "ok":
+    if job.checkout:
+        _check_revision(pilot, record, code, data, job.checkout)
+
+
+def _check_revision(
+    pilot: Pilot, record: Record, code: set[Path], data: set[Path], checkout: Checkout
+) -> None:
+    if pilot.status != "ok":  # a file that could not be copied may explain the failure
         for path, why in checkout.missing.items():
             if why not in pilot.reason:
                 pilot.reason += f" ({checkout.name} lacks {path}: {why})"
-    elif checkout and record.has_started_python:
+    elif record.has_started_python:
         pilot.status = "error"
         pilot.reason = (
             f"{checkout.name} has started another Python, which would import the working tree. "
             "Build each revision in an environment of its own."
         )
-    elif checkout and (borrowed := _borrowed(code, data, checkout)):
+    elif file := _working_tree_file(code, data, checkout):
         pilot.status = "error"
         pilot.reason = (
-            f"{checkout.name} has read the working tree's {borrowed}, which differs from its own. "
+            f"{checkout.name} has read the working tree's {file}, which differs from its own. "
             "Import it by name, or build its path from the `__file__` of an imported module."
         )
 
@@ -175,7 +183,7 @@ def _with_patterns(paths: Iterable[Path], read: set[Path]) -> Iterator[str]:
             yield str(path)
 
 
-def _borrowed(code: set[Path], data: set[Path], checkout: Checkout) -> str:
+def _working_tree_file(code: set[Path], data: set[Path], checkout: Checkout) -> str:
     """Return a working-tree file that was used instead of the revision's different one, or "".
 
     Data files that the revision lacks are allowed.
@@ -225,6 +233,7 @@ def _note_own_files(pilot: Pilot, job: Job, data: set[Path]) -> None:
     if origins:
         pilot.details.setdefault("imported", ", ".join(origins.values()))
     digests = sorted(path.name + content_digest(path) for path in files | data if path.is_file())
+    # Two builds of numpy or torch may differ only in compiled libraries, so their paths count too.
     digests += [str(sys.modules[name].__file__) for name in ("numpy", "torch") if name in origins]
     pilot.sources.digest = (
         hashlib.sha256("".join(digests).encode()).hexdigest()[:16] if digests else ""

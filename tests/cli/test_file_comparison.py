@@ -1,10 +1,12 @@
 """`benchlib compare`, on files in KernelBench's convention and on functions."""
 
 import json
+import sys
 
 import pytest
 
 import benchlib
+from benchlib.cli.file_comparison import Source
 
 QUICK = ("--rounds", 2, "--seconds", 0.004, "--threads", 1)
 MODEL = """
@@ -115,3 +117,11 @@ class ModelNew(nn.Module):
     rows = json.loads(cli("compare", *files, "--format", "json", *QUICK, cwd=tmp_path).stdout)
     assert [row["status"] for row in rows] == ["ok"] * 4 + ["mismatch"]
     assert "baseline's values of layer.weight" in rows[-1]["reason"]
+
+
+def test_a_file_that_fails_to_import_gives_its_own_error_each_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (file := tmp_path / "both.py").write_text("def old(): pass\n1 / 0\ndef new(): pass")
+    for name in ("old", "new", "old"):
+        with pytest.raises(ZeroDivisionError):
+            Source.parse(f"{file}:{name}").load()

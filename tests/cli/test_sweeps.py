@@ -1,5 +1,6 @@
 """Filters, the machine's lock, and what survives a kill or a full disk."""
 
+import shlex
 import subprocess
 import sys
 import time
@@ -7,9 +8,13 @@ from collections import Counter
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import benchlib
 from benchlib import InputError, grid
+from benchlib.cli.commands import commands
+from benchlib.cli.sweep import orchestration
+from benchlib.cli.sweep.config import find_configs
 from benchlib.machine import lock
 from benchlib.results import store
 from benchlib.spec.patterns import select_cases
@@ -106,3 +111,27 @@ def test_a_folder_for_the_locks_is_made(measure, tmp_path, monkeypatch, recwarn)
     measure(lambda: int)
     assert list((tmp_path / "not/there").glob("*.lock"))
     assert not [each for each in recwarn if "BENCHLIB_LOCK_DIR" in str(each.message)]
+
+
+def test_jupyterlabs_checkpoints_are_not_configs(tmp_path):
+    folder = tmp_path / ".project/params"
+    (folder / ".ipynb_checkpoints").mkdir(parents=True)
+    for name in ("quick.yaml", "._quick.yaml", ".ipynb_checkpoints/quick-checkpoint.yaml"):
+        (folder / name).touch()
+    assert find_configs([folder]) == [folder / "quick.yaml"]
+
+
+@pytest.mark.parametrize("options", [[], ["--out", "o"], ["-p", "out", "mine"]])
+def test_the_advice_after_ctrl_c_continues_in_the_same_folder(project, monkeypatch, options):
+    folders = []
+
+    def interrupt(runs, root, executor):
+        folders.append(runs[0].folder)
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(orchestration, "run_sweep", interrupt)
+    command = ["run", "params", *options]
+    advice = CliRunner().invoke(commands, command).output.partition("add: ")[2]
+    CliRunner().invoke(commands, [*command, *shlex.split(advice)])
+    assert "--resume" in advice and folders[0] == folders[1]

@@ -214,3 +214,16 @@ def test_the_ci_job_of_the_docs(repository, root, seconds, status):
     codes = [subprocess.run(["sh", "-c", c], env=variables).returncode for c in commands]
     assert codes == [status, 0]
     assert outcomes(Path("step.md").read_text("utf-8")) == {"solve": ["within", "slower"][status]}
+
+
+def test_absolute_paths_in_options_lead_to_the_revisions_tests_and_to_shared_data(repository):
+    conftest = "def pytest_addoption(parser): parser.addoption('--data')"
+    test = (
+        "import pathlib\ndef test_it(benchmark, pytestconfig):\n"
+        "    benchmark.pedantic(pathlib.Path(pytestconfig.option.data).read_text)"
+    )
+    files = {"conftest.py": conftest, "test_it.py": test, "test_gpu.py": "import absent"}
+    commit(files | {".gitignore": "data.txt", "data.txt": "1"})
+    options = [f"--ignore={repository / 'test_gpu.py'}", f"--data={repository / 'data.txt'}"]
+    done = run_pytest(*GATE, *options, ".")
+    assert outcomes(summary()) == {"it": "within"}, done.stdout

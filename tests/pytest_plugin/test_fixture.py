@@ -134,3 +134,13 @@ def test_xdist_leaves_benchmarks_untimed_unless_they_are_asked_for():
     assert "Under xdist, benchmarks are not timed" in run_pytest(*options, plugins=plugins).stdout
     assert run_pytest(*options, "--benchmark-out", "run", plugins=plugins).returncode == 0
     assert Path("run/trials.jsonl").exists()
+
+
+def test_a_group_or_extra_info_hides_no_column():
+    test = (
+        "def test_it(benchmark):\n    benchmark.group = 'calls'\n"
+        "    benchmark.extra_info['time'] = 'noon'\n    benchmark.pedantic(int)"
+    )
+    write({"test_suite.py": test})
+    done = run_pytest()
+    assert re.search(r"^test_it +[\d.]+ \w?s +1 +noon", done.stdout, re.MULTILINE), done.stdout

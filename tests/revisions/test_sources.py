@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 
 import pytest
 
@@ -26,4 +27,28 @@ def test_a_tool_that_is_named_after_python_is_not_python(program, is_python):
     sources.start_recording()
     with contextlib.suppress(OSError):
         subprocess.run([program])
+    assert sources.stop_recording().has_started_python == is_python
+
+
+@pytest.mark.parametrize(
+    ("command", "is_python"),
+    [
+        (["ls", "src/python"], False),
+        (["git", "log", "--grep", "use python"], False),
+        (["/bin/sh", "-c", "grep -c python notes.txt"], False),
+        (["/bin/sh", "-c", "echo 'python"], False),
+        (["/my tools/bin/python3.12", "work.py"], True),
+        (["taskset", "-c", "0", "python", "work.py"], True),
+        (["/bin/sh", "-c", "cd src&&N=1 python work.py"], True),
+        (["/bin/sh", "-c", "cd src\npython work.py"], True),
+        (["env", "N=1", "bash", "-lc", "python work.py"], True),
+        # On Windows, the event has the whole command line.
+        (r'"C:\my tools\python.exe" work.py', True),
+        (r'C:\Windows\cmd.exe /c "python work.py"', True),
+        (r"findstr python notes.txt", False),
+    ],
+)
+def test_python_counts_as_a_program_but_not_as_an_argument(command, is_python):
+    sources.start_recording()
+    sys.audit("subprocess.Popen", None, command, None, None)
     assert sources.stop_recording().has_started_python == is_python

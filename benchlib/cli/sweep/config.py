@@ -33,11 +33,20 @@ def find_configs(paths: list[Path]) -> list[Path]:
     """Return the absolute paths of the configs, replacing each folder by the configs in it."""
     files = []
     for path in paths:
-        inside = sorted(p for p in path.rglob("*") if p.suffix.lower() in _SUFFIXES)
-        if path.is_dir() and not inside:
-            raise InputError(f"{path} holds no .yaml file.")
-        files += inside if path.is_dir() else [path]
+        files += _configs_in(path) if path.is_dir() else [path]
     return list(dict.fromkeys(file.absolute() for file in files))
+
+
+def _configs_in(folder: Path) -> list[Path]:
+    """Return the YAML files, except hidden ones such as JupyterLab's in `.ipynb_checkpoints`."""
+    configs = []
+    for file in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        if file.suffix.lower() in _SUFFIXES and not is_hidden:
+            configs.append(file)
+    if not configs:
+        raise InputError(f"{folder} holds no .yaml file.")
+    return configs
 
 
 def load_config(path: Path, notebook: Path | None, overrides: list[tuple[str, str]]) -> Config:
@@ -84,7 +93,7 @@ def _argument(name: str, text: str) -> Any:
             return kind(text)
         except ValueError:
             continue
-    # The notebook runs in its config's folder, but the user typed paths relative to this one.
+    # The notebook runs in its config's folder, but the user typed paths relative to their own.
     return re.sub(r"[^,]+", lambda part: _absolute(part[0]), text)
 
 
@@ -138,7 +147,7 @@ def _check_flat(text: str) -> None:
             depth -= 1
         if not isinstance(event, yaml.NodeEvent):
             continue
-        is_key = depth == 1 and top_level_nodes % 2 == 0
+        is_key = depth == 1 and top_level_nodes % 2 == 0  # keys and values alternate
         if depth == 1:
             top_level_nodes += 1
         if isinstance(event, yaml.ScalarEvent):

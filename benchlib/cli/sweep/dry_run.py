@@ -70,7 +70,7 @@ def check_values(config: Config) -> None:
 def dry_run(config: Config, only_listing: bool) -> Benchmark | None:
     """Return what the notebook would measure, or None if it never calls `measure`.
 
-    With `only_listing`, the notebook may skip slow preparations.
+    With `only_listing`, the notebook may skip slow preparations. Errors name the config's file.
     """
     cells = _code_cells(config)
     try:
@@ -82,7 +82,9 @@ def dry_run(config: Config, only_listing: bool) -> Benchmark | None:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"{config.notebook} fails before it measures. {cause}") from error
+        raise InputError(
+            f"{config.path}: {config.notebook} fails before it measures. {cause}"
+        ) from error
     return None
 
 

@@ -31,7 +31,7 @@ class _OwnSetup:
         self._request = request or _own_request(pickled_config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OwnSetup, (self._pickled_config, self._name)  # the request is left out on purpose
+        return _OwnSetup, (self._pickled_config, self._name)  # without the working tree's request
 
     def for_fingerprint(self) -> Any:
         return self._request.setups[self._name], self._request.arguments
@@ -52,7 +52,7 @@ class _OwnSetup:
 def _own_request(pickled_config: bytes) -> Request:
     """Run this revision's copy of the notebook, and return what it asks to measure.
 
-    The result is cached, so a template process does this once for all its hosts. If the revision
+    The result is cached, so a template process does this once for all its forks. If the revision
     does not have the notebook, the working tree's is used.
     """
     config: Config = pickle.loads(pickled_config)

@@ -49,6 +49,7 @@ class _OwnInterpreter(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         variables = {
+            # This process holds the machine's lock, so the kernel must not wait for it.
             lock.HELD_VARIABLE: f"{os.environ.get(lock.HELD_VARIABLE, '')} {lock.MACHINE}".strip(),
             progress.OUTLET_VARIABLE: progress.own_outlet(),
         }

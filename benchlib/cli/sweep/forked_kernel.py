@@ -23,7 +23,7 @@ from benchlib.timing.processes.base_template import shared_base_template
 from benchlib.timing.processes.forking import CannotFork
 from benchlib.timing.processes.template import Template, TemplateProcess
 
-_PRELOADED = (
+_PRELOADED = (  # the modules that a typical notebook imports
     __name__,
     measure.__module__,
     run_measurement.__module__,

@@ -23,7 +23,7 @@ class Entry:
     name: str
     link: str
     status: str
-    cases: str = ""
+    cases: str = ""  # a summary of the cases' statuses
     headline: str = ""
     title: str = ""
 
@@ -46,7 +46,8 @@ class Index:
     def mark_stopped(self, folder: Path, status: str, reason: str) -> Entry:
         """Record that a config stopped without writing a new report."""
         old = self._entries[folder]
-        return self._set(folder, Entry(old.name, old.link, status, _tally(folder)[0], reason))
+        cases, _ = _tally(folder)
+        return self._set(folder, Entry(old.name, old.link, status, cases, reason))
 
     def _set(self, folder: Path, entry: Entry) -> Entry:
         """Set a folder's entry, and write the index.

@@ -66,28 +66,31 @@ def list_cases(configs: list[Config], filtered: bool) -> list[tuple[Config, list
                     listed.append((config, []))
             elif filtered and "only" not in benchmark.settings:
                 raise InputError(
+                    f"{config.path}: "
                     "--only needs the notebook to call measure(..., **parameters.settings())."
                 )
             else:
-                listed.append((config, _checked_cases(benchmark)))
+                listed.append((config, _checked_cases(config, benchmark)))
         except NoMatch as miss:
             misses.append(miss)
-        except InputError as error:
-            where = "" if str(config.path) in str(error) else f"{config.path}: "
-            raise InputError(f"{where}{error}") from None
     if not listed:
         raise misses[0] if misses else InputError("These notebooks have no cases to filter.")
     return listed
 
 
-def _checked_cases(benchmark: Benchmark) -> list[Case]:
+def _checked_cases(config: Config, benchmark: Benchmark) -> list[Case]:
     """Return the cases that `measure` would time, after all the checks that run no set-up."""
     from benchlib.timing.request import check_request  # it loads torch, which is slow
 
     options = {
         k: v for k, v in benchmark.settings.items() if k not in ("out", "resume", "progress")
     }
-    return check_request(benchmark.setup, benchmark.cases, **options).labels
+    try:
+        return check_request(benchmark.setup, benchmark.cases, **options).labels
+    except NoMatch:
+        raise
+    except InputError as error:
+        raise InputError(f"{config.path}: {error}") from None
 
 
 def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
@@ -95,7 +98,7 @@ def run_here(runs: list[ConfigRun]) -> Iterator[ConfigResult]:
     if len(runs) > 1 and sys.platform == "linux":
         from benchlib.timing.processes.base_template import shared_base_template  # it loads torch
 
-        shared_base_template()  # start it during the checks, to fork Jupyter kernels from it
+        shared_base_template()  # kernels are forked from it, so let it load during the checks
     # The first config checks its values as it starts. Check the others before any long run.
     for run in runs[1:]:
         check_values(run.config)

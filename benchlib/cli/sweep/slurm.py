@@ -20,8 +20,8 @@ from benchlib.errors import InputError
 from benchlib.files import write_atomically
 
 _JOB_FILE = ".slurm-job"  # in a run's folder: the id of its latest job, and where its logs are
-_FORGOTTEN = "FORGOTTEN"
-# Slurm's states for a job that has ended, and what the index calls each.
+_FORGOTTEN = "FORGOTTEN"  # our own state, for a job that Slurm no longer lists
+# Slurm's states for a job that has ended, and the status that the index shows for each.
 _ENDED_STATES = {
     "CANCELLED": "cancelled",
     "TIMEOUT": "timed out",
