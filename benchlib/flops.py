@@ -142,7 +142,8 @@ def count(
         raise InputError(f"flops.count needs an nn.Module, and got a {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     arguments = (inputs, dict(keywords or {}))
-    with torch.random.fork_rng(devices=[]):
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    with torch.random.fork_rng(devices=list(gpus)):
         # The meta device fails in many ways, such as when a model reads its tensors' values.
         with contextlib.suppress(Exception):
             return _count_on_meta(model, arguments, backward)

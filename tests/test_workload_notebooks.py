@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import yaml
+from bs4 import BeautifulSoup
 
 import benchlib
 
@@ -95,7 +96,8 @@ def test_a_wrong_position_in_the_cache_is_a_mismatch_and_bfloat16_is_none(run_co
 def test_a_loop_that_waits_for_its_data_and_a_change_that_alters_the_loss(run_config):
     done, out = run_config("training_loop", TRAINING | {"memory_budget": "1GiB"})
     assert "bottleneck is data loading" in (out / "report.html").read_text("utf-8"), done.stderr
-    assert "within 1.00 GiB is 64" in (out / "report.html").read_text("utf-8")  # all there are
+    text = BeautifulSoup((out / "report.html").read_bytes(), "html.parser").get_text()
+    assert "within 1.00 GiB is 64" in text  # all there are
     assert "may be cached" not in (out / "report.html").read_text("utf-8")
     assert set(benchlib.load(out / "loaders").table().status) == {"ok"}
     assert benchlib.load(out / "steps").table().status.tolist() == ["ok", "mismatch"]

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchlib.calls.draws import Draw
 from benchlib.calls.gradient_watch import WrittenGradient
+from benchlib.errors import InputError
 from benchlib.values.named_tensors import tensors_in
 
 
@@ -23,7 +24,13 @@ class LentTensors:
         self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # By id: each leaf, with the `requires_grad` and `.grad` to restore.
         self._states: dict[int, tuple[torch.Tensor, bool, torch.Tensor | None]] = {}
-        for tensor in itertools.chain(*self._arguments.values(), held):
+        tensors = list(itertools.chain(*self._arguments.values(), held))
+        if any(tensor.is_inference() for tensor in tensors):
+            raise InputError(
+                "backward=True can't use an input that was created under torch.inference_mode(). "
+                "Pass a clone of it."
+            )
+        for tensor in tensors:
             self.add(tensor)
 
     def add(self, tensor: torch.Tensor) -> bool:

@@ -51,6 +51,8 @@ class GradientCopier:
             if self._has_random_upstream and is_dense(tensor) and tensor.numel() <= upstream_values:
                 entry.point = tensor.detach()
             found[id(tensor)] = entry
+        for position, entry in enumerate(found.values()):
+            entry.position = position
         return list(found.values())
 
     def weights(self) -> list[Identity]:

@@ -74,7 +74,7 @@ def _norm(values: torch.Tensor) -> float:
 
 
 def key_of(gradient: Gradient) -> str:
-    return f"{gradient.of.label} {gradient.of.shape}"
+    return f"{gradient.position} {gradient.of.label} {gradient.of.shape}"
 
 
 def precisions_for(arithmetic: Arithmetic) -> list[torch.dtype]:

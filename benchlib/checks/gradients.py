@@ -41,6 +41,7 @@ class Identity(NamedTuple):
 class Gradient:
     of: Identity
     values: Numbers | None = None  # None if the call has not written it, or has dropped it
+    position: int = 0  # among the gradients of one call, whose labels need not be unique
     is_written: bool = False
     was_changed: bool = False  # whether the call changed it after the backward pass
     # The values of the tensor itself, for the check on missing terms. They are not pickled.

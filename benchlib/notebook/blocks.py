@@ -15,6 +15,7 @@ ITEM = "_item"  # the parameter that takes the item of a loop
 _LAST_VALUE = "_last_value"
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 _FUNCTION_ONLY = (ast.Return, ast.Yield, ast.YieldFrom)
+_BRANCHING = (ast.If, ast.Try, ast.While, ast.Match)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (*_COMPREHENSIONS, ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef)
 # Python evaluates these fields of a node before its targets, which come first in the source.
@@ -123,8 +124,12 @@ def as_loop(
 
 
 def _reassigned(block: list[ast.stmt], namespace: dict[str, Any]) -> list[str]:
-    """Return the notebook's variables that the block both reads and assigns."""
+    """Return the notebook's variables that the block assigns, but may read before that."""
     read, written = variables_of(block)
+    # After an assignment in a branch that is not taken, a read gets the notebook's value.
+    for node in (node for line in block for node in ast.walk(line)):
+        if isinstance(node, _BRANCHING):
+            read |= variables_of([node]).written
     return sorted(read & written & namespace.keys())
 
 

@@ -58,8 +58,9 @@ def results(run: RunData) -> pd.DataFrame:
     """Return the rows that have a time. Raise NothingMeasured if there are none."""
     rows = run.table()
     if not (rows["status"] == "ok").any():
-        causes = [f"{text}\n{trace}".strip() for text, trace in summary.problems(run)[:_MAX_NOTES]]
-        raise NothingMeasured(f"No case succeeded. {causes[0]}", "\n".join(causes[1:]))
+        (cause, trace), *others = summary.problems(run)[:_MAX_NOTES]
+        details = [trace, *(text for text, _ in others)]
+        raise NothingMeasured(f"No case succeeded. {cause}", "\n".join(details))
     return rows[rows["status"] == "ok"].reset_index(drop=True)
 
 

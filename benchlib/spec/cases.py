@@ -66,7 +66,9 @@ def _coupled_factor(points: Iterable[Mapping[str, Any]]) -> list[Mapping[str, An
 def _axis_values(name: str, given: Any) -> list[Any]:
     if hasattr(given, "tolist"):
         given = given.tolist()
-    if isinstance(given, str | bytes | Mapping | type) or not isinstance(given, Iterable):
+    # A callable, such as an nn.Sequential, is one value even if it can be iterated.
+    is_single = isinstance(given, str | bytes | Mapping) or callable(given)
+    if is_single or not isinstance(given, Iterable):
         return [given]
     values = list(itertools.islice(given, MAX_CASES + 1))
     if not values:

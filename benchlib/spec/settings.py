@@ -26,8 +26,9 @@ def no_bool(value: Any) -> Any:
     return value
 
 
-def _device_name(text: str) -> str:
-    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name := text.strip().lower()):
+def _device_name(device: Any) -> str:
+    """Return the name of a device, which is given as a string or as a `torch.device`."""
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name := str(device).strip().lower()):
         raise ValueError("Input should be cpu, cuda, cuda:N or mps")
     return name
 
@@ -79,7 +80,7 @@ class Settings(BaseModel):
     seconds: Seconds = 0.4
     precision: Precision = None
     threads: Threads | None = None
-    device: Annotated[str, AfterValidator(_device_name)] = "cpu"
+    device: Annotated[str, BeforeValidator(_device_name)] = "cpu"
     timeout: Seconds = 600.0
     seed: Annotated[int, BeforeValidator(no_bool), Field(ge=0, lt=2**32 - 1)] = 0
     backward: bool = False

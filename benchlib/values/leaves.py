@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,9 +24,10 @@ def _is_long_and_flat(items: Any) -> bool:
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
-    """Yield the path and the value of each leaf in nested tuples, lists, dicts and dataclasses.
+    """Yield the path and the value of each leaf in nested containers.
 
-    A long list of numbers or strings is a single leaf.
+    These are tuples, lists, dicts, namespaces and dataclasses. A long list of numbers or strings is
+    a single leaf.
     """
     if is_scipy_sparse(value):
         yield path, value
@@ -37,6 +39,8 @@ def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from leaves(item, f"{path}[{index}]")
+    elif isinstance(value, types.SimpleNamespace):
+        yield from leaves(vars(value), path)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from leaves(getattr(value, field.name), f"{path}[{field.name!r}]")

@@ -182,3 +182,30 @@ def test_a_wrong_scale_shows_through_the_noise_of_relus_in_bfloat16(factor, is_m
 
     result = compare(model, candidate, lambda: (torch.randn(64, 64),), backward=True)
     assert (result.verdict == "mismatch") == is_mismatch
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_weights_without_names_of_their_own_do_not_share_their_noise(wrong):
+    layers, x = [nn.Linear(8, 8, bias=False) for _ in range(2)], torch.randn(16, 8)
+
+    def step(factor):
+        def call():
+            for layer in layers:
+                layer.zero_grad()
+            hook = layers[wrong].weight.register_hook(lambda gradient: factor * gradient)
+            layers[1](layers[0](x).tanh()).square().sum().backward()
+            hook.remove()
+
+        return call
+
+    assert compare(step(1), step(1)).verdict != "mismatch"
+    assert compare(step(1), step(1.2)).verdict == "mismatch"
+
+
+def test_an_input_from_inference_mode_is_refused_and_the_others_stay_as_they_were():
+    x = torch.ones(4)
+    with torch.inference_mode():
+        y = torch.ones(4)
+    with pytest.raises(RuntimeError, match="Pass a clone"):
+        compare(torch.mul, torch.mul, lambda: (x, y), backward=True)
+    assert not x.requires_grad

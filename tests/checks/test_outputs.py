@@ -1,5 +1,6 @@
 import math
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -197,3 +198,11 @@ def test_a_huge_output_is_checked_by_a_sample(monkeypatch, wrong):
     assert agreement.unchecked == ["most values of output (huge array)"]
     assert len(copies["a sample of output"].values) < 1 << 12
     assert compare_outputs(snapshot(expected.view(256, 512)), copies, Tolerance()).problem
+
+
+def test_a_namespace_is_compared_like_a_dict():
+    def output(loss):
+        return SimpleNamespace(loss=torch.tensor(loss))
+
+    assert not judge(output(1.0), output(1.0000001)).problem
+    assert "['loss']" in judge(output(1.0), output(1.1)).problem

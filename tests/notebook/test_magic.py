@@ -198,3 +198,8 @@ def test_an_undefined_name_matters_only_if_the_statement_fails():
     assert compared("x + 1 if len(x) else missing").table().status.tolist() == ["ok"]
     with pytest.raises(RuntimeError, match="'missing' is not defined in this notebook"):
         compared("[abs(missing) for t in x]")
+
+
+def test_a_branch_that_is_not_taken_leaves_the_notebooks_variable():
+    result = compared("if False:\n  x = None\nx + x\n---\nx * 2")
+    assert result.speedup is not None

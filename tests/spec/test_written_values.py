@@ -10,6 +10,7 @@ from benchlib.spec.cases import label_cases
 from benchlib.spec.environments import parse_environments, split_words
 from benchlib.spec.failures import describe_failure
 from benchlib.spec.patterns import select_cases
+from benchlib.spec.settings import check_settings
 
 
 @pytest.mark.parametrize("pattern", ["shape=(3,4)", "shape=(3, 4)", "(3,*),n=1"])
@@ -37,3 +38,12 @@ def test_a_reason_that_would_end_in_a_colon_includes_the_next_line():
         torch.nn.Linear(1, 1).load_state_dict({})
     reason = describe_failure(caught.value)["reason"]
     assert "for Linear: Missing key(s)" in reason and "\n" not in reason
+
+
+def test_a_device_may_be_an_object():
+    assert check_settings(device=torch.device("cuda", 1)).device == "cuda:1"
+
+
+def test_a_sequential_model_is_one_value_of_an_axis():
+    model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())
+    assert grid(model=model) == [{"model": model}]

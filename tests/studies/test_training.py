@@ -104,3 +104,11 @@ def test_a_batch_without_a_target_is_explained():
 
     with pytest.raises(InputError, match="single tensor"):
         Loop(parts, None, batch=2, workers=[0], prefetch=None, device="cpu", seed=0)
+
+
+def test_a_loader_keeps_its_own_options_and_is_not_tried_twice():
+    own = DataLoader(torch.arange(10), num_workers=1, persistent_workers=True)
+    own.in_order = False
+    loaders = Loaders(own, [0, 1], None, "cpu")
+    assert list(loaders.settings) == ["unchanged", "num_workers=0"]
+    assert not loaders.shortest_epoch("unchanged").in_order

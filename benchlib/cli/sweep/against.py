@@ -29,11 +29,14 @@ def as_comparison(
 ) -> Config:
     """Return a config for notebooks/revisions.ipynb that compares `config` with the revision."""
     git.resolve(git.find_repository(config.path.parent), revision)
+    margin = None if percent is None else f"{percent}%"
+    if margin:
+        read_margin(margin)  # a bad value then fails before the notebook starts
     run_options = {k: v for k, v in config.parameters.items() if k in ("out", "resume")}
     parameters = run_options | {
         "config": str(config.path),
         "against": revision,
-        "margin": None if percent is None else read_margin(f"{percent}%"),
+        "margin": margin,
         "config_notebook": str(config.notebook),
         "config_values": {k: v for k, v in config.parameters.items() if k not in run_options},
     }

@@ -35,6 +35,7 @@ _SCRIPT = f"from {__name__} import main; main()"
 class Rehearsal:
     subject: Subject
     code: str
+    is_training: bool
     batch: int
     limit: float  # on the relative error
     is_lossless: bool
@@ -71,7 +72,7 @@ class Rehearsal:
         os.chdir(folder)
         with as_input_error("its printed code fails"):
             exec(self.code, names)
-        model.train("model.train()" in self.code)
+        model.train(self.is_training)
         for what, trial, may_raise in trials:
             try:
                 expected = _output(model, trial)

@@ -148,9 +148,9 @@ class Search:
         if not is_lossless:
             limit = accuracy.limit_elsewhere(self.budget.limit(parts))
         has_own_guards = "compile" in parts and not parts.keys() & self._own.keys()
-        code = self.code(changes)
+        code, is_training = self.code(changes), self._mode == "training"
         return Rehearsal(
-            self._subject, code, self._batch, limit, is_lossless, has_own_guards
+            self._subject, code, is_training, self._batch, limit, is_lossless, has_own_guards
         ).problem(timeout)
 
     def inputs_in_words(self) -> str:

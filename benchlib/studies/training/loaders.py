@@ -55,7 +55,8 @@ class Loaders:
                 self._add(
                     f"num_workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch
                 )
-            self._add(f"num_workers={most}, persistent", most, persistent_workers=True)
+            if not (own.persistent_workers and most == own.num_workers):
+                self._add(f"num_workers={most}, persistent", most, persistent_workers=True)
         if device.startswith("cuda"):
             name = "not pinned" if own.pin_memory else "pinned"
             self.settings[name] = {"pin_memory": not own.pin_memory}
@@ -75,6 +76,9 @@ class Loaders:
         options = {name: getattr(own, name) for name in _KEPT_OPTIONS} | self.settings[setting]
         if options["num_workers"]:
             options["multiprocessing_context"] = own.multiprocessing_context
+            # The check passes its own dataset, and needs the batches in order.
+            if dataset is None and not getattr(own, "in_order", True):
+                options["in_order"] = False
         if self.is_stream:
             return DataLoader(own.dataset, own.batch_size, drop_last=own.drop_last, **options)
         dataset = own.dataset if dataset is None else dataset

@@ -6,6 +6,7 @@ import time
 import pandas as pd
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from torch import nn
 
 import benchlib
@@ -70,7 +71,7 @@ def test_the_notebook_on_dict_inputs_and_tuple_outputs(cli, root, folder):
     assert benchlib.load(out / "trials").table().status.tolist() == ["ok"] * 3
     events = json.loads((out / "profile/trace.json").read_text())["traceEvents"]
     assert "module: conv" in {event.get("name") for event in events}
-    page = (out / "report.html").read_text()
+    page = BeautifulSoup((out / "report.html").read_bytes(), "html.parser").get_text()
     assert "has 68 parameters" in page
     assert "Within a p95 latency of 10 s" in page
 
