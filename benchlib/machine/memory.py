@@ -17,6 +17,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _RETURNED_BLOCK_BYTES = 64 * 1024
 # A tensor of this size tests whether freed memory goes back to the system.
 _TRIAL_BLOCK_BYTES = 4 << 20
+# A file's entry in /proc/self/smaps: its permissions and name, and its resident and anonymous KiB.
+_FILE_MAPPING = re.compile(
+    rb"\n\w+-\w+ (\S+) \S+ \S+ \S+ +(/.*)(?s:.*?)\nRss: +(\d+)(?s:.*?)\nAnonymous: +(\d+)"
+)
 # These take GPU memory from the driver themselves, so torch's allocator does not know of it.
 LIBRARIES_WITH_ARENAS = ("onnxruntime", "tensorrt", "cupy", "jax", "tensorflow")
 
@@ -50,18 +54,15 @@ def _reset_peak() -> None:
 def _mapped_data_bytes() -> int:
     """Return the resident bytes of mapped files without code, such as a checkpoint's weights."""
     resident: Counter[bytes] = Counter()
-    excluded = {b""}  # the empty name stands for memory that belongs to no file
-    file = b""
-    for line in Path("/proc/self/smaps").read_bytes().splitlines():
-        if mapping := re.match(rb"\w+-\w+ (\S+) \S+ \S+ \S+ +(/.*)?", line):
-            permissions, file = mapping[1], mapping[2] or b""
-            if b"x" in permissions:
-                excluded.add(file)
-        elif line.startswith(b"Rss:"):
-            resident[file] += int(line.split()[1]) * 1024
-        elif line.startswith(b"Anonymous:"):  # modified pages, which RssAnon counts already
-            resident[file] -= int(line.split()[1]) * 1024
-    return sum(size for file, size in resident.items() if file not in excluded)
+    with_code = set()
+    for permissions, file, rss, anonymous in _FILE_MAPPING.findall(
+        Path("/proc/self/smaps").read_bytes()
+    ):
+        if b"x" in permissions:
+            with_code.add(file)
+        # Modified pages are anonymous, and RssAnon counts them already.
+        resident[file] += (int(rss) - int(anonymous)) * 1024
+    return sum(size for file, size in resident.items() if file not in with_code)
 
 
 def _faults_of_ended_children() -> int:

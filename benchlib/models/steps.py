@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from benchlib import flops
 from benchlib.errors import Unsupported
-from benchlib.spec.workload import Workload
+from benchlib.spec.workload import EvenWork, Workload
 
 # Its keys are the first parameters of the models that `sgd_step` has trained in this process.
 _trained = WeakIdKeyDictionary()
@@ -109,7 +109,7 @@ def sgd_step(
         gradients = [t.grad for t in (*parameters, *inputs) if t.grad is not None]
         return last | {"gradient_norms": torch.stack([g.to_dense().norm() for g in gradients])}
 
-    return Workload(
+    return EvenWork(
         phases={"forward": forward, "backward": torch.Tensor.backward, "update": optimizer.step},
         reset=undo_step,
         output=output,

@@ -170,7 +170,12 @@ class WithTeardown(Workload):
 
 
 @dataclass(frozen=True)
-class TwoPartCall(Workload):
+class EvenWork(Workload):
+    """A workload whose calls all do the same work, even though they write to its state."""
+
+
+@dataclass(frozen=True)
+class TwoPartCall(EvenWork):
     """One call that is reported as two phases.
 
     The first step makes the whole call, and the second step does nothing.
@@ -181,7 +186,7 @@ class TwoPartCall(Workload):
 
 
 @dataclass(frozen=True)
-class NetworkStep(Workload):
+class NetworkStep(EvenWork):
     """A step of a deep network. Its `rtol` is for float32, so TF32 gets a looser one."""
 
     tf32_rtol: float = 0.0

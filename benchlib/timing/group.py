@@ -46,7 +46,9 @@ class Group:
         if pilots:
             can_wait = len(request.groups) == 1 or all(p.process.can_wait for p in pilots)
             must_renew = not (can_wait and place.keeps_sides)
-            self._plan = make_plan(pilots, self._settings, must_renew, place.min_round_s)
+            self._plan = make_plan(
+                pilots, self._settings, must_renew, place.min_round_s, place.open_s
+            )
             self._turn_taker = TurnTaker(self._plan, self._rng)
             self._look_at_results(next_round_s=0.0)
 

@@ -24,7 +24,7 @@ from benchlib.machine.threads import spread_threads
 from benchlib.results.records import Pilot
 from benchlib.revisions import imports, sources
 from benchlib.spec.failures import CaseFailed, UsesGpu, describe_failure
-from benchlib.spec.workload import Statement
+from benchlib.spec.workload import EvenWork, Statement
 from benchlib.timing.cuda.use import examine_gpu_use, refusal
 from benchlib.timing.finding_gpu import allocation_counts, gpu_holding, gpu_used_since
 from benchlib.timing.processes.forking import end_openmp_threads
@@ -221,7 +221,7 @@ class _Examination:
         pilot, case, host = self._pilot, self._case, self._side.host
         with contextlib.closing(host.open_wait_meter()) as meter:
             seconds = min(self._options.seconds, _MAX_WATCH_S)
-            warmup = watch_calls(case.watch, meter, seconds, self._has_state)
+            warmup = watch_calls(case.watch, meter, seconds, self._may_have_slow_calls)
             pilot.warmup = warmup
             pilot.process.active_threads = meter.active_threads()
         if host.is_shared and self._options.is_variant and pilot.process.active_threads != 1:
@@ -246,6 +246,9 @@ class _Examination:
             pilot.signs.layer_in_train_mode = modules.layer_in_train_mode(reached)
         if not compiling.activity().since(self._compiled_at_start).frames:
             modules.require_compiled_method(case.call, reached)
+
+    def _may_have_slow_calls(self) -> bool:
+        return not isinstance(self._case.workload, EvenWork) and self._has_state()
 
     def _has_state(self) -> bool:
         reached = reached_by_calls(self._case.workload)

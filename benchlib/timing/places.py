@@ -25,6 +25,8 @@ from benchlib.timing.supervision import supervised
 # Sides stay open between their rounds, up to this number and this share of the memory.
 _MAX_WAITING_SIDES = 64
 _WAITING_SHARE_OF_MEMORY = 1 / 3
+# Forking a process that has imported torch, and ending it, takes about this long.
+_FORK_S = 0.025
 
 NO_CASE = -1  # for a side that only asks about the machine
 
@@ -66,6 +68,7 @@ class Place(ABC):
     keeps_sides = True  # False if every round needs new sides to get a new memory layout
     separates_sides = False  # whether each side has a process of its own
     has_lasting_luck = False  # whether even a new side would get the same memory layout
+    open_s = 0.0  # the approximate time that it takes to open a side
     min_round_s = 0.0  # the minimum length of a round, for places where new sides are expensive
 
     def __init__(self, job: Job) -> None:
@@ -170,6 +173,7 @@ class Processes(Place):
         self.name = starter.place_name
         self.separates_sides = not (shares_process or self._serves_one_round)
         self.keeps_sides = shares_process or starter.forks
+        self.open_s = _FORK_S if self.separates_sides else 0.0
         self._starter = starter
         self._shared: dict[Environment, Process[Host]] = {}
         self._dying: list[Process[Host]] = []

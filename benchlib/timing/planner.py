@@ -50,9 +50,13 @@ _CHEAP_CHECK_SHARE = 0.02
 
 
 def make_plan(
-    pilots: Sequence[Pilot], settings: Settings, must_renew: bool = False, min_round_s: float = 0.0
+    pilots: Sequence[Pilot], settings: Settings, must_renew: bool, min_round_s: float, open_s: float
 ) -> Plan:
-    """Return a group's plan. `must_renew` says that no side can be kept between rounds."""
+    """Return a group's plan.
+
+    `must_renew` says that no side can be kept between rounds. `open_s` is the time that a new side
+    needs before its set-up can begin.
+    """
     has_variants = len(pilots) > 1
     is_open_ended = settings.precision is not None or settings.margin is not None
     usual_rounds = _FEW_ROUNDS
@@ -68,7 +72,8 @@ def make_plan(
     turns = _plan_turns(pilots, round_s, settle_s, usual_timed_s)
 
     starts_s = [_start_s(pilot, turns[pilot.case]) for pilot in pilots]
-    renews_sides = must_renew or _should_renew(pilots, settings, fmean(starts_s) <= round_s)
+    is_renewal_cheap = max(open_s, fmean(starts_s)) <= round_s
+    renews_sides = must_renew or _should_renew(pilots, settings, is_renewal_cheap)
     round_cost_s = sum(max(round_s, t.settle_s + t.calls * t.call_s) for t in turns.values())
     if renews_sides:
         round_cost_s += sum(starts_s)

@@ -80,7 +80,7 @@ class TrialRecorder:
             watch.sample(self._untimed_loops)
         if turn_plan.warm_up_s:
             self._call_for(turn_plan.warm_up_s)
-            if heap.has_grown(turn_plan.warm_up_s):
+            if heap.has_grown(during_s=max(turn_plan.warm_up_s, turn_plan.call_s)):
                 loops = self._untimed_loops
                 heap.wait_until_over(lambda: loops * sum(watch.sample(loops)))
 
