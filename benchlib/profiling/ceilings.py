@@ -27,7 +27,7 @@ _GPU_SAMPLE_S = 2e-3
 # A GPU's bandwidth is measured on this many times the size of its cache.
 _GPU_CACHES = 8
 # Each kernel is timed for this long. There are dozens of them for bandwidth, and a few for FLOPs.
-_BANDWIDTH_TIMING_S = 0.004
+_BANDWIDTH_TIMING_S = 0.002
 _FLOPS_TIMING_S = 0.04
 _OVERHEAD_TIMING_S = 0.02
 # A product that takes this long has reached its peak rate, so larger ones are not tried.

@@ -68,9 +68,14 @@ def next_size(table: pd.DataFrame, budget: int, examples: int) -> int | None:
     return size if size > _MIN_GROWTH * largest_fitting else None
 
 
-def in_words(table: pd.DataFrame | None, budget: int) -> str:
-    if table is None:
+def in_words(table: pd.DataFrame | None, budget: int | None) -> str:
+    if budget is None:
         return ""
+    if table is None:
+        return (
+            "The largest batch is unknown, because benchlib can't change the batch size of an "
+            "IterableDataset, or of a DataLoader that has no batch_size."
+        )
     if table["total_bytes"].isna().all():
         return "The largest batch is unknown, because the memory of a step could not be measured."
     fitting = table["batch"][table["total_bytes"] <= budget]
