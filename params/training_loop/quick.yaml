@@ -2,4 +2,4 @@
 workers: [0, 1]
 prefetch: null
 changes: [fused_optimizer, allocator]
-seconds: 0.25
+seconds: 0.15
