@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from benchlib.checks.closeness import Closeness, aligned, errors, mean_error, widened
+from benchlib.checks.closeness import Closeness, aligned, errors, rms_relative_error, widened
 from benchlib.checks.snapshots import Numbers
 
 # A cause is named if it leaves less than this share of the error.
@@ -127,7 +127,7 @@ def _rounding(old: Numbers, new: Numbers, found: Closeness) -> str:
     is_small = old.values.is_floating_point() and 0 < found.relative_error < largest
     if not (is_small and found.wrong_values):
         return ""
-    if mean_error(*aligned(old.values, new.values), found.magnitude) > _MAX_MEAN_ROUNDING:
+    if rms_relative_error(*aligned(old.values, new.values), found.magnitude) > _MAX_MEAN_ROUNDING:
         return ""
     # Round the error up to one significant digit.
     step = 10 ** math.floor(math.log10(found.relative_error))

@@ -33,16 +33,18 @@ _EPSILONS_PER_OPERATOR = 0.25
 _MIN_EPSILONS = 0.5
 # In wider types, the order of a long sum can explain a mean error of this share of the tolerance.
 _WIDE_ROUNDING_SHARE = 0.1
-# The mean error of many values stays below this share of the tolerance for the worst one.
+# The mean error of many values may be this share of the tolerance for a single value. A small value
+# among large ones may have as much error as the large ones have on average.
 _MEAN_SHARE = 0.3
-# An error must be below this share of a control's error. Even a constant output can reach 0.7 of
-# that error, so the share must be well below 0.7.
+# An error must be below this share of a control's error. A constant output's error can be as low
+# as 0.7 of it, so the share must be well below 0.7.
 CONTROL_SHARE = 0.4
 # With fewer values than this, a control may be close by chance.
 _MANY_VALUES = 32
 # The mean error of fewer values varies more, so it may be this many times as large.
 _FEW_VALUES_ROUNDING_FACTOR = 3
-# A row or column is judged on its own if it has this many values, and this share is not zero.
+# A row or column is judged on its own if it has this many values, and if over this share of them
+# are non-zero.
 _MIN_SLICE_VALUES = 4
 _MIN_FILLED_SHARE = 0.9
 # A correct row or column may have errors of up to this share of the whole tensor's rounding error,
@@ -251,14 +253,14 @@ def _judge_by_controls(
     indices = _sample_indices(len(expected))
     old = expected[indices]
     is_many = len(expected) >= _MANY_VALUES
-    error = mean_error(old, actual[indices], into.magnitude)
+    error = rms_relative_error(old, actual[indices], into.magnitude)
     controls = {}
     if control is not None:
         controls["the answer to another input"] = control[indices]
     if is_many and is_default:
         controls["the right values in another order"] = old[_shuffled(len(old))]
-    for name, wrong in controls.items():
-        control_error = mean_error(old, wrong, into.magnitude)
+    for name, control_values in controls.items():
+        control_error = rms_relative_error(old, control_values, into.magnitude)
         # If the correct output is constant, the control has no error and proves nothing.
         if control_error and error > CONTROL_SHARE * control_error:
             if is_default and error > rounding:
@@ -280,7 +282,7 @@ def _judge_by_controls(
         into.problem = "differs from the baseline's by more, on average, than rounding explains"
 
 
-def mean_error(expected: torch.Tensor, actual: torch.Tensor, magnitude: float) -> float:
+def rms_relative_error(expected: torch.Tensor, actual: torch.Tensor, magnitude: float) -> float:
     """Return the root mean square of the errors, each relative to its value plus `magnitude`."""
     error, size = errors(expected, actual)
     return float((error / (size + (magnitude or 1.0))).clamp(max=1).square().mean().sqrt())
@@ -302,9 +304,9 @@ def _wrong_slice(
             others = [each for each in range(expected.dim()) if each != axis]
             mean, content = error.mean(others), size.mean(others)
             is_filled = size.count_nonzero(others) * length > expected.numel() * _MIN_FILLED_SHARE
-            if expected.numel() // length < _MANY_VALUES:  # a few values may all be small by chance
-                is_filled &= mean > _FEW_VALUES_FACTOR * mean.median()
             is_wrong = is_filled & (mean > noise) & (mean > CONTROL_SHARE * content)
+            if expected.numel() // length < _MANY_VALUES:  # a few values may all be small by chance
+                is_wrong &= mean > _FEW_VALUES_FACTOR * mean.median()
             if is_wrong.any():
                 index = ", ".join([":"] * axis + [str(int(is_wrong.nonzero()[0]))])
                 return f"is wrong in [{index}], whose values are small compared with the others"
@@ -368,7 +370,8 @@ def typical_magnitude(values: torch.Tensor) -> float:
     if is_data.any():
         parts = parts[is_data]
     # An additive mask gives values such as x - 1e4. They are large, but the gaps between them have
-    # the size of x. So the magnitude is at most a few times a small gap, or the smallest value.
+    # the size of x. So the result is capped at 4 times a small gap between random pairs, or at 4
+    # times the smallest magnitude if that is larger.
     spread = (parts - parts[_shuffled(len(parts))]).abs()
     spread = spread[spread > 0]
     small_gap = float(spread.quantile(0.25)) if len(spread) >= _MANY_VALUES else math.inf

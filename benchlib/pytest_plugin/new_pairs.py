@@ -1,8 +1,8 @@
 """Starts two new pytest processes for every round of a comparison.
 
 A process keeps its memory layout for as long as it lives, and the layout changes the speed of
-Python-bound work by up to a few percent. Only new processes can average that out, so they decide
-the comparisons that are close to the margin.
+Python-bound work by up to a few percent. Only new processes can average that out, so a comparison
+that is close to the margin is measured again in new processes.
 """
 
 import contextlib

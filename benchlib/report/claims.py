@@ -47,7 +47,7 @@ def win_of(run: RunData, lead: Lead) -> Win | None:
     return None
 
 
-def course(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
+def winning_stretches(run: RunData, leads: list[Lead], axis: str) -> list[Stretch]:
     """Return the stretches of a numeric axis that each have one winner, if the winner changes.
 
     The `leads` must differ only in that axis.
@@ -89,6 +89,7 @@ def deciding_axis(rows: pd.DataFrame, axes: list[str]) -> Split | None:
     for axis in axes:
         means = score.groupby(rows[axis], sort=False).mean()
         if means.max() > 0 > means.min():
+            # This is the variance that the axis explains, for each of its values after the first.
             # Without the divisor, an axis with a value for each case would always be chosen.
             explained = score.groupby(rows[axis]).transform("mean").var() / (len(means) - 1)
             is_numeric = pd.api.types.is_numeric_dtype(rows[axis])  # this breaks a tie

@@ -177,7 +177,7 @@ def _changes_of_winner(run: RunData, leads: list[Lead]) -> list[str]:
             leads_by_setting[case_name(cases[lead.best], other_axes)].append(lead)
         settings_by_pattern: dict[str, list[str]] = defaultdict(list)
         for setting, leads_on_axis in leads_by_setting.items():
-            if stretches := claims.course(run, leads_on_axis, axis):
+            if stretches := claims.winning_stretches(run, leads_on_axis, axis):
                 settings_by_pattern[_who_wins_where(run, stretches, axis)].append(setting)
         most_common_first = sorted(settings_by_pattern.items(), key=lambda item: -len(item[1]))
         for pattern, settings in most_common_first:

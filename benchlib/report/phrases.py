@@ -1,14 +1,12 @@
 """Pieces of the sentences in which a report states its findings."""
 
-import math
-
 import pandas as pd
 
 from benchlib.report import claims, units
 from benchlib.report.columns import interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes, was_too_busy
 from benchlib.results.manifest import flatten
-from benchlib.results.roofline import SUSPICIOUS_SHARE
+from benchlib.results.roofline import CACHED_FACTOR, SUSPICIOUS_SHARE
 from benchlib.results.run_data import RunData
 
 _VERDICT_WORDS = {
@@ -82,23 +80,27 @@ def verdicts(run: RunData, variant: str, baseline: str, name: str = "") -> list[
         return [f"{name} can't be judged against {baseline} from a single round."]
     axes = [each for each in varying_axes(run, rows) if each != axis]
     sentences = [f"{name} is {_wins_and_losses(rows, axes, baseline)}."]
-    for verdict, noun, index in (
-        ("faster", "speed-up", rows["speedup_low"].fillna(0).idxmax()),
-        ("slower", "slowdown", rows["speedup_high"].fillna(math.inf).idxmin()),
-    ):
+    for verdict, noun in (("faster", "speed-up"), ("slower", "slowdown")):
+        speedups = rows["speedup"][rows["verdict"] == verdict]
+        if speedups.empty:
+            continue
+        index = speedups.idxmax() if verdict == "faster" else speedups.idxmin()
         row, baseline_case = rows.loc[index], run.results[index].baseline
-        if row["verdict"] == verdict and baseline_case is not None:
+        if baseline_case is not None:
             own = units.duration(row["mean_s"])
             other = units.duration(run.results[baseline_case].mean_s)
             sentences.append(
-                f'The largest clear {noun} is in the case "{case_name(row, axes)}". There, {name} '
+                f'The largest {noun} is in the case "{case_name(row, axes)}". There, {name} '
                 f"takes {own} instead of {other}, so it is {speedup(row)}."
             )
     return sentences
 
 
 def _wins_and_losses(rows: pd.DataFrame, axes: list[str], baseline: str) -> str:
-    """Count the verdicts in words. If one axis decides them, count at its best and worst value."""
+    """Count the verdicts in words.
+
+    If one axis decides them, report only its values at which the variant does best and worst.
+    """
     parts: list[str] = []
 
     def add(verdict: str, among: pd.DataFrame, where: str = "") -> None:
@@ -134,10 +136,12 @@ def highest(rows: pd.DataFrame, column: str) -> tuple[pd.Series, str]:
 
 
 def limits(run: RunData) -> str:
-    """Describe how close the best cases come to the hardware's limits, unless it was too busy."""
+    """Describe how close the best cases come to the hardware's limits, if the machine was quiet."""
     table = run.table()
     if "limit_share" not in table:
-        if any(ceilings.gpu_cache_bytes for ceilings in run.ceilings.values()):
+        caches = [ceilings.gpu_cache_bytes or 0 for ceilings in run.ceilings.values()]
+        sizes = [p.work.bytes for p in run.history.pilots.values() if p.gpu.use != "none"]
+        if 0 < max(filter(None, sizes), default=0) <= CACHED_FACTOR * max(caches, default=0):
             return "The data fits into the GPU's cache, for which no limit is known."
         return ""
     rows = table[table["limit_share"].notna()]

@@ -121,7 +121,10 @@ def findings(
             )
     if sentences:
         untimed = [name for name in run.table()[by].unique() if name not in set(rows[by])]
-        sentences += [f"For {name}, no sparse variant could be timed here." for name in untimed]
+        sentences += [
+            f"For {name}, no sparse variant could be timed. The reasons are below."
+            for name in untimed
+        ]
     return sentences or ["No sparse variant gave a speed-up to report."]
 
 

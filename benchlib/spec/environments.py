@@ -27,7 +27,7 @@ class Environment:
     revision: str | None = None  # as the user wrote it
 
     @property
-    def interpreter(self) -> "Environment":
+    def without_revision(self) -> "Environment":
         """The part of the environment that is fixed when Python starts.
 
         Revisions with the same interpreter can share a process to fork from, so that its chance
@@ -116,8 +116,8 @@ def _checked_variable(name: str, value: str) -> str:
     if name == "LD_PRELOAD":
         # The loader ignores a missing library, and both sides would then run the same code.
         for library in re.split(r"[: ]", value):
-            if "/" in library and not os.path.isfile(library):  # noqa: PTH113
-                raise InputError(f"LD_PRELOAD names {library}, which is not a file.")
+            if library and not ("/" in library and os.path.isfile(library)):  # noqa: PTH113
+                raise InputError(f"LD_PRELOAD names {library}, which is not a file's full path.")
     return _checked_search_path(value) if name == "PYTHONPATH" else value
 
 

@@ -1,4 +1,4 @@
-"""Measures a case's memory use. This distorts a process's timings, so it runs on its own side."""
+"""Measures a case's memory use. That slows a process, so nothing is timed there afterwards."""
 
 import contextlib
 import importlib
@@ -24,7 +24,7 @@ def measure_memory(side: Side, pilot: Pilot, libraries: Sequence[str]) -> Memory
             importlib.import_module(module)
     if pilot.process.changes_given:
         side.protect_given_objects()
-    reach(side.code)  # this loads a pickle, whose arrays count as the caller's
+    reach(side.code)  # if the set-up came pickled, its arrays must exist before the first reading
     if (meter := side.device.open_memory_meter()) is None:
         return MemoryUse(obstacle="no meter")
     meter.release_workspace()  # in a shared process, an earlier side may have allocated one

@@ -55,7 +55,7 @@ def block_of(value: Any) -> Block | None:
                 value = value._values() if value.is_sparse else value.values()
             block = Block(value.untyped_storage().data_ptr(), value.untyped_storage().nbytes())
         except (RuntimeError, NotImplementedError):  # torch does not expose its memory
-            block = Block(id(value), value.numel())
+            block = Block(id(value), value.numel())  # a stand-in, which is never moved
     return block if block.size >= _MIN_BYTES and block.address else None
 
 

@@ -2,4 +2,4 @@
 config: ../reductions/quick.yaml
 only: library=torch,layout=contiguous,elements=1000000
 environments: [current, ATEN_CPU_CAPABILITY=default]
-seconds: 0.15
+seconds: 0.1

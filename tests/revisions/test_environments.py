@@ -55,6 +55,7 @@ def test_another_kind_of_python_is_refused(measure, tmp_path, script, words):
         (["current", "no/such/venv"], "no Python at"),
         (["current", "OMP_NUM_THREADS=1"], "axis named threads"),
         (["current", "LD_PRELOAD=~/absent.so"], "names /.*absent.so, which is not a file"),
+        (["current", "LD_PRELOAD=libjemalloc.so"], "which is not a file's full path"),
         (["current", "A='1"], "Can't read"),
     ],
 )

@@ -119,7 +119,7 @@ def unsettled(subject: Subject) -> Iterator[Note]:
         yield Note(
             "falling",
             "The calls kept getting faster during the timing, so the true time may be lower. "
-            "Increase the setting `seconds`.",
+            "To time them for longer, raise `seconds`.",
         )
 
 

@@ -16,7 +16,8 @@ def time_trend(trials: Trials) -> int:
     """Return +1 if the time kept rising on every side, −1 if it kept falling, or else 0."""
     by_side: list[list[float]] = []
     for trial in trials.values():
-        if trial.first_call_s is not None or not by_side:
+        is_new_side = trial.first_call_s is not None
+        if is_new_side or not by_side:
             by_side.append([])
         by_side[-1] += trial.counted(trial.seconds)
     trends = {trend_of(times, _STEP / len(by_side)) for times in by_side}

@@ -6,6 +6,8 @@ from matplotlib import ticker
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 
+_TITLES = {"compute": "matrix products", "memory": "sums over memory", "model": "a tiny network"}
+
 
 @canvas.redrawable
 def planted(answers: pd.DataFrame) -> Plot | None:
@@ -32,7 +34,7 @@ def planted(answers: pd.DataFrame) -> Plot | None:
                 panel.plot([x, x], [row.low - 1, row.high - 1], color=colour, linewidth=1)
                 panel.plot(x, row.ratio - 1, "x" if missed else ".", color=colour, label=label)
         machine = "idle" if rows["load"].iloc[0] == "idle" else "busy"
-        canvas.title_panel(panel, f"{rows['workload'].iloc[0]} workload, {machine} machine")
+        canvas.title_panel(panel, f"{_TITLES[rows['workload'].iloc[0]]}, {machine} machine")
         panel.set_xticks(range(len(percents)), [f"{percent}%" for percent in percents])
         panel.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
         panel.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))

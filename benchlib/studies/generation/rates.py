@@ -71,7 +71,7 @@ def changes_in_words(trials: pd.DataFrame) -> str:
         return "None of the changes could be timed."
     slower = trials[trials["verdict"] == "slower"].sort_values("speedup")
     losses = [f"{1 / row.speedup - 1:.0%} longer with {row.change}" for row in slower.itertuples()]
-    sentences = ["No change makes generation clearly faster."]
+    sentences = ["None of the options that were tried makes a call clearly faster."]
     if losses:
         sentences.append(f"A call takes {units.listed(losses)}.")
     if others := [name for name in timed if name not in set(slower["change"])]:

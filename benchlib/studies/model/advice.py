@@ -230,8 +230,8 @@ class Tuning:
         if with_threads(row["changes"], None) == UNCHANGED:
             return f"It takes {new} on {new_threads}, instead of {old} on {old_threads}."
         return (
-            f"{text}. The changed model ran on {new_threads} and the unchanged one on "
-            f"{old_threads}, which is the fastest setting for each."
+            f"{text}. Each ran with its fastest thread count: {new_threads} with the change, and "
+            f"{old_threads} without."
         )
 
     def _threads(self, row: pd.Series) -> str:

@@ -56,11 +56,10 @@ def cost_sentences(run: RunData) -> list[str]:
         best = rows.loc[first]
         text = (
             f"The unchanged model's highest {mode} throughput is "
-            f"{throughput(best, best['item_name'])}, at {case_in_words(best, run.is_on_gpu)}. "
-            f"A call then takes {units.duration(best['mean_s'])}"
+            f"{throughput(best, best['item_name'])}, at {case_in_words(best, run.is_on_gpu)}"
         )
         if pd.notna(best["peak_bytes"]):
-            text += f", with a peak memory of {units.size(total_bytes(best))}"
+            text += f". That needs {units.size(total_bytes(best))} of memory"
         if tied:
             text += ". At least one other setting reaches this throughput within the timing noise"
         sentences.append(f"{text}.")

@@ -64,8 +64,9 @@ def bottleneck_in_words(parts: pd.DataFrame) -> str:
     if (waiting := waiting_share(parts)) is None:
         return f"{limit} The model does not measurably wait for its data."
     return (
-        f"{limit} In the training loop, a batch takes {units.duration(parts['mean_s']['loop'])}, "
-        f"and the model waits for its data during {waiting:.0%} of that time."
+        f"{limit} In the whole loop, a batch takes {units.duration(parts['mean_s']['loop'])}. "
+        f"The model waits for its data whenever it is not in the step, which is {waiting:.0%} of "
+        "that time."
     )
 
 

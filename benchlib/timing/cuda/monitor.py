@@ -27,7 +27,7 @@ class GpuMonitor:
         self._read_at = -math.inf
 
     def after_turn(self) -> None:
-        """Read the GPU's clock rate and response time. An idle GPU soon changes its clock rate."""
+        """Read the GPU's clock rate and response time, before being idle changes them."""
         if self._clock() - self._read_at >= _READING_INTERVAL_S:
             if sm_mhz := self._sensors.sm_mhz():
                 self._sm_mhz.append(sm_mhz)

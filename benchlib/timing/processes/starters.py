@@ -105,7 +105,7 @@ class Starter(ABC):
     def _job_for(self, config: ProcessConfig) -> Job:
         job, environment = self._job, config.environment
         surroundings = job.surroundings._replace(threads=config.threads)
-        if environment.interpreter != Environment():  # another Python, or extra variables
+        if environment.without_revision != Environment():  # another Python, or extra variables
             surroundings = surroundings._replace(
                 environ=surroundings.environ | dict(environment.variables),
                 sys_path=tuple(interpreters.users_folders()),
@@ -172,7 +172,7 @@ class NewPythons(Starter):
         if self.forks:
             return super()._start_host(config, kind)
         log = self._new_log()
-        host = interpreters.start_host(config.environment.interpreter, log)
+        host = interpreters.start_host(config.environment.without_revision, log)
         try:
             host.call(become_host, self._job_for(config), self._code, kind, str(log))
         except BaseException:
@@ -201,7 +201,7 @@ class NewPythons(Starter):
 
     def _base(self, config: ProcessConfig) -> BaseTemplate:
         """Return the base template. Revisions share one, to get the same memory layout."""
-        interpreter = config.environment.interpreter
+        interpreter = config.environment.without_revision
         if interpreter == Environment():  # the caller's own Python and variables
             return shared_base_template()
         if interpreter not in self._bases:
