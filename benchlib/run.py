@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from benchlib import units
 from benchlib.errors import InputError, NoTime
 from benchlib.files import expand_user
-from benchlib.report import inputs, passes, units
+from benchlib.report import inputs, passes
 from benchlib.results import store
 from benchlib.results.row import CaseResult
 from benchlib.results.run_data import RunData

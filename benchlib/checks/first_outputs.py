@@ -11,8 +11,9 @@ from benchlib.calls.feed import Feed
 from benchlib.calls.prepared import PreparedCase
 from benchlib.checks import new_inputs
 from benchlib.checks.declared_work import finite_or_none, storable
+from benchlib.checks.exchange import Output, Probe
 from benchlib.checks.gradient_noise import precisions_for
-from benchlib.checks.probes import Checker, Output, Probe
+from benchlib.checks.probes import Checker
 from benchlib.results.records import Pilot
 from benchlib.spec.failures import as_sentence
 from benchlib.values.contents import Contents

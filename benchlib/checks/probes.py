@@ -9,7 +9,7 @@ import pickle
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -21,18 +21,27 @@ from benchlib.calls.prepared import PreparedCase
 from benchlib.checks import gradient_noise
 from benchlib.checks.arithmetic import least_precise
 from benchlib.checks.closeness import Tolerance
+from benchlib.checks.exchange import (
+    Exchange,
+    Header,
+    Output,
+    Probe,
+    noise_file,
+    read_entries,
+    write_entry,
+)
 from benchlib.checks.gradient_agreement import (
     compare_gradients,
     gradients_repeat,
     missing_backward_pass,
 )
 from benchlib.checks.gradient_copier import GradientCopier
-from benchlib.checks.gradients import Gradient, Identity, first_missing_weight
+from benchlib.checks.gradients import first_missing_weight
 from benchlib.checks.outputs import Agreement, compare_outputs
 from benchlib.checks.own_check import ask_own_check
 from benchlib.checks.snapshots import Numbers, snapshot
 from benchlib.results.records import REPLAYED_ITEMS, Arithmetic
-from benchlib.spec.failures import ScratchFull, describe_failure
+from benchlib.spec.failures import describe_failure
 from benchlib.spec.workload import NetworkStep
 from benchlib.values.contents import HUGE_BYTES, Contents, overwrite, public_arrays
 from benchlib.values.reach import reach
@@ -53,53 +62,6 @@ _LATER_CALLS = (6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 # Training can amplify rounding without limit. After this many calls, two variants are compared
 # only as long as they have been exactly equal.
 _MAX_INEXACT_CALLS = 16
-
-
-class Output(NamedTuple):
-    """A copy of the results of one call."""
-
-    returned: Any  # a Snapshot, or the pickled output if the user has given a check function
-    gradients: list[Gradient]
-
-
-class _Header(NamedTuple):
-    """The first entry in the reference's file."""
-
-    tolerance: Tolerance
-    first: Any  # the `Output` of the first call, or None
-    weights: list[Identity]
-
-
-class Exchange(NamedTuple):
-    """The file through which variants compare outputs, and how one variant uses it."""
-
-    file: Path
-    is_reference: bool  # the reference writes the file, and the others read it
-    arithmetic: Arithmetic = Arithmetic()  # of this variant
-    excused: frozenset[str] = frozenset()  # the parts of a state that rounding alone changes
-
-
-class Probe(NamedTuple):
-    """One untimed call. "same" repeats the first call, and "reseeded" uses another seed for it."""
-
-    kind: Literal["same", "reseeded", "new in place", "new input", "call"]
-    calls: int = 0  # for "call": how many calls the workload has had, this one included
-    number: int = 0  # for new inputs: which input to use
-
-    @property
-    def has_new_values(self) -> bool:
-        return self.kind in ("new in place", "new input")
-
-    def describe(self) -> str:
-        return {
-            "same": "On a later call",
-            "reseeded": "On a later call",
-            "new in place": "With new values written into the same inputs",
-            "new input": "With new inputs",
-            "call": f"After {self.calls} calls of each",
-        }[self.kind]
-
-
 # The numbers of these inputs are higher than any in a pool, so the inputs are new.
 _FURTHER_INPUTS = (Probe("new input", number=3 << 20), Probe("new in place", number=4 << 20))
 
@@ -128,45 +90,45 @@ class Checker:
         """Write the reference's first output, if there is one, and its probes' outputs."""
         tolerance = self._tolerance._replace(arithmetic=self.arithmetic)
         weights = self._gradients.weights() if first and not self._replayed_calls else []
-        _write(file, "wb", _Header(tolerance, first, weights))
-        _write(_noise_file(file), "wb", {})
+        write_entry(file, "wb", Header(tolerance, first, weights))
+        write_entry(noise_file(file), "wb", {})
         # Each output is written at once, so that only one of them is in memory.
         for probe in probes:
-            _write(file, "ab", (probe, self._run(probe)))
+            write_entry(file, "ab", (probe, self._run(probe)))
 
     def save_noise(self, file: Path, precisions: Iterable[torch.dtype], first: Any = None) -> None:
         """Measure the noise of the reference's gradients, and write it to the noise file.
 
         For a workload with state, the noise can be measured only on its first call.
         """
-        first = first or next(_read(file)).first
+        first = first or next(read_entries(file)).first
         for precision in precisions:
             step = gradient_noise.step_for(precision, self.arithmetic)
             with contextlib.suppress(Exception), self._gradients.slightly_moved(step):
                 moved = self._call()
                 noise = gradient_noise.differences(first.gradients, moved.gradients)
-                _write(_noise_file(file), "ab", {precision: noise})
+                write_entry(noise_file(file), "ab", {precision: noise})
 
     def compare_first(self, file: Path, first: Output) -> Agreement:
-        entries = _read(file)
+        entries = read_entries(file)
         tolerance, expected, _ = next(entries)
         other = next((output for probe, output in entries if probe.kind == "new input"), None)
         return self._compare(expected, first, self._looser(tolerance), file, other=other)
 
     def missing_weight(self, file: Path) -> str:
         """Return the label of a reference weight whose values this variant lacks, or ""."""
-        return first_missing_weight(next(_read(file)).weights, self._gradients.weights())
+        return first_missing_weight(next(read_entries(file)).weights, self._gradients.weights())
 
     def reference_follows_seed(self, file: Path) -> bool:
         """Return whether the reference gave another output under another seed."""
-        entries = _read(file)
+        entries = read_entries(file)
         first = next(entries).first
         reseeded = (output for probe, output in entries if probe == Probe("reseeded"))
         return not self._is_repeat(first, next(reseeded, first))
 
     def compare_repeats(self, file: Path) -> str:
         """Make several calls, and return the problem if one differs from the first output."""
-        tolerance, expected, _ = next(_read(file))
+        tolerance, expected, _ = next(read_entries(file))
         for later in self._repeated_outputs():
             agreement = self._compare(expected, later, self._looser(tolerance, later=True), file)
             if agreement.problem:
@@ -175,7 +137,7 @@ class Checker:
 
     def compare_probes(self, file: Path, deadline: float = float("inf")) -> str:
         """Repeat the reference's probes, and return the problem with the first that differs."""
-        entries = _read(file)
+        entries = read_entries(file)
         tolerance, start, _ = next(entries)
         is_replay = self._replayed_calls > 0
         tolerance = self._looser(tolerance, later=not is_replay)
@@ -225,12 +187,12 @@ class Checker:
         if not self._is_repeat(first, output):
             return False
         self.save(file, None, [])
-        _write(file, "ab", (probe, output))
+        write_entry(file, "ab", (probe, output))
         if first.gradients:
             self.save_noise(file, gradient_noise.precisions_for(self.arithmetic), first)
         if with_new_values:
             for probe in self.further_inputs():
-                _write(file, "ab", (probe, self._run(probe)))
+                write_entry(file, "ab", (probe, self._run(probe)))
         return True
 
     def replay(self, exchange: Exchange, seconds: float) -> str:
@@ -270,7 +232,7 @@ class Checker:
             if not found.is_internal:
                 _move_by_last_digit(found.value)
         unstable: set[str] = set()
-        entries = _read(file)
+        entries = read_entries(file)
         tolerance, start, _ = next(entries)
         self._run(Probe("call", 1))
         for probe, expected in entries:
@@ -402,7 +364,9 @@ class Checker:
                 is_first_call = tolerance.scale == 1 and not start
                 agreement = workload.judge(old, new, agreement, is_first_call)
         if expected.gradients and actual.gradients and not agreement.problem:
-            noise = {key: each for part in _read(_noise_file(file)) for key, each in part.items()}
+            noise = {
+                key: each for part in read_entries(noise_file(file)) for key, each in part.items()
+            }
             compare_gradients(expected.gradients, actual.gradients, tolerance, noise, agreement)
         return agreement
 
@@ -411,27 +375,9 @@ def _largest_given(*values: float | None) -> float | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def _noise_file(file: Path) -> Path:
-    return file.with_suffix(".noise")
-
-
 def _move_by_last_digit(value: Any) -> None:
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it can't be written
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             overwrite(value, value.detach() * (1 + torch.finfo(value.dtype).eps))
         elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
             value *= 1 + np.finfo(value.dtype).eps
-
-
-def _write(file: Path, mode: str, entry: object) -> None:
-    try:
-        with file.open(mode) as stream:
-            cloudpickle.dump(entry, stream)
-    except OSError as error:
-        raise ScratchFull.of(file.parent, error) from None
-
-
-def _read(file: Path) -> Iterator[Any]:
-    with file.open("rb") as stream, contextlib.suppress(EOFError):
-        while True:
-            yield pickle.load(stream)

@@ -107,7 +107,7 @@ def run(
     from benchlib.cli.sweep.slurm import Cluster, parse_minutes
     from benchlib.files import new_report_folder
     from benchlib.notebook.parameters import ONLY_VARIABLE
-    from benchlib.report.units import counted
+    from benchlib.units import counted
 
     if not slurm and (partition, gpus, time_limit) != (None, None, None):
         raise InputError("--partition, --gpus and --time-limit need --slurm.")

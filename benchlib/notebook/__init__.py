@@ -34,9 +34,9 @@ from benchlib.report.phrases import (
     with_interval,
 )
 from benchlib.report.sections import findings, footer, machine_and_command, opening, results, table
-from benchlib.report.units import duration, listed, number, rate, share, size
 from benchlib.shipped import shipped
 from benchlib.spec.settings import Precision
+from benchlib.units import duration, listed, number, rate, share, size
 
 __all__ = [
     "Amount",

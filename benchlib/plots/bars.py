@@ -3,9 +3,9 @@
 import pandas as pd
 from matplotlib.axes import Axes
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Names, Plot
-from benchlib.report import units
 from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData
 

@@ -12,12 +12,12 @@ from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
 from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
+from benchlib import units
 from benchlib.errors import InputError, suggestion
 from benchlib.plots.figure import Plot as Plot
 from benchlib.plots.figure import redrawable as redrawable
 from benchlib.plots.figure import width_inches
 from benchlib.plots.fitting import Thinned, text_inches, wrapped
-from benchlib.report import units
 from benchlib.report.columns import RATE_UNITS
 from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
-from benchlib.report import units
 from benchlib.results.roofline import CACHED_FACTOR
 from benchlib.results.run_data import RunData
 

@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchlib.report.units import QUANTITY
+from benchlib.units import QUANTITY
 
 # A typical character of DejaVu Sans is this many inches wide for each point of its size.
 _INCHES_PER_POINT = 0.6 / 72

@@ -10,11 +10,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm
 from matplotlib.patches import Patch, Rectangle
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import Names, Plot
 from benchlib.plots.fitting import text_inches, wrapped
 from benchlib.plots.ratios import compared_rows
-from benchlib.report import units
 from benchlib.report.summary import case_names
 from benchlib.results.run_data import RunData
 

@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Names, Plot
 from benchlib.plots.fitting import Thinned
-from benchlib.report import units
 from benchlib.report.columns import intervals_of, title_of, with_derived_figures
 from benchlib.results.run_data import RunData
 

@@ -2,6 +2,7 @@
 
 from html import escape
 
+from benchlib import units
 from benchlib.plots.bars import phases
 from benchlib.plots.canvas import Plot
 from benchlib.plots.input_sizes import by_input_size
@@ -9,7 +10,7 @@ from benchlib.plots.lines import scaling
 from benchlib.plots.ratios import speedups
 from benchlib.plots.raw import samples
 from benchlib.plots.waterfalls import waterfall
-from benchlib.report import explanation, inputs, passes, summary, units
+from benchlib.report import explanation, inputs, passes, summary
 from benchlib.report.fastest import fastest
 from benchlib.report.html_table import html_table, html_text
 from benchlib.report.sections import Section, with_narrow_form

@@ -5,9 +5,9 @@ from matplotlib.axes import Axes
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.report.explanation import comparison_name, signed
-from benchlib.report.units import counted
 from benchlib.results.explanation import Explanation
 from benchlib.results.run_data import RunData
+from benchlib.units import counted
 
 _MAX_BARS = 7  # the rest share one more bar
 _MAX_PANELS = 6

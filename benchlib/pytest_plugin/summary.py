@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import pandas as pd
 
-from benchlib.report import tables, units
+from benchlib import units
+from benchlib.report import tables
 from benchlib.report.margin import Gate
 from benchlib.results.row import CaseResult
 from benchlib.results.run_data import RunData

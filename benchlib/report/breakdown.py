@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from benchlib.report import summary, units
+from benchlib import units
+from benchlib.report import summary
 from benchlib.report.columns import axis_columns
 from benchlib.results.explanation import mean_parts
 from benchlib.results.records import OUTSIDE_OPERATORS

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib.report import units
+from benchlib import units
 from benchlib.results.roofline import SUSPICIOUS_SHARE
 from benchlib.results.run_data import RunData
 

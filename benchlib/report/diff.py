@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib.report import tables, units
+from benchlib import units
+from benchlib.report import tables
 from benchlib.report.columns import axis_columns
 from benchlib.report.summary import case_names
 from benchlib.results.diff import FAILING_VERDICTS, CaseDiff, Diff, DiffVerdict

@@ -4,7 +4,8 @@ import dataclasses
 
 import pandas as pd
 
-from benchlib.report import breakdown, summary, units
+from benchlib import units
+from benchlib.report import breakdown, summary
 from benchlib.report.columns import axis_columns
 from benchlib.results.explanation import Explanation, Location, OperatorChange
 from benchlib.results.records import OUTSIDE_OPERATORS

@@ -3,7 +3,8 @@
 import itertools
 from collections import Counter, defaultdict
 
-from benchlib.report import claims, units
+from benchlib import units
+from benchlib.report import claims
 from benchlib.report.passes import phase_changes
 from benchlib.report.summary import case_name
 from benchlib.results.by_size import times_by_size

@@ -5,7 +5,8 @@ from html import escape
 
 import pandas as pd
 
-from benchlib.report import summary, units
+from benchlib import units
+from benchlib.report import summary
 from benchlib.report.columns import TOTAL_MEMORY, Column, columns_of
 from benchlib.report.tables import one_line
 from benchlib.results.row import Note

@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
 
 import pandas as pd
 
-from benchlib.report import units
+from benchlib import units
 from benchlib.report.columns import with_derived_figures
 from benchlib.report.summary import varying_axes
 from benchlib.report.tables import one_line

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from benchlib.report import explanation, summary, tables, units
+from benchlib import units
+from benchlib.report import explanation, summary, tables
 from benchlib.results.gate import PASSING, Judgement, Outcome, judge_run
 from benchlib.results.row import FIXED_MEMORY_REMEDY
 from benchlib.results.run_data import RunData

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchlib.report import inputs, units
+from benchlib import units
+from benchlib.report import inputs
 from benchlib.results.manifest import conditions
 from benchlib.results.row import NOT_TOLD_APART, CaseResult
 from benchlib.results.run_data import RunData

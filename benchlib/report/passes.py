@@ -1,6 +1,6 @@
 """Sentences on the phases of a comparison, and on the gradients that were checked."""
 
-from benchlib.report import units
+from benchlib import units
 from benchlib.results.row import CaseResult
 from benchlib.results.run_data import RunData
 

@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from benchlib.report import claims, units
+from benchlib import units
+from benchlib.report import claims
 from benchlib.report.columns import interval_ends
 from benchlib.report.summary import case_name, case_names, varying_axes, was_too_busy
 from benchlib.results.manifest import flatten

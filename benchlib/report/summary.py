@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib.report import units
+from benchlib import units
 from benchlib.results.manifest import conditions
 from benchlib.results.row import BUSY_MACHINE
 from benchlib.results.run_data import RunData

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from benchlib.report.phrases import against
-from benchlib.report.units import duration, listed
 from benchlib.results.leaders import beats
 from benchlib.results.run_data import RunData
 from benchlib.sparse.workloads import variant_in_words
+from benchlib.units import duration, listed
 
 _MAX_FILES = 4  # each gets a sentence for every kernel, and more would bury the findings
 

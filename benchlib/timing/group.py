@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from benchlib.calls.durations import LONG_CALL_S, SLOW_CALL_S
-from benchlib.checks.probes import Exchange
+from benchlib.checks.exchange import Exchange
 from benchlib.results.records import FINAL_STATUSES, CallProfile, Profiles, Round, Trial
 from benchlib.results.stats import estimate, stopping
 from benchlib.results.stats.costs import costs

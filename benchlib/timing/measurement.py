@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from benchlib import units
 from benchlib.errors import InputError
 from benchlib.machine import lock
 from benchlib.progress import Progress
@@ -137,14 +138,12 @@ def _run_rounds(
 
 
 def _speedup_so_far(variants: Sequence[Trials]) -> str:
-    """Return a text such as "1.31× (1.28 to 1.35)" for each variant after the baseline."""
+    """Return a text such as "1.31x (1.28x to 1.35x)" for each variant after the baseline."""
     texts = []
     for trials in variants[1:]:
         if ratio := estimate.speedup(costs(variants[0]), costs(trials)):
             speedup = ratio.estimate()
-            text = f"{speedup.value:.2f}×"
             # After only one or two rounds, the interval is often too wide to be worth showing.
-            if speedup.half_width < 1:
-                text += f" ({speedup.low:.2f} to {speedup.high:.2f})"
-            texts.append(text)
+            ends = (speedup.low, speedup.high) if speedup.half_width < 1 else ()
+            texts.append(units.ratio(speedup.value, *ends))
     return f"so far {', '.join(texts)}" if texts else ""

@@ -14,8 +14,9 @@ from benchlib.calls.prepared import Feeding, PreparedCase
 from benchlib.checks import caching, modules, new_inputs, used_up
 from benchlib.checks.arithmetic import watch_arithmetic
 from benchlib.checks.declared_work import record_declared_work
+from benchlib.checks.exchange import Exchange, Output
 from benchlib.checks.first_outputs import compare_with_reference, save_reference
-from benchlib.checks.probes import Checker, Exchange, Output
+from benchlib.checks.probes import Checker
 from benchlib.checks.variables import WatchedVariable
 from benchlib.errors import InputError
 from benchlib.machine import background, compiling

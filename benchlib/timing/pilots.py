@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from benchlib.calls.prepared import Feeding
+from benchlib.checks.exchange import Exchange
 from benchlib.checks.gradient_noise import precisions_for
-from benchlib.checks.probes import Exchange
 from benchlib.results.records import FINAL_STATUSES, MemoryUse, Pilot
 from benchlib.results.store import Journal
 from benchlib.results.store.resume import add_digests

@@ -19,8 +19,9 @@ from benchlib.calls.feed import Feed
 from benchlib.calls.prepared import Feeding, PreparedCase
 from benchlib.calls.stopwatch import Stopwatch
 from benchlib.checks import decay
+from benchlib.checks.exchange import Exchange, Output
 from benchlib.checks.first_outputs import with_advice_on_inputs
-from benchlib.checks.probes import Checker, Exchange, Output
+from benchlib.checks.probes import Checker
 from benchlib.machine import compiling
 from benchlib.machine.devices import Device, open_device
 from benchlib.machine.global_state import seed_everything

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from invented_runs import invented
 
-from benchlib import grid, notebook
-from benchlib.report import claims, units
+from benchlib import grid, notebook, units
+from benchlib.report import claims
 from benchlib.results.leaders import find_leads
 
 CASES = grid(kind=["x", "y"], n=[1, 2, 3], v=list("abc"))

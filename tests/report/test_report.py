@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from invented_runs import invented
 from nbconvert.filters import markdown2html
 
-from benchlib import Workload, grid, notebook
+from benchlib import Workload, grid, notebook, units
 from benchlib.plots.fitting import wrapped
-from benchlib.report import page, tables, units
+from benchlib.report import page, tables
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"$\bad{$", "_a|*b*"]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchlib import units
 from benchlib.results import inputs
 from benchlib.results.manifest import thread_count
 from benchlib.results.notes.subject import Subject
@@ -70,7 +71,7 @@ def losing_inputs(subject: Subject) -> Iterator[Note]:
     # If the candidate is slower on every input, the verdict already says so.
     if losses and any(each.candidate_s <= each.baseline_s for each in found):
         worst = "; ".join(
-            f"{each.name} ({each.candidate_s / each.baseline_s:.2f}x)"
+            f"{each.name} ({units.ratio(each.candidate_s / each.baseline_s)})"
             for each in losses[:_MAX_NAMED_INPUTS]
         )
         noun = "inputs" if subject.pilot.inputs and subject.pilot.inputs.data else "sizes of input"
@@ -91,19 +92,12 @@ def unequal_work(subject: Subject) -> Iterator[Note]:
             yield Note(
                 "unequal work",
                 "The results differ, so these rough times from the warm-up are not comparable: "
-                f"{_duration(own_s)} a call, and {_duration(old_s)} for the baseline.",
+                f"{_rough_duration(own_s)} a call, and {_rough_duration(old_s)} for the baseline.",
             )
 
 
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        value, unit = seconds, "s"
-    elif seconds >= 1e-3:
-        value, unit = seconds * 1e3, "ms"
-    else:
-        value, unit = seconds * 1e6, "µs"
-    two_digits = float(f"{value:.2g}")
-    return f"{two_digits:g} {unit}"
+def _rough_duration(seconds: float) -> str:
+    return units.duration(float(f"{seconds:.2g}"), trim=True)
 
 
 def train_mode(subject: Subject) -> Iterator[Note]:

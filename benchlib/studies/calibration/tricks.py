@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
-from benchlib.report import units
+from benchlib import units
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, MARKERS, Plot
-from benchlib.report import units
 from benchlib.studies.compare.matching import PASSES
 
 _MAX_CASES = 12  # each case takes a panel

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 
 import pandas as pd
 
+from benchlib import units
 from benchlib.errors import InputError
 from benchlib.files import reports_folder
 from benchlib.report import diff as diff_report
-from benchlib.report import sections, summary, units
+from benchlib.report import sections, summary
 from benchlib.report.html_table import html_table
 from benchlib.report.sections import Repeatable, Section
 from benchlib.results.diff import Diff, Sweep, diff

@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from benchlib.report import claims, units
+from benchlib import units
+from benchlib.report import claims
 from benchlib.report.phrases import speedup, with_interval
 from benchlib.results.run_data import RunData
 

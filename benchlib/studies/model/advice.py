@@ -5,7 +5,8 @@ from html import escape
 
 import pandas as pd
 
-from benchlib.report import sections, units
+from benchlib import units
+from benchlib.report import sections
 from benchlib.report.phrases import speedup
 from benchlib.report.sections import Section
 from benchlib.results.records import FAILURES
@@ -281,7 +282,7 @@ class Tuning:
                 sentences[0] = f"For {case}, no change beats the unchanged model on {threads}."
         elif (highest := timed["speedup_high"].max()) > PROMISING_SPEEDUP:
             sentences.append(
-                f"The timing noise could hide a speed-up of up to {highest:.2f}x. "
+                f"The timing noise could hide a speed-up of up to {units.ratio(highest)}. "
                 "Increase trial_rounds to find out."
             )
         has_partner = rows["changes"].isin(["compile", "onnxruntime"]).any()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from benchlib import units
 from benchlib.machine.quotas import default_threads, usable_cores
-from benchlib.report import claims, units
+from benchlib.report import claims
 from benchlib.report.phrases import throughput, with_interval
 from benchlib.report.sections import results
 from benchlib.results.run_data import RunData

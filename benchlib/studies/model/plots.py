@@ -3,10 +3,10 @@
 import pandas as pd
 from matplotlib import ticker
 
+from benchlib import units
 from benchlib.plots import canvas
 from benchlib.plots.canvas import COLOURS, Plot
 from benchlib.plots.fitting import Thinned
-from benchlib.report import units
 from benchlib.studies.model.advice import Tuning
 
 _MAX_BARS = 12  # the rest share one more bar

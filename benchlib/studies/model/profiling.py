@@ -9,9 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib import api
+from benchlib import api, units
 from benchlib.files import subrun_settings
-from benchlib.report import units
 from benchlib.results.explanation import mean_parts
 from benchlib.results.records import OUTSIDE_OPERATORS, CallProfile
 from benchlib.studies.model.trace import TRACE_FILE

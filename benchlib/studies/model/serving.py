@@ -7,10 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from benchlib import api
+from benchlib import api, units
 from benchlib.calls.durations import LONG_CALL_S
 from benchlib.files import subrun_settings
-from benchlib.report import units
 from benchlib.report.columns import interval_ends
 from benchlib.report.phrases import throughput
 from benchlib.results.stats.tails import calls_needed
@@ -117,8 +116,8 @@ class Serving:
         scale = self.tuned["batch"] / self.unchanged["batch"]
         gain, low, high = (scale * self.tuned[f"speedup{end}"] for end in ("", "_low", "_high"))
         return (
-            f"{text} That is {gain:.2f}x the throughput of the unchanged model "
-            f"{units.interval(f'{low:.2f}x', f'{high:.2f}x')}, which at best reaches "
+            f"{text} That is {units.ratio(gain)} the throughput of the unchanged model "
+            f"{units.interval(units.ratio(low), units.ratio(high))}, which at best reaches "
             f"{self._setting(self.unchanged)}."
         )
 

@@ -10,9 +10,8 @@ import psutil
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import RandomSampler
 
-from benchlib import api
+from benchlib import api, units
 from benchlib.files import subrun_settings
-from benchlib.report import units
 from benchlib.spec.cases import grid
 from benchlib.spec.workload import Workload
 from benchlib.studies.training.loop import Loop

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from benchlib.report import units
+from benchlib import units
 
 # Without a known length, this many batches stand for an epoch.
 USUAL_EPOCH = 1000

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from invented_runs import trial_of
 
-from benchlib.report import units
+from benchlib import units
 from benchlib.results.stats import estimate, trends
 from benchlib.results.stats.costs import Cost
 from benchlib.results.stats.estimate import Estimate

@@ -78,6 +78,13 @@ def interval(low: str, high: str) -> str:
     return f"(95% interval: {low} to {high})"
 
 
+def ratio(value: float, low: float | None = None, high: float | None = None) -> str:
+    """Such as "1.31x", or with the ends of its interval, "1.31x (1.27x to 1.35x)"."""
+    if low is None or high is None:
+        return f"{value:.2f}x"
+    return "{} ({} to {})".format(*_ratios(value, low, high))
+
+
 def speedup(
     value: float, low: float | None, high: float | None, verdict: str, baseline: str = ""
 ) -> str:
@@ -87,19 +94,25 @@ def speedup(
     """
     if low is None or high is None or math.isnan(low):
         if baseline:
-            return f"{value:.2f}x as fast as {baseline} in a single round, which gives no interval"
-        return f"inconclusive: speed-up {value:.2f}x, no interval"
+            return (
+                f"{ratio(value)} as fast as {baseline} in a single round, which gives no interval"
+            )
+        return f"inconclusive: speed-up {ratio(value)}, no interval"
     if verdict == "slower":
         value, low, high = 1 / value, 1 / high, 1 / low
-    decimals = _decimals_of_ratio(value, high - low)
-    ratio, *ends = (f"{number:.{decimals}f}x" for number in (value, low, high))
+    factor, *ends = _ratios(value, low, high)
     if verdict in ("faster", "slower"):
         than = f" than {baseline}" if baseline else ""
-        return f"{ratio} {verdict}{than} {interval(*ends)}"
+        return f"{factor} {verdict}{than} {interval(*ends)}"
     if baseline:
         relation = "as fast as" if verdict == "same" else "not clearly different from"
-        return f"{relation} {baseline}, with a speed-up of {ratio} {interval(*ends)}"
-    return f"{verdict}: speed-up {ratio} {interval(*ends)}"
+        return f"{relation} {baseline}, with a speed-up of {factor} {interval(*ends)}"
+    return f"{verdict}: speed-up {factor} {interval(*ends)}"
+
+
+def _ratios(value: float, low: float, high: float) -> list[str]:
+    decimals = _decimals_of_ratio(value, high - low)
+    return [f"{number:.{decimals}f}x" for number in (value, low, high)]
 
 
 def _decimals_of_ratio(value: float, width: float) -> int:
