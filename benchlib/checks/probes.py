@@ -364,9 +364,9 @@ class Checker:
                 is_first_call = tolerance.scale == 1 and not start
                 agreement = workload.judge(old, new, agreement, is_first_call)
         if expected.gradients and actual.gradients and not agreement.problem:
-            noise = {
-                key: each for part in read_entries(noise_file(file)) for key, each in part.items()
-            }
+            noise: gradient_noise.Noise = {}
+            for entry in read_entries(noise_file(file)):
+                noise |= entry
             compare_gradients(expected.gradients, actual.gradients, tolerance, noise, agreement)
         return agreement
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from benchlib import units
 from benchlib.results import gpu
 from benchlib.results.notes.subject import Subject
 from benchlib.results.records import WHY_NO_DEVICE_TIME, GpuState
@@ -99,11 +100,11 @@ def other_clock(subject: Subject) -> Iterator[Note]:
     both = (gpu.clock_costs(side.trials, other) for side in sides)
     if ratio := estimate.speedup(*both):
         found = ratio.estimate()
-        interval = f" [{found.low:.3f}, {found.high:.3f}]" if found.low and found.high else ""
         yield Note(
             "bound by launching",
             "Launching a call takes longer than its work on the GPU. "
-            f"clock='{other}' shows a speed-up of {found.value:.3f}x{interval}.",
+            f"clock='{other}' shows a speed-up of "
+            f"{units.ratio(found.value, found.low, found.high)}.",
         )
 
 
