@@ -19,15 +19,15 @@ _X = " x"  # the leading space avoids a clash with the user's axes
 def _scatter(
     run: RunData, panel: Axes, table: pd.DataFrame, colour: Names, marker: Names, y: str
 ) -> None:
-    """Plot the rate `y` against the column `_X`, with colours and markers for the given axes."""
+    """Plot the rate `y` against the column `_X`, styled by the columns `colour` and `marker`."""
     shapes = canvas.split(table, canvas.check_columns(marker, table))
     has_room = len(table) < _MANY_POINTS
     size = 6 if has_room else 4
     coloured = canvas.check_columns(colour, table)
-    are_axes = set(coloured) <= {"benchmark", *run.axes}
-    number_of = canvas.style_numbers(run, coloured) if are_axes else None
+    are_case_axes = set(coloured) <= {"benchmark", *run.axes}
+    colour_index = canvas.style_numbers(run, coloured) if are_case_axes else None
     for number, (name, rows) in enumerate(canvas.split(table, coloured)):
-        rgb = COLOURS[(number_of(rows) if number_of else number) % len(COLOURS)]
+        rgb = COLOURS[(colour_index(rows) if colour_index else number) % len(COLOURS)]
         panel.plot([], [], color=rgb, linewidth=7, label=name)
         for index, (_, shaped) in enumerate(shapes):
             points = rows.loc[rows.index.intersection(shaped.index)]
@@ -114,7 +114,7 @@ def bandwidth(run: RunData, colour: Names = None, marker: Names = None) -> Plot 
         label = "limit of the GPU's memory"
     if cache := ceilings.gpu_cache_bytes:
         sizes = [CACHED_FACTOR * cache, *(size for size in sizes if size > CACHED_FACTOR * cache)]
-        touched = "data that one call touches; left of the line it may stay in the GPU's cache"
+        touched = "data that one call touches; before the line starts, it may fit the GPU's cache"
     rates = [ceilings.bandwidth(size) for size in sizes]
     panel.step(sizes, rates, "k-", where="post", label=label)
     panel.set_xlabel(touched, size=9)

@@ -4,6 +4,8 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from benchlib.revisions.source_code import (
     IMPORTS,
     Binding,
@@ -12,6 +14,8 @@ from benchlib.revisions.source_code import (
     targets_of,
     walk,
 )
+
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def is_written_as(node: ast.AST, value: Any) -> bool:
@@ -60,9 +64,12 @@ def _assigned_nodes(statement: ast.AST, name: str) -> list[ast.AST]:
 
 
 def _literal(node: Any) -> str | None:
-    """Return the `repr` of a literal expression such as `[1, 2**10]`, or else None."""
+    """Return the `repr` of a literal such as `[1, 2**10]` or `torch.float32`, or else None."""
     if not isinstance(node, ast.expr):
         return None
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch":
+        value = vars(torch).get(node.attr)
+        return repr(value) if isinstance(value, _TORCH_CONSTANTS) else None
     if any(isinstance(part, ast.Name | ast.Call | ast.Attribute) for part in ast.walk(node)):
         return None
     try:

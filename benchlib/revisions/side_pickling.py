@@ -46,7 +46,7 @@ _ABSENT = object()
 
 
 class ComparedModules:
-    """The caller's modules of which another side has its own version."""
+    """The imported modules that each compared revision has its own copy of."""
 
     def __init__(
         self, checkouts: Collection[Checkout], folders: Sequence[str], by_value: Collection[str]
@@ -87,8 +87,9 @@ class ComparedModules:
             setup = setup.func
         owner = getattr(setup, "__self__", setup)
         if not (self.is_code(setup) or type(owner).__module__.startswith("benchlib.")):
-            for name in getattr(owner, "__dict__", ()):
-                _refuse(f"`self.{name}`")
+            attributes = list(getattr(owner, "__dict__", ()))
+            if attributes:
+                _refuse(f"`self.{attributes[0]}`")
 
     def new_pickler(self, file: io.BytesIO, sources: Sources) -> Pickler:
         return _SidePickler(file, sources, self)
@@ -188,7 +189,7 @@ class _SidePickler(Pickler):
         `state` is cloudpickle's state for the function. It is changed in place.
         """
         code, namespace = function.__code__, function.__globals__
-        around = definitions_around(code)
+        around = definitions_around(code)  # the last is the function's own definition
         if not around and function.__name__.startswith("__"):  # as generated for a dataclass
             return
         programs = _programs(namespace, code.co_filename)
@@ -214,6 +215,8 @@ class _SidePickler(Pickler):
         written = [*arguments.defaults, *filter(None, arguments.kw_defaults)] if arguments else []
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for value, node in zip(defaults, written, strict=False):
+            # `to_send` refuses a computed variable, and returns a placeholder for an imported one.
+            # An imported default can't be used, since it has the value of the caller's revision.
             is_constant = isinstance(node, ast.Name) and to_send(node.id, value) is value
             is_code = self._compared.is_code(value)
             if not (is_constant or is_code or literals.is_written_as(node, value)):

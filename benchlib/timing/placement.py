@@ -111,6 +111,7 @@ def job_for(request: Request, scratch: Path, out: Path | None) -> Job:
         inputs_seed=settings.seed,
         on_device_clock=settings.clock == "device",
         compares_environments=bool(request.environments),
+        # A given workload comes from pytest, whose other revision runs in a second process.
         has_peer_process=bool(settings.compare) and has_given_workload,
         records_imports=bool(request.environments),
         records_sources=out is not None,
@@ -128,7 +129,7 @@ def _caller(request: Request, job: Job, kind: HostKind, out: Path | None) -> Pla
     # The user's code may still have cached results from an earlier measurement in this process, so
     # each measurement draws different inputs.
     job = dataclasses.replace(job, inputs_seed=random.SystemRandom().getrandbits(32))
-    # `benchlib run` recognises a case that has crashed the kernel by its name.
+    # If the Jupyter kernel crashes, `benchlib run` identifies the running case by this name.
     case_names = [json.dumps([str(out), labels]) for labels in request.labels]
     return Caller(HostState(job, _own_code(request), kind), case_names)
 

@@ -49,7 +49,7 @@ class Belongings:
     def shows_changes(self) -> bool:
         """Return whether anything has changed, without reading any array's values.
 
-        This is quicker than `writes().objects`, but misses writes that torch has not counted.
+        This is quicker than `changed_arrays`, but misses writes that torch has not counted.
         """
         is_written = any(watched.was_written_by_torch() for watched in self._arrays)
         return is_written or any(map(_has_other_parts, self._reached))
@@ -97,7 +97,7 @@ class _WatchedArray:
     def was_written_by_torch(self) -> bool:
         """Return whether a torch operator has written to the array within its existing memory.
 
-        An array that was resized or cast does not count, because it needs memory that torch owns.
+        An array that was resized or cast does not count, because it now uses other memory.
         """
         return version_of(self.array) != self._version and block_of(self.array) == self.block
 

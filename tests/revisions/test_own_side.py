@@ -125,6 +125,11 @@ def test_what_is_imported_is_each_sides_own(sides, before, expression):
     assert sides(before, expression) == [1, 8]
 
 
+def test_a_dtype_is_a_constant(sides):
+    script = "import mine\nWIDE = torch.int16", "mine.N * WIDE.itemsize // narrow.itemsize"
+    assert sides(*script, "narrow=torch.float16") == [1, 8]
+
+
 def test_so_it_is_in_a_notebook_and_in_a_closure(sides):
     assert sides("from mine import N as size", "size", as_cells=True) == [1, 8]
     after = (

@@ -74,7 +74,7 @@ class Module:
         self._function = functools.cache(self._load_function)
 
     def launch(self, name: str, blocks: int, shared_bytes: int, *arguments: Argument) -> None:
-        """Queue a kernel on torch's current stream."""
+        """Queue a kernel on torch's current stream. None is passed as a null pointer."""
         values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in arguments)
         types = tuple(ctypes.c_double if type(a) is float else ctypes.c_longlong for a in arguments)
         stream = torch.cuda.current_stream(self._device).cuda_stream

@@ -19,8 +19,9 @@ MIN_PRECISION_ROUNDS = 12
 _CONFIRMING_ROUNDS = 5
 # A margin is judged after these numbers of rounds.
 MARGIN_LOOKS = (8, 12, 18, 26, 38, 56, 84, 126, 190, 284, 426, 640)
-# Stopping early requires a much higher confidence level, as in the Haybittle–Peto rule. The gate
-# can then use the table's interval, and a change exactly at the margin passes in under 5% of runs.
+# Stopping early requires a much higher confidence level, as in the Haybittle–Peto rule. The final
+# verdict can then use the ordinary 95% interval, and a change exactly at the margin still passes in
+# under 5% of runs.
 _LOOK_MISS_RATE = 0.003
 
 
@@ -68,7 +69,7 @@ def is_precise(baseline: Costs | None, candidate: Costs, precision: float) -> bo
         ratio = estimate.time(first) if baseline is None else estimate.speedup(baseline, first)
         if ratio is None:
             return float("inf")
-        # More rounds can't narrow the allowance for luck. Ignore it if it alone exceeds the target.
+        # More rounds can't reduce the interval's fixed part. Ignore it if it exceeds the target.
         if ratio.least_half_width > precision:
             ratio = ratio._replace(fixed_luck=0)
         return ratio.estimate().half_width

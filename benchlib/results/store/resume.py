@@ -34,7 +34,7 @@ def _describe_case_change(old: list[Case], new: list[Case]) -> str:
 
 
 def add_digests(sources: Sources) -> None:
-    """Add the digests of the files and variables that a pilot has named.
+    """Add the digests of the files and environment variables that a case has read.
 
     The paths are made relative, so that the project can be moved.
     """

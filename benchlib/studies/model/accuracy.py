@@ -20,13 +20,13 @@ DEFAULT_BUDGET = 0.05
 # This budget corresponds to a cosine similarity of 0.98.
 INT8_BUDGET = 0.2
 BFLOAT16_TOLERANCE = 0.1
-# The budget applies to the first call on the given inputs. In other calls, the error may be this
-# many times larger.
-_SLACK_ELSEWHERE = 4
+# The budget applies to the first call on the given inputs. In later calls and on other inputs, the
+# error may be this many times larger.
+_BUDGET_SLACK = 4
 
 # The limit for a lossless change on other inputs. Those may have larger rounding errors, but a
-# frozen branch or argument gives an error above this.
-LOSSLESS_ELSEWHERE = 0.01
+# branch or an argument that tracing has fixed gives an error above this.
+LOSSLESS_ON_OTHER_INPUTS = 0.01
 # A negative value that is this many times the typical magnitude counts as masked out.
 _MASK_FACTOR = 1000
 # Two outputs whose relative error is above this differ by more than rounding could hide.
@@ -35,9 +35,9 @@ _CLEAR_DIFFERENCE = 0.01
 Tensors = Sequence[torch.Tensor]
 
 
-def limit_elsewhere(limit: float) -> float:
+def limit_on_other_inputs(limit: float) -> float:
     """Return the relative error that is allowed on other inputs, for a budget of `limit`."""
-    return _SLACK_ELSEWHERE * max(limit, DEFAULT_BUDGET)
+    return _BUDGET_SLACK * max(limit, DEFAULT_BUDGET)
 
 
 def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> float:
@@ -63,6 +63,7 @@ def relative_error(expected: Tensors, actual: Tensors, other: Tensors = ()) -> f
             and not torch.equal(other[index], old)
         ):
             is_left_out |= (old == other[index]).flatten() & (size > magnitude)
+        # The errors of left-out values are rescaled, as if those values had the typical magnitude.
         error = error.where(~is_left_out | (size == 0), error / size * magnitude)
         if distance := float(error.norm()):
             norm = float(size[~is_left_out].norm())
@@ -121,7 +122,7 @@ class Judge:
     error: Callable[[Tensors, Tensors], float] | None  # the user's error function
     limit: float
     batch: int
-    rounds_numbers: bool  # if so, the change is never called lossless, however small its error
+    lowers_precision: bool  # if so, the change is never called lossless, however small its error
     must_pass_usual_check: bool  # if so, an error within the budget can't override that check
     logits: int | None = None  # the position of a classifier's scores among the output's tensors
 
@@ -134,7 +135,7 @@ class Judge:
         other_old, other_new = _part(expected, OTHER), _part(actual, OTHER)
         relative = relative_error(old, new, other_old)
         error = self.error(old, new) if self.error else relative
-        is_lossless = not (self.rounds_numbers or usual.problem)
+        is_lossless = not (self.lowers_precision or usual.problem)
         # The output for the other inputs is a known wrong answer. Its error must be clearly larger.
         control = 0.0
         if _have_same_shapes(old, other_old):
@@ -144,6 +145,8 @@ class Judge:
             tells_apart = relative <= CONTROL_SHARE * control
         figures: dict[str, Any] = {"error": error, "cosine": lowest_cosine(old, new, self.batch)}
         figures |= {"lossless": is_lossless, "budget": None if is_lossless else self.limit}
+        if self.error:
+            figures["output_error"] = relative
         if self.logits is not None:
             old_logits = torch.cat([part[self.logits] for part in (old, other_old) if part])
             new_logits = torch.cat([part[self.logits] for part in (new, other_new) if part])
@@ -153,24 +156,26 @@ class Judge:
             problem = "its output stays the same when the inputs change"
         elif is_lossless or (usual.problem and self.must_pass_usual_check):
             problem = usual.problem
-        elif not error <= self.limit * (1 if is_first else _SLACK_ELSEWHERE):
+        elif not error <= self.limit * (1 if is_first else _BUDGET_SLACK):
             problem = f"its error is {error:.3g}, and the budget is {self.limit:g}"
-        elif not (tells_apart or self.rounds_numbers or usual.rounds_to_16_bits):
+        elif not (tells_apart or self.lowers_precision or usual.rounds_to_16_bits):
             problem = (
                 f"its error of {error:.3g} is too close to that of a wrong answer "
                 f"(the output for other inputs has an error of {control:.3g})"
             )
         elif other_old:
-            problem = self._problem_elsewhere(other_old, other_new)
+            problem = self._problem_on_other_inputs(other_old, other_new, relative)
         return replace(usual, problem=problem, figures=figures, tells_apart=tells_apart)
 
-    def _problem_elsewhere(self, expected: Tensors, actual: Tensors) -> str:
+    def _problem_on_other_inputs(self, expected: Tensors, actual: Tensors, on_given: float) -> str:
         """Check the outputs for the other inputs, and return the problem or an empty string.
 
         The user's error function is not used, since it may hold labels for the given inputs only.
+        Its budget is in the user's own units, so the limit then comes from `on_given`, the relative
+        error on the given inputs.
         """
         error = relative_error(expected, actual)
-        limit = limit_elsewhere(self.limit)
+        limit = limit_on_other_inputs(on_given if self.error else self.limit)
         return f"its relative error is {error:.3g} on other inputs" if error > limit else ""
 
 

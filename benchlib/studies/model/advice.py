@@ -48,6 +48,7 @@ def outcomes(run: Run) -> pd.DataFrame:
         "break_even_calls",
     ]
     table[numbers] = table.reindex(columns=numbers).astype(float)
+    table["output_error"] = table.reindex(columns=["output_error"]).astype(float).fillna(0)
     flags = table.reindex(columns=["lossless", "is_module"])
     table["lossless"] = flags["lossless"].ne(False) & ~table["changes"].map(is_lossy)
     table["is_module"] = flags["is_module"].ne(False)
@@ -106,7 +107,10 @@ class Tuning:
         if confirmation:
             table, timeout = outcomes(confirmation), confirmation.manifest["settings"]["timeout"]
             for case, row in table[table["verdict"] == "faster"].iterrows():
-                if problem := search.problem_when_pasted(row["changes"], row["lossless"], timeout):
+                problem = search.problem_when_pasted(
+                    row["changes"], row["lossless"], timeout, row["output_error"]
+                )
+                if problem:
                     _reject(table, case, problem)
             confirmed = table[_RANKING_COLUMNS].drop(
                 columns=["relative_error", "one_off_s", "break_even_calls", "page_faults"]

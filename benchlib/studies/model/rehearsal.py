@@ -39,7 +39,7 @@ class Rehearsal:
     batch: int
     limit: float  # on the relative error
     is_lossless: bool
-    has_own_guards: bool  # true for torch.compile, which would recompile for each kind of input
+    recompiles: bool  # true for torch.compile, which would recompile for each kind of input
 
     def problem(self, timeout: float) -> str:
         """Run the recipe in a new process, and return its problem or an empty string."""
@@ -67,7 +67,7 @@ class Rehearsal:
     def run(self, folder: Path) -> None:
         """Run the recipe in `folder` and test it. Raise InputError if it has a problem."""
         model, inputs = self.subject.build(), self.subject.inputs(self.batch)
-        trials = list(self._trials(model, inputs))  # before the folder changes
+        trials = list(self._trials(model, inputs))  # before chdir, since they may read files
         names = {"model": deep_copy(model), "example_inputs": deep_copy(inputs.example)}
         os.chdir(folder)
         with as_input_error("its printed code fails"):
@@ -96,7 +96,7 @@ class Rehearsal:
         yield "the example", inputs, False
         if (other := self.subject.other_inputs(self.batch)) is not None:
             yield "other values", other, False
-        if self.has_own_guards:
+        if self.recompiles:
             return
         if self.is_lossless:
             args, keywords = tree_map_only(torch.Tensor, _enlarged, (inputs.args, inputs.keywords))

@@ -118,13 +118,13 @@ class Search:
                     checked[accuracy.OTHER] = steps.tensors(other.call(network))
             return checked
 
-        rounds_numbers = is_lossy(changes)
-        may_lose_accuracy = rounds_numbers or bool(parts.keys() & self._own.keys())
+        lowers_precision = is_lossy(changes)
+        may_lose_accuracy = lowers_precision or bool(parts.keys() & self._own.keys())
         judge = Judge(
             self._error_function(inputs),
             self.budget.limit(parts),
             self._batch,
-            rounds_numbers,
+            lowers_precision,
             must_pass_usual_check=tolerance is not None or not may_lose_accuracy,
             logits=self._subject.logits if self._mode == "inference" else None,
         )
@@ -141,16 +141,23 @@ class Search:
             f"model.{'train' if self._mode == 'training' else 'eval'}()"
         )
 
-    def problem_when_pasted(self, changes: str, is_lossless: bool, timeout: float) -> str:
-        """Test the printed recipe in a new process, and return its problem or an empty string."""
+    def problem_when_pasted(
+        self, changes: str, is_lossless: bool, timeout: float, output_error: float = 0.0
+    ) -> str:
+        """Test the printed recipe in a new process, and return its problem or an empty string.
+
+        `output_error` is the relative error that was measured beside the user's error function.
+        """
         parts = split(changes)
-        limit = accuracy.LOSSLESS_ELSEWHERE
+        limit = accuracy.LOSSLESS_ON_OTHER_INPUTS
         if not is_lossless:
-            limit = accuracy.limit_elsewhere(self.budget.limit(parts))
-        has_own_guards = "compile" in parts and not parts.keys() & self._own.keys()
+            # The budget of the user's own error function says nothing about a relative error.
+            usual = output_error if self.budget.error else self.budget.limit(parts)
+            limit = accuracy.limit_on_other_inputs(usual)
+        recompiles = "compile" in parts and not parts.keys() & self._own.keys()
         code, is_training = self.code(changes), self._mode == "training"
         return Rehearsal(
-            self._subject, code, is_training, self._batch, limit, is_lossless, has_own_guards
+            self._subject, code, is_training, self._batch, limit, is_lossless, recompiles
         ).problem(timeout)
 
     def inputs_in_words(self) -> str:

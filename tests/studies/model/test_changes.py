@@ -18,6 +18,8 @@ from torch.nn import functional as F
 
 import benchlib
 from benchlib import InputError, grid
+from benchlib.checks.outputs import Agreement
+from benchlib.checks.snapshots import snapshot
 from benchlib.studies.model import ChangeSet, Search, Subject, accuracy, combining, tuning
 from benchlib.studies.model.advice import Tuning
 from benchlib.studies.model.catalogue import BUILT_IN
@@ -422,3 +424,13 @@ def test_the_hint_for_int8_names_no_change_that_was_tried(others, has_hint):
     rows = rows.assign(speedup=1.0, speedup_high=1.0)
     tuned = Tuning(None, None, None, None, None, None, [], None)
     assert ("Add compile" in tuned._without_winner(rows, "it")[-1]) == has_hint
+
+
+@pytest.mark.parametrize("budget", [0.001, 2])
+@pytest.mark.parametrize(("other_scale", "is_refused"), [(1.25, False), (3, True)])
+def test_a_budget_in_the_users_units_sets_no_limit_on_other_inputs(budget, other_scale, is_refused):
+    given, other = torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(0))
+    old = snapshot({accuracy.GIVEN: [given], accuracy.OTHER: [other]})
+    new = snapshot({accuracy.GIVEN: [given * 1.15], accuracy.OTHER: [other * other_scale]})
+    judge = accuracy.Judge(lambda expected, actual: 0.0, budget, 4, True, False)
+    assert bool(judge(old, new, Agreement(), True).problem) == is_refused
