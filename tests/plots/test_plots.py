@@ -157,7 +157,7 @@ def test_shares_sum_up_what_does_not_fit():
 
 
 def test_a_planted_slowdown_is_crossed_out_where_its_interval_misses():
-    common = {"load": "idle", "workload": "w", "percent": 5}
+    common = {"load": "idle", "workload": "compute", "percent": 5}
     answers = pd.DataFrame({"ratio": [1.05, 1.2], "low": [1, 1.1], "high": [1.1, 1.3]} | common)
     (panel,) = planted(answers).axes
     markers = {line.get_marker(): line.get_ydata()[0] for line in panel.lines[1::2]}

@@ -25,7 +25,7 @@ RUNS = st.tuples(
 
 @settings(max_examples=25, deadline=None)
 @given(RUNS)
-def test_winners_and_courses(run):
+def test_winners_and_their_stretches(run):
     table, leads = run.table(), find_leads(run)
     for lead in leads:
         own = table.loc[[*lead.leaders, *lead.beaten]]
@@ -36,7 +36,7 @@ def test_winners_and_courses(run):
     clear = {lead.best for lead in leads if not lead.tied}
     for kind in "xy":
         line = [lead for lead in leads if table.kind[lead.best] == kind]
-        for stretch in claims.course(run, line, "n"):
+        for stretch in claims.winning_stretches(run, line, "n"):
             assert clear.issuperset(stretch.cases) and table.v[stretch.cases].nunique() == 1
             between = [
                 x for x in line if stretch.values[0] <= table.n[x.best] <= stretch.values[-1]

@@ -65,7 +65,7 @@ def test_the_headline_sets_the_recipe_against_the_best_unchanged_setting(setup, 
     headline = tuned.sentences("it")[0]
     assert "fuse is 5.00x faster" in headline
     assert "400 µs instead of 2.00 ms" in headline
-    assert "on 2 threads and the unchanged one on 1 thread" in headline
+    assert "2 threads with the change, and 1 thread without" in headline
 
 
 def test_a_thread_count_alone_is_set_against_the_default(setup, settings):
