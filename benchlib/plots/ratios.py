@@ -81,7 +81,7 @@ def speedups(run: RunData, by: Names = None, where: dict[str, Any] | None = None
     for panel in panels:
         canvas.label_as_ratio(panel)
         _mark_cut_intervals(panel)
-    panels[-1].set_xlabel("speed-up; higher is faster", size=9)
+    panels[-1].set_xlabel("speed-up; further right is faster", size=9)
     if not rows_are_variants:
         canvas.legend(figure, may_go_above=True)
     return figure

@@ -56,7 +56,7 @@ def cost_sentences(run: RunData) -> list[str]:
         first, *tied = claims.highest(rows, rows["items_per_s"])
         best = rows.loc[first]
         text = (
-            f"The unchanged model's highest {mode} throughput is "
+            f"In the run over all batch sizes, the unchanged model's highest {mode} throughput is "
             f"{throughput(best, best['item_name'])}, at {case_in_words(best, run.is_on_gpu)}"
         )
         if pd.notna(best["peak_bytes"]):

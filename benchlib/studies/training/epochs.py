@@ -64,9 +64,8 @@ def bottleneck_in_words(parts: pd.DataFrame) -> str:
     if (waiting := waiting_share(parts)) is None:
         return f"{limit} The model does not measurably wait for its data."
     return (
-        f"{limit} In the whole loop, a batch takes {units.duration(parts['mean_s']['loop'])}. "
-        f"The model waits for its data whenever it is not in the step, which is {waiting:.0%} of "
-        "that time."
+        f"{limit} In the whole loop, a batch takes {units.duration(parts['mean_s']['loop'])}, of "
+        f"which {step} is training. So the model waits for its data {waiting:.0%} of the time."
     )
 
 

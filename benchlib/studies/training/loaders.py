@@ -56,7 +56,9 @@ class Loaders:
                     f"num_workers={most}, prefetch={prefetch}", most, prefetch_factor=prefetch
                 )
             if not (own.persistent_workers and most == own.num_workers):
-                self._add(f"num_workers={most}, persistent", most, persistent_workers=True)
+                self._add(
+                    f"num_workers={most}, persistent_workers=True", most, persistent_workers=True
+                )
         if device.startswith("cuda"):
             name = "not pinned" if own.pin_memory else "pinned"
             self.settings[name] = {"pin_memory": not own.pin_memory}
